@@ -1,0 +1,1 @@
+"""What a shard runs, and the `shardwell` command. Nothing here is public Python API."""

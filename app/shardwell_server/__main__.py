@@ -1,0 +1,3 @@
+from shardwell_server.cli.main import main
+
+main()

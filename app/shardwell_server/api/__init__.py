@@ -1,0 +1,1 @@
+"""The HTTP face of a shard: decode, call, encode."""

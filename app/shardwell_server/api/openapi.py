@@ -1,0 +1,102 @@
+"""The OpenAPI document, derived from the route table and the request classes."""
+
+import functools
+import inspect
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import BaseModel, TypeAdapter
+from pydantic.json_schema import models_json_schema
+
+from shardwell.protocol import frames, requests
+from shardwell.protocol.errors import Problem
+from shardwell.protocol.model import Name
+from shardwell.protocol.replies import Rows
+from shardwell.protocol.routes import ROUTES, WRITE_ID_HEADER, Route
+from shardwell_server.api import problems
+
+Schema = dict[str, Any]
+
+_FRAME = {
+    "schema": {
+        "type": "string",
+        "format": "binary",
+        "description": (
+            "A frame: `SHWL`, a version and a header length (little-endian uint32 each), a JSON "
+            "header with `fields` and `arrays`, then each array at the next multiple of 64 bytes. "
+            "It holds the fields of the JSON form, with `keys` as uint64 and `values` as float32."
+        ),
+    }
+}
+_WRITE_ID = {
+    "name": WRITE_ID_HEADER,
+    "in": "header",
+    "description": "`client:sequence:floor`. With it, a retry is applied once.",
+    "schema": {"type": "string"},
+}
+
+
+def describe_api(app: FastAPI) -> None:
+    probes = app.openapi
+
+    @functools.cache
+    def document() -> Schema:
+        described = probes()
+        models: set[type[BaseModel]] = {Problem, *ROUTES, *(each.reply for each in ROUTES.values())}
+        _, definitions = models_json_schema(
+            [(model, "validation") for model in sorted(models, key=str)],
+            ref_template="#/components/schemas/{model}",
+        )
+        schemas = described.setdefault("components", {})["schemas"] = definitions["$defs"]
+        for kind, route in ROUTES.items():
+            operation = _operation(kind, route, schemas)
+            described["paths"].setdefault(route.path, {})[route.method.lower()] = operation
+        return described
+
+    app.openapi = document  # type: ignore[method-assign]
+
+
+def _operation(kind: type[requests.Request[Any]], route: Route, schemas: Schema) -> Schema:
+    failure = {problems.MEDIA_TYPE: {"schema": _reference(Problem)}}
+    success: Schema = {"application/json": {"schema": _reference(route.reply)}}
+    if route.reply is Rows:
+        success[frames.MEDIA_TYPE] = _FRAME
+    operation: Schema = {
+        "operationId": kind.__name__,
+        "summary": inspect.cleandoc(kind.__doc__ or ""),
+        "tags": ["between shards" if "/shard/" in route.path else route.path.split("/")[2]],
+        "parameters": [_WRITE_ID] if issubclass(kind, requests.Write) else [],
+        "responses": {
+            "200": {"description": "Done.", "content": success},
+            "default": {"description": "Not done: `code` says why.", "content": failure},
+        },
+    }
+    if route.parameter:
+        name = TypeAdapter(Name).json_schema()
+        operation["parameters"].append(
+            {"name": route.parameter, "in": "path", "required": True, "schema": name}
+        )
+    body = schemas.pop(kind.__name__)
+    if kind is requests.CreateTable:
+        specs = ("SparseSpec", "DenseSpec")
+        body = {"oneOf": [_without(schemas[spec], "name", require="kind") for spec in specs]}
+    elif route.parameter:
+        body = _without(body, route.parameter)
+    if route.has_body:
+        content = {"application/json": {"schema": body}}
+        operation["requestBody"] = {
+            "content": content | ({frames.MEDIA_TYPE: _FRAME} if route.binary else {})
+        }
+    return operation
+
+
+def _reference(model: type) -> Schema:
+    return {"$ref": f"#/components/schemas/{model.__name__}"}
+
+
+def _without(schema: Schema, field: str, require: str | None = None) -> Schema:
+    """The schema of a body whose `field` is in the path."""
+    return schema | {
+        "properties": {name: each for name, each in schema["properties"].items() if name != field},
+        "required": [name for name in (*schema["required"], require) if name not in (field, None)],
+    }

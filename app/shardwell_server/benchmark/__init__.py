@@ -1,0 +1,1 @@
+"""What `shardwell bench` measures."""

@@ -1,0 +1,98 @@
+"""Times pull plus push on a cluster, one step after another, beside the raw-socket limit."""
+
+import itertools
+import secrets
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import shardwell as sw
+from shardwell import routing
+from shardwell_server.benchmark.raw_socket import raw_peers
+from shardwell_server.benchmark.workload import SLOTS, Workload, all_keys, draw_batches
+
+_FILL_KEYS = 10_000  # small pushes keep request buffers out of the memory figure
+_WARM_UP_STEPS = 5
+
+
+async def measure(
+    target: str | Sequence[str], workloads: Sequence[Workload], key_count: int, seconds: float
+) -> list[dict[str, Any]]:
+    keys, results = all_keys(key_count), []
+    async with sw.connect(target) as ps:
+        for dim, group in itertools.groupby(workloads, lambda workload: workload.dim):
+            async with _filled_table(ps, dim, keys) as (table, memory):
+                for workload in group:
+                    batches = draw_batches(workload, keys)
+                    ours = await _time_steps(table, batches, seconds)
+                    limit = _time_raw_socket(batches, dim, ps.num_shards, seconds / 2)
+                    ratio = round(ours["ids_per_second"] / limit, 3)
+                    beside = {"raw_socket_ids_per_second": limit, "share_of_raw_socket": ratio}
+                    results.append(asdict(workload) | ours | beside | memory)
+    return results
+
+
+@asynccontextmanager
+async def _filled_table(
+    ps: sw.Client, dim: int, keys: NDArray[np.uint64]
+) -> AsyncIterator[tuple[sw.SparseTable, dict[str, float]]]:
+    spec = sw.SparseSpec(f"bench-{secrets.token_hex(4)}", dim, sw.RowWiseAdaGrad(lr=0.05))
+    table = await ps.create_table(spec)
+    try:
+        before = sum(shard.resident_bytes for shard in await ps.shards())
+        for start in range(0, len(keys), _FILL_KEYS):
+            part = keys[start : start + _FILL_KEYS]
+            await table.push(part, np.full((len(part), dim), 1e-3, np.float32))
+        grown = sum(shard.resident_bytes for shard in await ps.shards()) - before
+        memory = {
+            "bytes_per_row": round((await table.stats()).bytes / len(keys), 1),
+            "resident_bytes_per_row": round(grown / len(keys), 1),
+        }
+        yield table, memory
+    finally:
+        await ps.drop_table(spec.name)
+
+
+async def _time_steps(
+    table: sw.SparseTable, batches: NDArray[np.uint64], seconds: float
+) -> dict[str, float]:
+    shape = (*batches.shape[1:], table.spec.dim)
+    grads = np.random.default_rng(0).standard_normal(shape, np.float32) * np.float32(1e-3)
+    marks: list[tuple[float, float, float]] = []
+    for batch in itertools.cycle(batches):
+        start = time.perf_counter()
+        await table.pull(batch)
+        pulled = time.perf_counter()
+        await table.push(batch, grads)
+        marks.append((start, pulled, time.perf_counter()))
+        if len(marks) > _WARM_UP_STEPS and marks[-1][2] - marks[_WARM_UP_STEPS][0] >= seconds:
+            break
+    timed = np.array(marks[_WARM_UP_STEPS:])
+    result = {"ids_per_second": round(len(timed) * batches[0].size / (timed[-1, 2] - timed[0, 0]))}
+    for name, (first, last) in {"pull": (0, 1), "push": (1, 2), "step": (0, 2)}.items():
+        for percent in (50, 99):
+            taken = np.percentile(timed[:, last] - timed[:, first], percent)
+            result[f"{name}_p{percent}_ms"] = round(1000 * float(taken), 2)
+    return result
+
+
+def _time_raw_socket(batches: NDArray[np.uint64], dim: int, shards: int, seconds: float) -> int:
+    """Ids per second if moving each batch's distinct keys and rows were the only work."""
+    counts = []
+    for batch in batches:
+        shares = routing.split(batch.reshape(-1), shards)
+        counts.append([shares[each].keys.size if each in shares else 0 for each in range(shards)])
+    with raw_peers(shards, 64 + batches.shape[1] * SLOTS * (8 + 4 * dim)) as exchange:
+        exchange([(0, 0)] * shards)  # the peers have started
+        start, steps = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < seconds:
+            step = counts[steps % len(counts)]
+            exchange([(8 * count, 4 * dim * count) for count in step])
+            exchange([((8 + 4 * dim) * count, 0) for count in step])
+            steps += 1
+    return round(steps * int(batches[0].size) / elapsed)

@@ -1,0 +1,1 @@
+"""The `shardwell` command: where everything is wired together."""

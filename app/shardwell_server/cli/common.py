@@ -1,0 +1,29 @@
+"""Options and output that the subcommands share."""
+
+from typing import Annotated
+
+import orjson
+import typer
+from rich.console import Console
+
+DEFAULT_URL = "http://127.0.0.1:8470"
+
+_URL = typer.Option(envvar="SHARDWELL_URL", help="Any one shard's URL, or all, with commas.")
+Url = Annotated[str, _URL]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
+
+# Names of files and tables are shown as they are, never read as markup.
+results = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+notes = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+def split_urls(urls: str) -> list[str]:
+    return [url.strip() for url in urls.split(",") if url.strip()]
+
+
+def target(url: str) -> str | list[str]:
+    return split_urls(url) if "," in url else url
+
+
+def print_json(content: object) -> None:
+    print(orjson.dumps(content).decode())

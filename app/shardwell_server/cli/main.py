@@ -1,0 +1,50 @@
+"""The command's entry point. Each subcommand imports what it needs, so that --help is quick."""
+
+import signal
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from shardwell_server.cli import bench, operate, serve, train
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (
+    train.train,
+    serve.up,
+    serve.serve,
+    operate.status,
+    operate.save,
+    operate.load,
+    bench.bench,
+):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(version("shardwell"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """A parameter server for embedding tables that outgrow one machine."""
+
+
+def main() -> None:
+    # As an exception, so that shards started here are stopped on the way out.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="shardwell")
+    except Exception as error:
+        from shardwell import ShardwellError
+
+        if not isinstance(error, ShardwellError):
+            raise
+        sys.exit(f"error: {error}")

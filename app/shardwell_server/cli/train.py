@@ -1,0 +1,96 @@
+"""`train`: a click model from a file, on real shards."""
+
+import secrets
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shardwell_server.cli.common import Json, notes, print_json, results, target
+
+if TYPE_CHECKING:
+    from shardwell_server.training.job import Report
+
+
+def train(
+    data: Annotated[
+        list[Path] | None,
+        typer.Option(help="Criteo TSV, MovieLens ratings, or a CSV or TSV with a header."),
+    ] = None,
+    more_data: Annotated[
+        list[Path] | None, typer.Argument(metavar="[FILE...]", help="More files after --data.")
+    ] = None,
+    label: Annotated[
+        str | None, typer.Option(help="The label column.", show_default="label or click")
+    ] = None,
+    numeric: Annotated[
+        list[str] | None, typer.Option(help="A column that holds amounts, not ids.")
+    ] = None,
+    ignore: Annotated[list[str] | None, typer.Option(help="A column to leave out.")] = None,
+    url: Annotated[str | None, typer.Option(help="A cluster to use in place of a new one.")] = None,
+    shards: Annotated[int, typer.Option(min=1, max=256, help="Shards to start.")] = 2,
+    checkpoints: Annotated[
+        str | None,
+        typer.Option(help="Where to keep the model; with --url, the cluster's own store."),
+    ] = None,
+    name: Annotated[
+        str | None,
+        typer.Option(help="Of the checkpoint and its tables.", show_default="new for each run"),
+    ] = None,
+    epochs: Annotated[int, typer.Option(min=1, help="Passes over the training rows.")] = 3,
+    batch: Annotated[int, typer.Option(min=1, help="Examples per step.")] = 256,
+    factors: Annotated[int, typer.Option(min=0, max=1024, help="Factors per id.")] = 8,
+    lr: Annotated[
+        float | None,
+        typer.Option(min=1e-9, help="AdaGrad's learning rate.", show_default="0.28 / sqrt(slots)"),
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, help="For first weights and shuffling.")] = 0,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Show the time in read, pull, compute and push.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Train a factorization machine on the first 80% of the rows, and score the last 20%."""
+    from shardwell.data.click_log import ClickLog
+    from shardwell.data.synthetic import synthetic_log
+    from shardwell_server.training.job import Job
+    from shardwell_server.training.trainer import Settings, Split
+
+    if files := [*(data or []), *(more_data or [])]:
+        log = ClickLog(files, label, numeric or (), ignore or ())
+        layout = log.layout
+        notes.print(
+            f"reading {layout.kind}: label {layout.label}, {len(layout.features)} features, "
+            f"of which numeric: {', '.join(layout.numeric) or 'none'}"
+        )
+        split = Split.of(log)
+    else:
+        notes.print("no --data was given, so this is a seeded synthetic click log")
+        split = Split.of(list(synthetic_log(seed=seed)))
+    notes.print(f"{split.examples:,} examples, {split.positives:,} positive")
+
+    name = name or f"fm-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    job = Job(split, Settings(name, epochs, batch, factors, lr, seed), notes)
+    report = job.run(target(url) if url else None, shards, checkpoints)
+    if not (url or checkpoints):
+        report.checkpoint = None
+        notes.print("the checkpoint was temporary: --checkpoints DIR keeps it")
+    if as_json:
+        print_json(asdict(report) | {"synthetic": not files})
+    else:
+        _show(report, profile)
+
+
+def _show(report: "Report", profile: bool) -> None:
+    from shardwell_server.training.job import auc_text
+
+    results.print(f"held-out AUC on {report.shards} shards: {auc_text(report.auc)}")
+    if count := report.shards_after_reload:
+        results.print(f"reloaded into {count} shards: {auc_text(report.auc_after_reload)}")
+    results.print(f"{report.examples_per_second:,} examples per second")
+    if profile:
+        for phase, seconds in report.profile.items():
+            share = seconds / sum(report.profile.values())
+            results.print(f"{phase:>8} {seconds:8.2f} s {share:4.0%}")

@@ -1,0 +1,111 @@
+"""Changes to the whole cluster. Shard 0 makes them, one at a time, so that no two race."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from shardwell.catalog import Catalog, survey
+from shardwell.network.cluster import Cluster
+from shardwell.protocol import replies, requests
+from shardwell.protocol.errors import CheckpointError, ConflictError, ShardwellError
+from shardwell.protocol.specs import differences
+from shardwell.runtime.threads import in_thread
+from shardwell_server.load_plan import plan_load
+from shardwell_server.storage import checkpoints
+from shardwell_server.storage.manifest import Manifest, SavedTable, checksum, damaged
+from shardwell_server.storage.store import Store
+
+
+class Coordinator:
+    def __init__(self, cluster: Cluster, store: Callable[[], Store]) -> None:
+        self._cluster = cluster
+        self._store = store
+        self._turn = asyncio.Lock()
+        self._writer = checksum(peer.link.url.encode() for peer in cluster.peers)[:8]
+
+    async def carry_out(self, request: requests.ClusterWrite[Any]) -> replies.Reply:
+        async with self._turn:
+            match request:
+                case requests.CreateTable():
+                    await self._create(request, await survey(self._cluster))
+                case requests.DropTable():
+                    await self._drop(request, await survey(self._cluster))
+                case requests.Configure():
+                    await self._configure(request, await survey(self._cluster))
+                case requests.Save():
+                    return await self._save(request, await survey(self._cluster))
+                case requests.Load():
+                    return await self._load(request, await survey(self._cluster))
+                case requests.DeleteCheckpoint():
+                    await in_thread(checkpoints.delete, self._store(), request.name)
+            return replies.Done()
+
+    async def _create(self, request: requests.CreateTable, catalog: Catalog) -> None:
+        if request.table not in catalog.tables:
+            await self._cluster.apply_on_all(requests.AddPart(request.spec, _new_generation()))
+        elif found := differences(catalog.healthy(request.table).spec, request.spec):
+            raise ConflictError(
+                f"table {request.table!r} exists with another spec: {'; '.join(found)}"
+            )
+
+    async def _drop(self, request: requests.DropTable, catalog: Catalog) -> None:
+        catalog.known(request.table)
+        await self._cluster.apply_on_all(requests.DropPart(request.table))
+
+    async def _configure(self, request: requests.Configure, catalog: Catalog) -> None:
+        table = catalog.healthy(request.table)
+        changes = request.model_dump(exclude={"table"}, exclude_unset=True)
+        optimizer = table.optimizer.changed(changes)
+        await self._cluster.apply_on_all(
+            requests.ConfigurePart(request.table, table.generation, optimizer)
+        )
+
+    async def _save(self, request: requests.Save, catalog: Catalog) -> replies.Checkpoint:
+        store, name = self._store(), request.name
+        tables = {table: catalog.healthy(table) for table in request.tables or catalog.tables}
+        if not tables:  # as after a restart of every shard, when it would replace a good model
+            raise ConflictError("the cluster has no tables to save", "nothing_to_save")
+        await in_thread(checkpoints.sweep, store, name, self._writer)
+        save_id = checkpoints.new_save_id(self._writer)
+        generations = {table: stats.generation for table, stats in tables.items()}
+        try:
+            parts = await self._cluster.ask_all(requests.SavePart(name, save_id, generations))
+            saved = {
+                table: SavedTable(
+                    stats.spec, stats.optimizer, [p for part in parts for p in part.tables[table]]
+                )
+                for table, stats in tables.items()
+            }
+            manifest = Manifest(save_id, datetime.now(UTC), len(parts), saved, request.metadata)
+            await in_thread(checkpoints.publish, store, name, manifest)
+        except ShardwellError:
+            with suppress(CheckpointError):
+                await in_thread(checkpoints.sweep, store, name, self._writer)
+            raise
+        return manifest.summary(name)
+
+    async def _load(self, request: requests.Load, catalog: Catalog) -> replies.Loaded:
+        store, name = self._store(), request.name
+        manifest = await in_thread(checkpoints.read, store, name)
+        plans = plan_load(request, manifest, catalog)
+        needed = manifest.changed({"tables": {p.source: manifest.tables[p.source] for p in plans}})
+        if piece := await in_thread(checkpoints.absent_piece, store, name, needed):
+            raise damaged(name, f"{piece} is missing or has the wrong size")
+        generation = _new_generation()
+        try:
+            await self._cluster.ask_all(
+                requests.StageLoad(name, manifest.save_id, generation, plans)
+            )
+        except ShardwellError:
+            with suppress(ShardwellError):
+                await self._cluster.ask_all(requests.DiscardLoad())
+            raise
+        await self._cluster.apply_on_all(requests.CommitLoad(generation, request.merge))
+        return replies.Loaded([plan.spec.name for plan in plans], manifest.metadata)
+
+
+def _new_generation() -> str:
+    return secrets.token_hex(8)

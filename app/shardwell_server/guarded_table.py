@@ -1,0 +1,35 @@
+"""Gives requests their turns at one table."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from shardwell.protocol.errors import UnavailableError
+from shardwell.runtime.threads import by_size
+from shardwell_server.tables.table import Table
+
+R = TypeVar("R")
+
+LARGE = 1 << 62  # work that always leaves the event loop
+_QUEUE_WAIT_MAX_S = 5.0
+
+
+class GuardedTable:
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self._lock = asyncio.Lock()
+
+    async def run(self, work_bytes: int, work: Callable[[Table], R], *, patient: bool = False) -> R:
+        """Turns are in order of arrival. Unless `patient`, a long wait ends in a refusal."""
+        try:
+            async with asyncio.timeout(None if patient else _QUEUE_WAIT_MAX_S):
+                await self._lock.acquire()
+        except TimeoutError:
+            raise UnavailableError(
+                f"table {self.table.spec.name!r} has had a queue for {_QUEUE_WAIT_MAX_S:g} s",
+                "busy",
+            ) from None
+        try:
+            return await by_size(work_bytes, work, self.table)
+        finally:
+            self._lock.release()

@@ -1,0 +1,48 @@
+"""Decides what each table of a checkpoint becomes, or why it cannot be loaded."""
+
+from shardwell.catalog import Catalog
+from shardwell.protocol.errors import ConflictError, InvalidInputError, NotFoundError
+from shardwell.protocol.requests import Load, TableLoad
+from shardwell_server.storage.manifest import Manifest
+
+
+def plan_load(request: Load, manifest: Manifest, catalog: Catalog) -> list[TableLoad]:
+    sources = list(dict.fromkeys(request.tables or manifest.tables))
+    if len(sources) != 1 and (request.into or request.optimizer):
+        raise InvalidInputError("into and optimizer need exactly one table")
+    return [_plan_table(source, request, manifest, catalog) for source in sources]
+
+
+def _plan_table(source: str, request: Load, manifest: Manifest, catalog: Catalog) -> TableLoad:
+    saved = manifest.tables.get(source)
+    if saved is None:
+        raise NotFoundError(
+            f"checkpoint {request.name!r} has no table {source!r} "
+            f"(tables: {', '.join(list(manifest.tables)[:20])})",
+            "table_not_found",
+        )
+    name = request.into or source
+    weights_only = request.weights_only or request.optimizer is not None
+    spec, optimizer = saved.spec.changed({"name": name}), saved.optimizer
+
+    live = catalog.tables.get(name)
+    if live is not None and live.spec.layout != spec.layout:
+        raise ConflictError(
+            f"table {name!r} is {live.spec.layout}, but in checkpoint {request.name!r} it is "
+            f"{spec.layout}. Drop it first, or load under another name"
+        )
+    if live is not None and (weights_only or request.merge):
+        spec, optimizer = live.spec, live.optimizer
+    if request.optimizer is not None:
+        spec, optimizer = spec.changed({"optimizer": request.optimizer}), request.optimizer
+
+    if live is not None and request.merge:
+        catalog.healthy(name)
+        if request.optimizer is not None:
+            raise InvalidInputError("a merge keeps the live table's optimizer")
+        if not weights_only and saved.optimizer.kind != optimizer.kind:
+            raise ConflictError(
+                f"table {name!r} uses {optimizer.kind}, but was saved with "
+                f"{saved.optimizer.kind}: merge the weights only"
+            )
+    return TableLoad(source, spec, optimizer, weights_only)

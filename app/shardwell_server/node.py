@@ -1,0 +1,115 @@
+"""A running shard: takes any request, from HTTP or from this process, to what answers it."""
+
+import secrets
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, cast
+
+import psutil
+
+from shardwell.catalog import settled_survey
+from shardwell.network.cluster import Cluster
+from shardwell.network.http import HttpClient, HttpLink
+from shardwell.network.link import Link
+from shardwell.network.peer import Patience
+from shardwell.protocol import replies, requests
+from shardwell.protocol.errors import CheckpointError, UnavailableError
+from shardwell.protocol.placement import Place
+from shardwell.protocol.requests import R
+from shardwell.runtime.jit import warm_kernels
+from shardwell.runtime.threads import in_thread
+from shardwell_server.coordinator import Coordinator
+from shardwell_server.sessions import Sessions
+from shardwell_server.shard import Shard
+from shardwell_server.storage import checkpoints, pieces
+from shardwell_server.storage.store import Store
+
+_DONE = replies.Done()
+
+
+class Node:
+    """It is also the Link through which it, or a local client, reaches itself."""
+
+    lossy = False
+
+    def __init__(self, shard: int, peers: Sequence[str], store: Store | None) -> None:
+        self.url = peers[shard]
+        self.is_ready = False
+        self._shard = Shard(Place(shard, len(peers)))
+        self._peers = list(peers)
+        self._store = store
+        self._boot = secrets.token_hex(8)
+        self._sessions = Sessions()
+        self._http = HttpClient()
+        links: list[Link] = [
+            self if number == shard else HttpLink(self._http, url)
+            for number, url in enumerate(peers)
+        ]
+        self._cluster = Cluster(links, Patience())
+        self._coordinator = Coordinator(self._cluster, self._require_store)
+
+    async def warm(self) -> None:
+        await in_thread(warm_kernels)
+        self.is_ready = True
+
+    async def finish_slow_writes(self) -> None:
+        await self._sessions.finish_slow_writes()
+
+    async def close(self) -> None:
+        await self._sessions.finish()
+        await self._http.aclose()
+
+    def require_ready(self) -> None:
+        if not self.is_ready:
+            raise UnavailableError("it is compiling its kernels", "not_ready")
+
+    async def send(self, request: requests.Request[R]) -> R:
+        self.require_ready()
+        if not isinstance(request, requests.Write):
+            return cast(R, await self._answer(request))
+        slow = not isinstance(request, requests.RowWrite)
+        work = partial(self._answer, request)
+        return cast(R, await self._sessions.once(request.write_id, work, slow=slow))
+
+    async def _answer(self, request: requests.Request[Any]) -> replies.Reply:
+        place = self._shard.place
+        match request:
+            case requests.Pull():
+                return await self._shard.pull(request)
+            case requests.Record():
+                await self._shard.apply(request)
+            case requests.OpenSession():
+                self._sessions.open(request.client)
+            case requests.GetCluster():
+                return replies.ClusterInfo(*place, self._peers)
+            case requests.DescribeShard():
+                resident_bytes = psutil.Process().memory_info().rss
+                tables = self._shard.describe()
+                return replies.ShardInfo(*place, self._peers, self._boot, resident_bytes, tables)
+            case requests.ListTables():
+                return replies.Tables((await settled_survey(self._cluster)).tables)
+            case requests.GetTable():
+                return (await settled_survey(self._cluster)).known(request.table)
+            case requests.ListCheckpoints():
+                return await in_thread(checkpoints.list_all, self._require_store())
+            case requests.ClusterWrite() if place.shard == 0:
+                return await self._coordinator.carry_out(request)
+            case requests.ClusterWrite():
+                return cast(replies.Reply, await self._cluster.peers[0].call(request))
+            case requests.SavePart():
+                return await pieces.save(self._shard, self._require_store(), request)
+            case requests.StageLoad():
+                await pieces.stage(self._shard, self._require_store(), request)
+            case requests.DiscardLoad():
+                await self._shard.discard_staged()
+            case _:
+                raise NotImplementedError(type(request))
+        return _DONE
+
+    def _require_store(self) -> Store:
+        if self._store is None:
+            raise CheckpointError(
+                "there is no checkpoint store: start every shard with --checkpoints",
+                "no_checkpoint_store",
+            )
+        return self._store

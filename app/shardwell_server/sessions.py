@@ -1,0 +1,109 @@
+"""Remembers each client's recent writes, so that a retry is applied once.
+
+A client numbers its writes and reports the lowest number that it still waits for, its floor.
+Outcomes from the floor up are kept. A client must open its session first: otherwise the retry of
+a forgotten client's first write could not be told from a new client's.
+"""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from shardwell.protocol.errors import (
+    ClusterError,
+    ConflictError,
+    Problem,
+    ShardwellError,
+    UnavailableError,
+    from_problem,
+)
+from shardwell.protocol.replies import Reply
+from shardwell.protocol.requests import WriteId
+
+SESSIONS_MAX = 16_384  # beyond this, the least recently used is forgotten
+_OUTCOMES_MAX = 16_384
+# A slow write says this often that it is still at work, so that silence always means a fault.
+_POLL_S = 0.25
+
+# A refusal is kept as a document: the exception would keep the request's arrays alive.
+Outcome = asyncio.Task[Reply | Problem]
+
+
+@dataclass
+class _Session:
+    floor: int = 0
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+
+
+class Sessions:
+    def __init__(self) -> None:
+        self._sessions: OrderedDict[str, _Session] = OrderedDict()
+        self._running: dict[Outcome, bool] = {}  # whether each is slow
+
+    def open(self, client: str) -> None:
+        self._sessions.setdefault(client, _Session())
+        if len(self._sessions) > SESSIONS_MAX:
+            self._sessions.popitem(last=False)
+
+    async def once(
+        self, write_id: WriteId | None, work: Callable[[], Awaitable[Reply]], *, slow: bool
+    ) -> Reply:
+        """Start `work` unless it has been, and wait for it. It goes on if the caller leaves."""
+        if write_id is None:
+            outcome, outcomes = self._start(work, slow), {}
+        else:
+            outcomes = self._outcomes(write_id)
+            if write_id.sequence not in outcomes:
+                outcomes[write_id.sequence] = self._start(work, slow)
+            outcome = outcomes[write_id.sequence]
+        await asyncio.wait([outcome], timeout=_POLL_S if slow and write_id else None)
+        if not outcome.done():
+            raise UnavailableError("still at work: send it again for the result", "still_running")
+        result = outcome.result()
+        if isinstance(result, Reply):
+            return result
+        if write_id and result.code == "busy" and outcomes.get(write_id.sequence) is outcome:
+            del outcomes[write_id.sequence]  # it never had its turn, so a retry may
+        raise from_problem(result)
+
+    async def finish_slow_writes(self) -> None:
+        """Wait until none is under way, and their callers have had time to collect results."""
+        while running := [outcome for outcome, slow in self._running.items() if slow]:
+            await asyncio.wait(running)
+            await asyncio.sleep(_POLL_S)
+
+    async def finish(self) -> None:
+        await asyncio.gather(*self._running, return_exceptions=True)
+
+    def _start(self, work: Callable[[], Awaitable[Reply]], slow: bool) -> Outcome:
+        outcome = asyncio.create_task(_settle(work))
+        self._running[outcome] = slow
+        outcome.add_done_callback(self._running.pop)
+        return outcome
+
+    def _outcomes(self, write_id: WriteId) -> dict[int, Outcome]:
+        session = self._sessions.get(write_id.client)
+        if session is None:
+            raise ClusterError(
+                "it does not know this client: it restarted, perhaps empty, or forgot. "
+                "An earlier try of this write may or may not have been applied",
+                "unknown_client",
+            )
+        self._sessions.move_to_end(write_id.client)
+        if write_id.sequence < max(session.floor, write_id.floor):
+            raise ConflictError("the client no longer waits for this write", "write_abandoned")
+        if write_id.floor > session.floor:
+            session.floor = write_id.floor
+            for sequence in [each for each in session.outcomes if each < session.floor]:
+                del session.outcomes[sequence]
+        if len(session.outcomes) >= _OUTCOMES_MAX and write_id.sequence not in session.outcomes:
+            raise UnavailableError(f"this client has {_OUTCOMES_MAX} writes unanswered", "busy")
+        return session.outcomes
+
+
+async def _settle(work: Callable[[], Awaitable[Reply]]) -> Reply | Problem:
+    try:
+        return await work()
+    except ShardwellError as error:
+        return error.to_problem()

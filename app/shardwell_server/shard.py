@@ -1,0 +1,126 @@
+"""One shard's tables. `pull` reads them, and `apply` is the only way in which they change."""
+
+from collections.abc import Callable
+from functools import partial
+
+from shardwell.protocol import requests
+from shardwell.protocol.errors import ClusterError, ConflictError, InvalidInputError, NotFoundError
+from shardwell.protocol.limits import TABLES_MAX
+from shardwell.protocol.placement import Place
+from shardwell.protocol.replies import Rows, TablePart
+from shardwell.runtime import buffers
+from shardwell.runtime.threads import in_thread
+from shardwell_server.guarded_table import LARGE, GuardedTable
+from shardwell_server.tables import make_table
+from shardwell_server.tables.table import Table
+
+
+class Shard:
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self._tables: dict[str, GuardedTable] = {}
+        self._staged: dict[str, list[Table]] = {}  # by generation; at most one load
+
+    def describe(self) -> dict[str, TablePart]:
+        return {name: guard.table.describe() for name, guard in self._tables.items()}
+
+    def find(self, name: str, generation: str | None) -> GuardedTable:
+        guard = self._tables.get(name)
+        if guard is None and generation is None:
+            raise NotFoundError(f"there is no table {name!r}", "table_not_found")
+        if guard is None:
+            raise ClusterError(
+                f"table {name!r} is gone: the shard restarted empty, or the table was dropped. "
+                "Load it from a checkpoint",
+                "table_lost",
+            )
+        if generation not in (None, guard.table.generation):
+            raise ClusterError(
+                f"table {name!r} was loaded or created anew since this client opened it. "
+                f"Open it again with table({name!r})",
+                "table_replaced",
+            )
+        return guard
+
+    async def pull(self, context: requests.Pull) -> Rows:
+        guard = self.find(context.table, context.generation)
+        work_bytes = guard.table.pull_bytes(context)
+        return Rows(values=await guard.run(work_bytes, lambda table: table.pull(context)))
+
+    async def apply(self, record: requests.Record) -> None:
+        match record:
+            case requests.RowWrite():
+                guard = self.find(record.table, record.generation)
+                await guard.run(2 * record.values.nbytes, lambda table: table.push(record))
+            case requests.AddPart():
+                await self._add(record)
+            case requests.ConfigurePart():
+                guard = self.find(record.table, record.generation)
+                await guard.run(0, partial(_configure, record), patient=True)
+            case requests.DropPart():
+                await self._retire([self._tables.pop(record.table, None)])
+            case requests.CommitLoad():
+                await self._commit(record)
+
+    def stage(self, generation: str, tables: list[Table]) -> None:
+        """Hold loaded tables until a CommitLoad of this generation."""
+        self._require_room([table.spec.name for table in tables])
+        self._staged = {generation: tables}
+
+    async def discard_staged(self) -> None:
+        staged, self._staged = self._staged, {}
+        await in_thread(staged.clear)
+
+    async def _add(self, record: requests.AddPart) -> None:
+        spec = record.spec
+        self._require_room([spec.name])
+        table = await in_thread(make_table, spec, spec.optimizer, record.generation, self.place)
+        if spec.name in self._tables:
+            raise ConflictError(f"table {spec.name!r} exists already")
+        self._tables[spec.name] = GuardedTable(table)
+
+    async def _commit(self, record: requests.CommitLoad) -> None:
+        if record.generation not in self._staged:
+            raise ClusterError("it has not read this load's checkpoint", "load_not_staged")
+        staged = self._staged.pop(record.generation)
+        replaced = []
+        while staged:
+            table = staged.pop()
+            live = self._tables.get(table.spec.name)
+            if record.merge and live is not None:
+                await _merge(table, live)
+            else:
+                replaced.append(live)
+                self._tables[table.spec.name] = GuardedTable(table)
+            del live
+        await self._retire(replaced)
+
+    async def _retire(self, tables: list[GuardedTable | None]) -> None:
+        await in_thread(tables.clear)  # unmapping gigabytes takes a while
+        buffers.release_idle()
+
+    def _require_room(self, names: list[str]) -> None:
+        if len(self._tables.keys() | names) > TABLES_MAX:
+            raise InvalidInputError(f"a cluster is limited to {TABLES_MAX} tables", "too_large")
+
+
+def _configure(record: requests.ConfigurePart, table: Table) -> None:
+    if type(record.optimizer) is not type(table.optimizer):
+        raise ConflictError(f"table {record.table!r} has another kind of optimizer")
+    table.optimizer = record.optimizer
+
+
+async def _merge(loaded: Table, live: GuardedTable) -> None:
+    def copy(rows: range) -> Callable[[Table], None]:
+        return lambda table: table.restore(loaded.copy_chunk(rows))
+
+    if (loaded.spec.layout, loaded.state_columns) != (
+        live.table.spec.layout,
+        live.table.state_columns,
+    ):
+        raise ConflictError(f"table {loaded.spec.name!r} has another layout")
+    # First, so that a merge that is cut off shows as shards that disagree.
+    live.table.generation = f"{loaded.generation}-{loaded.place.shard}"
+    for rows in loaded.chunks():
+        await live.run(LARGE, copy(rows), patient=True)
+    live.table.generation = loaded.generation

@@ -1,0 +1,106 @@
+"""Where checkpoints live: whole files under slash-separated keys."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from shardwell.protocol.errors import CheckpointError, InvalidInputError
+from shardwell.runtime import buffers
+
+
+class Store(Protocol):
+    """Every method blocks, and fails with a CheckpointError."""
+
+    def put(self, key: str, parts: Sequence[memoryview]) -> None:
+        """Durably, and all or nothing."""
+
+    def get(self, key: str) -> memoryview | None: ...
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """The files in a folder, by name."""
+
+    def folders(self, folder: str) -> list[str]: ...
+
+    def delete(self, key: str) -> None:
+        """A file or a whole folder, if it exists."""
+
+
+def open_store(location: str | os.PathLike[str]) -> Store:
+    if "://" in os.fspath(location):
+        raise InvalidInputError(f"the checkpoint store must be a folder, not {location}")
+    return FolderStore(Path(location))
+
+
+class FolderStore:
+    def __init__(self, root: Path) -> None:
+        self._root = root.expanduser().absolute()
+
+    def put(self, key: str, parts: Sequence[memoryview]) -> None:
+        path = self._root / key
+        draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+        with _reported("write", key):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with draft.open("wb") as file:
+                    file.writelines(parts)
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+            for folder in Path(key).parents:
+                _sync_folder(self._root / folder)
+
+    def get(self, key: str) -> memoryview | None:
+        with _reported("read", key), suppress(*_ABSENT), (self._root / key).open("rb") as file:
+            content = buffers.empty((os.fstat(file.fileno()).st_size,), np.uint8).data
+            return content[: file.readinto(content)]
+        return None
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        with _reported("list", folder):
+            return {p.name: p.stat().st_size for p in self._entries(folder) if p.is_file()}
+
+    def folders(self, folder: str) -> list[str]:
+        with _reported("list", folder):
+            return [path.name for path in self._entries(folder) if path.is_dir()]
+
+    def delete(self, key: str) -> None:
+        path = self._root / key
+        with _reported("delete", key), suppress(*_ABSENT):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+
+    def _entries(self, folder: str) -> list[Path]:
+        with suppress(*_ABSENT):
+            return sorted((self._root / folder).iterdir())
+        return []
+
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _reported(action: str, key: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"cannot {action} {key!r} in the checkpoint store: {error.strerror}", "store_failed"
+        ) from error

@@ -1,0 +1,219 @@
+"""Finds a key's row: open addressing, in partitions that grow one at a time.
+
+A slot is 8 bytes: 32 bits of the key's hash (its tag), then its row number plus one. The key
+itself is stored once, in the row, and every match is checked against it, so keys never collide.
+A tag alone gives a slot's position, so a partition is rebuilt without reading any row.
+
+The partitions' sizes are staggered. They therefore fill up at different times, which keeps each
+pause short and the bytes per row level.
+"""
+
+import secrets
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwell.runtime import buffers
+from shardwell.runtime.jit import (
+    Bits,
+    Int,
+    Ints,
+    IntsOut,
+    Keys,
+    KeysOut,
+    Words,
+    WordsOut,
+    inlined,
+    kernel,
+    mix,
+    prefetch,
+    uint64_at,
+)
+
+KEY_WORDS = 2  # a row starts with its key, as two 32-bit words
+ABSENT = -1
+
+_PARTITION_BITS = 8
+_PARTITIONS = 1 << _PARTITION_BITS
+_LOAD_MAX = 0.8
+_GROWTH = 1.5
+_FIRST_SIZES = 16 * _GROWTH ** (np.arange(_PARTITIONS) / _PARTITIONS)
+_MAPPED_SLOTS_MIN = 2048
+_BLOCK = 64  # keys whose cache misses overlap
+
+
+class Index:
+    def __init__(self) -> None:
+        # Results do not depend on it, and without it chosen keys could make probing quadratic.
+        self._salt = np.uint64(secrets.randbits(64))
+        self._sizes = _FIRST_SIZES.astype(np.int64)
+        self._used = np.zeros(_PARTITIONS, np.int64)
+        self._partitions = [_zeroed_slots(size) for size in self._sizes]
+        self._addresses = np.array([each.ctypes.data for each in self._partitions], np.int64)
+
+    @property
+    def nbytes(self) -> int:
+        return 8 * int(self._sizes.sum())
+
+    def find(
+        self, keys: NDArray[np.uint64], rows: NDArray[np.uint32], width: int
+    ) -> tuple[NDArray[np.int64], int]:
+        """Each key's row number or ABSENT, and how many are absent."""
+        found = buffers.empty(keys.shape, np.int64)
+        return found, _find(self._addresses, self._sizes, self._salt, rows, width, keys, found)
+
+    def make_room(self, keys: NDArray[np.uint64], found: NDArray[np.int64]) -> None:
+        """Grow the partitions that the absent keys would overfill."""
+        needed = self._used.copy()
+        _count_absent(self._salt, keys, found, needed)
+        self._grow(needed)
+
+    def expect(self, rows: int) -> None:
+        """Grow once, in place of many times, for about this many rows in all."""
+        self._grow(np.full(_PARTITIONS, rows // _PARTITIONS))
+
+    def insert(
+        self,
+        keys: NDArray[np.uint64],
+        found: NDArray[np.int64],
+        rows: NDArray[np.uint32],
+        width: int,
+        count: int,
+    ) -> int:
+        """Give absent keys the rows from `count` on, update `found`, and return the new count."""
+        return _insert(
+            self._addresses, self._sizes, self._used, self._salt, rows, width, count, keys, found
+        )
+
+    def _grow(self, needed: NDArray[np.int64]) -> None:
+        for partition in np.flatnonzero(needed > _LOAD_MAX * self._sizes):
+            size = _FIRST_SIZES[partition]
+            while needed[partition] > _LOAD_MAX * int(size):
+                size *= _GROWTH
+            slots = _zeroed_slots(int(size))
+            _rebuild(self._partitions[partition], slots)
+            self._partitions[partition] = slots
+            self._sizes[partition], self._addresses[partition] = slots.size, slots.ctypes.data
+
+
+def _zeroed_slots(size: int) -> NDArray[np.uint64]:
+    if size < _MAPPED_SLOTS_MIN:
+        return np.zeros(size, np.uint64)
+    return np.frombuffer(buffers.map_memory(8 * size), np.uint64)
+
+
+@inlined
+def key_of(rows: Words, start: int) -> np.uint64:
+    return np.uint64(rows[start]) | (np.uint64(rows[start + 1]) << np.uint64(32))
+
+
+@inlined
+def _hash(key: np.uint64, salt: np.uint64) -> tuple[int, np.uint64]:
+    """The key's partition and tag."""
+    bits = mix(key ^ salt)
+    return int(np.int64(bits >> np.uint64(64 - _PARTITION_BITS))), bits & np.uint64(0xFFFFFFFF)
+
+
+@inlined
+def _home(tag: np.uint64, size: int) -> int:
+    return int(np.int64((tag * np.uint64(size)) >> np.uint64(32)))
+
+
+@inlined
+def _row_of(slot: np.uint64) -> int:
+    return int(np.int64(slot & np.uint64(0xFFFFFFFF))) - 1  # ABSENT for an empty slot
+
+
+@inlined
+def _next_match(slots: Keys, size: int, tag: np.uint64, at: int) -> int:
+    """From `at` on, the first slot that is empty or has this tag."""
+    while slots[at] != 0 and slots[at] >> np.uint64(32) != tag:
+        at = at + 1 if at + 1 < size else 0
+    return at
+
+
+@inlined
+def _probe(slots: Keys, size: int, tag: np.uint64, key: np.uint64, rows: Words, width: int) -> int:
+    """The slot that holds `key`, or the empty one that would."""
+    at = _next_match(slots, size, tag, _home(tag, size))
+    while slots[at] != 0 and key_of(rows, _row_of(slots[at]) * width) != key:
+        at = _next_match(slots, size, tag, at + 1 if at + 1 < size else 0)
+    return at
+
+
+@inlined
+def _prefetch_slots(addresses: Ints, sizes: Ints, salt: np.uint64, keys: Keys) -> None:
+    for i in range(keys.size):
+        partition, tag = _hash(keys[i], salt)
+        prefetch(addresses[partition] + 8 * _home(tag, sizes[partition]))
+
+
+@kernel
+def _find(
+    addresses: Ints, sizes: Ints, salt: Bits, rows: Words, width: Int, keys: Keys, found: IntsOut
+) -> int:
+    absent = 0
+    base = int(np.int64(rows.ctypes.data))
+    for start in range(0, keys.size, _BLOCK):
+        stop = min(keys.size, start + _BLOCK)
+        _prefetch_slots(addresses, sizes, salt, keys[start:stop])
+        for i in range(start, stop):
+            partition, tag = _hash(keys[i], salt)
+            slots, size = uint64_at(addresses[partition]), sizes[partition]
+            found[i] = _row_of(slots[_next_match(slots, size, tag, _home(tag, size))])
+            prefetch(base + 4 * width * found[i])
+        for i in range(start, stop):
+            if found[i] != ABSENT and key_of(rows, found[i] * width) != keys[i]:
+                partition, tag = _hash(keys[i], salt)
+                slots = uint64_at(addresses[partition])
+                found[i] = _row_of(
+                    slots[_probe(slots, sizes[partition], tag, keys[i], rows, width)]
+                )
+            absent += found[i] == ABSENT
+    return absent
+
+
+@kernel
+def _count_absent(salt: Bits, keys: Keys, found: Ints, counts: IntsOut) -> None:
+    for i in range(keys.size):
+        if found[i] == ABSENT:
+            counts[_hash(keys[i], salt)[0]] += 1
+
+
+@kernel
+def _insert(
+    addresses: Ints,
+    sizes: Ints,
+    used: IntsOut,
+    salt: Bits,
+    rows: WordsOut,
+    width: Int,
+    count: Int,
+    keys: Keys,
+    found: IntsOut,
+) -> int:
+    for i in range(keys.size):
+        if i % _BLOCK == 0:
+            _prefetch_slots(addresses, sizes, salt, keys[i : i + _BLOCK])
+        if found[i] == ABSENT:
+            partition, tag = _hash(keys[i], salt)
+            slots = uint64_at(addresses[partition])
+            at = _probe(slots, sizes[partition], tag, keys[i], rows, width)
+            if slots[at] == 0:
+                rows[count * width] = keys[i] & np.uint64(0xFFFFFFFF)
+                rows[count * width + 1] = keys[i] >> np.uint64(32)
+                count += 1
+                slots[at] = (tag << np.uint64(32)) | np.uint64(count)
+                used[partition] += 1
+            found[i] = _row_of(slots[at])
+    return count
+
+
+@kernel
+def _rebuild(old: Keys, new: KeysOut) -> None:
+    for i in range(old.size):
+        if old[i] != 0:
+            at = _home(old[i] >> np.uint64(32), new.size)
+            while new[at] != 0:
+                at = at + 1 if at + 1 < new.size else 0
+            new[at] = old[i]

@@ -1,0 +1,117 @@
+"""Fixed-width rows by key, in one slab that grows in place.
+
+A row is its key followed by float32 columns. Rows stay in order of arrival and start as zeros.
+Callers take turns: nothing here is safe to call from two threads at once.
+"""
+
+import mmap
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwell.protocol.errors import InvalidInputError
+from shardwell.protocol.limits import ROWS_PER_SHARD_MAX
+from shardwell.runtime import buffers
+from shardwell.runtime.jit import (
+    Int,
+    Ints,
+    Matrix,
+    MatrixOut,
+    copy_bytes,
+    kernel,
+    prefetch_row,
+    row_address,
+)
+from shardwell_server.tables.index import ABSENT, KEY_WORDS, Index
+
+PREFETCH_ROWS = 16
+
+
+class RowStore:
+    def __init__(self, columns: int) -> None:
+        self.count = 0
+        self._width = KEY_WORDS + columns
+        self._index = Index()
+        self._memory = buffers.map_memory(mmap.PAGESIZE)
+        self._view()
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self._width * self.count + self._index.nbytes
+
+    def find(self, keys: NDArray[np.uint64]) -> tuple[NDArray[np.int64], int]:
+        """Each key's row number or ABSENT, and how many are absent."""
+        return self._index.find(keys, self._words, self._width)
+
+    def find_or_add(self, keys: NDArray[np.uint64]) -> NDArray[np.int64]:
+        """Each key's row number. Memory is found first, so a failure adds no row."""
+        found, absent = self.find(keys)
+        if absent:
+            self._reserve(self.count + absent)
+            self._index.make_room(keys, found)
+            self.count = self._index.insert(keys, found, self._words, self._width, self.count)
+        return found
+
+    def expect(self, rows: int) -> None:
+        self._index.expect(rows)
+
+    def keys(self, start: int, stop: int) -> NDArray[np.uint64]:
+        keys = buffers.empty((stop - start,), np.uint64)
+        keys.view(np.float32).reshape(-1, KEY_WORDS)[:] = self.slab[start:stop, :KEY_WORDS]
+        return keys
+
+    def read(self, found: NDArray[np.int64], column: int, columns: int) -> NDArray[np.float32]:
+        """Some columns of each row; zeros for an absent one."""
+        out = buffers.empty((found.size, columns), np.float32)
+        _gather(self.slab, found, KEY_WORDS + column, out)
+        return out
+
+    def write(self, found: NDArray[np.int64], column: int, values: NDArray[np.float32]) -> None:
+        _scatter(self.slab, found, KEY_WORDS + column, values)
+
+    def _reserve(self, rows: int) -> None:
+        if rows <= len(self.slab):
+            return
+        if rows > ROWS_PER_SHARD_MAX:
+            raise InvalidInputError(
+                f"a table is limited to {ROWS_PER_SHARD_MAX} rows per shard", "too_large"
+            )
+        # Pages beyond the last row are never touched, so the slack is not resident.
+        size_bytes = max(4 * self._width * rows, len(self._memory) * 5 // 4)
+        size_bytes += -size_bytes % buffers.HUGE_PAGE_BYTES
+        del self.slab, self._words
+        try:
+            self._memory.resize(size_bytes)  # moves page tables, not rows
+            buffers.prefer_huge_pages(self._memory)
+        except (BufferError, SystemError):  # a view is still held, or the system has no mremap
+            larger = buffers.map_memory(size_bytes)
+            larger.write(memoryview(self._memory)[: 4 * self._width * self.count])
+            self._memory = larger
+        finally:
+            self._view()
+
+    def _view(self) -> None:
+        rows = len(self._memory) // (4 * self._width)
+        self._words = np.frombuffer(self._memory, np.uint32, rows * self._width)
+        self.slab: NDArray[np.float32] = self._words.view(np.float32).reshape(rows, self._width)
+
+
+@kernel
+def _gather(slab: Matrix, found: Ints, column: Int, out: MatrixOut) -> None:
+    for i in range(found.size):
+        if i + PREFETCH_ROWS < found.size:
+            prefetch_row(slab, found[i + PREFETCH_ROWS])
+        if found[i] == ABSENT:
+            out[i] = 0
+        else:
+            source = row_address(slab, found[i]) + 4 * column
+            copy_bytes(row_address(out, i), source, 4 * out.shape[1])
+
+
+@kernel
+def _scatter(slab: MatrixOut, found: Ints, column: Int, values: Matrix) -> None:
+    for i in range(found.size):
+        if i + PREFETCH_ROWS < found.size:
+            prefetch_row(slab, found[i + PREFETCH_ROWS])
+        target = row_address(slab, found[i]) + 4 * column
+        copy_bytes(target, row_address(values, i), 4 * values.shape[1])

@@ -1,0 +1,151 @@
+"""Update rules, and the one loop that runs them.
+
+To add an optimizer, write its spec and a rule here. A rule changes one row's `weights` and
+`state` (zeros at first), given its gradient, the learning rate and the spec's other numbers.
+The loop shares this file because Numba refreshes a cached kernel only when its own file changes.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy import float32 as f32
+from numpy.typing import NDArray
+
+from shardwell.protocol import optimizers
+from shardwell.runtime.jit import (
+    Doubles,
+    Ints,
+    Matrix,
+    MatrixOut,
+    Vector,
+    VectorOut,
+    inlined,
+    kernel,
+    prefetch_row,
+)
+from shardwell_server.tables.index import KEY_WORDS
+from shardwell_server.tables.row_store import PREFETCH_ROWS
+
+Step = Callable[[VectorOut, VectorOut, Vector, float, Doubles], None]
+
+
+@dataclass(frozen=True)
+class Rule:
+    state_per_weight: int
+    state_per_row: int
+    numbers: Callable[[Any], tuple[float, ...]]
+    loop: Callable[..., None]
+
+    def state_columns(self, dim: int) -> int:
+        return self.state_per_weight * dim + self.state_per_row
+
+    def apply(
+        self,
+        optimizer: optimizers.Optimizer,
+        slab: NDArray[f32],
+        found: NDArray[np.int64],
+        grads: NDArray[f32],
+    ) -> None:
+        common = (0.0, 0.0, math.inf)
+        if isinstance(optimizer, optimizers.GradientOptimizer):
+            common = (optimizer.lr, optimizer.weight_decay, optimizer.clip_value or math.inf)
+        settings = np.array([*common, *self.numbers(optimizer)])
+        self.loop(slab, found, grads, settings, np.empty(grads.shape[1], f32))
+
+
+RULES: dict[type, Rule] = {}
+
+
+def _rule(
+    spec: type,
+    per_weight: int = 0,
+    per_row: int = 0,
+    numbers: Callable[[Any], tuple[float, ...]] = lambda _: (),
+) -> Callable[[Step], Step]:
+    def register(step: Step) -> Step:
+        inlined(step)
+
+        def loop(
+            slab: MatrixOut, found: Ints, grads: Matrix, settings: Doubles, scratch: VectorOut
+        ) -> None:
+            lr, decay, clip, own = settings[0], f32(settings[1]), f32(settings[2]), settings[3:]
+            end = KEY_WORDS + grads.shape[1]
+            for i in range(found.size):
+                if i + PREFETCH_ROWS < found.size:
+                    prefetch_row(slab, found[i + PREFETCH_ROWS])
+                row, grad = slab[found[i]], grads[i]
+                weights, state = row[KEY_WORDS:end], row[end:]
+                if decay == 0 and clip == math.inf:
+                    step(weights, state, grad, lr, own)
+                else:
+                    for j in range(grad.size):
+                        scratch[j] = min(max(grad[j], -clip), clip) + decay * weights[j]
+                    step(weights, state, scratch, lr, own)
+
+        loop.__qualname__ = f"loop{step.__name__}"  # a cache file of its own
+        RULES[spec] = Rule(per_weight, per_row, numbers, kernel(loop))
+        return step
+
+    return register
+
+
+@_rule(optimizers.Sum)
+def _sum(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own: Doubles) -> None:
+    for j in range(grad.size):
+        weights[j] += grad[j]
+
+
+@_rule(optimizers.SGD)
+def _sgd(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own: Doubles) -> None:
+    for j in range(grad.size):
+        weights[j] -= f32(lr) * grad[j]
+
+
+@_rule(optimizers.AdaGrad, per_weight=1, numbers=lambda o: (o.eps, o.initial_accumulator))
+def _adagrad(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own: Doubles) -> None:
+    eps, initial = f32(own[0]), f32(own[1])
+    for j in range(grad.size):
+        state[j] += grad[j] * grad[j]
+        weights[j] -= f32(lr) * (grad[j] / (np.sqrt(state[j] + initial) + eps))
+
+
+@_rule(optimizers.RowWiseAdaGrad, per_row=1, numbers=lambda o: (o.eps, o.initial_accumulator))
+def _rowwise(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own: Doubles) -> None:
+    eps, initial = f32(own[0]), f32(own[1])
+    squares = f32(0)
+    for j in range(grad.size):
+        squares += grad[j] * grad[j]
+    state[0] += squares / f32(grad.size)
+    rate = f32(lr) / (np.sqrt(state[0] + initial) + eps)
+    for j in range(grad.size):
+        weights[j] -= rate * grad[j]
+
+
+@_rule(optimizers.Adam, per_weight=2, per_row=1, numbers=lambda o: (*o.betas, o.eps))
+def _adam(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own: Doubles) -> None:
+    beta1, beta2, eps = own[0], own[1], f32(own[2])
+    mean, square = state[: grad.size], state[grad.size : -1]
+    state[-1] += 1  # stops at 2**24, long after the corrections have faded
+    rate = f32(lr / (1 - beta1 ** np.float64(state[-1])))
+    correction = f32(math.sqrt(1 - beta2 ** np.float64(state[-1])))
+    for j in range(grad.size):
+        mean[j] += f32(1 - beta1) * (grad[j] - mean[j])
+        square[j] = f32(beta2) * square[j] + f32(1 - beta2) * grad[j] * grad[j]
+        weights[j] -= rate * (mean[j] / (np.sqrt(square[j]) / correction + eps))
+
+
+@_rule(optimizers.Ftrl, per_weight=2, numbers=lambda o: (o.beta, o.l1, o.l2))
+def _ftrl(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own: Doubles) -> None:
+    beta, l1, l2 = f32(own[0]), f32(own[1]), f32(own[2])
+    linear, squares = state[: grad.size], state[grad.size :]
+    for j in range(grad.size):
+        before = np.sqrt(squares[j])
+        squares[j] += grad[j] * grad[j]
+        after = np.sqrt(squares[j])
+        linear[j] += grad[j] - (after - before) / f32(lr) * weights[j]
+        shrunk = min(max(linear[j], -l1), l1) - linear[j]
+        curvature = (beta + after) / f32(lr) + l2
+        weights[j] = shrunk / curvature if curvature > 0 else f32(0)

@@ -1,0 +1,71 @@
+"""The sparse table: a row per key, on shard `key % shards`."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwell import routing
+from shardwell.protocol.arrays import require_finite, require_shape
+from shardwell.protocol.errors import InvalidInputError
+from shardwell.protocol.limits import FRAME_BYTES_MAX
+from shardwell.protocol.placement import Place
+from shardwell.protocol.requests import Pull, Push, RowWrite
+from shardwell.protocol.specs import SparseSpec
+from shardwell_server.tables.index import ABSENT
+from shardwell_server.tables.table import Table
+
+
+class SparseTable(Table):
+    spec: SparseSpec
+
+    @property
+    def dim(self) -> int:
+        return self.spec.dim
+
+    def pull(self, context: Pull) -> NDArray[Any]:
+        keys = self._checked_keys(context)
+        if context.select == "exists":
+            return np.not_equal(self.store.find(keys)[0], ABSENT)
+        if 4 * self.dim * keys.size > FRAME_BYTES_MAX:
+            raise InvalidInputError(
+                f"the answer would be over the limit of {FRAME_BYTES_MAX} bytes: ask for less",
+                "too_large",
+            )
+        return self._read_rows(keys, context.missing)
+
+    def push(self, context: RowWrite) -> None:
+        keys = self._checked_keys(context)
+        require_shape(context.values, (keys.size, self.dim), self.spec.name)
+        values = context.values.reshape(-1, self.dim)
+        share = routing.distinct(keys, np.arange(keys.size))
+        if share.keys.size < keys.size:
+            keys, values = share.keys, share.combine(values, add=isinstance(context, Push))
+        else:
+            require_finite(values)
+        self._write_rows(keys, values, context)
+
+    def pull_bytes(self, context: Pull) -> int:
+        return 0 if context.keys is None else context.keys.size * (64 + 4 * self.dim)
+
+    def owns(self, keys: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        return routing.owned_by(keys, self.place)
+
+    def overlaps(self, other: Place) -> bool:
+        return (other.shard - self.place.shard) % math.gcd(other.shards, self.place.shards) == 0
+
+    def _checked_keys(self, context: Pull | RowWrite) -> NDArray[np.uint64]:
+        keys = context.keys
+        if keys is None or keys.ndim != 1 or context.start is not None:
+            raise InvalidInputError(
+                f"table {self.spec.name!r} is sparse: it takes a flat list of keys, and no range"
+            )
+        mine = self.owns(keys)
+        if not mine.all():
+            key, shards = int(keys[mine.argmin()]), self.place.shards
+            raise InvalidInputError(
+                f"key {key} belongs to shard {key % shards} of {shards}, not {self.place.shard}",
+                "wrong_shard",
+            )
+        return keys

@@ -1,0 +1,1 @@
+"""The click model that `shardwell train` trains."""

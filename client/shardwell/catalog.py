@@ -1,0 +1,86 @@
+"""Asks every shard what it holds, and decides which tables they agree on."""
+
+import asyncio
+from collections.abc import Sequence
+
+from shardwell.network.cluster import Cluster, check_one_cluster
+from shardwell.protocol.errors import ClusterError, NotFoundError
+from shardwell.protocol.replies import ShardInfo, TableStats
+from shardwell.protocol.requests import DescribeShard
+
+# Another client's create or load may have reached only some shards so far.
+_SETTLING_PAUSES_S = (0.02, 0.1, 0.4)
+
+
+class Catalog:
+    def __init__(self, shards: Sequence[ShardInfo]) -> None:
+        self.shards = shards
+        self._faults: dict[str, ClusterError] = {}
+        names = sorted({name for shard in shards for name in shard.tables})
+        self.tables = {name: self._combine(name) for name in names}
+
+    @property
+    def boots(self) -> list[str]:
+        return [shard.boot for shard in self.shards]
+
+    def known(self, name: str) -> TableStats:
+        if name not in self.tables:
+            known = ", ".join(list(self.tables)[:20]) or "none"
+            raise NotFoundError(f"there is no table {name!r} (tables: {known})", "table_not_found")
+        return self.tables[name]
+
+    def healthy(self, name: str) -> TableStats:
+        if name in self._faults:
+            raise self._faults[name]
+        return self.known(name)
+
+    def _combine(self, name: str) -> TableStats:
+        parts = [shard.tables.get(name) for shard in self.shards]
+        first = next(filter(None, parts))
+        for shard, part in zip(self.shards, parts, strict=True):
+            if part is None or part.generation != first.generation:
+                cause = (
+                    "is missing here: the shard restarted empty, or a create or drop was cut off"
+                    if part is None
+                    else "is not the same one as on other shards: a load was cut off"
+                )
+                self._faults[name] = ClusterError(
+                    f"table {name!r} {cause}. Load it from a checkpoint, or drop it",
+                    "shards_disagree",
+                    shard.shard,
+                    shard.peers[shard.shard],
+                )
+                break
+        rows = [part.rows if part else 0 for part in parts]
+        return TableStats(
+            spec=first.spec,
+            optimizer=first.optimizer,
+            generation=first.generation,
+            rows=sum(rows),
+            bytes=sum(part.bytes for part in parts if part),
+            rows_per_shard=rows,
+            problem=str(self._faults[name]) if name in self._faults else None,
+        )
+
+
+async def survey(cluster: Cluster) -> Catalog:
+    """What the shards hold now."""
+    shards = await cluster.ask_all(DescribeShard())
+    urls = [peer.link.url for peer in cluster.peers]
+    check_one_cluster(urls, shards)
+    for expected, shard in enumerate(shards):
+        if shard.shard != expected:
+            raise ClusterError(
+                f"it says that it is shard {shard.shard}", None, expected, urls[expected]
+            )
+    return Catalog(shards)
+
+
+async def settled_survey(cluster: Cluster) -> Catalog:
+    """As `survey`, but a disagreement is given a moment to pass."""
+    for pause_s in _SETTLING_PAUSES_S:
+        catalog = await survey(cluster)
+        if not any(table.problem for table in catalog.tables.values()):
+            return catalog
+        await asyncio.sleep(pause_s)
+    return await survey(cluster)

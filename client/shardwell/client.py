@@ -1,0 +1,207 @@
+"""The client: connecting, tables and checkpoints."""
+
+import os
+from collections.abc import Generator, Mapping, Sequence
+from importlib.metadata import entry_points
+from typing import Any, Self, TypedDict, Unpack, overload
+
+import httpx
+from pydantic import Field
+
+from shardwell.catalog import survey
+from shardwell.connection import Connection
+from shardwell.network.cluster import Cluster, locate
+from shardwell.network.http import HttpClient
+from shardwell.network.link import Link
+from shardwell.network.peer import Patience
+from shardwell.protocol import requests
+from shardwell.protocol.errors import InvalidInputError, NotFoundError
+from shardwell.protocol.limits import FRAME_BYTES_MAX, FRAME_HEADER_BYTES_MAX
+from shardwell.protocol.optimizers import Optimizer
+from shardwell.protocol.replies import Checkpoint, ShardInfo, TableStats
+from shardwell.protocol.specs import DenseSpec, SparseSpec
+from shardwell.runtime.jit import warm_kernels
+from shardwell.runtime.threads import in_thread
+from shardwell.tables import DenseTable, SparseTable
+
+
+class Options(TypedDict, total=False):
+    """What `connect` and `connect_sync` take; docs/python.md has the defaults."""
+
+    timeout_s: float
+    deadline_s: float
+    request_bytes_max: int
+    transport: httpx.AsyncBaseTransport | None
+    checkpoints: str | os.PathLike[str] | None
+
+
+class _Limits(Patience):
+    request_bytes_max: int = Field(
+        default=16 << 20, ge=1, le=FRAME_BYTES_MAX - FRAME_HEADER_BYTES_MAX
+    )
+
+
+def connect(target: str | Sequence[str], **options: Unpack[Options]) -> "Client":
+    """A client for any one shard's URL, a list of all of them, or `"local"` (in this process).
+
+    Use it with `async with`, or await it and call `close()`.
+    """
+    return Client(target, **options)
+
+
+class Client:
+    def __init__(self, target: str | Sequence[str], **options: Unpack[Options]) -> None:
+        self._target = target
+        self._transport = options.pop("transport", None)
+        self._checkpoints = options.pop("checkpoints", None)
+        self._limits = _Limits().changed(options)
+        self._current: Connection | None = None
+        if self._checkpoints is not None and target != "local":
+            raise InvalidInputError(
+                "checkpoints= is for 'local': shards use the store that they were started with"
+            )
+
+    async def __aenter__(self) -> Self:
+        if self._current is None:
+            cluster = Cluster(await self._find_shards(), self._limits)
+            try:
+                await in_thread(warm_kernels)
+                await survey(cluster)
+            except BaseException:
+                await cluster.close()
+                raise
+            self._current = Connection(cluster, self._limits.request_bytes_max)
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        connection, self._current = self._current, None
+        if connection is not None:
+            await connection.cluster.close()
+
+    @property
+    def num_shards(self) -> int:
+        return len(self._connection.cluster.peers)
+
+    @overload
+    async def create_table(self, spec: SparseSpec) -> SparseTable: ...
+    @overload
+    async def create_table(self, spec: DenseSpec) -> DenseTable: ...
+    async def create_table(self, spec: SparseSpec | DenseSpec) -> SparseTable | DenseTable:
+        """Create a table, or open the one that has an equal spec: every trainer may call this."""
+        request, connection = requests.CreateTable(spec), self._connection
+        catalog = await connection.survey()
+        connection.require_not_lost(request.table, catalog)
+        existing = catalog.tables.get(request.table)
+        # Opening needs no turn with shard 0, which may be busy with a long save.
+        if existing is None or existing.problem or existing.spec != spec:
+            await connection.coordinate(request)
+        return await self.table(request.table)
+
+    async def table(self, name: str) -> SparseTable | DenseTable:
+        """Open a table that exists."""
+        connection = self._connection
+        connection.open(name, await connection.survey())
+        sparse = isinstance(connection.opened(name).spec, SparseSpec)
+        return (SparseTable if sparse else DenseTable)(connection, name)
+
+    async def tables(self) -> dict[str, TableStats]:
+        return (await self._connection.survey()).tables
+
+    async def shards(self) -> Sequence[ShardInfo]:
+        """Each shard's memory and its share of each table."""
+        return (await survey(self._connection.cluster)).shards
+
+    async def drop_table(self, name: str) -> None:
+        """Remove a table and free its memory. Checkpoints keep theirs."""
+        try:
+            await self._connection.coordinate(requests.DropTable(name))
+        except NotFoundError:
+            if not self._connection.forget(name):
+                raise
+        self._connection.forget(name)
+
+    async def save(
+        self,
+        name: str,
+        *,
+        tables: Sequence[str] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Checkpoint:
+        """Save tables with their optimizer state. An older `name` is replaced only once whole."""
+        fields: dict[str, Any] = {"tables": tables, "metadata": metadata or {}}
+        return await self._connection.coordinate(requests.Save(name, **fields))
+
+    async def load(
+        self, name: str, *, tables: Sequence[str] | None = None, merge: bool = False
+    ) -> dict[str, Any]:
+        """Replace or create the checkpoint's tables, and return the metadata saved with it.
+
+        With `merge`, saved rows overwrite live ones and the other live rows stay.
+        """
+        return await self._load(name=name, tables=tables, merge=merge)
+
+    async def load_table(
+        self,
+        table: str,
+        checkpoint: str,
+        *,
+        into: str | None = None,
+        weights_only: bool = False,
+        optimizer: Optimizer | None = None,
+        merge: bool = False,
+    ) -> SparseTable | DenseTable:
+        """Load one table, under the name `into` if given, and leave the rest.
+
+        `weights_only` starts optimizer state afresh and keeps a live table's spec. So does
+        `optimizer`, which also replaces the table's.
+        """
+        await self._load(
+            name=checkpoint,
+            tables=[table],
+            into=into,
+            weights_only=weights_only,
+            optimizer=optimizer,
+            merge=merge,
+        )
+        return await self.table(into or table)
+
+    async def checkpoints(self) -> list[Checkpoint]:
+        """The checkpoints whose manifest can be read, oldest first."""
+        reply = await self._connection.cluster.peers[0].call(requests.ListCheckpoints())
+        return reply.checkpoints
+
+    async def delete_checkpoint(self, name: str) -> None:
+        await self._connection.cluster.peers[0].call(requests.DeleteCheckpoint(name))
+
+    @property
+    def _connection(self) -> Connection:
+        if self._current is None:
+            raise InvalidInputError("the client is closed, or was not opened with `async with`")
+        return self._current
+
+    async def _load(self, **fields: Any) -> dict[str, Any]:
+        connection = self._connection
+        loaded = await connection.coordinate(requests.Load(**fields))
+        catalog = await connection.survey()
+        for name in loaded.tables:
+            connection.open(name, catalog)
+        return loaded.metadata
+
+    async def _find_shards(self) -> list[Link]:
+        if self._target == "local":
+            # An entry point, because the client must not import the server.
+            local = entry_points(group="shardwell.links")["local"]
+            open_local = await in_thread(local.load)
+            return [await open_local(self._checkpoints)]
+        http = HttpClient(self._transport)
+        try:
+            return await locate(self._target, http, self._limits)
+        except BaseException:
+            await http.aclose()
+            raise

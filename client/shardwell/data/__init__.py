@@ -1,0 +1,1 @@
+"""Click logs as batches of keys, and metrics over them."""

@@ -1,0 +1,119 @@
+"""Delimited text as blocks of string columns, each row with its line number."""
+
+import csv
+import io
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TextIO
+
+import polars as pl
+
+from shardwell.protocol.errors import InvalidInputError
+
+LINE = "line"
+_BLOCK_CHARACTERS = 4 << 20
+_LINE_CHARACTERS_MAX = 1 << 20
+
+
+def bad_data(path: Path, line: int | None, cause: str) -> InvalidInputError:
+    return InvalidInputError(f"{path}{f', line {line}' if line else ''}: {cause}", "bad_data")
+
+
+def first_lines(path: Path, count: int) -> list[str]:
+    with _opened(path) as file:
+        return _read_block(path, file, 1).split("\n", count)[:count]
+
+
+def split_line(line: str, separator: str) -> list[str]:
+    text, separator = _one_character(line, separator)
+    with suppress(csv.Error):
+        fields = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
+        return [field.strip() for field in fields]
+    return [line]
+
+
+def read_blocks(path: Path, separator: str, columns: int, skip: int) -> Iterator[pl.DataFrame]:
+    """Trimmed columns "0", "1", ... and LINE. Short rows are padded and empty ones dropped."""
+    names = [str(column) for column in range(columns)]
+    with _opened(path) as file:
+        for _ in range(skip):
+            file.readline()
+        line = skip + 1
+        while block := _read_block(path, file, line):
+            block, character = _one_character(block, separator)
+            rows = _parse_plain(block, character, names, line)
+            if rows is None:
+                rows, line = _parse_awkward(path, block, file, character, names, line)
+            else:
+                line += len(rows)
+            rows = rows.with_columns(pl.col(names).fill_null("").str.strip_chars())
+            yield rows.filter(pl.any_horizontal(pl.col(names) != ""))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[TextIO]:
+    try:
+        if path.exists() and not path.is_file():
+            raise bad_data(path, None, "it is not a regular file, and is read more than once")
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            yield file
+    except OSError as error:
+        raise bad_data(path, None, error.strerror or str(error)) from None
+
+
+def _read_block(path: Path, file: TextIO, line: int) -> str:
+    block = file.read(_BLOCK_CHARACTERS)
+    rest = file.readline(_LINE_CHARACTERS_MAX)
+    if len(rest) == _LINE_CHARACTERS_MAX:
+        cause = f"it is longer than {_LINE_CHARACTERS_MAX} characters"
+        raise bad_data(path, line + block.count("\n"), cause)
+    block += rest
+    try:
+        block.encode()
+    except UnicodeEncodeError as error:
+        line += block.count("\n", 0, error.start)
+        raise bad_data(path, line, "it is not UTF-8 text: save the file as UTF-8") from None
+    return block
+
+
+def _one_character(text: str, separator: str) -> tuple[str, str]:
+    return (text, separator) if len(separator) == 1 else (text.replace(separator, "\t"), "\t")
+
+
+def _parse_plain(block: str, separator: str, names: list[str], line: int) -> pl.DataFrame | None:
+    """The fast way, for a block in which each line is one row of no more than the columns."""
+    if f'{separator} "' in block:
+        return None
+    header = separator.join([*names, "extra"])
+    try:
+        rows = pl.read_csv(f"{header}\n{block}".encode(), separator=separator, infer_schema=False)
+    except pl.exceptions.PolarsError:
+        return None
+    lines = block.count("\n") + (not block.endswith("\n"))
+    if len(rows) != lines or rows["extra"].null_count() != lines:
+        return None
+    return rows.drop("extra").with_row_index(LINE, line)
+
+
+def _parse_awkward(
+    path: Path, block: str, file: TextIO, separator: str, names: list[str], line: int
+) -> tuple[pl.DataFrame, int]:
+    """The rows and the next line's number, where quotes span lines or a row may be at fault."""
+    lines = list(io.StringIO(block))
+    reader = csv.reader(
+        itertools.chain(lines, file), delimiter=separator, skipinitialspace=True, strict=True
+    )
+    rows = []
+    while (done := reader.line_num) < len(lines):
+        try:
+            fields = next(reader)
+            "".join(fields).encode()
+        except (csv.Error, UnicodeEncodeError) as error:
+            raise bad_data(path, line + done, f"its quoting is broken ({error})") from None
+        if any(map(str.strip, fields[len(names) :])):
+            raise bad_data(path, line + done, f"it has {len(fields)} fields, not {len(names)}")
+        rows.append([line + done, *(fields + [""] * len(names))[: len(names)]])
+    schema = pl.Schema({LINE: pl.Int64} | dict.fromkeys(names, pl.String))
+    return pl.DataFrame(rows, schema=schema, orient="row"), line + reader.line_num

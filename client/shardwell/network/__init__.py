@@ -1,0 +1,1 @@
+"""How a request reaches its shards: links, retries and fan-out."""

@@ -1,0 +1,101 @@
+"""All the shards of one cluster: finding them, and calling them at once."""
+
+import asyncio
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import TypeVar
+
+from shardwell.network.http import HttpClient, HttpLink
+from shardwell.network.link import Link
+from shardwell.network.peer import Patience, Peer
+from shardwell.protocol.errors import (
+    ClusterError,
+    InvalidInputError,
+    PartialWriteError,
+    ShardwellError,
+)
+from shardwell.protocol.replies import ClusterInfo
+from shardwell.protocol.requests import GetCluster, R, Record, Request
+
+T = TypeVar("T")
+
+
+class Cluster:
+    def __init__(self, links: Sequence[Link], patience: Patience) -> None:
+        self.peers = [Peer(link, shard, patience) for shard, link in enumerate(links)]
+
+    async def ask_all(self, request: Request[R]) -> list[R]:
+        """Every shard's reply, or the first shard's error once all have ended."""
+        calls = {shard: peer.call(request) for shard, peer in enumerate(self.peers)}
+        return list((await read_all(calls)).values())
+
+    async def apply_on_all(self, record: Record) -> None:
+        await write_all({shard: peer.call(record) for shard, peer in enumerate(self.peers)})
+
+    async def close(self) -> None:
+        for peer in self.peers:
+            await peer.link.close()
+
+
+async def settle(
+    calls: Mapping[int, Awaitable[T]],
+) -> tuple[dict[int, T], dict[int, ShardwellError]]:
+    """Run one call per shard to its end, concurrently. Cancelling ends them all."""
+    answered: dict[int, T] = {}
+    failed: dict[int, ShardwellError] = {}
+    outcomes = await asyncio.gather(*calls.values(), return_exceptions=True)
+    for shard, outcome in zip(calls, outcomes, strict=True):
+        if isinstance(outcome, ShardwellError):
+            failed[shard] = outcome
+        elif isinstance(outcome, BaseException):
+            raise outcome
+        else:
+            answered[shard] = outcome
+    return answered, failed
+
+
+async def read_all(calls: Mapping[int, Awaitable[T]]) -> dict[int, T]:
+    answered, failed = await settle(calls)
+    if failed:
+        raise next(iter(failed.values()))
+    return answered
+
+
+async def write_all(calls: Mapping[int, Awaitable[object]]) -> None:
+    answered, failed = await settle(calls)
+    if failed and (answered or any(isinstance(e, PartialWriteError) for e in failed.values())):
+        raise PartialWriteError.of(list(answered), failed)
+    if failed:
+        raise next(iter(failed.values()))
+
+
+async def locate(target: str | Sequence[str], http: HttpClient, patience: Patience) -> list[Link]:
+    """Links in shard order, from any one shard's URL or from a list of them all."""
+    links = [HttpLink(http, url) for url in ([target] if isinstance(target, str) else target)]
+    if not links:
+        raise InvalidInputError("the list of shard URLs is empty")
+    calls = {i: Peer(link, None, patience).call(GetCluster()) for i, link in enumerate(links)}
+    infos = list((await read_all(calls)).values())
+    if isinstance(target, str) and infos[0].shards > 1:
+        # The URL given may be a name that all shards share, so each is reached by its own.
+        return [HttpLink(http, url) for url in infos[0].peers]
+    check_one_cluster([link.url for link in links], infos)
+    return [link for _, link in sorted(zip((info.shard for info in infos), links, strict=True))]
+
+
+def check_one_cluster(urls: Sequence[str], infos: Sequence[ClusterInfo]) -> None:
+    first = infos[0]
+    seen: dict[int, str] = {}
+    for url, info in zip(urls, infos, strict=True):
+        if info.peers != first.peers:
+            raise ClusterError(
+                f"the URLs are from two clusters: {urls[0]} is a shard of {first.peers}, "
+                f"and {url} of {info.peers}"
+            )
+        if info.shard in seen:
+            raise ClusterError(f"{seen[info.shard]} and {url} are both shard {info.shard}")
+        seen[info.shard] = url
+    if missing := [shard for shard in range(first.shards) if shard not in seen]:
+        raise ClusterError(
+            f"the URL list is incomplete: of {first.shards} shards it lacks {missing}. "
+            "Give every URL, or one as a plain string"
+        )

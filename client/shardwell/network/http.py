@@ -1,0 +1,125 @@
+"""Requests as HTTP. This is the only place where httpx's errors become ours."""
+
+import functools
+from typing import Any, cast
+
+import httpx
+import orjson
+from pydantic import ValidationError
+
+from shardwell.network.link import NoReplyError, NotSentError
+from shardwell.network.transport import BufferStream, DirectTransport
+from shardwell.protocol import frames
+from shardwell.protocol.errors import (
+    ClusterError,
+    InvalidInputError,
+    Problem,
+    ShardwellError,
+    from_problem,
+)
+from shardwell.protocol.requests import CreateTable, R, Request, Write
+from shardwell.protocol.routes import ROUTES, WRITE_ID_HEADER, Route
+
+_GATEWAY_STATUSES = (429, 502, 503, 504)
+
+
+class _NoCookies(httpx.Cookies):
+    def extract_cookies(self, response: httpx.Response) -> None:
+        """Shards set none, and looking for them takes a third of a small request's time."""
+
+
+class HttpClient(httpx.AsyncClient):
+    cookies = _NoCookies()  # type: ignore[override]
+
+    def __init__(self, transport: httpx.AsyncBaseTransport | None = None) -> None:
+        super().__init__(transport=transport or DirectTransport(), timeout=None, trust_env=False)
+
+
+def check_url(url: str) -> str:
+    """`url` without a trailing slash."""
+    try:
+        parsed = httpx.URL(url)
+    except (httpx.InvalidURL, TypeError) as error:
+        raise InvalidInputError(f"a shard's URL is not valid: {error}") from None
+    if parsed.userinfo or parsed.query or parsed.fragment:
+        raise InvalidInputError("a shard's URL takes no user, password, query or fragment")
+    if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
+        raise InvalidInputError(f"{url!r} is not a URL such as http://127.0.0.1:8470")
+    return url.rstrip("/")
+
+
+class HttpLink:
+    lossy = True
+
+    def __init__(self, http: HttpClient, url: str) -> None:
+        self._http = http
+        self.url = check_url(url)
+
+    async def send(self, request: Request[R]) -> R:
+        route = ROUTES[type(request)]
+        if self._http.is_closed:
+            raise InvalidInputError("the client is closed")
+        try:
+            response = await self._http.send(self._encode(request, route), stream=True)
+            try:
+                parts = [part async for part in cast(httpx.AsyncByteStream, response.stream)]
+            finally:
+                await response.aclose()
+        except httpx.ConnectError as error:
+            raise NotSentError(f"cannot connect: {error}") from error
+        except httpx.HTTPError as error:
+            raise NoReplyError(str(error) or type(error).__name__) from error
+        body = memoryview(parts[0] if len(parts) == 1 else b"".join(parts))
+        return cast(R, self._decode(response, body, route))
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    def _encode(self, request: Request[Any], route: Route) -> httpx.Request:
+        if route.binary:
+            fields = {name: value for name, value in vars(request).items() if value is not None}
+            fields.pop("write_id", None)
+        elif isinstance(request, CreateTable):
+            fields = {"table": request.table, **request.spec.model_dump(mode="json")}
+        else:
+            fields = request.model_dump(mode="json", exclude=_unset(request))
+        path = route.path
+        if parameter := route.parameter:
+            path = path.format_map({parameter: fields.pop(parameter)})
+        url = _parse_url(self.url + path)
+        headers = [("host", url.netloc.decode())]
+        if isinstance(request, Write) and request.write_id:
+            headers.append((WRITE_ID_HEADER, ":".join(map(str, request.write_id))))
+        parts = []
+        if route.has_body:
+            parts = frames.encode(fields) if route.binary else [memoryview(orjson.dumps(fields))]
+            headers.append(
+                ("content-type", frames.MEDIA_TYPE if route.binary else "application/json")
+            )
+            headers.append(("content-length", str(sum(map(len, parts)))))
+        return httpx.Request(route.method, url, headers=headers, stream=BufferStream(parts))
+
+    def _decode(self, response: httpx.Response, body: memoryview, route: Route) -> object:
+        status, media_type = response.status_code, response.headers.get("content-type", "")
+        try:
+            if status == 200 and media_type == frames.MEDIA_TYPE:
+                return route.reply.model_validate(frames.decode(body))
+            if status == 200:
+                return route.reply.model_validate_json(bytes(body))
+            problem = Problem.model_validate_json(bytes(body))
+        except (ValidationError, ShardwellError):
+            if status in _GATEWAY_STATUSES:
+                raise NoReplyError(f"a proxy answered with status {status}") from None
+            raise ClusterError(
+                f"the answer (status {status}) is not a Shardwell shard's", url=self.url
+            ) from None
+        raise from_problem(problem)
+
+
+def _unset(request: Request[Any]) -> set[str]:
+    return vars(request).keys() - request.model_fields_set
+
+
+@functools.lru_cache(maxsize=16_384)
+def _parse_url(url: str) -> httpx.URL:
+    return httpx.URL(url)

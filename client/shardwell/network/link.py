@@ -1,0 +1,25 @@
+"""The narrow interface to one shard: one attempt at one request."""
+
+from typing import Protocol
+
+from shardwell.protocol.errors import UnavailableError
+from shardwell.protocol.requests import R, Request
+
+
+class NoReplyError(UnavailableError):
+    """The attempt got no answer. Unless `sent` is false, the shard may have acted on it."""
+
+    sent = True
+
+
+class NotSentError(NoReplyError):
+    sent = False
+
+
+class Link(Protocol):
+    url: str
+    lossy: bool  # whether an answer can fail to arrive, so that waiting needs a limit
+
+    async def send(self, request: Request[R]) -> R: ...
+
+    async def close(self) -> None: ...

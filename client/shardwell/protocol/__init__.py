@@ -1,0 +1,1 @@
+"""What clients and shards share: specs, messages, the wire format and errors."""

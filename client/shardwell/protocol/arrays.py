@@ -1,0 +1,75 @@
+"""Turns what callers and JSON bodies hold into the arrays that kernels take, or refuses it."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwell.protocol.errors import InvalidInputError
+from shardwell.runtime.jit import Words, kernel
+
+
+def as_keys(keys: object) -> NDArray[np.uint64]:
+    """Integers of any shape as uint64. A negative one means the same 64 bits."""
+    # Left to itself, NumPy turns a list that holds both -1 and 2**63 into floats.
+    array = _as_array("keys", keys, object if isinstance(keys, list | tuple | int) else None)
+    if array.size == 0:
+        return np.empty(array.shape, np.uint64)
+    if array.dtype == object:
+        array = _from_python_integers(array)
+    if array.dtype.kind not in "iu":
+        raise InvalidInputError(f"keys must be integers, not {array.dtype}: see hash_ids")
+    if array.dtype == np.int64:
+        array = array.view(np.uint64)
+    return np.require(array, np.uint64, ("C", "A"))
+
+
+def as_values(values: object) -> NDArray[np.float32]:
+    array = _as_array("values", values, None)
+    if array.dtype.kind not in "fiu":
+        raise InvalidInputError(f"values must be real numbers, not {array.dtype}")
+    with np.errstate(over="ignore"):  # becomes infinite, and is refused as that
+        return np.require(array, np.float32, ("C", "A"))
+
+
+def require_shape(values: NDArray[np.float32], shape: tuple[int, ...], table: str) -> None:
+    if values.shape != shape and not (values.size == 0 and 0 in shape):
+        raise InvalidInputError(
+            f"table {table!r} needs values of shape {shape} here, not {values.shape}"
+        )
+
+
+def require_finite(values: NDArray[np.float32]) -> None:
+    if _largest_magnitude(values.reshape(-1).view(np.uint32)) >= 0x7F800000:
+        raise InvalidInputError(
+            "values hold NaN or infinity, or a repeated key's sum overflows float32"
+        )
+
+
+@kernel
+def _largest_magnitude(words: Words) -> np.uint32:
+    largest = np.uint32(0)
+    for i in range(words.size):
+        largest = max(largest, np.uint32(words[i] & 0x7FFFFFFF))
+    return largest
+
+
+def _as_array(what: str, given: object, dtype: type | None) -> NDArray[Any]:
+    try:
+        return np.asarray(given, dtype)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InvalidInputError(f"{what} are not a regular array: {error}") from None
+
+
+def _from_python_integers(array: NDArray[Any]) -> NDArray[np.uint64]:
+    flat = array.reshape(-1)
+    for kind in set(map(type, flat)):
+        if kind is bool or not issubclass(kind, int | np.integer):
+            raise InvalidInputError(
+                f"keys must be a regular array of integers, but one is a {kind.__name__}"
+            )
+    flat = np.frompyfunc(int, 1, 1)(flat)
+    if flat.min() < -(1 << 63) or flat.max() >= 1 << 64:
+        raise InvalidInputError("keys must fit in 64 bits")
+    keys: NDArray[np.uint64] = (flat & (1 << 64) - 1).astype(np.uint64)
+    return keys.reshape(array.shape)

@@ -1,0 +1,151 @@
+"""The family of errors, and their form on the wire (RFC 9457 problem documents).
+
+ShardwellError
+    InvalidInputError   the request or file is wrong; nothing changed
+    NotFoundError       no such table or checkpoint
+    ConflictError       the request does not fit the table that exists
+    ClusterError        the shards are not the ones, or not in the state, that the client knew
+    CheckpointError     a checkpoint cannot be written or trusted
+    UnavailableError    a shard did not answer, or could not take the request, in time
+    PartialWriteError   a write reached some shards and not others
+"""
+
+from collections.abc import Mapping, Sequence
+from http import HTTPStatus
+from typing import ClassVar
+
+from pydantic import BaseModel, ValidationError
+
+
+class Problem(BaseModel):
+    """An RFC 9457 problem document. Programs should act on `code`, which is stable."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    code: str
+    detail: str
+    shard: int | None = None
+    url: str | None = None
+
+
+class ShardwellError(Exception):
+    """`code` says what happened; `shard` and `url` name the shard at fault, if one is."""
+
+    statuses: ClassVar[Mapping[str, int]] = {"internal": 500}  # the first code is the default
+
+    def __init__(
+        self, detail: str, code: str | None = None, shard: int | None = None, url: str | None = None
+    ) -> None:
+        super().__init__(detail)
+        self.detail = detail
+        self.code = code or next(iter(self.statuses))
+        self.shard = shard
+        self.url = url
+
+    def __str__(self) -> str:
+        if self.shard is None:
+            return f"{self.url}: {self.detail}" if self.url else self.detail
+        return f"shard {self.shard} ({self.url}): {self.detail}"
+
+    def to_problem(self) -> Problem:
+        status = self.statuses.get(self.code, 500)
+        return Problem(
+            title=HTTPStatus(status).phrase,
+            status=status,
+            code=self.code,
+            detail=self.detail,
+            shard=self.shard,
+            url=self.url,
+        )
+
+
+class InvalidInputError(ShardwellError, ValueError):
+    statuses: ClassVar = {
+        "invalid_input": 422,
+        "malformed_body": 400,
+        "unsupported_version": 400,
+        "cross_site": 403,
+        "method_not_allowed": 405,
+        "too_large": 413,
+        "wrong_shard": 422,
+        "bad_data": 422,
+    }
+
+
+class NotFoundError(ShardwellError):
+    statuses: ClassVar = {"not_found": 404, "table_not_found": 404, "checkpoint_not_found": 404}
+
+
+class ConflictError(ShardwellError):
+    statuses: ClassVar = {"spec_mismatch": 409, "nothing_to_save": 409, "write_abandoned": 409}
+
+
+class ClusterError(ShardwellError):
+    statuses: ClassVar = {
+        "cluster_mismatch": 409,
+        "table_lost": 409,
+        "table_replaced": 409,
+        "shards_disagree": 409,
+        "unknown_client": 409,
+        "load_not_staged": 409,
+    }
+
+
+class CheckpointError(ShardwellError):
+    statuses: ClassVar = {
+        "checkpoint_damaged": 422,
+        "checkpoint_too_new": 422,
+        "no_checkpoint_store": 409,
+        "store_failed": 507,
+    }
+
+
+class UnavailableError(ShardwellError):
+    statuses: ClassVar = {"unreachable": 502, "busy": 503, "not_ready": 503, "still_running": 202}
+
+
+class PartialWriteError(ShardwellError):
+    """`applied` lists the shards that have all of their part; `failed` maps the rest to causes.
+
+    Sending the write again would apply it twice on the shards in `applied`.
+    """
+
+    statuses: ClassVar = {"partial_write": 502}
+    applied: Sequence[int] = ()
+    failed: Mapping[int, ShardwellError] = {}
+
+    @classmethod
+    def of(
+        cls, applied: Sequence[int], failed: Mapping[int, ShardwellError]
+    ) -> "PartialWriteError":
+        causes = "; ".join(str(cause) for cause in failed.values())
+        error = cls(
+            f"the write was applied on shards {list(applied)} "
+            f"but not confirmed on shards {list(failed)}: {causes}"
+        )
+        error.applied, error.failed = applied, failed
+        first = next(iter(failed.values()))
+        error.shard, error.url = first.shard, first.url
+        return error
+
+    def __str__(self) -> str:
+        return self.detail
+
+
+def from_problem(problem: Problem) -> ShardwellError:
+    kinds = ShardwellError.__subclasses__()
+    kind = next((each for each in kinds if problem.code in each.statuses), ShardwellError)
+    return kind(problem.detail, problem.code, problem.shard, problem.url)
+
+
+def explain(error: ValidationError) -> str:
+    """The first few causes, without the input: that may be megabytes long."""
+    causes = [
+        (
+            ".".join(str(step)[:64] for step in each["loc"]),
+            each["msg"].removeprefix("Value error, "),
+        )
+        for each in error.errors(include_url=False, include_input=False)[:3]
+    ]
+    return "; ".join(f"{where}: {why[:300]}" if where else why[:300] for where, why in causes)

@@ -1,0 +1,38 @@
+"""The base of every spec and message."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self, dataclass_transform
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+
+from shardwell.protocol.errors import InvalidInputError, explain
+
+# Names become URL segments and file names, so nothing in one may need quoting.
+Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$")]
+Float32 = Annotated[float, Field(ge=-1e30, le=1e30)]
+
+
+@dataclass_transform(field_specifiers=(Field,))
+class Model(BaseModel):
+    """An immutable pydantic model that takes positional arguments and raises our errors."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    def __init__(self, /, *values: Any, **fields: Any) -> None:
+        kind = type(self)
+        if values:
+            names = [name for name, field in kind.model_fields.items() if not field.kw_only]
+            if len(values) > len(names) or not fields.keys().isdisjoint(names[: len(values)]):
+                raise InvalidInputError(f"{kind.__name__} takes {', '.join(names)}, once each")
+            fields.update(zip(names, values, strict=False))
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise InvalidInputError(f"{kind.__name__}: {explain(error)}") from None
+
+    # Keeps pydantic from calling it for nested models, which would hide where an error is.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    def changed(self, changes: Mapping[str, object]) -> Self:
+        """A validated copy with some fields replaced."""
+        return type(self)(**{**dict(self), **changes})

@@ -1,0 +1,106 @@
+"""What shards answer."""
+
+from datetime import datetime
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import ConfigDict, JsonValue, PlainValidator, WithJsonSchema
+
+from shardwell.protocol.model import Model, Name
+from shardwell.protocol.optimizers import Optimizer
+from shardwell.protocol.specs import Spec
+
+
+class Reply(Model):
+    model_config = ConfigDict(extra="ignore")  # a newer shard may say more
+
+
+class Done(Reply):
+    pass
+
+
+class Rows(Reply):
+    """Weights, or one boolean per key when the pull asked which rows exist."""
+
+    values: Annotated[NDArray[Any], PlainValidator(np.asarray), WithJsonSchema({"type": "array"})]
+
+
+class ClusterInfo(Reply):
+    shard: int
+    shards: int
+    peers: list[str]
+
+
+class TablePart(Reply):
+    """One shard's share of a table."""
+
+    spec: Spec
+    optimizer: Optimizer
+    generation: str
+    rows: int
+    bytes: int
+
+
+class ShardInfo(ClusterInfo):
+    """`boot` is new each time the shard starts."""
+
+    boot: str
+    resident_bytes: int
+    tables: dict[str, TablePart]
+
+
+class TableStats(Reply):
+    """A table over all shards.
+
+    `spec` is as created, and `optimizer` has the settings now in force. A dense table counts
+    blocks of 64 values as rows. `problem` says why the table refuses service, if it does.
+    """
+
+    spec: Spec
+    optimizer: Optimizer
+    generation: str
+    rows: int
+    bytes: int
+    rows_per_shard: list[int]
+    problem: str | None = None
+
+
+class Tables(Reply):
+    tables: dict[str, TableStats]
+
+
+class Checkpoint(Reply):
+    """A saved model. `tables` maps each table's name to its number of rows."""
+
+    name: str
+    created: datetime
+    tables: dict[str, int]
+    bytes: int
+    metadata: dict[str, JsonValue]
+
+
+class Checkpoints(Reply):
+    """Oldest first. `unreadable` says what is wrong with each of the others."""
+
+    checkpoints: list[Checkpoint]
+    unreadable: dict[str, str]
+
+
+class Loaded(Reply):
+    tables: list[str]
+    metadata: dict[str, JsonValue]
+
+
+class Piece(Reply):
+    """One file of a checkpoint."""
+
+    file: Name
+    shard: int
+    rows: int
+    bytes: int
+    checksum: str
+
+
+class SavedPieces(Reply):
+    tables: dict[str, list[Piece]]

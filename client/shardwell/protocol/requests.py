@@ -1,0 +1,246 @@
+"""What can be asked of a shard. Each class names its reply."""
+
+from typing import Annotated, Generic, Literal, NamedTuple, TypeVar
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+from pydantic import AfterValidator, Field, JsonValue, PlainValidator, WithJsonSchema
+from pydantic.json_schema import SkipJsonSchema
+
+from shardwell.protocol import replies
+from shardwell.protocol.arrays import as_keys, as_values
+from shardwell.protocol.limits import METADATA_BYTES_MAX, TABLES_MAX
+from shardwell.protocol.model import Model, Name
+from shardwell.protocol.optimizers import NonNegative, Optimizer, Positive
+from shardwell.protocol.specs import Spec
+
+R = TypeVar("R", bound=replies.Reply, covariant=True)
+
+
+def _check_metadata(metadata: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    try:
+        encoded = orjson.dumps(metadata)
+    except TypeError as error:
+        raise ValueError(f"it cannot be stored as JSON: {error}") from None
+    if len(encoded) > METADATA_BYTES_MAX:
+        raise ValueError(f"it is over the limit of {METADATA_BYTES_MAX} bytes")
+    if orjson.loads(encoded) != metadata:
+        raise ValueError("it holds NaN or infinity, which JSON cannot")
+    return metadata
+
+
+KeyArray = Annotated[
+    NDArray[np.uint64],
+    PlainValidator(as_keys),
+    WithJsonSchema({"type": "array", "items": {"type": "integer"}}),
+]
+ValueArray = Annotated[
+    NDArray[np.float32], PlainValidator(as_values), WithJsonSchema({"type": "array"})
+]
+Position = Annotated[int, Field(ge=0, lt=1 << 63)]
+Names = Annotated[list[Name], Field(min_length=1, max_length=TABLES_MAX, fail_fast=True)]
+
+
+class WriteId(NamedTuple):
+    """`floor` is the lowest sequence number whose answer the client still waits for."""
+
+    client: Name
+    sequence: Position
+    floor: Position
+
+
+class Request(Model, Generic[R]):
+    pass
+
+
+class Write(Request[R]):
+    """Carried out once, however often it is sent with the same `write_id`."""
+
+    write_id: SkipJsonSchema[WriteId | None] = Field(default=None, kw_only=True, exclude=True)
+
+
+class Record(Write[replies.Done]):
+    """A change to one shard's tables. There is no other way to change them."""
+
+
+class GetCluster(Request[replies.ClusterInfo]):
+    """This shard's number, the count, and every shard's URL."""
+
+
+class OpenSession(Request[replies.Done]):
+    """Start remembering which of a client's writes this shard has applied."""
+
+    client: Name
+
+
+# Rows. A sparse table takes `keys`; a dense one takes a range of flat positions, by default all
+# that this shard holds.
+
+
+class Pull(Request[replies.Rows]):
+    """Read rows of this shard. Nothing is stored."""
+
+    table: Name
+    generation: Name | None = None
+    keys: KeyArray | None = None
+    start: Position | None = None
+    stop: Position | None = None
+    missing: Literal["initial", "zeros"] = "initial"
+    select: Literal["weights", "exists"] = "weights"
+
+
+class RowWrite(Record):
+    table: Name
+    values: ValueArray
+    generation: Name | None = None
+    keys: KeyArray | None = None
+    start: Position | None = None
+
+
+class Push(RowWrite):
+    """Apply gradients on this shard. A repeated key's are summed, then applied once."""
+
+    lr: NonNegative | None = None
+
+
+class Set(RowWrite):
+    """Overwrite weights on this shard, and keep optimizer state. A repeated key's last wins."""
+
+
+# The whole cluster, asked of any shard.
+
+
+class ListTables(Request[replies.Tables]):
+    """Every table's spec and statistics."""
+
+
+class GetTable(Request[replies.TableStats]):
+    """One table's spec and statistics."""
+
+    table: Name
+
+
+class ListCheckpoints(Request[replies.Checkpoints]):
+    """The checkpoints in the store."""
+
+
+class ClusterWrite(Write[R]):
+    """Shard 0 carries these out, one at a time."""
+
+
+class CreateTable(ClusterWrite[replies.Done]):
+    """Create a table on every shard, unless one with an equal spec exists."""
+
+    spec: Spec
+
+    @property
+    def table(self) -> str:
+        return self.spec.name
+
+
+class DropTable(ClusterWrite[replies.Done]):
+    """Remove a table from every shard."""
+
+    table: Name
+
+
+class Configure(ClusterWrite[replies.Done]):
+    """Change the settings that are given. A `clip_value` of null turns clipping off."""
+
+    table: Name
+    lr: NonNegative | None = None
+    weight_decay: NonNegative | None = None
+    clip_value: Positive | None = None
+
+
+class Save(ClusterWrite[replies.Checkpoint]):
+    """Save tables, by default all, from every shard."""
+
+    name: Name
+    tables: Names | None = None
+    metadata: Annotated[dict[str, JsonValue], AfterValidator(_check_metadata)] = Field(
+        default_factory=dict
+    )
+
+
+class Load(ClusterWrite[replies.Loaded]):
+    """Load tables, by default all, on every shard. `into` and `optimizer` need a single table."""
+
+    name: Name
+    tables: Names | None = None
+    into: Name | None = None
+    optimizer: Optimizer | None = None
+    weights_only: bool = False
+    merge: bool = False
+
+
+class DeleteCheckpoint(ClusterWrite[replies.Done]):
+    """Delete a checkpoint."""
+
+    name: Name
+
+
+# One shard's step in a change to the cluster.
+
+
+class DescribeShard(Request[replies.ShardInfo]):
+    """This shard's memory, and its share of each table."""
+
+
+class AddPart(Record):
+    """Create this shard's share of a table."""
+
+    spec: Spec
+    generation: Name
+
+
+class DropPart(Record):
+    """Remove this shard's share of a table."""
+
+    table: Name
+
+
+class ConfigurePart(Record):
+    """Change the optimizer's settings on this shard."""
+
+    table: Name
+    generation: Name
+    optimizer: Optimizer
+
+
+class SavePart(Write[replies.SavedPieces]):
+    """Write this shard's pieces of a checkpoint. `tables` maps names to generations."""
+
+    name: Name
+    save_id: Name
+    tables: dict[Name, Name]
+
+
+class TableLoad(Model):
+    """How one saved table, `source`, becomes a live one."""
+
+    source: Name
+    spec: Spec
+    optimizer: Optimizer
+    weights_only: bool
+
+
+class StageLoad(Write[replies.Done]):
+    """Read and verify this shard's rows of a checkpoint, beside the live tables."""
+
+    name: Name
+    save_id: Name
+    generation: Name
+    tables: Annotated[list[TableLoad], Field(max_length=TABLES_MAX, fail_fast=True)]
+
+
+class CommitLoad(Record):
+    """Put the staged tables in service."""
+
+    generation: Name
+    merge: bool
+
+
+class DiscardLoad(Write[replies.Done]):
+    """Free the staged tables."""

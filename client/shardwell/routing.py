@@ -1,0 +1,172 @@
+"""Splits a batch of keys by shard, removes repeats, and puts answers back in the caller's order."""
+
+import secrets
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwell.protocol.arrays import require_finite
+from shardwell.protocol.placement import Place
+from shardwell.runtime import buffers
+from shardwell.runtime.jit import (
+    Bits,
+    Flag,
+    Int,
+    Ints,
+    IntsOut,
+    Keys,
+    KeysOut,
+    Matrix,
+    MatrixOut,
+    Words,
+    WordsOut,
+    copy_bytes,
+    kernel,
+    mix,
+    row_address,
+)
+
+# Results do not depend on it, and without it chosen keys could make probing quadratic.
+_SALT = np.uint64(secrets.randbits(64))
+_REMEMBERED_BATCHES = 4
+_REMEMBERED_KEYS_MAX = 1 << 21
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """Distinct keys in order of first sight. Batch item `positions[i]` is `keys[inverse[i]]`."""
+
+    keys: NDArray[np.uint64]
+    positions: NDArray[np.int64]
+    inverse: NDArray[np.int64]
+
+    def combine(self, values: NDArray[np.float32], *, add: bool) -> NDArray[np.float32]:
+        """One finite row per key: the sum of its rows in the batch, in order, or the last one."""
+        combined = buffers.empty((self.keys.size, values.shape[1]), np.float32)
+        _combine(values, self.positions, self.inverse, add, combined)
+        require_finite(combined)
+        return combined
+
+    def spread(self, rows: NDArray[np.float32], out: NDArray[np.float32]) -> None:
+        """Copy each key's row to all of its places in the batch."""
+        _spread(rows, self.positions, self.inverse, out)
+
+
+def split(keys: NDArray[np.uint64], shards: int) -> dict[int, Share]:
+    """The share of each shard that owns any of `keys`."""
+    positions = buffers.empty(keys.shape, np.int64)
+    ends = np.zeros(shards, np.int64)
+    owners = buffers.empty(keys.shape, np.uint32)
+    _find_owners(keys, shards, owners)
+    _sort_by_shard(owners, ends, positions)
+    edges = [0, *ends.tolist()]
+    return {
+        shard: distinct(keys, positions[edges[shard] : edges[shard + 1]])
+        for shard in range(shards)
+        if edges[shard] < edges[shard + 1]
+    }
+
+
+class Router:
+    """Remembers the last few batches, since a push usually has the keys of a recent pull."""
+
+    def __init__(self, shards: int) -> None:
+        self._shards = shards
+        self._recent: deque[tuple[NDArray[np.uint64], dict[int, Share]]]
+        self._recent = deque(maxlen=_REMEMBERED_BATCHES)
+
+    def split(self, keys: NDArray[np.uint64]) -> dict[int, Share]:
+        for seen, shares in tuple(self._recent):
+            if _same(seen, keys):
+                return shares
+        shares = split(keys, self._shards)
+        if keys.size <= _REMEMBERED_KEYS_MAX:
+            seen = buffers.empty(keys.shape, np.uint64)
+            seen[:] = keys
+            self._recent.appendleft((seen, shares))
+        return shares
+
+
+def distinct(keys: NDArray[np.uint64], positions: NDArray[np.int64]) -> Share:
+    slots = buffers.empty((1 << (3 * positions.size).bit_length(),), np.uint32)
+    slots[:] = 0
+    found = buffers.empty(positions.shape, np.uint64)
+    inverse = buffers.empty(positions.shape, np.int64)
+    count = _deduplicate(keys, positions, _SALT, slots, found, inverse)
+    return Share(found[:count], positions, inverse)
+
+
+def owned_by(keys: NDArray[np.uint64], place: Place) -> NDArray[np.bool_]:
+    owners = buffers.empty(keys.shape, np.uint32)
+    _find_owners(keys, place.shards, owners)
+    mine: NDArray[np.bool_] = owners == place.shard
+    return mine
+
+
+@kernel
+def _same(left: Keys, right: Keys) -> bool:
+    if left.size != right.size:
+        return False
+    i = 0
+    while i < left.size and left[i] == right[i]:
+        i += 1
+    return i == left.size
+
+
+@kernel
+def _find_owners(keys: Keys, shards: Int, owners: WordsOut) -> None:
+    for i in range(keys.size):
+        owners[i] = keys[i] % np.uint64(shards)
+
+
+@kernel
+def _sort_by_shard(owners: Words, ends: IntsOut, positions: IntsOut) -> None:
+    for i in range(owners.size):
+        ends[owners[i]] += 1
+    start = 0
+    for shard in range(ends.size):
+        ends[shard], start = start, start + ends[shard]
+    for i in range(owners.size):
+        positions[ends[owners[i]]] = i
+        ends[owners[i]] += 1
+
+
+@kernel
+def _deduplicate(
+    keys: Keys, positions: Ints, salt: Bits, slots: WordsOut, distinct: KeysOut, inverse: IntsOut
+) -> int:
+    mask = np.uint64(slots.size - 1)
+    count = 0
+    for i in range(positions.size):
+        key = keys[positions[i]]
+        slot = mix(key ^ salt) & mask
+        while slots[slot] != 0 and distinct[slots[slot] - 1] != key:
+            slot = (slot + np.uint64(1)) & mask
+        if slots[slot] == 0:
+            distinct[count] = key
+            count += 1
+            slots[slot] = count
+        inverse[i] = slots[slot] - 1
+    return count
+
+
+@kernel
+def _combine(values: Matrix, positions: Ints, inverse: Ints, add: Flag, out: MatrixOut) -> None:
+    seen = 0
+    for i in range(positions.size):
+        source, target = positions[i], inverse[i]
+        if add and target < seen:
+            total, row = out[target], values[source]
+            for j in range(row.size):
+                total[j] += row[j]
+        else:
+            copy_bytes(row_address(out, target), row_address(values, source), 4 * out.shape[1])
+            seen += 1
+
+
+@kernel
+def _spread(rows: Matrix, positions: Ints, inverse: Ints, out: MatrixOut) -> None:
+    for i in range(positions.size):
+        copy_bytes(row_address(out, positions[i]), row_address(rows, inverse[i]), 4 * out.shape[1])

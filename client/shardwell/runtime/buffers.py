@@ -1,0 +1,64 @@
+"""Large arrays whose memory is recycled, because page faults cost more than the tables do.
+
+Memory returns to the pool only when the last view of an array is gone, so an array from `empty`
+is its holder's like any other.
+"""
+
+import math
+import mmap
+import sys
+import weakref
+from collections import defaultdict
+from contextlib import suppress
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+T = TypeVar("T", bound=np.generic)
+
+HUGE_PAGE_BYTES = 2 << 20
+_POOLED_BYTES_MIN = 128 << 10
+_IDLE_BYTES_MAX = 192 << 20
+
+# Finalizers run on any thread at any moment, so this is only changed by atomic list operations.
+_idle: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
+
+
+def map_memory(size_bytes: int) -> mmap.mmap:
+    """Zeroed memory that is resident only once written, and returns to the system when freed."""
+    memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+    prefer_huge_pages(memory)
+    return memory
+
+
+def prefer_huge_pages(memory: mmap.mmap) -> None:
+    if sys.platform == "linux" and len(memory) >= 2 * HUGE_PAGE_BYTES:
+        with suppress(OSError):  # a kernel built without them
+            memory.madvise(mmap.MADV_HUGEPAGE)
+
+
+def empty(shape: tuple[int, ...], dtype: type[T]) -> NDArray[T]:
+    count = math.prod(shape)
+    size_bytes = count * np.dtype(dtype).itemsize
+    if not _POOLED_BYTES_MIN <= size_bytes <= _IDLE_BYTES_MAX:
+        return np.empty(shape, dtype)
+    size_class = 1 << (size_bytes - 1).bit_length()
+    try:
+        memory = _idle[size_class].pop()
+    except IndexError:
+        memory = map_memory(size_class)
+    array = np.frombuffer(memory, dtype, count)
+    weakref.finalize(array, _recycle, memory).atexit = False
+    return array.reshape(shape)
+
+
+def release_idle() -> None:
+    _idle.clear()
+
+
+def _recycle(memory: mmap.mmap) -> None:
+    idle_bytes = sum(size * len(spares) for size, spares in _idle.copy().items())
+    if idle_bytes + len(memory) > _IDLE_BYTES_MAX:
+        release_idle()  # or sizes that are no longer asked for would hold the pool for good
+    _idle[len(memory)].append(memory)

@@ -1,0 +1,135 @@
+"""Compiled kernels: the decorator that makes one, and what kernels have in common.
+
+A kernel's annotations are its one signature, so no request can start a compile. Kernels release
+the GIL, allocate nothing and check no bounds: their callers validate first.
+"""
+
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Annotated, Any, Generic, ParamSpec, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
+from numpy.typing import NDArray
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _read(dtype: object, dimensions: int = 1) -> object:
+    return types.Array(dtype, dimensions, "C", readonly=True)
+
+
+Int = Annotated[int, types.int64]
+Flag = Annotated[bool, types.boolean]
+Bits = Annotated[np.uint64, types.uint64]
+Bytes = Annotated[NDArray[np.uint8], _read(types.uint8)]
+Keys = Annotated[NDArray[np.uint64], _read(types.uint64)]
+KeysOut = Annotated[NDArray[np.uint64], types.uint64[::1]]
+Ints = Annotated[NDArray[np.int64], _read(types.int64)]
+IntsOut = Annotated[NDArray[np.int64], types.int64[::1]]
+Doubles = Annotated[NDArray[np.float64], _read(types.float64)]
+Vector = Annotated[NDArray[np.float32], _read(types.float32)]
+VectorOut = Annotated[NDArray[np.float32], types.float32[::1]]
+Matrix = Annotated[NDArray[np.float32], _read(types.float32, 2)]
+MatrixOut = Annotated[NDArray[np.float32], types.float32[:, ::1]]
+Words = Annotated[NDArray[np.uint32], _read(types.uint32)]
+WordsOut = Annotated[NDArray[np.uint32], types.uint32[::1]]
+
+# Without the runtime, slicing a row costs no reference counting.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_kernels: list["Kernel[..., Any]"] = []
+_compiling = threading.Lock()
+
+
+class Kernel(Generic[P, R]):
+    """A function that is compiled, or read from the disk cache, on first use."""
+
+    def __init__(self, function: Callable[P, R]) -> None:
+        self._function = function
+        self._compiled: Callable[P, R] | None = None
+        _kernels.append(self)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return (self._compiled or self.compile())(*args, **kwargs)
+
+    def compile(self) -> Callable[P, R]:
+        with _compiling:
+            if self._compiled is None:
+                parameters = inspect.signature(self._function).parameters.values()
+                signature = tuple(each.annotation.__metadata__[0] for each in parameters)
+                compiler = numba.njit([signature], cache=True, nogil=True, **_OPTIONS)
+                self._compiled = compiler(self._function)
+            return self._compiled
+
+
+def kernel(function: Callable[P, R]) -> Kernel[P, R]:
+    return Kernel(function)
+
+
+def inlined(function: Callable[P, R]) -> Callable[P, R]:
+    """Let kernels call `function`."""
+    return cast(Callable[P, R], register_jitable(forceinline=True, **_OPTIONS)(function))
+
+
+def warm_kernels() -> None:
+    """Compile every kernel that has been imported."""
+    for each in _kernels:
+        each.compile()
+
+
+@inlined
+def mix(bits: np.uint64) -> np.uint64:
+    """SplitMix64's finalizer: a bijection in which every input bit moves every output bit."""
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def _prefetch(_context: Any, address: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        word = ir.IntType(32)
+        shape = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
+        target = builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        builder.call(function, [target, word(0), word(3), word(1)])  # read, keep close, data
+
+    return types.void(address), emit
+
+
+def _pointer(_context: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(types.uint64)(address), emit
+
+
+def _copy_bytes(_context: Any, target: Any, source: Any, count: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        target, source = (builder.inttoptr(each, cgutils.voidptr_t) for each in arguments[:2])
+        cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
+
+    return types.void(target, source, count), emit
+
+
+prefetch: Callable[[int], None] = intrinsic(_prefetch)
+uint64_at: Callable[[int], NDArray[np.uint64]] = intrinsic(_pointer)
+copy_bytes: Callable[[int, int, int], None] = intrinsic(_copy_bytes)
+
+
+@inlined
+def row_address(matrix: Matrix, row: int) -> int:
+    return int(np.int64(matrix.ctypes.data)) + row * matrix.strides[0]
+
+
+@inlined
+def prefetch_row(matrix: Matrix, row: int) -> None:
+    start, size = row_address(matrix, row), min(matrix.strides[0], 512)
+    for offset in range(0, size, 64):
+        prefetch(start + offset)
+    prefetch(start + size - 1)

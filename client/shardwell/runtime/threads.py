@@ -1,0 +1,32 @@
+"""The one way in which blocking work leaves the event loop."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar, TypeVarTuple
+
+R = TypeVar("R")
+Args = TypeVarTuple("Args")
+
+# Less than this takes a kernel well under a millisecond, and a thread would only add to that.
+INLINE_BYTES_MAX = 1 << 20
+
+
+async def in_thread(function: Callable[[*Args], R], *args: *Args) -> R:
+    """Run `function` in a thread. A cancelled caller waits for it, and so keeps its locks."""
+    future = asyncio.get_running_loop().run_in_executor(None, function, *args)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        while not future.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([future])
+        future.exception()  # marks a failure as seen
+        raise
+
+
+async def by_size(work_bytes: int, function: Callable[[*Args], R], *args: *Args) -> R:
+    """Run small work at once and large work in a thread."""
+    if work_bytes <= INLINE_BYTES_MAX:
+        return function(*args)
+    return await in_thread(function, *args)
