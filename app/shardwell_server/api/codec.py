@@ -17,6 +17,7 @@ from shardwell.runtime import buffers
 from shardwell.runtime.threads import by_size
 
 _FRAME_TYPES = (frames.MEDIA_TYPE, "application/octet-stream")
+_JOINED_BYTES_MAX = 128 << 10  # up to here a copy is cheaper than another system call
 _JSON_COST = 32  # parsing a byte of JSON takes about as long as copying this many
 
 
@@ -68,12 +69,12 @@ async def write_reply(reply: Reply, binary: bool) -> Response:
 
 
 class _FrameResponse(Response):
-    """Sends the frame's parts as they are, without joining them."""
+    """Sends a large frame's parts as they are, without joining them."""
 
     def __init__(self, parts: list[memoryview]) -> None:
-        length = str(sum(map(len, parts)))
-        super().__init__(headers={"content-length": length}, media_type=frames.MEDIA_TYPE)
-        self._parts = parts
+        length = sum(map(len, parts))
+        super().__init__(headers={"content-length": str(length)}, media_type=frames.MEDIA_TYPE)
+        self._parts = parts if length > _JOINED_BYTES_MAX else [memoryview(b"".join(parts))]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})

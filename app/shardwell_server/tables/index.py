@@ -39,7 +39,7 @@ _LOAD_MAX = 0.8
 _GROWTH = 1.5
 _FIRST_SIZES = 16 * _GROWTH ** (np.arange(_PARTITIONS) / _PARTITIONS)
 _MAPPED_SLOTS_MIN = 2048
-_BLOCK = 64  # keys whose cache misses overlap
+_AHEAD = 16  # keys whose cache misses overlap
 
 
 class Index:
@@ -142,33 +142,36 @@ def _probe(slots: Keys, size: int, tag: np.uint64, key: np.uint64, rows: Words, 
 
 
 @inlined
-def _prefetch_slots(addresses: Ints, sizes: Ints, salt: np.uint64, keys: Keys) -> None:
-    for i in range(keys.size):
-        partition, tag = _hash(keys[i], salt)
-        prefetch(addresses[partition] + 8 * _home(tag, sizes[partition]))
+def _prefetch_slot(addresses: Ints, sizes: Ints, salt: np.uint64, key: np.uint64) -> None:
+    partition, tag = _hash(key, salt)
+    home = addresses[partition] + 8 * _home(tag, sizes[partition])
+    prefetch(home)
+    prefetch(home + 56)  # a probe may run into the next cache line
 
 
 @kernel
 def _find(
     addresses: Ints, sizes: Ints, salt: Bits, rows: Words, width: Int, keys: Keys, found: IntsOut
 ) -> int:
+    """Three stages, each some keys ahead of the next: fetch the slot, the row, then compare."""
     absent = 0
     base = int(np.int64(rows.ctypes.data))
-    for start in range(0, keys.size, _BLOCK):
-        stop = min(keys.size, start + _BLOCK)
-        _prefetch_slots(addresses, sizes, salt, keys[start:stop])
-        for i in range(start, stop):
+    for lead in range(keys.size + 2 * _AHEAD):
+        if lead < keys.size:
+            _prefetch_slot(addresses, sizes, salt, keys[lead])
+        i = lead - _AHEAD
+        if 0 <= i < keys.size:
             partition, tag = _hash(keys[i], salt)
             slots, size = uint64_at(addresses[partition]), sizes[partition]
             found[i] = _row_of(slots[_next_match(slots, size, tag, _home(tag, size))])
             prefetch(base + 4 * width * found[i])
-        for i in range(start, stop):
+            prefetch(base + 4 * width * found[i] + 4)  # a key may straddle two lines
+        i -= _AHEAD
+        if i >= 0:
             if found[i] != ABSENT and key_of(rows, found[i] * width) != keys[i]:
                 partition, tag = _hash(keys[i], salt)
-                slots = uint64_at(addresses[partition])
-                found[i] = _row_of(
-                    slots[_probe(slots, sizes[partition], tag, keys[i], rows, width)]
-                )
+                slots, size = uint64_at(addresses[partition]), sizes[partition]
+                found[i] = _row_of(slots[_probe(slots, size, tag, keys[i], rows, width)])
             absent += found[i] == ABSENT
     return absent
 
@@ -193,8 +196,8 @@ def _insert(
     found: IntsOut,
 ) -> int:
     for i in range(keys.size):
-        if i % _BLOCK == 0:
-            _prefetch_slots(addresses, sizes, salt, keys[i : i + _BLOCK])
+        if i + _AHEAD < keys.size and found[i + _AHEAD] == ABSENT:
+            _prefetch_slot(addresses, sizes, salt, keys[i + _AHEAD])
         if found[i] == ABSENT:
             partition, tag = _hash(keys[i], salt)
             slots = uint64_at(addresses[partition])

@@ -97,25 +97,20 @@ class _Connection(asyncio.BufferedProtocol):
                 self.transport.abort()
 
     async def _send(self, request: httpx.Request, exchange: _Exchange) -> bool:
+        """False if an answer came, or the connection closed, before all was sent."""
         lines = [b"%s %s HTTP/1.1" % (request.method.encode(), request.url.raw_path)]
         lines += [b"%s: %s" % header for header in request.headers.raw]
-        small = bytearray(b"\r\n".join([*lines, b"", b""]))  # gathered, to save system calls
-        slices = []
-        for part in [part async for part in cast(httpx.AsyncByteStream, request.stream)]:
-            if len(part) <= _READ_BYTES:
-                small += part
-            else:
-                slices.append(memoryview(small))
-                slices += [
-                    memoryview(part)[start : start + _WRITE_BYTES]
-                    for start in range(0, len(part), _WRITE_BYTES)
-                ]
-                small = bytearray()
-        for each in filter(None, [*slices, memoryview(small)]):
+        batches = [[memoryview(b"\r\n".join([*lines, b"", b""]))]]  # one system call each
+        async for part in cast(httpx.AsyncByteStream, request.stream):
+            for start in range(0, len(part), _WRITE_BYTES):
+                if sum(map(len, batches[-1])) >= _WRITE_BYTES:
+                    batches.append([])
+                batches[-1].append(memoryview(part)[start : start + _WRITE_BYTES])
+        for batch in batches:
             await self._writable.wait()
             if exchange.response.done() or self.transport.is_closing():
                 return False
-            self.transport.write(each)
+            self.transport.writelines(batch)
         return True
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
