@@ -5,7 +5,7 @@
 `mix` is SplitMix64's finalizer. No UTF-8 text holds the byte 0xff, so slot and value cannot blur.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -27,15 +27,19 @@ def hash_ids(slot: str | int, values: ArrayLike) -> NDArray[np.uint64]:
     # As objects, a list's large integers stay exact and its strings are not padded.
     array = np.asarray(values, object if isinstance(values, list | tuple) else None)
     flat = array.reshape(-1)
-    if flat.dtype.kind == "f":
-        text = _floats_as_text(flat)
-    elif flat.dtype.kind in "iuU":
-        text = pl.Series(flat).cast(pl.String)
-    else:
-        items = flat.tolist()
-        only_text = set(map(type, items)) <= {str}
-        text = pl.Series(items if only_text else list(map(_as_text, items)), dtype=pl.String)
-    return hash_text(str(slot), text).reshape(array.shape)
+    try:
+        if flat.dtype.kind == "f":
+            distinct, inverse = np.unique(flat, return_inverse=True)
+            text = pl.Series(list(map(_as_text, distinct)), dtype=pl.String).gather(inverse)
+        elif flat.dtype.kind in "iuU":
+            text = pl.Series(flat).cast(pl.String)
+        else:
+            items = flat.tolist()
+            only_text = set(map(type, items)) <= {str}
+            text = pl.Series(items if only_text else list(map(_as_text, items)), dtype=pl.String)
+        return hash_text(str(slot), text).reshape(array.shape)
+    except UnicodeError as error:
+        raise InvalidInputError(f"ids must be valid UTF-8 text: {error}") from None
 
 
 def hash_text(slot: str, text: "pl.Series") -> NDArray[np.uint64]:
@@ -47,13 +51,6 @@ def hash_text(slot: str, text: "pl.Series") -> NDArray[np.uint64]:
     return keys
 
 
-def _floats_as_text(numbers: NDArray[Any]) -> "pl.Series":
-    import polars as pl
-
-    distinct, inverse = np.unique(numbers, return_inverse=True)
-    return pl.Series(list(map(_as_text, distinct)), dtype=pl.String).gather(inverse)
-
-
 def _as_text(value: object) -> str:
     if isinstance(value, float | np.floating):
         if value.is_integer():
@@ -61,6 +58,8 @@ def _as_text(value: object) -> str:
         return "" if np.isnan(value) else np.format_float_positional(value)
     if isinstance(value, int | np.integer | np.bool_):
         return str(int(value))
+    if isinstance(value, bytes):
+        return value.decode()
     if value is None or isinstance(value, str):
         return value or ""
     raise InvalidInputError(f"ids must be strings or numbers, not {type(value).__name__}")

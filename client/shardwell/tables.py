@@ -158,6 +158,8 @@ class SparseTable(_Table[SparseSpec]):
         fields = self._address() | options
 
         def prepare() -> dict[int, list[RowWrite]]:
+            if kind is Set:
+                require_finite(flat_values)  # also in rows that a later one replaces
             requests = {}
             for shard, share in self._connection.router.split(flat_keys).items():
                 rows = share.combine(flat_values, add=kind is Push)

@@ -40,10 +40,9 @@ class SparseTable(Table):
         require_shape(context.values, (keys.size, self.dim), self.spec.name)
         values = context.values.reshape(-1, self.dim)
         share = routing.distinct(keys, np.arange(keys.size))
+        require_finite(values)
         if share.keys.size < keys.size:
             keys, values = share.keys, share.combine(values, add=isinstance(context, Push))
-        else:
-            require_finite(values)
         self._write_rows(keys, values, context)
 
     def pull_bytes(self, context: Pull) -> int:

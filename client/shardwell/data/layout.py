@@ -35,11 +35,23 @@ def detect(
     path: Path, label: str | None, numeric: Sequence[str] = (), ignore: Sequence[str] = ()
 ) -> Layout:
     lines = first_lines(path, _SAMPLE_LINES)
+    if not any(map(str.strip, lines)):
+        raise bad_data(path, None, "it is empty")
+    label = label and label.strip().lower()
     tables = {each: [split_line(line, each) for line in lines] for each in _SEPARATORS}
-    # The true separator is the one that cuts most of the rows most often.
-    separator = max(tables, key=lambda each: sum(len(row) for row in tables[each]))
-    rows = tables[separator]
-    kind, skip, columns, label = _find_columns(path, rows, label and label.strip().lower())
+    for separator in sorted(tables, key=lambda each: -sum(map(len, tables[each]))):
+        rows = tables[separator]
+        if found := _find_columns(path, rows, label):
+            break
+    else:
+        wanted = repr(label) if label else "'label' or 'click'"
+        raise bad_data(
+            path,
+            None,
+            f"no header has a column {wanted}, and it is not Criteo or MovieLens data (it starts "
+            f"{next(filter(str.strip, lines))[:80]!r}). Name the label column with --label",
+        )
+    kind, skip, columns, label = found
     is_rating = kind == "MovieLens ratings"
 
     if repeated := [name for name in columns if name and columns.count(name) > 1]:
@@ -64,11 +76,9 @@ def detect(
 
 def _find_columns(
     path: Path, rows: list[list[str]], label: str | None
-) -> tuple[str, int, list[str], str]:
+) -> tuple[str, int, list[str], str] | None:
     """The file's kind, the lines before its rows, its columns and its label."""
     wide = [(number, row) for number, row in enumerate(rows) if sum(map(bool, row)) > 1]
-    if not any(any(row) for row in rows):
-        raise bad_data(path, None, "it is empty")
     for number, row in wide:
         names = [name.lower() for name in row]
         labels = [name for name in ([label] if label else _LABELS) if name in names]
@@ -89,14 +99,7 @@ def _find_columns(
             return "Criteo", first, _CRITEO, "label"
         if _most([_is_rating(row) for row in sample]):
             return "MovieLens ratings", first, _MOVIELENS, "rating"
-    start = ", ".join((wide[0][1] if wide else max(rows, key=any))[:8])[:200]
-    wanted = repr(label) if label else "'label' or 'click'"
-    raise bad_data(
-        path,
-        None,
-        f"no header has a column {wanted}, and it is not Criteo or MovieLens data "
-        f"(it starts: {start}). Name the label column with --label",
-    )
+    return None
 
 
 def _movielens_name(name: str) -> str:

@@ -13,6 +13,7 @@ import polars as pl
 from shardwell.protocol.errors import InvalidInputError
 
 LINE = "line"
+_SAMPLE_CHARACTERS = 1 << 20
 _BLOCK_CHARACTERS = 4 << 20
 _LINE_CHARACTERS_MAX = 1 << 20
 
@@ -23,7 +24,7 @@ def bad_data(path: Path, line: int | None, cause: str) -> InvalidInputError:
 
 def first_lines(path: Path, count: int) -> list[str]:
     with _opened(path) as file:
-        return _read_block(path, file, 1).split("\n", count)[:count]
+        return _read_block(path, file, 1, _SAMPLE_CHARACTERS).split("\n", count)[:count]
 
 
 def split_line(line: str, separator: str) -> list[str]:
@@ -41,7 +42,7 @@ def read_blocks(path: Path, separator: str, columns: int, skip: int) -> Iterator
         for _ in range(skip):
             file.readline()
         line = skip + 1
-        while block := _read_block(path, file, line):
+        while block := _read_block(path, file, line, _BLOCK_CHARACTERS):
             block, character = _one_character(block, separator)
             rows = _parse_plain(block, character, names, line)
             if rows is None:
@@ -63,8 +64,8 @@ def _opened(path: Path) -> Iterator[TextIO]:
         raise bad_data(path, None, error.strerror or str(error)) from None
 
 
-def _read_block(path: Path, file: TextIO, line: int) -> str:
-    block = file.read(_BLOCK_CHARACTERS)
+def _read_block(path: Path, file: TextIO, line: int, characters: int) -> str:
+    block = file.read(characters)
     rest = file.readline(_LINE_CHARACTERS_MAX)
     if len(rest) == _LINE_CHARACTERS_MAX:
         cause = f"it is longer than {_LINE_CHARACTERS_MAX} characters"

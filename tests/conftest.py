@@ -1,0 +1,71 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import shardwell as sw
+from support.shards import Shards
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+_numbers = itertools.count()
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    return tmp_path_factory.mktemp("checkpoints")
+
+
+@pytest.fixture(scope="session")
+def clusters(store):
+    """Clusters of 1, 2 and 3 shards over one store. Tests share them, and leave them running."""
+    sw.connect_sync("local").close()  # compiles the kernels once, for every process
+    with Shards(1, store) as one, Shards(2, store) as two, Shards(3, store) as three:
+        yield {1: one, 2: two, 3: three}
+
+
+@pytest.fixture
+def connect(clusters, store):
+    """Opens "local" or a shared cluster by its size, and drops its tables afterwards."""
+    clients = []
+
+    def connect(where, **options):
+        if where == "local":
+            clients.append(sw.connect_sync("local", checkpoints=store, **options))
+        else:
+            clients.append(sw.connect_sync(clusters[where].url, **options))
+        return clients[-1]
+
+    yield connect
+    for client in clients:
+        with client:
+            for table in client.tables():
+                client.drop_table(table)
+
+
+@pytest.fixture(params=["local", 2])
+def ps(request, connect):
+    return connect(request.param)
+
+
+@pytest.fixture
+def name():
+    """A checkpoint name that no other test uses."""
+    return f"checkpoint-{next(_numbers)}"
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

@@ -1,0 +1,63 @@
+"""A TCP proxy in front of one shard that loses or holds back the replies to chosen requests."""
+
+import asyncio
+import re
+from contextlib import asynccontextmanager, suppress
+
+
+class Proxy:
+    def __init__(self, port):
+        self._port = port
+        self.fate = lambda head: "pass"  # or "lose reply", "lose request", "stall"
+        self.seen = []
+        self.tasks = set()
+
+    def count(self, word):
+        return sum(word in head.split("\r\n")[0] for head in self.seen)
+
+    async def serve(self, reader, writer):
+        self.tasks.add(asyncio.current_task())
+        far_writer = None
+        try:
+            with suppress(asyncio.IncompleteReadError, OSError, asyncio.CancelledError):
+                far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._port)
+                while await self._relay(reader, writer, far_reader, far_writer):
+                    pass
+        finally:
+            for each in filter(None, (writer, far_writer)):
+                each.transport.abort()
+
+    async def _relay(self, reader, writer, far_reader, far_writer):
+        head, body = await _message(reader)
+        self.seen.append(head.decode())
+        fate = self.fate(head.decode())
+        if fate == "lose request":
+            return False
+        far_writer.write(head + body)
+        reply = b"".join(await _message(far_reader))
+        if fate == "stall":
+            writer.write(reply[: len(reply) // 2])
+            await reader.read()
+        if fate != "pass":
+            return False
+        writer.write(reply)
+        return True
+
+
+async def _message(reader):
+    head = await reader.readuntil(b"\r\n\r\n")
+    length = re.search(rb"content-length: (\d+)", head, re.IGNORECASE)
+    return head, await reader.readexactly(int(length[1]) if length else 0)
+
+
+@asynccontextmanager
+async def proxy_for(port):
+    proxy = Proxy(port)
+    async with await asyncio.start_server(proxy.serve, "127.0.0.1", 0) as server:
+        proxy.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        try:
+            yield proxy
+        finally:
+            for task in proxy.tasks:
+                task.cancel()
+            await asyncio.gather(*proxy.tasks)

@@ -1,0 +1,96 @@
+"""Real `shardwell serve` processes on loopback, which a test can kill and restart."""
+
+import random
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+
+ROOT = Path(__file__).parents[2]
+SHARDWELL = str(Path(sys.executable).with_name("shardwell"))
+http = httpx.Client(trust_env=False, timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
+_handed_out = set()
+
+
+def free_ports(count):
+    """Consecutive, and below the range from which outgoing connections take theirs."""
+    while True:
+        first = random.SystemRandom().randrange(15_000, 30_000)
+        ports = range(first, first + count)
+        if _handed_out.isdisjoint(ports) and all(map(_is_free, ports)):
+            _handed_out.update(ports)
+            return list(ports)
+
+
+def _is_free(port):
+    with socket.socket() as probe:
+        try:
+            probe.bind(("127.0.0.1", port))
+        except OSError:
+            return False
+        return True
+
+
+def wait_for(condition, timeout_s=120, pause_s=0.02):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(pause_s)
+    return result
+
+
+def status_of(url, client=http):
+    try:
+        return client.get(url).status_code
+    except httpx.TransportError:
+        return None
+
+
+def run(*arguments, check=True, **options):
+    done = subprocess.run(
+        [SHARDWELL, *map(str, arguments)], capture_output=True, text=True, **options
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+class Shards:
+    def __init__(self, count, store=None, flags=(), prefix=(), wait=True, **popen):
+        self.ports = free_ports(count)
+        self.urls = [f"http://127.0.0.1:{port}" for port in self.ports]
+        self.url = self.urls[0]
+        self.store = store
+        self.processes = [None] * count
+        self._command = [*prefix, SHARDWELL, "serve", "--peers", ",".join(self.urls), *flags]
+        self._popen = {"stdout": subprocess.DEVNULL} | popen
+        self.start(*range(count), wait=wait)
+
+    def start(self, *shards, wait=True):
+        for shard in shards:
+            command = [*self._command, f"--shard={shard}", f"--port={self.ports[shard]}"]
+            command += [f"--checkpoints={self.store}"] if self.store else []
+            self.processes[shard] = subprocess.Popen(command, **self._popen)
+        for shard in shards if wait else ():
+            wait_for(lambda shard=shard: self._is_ready(shard))
+
+    def kill(self, *shards):
+        for shard in shards:
+            self.processes[shard].kill()
+            self.processes[shard].communicate()
+
+    def restart(self, *shards):
+        self.kill(*shards)
+        self.start(*shards)
+
+    def _is_ready(self, shard):
+        assert self.processes[shard].poll() is None, "the shard ended"
+        return status_of(f"{self.urls[shard]}/readyz") == 200
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill(*range(len(self.processes)))

@@ -1,0 +1,76 @@
+"""The public surface, and the package as users install it."""
+
+import asyncio
+import inspect
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import shardwell as sw
+from support.shards import ROOT
+
+
+def test_the_public_names():
+    assert set(sw.__all__) == {
+        *("connect", "connect_sync", "hash_ids", "Client", "SparseTable", "DenseTable"),
+        *("SyncClient", "SyncSparseTable", "SyncDenseTable"),
+        *("SparseSpec", "DenseSpec", "Zeros", "Uniform", "Normal"),
+        *("SGD", "AdaGrad", "RowWiseAdaGrad", "Adam", "Ftrl", "Sum"),
+        *("TableStats", "ShardInfo", "Checkpoint"),
+        *("ShardwellError", "InvalidInputError", "NotFoundError", "ConflictError"),
+        *("ClusterError", "CheckpointError", "UnavailableError", "PartialWriteError"),
+    }
+
+
+@pytest.mark.parametrize("kind", ["Client", "SparseTable", "DenseTable"])
+def test_the_blocking_client_has_every_call(kind):
+    calls = inspect.getmembers(getattr(sw, kind), inspect.iscoroutinefunction)
+    assert {name for name, _ in calls if name[0] != "_"} <= set(dir(getattr(sw, f"Sync{kind}")))
+
+
+def test_the_blocking_client_works_inside_a_running_loop():
+    async def notebook_cell():
+        with sw.connect_sync("local") as ps:
+            table = ps.create_table(sw.DenseSpec("d", (2,)))
+            assert table.pull().tolist() == [0, 0]
+        with pytest.raises(sw.InvalidInputError, match="closed"):
+            table.pull()
+
+    asyncio.run(notebook_cell())
+
+
+def test_a_trainer_imports_no_server():
+    code = "import sys, shardwell; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert {"fastapi", "uvicorn", "shardwell_server", "torch", "polars"}.isdisjoint(modules)
+    sources = (ROOT / "client").rglob("*.py")
+    assert not [path for path in sources if "shardwell_server" in path.read_text()]
+
+
+@pytest.mark.timeout(600)
+def test_installed_from_a_wheel_and_from_git_it_trains(tmp_path):
+    def call(*command, cwd=tmp_path, **options):
+        return subprocess.check_output(list(map(str, command)), cwd=cwd, text=True, **options)
+
+    source, programs = tmp_path / "source", tmp_path / "venv/bin"
+    for folder in ("client", "app"):
+        shutil.copytree(
+            ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    for file in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / file, source)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for step in (["init"], ["add", "."], [*author, "commit", "-m", "all"]):
+        call("git", *step, cwd=source)
+    call(sys.executable, "-m", "build", "--outdir", tmp_path, source)
+    call(sys.executable, "-m", "venv", programs.parent)
+    for requirement in (next(tmp_path.glob("*.whl")), f"git+{source.as_uri()}"):
+        call(programs / "pip", "uninstall", "--yes", "shardwell")
+        call(programs / "pip", "install", "--no-compile", requirement)
+        # With this PATH there is no compiler to be found.
+        output = call("shardwell", "train", "--json", "--epochs=1", env={"PATH": str(programs)})
+        assert json.loads(output)["auc_after_reload"] > 0.7
+        assert list(programs.parent.rglob("shardwell/py.typed"))

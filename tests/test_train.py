@@ -1,0 +1,98 @@
+import json
+import signal
+import subprocess
+
+import numpy as np
+import psutil
+import pytest
+
+from shardwell_server.training import model
+from support import needs
+from support.shards import SHARDWELL, run, wait_for
+
+
+def train(*flags):
+    return json.loads(run("train", "--json", *flags).stdout)
+
+
+# The references are logistic regressions on the same split; docs/training.md has the method.
+@pytest.mark.parametrize(
+    ("file", "examples", "positives", "auc_min"),
+    [
+        ("criteo_10k.tsv", 10_000, 2182, 0.7436 - 0.01),
+        ("avazu_10k.csv", 9999, 1706, 0.7267 - 0.01),
+        ("ml-100k/u.data", 100_000, 55_375, 0.7741 - 0.005),
+    ],
+)
+def test_real_data(file, examples, positives, auc_min):
+    report = train("--data", needs.public_data(file))
+    assert (report["examples"], report["positives"]) == (examples, positives)
+    assert report["auc_after_reload"] == report["auc"] >= auc_min
+    assert (report["shards"], report["shards_after_reload"]) == (2, 3)
+
+
+def test_without_data_it_says_so_and_keeps_the_model(tmp_path):
+    done = run("train", "--epochs=1", "--profile", "--name=demo", "--checkpoints", tmp_path)
+    assert "synthetic" in done.stderr and "held-out AUC 0.7" in done.stderr
+    assert all(phase in done.stdout for phase in ("read", "pull", "compute", "push"))
+    assert (tmp_path / "demo/manifest.json").exists()
+
+
+def test_only_the_last_fifth_is_scored_on_a_given_cluster(tmp_path, clusters, connect):
+    connect(2)
+    rows = [f"{(n % 2) ^ (n >= 800)},{n % 2}\n" for n in range(1000)]  # the rule flips at 80%
+    for part, name in ((rows[:300], "a.csv"), (rows[300:], "b.csv")):
+        (tmp_path / name).write_text("y,x\n" + "".join(part))
+    files = [tmp_path / "a.csv", tmp_path / "b.csv"]
+    report = train("--data", *files, "--label=y", "--url", clusters[2].url)
+    assert (report["examples"], report["auc"], report["auc_after_reload"]) == (1000, 0, 0)
+
+
+def test_a_bad_row_stops_it_before_any_training(tmp_path):
+    (tmp_path / "log.csv").write_text("label,x\n1,a\n0,b\nmaybe,c\n")
+    done = run("train", "--data", tmp_path / "log.csv", check=False)
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].endswith("log.csv, line 4: label is 'maybe', not 0 or 1")
+
+
+@pytest.mark.parametrize(
+    ("stop", "after"),
+    [(signal.SIGINT, "starting"), (signal.SIGINT, "epoch 1"), (signal.SIGKILL, "epoch 1")],
+)
+def test_no_process_is_left_behind(tmp_path, stop, after):
+    command = [SHARDWELL, "train", "--epochs=1000", "--checkpoints", tmp_path]
+    with subprocess.Popen(
+        command,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        next(line for line in process.stderr if line.startswith(after))
+        parent = psutil.Process(process.pid)
+        wait_for(lambda: len(parent.children()) == 2)
+        shards = parent.children()
+        process.send_signal(stop)
+        assert "Traceback" not in process.stderr.read()  # returns once the shards let go of it
+    assert process.returncode in (130, -signal.SIGKILL)
+    wait_for(lambda: not any(map(is_alive, shards)), timeout_s=10)
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_the_model_s_gradients_are_pytorch_s(rng):
+    torch = needs.module("torch")
+    rows, dense, numbers = (rng.standard_normal(s, "f4") for s in ((6, 4, 3), (3,), (6, 2)))
+    labels = rng.integers(2, size=6).astype("f4")
+    r, d = torch.tensor(rows, requires_grad=True), torch.tensor(dense, requires_grad=True)
+    pairs = sum((r[:, i, 1:] * r[:, j, 1:]).sum(1) for i in range(4) for j in range(i))
+    expected = d[0] + torch.tensor(numbers) @ d[1:] / 10 + r[..., 0].sum(1) + pairs / 3
+    torch.nn.BCEWithLogitsLoss(reduction="sum")(expected, torch.tensor(labels)).backward()
+    logits = model.predict(rows, dense, numbers)
+    ours = logits, *model.gradients(rows, numbers, logits, labels)
+    for found, wanted in zip(ours, (expected.detach(), r.grad, d.grad), strict=True):
+        np.testing.assert_allclose(found, wanted.numpy(), atol=1e-5)
