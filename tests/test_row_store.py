@@ -18,9 +18,9 @@ def test_rows_survive_growth(pattern):
     keys, store = PATTERNS[pattern], RowStore(1)
     for part in np.array_split(np.arange(COUNT), 37):
         store.write(store.find_or_add(keys[part]), 0, part[:, None].astype("f4"))
-    found, absent = store.find(keys)
+    _, absent, values = store.find(keys, 1)
     assert (store.count, absent) == (COUNT, 0)
-    assert_array_equal(store.read(found, 0, 1)[:, 0], np.arange(COUNT))
+    assert_array_equal(values[:, 0], np.arange(COUNT))
     assert_array_equal(store.keys(0, COUNT), keys)
     assert store.find(~keys)[1] == COUNT
     assert store.nbytes / COUNT < 4 + 24
@@ -49,4 +49,4 @@ def test_growth_copies_when_the_slab_cannot_move():
     held = store.slab
     store.find_or_add(np.arange(10_000, dtype=np.uint64))
     assert not np.shares_memory(held, store.slab)
-    assert store.read(store.find(np.uint64([5, 6]))[0], 0, 8).sum(1).tolist() == [8, 0]
+    assert store.find(np.uint64([5, 6]), 8).values.sum(1).tolist() == [8, 0]

@@ -44,14 +44,15 @@ class Shard:
 
     async def pull(self, context: requests.Pull) -> Rows:
         guard = self.find(context.table, context.generation)
-        work_bytes = guard.table.pull_bytes(context)
+        work_bytes = guard.table.work_bytes(context)
         return Rows(values=await guard.run(work_bytes, lambda table: table.pull(context)))
 
     async def apply(self, record: requests.Record) -> None:
         match record:
             case requests.RowWrite():
                 guard = self.find(record.table, record.generation)
-                await guard.run(2 * record.values.nbytes, lambda table: table.push(record))
+                work_bytes = guard.table.work_bytes(record)
+                await guard.run(work_bytes, lambda table: table.push(record))
             case requests.AddPart():
                 await self._add(record)
             case requests.ConfigurePart():

@@ -1,7 +1,6 @@
 """Splits a batch of keys by shard, removes repeats, and puts answers back in the caller's order."""
 
 import secrets
-from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,13 +24,14 @@ from shardwell.runtime.jit import (
     copy_bytes,
     kernel,
     mix,
+    prefetch,
     row_address,
 )
+from shardwell.runtime.recent import RecentBatches
 
 # Results do not depend on it, and without it chosen keys could make probing quadratic.
 _SALT = np.uint64(secrets.randbits(64))
-_REMEMBERED_BATCHES = 4
-_REMEMBERED_KEYS_MAX = 1 << 21
+_AHEAD = 16  # items whose cache misses overlap
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,22 +70,15 @@ def split(keys: NDArray[np.uint64], shards: int) -> dict[int, Share]:
 
 
 class Router:
-    """Remembers the last few batches, since a push usually has the keys of a recent pull."""
-
     def __init__(self, shards: int) -> None:
         self._shards = shards
-        self._recent: deque[tuple[NDArray[np.uint64], dict[int, Share]]]
-        self._recent = deque(maxlen=_REMEMBERED_BATCHES)
+        self._recent = RecentBatches[dict[int, Share]]()
 
     def split(self, keys: NDArray[np.uint64]) -> dict[int, Share]:
-        for seen, shares in tuple(self._recent):
-            if _same(seen, keys):
-                return shares
-        shares = split(keys, self._shards)
-        if keys.size <= _REMEMBERED_KEYS_MAX:
-            seen = buffers.empty(keys.shape, np.uint64)
-            seen[:] = keys
-            self._recent.appendleft((seen, shares))
+        shares = self._recent.get(keys)
+        if shares is None:
+            shares = split(keys, self._shards)
+            self._recent.put(keys, shares)
         return shares
 
 
@@ -106,19 +99,13 @@ def owned_by(keys: NDArray[np.uint64], place: Place) -> NDArray[np.bool_]:
 
 
 @kernel
-def _same(left: Keys, right: Keys) -> bool:
-    if left.size != right.size:
-        return False
-    i = 0
-    while i < left.size and left[i] == right[i]:
-        i += 1
-    return i == left.size
-
-
-@kernel
 def _find_owners(keys: Keys, shards: Int, owners: WordsOut) -> None:
-    for i in range(keys.size):
-        owners[i] = keys[i] % np.uint64(shards)
+    if shards & (shards - 1):
+        for i in range(keys.size):
+            owners[i] = keys[i] % np.uint64(shards)
+    else:  # a power of two needs no division
+        for i in range(keys.size):
+            owners[i] = keys[i] & np.uint64(shards - 1)
 
 
 @kernel
@@ -138,10 +125,15 @@ def _deduplicate(
     keys: Keys, positions: Ints, salt: Bits, slots: WordsOut, distinct: KeysOut, inverse: IntsOut
 ) -> int:
     mask = np.uint64(slots.size - 1)
+    for i in range(positions.size):  # until its turn, an item's own cells hold its key and slot
+        distinct[i] = keys[positions[i]]
+    for i in range(positions.size):
+        inverse[i] = mix(distinct[i] ^ salt) & mask
     count = 0
     for i in range(positions.size):
-        key = keys[positions[i]]
-        slot = mix(key ^ salt) & mask
+        if i + _AHEAD < positions.size:
+            prefetch(int(np.int64(slots.ctypes.data)) + 4 * inverse[i + _AHEAD])
+        key, slot = distinct[i], np.uint64(inverse[i])
         while slots[slot] != 0 and distinct[slots[slot] - 1] != key:
             slot = (slot + np.uint64(1)) & mask
         if slots[slot] == 0:

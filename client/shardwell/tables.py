@@ -25,7 +25,7 @@ from shardwell.runtime.threads import by_size
 
 S = TypeVar("S", SparseSpec, DenseSpec)
 
-_KEY_WORK_BYTES = 64  # routing a key costs about as much as copying this much
+_KEY_WORK_BYTES = 32  # routing a key costs about as much as copying this much
 
 
 class Settings(TypedDict, total=False):

@@ -18,7 +18,7 @@ from shardwell.runtime.threads import by_size
 
 _FRAME_TYPES = (frames.MEDIA_TYPE, "application/octet-stream")
 _JOINED_BYTES_MAX = 128 << 10  # up to here a copy is cheaper than another system call
-_JSON_COST = 32  # parsing a byte of JSON takes about as long as copying this many
+_JSON_COST = 64  # parsing a byte of JSON takes about as long as copying this many
 
 
 def speaks_frames(http: Request, route: Route) -> bool:

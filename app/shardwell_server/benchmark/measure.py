@@ -1,5 +1,6 @@
-"""Times pull plus push on a cluster, one step after another, beside the raw-socket limit."""
+"""Times pull plus push on a cluster, in sequence and overlapped, beside the raw-socket limit."""
 
+import asyncio
 import itertools
 import secrets
 import time
@@ -17,7 +18,7 @@ from shardwell_server.benchmark.raw_socket import raw_peers
 from shardwell_server.benchmark.workload import SLOTS, Workload, all_keys, draw_batches
 
 _FILL_KEYS = 10_000  # small pushes keep request buffers out of the memory figure
-_WARM_UP_STEPS = 5
+_WARM_UP_SHARE = 0.1
 
 
 async def measure(
@@ -29,7 +30,9 @@ async def measure(
             async with _filled_table(ps, dim, keys) as (table, memory):
                 for workload in group:
                     batches = draw_batches(workload, keys)
-                    ours = await _time_steps(table, batches, seconds)
+                    ours = await _time_steps(table, batches, seconds, in_flight=1)
+                    overlapped = await _time_steps(table, batches, seconds, in_flight=2)
+                    ours["overlapped_ids_per_second"] = overlapped["ids_per_second"]
                     limit = _time_raw_socket(batches, dim, ps.num_shards, seconds / 2)
                     ratio = round(ours["ids_per_second"] / limit, 3)
                     beside = {"raw_socket_ids_per_second": limit, "share_of_raw_socket": ratio}
@@ -59,21 +62,30 @@ async def _filled_table(
 
 
 async def _time_steps(
-    table: sw.SparseTable, batches: NDArray[np.uint64], seconds: float
+    table: sw.SparseTable, batches: NDArray[np.uint64], seconds: float, in_flight: int
 ) -> dict[str, float]:
+    """A step awaits its pull and then its push, so every push is applied inside the window."""
     shape = (*batches.shape[1:], table.spec.dim)
     grads = np.random.default_rng(0).standard_normal(shape, np.float32) * np.float32(1e-3)
+    upcoming = itertools.cycle(batches)
     marks: list[tuple[float, float, float]] = []
-    for batch in itertools.cycle(batches):
-        start = time.perf_counter()
-        await table.pull(batch)
-        pulled = time.perf_counter()
-        await table.push(batch, grads)
-        marks.append((start, pulled, time.perf_counter()))
-        if len(marks) > _WARM_UP_STEPS and marks[-1][2] - marks[_WARM_UP_STEPS][0] >= seconds:
-            break
-    timed = np.array(marks[_WARM_UP_STEPS:])
-    result = {"ids_per_second": round(len(timed) * batches[0].size / (timed[-1, 2] - timed[0, 0]))}
+
+    async def take_steps(until: float) -> None:
+        while True:
+            batch, start = next(upcoming), time.perf_counter()
+            await table.pull(batch)
+            pulled = time.perf_counter()
+            await table.push(batch, grads)
+            marks.append((start, pulled, time.perf_counter()))
+            if marks[-1][2] >= until:
+                return
+
+    for length in (_WARM_UP_SHARE * seconds, seconds):
+        marks.clear()
+        until = time.perf_counter() + length
+        await asyncio.gather(*(take_steps(until) for _ in range(in_flight)))
+    timed = np.array(marks)
+    result = {"ids_per_second": round(len(timed) * batches[0].size / np.ptp(timed))}
     for name, (first, last) in {"pull": (0, 1), "push": (1, 2), "step": (0, 2)}.items():
         for percent in (50, 99):
             taken = np.percentile(timed[:, last] - timed[:, first], percent)

@@ -31,4 +31,5 @@ def draw_batches(workload: Workload, keys: NDArray[np.uint64]) -> NDArray[np.uin
     if workload.distribution == "uniform":
         return keys[rng.integers(len(keys), size=shape)]
     cumulative = np.cumsum(np.arange(1, len(keys) + 1, dtype=np.float64) ** -_ZIPF_EXPONENT)
-    return keys.take(np.searchsorted(cumulative, rng.random(shape) * cumulative[-1]))
+    ranks: NDArray[np.intp] = np.searchsorted(cumulative, rng.random(shape) * cumulative[-1])
+    return keys[ranks]

@@ -54,7 +54,7 @@ def bench(
 
 def _view(measured: list[dict[str, Any]]) -> Table:
     view = Table(
-        *("ids", "dim", "draw", "M ids/s", "raw socket", "share", "step ms p50/p99", "bytes/row"),
+        *("ids", "dim", "draw", "M ids/s", "overlapped", "raw socket", "step ms p50/p99", "B/row"),
         box=box.SIMPLE,
         padding=(0, 0),
     )
@@ -64,8 +64,8 @@ def _view(measured: list[dict[str, Any]]) -> Table:
             str(each["dim"]),
             each["distribution"],
             f"{each['ids_per_second'] / 1e6:.2f}",
+            f"{each['overlapped_ids_per_second'] / 1e6:.2f}",
             f"{each['raw_socket_ids_per_second'] / 1e6:.1f}",
-            f"{each['share_of_raw_socket']:.0%}",
             f"{each['step_p50_ms']:.1f} / {each['step_p99_ms']:.1f}",
             f"{each['resident_bytes_per_row']:.0f}",
         )

@@ -53,8 +53,8 @@ class DenseTable(Table):
             values = np.concatenate([values, np.zeros(padding, np.float32)])
         self._write_rows(_block_keys(span), values.reshape(-1, DENSE_BLOCK), context)
 
-    def pull_bytes(self, context: Pull) -> int:
-        return 4 * len(self._held)
+    def work_bytes(self, context: Pull | RowWrite) -> int:
+        return 16 * len(self._held)
 
     def owns(self, keys: NDArray[np.uint64]) -> NDArray[np.bool_]:
         blocks = _blocks(self._held)

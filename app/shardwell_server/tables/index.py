@@ -21,12 +21,16 @@ from shardwell.runtime.jit import (
     IntsOut,
     Keys,
     KeysOut,
+    MatrixOut,
     Words,
     WordsOut,
+    copy_bytes,
     inlined,
     kernel,
     mix,
     prefetch,
+    prefetch_bytes,
+    row_address,
     uint64_at,
 )
 
@@ -56,11 +60,16 @@ class Index:
         return 8 * int(self._sizes.sum())
 
     def find(
-        self, keys: NDArray[np.uint64], rows: NDArray[np.uint32], width: int
+        self, keys: NDArray[np.uint64], slab: NDArray[np.float32], out: NDArray[np.float32]
     ) -> tuple[NDArray[np.int64], int]:
-        """Each key's row number or ABSENT, and how many are absent."""
+        """Each key's row number or ABSENT, and how many are absent.
+
+        While a row is in cache its first columns are copied to `out`, which may have none.
+        """
         found = buffers.empty(keys.shape, np.int64)
-        return found, _find(self._addresses, self._sizes, self._salt, rows, width, keys, found)
+        words = slab.reshape(-1).view(np.uint32)
+        table = self._addresses, self._sizes, self._salt, words, slab.shape[1]
+        return found, _find(*table, keys, found, out)
 
     def make_room(self, keys: NDArray[np.uint64], found: NDArray[np.int64]) -> None:
         """Grow the partitions that the absent keys would overfill."""
@@ -76,14 +85,13 @@ class Index:
         self,
         keys: NDArray[np.uint64],
         found: NDArray[np.int64],
-        rows: NDArray[np.uint32],
-        width: int,
+        slab: NDArray[np.float32],
         count: int,
     ) -> int:
         """Give absent keys the rows from `count` on, update `found`, and return the new count."""
-        return _insert(
-            self._addresses, self._sizes, self._used, self._salt, rows, width, count, keys, found
-        )
+        words = slab.reshape(-1).view(np.uint32)
+        table = self._addresses, self._sizes, self._used, self._salt, words, slab.shape[1]
+        return _insert(*table, count, keys, found)
 
     def _grow(self, needed: NDArray[np.int64]) -> None:
         for partition in np.flatnonzero(needed > _LOAD_MAX * self._sizes):
@@ -151,11 +159,18 @@ def _prefetch_slot(addresses: Ints, sizes: Ints, salt: np.uint64, key: np.uint64
 
 @kernel
 def _find(
-    addresses: Ints, sizes: Ints, salt: Bits, rows: Words, width: Int, keys: Keys, found: IntsOut
+    addresses: Ints,
+    sizes: Ints,
+    salt: Bits,
+    rows: Words,
+    width: Int,
+    keys: Keys,
+    found: IntsOut,
+    out: MatrixOut,
 ) -> int:
     """Three stages, each some keys ahead of the next: fetch the slot, the row, then compare."""
     absent = 0
-    base = int(np.int64(rows.ctypes.data))
+    base, wanted = int(np.int64(rows.ctypes.data)), 4 * out.shape[1]
     for lead in range(keys.size + 2 * _AHEAD):
         if lead < keys.size:
             _prefetch_slot(addresses, sizes, salt, keys[lead])
@@ -164,15 +179,18 @@ def _find(
             partition, tag = _hash(keys[i], salt)
             slots, size = uint64_at(addresses[partition]), sizes[partition]
             found[i] = _row_of(slots[_next_match(slots, size, tag, _home(tag, size))])
-            prefetch(base + 4 * width * found[i])
-            prefetch(base + 4 * width * found[i] + 4)  # a key may straddle two lines
+            prefetch_bytes(base + 4 * width * found[i], 4 * KEY_WORDS + wanted)
         i -= _AHEAD
         if i >= 0:
             if found[i] != ABSENT and key_of(rows, found[i] * width) != keys[i]:
                 partition, tag = _hash(keys[i], salt)
                 slots, size = uint64_at(addresses[partition]), sizes[partition]
                 found[i] = _row_of(slots[_probe(slots, size, tag, keys[i], rows, width)])
-            absent += found[i] == ABSENT
+            if found[i] == ABSENT:
+                absent += 1
+                out[i] = 0
+            elif wanted:
+                copy_bytes(row_address(out, i), base + 4 * (width * found[i] + KEY_WORDS), wanted)
     return absent
 
 

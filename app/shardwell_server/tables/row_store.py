@@ -5,6 +5,7 @@ Callers take turns: nothing here is safe to call from two threads at once.
 """
 
 import mmap
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,9 +23,16 @@ from shardwell.runtime.jit import (
     prefetch_row,
     row_address,
 )
-from shardwell_server.tables.index import ABSENT, KEY_WORDS, Index
+from shardwell.runtime.recent import RecentBatches
+from shardwell_server.tables.index import KEY_WORDS, Index
 
 PREFETCH_ROWS = 16
+
+
+class Lookup(NamedTuple):
+    found: NDArray[np.int64]  # row numbers, or ABSENT
+    absent: int
+    values: NDArray[np.float32]  # zeros for an absent key
 
 
 class RowStore:
@@ -32,6 +40,7 @@ class RowStore:
         self.count = 0
         self._width = KEY_WORDS + columns
         self._index = Index()
+        self._recent = RecentBatches[NDArray[np.int64]]()  # holds because rows never move
         self._memory = buffers.map_memory(mmap.PAGESIZE)
         self._view()
 
@@ -39,31 +48,35 @@ class RowStore:
     def nbytes(self) -> int:
         return 4 * self._width * self.count + self._index.nbytes
 
-    def find(self, keys: NDArray[np.uint64]) -> tuple[NDArray[np.int64], int]:
-        """Each key's row number or ABSENT, and how many are absent."""
-        return self._index.find(keys, self._words, self._width)
+    def find(self, keys: NDArray[np.uint64], columns: int = 0) -> Lookup:
+        """Each key's row number, and a copy of the row's first `columns`."""
+        values = buffers.empty((keys.size, columns), np.float32)
+        found, absent = self._index.find(keys, self.slab, values)
+        if columns and not absent:
+            self._recent.put(keys, found)
+        return Lookup(found, absent, values)
 
     def find_or_add(self, keys: NDArray[np.uint64]) -> NDArray[np.int64]:
         """Each key's row number. Memory is found first, so a failure adds no row."""
-        found, absent = self.find(keys)
+        if (found := self._recent.get(keys)) is not None:
+            return found
+        found, absent, _ = self.find(keys)
         if absent:
             self._reserve(self.count + absent)
             self._index.make_room(keys, found)
-            self.count = self._index.insert(keys, found, self._words, self._width, self.count)
+            self.count = self._index.insert(keys, found, self.slab, self.count)
         return found
 
     def expect(self, rows: int) -> None:
         self._index.expect(rows)
 
     def keys(self, start: int, stop: int) -> NDArray[np.uint64]:
-        keys = buffers.empty((stop - start,), np.uint64)
-        keys.view(np.float32).reshape(-1, KEY_WORDS)[:] = self.slab[start:stop, :KEY_WORDS]
-        return keys
+        return self.columns(start, stop, -KEY_WORDS, KEY_WORDS).view(np.uint64).reshape(-1)
 
-    def read(self, found: NDArray[np.int64], column: int, columns: int) -> NDArray[np.float32]:
-        """Some columns of each row; zeros for an absent one."""
-        out = buffers.empty((found.size, columns), np.float32)
-        _gather(self.slab, found, KEY_WORDS + column, out)
+    def columns(self, start: int, stop: int, first: int, count: int) -> NDArray[np.float32]:
+        """A copy of some columns of a run of rows."""
+        out = buffers.empty((stop - start, count), np.float32)
+        out[:] = self.slab[start:stop, KEY_WORDS + first : KEY_WORDS + first + count]
         return out
 
     def write(self, found: NDArray[np.int64], column: int, values: NDArray[np.float32]) -> None:
@@ -79,7 +92,7 @@ class RowStore:
         # Pages beyond the last row are never touched, so the slack is not resident.
         size_bytes = max(4 * self._width * rows, len(self._memory) * 5 // 4)
         size_bytes += -size_bytes % buffers.HUGE_PAGE_BYTES
-        del self.slab, self._words
+        del self.slab
         try:
             self._memory.resize(size_bytes)  # moves page tables, not rows
             buffers.prefer_huge_pages(self._memory)
@@ -92,20 +105,8 @@ class RowStore:
 
     def _view(self) -> None:
         rows = len(self._memory) // (4 * self._width)
-        self._words = np.frombuffer(self._memory, np.uint32, rows * self._width)
-        self.slab: NDArray[np.float32] = self._words.view(np.float32).reshape(rows, self._width)
-
-
-@kernel
-def _gather(slab: Matrix, found: Ints, column: Int, out: MatrixOut) -> None:
-    for i in range(found.size):
-        if i + PREFETCH_ROWS < found.size:
-            prefetch_row(slab, found[i + PREFETCH_ROWS])
-        if found[i] == ABSENT:
-            out[i] = 0
-        else:
-            source = row_address(slab, found[i]) + 4 * column
-            copy_bytes(row_address(out, i), source, 4 * out.shape[1])
+        cells = np.frombuffer(self._memory, np.float32, rows * self._width)
+        self.slab: NDArray[np.float32] = cells.reshape(rows, self._width)
 
 
 @kernel

@@ -25,6 +25,7 @@ from shardwell.runtime.jit import (
     inlined,
     kernel,
     prefetch_row,
+    sum_of_squares,
 )
 from shardwell_server.tables.index import KEY_WORDS
 from shardwell_server.tables.row_store import PREFETCH_ROWS
@@ -115,10 +116,7 @@ def _adagrad(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own:
 @_rule(optimizers.RowWiseAdaGrad, per_row=1, numbers=lambda o: (o.eps, o.initial_accumulator))
 def _rowwise(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own: Doubles) -> None:
     eps, initial = f32(own[0]), f32(own[1])
-    squares = f32(0)
-    for j in range(grad.size):
-        squares += grad[j] * grad[j]
-    state[0] += squares / f32(grad.size)
+    state[0] += sum_of_squares(grad) / f32(grad.size)
     rate = f32(lr) / (np.sqrt(state[0] + initial) + eps)
     for j in range(grad.size):
         weights[j] -= rate * grad[j]

@@ -27,7 +27,7 @@ class SparseTable(Table):
     def pull(self, context: Pull) -> NDArray[Any]:
         keys = self._checked_keys(context)
         if context.select == "exists":
-            return np.not_equal(self.store.find(keys)[0], ABSENT)
+            return np.not_equal(self.store.find(keys).found, ABSENT)
         if 4 * self.dim * keys.size > FRAME_BYTES_MAX:
             raise InvalidInputError(
                 f"the answer would be over the limit of {FRAME_BYTES_MAX} bytes: ask for less",
@@ -45,8 +45,8 @@ class SparseTable(Table):
             keys, values = share.keys, share.combine(values, add=isinstance(context, Push))
         self._write_rows(keys, values, context)
 
-    def pull_bytes(self, context: Pull) -> int:
-        return 0 if context.keys is None else context.keys.size * (64 + 4 * self.dim)
+    def work_bytes(self, context: Pull | RowWrite) -> int:
+        return 0 if context.keys is None else context.keys.size * (256 + 16 * self.dim)
 
     def owns(self, keys: NDArray[np.uint64]) -> NDArray[np.bool_]:
         return routing.owned_by(keys, self.place)

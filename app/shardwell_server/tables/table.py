@@ -51,8 +51,8 @@ class Table(ABC):
     def push(self, context: RowWrite) -> None: ...
 
     @abstractmethod
-    def pull_bytes(self, context: Pull) -> int:
-        """About how much memory the pull reads."""
+    def work_bytes(self, context: Pull | RowWrite) -> int:
+        """The size of a copy that takes about as long as the call."""
 
     @abstractmethod
     def owns(self, keys: NDArray[np.uint64]) -> NDArray[np.bool_]:
@@ -74,11 +74,10 @@ class Table(ABC):
         return [rows[start : start + step] for start in rows[::step]]
 
     def copy_chunk(self, rows: range) -> Chunk:
-        found = np.arange(rows.start, rows.stop)
         return Chunk(
             self.store.keys(rows.start, rows.stop),
-            self.store.read(found, 0, self.dim),
-            self.store.read(found, self.dim, self.state_columns),
+            self.store.columns(rows.start, rows.stop, 0, self.dim),
+            self.store.columns(rows.start, rows.stop, self.dim, self.state_columns),
         )
 
     def restore(self, chunk: Chunk) -> None:
@@ -91,8 +90,7 @@ class Table(ABC):
         self.store.write(found, self.dim, chunk.state)
 
     def _read_rows(self, keys: NDArray[np.uint64], missing: str) -> NDArray[np.float32]:
-        found, absent = self.store.find(keys)
-        weights = self.store.read(found, 0, self.dim)
+        found, absent, weights = self.store.find(keys, self.dim)
         if absent and missing == "initial":
             unseen = np.flatnonzero(found == ABSENT)
             first_values.fill(self.spec, keys[unseen], weights, unseen, range(self.dim))

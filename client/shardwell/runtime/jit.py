@@ -129,7 +129,27 @@ def row_address(matrix: Matrix, row: int) -> int:
 
 @inlined
 def prefetch_row(matrix: Matrix, row: int) -> None:
-    start, size = row_address(matrix, row), min(matrix.strides[0], 512)
+    prefetch_bytes(row_address(matrix, row), matrix.strides[0])
+
+
+@inlined
+def prefetch_bytes(start: int, size: int) -> None:
+    size = min(size, 512)  # the hardware follows a longer run by itself
     for offset in range(0, size, 64):
         prefetch(start + offset)
     prefetch(start + size - 1)
+
+
+@inlined
+def sum_of_squares(values: Vector) -> np.float32:
+    """In four running sums, since one would make each addition wait for the last."""
+    a = b = c = d = np.float32(0)
+    whole = values.size & ~3
+    for j in range(0, whole, 4):
+        a += values[np.uint64(j)] ** 2
+        b += values[np.uint64(j + 1)] ** 2
+        c += values[np.uint64(j + 2)] ** 2
+        d += values[np.uint64(j + 3)] ** 2
+    for j in range(whole, values.size):
+        a += values[j] ** 2
+    return (a + b) + (c + d)

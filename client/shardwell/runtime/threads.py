@@ -8,8 +8,8 @@ from typing import TypeVar, TypeVarTuple
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
 
-# Less than this takes a kernel well under a millisecond, and a thread would only add to that.
-INLINE_BYTES_MAX = 1 << 20
+# Copying this much takes about a millisecond; going to a thread and back, half of one.
+INLINE_BYTES_MAX = 4 << 20
 
 
 async def in_thread(function: Callable[[*Args], R], *args: *Args) -> R:
@@ -26,7 +26,7 @@ async def in_thread(function: Callable[[*Args], R], *args: *Args) -> R:
 
 
 async def by_size(work_bytes: int, function: Callable[[*Args], R], *args: *Args) -> R:
-    """Run small work at once and large work in a thread."""
+    """Run small work at once and large work in a thread. Its size is that of as slow a copy."""
     if work_bytes <= INLINE_BYTES_MAX:
         return function(*args)
     return await in_thread(function, *args)

@@ -1,0 +1,39 @@
+"""Remembers work done on the last few batches of keys: a push usually has a recent pull's."""
+
+from collections import deque
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwell.runtime import buffers
+from shardwell.runtime.jit import Keys, kernel
+
+T = TypeVar("T")
+
+_BATCHES = 4
+_KEYS_MAX = 1 << 20
+
+
+class RecentBatches(Generic[T]):
+    def __init__(self) -> None:
+        self._entries: deque[tuple[NDArray[np.uint64], T]] = deque(maxlen=_BATCHES)
+
+    def get(self, keys: NDArray[np.uint64]) -> T | None:
+        return next((value for seen, value in tuple(self._entries) if _same(seen, keys)), None)
+
+    def put(self, keys: NDArray[np.uint64], value: T) -> None:
+        if keys.size <= _KEYS_MAX:
+            seen = buffers.empty(keys.shape, np.uint64)
+            seen[:] = keys  # the caller may reuse its array
+            self._entries.appendleft((seen, value))
+
+
+@kernel
+def _same(left: Keys, right: Keys) -> bool:
+    if left.size != right.size:
+        return False
+    differences = np.uint64(0)
+    for i in range(left.size):
+        differences |= left[i] ^ right[i]
+    return bool(differences == 0)

@@ -1,0 +1,80 @@
+"""Runs the examples in the README and the manual, and holds their facts against the code."""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import shardwell as sw
+from support import needs
+from support.shards import ROOT, SHARDWELL, free_ports
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PATH = f"{Path(SHARDWELL).parent}{os.pathsep}{os.environ['PATH']}"
+
+
+def examples(page):
+    return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def run_example(tmp_path_factory):
+    """Runs code against the cluster that the README starts, moved to free ports."""
+    needs.program("curl")
+    folder, ports = tmp_path_factory.mktemp("docs"), free_ports(2)
+    options = {"cwd": folder, "env": os.environ | {"PATH": PATH, "no_proxy": "*"}, "text": True}
+
+    def moved(code):
+        return code.replace("8470", str(ports[0])).replace("8471", str(ports[1]))
+
+    def run_example(language, code):
+        runner = [sys.executable, "-c"] if language == "python" else ["bash", "-ec"]
+        return subprocess.check_output([*runner, moved(code)], **options)
+
+    (up,) = [code for _, code in examples(PAGES[0]) if code.startswith("shardwell up")]
+    with subprocess.Popen(shlex.split(moved(up)), stdout=subprocess.PIPE, **options) as cluster:
+        try:
+            assert "ready" in cluster.stdout.readline()
+            yield run_example
+        finally:
+            cluster.send_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_the_examples_run(run_example, page):
+    for language, code in examples(page):
+        if not code.startswith(("make ", "shardwell up")):
+            output = run_example(language, code)
+            for promised in re.findall(r"print\(.*\)  # (.*)", code):
+                assert promised in output.splitlines()
+
+
+def test_make_demo_runs_the_main_job():
+    # -o: this environment is in use, so make must not install into it again.
+    make = [needs.program("make"), "demo", f"VENV={sys.prefix}", "-o", f"{sys.prefix}/installed"]
+    assert "reloaded into 3 shards" in subprocess.check_output(make, cwd=ROOT, text=True)
+
+
+def test_the_wire_page_lists_every_error_code_under_its_status():
+    rows = re.findall(r"^\| (\d{3}) \| (.*)", (ROOT / "docs/wire.md").read_text(), re.MULTILINE)
+    listed = {code: int(status) for status, row in rows for code in re.findall(r"`(\w+)`", row)}
+    kinds = [sw.ShardwellError, *sw.ShardwellError.__subclasses__()]
+    assert listed | {"still_running": 202} == {
+        code: status for kind in kinds for code, status in kind.statuses.items()
+    }
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / file if file else page).read_text()
+        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        assert anchor in [
+            "",
+            *(re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings),
+        ]
