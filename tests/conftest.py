@@ -1,10 +1,13 @@
 import itertools
+import shutil
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
 import shardwell as sw
+from support.image import build_image
+from support.s3 import S3Server
 from support.shards import Shards
 
 settings.register_profile(
@@ -69,3 +72,17 @@ def name():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        server.start()
+        yield server
+
+
+@pytest.fixture(scope="session")
+def image(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("image")
+    yield build_image(folder)
+    shutil.rmtree(folder, ignore_errors=True)  # some gigabytes

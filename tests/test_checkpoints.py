@@ -1,6 +1,8 @@
 import json
+import os
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -105,7 +107,14 @@ def test_loads_that_do_not_fit_are_refused(ps, name):
         ps.load("never")
     with pytest.raises(sw.InvalidInputError, match="name"):
         ps.save("../x")
-    for metadata in ({"a": float("nan")}, {"a": b""}, {"a": 2**70}, {"a": "x" * 2**20}):
+    deep = json.loads("[" * 40 + "]" * 40)
+    for metadata in (
+        {"a": deep},
+        {"a": float("nan")},
+        {"a": b""},
+        {"a": 2**70},
+        {"a": "x" * 2**20},
+    ):
         with pytest.raises(sw.InvalidInputError, match="metadata"):
             ps.save(name, metadata=metadata)
 
@@ -225,3 +234,41 @@ def test_loading_twenty_times_does_not_grow_memory(connect, name):
         ps.load(name)
         resident.append(sum(shard.resident_bytes for shard in ps.shards()))
     assert min(resident[-3:]) - min(resident[2:5]) < ps.table("t").stats().bytes / 4
+
+
+def test_a_save_leaves_another_writer_s_pieces_until_they_are_abandoned(connect, store, name):
+    ps = connect("local")
+    step(ps, 0)
+    piece = store / name / "save-1000-abc/table0-shard0-0.rows"
+    piece.parent.mkdir(parents=True)
+    piece.touch()
+    ps.save(name)
+    assert piece.exists()
+    os.utime(piece, (0, time.time() - 3700))
+    ps.save(name)
+    assert not piece.parent.exists()
+
+
+def test_two_clusters_may_save_one_name_at_once(connect, name):
+    clients = [connect("local"), connect("local")]
+
+    def keep_saving(ps):
+        step(ps, 0)
+        for _ in range(30):
+            ps.save(name)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(keep_saving, clients))
+    clients[0].load(name)
+    assert bits(clients[0]) == bits(clients[1])
+
+
+def test_a_newer_checkpoint_is_not_overwritten(connect, store, name, caplog):
+    ps = connect("local")
+    step(ps, 0)
+    ps.save(name)
+    edit(store / name / "manifest.json", lambda content: content.replace(b": 1", b": 2", 1))
+    with pytest.raises(sw.CheckpointError, match="newer"):
+        ps.save(name)
+    assert name not in [each.name for each in ps.checkpoints()]
+    assert f"'{name}' has format version 2" in caplog.text

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import math
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 import shardwell as sw
 from shardwell.data import examples, text
 from shardwell.data.click_log import ClickLog
+from shardwell.data.layout import Roles
 from shardwell.data.metrics import Scores
 
 TABLE = "id,click,site,ad,price\n1,0,a,17,0.5\n2,1,b,,12.25\n3,1,a,18,\n"
@@ -29,7 +31,7 @@ def read(request, tmp_path, monkeypatch):
         paths = [tmp_path / f"log{number}" for number in range(len(contents))]
         for path, content in zip(paths, contents, strict=True):
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        found = examples.concatenate(list(ClickLog(paths, **options)))
+        found = examples.concatenate(list(ClickLog(paths, Roles(**options))))
         return found.labels.tolist(), found.keys.tolist(), found.numbers.tolist()
 
     return read
@@ -85,6 +87,7 @@ def each_field(content, change):
         lambda s: s.replace("click", " Click ").replace("site", "SITE"),
         lambda s: "".join(line.rstrip("\t,") + "\n" for line in s.splitlines()),
         lambda s: each_field(s, lambda field: f"{field}.0" if field.isdigit() else field),
+        lambda s: each_field(s, lambda field: f"{int(field):.18e}" if field.isdigit() else field),
         lambda s: each_field(s, lambda field: f'"{field}"'),
         lambda s: each_field(s, lambda field: f' "{field}"'),
         lambda s: each_field(s, lambda field: f" {field} "),
@@ -117,6 +120,17 @@ def test_options_name_the_columns(read):
     content = "Bought,age,noise\nyes,33,a\nno,34,b\n"
     labels, keys, _ = read(content, label="bought", numeric=["AGE"], ignore=["noise"])
     assert labels == [1, 0] and keys[0] == keys[1]
+    keys = read("label,os\n1,9.1\n0,10.3\n", categorical=["os"])[1]
+    assert keys == sw.hash_ids("os", [["9.1"], ["10.3"]]).tolist()
+
+
+def test_gzip_is_read_and_a_cut_one_is_named(tmp_path):
+    path = tmp_path / "log.csv.gz"
+    path.write_bytes(gzip.compress(TABLE.encode()))
+    assert [block.labels.tolist() for block in ClickLog([path], Roles())] == [[0, 1, 1]]
+    path.write_bytes(path.read_bytes()[:-10])
+    with pytest.raises(sw.InvalidInputError, match=r"log\.csv\.gz: Compressed file ended"):
+        ClickLog([path], Roles())
 
 
 @pytest.mark.parametrize(
@@ -132,10 +146,13 @@ def test_options_name_the_columns(read):
         (CRITEO + "1\tmany\n", "line 4: i1 is 'many'"),
         (CRITEO + "1\tinf\n", "line 4: i1 is 'inf'"),
         (CRITEO + "1\t1,382\n", "line 4: i1 is '1,382'"),
+        ("label;I1\n1;1.382\n", "line 2: i1 is '1.382', not clear"),
         (RATINGS + "1\t2\t9\t3\n", "line 4: rating is '9'"),
         ("label,click,a\n1,1,a\n", "choose with --label"),
         ("label,a,A\n1,1,a\n", "two columns are named 'a'"),
         ("y,a\n1,a\n", "--label"),
+        ("user,event,bought\n1,view,0\n2,click,1\n", "--label"),
+        ('label\tx\n1\t"big tv\n0\tradio\n1\ttv 55"\n', "line 2: a quote that opens here"),
         ("\n\n", "empty"),
         ("label,a\n1," + "x" * 6_000_000, "line 2: it is longer"),
     ],

@@ -27,6 +27,7 @@ def test_a_shard_that_restarted_empty_is_an_error_until_a_load(tmp_path):
             for call in (
                 lambda: table.pull(KEYS),
                 lambda: table.push([1], [[1, 1]]),
+                lambda: table.push([0], [[1, 1]]),  # nor does the healthy shard train on alone
                 table.stats,
                 lambda: ps.save("good"),
                 lambda: newcomer.create_table(SPEC),
@@ -43,8 +44,13 @@ def test_a_shard_that_restarted_empty_is_an_error_until_a_load(tmp_path):
         for call in (lambda: table.pull(KEYS), lambda: ps.create_table(SPEC)):
             with pytest.raises(sw.ClusterError, match="restarted empty"):
                 call()
-        with pytest.raises(sw.ConflictError, match="no tables"):
-            ps.save("good")
+        with sw.connect_sync(shards.url) as newcomer:
+            with pytest.raises(sw.ConflictError, match="no tables"):
+                newcomer.save("good")
+            newcomer.create_table(SPEC)
+        for call in (lambda: ps.save("good"), table.stats, lambda: ps.create_table(SPEC)):
+            with pytest.raises(sw.ClusterError, match="restarted empty"):
+                call()
         ps.drop_table("t")
         assert ps.create_table(SPEC).stats().rows == 0
 
@@ -56,7 +62,7 @@ def test_a_load_that_was_cut_off_stops_service(clusters, connect, name):
     save_id = json.loads((clusters[2].store / name / "manifest.json").read_text())["save_id"]
     spec = SPEC.model_dump()
     plan = {"source": "t", "spec": spec, "optimizer": spec["optimizer"], "weights_only": False}
-    stage = {"name": name, "save_id": save_id, "generation": "g", "tables": [plan]}
+    stage = {"name": name, "save_id": save_id, "generation": "g", "merge": False, "tables": [plan]}
     http.post(f"{url}/v1/shard/stage", json=stage).raise_for_status()
     http.post(f"{url}/v1/shard/commit", json={"generation": "g", "merge": False}).raise_for_status()
     with pytest.raises(sw.ClusterError, match="loaded or created anew"):
@@ -74,6 +80,8 @@ def test_another_client_s_load_is_not_trained_on_unawares(connect, name):
     theirs.load(name)
     with pytest.raises(sw.ClusterError, match="Open it again"):
         table.push(KEYS, np.ones((6, 2)))
+    with pytest.raises(sw.ClusterError, match="Open it again"):
+        table.configure(lr=9)
     assert mine.table("t").stats().rows == 0
 
 
@@ -92,7 +100,7 @@ def test_url_lists_are_checked(clusters):
             assert [shard.shard for shard in ps.shards()] == [0, 1, 2]
 
 
-@pytest.mark.parametrize("target", ["127.0.0.1:8470", "", [], "http://a:b@127.0.0.1", [5]])
+@pytest.mark.parametrize("target", ["127.0.0.1:8470", "", [], "http://a:b@127.0.0.1", [5], None])
 def test_bad_targets_are_refused(target):
     with pytest.raises(sw.InvalidInputError, match="URL"):
         sw.connect_sync(target)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-import shardwell as sw
+from shardwell.protocol.errors import STATUSES
 from support import needs
 from support.shards import ROOT, SHARDWELL, free_ports
 
@@ -63,10 +63,7 @@ def test_make_demo_runs_the_main_job():
 def test_the_wire_page_lists_every_error_code_under_its_status():
     rows = re.findall(r"^\| (\d{3}) \| (.*)", (ROOT / "docs/wire.md").read_text(), re.MULTILINE)
     listed = {code: int(status) for status, row in rows for code in re.findall(r"`(\w+)`", row)}
-    kinds = [sw.ShardwellError, *sw.ShardwellError.__subclasses__()]
-    assert listed | {"still_running": 202} == {
-        code: status for kind in kinds for code, status in kind.statuses.items()
-    }
+    assert listed | {"still_running": 202} == STATUSES
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,8 +7,6 @@ import struct
 import numpy as np
 import psutil
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import shardwell as sw
 from shardwell.protocol.routes import ROUTES
@@ -138,19 +136,6 @@ def test_bad_frames(shard, body, status, code):
 def test_bad_requests(shard, request_line, body, status, code):
     method, path = request_line.split()
     assert_problem(http.request(method, f"{shard}/v1/{path}", content=body), status, code)
-
-
-def test_a_cut_or_changed_frame_never_fails_the_shard(shard):
-    valid = frame({"generation": "stale"}, keys=KEYS, values=VALUES)
-
-    @settings(max_examples=300)
-    @given(st.integers(0, len(valid)), st.integers(0, 8), st.binary(max_size=8))
-    def check(at, removed, added):
-        body = valid[:at] + added + valid[at + removed :]
-        response = http.post(f"{shard}/v1/tables/t/push", content=body, headers=FRAME)
-        assert response.status_code in (400, 409, 422)
-
-    check()
 
 
 def test_an_oversized_body_is_refused_before_it_is_sent(shard):

@@ -22,6 +22,7 @@ def test_the_public_names():
         *("TableStats", "ShardInfo", "Checkpoint"),
         *("ShardwellError", "InvalidInputError", "NotFoundError", "ConflictError"),
         *("ClusterError", "CheckpointError", "UnavailableError", "PartialWriteError"),
+        *("AccessError", "MemoryLimitError"),
     }
 
 
@@ -50,7 +51,6 @@ def test_a_trainer_imports_no_server():
     assert not [path for path in sources if "shardwell_server" in path.read_text()]
 
 
-@pytest.mark.timeout(600)
 def test_installed_from_a_wheel_and_from_git_it_trains(tmp_path):
     def call(*command, cwd=tmp_path, **options):
         return subprocess.check_output(list(map(str, command)), cwd=cwd, text=True, **options)

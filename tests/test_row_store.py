@@ -15,7 +15,7 @@ PATTERNS = {
 
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_rows_survive_growth(pattern):
-    keys, store = PATTERNS[pattern], RowStore(1)
+    keys, store = PATTERNS[pattern], RowStore(1, lambda size: None)
     for part in np.array_split(np.arange(COUNT), 37):
         store.write(store.find_or_add(keys[part]), 0, part[:, None].astype("f4"))
     _, absent, values = store.find(keys, 1)
@@ -35,7 +35,7 @@ def unmix(bits):
 
 
 def test_keys_with_one_partition_and_tag_stay_apart():
-    store = RowStore(1)
+    store = RowStore(1, lambda size: None)
     hashes = [0xAB << 56 | middle << 32 | 0xFFFFFFFF for middle in range(300)]
     keys = np.array([unmix(each) for each in hashes], np.uint64) ^ store._index._salt
     assert mix(keys ^ store._index._salt).tolist() == hashes
@@ -44,7 +44,7 @@ def test_keys_with_one_partition_and_tag_stay_apart():
 
 
 def test_growth_copies_when_the_slab_cannot_move():
-    store = RowStore(8)
+    store = RowStore(8, lambda size: None)
     store.write(store.find_or_add(np.uint64([5])), 0, np.ones((1, 8), "f4"))
     held = store.slab
     store.find_or_add(np.arange(10_000, dtype=np.uint64))

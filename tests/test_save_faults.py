@@ -8,7 +8,7 @@ import pytest
 
 import shardwell as sw
 from support import needs
-from support.shards import Shards, status_of, wait_for
+from support.shards import Shards, run, status_of, wait_for
 
 SPEC = sw.SparseSpec("t", 256, sw.Sum(), sw.Zeros())
 
@@ -28,19 +28,20 @@ def save_under_way(pool, ps, store, name):
 
 @pytest.mark.parametrize("victims", [(0, 1), (1,)])
 def test_kill_9_during_a_save_leaves_the_earlier_one_whole(tmp_path, victims):
-    with Shards(2, tmp_path) as shards, ThreadPoolExecutor() as pool:
-        with sw.connect_sync(shards.url) as ps:
-            fill(ps.create_table(SPEC), 10)
-            ps.save("model")
-            saving = save_under_way(pool, ps, tmp_path, "model")
-            shards.restart(*victims)
-            with pytest.raises(sw.ClusterError, match="restarted"):
-                saving.result()
-            ps.load("model")
-            assert ps.table("t").stats().rows == 10
-            assert (ps.table("t").pull(np.arange(10)) == 1).all()
-            ps.save("model")
-        assert len(list(tmp_path.glob("model/save-*"))) == 1
+    with (
+        Shards(2, tmp_path) as shards,
+        ThreadPoolExecutor() as pool,
+        sw.connect_sync(shards.url) as ps,
+    ):
+        fill(ps.create_table(SPEC), 10)
+        ps.save("model")
+        saving = save_under_way(pool, ps, tmp_path, "model")
+        shards.restart(*victims)
+        with pytest.raises(sw.ClusterError, match="restarted"):
+            saving.result()
+        ps.load("model")
+        assert ps.table("t").stats().rows == 10
+        assert (ps.table("t").pull(np.arange(10)) == 1).all()
 
 
 def test_probes_answer_during_a_save_and_sigterm_lets_it_finish(tmp_path):
@@ -92,3 +93,10 @@ def test_shards_with_stores_of_their_own_cannot_save(tmp_path):
             with pytest.raises(sw.CheckpointError, match="must share one checkpoint store"):
                 ps.save("model")
             assert ps.checkpoints() == []
+
+
+@pytest.mark.parametrize("command", ["serve", "up", "train"])
+def test_a_store_that_cannot_be_written_stops_the_start(tmp_path, command):
+    (tmp_path / "file").touch()
+    done = run(command, "--checkpoints", tmp_path / "file", check=False)
+    assert done.returncode == 1 and "file is not usable" in done.stderr

@@ -1,21 +1,26 @@
 """Changes to the whole cluster. Shard 0 makes them, one at a time, so that no two race."""
 
 import asyncio
-import secrets
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from shardwell.catalog import Catalog, survey
+from shardwell.catalog import Catalog, new_generation, survey
 from shardwell.network.cluster import Cluster
 from shardwell.protocol import replies, requests
-from shardwell.protocol.errors import CheckpointError, ConflictError, ShardwellError
+from shardwell.protocol.errors import (
+    CheckpointError,
+    ConflictError,
+    PartialWriteError,
+    ShardwellError,
+)
 from shardwell.protocol.specs import differences
 from shardwell.runtime.threads import in_thread
 from shardwell_server.load_plan import plan_load
 from shardwell_server.storage import checkpoints
-from shardwell_server.storage.manifest import Manifest, SavedTable, checksum, damaged
+from shardwell_server.storage.manifest import Manifest, SavedTable, damaged
 from shardwell_server.storage.store import Store
 
 
@@ -23,8 +28,8 @@ class Coordinator:
     def __init__(self, cluster: Cluster, store: Callable[[], Store]) -> None:
         self._cluster = cluster
         self._store = store
+        self.checkpointed_at = time.monotonic()
         self._turn = asyncio.Lock()
-        self._writer = checksum(peer.link.url.encode() for peer in cluster.peers)[:8]
 
     async def carry_out(self, request: requests.ClusterWrite[Any]) -> replies.Reply:
         async with self._turn:
@@ -45,7 +50,14 @@ class Coordinator:
 
     async def _create(self, request: requests.CreateTable, catalog: Catalog) -> None:
         if request.table not in catalog.tables:
-            await self._cluster.apply_on_all(requests.AddPart(request.spec, _new_generation()))
+            try:
+                await self._cluster.apply_on_all(
+                    requests.AddPart(request.spec, new_generation(loaded=False))
+                )
+            except PartialWriteError as error:  # one shard is out of memory, say
+                for shard in error.applied:
+                    await self._cluster.peers[shard].call(requests.DropPart(request.table))
+                raise next(iter(error.failed.values())) from None
         elif found := differences(catalog.healthy(request.table).spec, request.spec):
             raise ConflictError(
                 f"table {request.table!r} exists with another spec: {'; '.join(found)}"
@@ -57,10 +69,10 @@ class Coordinator:
 
     async def _configure(self, request: requests.Configure, catalog: Catalog) -> None:
         table = catalog.healthy(request.table)
-        changes = request.model_dump(exclude={"table"}, exclude_unset=True)
+        changes = request.model_dump(exclude={"table", "generation"}, exclude_unset=True)
         optimizer = table.optimizer.changed(changes)
         await self._cluster.apply_on_all(
-            requests.ConfigurePart(request.table, table.generation, optimizer)
+            requests.ConfigurePart(request.table, request.generation or table.generation, optimizer)
         )
 
     async def _save(self, request: requests.Save, catalog: Catalog) -> replies.Checkpoint:
@@ -68,8 +80,8 @@ class Coordinator:
         tables = {table: catalog.healthy(table) for table in request.tables or catalog.tables}
         if not tables:  # as after a restart of every shard, when it would replace a good model
             raise ConflictError("the cluster has no tables to save", "nothing_to_save")
-        await in_thread(checkpoints.sweep, store, name, self._writer)
-        save_id = checkpoints.new_save_id(self._writer)
+        await in_thread(checkpoints.prepare, store, name)
+        save_id = checkpoints.new_save_id()
         generations = {table: stats.generation for table, stats in tables.items()}
         try:
             parts = await self._cluster.ask_all(requests.SavePart(name, save_id, generations))
@@ -80,11 +92,14 @@ class Coordinator:
                 for table, stats in tables.items()
             }
             manifest = Manifest(save_id, datetime.now(UTC), len(parts), saved, request.metadata)
-            await in_thread(checkpoints.publish, store, name, manifest)
+            await in_thread(checkpoints.require_pieces, store, name, manifest)
         except ShardwellError:
             with suppress(CheckpointError):
-                await in_thread(checkpoints.sweep, store, name, self._writer)
+                await in_thread(store.delete, f"{name}/{save_id}")
             raise
+        # The pieces stay if this fails: a store may yet carry out a write that timed out.
+        await in_thread(checkpoints.publish, store, name, manifest)
+        self.checkpointed_at = time.monotonic()
         return manifest.summary(name)
 
     async def _load(self, request: requests.Load, catalog: Catalog) -> replies.Loaded:
@@ -94,18 +109,15 @@ class Coordinator:
         needed = manifest.changed({"tables": {p.source: manifest.tables[p.source] for p in plans}})
         if piece := await in_thread(checkpoints.absent_piece, store, name, needed):
             raise damaged(name, f"{piece} is missing or has the wrong size")
-        generation = _new_generation()
+        generation = new_generation(loaded=True)
         try:
             await self._cluster.ask_all(
-                requests.StageLoad(name, manifest.save_id, generation, plans)
+                requests.StageLoad(name, manifest.save_id, generation, request.merge, plans)
             )
         except ShardwellError:
             with suppress(ShardwellError):
                 await self._cluster.ask_all(requests.DiscardLoad())
             raise
         await self._cluster.apply_on_all(requests.CommitLoad(generation, request.merge))
+        self.checkpointed_at = time.monotonic()
         return replies.Loaded([plan.spec.name for plan in plans], manifest.metadata)
-
-
-def _new_generation() -> str:
-    return secrets.token_hex(8)

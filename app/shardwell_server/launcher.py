@@ -1,16 +1,18 @@
 """A cluster of shard processes on this machine, which ends when its starter does."""
 
+import os
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from shardwell.protocol.errors import InvalidInputError
+from shardwell_server.memory import container_limit
+from shardwell_server.storage.store import open_writable_store
 
 LOOPBACK = "127.0.0.1"
-_STOP_WAIT_S = 30
 
 
 @dataclass(frozen=True)
@@ -27,15 +29,22 @@ def listen(host: str, port: int) -> socket.socket:
         raise InvalidInputError(f"cannot listen on {host}, port {port}: {error}") from None
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, scheme: str = "http") -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 @contextmanager
-def local_cluster(shards: int, flags: Sequence[str] = (), port: int = 0) -> Iterator[LocalCluster]:
+def local_cluster(
+    shards: int, store: str | None = None, port: int = 0, log_level: str = "error"
+) -> Iterator[LocalCluster]:
     """Shards on `port` and the next ones, or on free ports. They may still be starting."""
     processes: list[subprocess.Popen[bytes]] = []
+    share_bytes = os.environ.get("SHARDWELL_MAX_MEMORY") or container_limit() // shards
+    flags = [f"--log-level={log_level}", f"--max-memory={share_bytes}"]
+    if store:
+        open_writable_store(store)
+        flags.append(f"--checkpoints={store}")
     try:
         with ExitStack() as stack:
             listeners = [
@@ -44,7 +53,8 @@ def local_cluster(shards: int, flags: Sequence[str] = (), port: int = 0) -> Iter
             ]
             urls = [url_of(listener) for listener in listeners]
             for shard, listener in enumerate(listeners):
-                command = [sys.executable, "-P", "-m", "shardwell_server", "serve", *flags]
+                command = [sys.executable, "-P", "-m", "shardwell_server", "serve"]
+                command += flags
                 command += [f"--shard={shard}", f"--shards={shards}", f"--peers={','.join(urls)}"]
                 processes.append(
                     subprocess.Popen(
@@ -65,9 +75,7 @@ def _stop(processes: list[subprocess.Popen[bytes]]) -> None:
         for process in processes:
             process.terminate()
         for process in processes:
-            process.wait(_STOP_WAIT_S)
-    except subprocess.TimeoutExpired:
-        pass
+            process.wait()  # for a save, if need be; a second Ctrl-C ends the wait
     finally:
         for process in processes:
             process.kill()

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, cast
 
-import psutil
-
 from shardwell.catalog import settled_survey
 from shardwell.network.cluster import Cluster
 from shardwell.network.http import HttpClient, HttpLink
@@ -19,6 +17,7 @@ from shardwell.protocol.requests import R
 from shardwell.runtime.jit import warm_kernels
 from shardwell.runtime.threads import in_thread
 from shardwell_server.coordinator import Coordinator
+from shardwell_server.memory import Memory, resident_bytes
 from shardwell_server.sessions import Sessions
 from shardwell_server.shard import Shard
 from shardwell_server.storage import checkpoints, pieces
@@ -32,15 +31,23 @@ class Node:
 
     lossy = False
 
-    def __init__(self, shard: int, peers: Sequence[str], store: Store | None) -> None:
+    def __init__(
+        self,
+        shard: int,
+        peers: Sequence[str],
+        store: Store | None,
+        memory: Memory,
+        http: HttpClient,
+    ) -> None:
         self.url = peers[shard]
         self.is_ready = False
-        self._shard = Shard(Place(shard, len(peers)))
+        self.memory = memory
+        self._shard = Shard(Place(shard, len(peers)), memory)
         self._peers = list(peers)
         self._store = store
         self._boot = secrets.token_hex(8)
         self._sessions = Sessions()
-        self._http = HttpClient()
+        self._http = http
         links: list[Link] = [
             self if number == shard else HttpLink(self._http, url)
             for number, url in enumerate(peers)
@@ -50,7 +57,29 @@ class Node:
 
     async def warm(self) -> None:
         await in_thread(warm_kernels)
+        self.memory.set_baseline()
         self.is_ready = True
+
+    @property
+    def checkpointed_at(self) -> float:
+        return self._coordinator.checkpointed_at
+
+    def describe(self) -> replies.ShardInfo:
+        return replies.ShardInfo(
+            shard=self._shard.place.shard,
+            shards=self._shard.place.shards,
+            peers=self._peers,
+            boot=self._boot,
+            resident_bytes=resident_bytes(),
+            limit_bytes=self.memory.rows_limit_bytes,
+            keys_pulled=self._shard.keys_pulled,
+            keys_pushed=self._shard.keys_pushed,
+            tables=self._shard.describe(),
+        )
+
+    def answer_bytes(self, request: requests.Request[Any]) -> int:
+        self.require_ready()
+        return self._shard.answer_bytes(request) if isinstance(request, requests.Pull) else 0
 
     async def finish_slow_writes(self) -> None:
         await self._sessions.finish_slow_writes()
@@ -83,9 +112,9 @@ class Node:
             case requests.GetCluster():
                 return replies.ClusterInfo(*place, self._peers)
             case requests.DescribeShard():
-                resident_bytes = psutil.Process().memory_info().rss
-                tables = self._shard.describe()
-                return replies.ShardInfo(*place, self._peers, self._boot, resident_bytes, tables)
+                return self.describe()
+            case requests.DigestPart():
+                return await self._shard.digest(request)
             case requests.ListTables():
                 return replies.Tables((await settled_survey(self._cluster)).tables)
             case requests.GetTable():

@@ -6,6 +6,7 @@ a forgotten client's first write could not be told from a new client's.
 """
 
 import asyncio
+import errno
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from dataclasses import dataclass, field
 from shardwell.protocol.errors import (
     ClusterError,
     ConflictError,
+    MemoryLimitError,
     Problem,
     ShardwellError,
     UnavailableError,
@@ -107,3 +109,7 @@ async def _settle(work: Callable[[], Awaitable[Reply]]) -> Reply | Problem:
         return await work()
     except ShardwellError as error:
         return error.to_problem()
+    except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            raise
+        return MemoryLimitError("the system refused it more memory").to_problem()

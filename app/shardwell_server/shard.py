@@ -5,19 +5,22 @@ from functools import partial
 
 from shardwell.protocol import requests
 from shardwell.protocol.errors import ClusterError, ConflictError, InvalidInputError, NotFoundError
-from shardwell.protocol.limits import TABLES_MAX
+from shardwell.protocol.limits import FRAME_BYTES_MAX, TABLES_MAX
 from shardwell.protocol.placement import Place
-from shardwell.protocol.replies import Rows, TablePart
+from shardwell.protocol.replies import Digest, Rows, TablePart
 from shardwell.runtime import buffers
 from shardwell.runtime.threads import in_thread
 from shardwell_server.guarded_table import LARGE, GuardedTable
+from shardwell_server.memory import Memory
 from shardwell_server.tables import make_table
 from shardwell_server.tables.table import Table
 
 
 class Shard:
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, memory: Memory) -> None:
         self.place = place
+        self.memory = memory
+        self.keys_pulled = self.keys_pushed = 0
         self._tables: dict[str, GuardedTable] = {}
         self._staged: dict[str, list[Table]] = {}  # by generation; at most one load
 
@@ -42,10 +45,24 @@ class Shard:
             )
         return guard
 
+    def answer_bytes(self, context: requests.Pull) -> int:
+        size_bytes = self.find(context.table, context.generation).table.answer_bytes(context)
+        if size_bytes > FRAME_BYTES_MAX:
+            detail = f"the answer would be over the limit of {FRAME_BYTES_MAX} bytes: ask for less"
+            raise InvalidInputError(detail, "too_large")
+        return size_bytes
+
     async def pull(self, context: requests.Pull) -> Rows:
         guard = self.find(context.table, context.generation)
-        work_bytes = guard.table.work_bytes(context)
-        return Rows(values=await guard.run(work_bytes, lambda table: table.pull(context)))
+        values = await guard.run(guard.table.work_bytes(context), lambda table: table.pull(context))
+        self.keys_pulled += 0 if context.keys is None else context.keys.size
+        return Rows(values=values)
+
+    async def digest(self, request: requests.DigestPart) -> Digest:
+        guard, total = self.find(request.table, request.generation), 0
+        for rows in guard.table.chunks():
+            total += await guard.run(LARGE, partial(Table.digest_chunk, rows=rows), patient=True)
+        return Digest(f"{total % 2**64:016x}")
 
     async def apply(self, record: requests.Record) -> None:
         match record:
@@ -53,6 +70,7 @@ class Shard:
                 guard = self.find(record.table, record.generation)
                 work_bytes = guard.table.work_bytes(record)
                 await guard.run(work_bytes, lambda table: table.push(record))
+                self.keys_pushed += 0 if record.keys is None else record.keys.size
             case requests.AddPart():
                 await self._add(record)
             case requests.ConfigurePart():
@@ -75,7 +93,14 @@ class Shard:
     async def _add(self, record: requests.AddPart) -> None:
         spec = record.spec
         self._require_room([spec.name])
-        table = await in_thread(make_table, spec, spec.optimizer, record.generation, self.place)
+        table = await in_thread(
+            make_table,
+            spec,
+            spec.optimizer,
+            record.generation,
+            self.place,
+            self.memory.claim_for_rows,
+        )
         if spec.name in self._tables:
             raise ConflictError(f"table {spec.name!r} exists already")
         self._tables[spec.name] = GuardedTable(table)
@@ -92,6 +117,7 @@ class Shard:
                 await _merge(table, live)
             else:
                 replaced.append(live)
+                table.store.claim = self.memory.claim_for_rows
                 self._tables[table.spec.name] = GuardedTable(table)
             del live
         await self._retire(replaced)

@@ -6,10 +6,12 @@ The names exported here are the public API. Submodules are internal.
 from shardwell.client import Client, connect
 from shardwell.hashing import hash_ids
 from shardwell.protocol.errors import (
+    AccessError,
     CheckpointError,
     ClusterError,
     ConflictError,
     InvalidInputError,
+    MemoryLimitError,
     NotFoundError,
     PartialWriteError,
     ShardwellError,
@@ -23,6 +25,7 @@ from shardwell.tables import DenseTable, SparseTable
 
 __all__ = [
     "SGD",
+    "AccessError",
     "AdaGrad",
     "Adam",
     "Checkpoint",
@@ -34,6 +37,7 @@ __all__ = [
     "DenseTable",
     "Ftrl",
     "InvalidInputError",
+    "MemoryLimitError",
     "Normal",
     "NotFoundError",
     "PartialWriteError",

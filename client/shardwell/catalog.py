@@ -1,15 +1,24 @@
 """Asks every shard what it holds, and decides which tables they agree on."""
 
 import asyncio
+import secrets
 from collections.abc import Sequence
 
 from shardwell.network.cluster import Cluster, check_one_cluster
 from shardwell.protocol.errors import ClusterError, NotFoundError
 from shardwell.protocol.replies import ShardInfo, TableStats
-from shardwell.protocol.requests import DescribeShard
+from shardwell.protocol.requests import DescribeShard, DigestPart
 
 # Another client's create or load may have reached only some shards so far.
 _SETTLING_PAUSES_S = (0.02, 0.1, 0.4)
+
+
+def new_generation(*, loaded: bool) -> str:
+    return f"{'loaded' if loaded else 'created'}-{secrets.token_hex(8)}"
+
+
+def was_loaded(generation: str) -> bool:
+    return generation.startswith("loaded-")
 
 
 class Catalog:
@@ -84,3 +93,8 @@ async def settled_survey(cluster: Cluster) -> Catalog:
             return catalog
         await asyncio.sleep(pause_s)
     return await survey(cluster)
+
+
+async def table_digest(cluster: Cluster, name: str, generation: str) -> str:
+    parts = await cluster.ask_all(DigestPart(name, generation))
+    return f"{sum(int(part.term, 16) for part in parts) % 2**64:016x}"

@@ -1,44 +1,20 @@
 """The client: connecting, tables and checkpoints."""
 
-import os
+import logging
 from collections.abc import Generator, Mapping, Sequence
-from importlib.metadata import entry_points
-from typing import Any, Self, TypedDict, Unpack, overload
-
-import httpx
-from pydantic import Field
+from typing import Any, Self, Unpack, overload
 
 from shardwell.catalog import survey
 from shardwell.connection import Connection
-from shardwell.network.cluster import Cluster, locate
-from shardwell.network.http import HttpClient
-from shardwell.network.link import Link
-from shardwell.network.peer import Patience
+from shardwell.options import Dialer, Options
 from shardwell.protocol import requests
 from shardwell.protocol.errors import InvalidInputError, NotFoundError
-from shardwell.protocol.limits import FRAME_BYTES_MAX, FRAME_HEADER_BYTES_MAX
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.replies import Checkpoint, ShardInfo, TableStats
 from shardwell.protocol.specs import DenseSpec, SparseSpec
 from shardwell.runtime.jit import warm_kernels
 from shardwell.runtime.threads import in_thread
 from shardwell.tables import DenseTable, SparseTable
-
-
-class Options(TypedDict, total=False):
-    """What `connect` and `connect_sync` take; docs/python.md has the defaults."""
-
-    timeout_s: float
-    deadline_s: float
-    request_bytes_max: int
-    transport: httpx.AsyncBaseTransport | None
-    checkpoints: str | os.PathLike[str] | None
-
-
-class _Limits(Patience):
-    request_bytes_max: int = Field(
-        default=16 << 20, ge=1, le=FRAME_BYTES_MAX - FRAME_HEADER_BYTES_MAX
-    )
 
 
 def connect(target: str | Sequence[str], **options: Unpack[Options]) -> "Client":
@@ -51,26 +27,19 @@ def connect(target: str | Sequence[str], **options: Unpack[Options]) -> "Client"
 
 class Client:
     def __init__(self, target: str | Sequence[str], **options: Unpack[Options]) -> None:
-        self._target = target
-        self._transport = options.pop("transport", None)
-        self._checkpoints = options.pop("checkpoints", None)
-        self._limits = _Limits().changed(options)
+        self._dialer = Dialer(target, options)
         self._current: Connection | None = None
-        if self._checkpoints is not None and target != "local":
-            raise InvalidInputError(
-                "checkpoints= is for 'local': shards use the store that they were started with"
-            )
 
     async def __aenter__(self) -> Self:
         if self._current is None:
-            cluster = Cluster(await self._find_shards(), self._limits)
+            cluster = await self._dialer.dial()
             try:
                 await in_thread(warm_kernels)
                 await survey(cluster)
             except BaseException:
                 await cluster.close()
                 raise
-            self._current = Connection(cluster, self._limits.request_bytes_max)
+            self._current = Connection(cluster, self._dialer.limits.request_bytes_max)
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -96,7 +65,7 @@ class Client:
         """Create a table, or open the one that has an equal spec: every trainer may call this."""
         request, connection = requests.CreateTable(spec), self._connection
         catalog = await connection.survey()
-        connection.require_not_lost(request.table, catalog)
+        connection.require_not_lost([request.table], catalog)
         existing = catalog.tables.get(request.table)
         # Opening needs no turn with shard 0, which may be busy with a long save.
         if existing is None or existing.problem or existing.spec != spec:
@@ -106,7 +75,7 @@ class Client:
     async def table(self, name: str) -> SparseTable | DenseTable:
         """Open a table that exists."""
         connection = self._connection
-        connection.open(name, await connection.survey())
+        connection.open(requests.GetTable(name).table, await connection.survey())
         sparse = isinstance(connection.opened(name).spec, SparseSpec)
         return (SparseTable if sparse else DenseTable)(connection, name)
 
@@ -172,8 +141,10 @@ class Client:
         return await self.table(into or table)
 
     async def checkpoints(self) -> list[Checkpoint]:
-        """The checkpoints whose manifest can be read, oldest first."""
+        """The checkpoints in the store, oldest first. One that cannot be read is logged instead."""
         reply = await self._connection.cluster.peers[0].call(requests.ListCheckpoints())
+        for cause in reply.unreadable.values():
+            logging.getLogger("shardwell").warning("%s", cause)
         return reply.checkpoints
 
     async def delete_checkpoint(self, name: str) -> None:
@@ -192,16 +163,3 @@ class Client:
         for name in loaded.tables:
             connection.open(name, catalog)
         return loaded.metadata
-
-    async def _find_shards(self) -> list[Link]:
-        if self._target == "local":
-            # An entry point, because the client must not import the server.
-            local = entry_points(group="shardwell.links")["local"]
-            open_local = await in_thread(local.load)
-            return [await open_local(self._checkpoints)]
-        http = HttpClient(self._transport)
-        try:
-            return await locate(self._target, http, self._limits)
-        except BaseException:
-            await http.aclose()
-            raise

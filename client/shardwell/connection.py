@@ -1,10 +1,13 @@
 """What a client and its table handles share: the cluster, and the tables opened on it."""
 
-from shardwell.catalog import Catalog, settled_survey
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from shardwell.catalog import Catalog, settled_survey, was_loaded
 from shardwell.network.cluster import Cluster
-from shardwell.protocol.errors import ClusterError, NotFoundError
+from shardwell.protocol.errors import ClusterError, NotFoundError, Problem, from_problem
 from shardwell.protocol.replies import TableStats
-from shardwell.protocol.requests import ClusterWrite, R
+from shardwell.protocol.requests import ClusterWrite, R, Save
 from shardwell.routing import Router
 
 
@@ -14,39 +17,62 @@ class Connection:
         self.request_bytes_max = request_bytes_max
         self.router = Router(len(cluster.peers))
         self._opened: dict[str, tuple[TableStats, list[str]]] = {}
+        self._broken: dict[str, Problem] = {}
 
     async def survey(self) -> Catalog:
         return await settled_survey(self.cluster)
 
     async def coordinate(self, request: ClusterWrite[R]) -> R:
-        await self.survey()  # so that a dead shard is named within this client's deadline
+        catalog = await self.survey()  # also names a dead shard within this client's deadline
+        if isinstance(request, Save):
+            self.require_not_lost(request.tables, catalog)
         return await self.cluster.peers[0].call(request)
 
     def open(self, name: str, catalog: Catalog) -> None:
         """Make this client's handles refer to the table that now has this name."""
-        self.require_not_lost(name, catalog)
-        self._opened[name] = catalog.healthy(name), catalog.boots
+        self._opened[name] = self.checked(name, catalog), catalog.boots
+        self._broken.pop(name, None)
 
     def opened(self, name: str) -> TableStats:
         if name not in self._opened:
             raise NotFoundError(f"table {name!r} was dropped", "table_not_found")
         return self._opened[name][0]
 
+    def generation(self, name: str) -> str:
+        """Refused once the table is known to be broken, so that no shard trains on alone."""
+        if name in self._broken:
+            raise from_problem(self._broken[name])
+        return self.opened(name).generation
+
     def forget(self, name: str) -> bool:
         return self._opened.pop(name, None) is not None
 
-    def require_not_lost(self, name: str, catalog: Catalog) -> None:
+    @contextmanager
+    def watching(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except ClusterError as error:
+            if error.code in ("table_lost", "shards_disagree"):
+                self._broken[name] = error.to_problem()
+            raise
+
+    def checked(self, name: str, catalog: Catalog) -> TableStats:
+        with self.watching(name):
+            self.require_not_lost([name], catalog)
+            return catalog.healthy(name)
+
+    def require_not_lost(self, names: Iterable[str] | None, catalog: Catalog) -> None:
         """When every shard restarted they all agree, and only a client can know better."""
-        if name in catalog.tables or name not in self._opened:
-            return
-        for peer, then, now in zip(
-            self.cluster.peers, self._opened[name][1], catalog.boots, strict=True
-        ):
-            if then != now:
-                raise ClusterError(
-                    f"it restarted empty and lost table {name!r}. "
-                    "Load the table from a checkpoint, or drop it",
-                    "table_lost",
-                    peer.shard,
-                    peer.link.url,
-                )
+        for name in self._opened.keys() & (self._opened if names is None else names):
+            (mine, boots), live = self._opened[name], catalog.tables.get(name)
+            if live and (live.generation == mine.generation or was_loaded(live.generation)):
+                continue
+            for peer, then, now in zip(self.cluster.peers, boots, catalog.boots, strict=True):
+                if then != now:
+                    raise ClusterError(
+                        f"it restarted empty and lost table {name!r}. "
+                        "Load the table from a checkpoint, or drop it",
+                        "table_lost",
+                        peer.shard,
+                        peer.link.url,
+                    )

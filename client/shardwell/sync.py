@@ -9,7 +9,8 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, 
 
 import uvloop
 
-from shardwell.client import Client, Options
+from shardwell.client import Client
+from shardwell.options import Options
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.specs import DenseSpec, SparseSpec
 from shardwell.tables import DenseTable, SparseTable
@@ -83,6 +84,7 @@ class SyncSparseTable(_Blocking[SparseTable]):
     push = _blocking(SparseTable.push)
     set = _blocking(SparseTable.set)
     stats = _blocking(SparseTable.stats)
+    digest = _blocking(SparseTable.digest)
     configure = _blocking(SparseTable.configure)
 
     @property
@@ -99,6 +101,7 @@ class SyncDenseTable(_Blocking[DenseTable]):
     push = _blocking(DenseTable.push)
     set = _blocking(DenseTable.set)
     stats = _blocking(DenseTable.stats)
+    digest = _blocking(DenseTable.digest)
     configure = _blocking(DenseTable.configure)
 
     @property

@@ -6,6 +6,7 @@ from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from shardwell.catalog import table_digest
 from shardwell.connection import Connection
 from shardwell.network.cluster import read_all, write_all
 from shardwell.protocol.arrays import as_keys, as_values, require_finite, require_shape
@@ -15,6 +16,7 @@ from shardwell.protocol.errors import (
     PartialWriteError,
     ShardwellError,
 )
+from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
 from shardwell.protocol.placement import DENSE_BLOCK, Place, dense_range
 from shardwell.protocol.replies import TableStats
 from shardwell.protocol.requests import Configure, Pull, Push, RowWrite, Set
@@ -54,25 +56,30 @@ class _Table(Generic[S]):
 
     async def stats(self) -> TableStats:
         """Rows, bytes and the settings in force, over all shards."""
-        catalog = await self._connection.survey()
-        self._connection.require_not_lost(self.name, catalog)
-        return catalog.healthy(self.name)
+        return self._connection.checked(self.name, await self._connection.survey())
+
+    async def digest(self) -> str:
+        """A fingerprint of every key, weight and optimizer state, on any number of shards."""
+        generation = self._connection.generation(self.name)
+        return await table_digest(self._connection.cluster, self.name, generation)
 
     async def configure(self, **settings: Unpack[Settings]) -> None:
         """Change `lr`, `weight_decay` or `clip_value` for every client's later pushes."""
-        await self._connection.coordinate(Configure(self.name, **settings))
+        await self._connection.coordinate(Configure(**self._address(), **settings))
 
     def _address(self) -> dict[str, Any]:
-        return {"table": self.name, "generation": self._connection.opened(self.name).generation}
+        return {"table": self.name, "generation": self._connection.generation(self.name)}
 
     def _chunks(self, whole: range, item_bytes: int, unit: int = 1) -> list[slice]:
         """Cut one shard's items into requests of whole units."""
-        step = unit * max(1, self._connection.request_bytes_max // (item_bytes * unit))
+        units = self._connection.request_bytes_max // (item_bytes * unit)
+        step = unit * min(max(1, units), KEYS_PER_REQUEST_MAX)
         return [slice(start, min(start + step, whole.stop)) for start in whole[::step]]
 
     async def _pull(self, shard: int, request: Pull, shape: tuple[int, ...]) -> NDArray[Any]:
         peer = self._connection.cluster.peers[shard]
-        values = (await peer.call(request)).values
+        with self._connection.watching(self.name):
+            values = (await peer.call(request)).values
         if values.shape != shape:  # kernels will trust it
             raise ClusterError(
                 f"it answered with shape {values.shape}, not {shape}", None, shard, peer.link.url
@@ -82,7 +89,8 @@ class _Table(Generic[S]):
     async def _write(self, shard: int, requests: Sequence[RowWrite]) -> None:
         for done, request in enumerate(requests):
             try:
-                await self._connection.cluster.peers[shard].call(request)
+                with self._connection.watching(self.name):
+                    await self._connection.cluster.peers[shard].call(request)
             except ShardwellError as error:
                 if not done:
                     raise

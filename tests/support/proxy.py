@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 class Proxy:
     def __init__(self, port):
         self._port = port
-        self.fate = lambda head: "pass"  # or "lose reply", "lose request", "stall"
+        self.fate = lambda head: "pass"  # or "lose reply", "lose request", "stall", "throttle"
         self.seen = []
         self.tasks = set()
 
@@ -33,6 +33,9 @@ class Proxy:
         fate = self.fate(head.decode())
         if fate == "lose request":
             return False
+        if fate == "throttle":
+            writer.write(b"HTTP/1.1 429 Slow Down\r\nretry-after: 1\r\ncontent-length: 0\r\n\r\n")
+            return True
         far_writer.write(head + body)
         reply = b"".join(await _message(far_reader))
         if fate == "stall":

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -57,20 +58,44 @@ def run(*arguments, check=True, **options):
     return done
 
 
+@contextmanager
+def running(command, log):
+    with log.open("a") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
 class Shards:
-    def __init__(self, count, store=None, flags=(), prefix=(), wait=True, **popen):
+    def __init__(self, count, store=None, flags=(), prefix=(), wait=True, https=None, **popen):
+        """`https` is an httpx client that trusts the shards, if they use TLS."""
+        self.flags = flags
+        self._http = https or http
         self.ports = free_ports(count)
-        self.urls = [f"http://127.0.0.1:{port}" for port in self.ports]
+        self.urls = [f"http{'s' if https else ''}://127.0.0.1:{port}" for port in self.ports]
         self.url = self.urls[0]
         self.store = store
         self.processes = [None] * count
-        self._command = [*prefix, SHARDWELL, "serve", "--peers", ",".join(self.urls), *flags]
+        self._command = [
+            *prefix,
+            SHARDWELL,
+            "serve",
+            "--log-level=error",
+            "--peers",
+            ",".join(self.urls),
+        ]
         self._popen = {"stdout": subprocess.DEVNULL} | popen
         self.start(*range(count), wait=wait)
 
     def start(self, *shards, wait=True):
         for shard in shards:
-            command = [*self._command, f"--shard={shard}", f"--port={self.ports[shard]}"]
+            command = [
+                *self._command,
+                *self.flags,
+                f"--shard={shard}",
+                f"--port={self.ports[shard]}",
+            ]
             command += [f"--checkpoints={self.store}"] if self.store else []
             self.processes[shard] = subprocess.Popen(command, **self._popen)
         for shard in shards if wait else ():
@@ -87,7 +112,7 @@ class Shards:
 
     def _is_ready(self, shard):
         assert self.processes[shard].poll() is None, "the shard ended"
-        return status_of(f"{self.urls[shard]}/readyz") == 200
+        return status_of(f"{self.urls[shard]}/readyz", self._http) == 200
 
     def __enter__(self):
         return self

@@ -18,6 +18,7 @@ from shardwell.runtime.threads import by_size
 
 _FRAME_TYPES = (frames.MEDIA_TYPE, "application/octet-stream")
 _JOINED_BYTES_MAX = 128 << 10  # up to here a copy is cheaper than another system call
+_JSON_MEMORY = 16  # bytes of Python objects per byte of JSON
 _JSON_COST = 64  # parsing a byte of JSON takes about as long as copying this many
 
 
@@ -26,13 +27,18 @@ def speaks_frames(http: Request, route: Route) -> bool:
     return route.binary and http.headers.get("content-type", "").lower().startswith(_FRAME_TYPES)
 
 
+def cost_bytes(http: Request, binary: bool) -> int:
+    """The memory that reading and parsing the body may take."""
+    return _body_bytes(http, binary) * (1 if binary else _JSON_MEMORY)
+
+
 async def read_request(
-    http: Request, kind: type[requests.Request[Any]], route: Route, binary: bool
+    http: Request, kind: type[requests.Request[Any]], binary: bool
 ) -> requests.Request[Any]:
     # A web page could otherwise reach a shard on its reader's loopback.
-    if route.method != "GET" and http.headers.get("sec-fetch-site") == "cross-site":
+    if http.method != "GET" and http.headers.get("sec-fetch-site") == "cross-site":
         raise InvalidInputError("requests from other web sites are refused", "cross_site")
-    body = await _read_body(http, FRAME_BYTES_MAX if binary else JSON_BYTES_MAX)
+    body = await _read_body(http, _body_bytes(http, binary))
 
     def parse() -> requests.Request[Any]:
         fields = frames.decode(body) if binary else _parse_json(body)
@@ -79,16 +85,25 @@ class _FrameResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         for part in self._parts:
-            more = part is not self._parts[-1]
-            await send({"type": "http.response.body", "body": part, "more_body": more})
+            await send({"type": "http.response.body", "body": part, "more_body": True})
+        await send({"type": "http.response.body"})  # waits until the socket has taken them
 
 
-async def _read_body(http: Request, limit_bytes: int) -> memoryview:
-    too_large = f"the body is over the limit of {limit_bytes} bytes"
-    chunked = "transfer-encoding" in http.headers
-    size = limit_bytes if chunked else int(http.headers.get("content-length", 0))
-    if size > limit_bytes:
-        raise InvalidInputError(too_large, "too_large")
+def _body_bytes(http: Request, binary: bool) -> int:
+    """The body's size, or the limit if it comes in chunks."""
+    limit_bytes = FRAME_BYTES_MAX if binary else JSON_BYTES_MAX
+    if "transfer-encoding" in http.headers:
+        return limit_bytes
+    if (size := int(http.headers.get("content-length", 0))) > limit_bytes:
+        raise _too_large(limit_bytes)
+    return size
+
+
+def _too_large(limit_bytes: int) -> InvalidInputError:
+    return InvalidInputError(f"the body is over the limit of {limit_bytes} bytes", "too_large")
+
+
+async def _read_body(http: Request, size: int) -> memoryview:
     body, filled, more = buffers.empty((size,), np.uint8).data, 0, size > 0
     while more:
         message = await http.receive()
@@ -96,7 +111,7 @@ async def _read_body(http: Request, limit_bytes: int) -> memoryview:
             raise InvalidInputError("the body was cut off", "malformed_body")
         chunk, more = message["body"], message.get("more_body", False)
         if filled + len(chunk) > size:
-            raise InvalidInputError(too_large, "too_large")
+            raise _too_large(size)
         body[filled : filled + len(chunk)] = chunk
         filled += len(chunk)
     return body[:filled]

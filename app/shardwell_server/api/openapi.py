@@ -48,6 +48,8 @@ def describe_api(app: FastAPI) -> None:
             ref_template="#/components/schemas/{model}",
         )
         schemas = described.setdefault("components", {})["schemas"] = definitions["$defs"]
+        described["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        described["paths"]["/metrics"]["get"]["security"] = [{"token": []}]
         for kind, route in ROUTES.items():
             operation = _operation(kind, route, schemas)
             described["paths"].setdefault(route.path, {})[route.method.lower()] = operation
@@ -61,13 +63,17 @@ def _operation(kind: type[requests.Request[Any]], route: Route, schemas: Schema)
     success: Schema = {"application/json": {"schema": _reference(route.reply)}}
     if route.reply is Rows:
         success[frames.MEDIA_TYPE] = _FRAME
+    slow = issubclass(kind, requests.Write) and not route.binary
     operation: Schema = {
         "operationId": kind.__name__,
         "summary": inspect.cleandoc(kind.__doc__ or ""),
+        "description": f"With --tokens, it needs the {route.scope.name.lower()} scope.",
+        "security": [{"token": []}],
         "tags": ["between shards" if "/shard/" in route.path else route.path.split("/")[2]],
         "parameters": [_WRITE_ID] if issubclass(kind, requests.Write) else [],
         "responses": {
             "200": {"description": "Done.", "content": success},
+            **({"202": {"description": "Still at work.", "content": failure}} if slow else {}),
             "default": {"description": "Not done: `code` says why.", "content": failure},
         },
     }

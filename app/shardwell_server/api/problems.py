@@ -2,37 +2,39 @@
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
+from shardwell.network.http import request_id
 from shardwell.protocol.errors import InvalidInputError, NotFoundError, ShardwellError
 
 MEDIA_TYPE = "application/problem+json"
 
+_HEADERS = {
+    "busy": {"retry-after": "1"},
+    "unauthorized": {"www-authenticate": 'Bearer realm="shardwell", Basic realm="shardwell"'},
+}
 
-def problem_response(error: ShardwellError) -> Response:
+
+def problem_response(error: ShardwellError, scope: Scope) -> Response:
     problem = error.to_problem()
-    headers = {"retry-after": "1"} if problem.status == 503 else None
+    problem.request_id = request_id.get()
+    scope["error"] = problem  # not the exception, whose frames hold the scope and the body
     body = problem.model_dump_json(exclude_none=True)
-    return Response(body, problem.status, headers, MEDIA_TYPE)
+    return Response(body, problem.status, _HEADERS.get(error.code), MEDIA_TYPE)
 
 
 def install(app: FastAPI) -> None:
     @app.exception_handler(ShardwellError)
-    async def refused(_: Request, error: ShardwellError) -> Response:
-        return problem_response(error)
+    async def refused(request: Request, error: ShardwellError) -> Response:
+        return problem_response(error, request.scope)
 
     @app.exception_handler(404)
     async def no_route(request: Request, _: HTTPException) -> Response:
-        return problem_response(NotFoundError("there is no such route: see /docs"))
+        return problem_response(NotFoundError("there is no such route: see /docs"), request.scope)
 
     @app.exception_handler(405)
     async def no_method(request: Request, error: HTTPException) -> Response:
-        response = problem_response(
-            InvalidInputError(f"this route does not take {request.method}", "method_not_allowed")
-        )
+        refusal = InvalidInputError("this route takes another method", "method_not_allowed")
+        response = problem_response(refusal, request.scope)
         response.headers.update(error.headers or {})
         return response
-
-    @app.exception_handler(Exception)
-    async def failed(_: Request, error: Exception) -> Response:
-        detail = f"it failed with {type(error).__name__}: its log has the details"
-        return problem_response(ShardwellError(detail))

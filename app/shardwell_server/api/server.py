@@ -2,50 +2,85 @@
 
 import asyncio
 import gc
+import logging
 import socket
+from dataclasses import dataclass
 
 import uvicorn
 
+from shardwell.network.credentials import RELOAD_EVERY_S
+from shardwell.protocol.errors import ShardwellError
+from shardwell.runtime.threads import in_thread
+from shardwell_server.api.access import Tokens
 from shardwell_server.api.app import create_app
+from shardwell_server.api.connection import limited_connection
+from shardwell_server.api.metrics import Metrics
+from shardwell_server.api.tls import Certificate
 from shardwell_server.node import Node
 
 _KEEP_ALIVE_S = 300
 _LAST_REQUESTS_S = 30
 
+_log = logging.getLogger("shardwell")
+
+
+@dataclass(frozen=True)
+class Protection:
+    tokens: Tokens | None
+    certificate: Certificate | None
+    request_timeout_s: float
+
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, node: Node) -> None:
+    def __init__(self, config: uvicorn.Config, node: Node, protection: Protection) -> None:
         super().__init__(config)
         self._node = node
+        self._secrets = [each for each in (protection.tokens, protection.certificate) if each]
 
     async def main_loop(self) -> None:
-        # /healthz already answers. If compiling fails, so does the process.
-        async with asyncio.TaskGroup() as group:
-            group.create_task(self._warm())
-            await super().main_loop()
+        reloading = [asyncio.create_task(_keep_fresh(each)) for each in self._secrets]
+        await self._node.warm()  # /healthz already answers
+        gc.freeze()  # or each full collection would walk the compiler's objects
+        _log.info("ready")
+        await super().main_loop()
+        for task in reloading:
+            task.cancel()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        _log.info("stopping")
         await self._node.finish_slow_writes()  # a save needs the port open to its end
         await super().shutdown(sockets)
         await self._node.close()
 
-    async def _warm(self) -> None:
-        await self._node.warm()
-        gc.freeze()  # or each full collection would walk the compiler's objects
+
+async def _keep_fresh(secret: Tokens | Certificate) -> None:
+    """Secrets change without a restart, since that would lose the rows."""
+    complaint = None
+    while True:
+        await asyncio.sleep(RELOAD_EVERY_S)
+        try:
+            await in_thread(secret.reload)
+            complaint = None
+        except ShardwellError as error:
+            if complaint != str(error):
+                _log.error("%s; keeping what was read before", error)
+            complaint = str(error)
 
 
-def run(node: Node, listener: socket.socket) -> None:
+def run(node: Node, listener: socket.socket, protection: Protection) -> None:
+    metrics, certificate = Metrics(node), protection.certificate
     config = uvicorn.Config(
-        create_app(node),
+        create_app(node, protection.tokens, metrics),
         loop="uvloop",
-        http="httptools",
+        http=limited_connection(protection.request_timeout_s, metrics.refused),
         ws="none",
         lifespan="off",
-        log_level="warning",
+        log_config=None,
         access_log=False,
         proxy_headers=False,
         server_header=False,
+        ssl_context_factory=(lambda *_: certificate.context) if certificate else None,
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=_LAST_REQUESTS_S,
     )
-    _Server(config, node).run([listener])
+    _Server(config, node, protection).run([listener])

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import orjson
 import typer
+from pydantic import ByteSize
 from rich.console import Console
 
 DEFAULT_URL = "http://127.0.0.1:8470"
@@ -26,4 +27,8 @@ def target(url: str) -> str | list[str]:
 
 
 def print_json(content: object) -> None:
-    print(orjson.dumps(content).decode())
+    print(orjson.dumps(content).decode(), flush=True)
+
+
+def size(size_bytes: int) -> str:
+    return ByteSize(size_bytes).human_readable(separator=" ")

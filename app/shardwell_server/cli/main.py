@@ -7,16 +7,16 @@ from typing import Annotated
 
 import typer
 
-from shardwell_server.cli import bench, operate, serve, train
+from shardwell_server.cli import bench, checkpoints, serve, status, train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
     train.train,
     serve.up,
     serve.serve,
-    operate.status,
-    operate.save,
-    operate.load,
+    status.status,
+    checkpoints.save,
+    checkpoints.load,
     bench.bench,
 ):
     app.command()(command)

@@ -1,16 +1,20 @@
 """`serve` and `up`: run one shard, or a whole cluster on this machine."""
 
+import ipaddress
+import logging
 import os
 import signal
 import socket
 import sys
 import threading
 import time
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import typer
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from shardwell_server.cli.common import notes, results, split_urls
+from shardwell_server.cli.common import notes, results, size, split_urls
 
 
 def _flag(name: str, help: str, **limits: Any) -> Any:
@@ -19,7 +23,7 @@ def _flag(name: str, help: str, **limits: Any) -> Any:
 
 Port = Annotated[int, _flag("PORT", "The port to listen on.", min=0, max=65535)]
 Checkpoints = Annotated[
-    str | None, _flag("CHECKPOINTS", "The folder for checkpoints, shared by all shards.")
+    str | None, _flag("CHECKPOINTS", "A folder or s3://bucket/prefix, shared by all shards.")
 ]
 
 
@@ -28,29 +32,65 @@ def serve(
     shards: Annotated[
         int | None, _flag("SHARDS", "How many shards there are.", min=1, show_default="of --peers")
     ] = None,
-    peers: Annotated[str, _flag("PEERS", "Every shard's URL, in order, with commas.")] = "",
+    peers: Annotated[
+        str, _flag("PEERS", "Every shard's URL, with commas; or one with {shard} in it.")
+    ] = "",
     host: Annotated[str, _flag("HOST", "The address to listen on.")] = "127.0.0.1",
     port: Port = 8470,
     checkpoints: Checkpoints = None,
+    max_memory: Annotated[
+        str | None, _flag("MAX_MEMORY", "As 8Gi or 500MB.", show_default="the container's limit")
+    ] = None,
+    tokens: Annotated[
+        Path | None, _flag("TOKENS", "A folder with the token files read, write and admin.")
+    ] = None,
+    tls_cert: Annotated[Path | None, _flag("TLS_CERT", "This shard's certificate.")] = None,
+    tls_key: Annotated[Path | None, _flag("TLS_KEY", "Its private key.")] = None,
+    ca: Annotated[Path | None, _flag("CA", "The CA of the other shards' certificates.")] = None,
+    request_timeout: Annotated[
+        float, _flag("REQUEST_TIMEOUT", "Seconds in which a request must arrive.", min=0.1)
+    ] = 30,
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        _flag("LOG_LEVEL", "At debug, pulls and pushes are logged too.", case_sensitive=False),
+    ] = "info",
     launcher_socket: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run one shard."""
+    from shardwell.network.credentials import trusting
+    from shardwell.network.http import HttpClient
+    from shardwell.network.transport import DirectTransport
     from shardwell_server import launcher
-    from shardwell_server.api.server import run
+    from shardwell_server.api import logs, server
+    from shardwell_server.api.access import Tokens
+    from shardwell_server.api.tls import Certificate
+    from shardwell_server.memory import Memory, container_limit
     from shardwell_server.node import Node
-    from shardwell_server.storage.store import open_store
+    from shardwell_server.storage.store import open_writable_store
 
+    if bool(tls_cert) != bool(tls_key):
+        raise typer.BadParameter("--tls-cert and --tls-key go together")
     urls = _peer_urls(shard, shards, peers)
-    store = open_store(checkpoints) if checkpoints else None
+    store = open_writable_store(checkpoints) if checkpoints else None
+    memory = Memory(_parse_size(max_memory) if max_memory else container_limit())
+    known = Tokens(tokens) if tokens else None
+    certificate = Certificate(tls_cert, tls_key) if tls_cert and tls_key else None
+    transport = DirectTransport(trusting(ca) if ca else None)
+    http = HttpClient(transport, lambda: known.for_peers if known else None)
     if launcher_socket is None:
         listener = launcher.listen(host, port)
     else:
         listener = socket.socket(fileno=launcher_socket)
         threading.Thread(target=_stop_with_launcher, daemon=True).start()
-    node = Node(shard, urls or [launcher.url_of(listener)], store)
-    results.print(f"shard {shard} of {len(urls) or 1} listens on {launcher.url_of(listener)}")
+    address = launcher.url_of(listener, "https" if certificate else "http")
+    logs.configure(shard, log_level)
+    log = logging.getLogger("shardwell")
+    log.info("listening on %s, with %s of memory", address, size(memory.limit_bytes))
+    if known is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        log.warning("without --tokens, anyone who reaches this port can change the model")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    run(node, listener)
+    node = Node(shard, urls or [address], store, memory, http)
+    server.run(node, listener, server.Protection(known, certificate, request_timeout))
 
 
 def up(
@@ -62,7 +102,7 @@ def up(
     import shardwell as sw
     from shardwell_server.launcher import local_cluster
 
-    with local_cluster(shards, [f"--checkpoints={checkpoints}"], port) as cluster:
+    with local_cluster(shards, checkpoints, port, log_level="warning") as cluster:
         sw.connect_sync(cluster.urls).close()
         results.print(f"{shards} shards are ready at {cluster.urls[0]}")
         # The others stay up when one dies: they hold rows that may be in no checkpoint.
@@ -79,6 +119,11 @@ def _peer_urls(shard: int, shards: int | None, peers: str) -> list[str]:
     from shardwell.protocol.errors import InvalidInputError
     from shardwell.protocol.limits import SHARDS_MAX
 
+    if "{shard}" in peers:
+        if shards is None:
+            raise InvalidInputError("--peers with {shard} needs --shards")
+        numbers = range(min(shards, SHARDS_MAX))
+        peers = ",".join(peers.replace("{shard}", str(number)) for number in numbers)
     urls = [check_url(url) for url in split_urls(peers)]
     shards = shards or len(urls) or 1
     if shards > SHARDS_MAX:
@@ -88,6 +133,13 @@ def _peer_urls(shard: int, shards: int | None, peers: str) -> list[str]:
     if shard >= shards:
         raise InvalidInputError(f"--shard is {shard}, but {shards} shards end at {shards - 1}")
     return urls
+
+
+def _parse_size(text: str) -> int:
+    try:  # with the B that Kubernetes leaves out
+        return TypeAdapter(ByteSize).validate_python(text.upper().removesuffix("B") + "B")
+    except ValidationError:
+        raise typer.BadParameter("--max-memory must be a size such as 8Gi or 500MB") from None
 
 
 def _stop_with_launcher() -> None:

@@ -28,6 +28,10 @@ def train(
     numeric: Annotated[
         list[str] | None, typer.Option(help="A column that holds amounts, not ids.")
     ] = None,
+    categorical: Annotated[
+        list[str] | None,
+        typer.Option(help="A column that holds ids, though they look like amounts."),
+    ] = None,
     ignore: Annotated[list[str] | None, typer.Option(help="A column to leave out.")] = None,
     url: Annotated[str | None, typer.Option(help="A cluster to use in place of a new one.")] = None,
     shards: Annotated[int, typer.Option(min=1, max=256, help="Shards to start.")] = 2,
@@ -54,12 +58,13 @@ def train(
 ) -> None:
     """Train a factorization machine on the first 80% of the rows, and score the last 20%."""
     from shardwell.data.click_log import ClickLog
+    from shardwell.data.layout import Roles
     from shardwell.data.synthetic import synthetic_log
     from shardwell_server.training.job import Job
     from shardwell_server.training.trainer import Settings, Split
 
     if files := [*(data or []), *(more_data or [])]:
-        log = ClickLog(files, label, numeric or (), ignore or ())
+        log = ClickLog(files, Roles(label, numeric or (), categorical or (), ignore or ()))
         layout = log.layout
         notes.print(
             f"reading {layout.kind}: label {layout.label}, {len(layout.features)} features, "

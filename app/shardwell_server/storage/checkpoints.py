@@ -15,13 +15,12 @@ from shardwell_server.storage import manifest as manifests
 from shardwell_server.storage.manifest import Manifest
 from shardwell_server.storage.store import Store
 
-_SAVE_ID = re.compile(r"save-(?P<started>\d+)-(?P<writer>[0-9a-f]+)-[0-9a-f]+")
-_ABANDONED_AFTER_S = 24 * 3600
+_SAVE_ID = re.compile(r"save-(?P<started>\d+)-[0-9a-f-]+")
+_ABANDONED_AFTER_S = 3600
 
 
-def new_save_id(writer: str) -> str:
-    """`writer` identifies a cluster, which makes one save at a time."""
-    return f"save-{int(time.time())}-{writer}-{secrets.token_hex(4)}"
+def new_save_id() -> str:
+    return f"save-{int(time.time())}-{secrets.token_hex(6)}"
 
 
 def read(store: Store, name: str) -> Manifest:
@@ -48,17 +47,20 @@ def list_all(store: Store) -> Checkpoints:
 
 def absent_piece(store: Store, name: str, manifest: Manifest) -> str | None:
     """The first piece that is missing or has the wrong size."""
-    sizes = store.sizes(f"{name}/{manifest.save_id}")
+    sizes = {file: each.size for file, each in store.files(f"{name}/{manifest.save_id}").items()}
     return next((each.file for each in manifest.pieces if sizes.get(each.file) != each.bytes), None)
 
 
-def publish(store: Store, name: str, manifest: Manifest) -> None:
+def require_pieces(store: Store, name: str, manifest: Manifest) -> None:
     if piece := absent_piece(store, name, manifest):
         raise CheckpointError(
             f"checkpoint {name!r} was not saved: shard 0 cannot see the piece {piece}. "
             "All shards must share one checkpoint store",
             "store_failed",
         )
+
+
+def publish(store: Store, name: str, manifest: Manifest) -> None:
     replaced = _current_save(store, name)
     store.put(_manifest_key(name), [memoryview(manifests.encode(manifest))])
     if replaced is not None:
@@ -66,18 +68,21 @@ def publish(store: Store, name: str, manifest: Manifest) -> None:
             store.delete(f"{name}/{replaced}")
 
 
-def sweep(store: Store, name: str, writer: str) -> None:
-    """Delete what failed saves left, but nothing that another cluster may still be writing."""
+def prepare(store: Store, name: str) -> None:
+    """Delete what crashed saves left, but nothing that another cluster may still be writing."""
     try:
         current = read(store, name).save_id
     except NotFoundError:
         current = None
-    except CheckpointError:
-        return  # which folder the manifest needs is unknown
+    except CheckpointError as error:
+        if error.code != "checkpoint_damaged":
+            raise
+        return  # it may be replaced, but which folder it needs is unknown
     for save in _saves(store, name):
-        abandoned = time.time() - int(save["started"]) > _ABANDONED_AFTER_S
-        if save[0] != current and (save["writer"] == writer or abandoned):
-            store.delete(f"{name}/{save[0]}")
+        if save[0] != current:
+            written = [file.modified for file in store.files(f"{name}/{save[0]}").values()]
+            if time.time() - max([int(save["started"]), *written]) > _ABANDONED_AFTER_S:
+                store.delete(f"{name}/{save[0]}")
 
 
 def delete(store: Store, name: str) -> None:
@@ -88,7 +93,7 @@ def delete(store: Store, name: str) -> None:
     store.delete(_manifest_key(name))
     for save in saves:
         store.delete(f"{name}/{save[0]}")
-    if not store.folders(name) and not store.sizes(name):
+    if not store.folders(name) and not store.files(name):
         store.delete(name)
 
 

@@ -53,21 +53,26 @@ async def stage(shard: Shard, store: Store, request: StageLoad) -> None:
             "store_failed",
         )
     tables = [
-        await in_thread(_read_table, store, request, manifest, plan, shard.place)
+        await in_thread(_read_table, store, request, manifest, plan, shard)
         for plan in request.tables
     ]
+    if request.merge:  # which copies them, and must not run out half way
+        shard.memory.claim_for_rows(sum(table.store.nbytes for table in tables))
     shard.stage(request.generation, tables)
 
 
 def _read_table(
-    store: Store, request: StageLoad, manifest: Manifest, plan: TableLoad, place: Place
+    store: Store, request: StageLoad, manifest: Manifest, plan: TableLoad, shard: Shard
 ) -> Table:
     saved = manifest.tables.get(plan.source)
     if saved is None or saved.spec.layout != plan.spec.layout:
         raise InvalidInputError(f"checkpoint {request.name!r} has no such table {plan.source!r}")
-    table = make_table(plan.spec, plan.optimizer, request.generation, place)
+    place, claim = shard.place, shard.memory.claim_for_load
+    table = make_table(plan.spec, plan.optimizer, request.generation, place, claim)
     pieces = [each for each in saved.pieces if table.overlaps(Place(each.shard, manifest.shards))]
-    table.store.expect(min(sum(each.rows for each in pieces), saved.rows // place.shards))
+    expected = min(sum(each.rows for each in pieces), saved.rows // place.shards)
+    if not table.store.count:
+        table.store.expect(expected)
     for piece in pieces:
         chunk = _read_piece(store, request, piece)
         if plan.weights_only:

@@ -6,12 +6,17 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from shardwell.protocol.errors import CheckpointError, InvalidInputError
 from shardwell.runtime import buffers
+
+
+class File(NamedTuple):
+    size: int
+    modified: float
 
 
 class Store(Protocol):
@@ -22,7 +27,7 @@ class Store(Protocol):
 
     def get(self, key: str) -> memoryview | None: ...
 
-    def sizes(self, folder: str) -> dict[str, int]:
+    def files(self, folder: str) -> dict[str, File]:
         """The files in a folder, by name."""
 
     def folders(self, folder: str) -> list[str]: ...
@@ -32,9 +37,27 @@ class Store(Protocol):
 
 
 def open_store(location: str | os.PathLike[str]) -> Store:
-    if "://" in os.fspath(location):
-        raise InvalidInputError(f"the checkpoint store must be a folder, not {location}")
+    url = os.fspath(location)
+    if url.startswith("s3://"):
+        try:
+            from shardwell_server.storage.s3 import S3Store
+        except ModuleNotFoundError:
+            raise InvalidInputError("an s3:// store needs Shardwell's s3 extra") from None
+        return S3Store(url)
+    if "://" in url:
+        raise InvalidInputError("the checkpoint store must be a folder or s3://bucket/prefix")
     return FolderStore(Path(location))
+
+
+def open_writable_store(location: str) -> Store:
+    """Finds a fault now: at the first save, a restart to mend it would lose the rows."""
+    store, probe = open_store(location), f".probe-{secrets.token_hex(6)}"
+    try:
+        store.put(probe, [memoryview(b"probe")])
+        store.delete(probe)
+    except CheckpointError as error:
+        raise CheckpointError(f"{location} is not usable: {error}", "store_failed") from error
+    return store
 
 
 class FolderStore:
@@ -63,9 +86,14 @@ class FolderStore:
             return content[: file.readinto(content)]
         return None
 
-    def sizes(self, folder: str) -> dict[str, int]:
+    def files(self, folder: str) -> dict[str, File]:
+        found = {}
         with _reported("list", folder):
-            return {p.name: p.stat().st_size for p in self._entries(folder) if p.is_file()}
+            for path in filter(Path.is_file, self._entries(folder)):
+                with suppress(FileNotFoundError):  # another writer's draft
+                    status = path.stat()
+                    found[path.name] = File(status.st_size, status.st_mtime)
+        return found
 
     def folders(self, folder: str) -> list[str]:
         with _reported("list", folder):

@@ -4,11 +4,14 @@ from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.placement import Place
 from shardwell.protocol.specs import Spec
 from shardwell_server.tables.dense import DenseTable
+from shardwell_server.tables.row_store import Claim
 from shardwell_server.tables.sparse import SparseTable
 from shardwell_server.tables.table import Table
 
 _KINDS: dict[str, type[Table]] = {"sparse": SparseTable, "dense": DenseTable}
 
 
-def make_table(spec: Spec, optimizer: Optimizer, generation: str, place: Place) -> Table:
-    return _KINDS[spec.kind](spec, optimizer, generation, place)
+def make_table(
+    spec: Spec, optimizer: Optimizer, generation: str, place: Place, claim: Claim
+) -> Table:
+    return _KINDS[spec.kind](spec, optimizer, generation, place, claim)

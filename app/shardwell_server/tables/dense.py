@@ -7,21 +7,27 @@ from numpy.typing import NDArray
 
 from shardwell.protocol.arrays import require_finite
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.protocol.limits import FRAME_BYTES_MAX
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.placement import DENSE_BLOCK, Place, dense_range
 from shardwell.protocol.requests import Pull, RowWrite
 from shardwell.protocol.specs import DenseSpec
+from shardwell_server.tables.row_store import Claim
 from shardwell_server.tables.table import Table
+
+_FILL_VALUES = DENSE_BLOCK << 16
 
 
 class DenseTable(Table):
     spec: DenseSpec
 
-    def __init__(self, spec: DenseSpec, optimizer: Optimizer, generation: str, place: Place):
-        super().__init__(spec, optimizer, generation, place)
+    def __init__(
+        self, spec: DenseSpec, optimizer: Optimizer, generation: str, place: Place, claim: Claim
+    ):
+        super().__init__(spec, optimizer, generation, place, claim)
         self._held = dense_range(spec.size, place)
-        self._materialize(_block_keys(self._held))
+        self.store.claim_rows(len(_blocks(self._held)))
+        for start in self._held[::_FILL_VALUES]:
+            self._materialize(_block_keys(range(start, min(start + _FILL_VALUES, self._held.stop))))
 
     @property
     def dim(self) -> int:
@@ -31,12 +37,6 @@ class DenseTable(Table):
         if context.select != "weights":
             raise InvalidInputError(f"table {self.spec.name!r} is dense: it has no keys")
         span = self._checked_span(context, context.stop)
-        if 4 * len(span) > FRAME_BYTES_MAX:
-            raise InvalidInputError(
-                f"the answer would be over the limit of {FRAME_BYTES_MAX} bytes: "
-                "ask for less, with start and stop",
-                "too_large",
-            )
         return self._read_rows(_block_keys(span), "initial").reshape(-1)[: len(span)]
 
     def push(self, context: RowWrite) -> None:
@@ -55,6 +55,9 @@ class DenseTable(Table):
 
     def work_bytes(self, context: Pull | RowWrite) -> int:
         return 16 * len(self._held)
+
+    def answer_bytes(self, context: Pull) -> int:
+        return 4 * len(self._checked_span(context, context.stop))
 
     def owns(self, keys: NDArray[np.uint64]) -> NDArray[np.bool_]:
         blocks = _blocks(self._held)

@@ -5,6 +5,7 @@ Callers take turns: nothing here is safe to call from two threads at once.
 """
 
 import mmap
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,10 @@ from shardwell.runtime.recent import RecentBatches
 from shardwell_server.tables.index import KEY_WORDS, Index
 
 PREFETCH_ROWS = 16
+_INDEX_BYTES_PER_ROW = 16  # at most
+
+# Told how many bytes are about to be taken, and raises if they may not be.
+Claim = Callable[[int], None]
 
 
 class Lookup(NamedTuple):
@@ -36,7 +41,8 @@ class Lookup(NamedTuple):
 
 
 class RowStore:
-    def __init__(self, columns: int) -> None:
+    def __init__(self, columns: int, claim: Claim) -> None:
+        self.claim = claim
         self.count = 0
         self._width = KEY_WORDS + columns
         self._index = Index()
@@ -62,12 +68,18 @@ class RowStore:
             return found
         found, absent, _ = self.find(keys)
         if absent:
+            self.claim_rows(absent)
             self._reserve(self.count + absent)
             self._index.make_room(keys, found)
             self.count = self._index.insert(keys, found, self.slab, self.count)
         return found
 
+    def claim_rows(self, rows: int) -> None:
+        self.claim(rows * (4 * self._width + _INDEX_BYTES_PER_ROW))
+
     def expect(self, rows: int) -> None:
+        """Prepare an empty store for about this many rows, or refuse at once."""
+        self.claim(rows * 4 * self._width)
         self._index.expect(rows)
 
     def keys(self, start: int, stop: int) -> NDArray[np.uint64]:

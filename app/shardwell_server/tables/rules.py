@@ -2,7 +2,6 @@
 
 To add an optimizer, write its spec and a rule here. A rule changes one row's `weights` and
 `state` (zeros at first), given its gradient, the learning rate and the spec's other numbers.
-The loop shares this file because Numba refreshes a cached kernel only when its own file changes.
 """
 
 import math

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from shardwell import routing
 from shardwell.protocol.arrays import require_finite, require_shape
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.protocol.limits import FRAME_BYTES_MAX
+from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
 from shardwell.protocol.placement import Place
 from shardwell.protocol.requests import Pull, Push, RowWrite
 from shardwell.protocol.specs import SparseSpec
@@ -28,11 +28,6 @@ class SparseTable(Table):
         keys = self._checked_keys(context)
         if context.select == "exists":
             return np.not_equal(self.store.find(keys).found, ABSENT)
-        if 4 * self.dim * keys.size > FRAME_BYTES_MAX:
-            raise InvalidInputError(
-                f"the answer would be over the limit of {FRAME_BYTES_MAX} bytes: ask for less",
-                "too_large",
-            )
         return self._read_rows(keys, context.missing)
 
     def push(self, context: RowWrite) -> None:
@@ -48,6 +43,10 @@ class SparseTable(Table):
     def work_bytes(self, context: Pull | RowWrite) -> int:
         return 0 if context.keys is None else context.keys.size * (256 + 16 * self.dim)
 
+    def answer_bytes(self, context: Pull) -> int:
+        row_bytes = 4 * self.dim if context.select == "weights" else 1
+        return 0 if context.keys is None else context.keys.size * row_bytes
+
     def owns(self, keys: NDArray[np.uint64]) -> NDArray[np.bool_]:
         return routing.owned_by(keys, self.place)
 
@@ -60,6 +59,9 @@ class SparseTable(Table):
             raise InvalidInputError(
                 f"table {self.spec.name!r} is sparse: it takes a flat list of keys, and no range"
             )
+        if keys.size > KEYS_PER_REQUEST_MAX:
+            detail = f"a request is limited to {KEYS_PER_REQUEST_MAX} keys"
+            raise InvalidInputError(detail, "too_large")
         mine = self.owns(keys)
         if not mine.all():
             key, shards = int(keys[mine.argmin()]), self.place.shards

@@ -12,8 +12,9 @@ from shardwell.protocol.replies import TablePart
 from shardwell.protocol.requests import Pull, Push, RowWrite
 from shardwell.protocol.specs import Spec
 from shardwell_server.tables import first_values
+from shardwell_server.tables.digest import digest_rows
 from shardwell_server.tables.index import ABSENT, KEY_WORDS
-from shardwell_server.tables.row_store import RowStore
+from shardwell_server.tables.row_store import Claim, RowStore
 from shardwell_server.tables.rules import RULES
 
 _CHUNK_BYTES = 8 << 20
@@ -30,14 +31,16 @@ class Chunk(NamedTuple):
 class Table(ABC):
     """One shard's share of a table. A call checks all of its input before it changes anything."""
 
-    def __init__(self, spec: Spec, optimizer: Optimizer, generation: str, place: Place) -> None:
+    def __init__(
+        self, spec: Spec, optimizer: Optimizer, generation: str, place: Place, claim: Claim
+    ) -> None:
         self.spec = spec
         self.optimizer = optimizer
         self.generation = generation
         self.place = place
         self._rule = RULES[type(optimizer)]
         self.state_columns = self._rule.state_columns(self.dim)
-        self.store = RowStore(self.dim + self.state_columns)
+        self.store = RowStore(self.dim + self.state_columns, claim)
 
     @property
     @abstractmethod
@@ -53,6 +56,9 @@ class Table(ABC):
     @abstractmethod
     def work_bytes(self, context: Pull | RowWrite) -> int:
         """The size of a copy that takes about as long as the call."""
+
+    @abstractmethod
+    def answer_bytes(self, context: Pull) -> int: ...
 
     @abstractmethod
     def owns(self, keys: NDArray[np.uint64]) -> NDArray[np.bool_]:
@@ -79,6 +85,9 @@ class Table(ABC):
             self.store.columns(rows.start, rows.stop, 0, self.dim),
             self.store.columns(rows.start, rows.stop, self.dim, self.state_columns),
         )
+
+    def digest_chunk(self, rows: range) -> int:
+        return digest_rows(self.store.slab[rows.start : rows.stop])
 
     def restore(self, chunk: Chunk) -> None:
         """Store the chunk's rows that belong here. A state of no columns leaves the row's own."""

@@ -45,16 +45,15 @@ class Job:
         with ExitStack() as cleanup:
             if target is None and store is None:
                 store = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shardwell-"))
-            flags = [f"--checkpoints={store}"]
             with ExitStack() as first:
                 if target is None:
                     self._console.print(f"starting {shards} shards (the first time takes longer)")
-                    target = first.enter_context(local_cluster(shards, flags)).urls
+                    target = first.enter_context(local_cluster(shards, store)).urls
                 uvloop.run(self._train(target))
             if self._report.checkpoint is not None:
                 if store is not None:
                     count = 2 if self._report.shards == 3 else 3
-                    target = cleanup.enter_context(local_cluster(count, flags)).urls
+                    target = cleanup.enter_context(local_cluster(count, store)).urls
                 uvloop.run(self._reload(target))
         return self._report
 
@@ -96,7 +95,13 @@ class Job:
 
     async def _reload(self, target: str | Sequence[str]) -> None:
         async with sw.connect(target) as ps:
-            await ps.load(self._settings.name)
+            try:
+                await ps.load(self._settings.name)
+            except sw.AccessError as error:
+                self._console.print(f"not reloaded: {error}")
+                return
+            except sw.NotFoundError as error:
+                raise sw.NotFoundError(f"{error}: is --checkpoints the cluster's store?") from None
             trainer = await Trainer.open(ps, self._split, self._settings)
             self._report.auc_after_reload = (await trainer.score()).auc
             self._report.shards_after_reload = ps.num_shards

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from shardwell.data.examples import Examples
-from shardwell.data.layout import Layout, detect
+from shardwell.data.layout import Layout, Roles, detect
 from shardwell.data.text import LINE, bad_data, read_blocks
 from shardwell.hashing import hash_text
 
@@ -18,14 +18,8 @@ _MISSING = ["", "na", "n/a", "nan", "null", "none", "\\n", "#n/a"]
 class ClickLog:
     """Files with the same features, as one stream that can be read many times."""
 
-    def __init__(
-        self,
-        paths: Sequence[Path],
-        label: str | None = None,
-        numeric: Sequence[str] = (),
-        ignore: Sequence[str] = (),
-    ) -> None:
-        self._files = [(path, detect(path, label, numeric, ignore)) for path in paths]
+    def __init__(self, paths: Sequence[Path], roles: Roles) -> None:
+        self._files = [(path, detect(path, roles)) for path in paths]
         self.layout = self._files[0][1]
         for path, layout in self._files:
             if odd := set(layout.features) ^ set(self.layout.features):
@@ -59,16 +53,28 @@ class _Block:
 
     def ids(self, name: str) -> pl.Series:
         """The column's text, with whole numbers that were written as floats made whole again."""
-        return self._text(name).str.replace(r"^(-?\d+)(\.0+|,00?)$", "${1}")
+        text = self._text(name).str.replace(r"^(-?\d+)(\.0+|,00?)$", "${1}")
+        # The exponent's sign tells such a number from a hexadecimal id.
+        scientific = text.str.contains(r"^-?\d(\.\d+)?[eE]\+\d+$")
+        if not scientific.any():
+            return text
+        number = text.cast(pl.Float64, strict=False)
+        whole = (scientific & (number == number.round()) & (number.abs() < 2**53)).fill_null(False)
+        return number.cast(pl.Int64, strict=False).cast(pl.String).zip_with(whole, text)
 
     def numbers(self, name: str) -> pl.Series:
         text = self._text(name)
+        if self._layout.separator == ";":
+            unclear = text.str.contains(r"^[+-]?[1-9]\d{0,2}\.\d{3}$")
+            self._require(~unclear, name, "clear: with semicolons, a point may set off thousands")
         if self._layout.separator != ",":
             # A decimal comma, unless it may as well set off thousands.
             text = text.str.replace(r"^([+-]?\d+),(\d{1,2}|\d{4,})$", "${1}.${2}")
         numbers = text.cast(pl.Float64, strict=False).fill_nan(None)
         missing = text.str.to_lowercase().is_in(_MISSING)
-        self._require(missing | numbers.is_finite(), name, "a plain number")
+        self._require(
+            missing | numbers.is_finite(), name, "a plain number (--categorical takes it as an id)"
+        )
         return numbers
 
     def labels(self) -> pl.Series:

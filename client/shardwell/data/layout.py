@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from shardwell.data.text import bad_data, first_lines, split_line
 
@@ -13,7 +14,7 @@ _LABELS = ("label", "click")
 _CRITEO = ["label", *(f"i{n}" for n in range(1, 14)), *(f"c{n}" for n in range(1, 27))]
 _MOVIELENS = ["user", "item", "rating", "timestamp"]
 _MOVIELENS_NAMES = re.compile(r"(user|movie|item)[ _]?(?:id)?")
-_NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?")
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?([eE][+-]\d+)?")
 _FRACTION = re.compile(r"[+-]?\d*[.,]\d*[1-9]\d*")
 
 
@@ -31,13 +32,20 @@ class Layout:
     numeric: list[str]
 
 
-def detect(
-    path: Path, label: str | None, numeric: Sequence[str] = (), ignore: Sequence[str] = ()
-) -> Layout:
+class Roles(NamedTuple):
+    """What the user says of the columns."""
+
+    label: str | None = None
+    numeric: Sequence[str] = ()
+    categorical: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+
+
+def detect(path: Path, roles: Roles) -> Layout:
     lines = first_lines(path, _SAMPLE_LINES)
     if not any(map(str.strip, lines)):
         raise bad_data(path, None, "it is empty")
-    label = label and label.strip().lower()
+    label = roles.label and roles.label.strip().lower()
     tables = {each: [split_line(line, each) for line in lines] for each in _SEPARATORS}
     for separator in sorted(tables, key=lambda each: -sum(map(len, tables[each]))):
         rows = tables[separator]
@@ -56,21 +64,20 @@ def detect(
 
     if repeated := [name for name in columns if name and columns.count(name) > 1]:
         raise bad_data(path, skip, f"two columns are named {repeated[0]!r}")
-    numeric, ignore = ([name.strip().lower() for name in names] for names in (numeric, ignore))
-    if unknown := [name for name in (*numeric, *ignore) if name not in columns]:
+    numeric, ids, ignore = ([name.strip().lower() for name in names] for names in roles[1:])
+    if unknown := [name for name in (*numeric, *ids, *ignore) if name not in columns]:
         raise bad_data(path, None, f"it has no column {unknown[0]!r}, only {', '.join(columns)}")
     # A row's own id, and the unnamed index that pandas writes, tell nothing about other rows.
-    unused = {label, "", "id", *ignore, *(["timestamp"] if is_rating else [])}
+    unused = {"", "id", "timestamp" if is_rating else ""} - {*numeric, *ids} | {label, *ignore}
     features = [name for name in columns if name not in unused]
     if not features:
         raise bad_data(path, None, "it has no column to learn from")
-    numeric = [
+    guessed = {
         name
         for name in features
-        if name in numeric
-        or re.fullmatch(r"i\d+", name)
-        or _holds_fractions(rows[skip:], columns.index(name))
-    ]
+        if re.fullmatch(r"i\d+", name) or _holds_fractions(rows[skip:], columns.index(name))
+    }
+    numeric = [name for name in features if name in numeric or name in guessed.difference(ids)]
     return Layout(kind, separator, skip, columns, label, is_rating, features, numeric)
 
 
@@ -79,7 +86,11 @@ def _find_columns(
 ) -> tuple[str, int, list[str], str] | None:
     """The file's kind, the lines before its rows, its columns and its label."""
     wide = [(number, row) for number, row in enumerate(rows) if sum(map(bool, row)) > 1]
+    widest = 2
     for number, row in wide:
+        if 2 < len(row) <= widest:
+            break  # a title is narrower than its header, so this is a row of data
+        widest = max(widest, sum(map(bool, row)))
         names = [name.lower() for name in row]
         labels = [name for name in ([label] if label else _LABELS) if name in names]
         if len(labels) > 1:

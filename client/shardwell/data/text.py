@@ -1,8 +1,10 @@
 """Delimited text as blocks of string columns, each row with its line number."""
 
 import csv
+import gzip
 import io
 import itertools
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -58,10 +60,11 @@ def _opened(path: Path) -> Iterator[TextIO]:
     try:
         if path.exists() and not path.is_file():
             raise bad_data(path, None, "it is not a regular file, and is read more than once")
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        opener = gzip.open if path.suffix.lower() == ".gz" else open
+        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
             yield file
-    except OSError as error:
-        raise bad_data(path, None, error.strerror or str(error)) from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise bad_data(path, None, getattr(error, "strerror", None) or str(error)) from None
 
 
 def _read_block(path: Path, file: TextIO, line: int, characters: int) -> str:
@@ -113,6 +116,9 @@ def _parse_awkward(
             "".join(fields).encode()
         except (csv.Error, UnicodeEncodeError) as error:
             raise bad_data(path, line + done, f"its quoting is broken ({error})") from None
+        if separator == "\t" and any("\n" in field and "\t" in field for field in fields):
+            cause = "a quote that opens here takes in the rows below: double it, or remove it"
+            raise bad_data(path, line + done, cause)
         if any(map(str.strip, fields[len(names) :])):
             raise bad_data(path, line + done, f"it has {len(fields)} fields, not {len(names)}")
         rows.append([line + done, *(fields + [""] * len(names))[: len(names)]])

@@ -76,6 +76,8 @@ async def locate(target: str | Sequence[str], http: HttpClient, patience: Patien
     calls = {i: Peer(link, None, patience).call(GetCluster()) for i, link in enumerate(links)}
     infos = list((await read_all(calls)).values())
     if isinstance(target, str) and infos[0].shards > 1:
+        if target.startswith("https:") and not all(u.startswith("https:") for u in infos[0].peers):
+            raise ClusterError(f"{target} gives its peers as {infos[0].peers}, without TLS")
         # The URL given may be a name that all shards share, so each is reached by its own.
         return [HttpLink(http, url) for url in infos[0].peers]
     check_one_cluster([link.url for link in links], infos)

@@ -1,6 +1,9 @@
 """Requests as HTTP. This is the only place where httpx's errors become ours."""
 
 import functools
+import ssl
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, cast
 
 import httpx
@@ -8,9 +11,10 @@ import orjson
 from pydantic import ValidationError
 
 from shardwell.network.link import NoReplyError, NotSentError
-from shardwell.network.transport import BufferStream, DirectTransport
+from shardwell.network.transport import BufferStream
 from shardwell.protocol import frames
 from shardwell.protocol.errors import (
+    AccessError,
     ClusterError,
     InvalidInputError,
     Problem,
@@ -18,9 +22,12 @@ from shardwell.protocol.errors import (
     from_problem,
 )
 from shardwell.protocol.requests import CreateTable, R, Request, Write
-from shardwell.protocol.routes import ROUTES, WRITE_ID_HEADER, Route
+from shardwell.protocol.routes import REQUEST_ID_HEADER, ROUTES, WRITE_ID_HEADER, Route
 
 _GATEWAY_STATUSES = (429, 502, 503, 504)
+
+# Set on a shard while it serves a request, so that its calls to other shards carry the same id.
+request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 
 class _NoCookies(httpx.Cookies):
@@ -31,8 +38,9 @@ class _NoCookies(httpx.Cookies):
 class HttpClient(httpx.AsyncClient):
     cookies = _NoCookies()  # type: ignore[override]
 
-    def __init__(self, transport: httpx.AsyncBaseTransport | None = None) -> None:
-        super().__init__(transport=transport or DirectTransport(), timeout=None, trust_env=False)
+    def __init__(self, transport: httpx.AsyncBaseTransport, token: Callable[[], str | None]):
+        super().__init__(transport=transport, timeout=None, trust_env=False)
+        self.token = token
 
 
 def check_url(url: str) -> str:
@@ -66,6 +74,9 @@ class HttpLink:
             finally:
                 await response.aclose()
         except httpx.ConnectError as error:
+            if isinstance(error.__cause__, ssl.SSLCertVerificationError):
+                detail = f"its certificate is not trusted: {error.__cause__.verify_message}"
+                raise AccessError(f"{detail}. Name its CA in SHARDWELL_CA", "untrusted") from error
             raise NotSentError(f"cannot connect: {error}") from error
         except httpx.HTTPError as error:
             raise NoReplyError(str(error) or type(error).__name__) from error
@@ -88,6 +99,10 @@ class HttpLink:
             path = path.format_map({parameter: fields.pop(parameter)})
         url = _parse_url(self.url + path)
         headers = [("host", url.netloc.decode())]
+        if token := self._http.token():
+            headers.append(("authorization", f"Bearer {token}"))
+        if own_id := request_id.get():
+            headers.append((REQUEST_ID_HEADER, own_id))
         if isinstance(request, Write) and request.write_id:
             headers.append((WRITE_ID_HEADER, ":".join(map(str, request.write_id))))
         parts = []
@@ -106,14 +121,16 @@ class HttpLink:
                 return route.reply.model_validate(frames.decode(body))
             if status == 200:
                 return route.reply.model_validate_json(bytes(body))
-            problem = Problem.model_validate_json(bytes(body))
+            error = from_problem(Problem.model_validate_json(bytes(body)))
         except (ValidationError, ShardwellError):
-            if status in _GATEWAY_STATUSES:
-                raise NoReplyError(f"a proxy answered with status {status}") from None
-            raise ClusterError(
-                f"the answer (status {status}) is not a Shardwell shard's", url=self.url
-            ) from None
-        raise from_problem(problem)
+            if status not in _GATEWAY_STATUSES:
+                raise ClusterError(
+                    f"the answer (status {status}) is not a Shardwell shard's", url=self.url
+                ) from None
+            error = NoReplyError(f"a proxy answered with status {status}")
+        if (seconds := response.headers.get("retry-after", "")).isdecimal():
+            error.retry_after_s = float(seconds)
+        raise error
 
 
 def _unset(request: Request[Any]) -> set[str]:

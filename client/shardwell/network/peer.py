@@ -65,7 +65,7 @@ class Peer:
             return await self._retry(request, _Attempts())
         except ShardwellError as error:
             about_cluster = isinstance(request, ClusterWrite | ListCheckpoints)
-            if error.url is None and (not about_cluster or error.code in _ALWAYS_THE_SHARD):
+            if error.shard is None and (not about_cluster or error.code in _ALWAYS_THE_SHARD):
                 error.shard, error.url = self.shard, self.link.url
             raise
 
@@ -109,7 +109,7 @@ class Peer:
                 if error.code in ("still_running", "not_ready"):
                     deadline = time.monotonic() + patience.deadline_s
                     backoff_s = _BACKOFF_FIRST_S if error.code == "still_running" else 0.1
-                pause_s = backoff_s * random.uniform(0.5, 1.5)
+                pause_s = (error.retry_after_s + backoff_s) * random.uniform(1, 1.5)
                 if time.monotonic() + pause_s >= deadline:
                     raise self._given_up(error, request, attempts) from error
             await asyncio.sleep(pause_s)
@@ -132,4 +132,10 @@ class Peer:
         return UnavailableError(detail, last.code)
 
 
-_ALWAYS_THE_SHARD = {*UnavailableError.statuses, "unknown_client", "internal"}
+_ALWAYS_THE_SHARD = {
+    *UnavailableError.statuses,
+    "unknown_client",
+    "unauthorized",
+    "untrusted",
+    "internal",
+}

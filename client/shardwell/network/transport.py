@@ -172,8 +172,10 @@ class DirectTransport(httpx.AsyncBaseTransport):
             connection = idle.pop() if idle else await self._connect(request.url)
             try:
                 response = await connection.exchange(request)
-            except httpx.TransportError:
-                await _close(idle)  # they lead to the same process
+            except (httpx.TransportError, asyncio.CancelledError):
+                # They lead to the same process, which may be gone or have a new address.
+                while idle:
+                    idle.pop().transport.abort()
                 raise
             idle.append(connection)
             if self._closed:

@@ -2,10 +2,12 @@
 
 ShardwellError
     InvalidInputError   the request or file is wrong; nothing changed
+    AccessError         the token, or the shard's certificate, is not good enough
     NotFoundError       no such table or checkpoint
     ConflictError       the request does not fit the table that exists
     ClusterError        the shards are not the ones, or not in the state, that the client knew
     CheckpointError     a checkpoint cannot be written or trusted
+    MemoryLimitError    a shard has no room for more rows; nothing changed on it
     UnavailableError    a shard did not answer, or could not take the request, in time
     PartialWriteError   a write reached some shards and not others
 """
@@ -27,10 +29,17 @@ class Problem(BaseModel):
     detail: str
     shard: int | None = None
     url: str | None = None
+    request_id: str | None = None
 
 
 class ShardwellError(Exception):
-    """`code` says what happened; `shard` and `url` name the shard at fault, if one is."""
+    """`code` says what happened; `shard` and `url` name the shard at fault, if one is.
+
+    `request_id` finds the request in the shards' logs.
+    """
+
+    request_id: str | None = None
+    retry_after_s = 0.0
 
     statuses: ClassVar[Mapping[str, int]] = {"internal": 500}  # the first code is the default
 
@@ -73,6 +82,10 @@ class InvalidInputError(ShardwellError, ValueError):
     }
 
 
+class AccessError(ShardwellError):
+    statuses: ClassVar = {"unauthorized": 401, "forbidden": 403, "untrusted": 502}
+
+
 class NotFoundError(ShardwellError):
     statuses: ClassVar = {"not_found": 404, "table_not_found": 404, "checkpoint_not_found": 404}
 
@@ -101,8 +114,18 @@ class CheckpointError(ShardwellError):
     }
 
 
+class MemoryLimitError(ShardwellError):
+    statuses: ClassVar = {"out_of_memory": 507}
+
+
 class UnavailableError(ShardwellError):
-    statuses: ClassVar = {"unreachable": 502, "busy": 503, "not_ready": 503, "still_running": 202}
+    statuses: ClassVar = {
+        "unreachable": 502,
+        "busy": 503,
+        "not_ready": 503,
+        "request_timeout": 408,
+        "still_running": 202,
+    }
 
 
 class PartialWriteError(ShardwellError):
@@ -133,10 +156,16 @@ class PartialWriteError(ShardwellError):
         return self.detail
 
 
+_FAMILY: list[type[ShardwellError]] = [ShardwellError, *ShardwellError.__subclasses__()]
+_KINDS = {code: kind for kind in _FAMILY for code in kind.statuses}
+STATUSES = {code: kind.statuses[code] for code, kind in _KINDS.items()}
+
+
 def from_problem(problem: Problem) -> ShardwellError:
-    kinds = ShardwellError.__subclasses__()
-    kind = next((each for each in kinds if problem.code in each.statuses), ShardwellError)
-    return kind(problem.detail, problem.code, problem.shard, problem.url)
+    kind = _KINDS.get(problem.code, ShardwellError)
+    error = kind(problem.detail, problem.code, problem.shard, problem.url)
+    error.request_id = problem.request_id
+    return error
 
 
 def explain(error: ValidationError) -> str:

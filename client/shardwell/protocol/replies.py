@@ -43,10 +43,16 @@ class TablePart(Reply):
 
 
 class ShardInfo(ClusterInfo):
-    """`boot` is new each time the shard starts."""
+    """`boot` is new each time the shard starts, and the keys are counted from then.
+
+    The shard refuses new rows once `resident_bytes` would pass `limit_bytes`.
+    """
 
     boot: str
     resident_bytes: int
+    limit_bytes: int
+    keys_pulled: int
+    keys_pushed: int
     tables: dict[str, TablePart]
 
 
@@ -64,6 +70,12 @@ class TableStats(Reply):
     bytes: int
     rows_per_shard: list[int]
     problem: str | None = None
+
+
+class Digest(Reply):
+    """16 hexadecimal digits. The shards' terms add up, modulo 2**64, to the table's digest."""
+
+    term: str
 
 
 class Tables(Reply):

@@ -10,7 +10,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from shardwell.protocol import replies
 from shardwell.protocol.arrays import as_keys, as_values
-from shardwell.protocol.limits import METADATA_BYTES_MAX, TABLES_MAX
+from shardwell.protocol.limits import METADATA_BYTES_MAX, METADATA_DEPTH_MAX, TABLES_MAX
 from shardwell.protocol.model import Model, Name
 from shardwell.protocol.optimizers import NonNegative, Optimizer, Positive
 from shardwell.protocol.specs import Spec
@@ -19,6 +19,14 @@ R = TypeVar("R", bound=replies.Reply, covariant=True)
 
 
 def _check_metadata(metadata: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    level: list[JsonValue] = [metadata]
+    for _ in range(METADATA_DEPTH_MAX):
+        nested = [each for each in level if isinstance(each, dict | list)]
+        level = [
+            item for each in nested for item in (each.values() if isinstance(each, dict) else each)
+        ]
+    if any(isinstance(each, dict | list) for each in level):
+        raise ValueError(f"it is nested more than {METADATA_DEPTH_MAX} deep")
     try:
         encoded = orjson.dumps(metadata)
     except TypeError as error:
@@ -149,6 +157,7 @@ class Configure(ClusterWrite[replies.Done]):
     """Change the settings that are given. A `clip_value` of null turns clipping off."""
 
     table: Name
+    generation: Name | None = None
     lr: NonNegative | None = None
     weight_decay: NonNegative | None = None
     clip_value: Positive | None = None
@@ -186,6 +195,13 @@ class DeleteCheckpoint(ClusterWrite[replies.Done]):
 
 class DescribeShard(Request[replies.ShardInfo]):
     """This shard's memory, and its share of each table."""
+
+
+class DigestPart(Write[replies.Digest]):
+    """This shard's term of a table's digest. It changes nothing; a write id lets it be polled."""
+
+    table: Name
+    generation: Name | None = None
 
 
 class AddPart(Record):
@@ -232,6 +248,7 @@ class StageLoad(Write[replies.Done]):
     name: Name
     save_id: Name
     generation: Name
+    merge: bool
     tables: Annotated[list[TableLoad], Field(max_length=TABLES_MAX, fail_fast=True)]
 
 

@@ -1,16 +1,30 @@
 """Where each request goes over HTTP. Clients and shards both work from this table."""
 
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from shardwell.protocol import replies, requests
 
 WRITE_ID_HEADER = "shardwell-write-id"
+REQUEST_ID_HEADER = "x-request-id"
+
+
+class Scope(IntEnum):
+    """What a token may do. Each includes those before it."""
+
+    READ = 1
+    WRITE = 2
+    ADMIN = 3
+
+
+READ, WRITE, ADMIN = Scope
 
 
 class Route(NamedTuple):
     method: str
     path: str
     reply: type[replies.Reply]
+    scope: Scope
     binary: bool = False
 
     @property
@@ -24,26 +38,27 @@ class Route(NamedTuple):
 
 
 ROUTES: dict[type[requests.Request[Any]], Route] = {
-    requests.Pull: Route("POST", "/v1/tables/{table}/pull", replies.Rows, binary=True),
-    requests.Push: Route("POST", "/v1/tables/{table}/push", replies.Done, binary=True),
-    requests.Set: Route("POST", "/v1/tables/{table}/set", replies.Done, binary=True),
-    requests.GetCluster: Route("GET", "/v1/cluster", replies.ClusterInfo),
-    requests.OpenSession: Route("PUT", "/v1/clients/{client}", replies.Done),
-    requests.ListTables: Route("GET", "/v1/tables", replies.Tables),
-    requests.GetTable: Route("GET", "/v1/tables/{table}", replies.TableStats),
-    requests.CreateTable: Route("PUT", "/v1/tables/{table}", replies.Done),
-    requests.Configure: Route("PATCH", "/v1/tables/{table}", replies.Done),
-    requests.DropTable: Route("DELETE", "/v1/tables/{table}", replies.Done),
-    requests.Save: Route("POST", "/v1/save", replies.Checkpoint),
-    requests.Load: Route("POST", "/v1/load", replies.Loaded),
-    requests.ListCheckpoints: Route("GET", "/v1/checkpoints", replies.Checkpoints),
-    requests.DeleteCheckpoint: Route("DELETE", "/v1/checkpoints/{name}", replies.Done),
-    requests.DescribeShard: Route("GET", "/v1/shard", replies.ShardInfo),
-    requests.AddPart: Route("POST", "/v1/shard/add", replies.Done),
-    requests.DropPart: Route("POST", "/v1/shard/drop", replies.Done),
-    requests.ConfigurePart: Route("POST", "/v1/shard/configure", replies.Done),
-    requests.SavePart: Route("POST", "/v1/shard/save", replies.SavedPieces),
-    requests.StageLoad: Route("POST", "/v1/shard/stage", replies.Done),
-    requests.CommitLoad: Route("POST", "/v1/shard/commit", replies.Done),
-    requests.DiscardLoad: Route("POST", "/v1/shard/discard", replies.Done),
+    requests.Pull: Route("POST", "/v1/tables/{table}/pull", replies.Rows, READ, binary=True),
+    requests.Push: Route("POST", "/v1/tables/{table}/push", replies.Done, WRITE, binary=True),
+    requests.Set: Route("POST", "/v1/tables/{table}/set", replies.Done, WRITE, binary=True),
+    requests.GetCluster: Route("GET", "/v1/cluster", replies.ClusterInfo, READ),
+    requests.OpenSession: Route("PUT", "/v1/clients/{client}", replies.Done, READ),
+    requests.ListTables: Route("GET", "/v1/tables", replies.Tables, READ),
+    requests.GetTable: Route("GET", "/v1/tables/{table}", replies.TableStats, READ),
+    requests.CreateTable: Route("PUT", "/v1/tables/{table}", replies.Done, WRITE),
+    requests.Configure: Route("PATCH", "/v1/tables/{table}", replies.Done, WRITE),
+    requests.DropTable: Route("DELETE", "/v1/tables/{table}", replies.Done, ADMIN),
+    requests.Save: Route("POST", "/v1/save", replies.Checkpoint, WRITE),
+    requests.Load: Route("POST", "/v1/load", replies.Loaded, ADMIN),
+    requests.ListCheckpoints: Route("GET", "/v1/checkpoints", replies.Checkpoints, READ),
+    requests.DeleteCheckpoint: Route("DELETE", "/v1/checkpoints/{name}", replies.Done, ADMIN),
+    requests.DescribeShard: Route("GET", "/v1/shard", replies.ShardInfo, READ),
+    requests.DigestPart: Route("POST", "/v1/shard/digest", replies.Digest, READ),
+    requests.AddPart: Route("POST", "/v1/shard/add", replies.Done, ADMIN),
+    requests.DropPart: Route("POST", "/v1/shard/drop", replies.Done, ADMIN),
+    requests.ConfigurePart: Route("POST", "/v1/shard/configure", replies.Done, ADMIN),
+    requests.SavePart: Route("POST", "/v1/shard/save", replies.SavedPieces, ADMIN),
+    requests.StageLoad: Route("POST", "/v1/shard/stage", replies.Done, ADMIN),
+    requests.CommitLoad: Route("POST", "/v1/shard/commit", replies.Done, ADMIN),
+    requests.DiscardLoad: Route("POST", "/v1/shard/discard", replies.Done, ADMIN),
 }

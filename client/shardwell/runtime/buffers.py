@@ -19,7 +19,8 @@ T = TypeVar("T", bound=np.generic)
 
 HUGE_PAGE_BYTES = 2 << 20
 _POOLED_BYTES_MIN = 128 << 10
-_IDLE_BYTES_MAX = 192 << 20
+_POOLED_BYTES_MAX = 256 << 20
+_idle_bytes_max = _POOLED_BYTES_MAX
 
 # Finalizers run on any thread at any moment, so this is only changed by atomic list operations.
 _idle: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
@@ -41,7 +42,7 @@ def prefer_huge_pages(memory: mmap.mmap) -> None:
 def empty(shape: tuple[int, ...], dtype: type[T]) -> NDArray[T]:
     count = math.prod(shape)
     size_bytes = count * np.dtype(dtype).itemsize
-    if not _POOLED_BYTES_MIN <= size_bytes <= _IDLE_BYTES_MAX:
+    if not _POOLED_BYTES_MIN <= size_bytes <= _POOLED_BYTES_MAX:
         return np.empty(shape, dtype)
     size_class = 1 << (size_bytes - 1).bit_length()
     try:
@@ -53,12 +54,18 @@ def empty(shape: tuple[int, ...], dtype: type[T]) -> NDArray[T]:
     return array.reshape(shape)
 
 
+def limit_idle(size_bytes: int) -> None:
+    global _idle_bytes_max
+    _idle_bytes_max = min(size_bytes, _POOLED_BYTES_MAX)
+
+
 def release_idle() -> None:
     _idle.clear()
 
 
 def _recycle(memory: mmap.mmap) -> None:
     idle_bytes = sum(size * len(spares) for size, spares in _idle.copy().items())
-    if idle_bytes + len(memory) > _IDLE_BYTES_MAX:
+    if idle_bytes + len(memory) > _idle_bytes_max:
         release_idle()  # or sizes that are no longer asked for would hold the pool for good
-    _idle[len(memory)].append(memory)
+    if len(memory) <= _idle_bytes_max:
+        _idle[len(memory)].append(memory)

@@ -7,13 +7,17 @@ the GIL, allocate nothing and check no bounds: their callers validate first.
 import inspect
 import threading
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Generic, ParamSpec, TypeVar, cast
 
 import numba
 import numpy as np
+import xxhash
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import InTreeCacheLocator
 from numba.extending import intrinsic, register_jitable
 from numpy.typing import NDArray
 
@@ -44,6 +48,7 @@ WordsOut = Annotated[NDArray[np.uint32], types.uint32[::1]]
 # Without the runtime, slicing a row costs no reference counting.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 _kernels: list["Kernel[..., Any]"] = []
+_helper_files: dict[int, str] = {}
 _compiling = threading.Lock()
 
 
@@ -63,9 +68,27 @@ class Kernel(Generic[P, R]):
             if self._compiled is None:
                 parameters = inspect.signature(self._function).parameters.values()
                 signature = tuple(each.annotation.__metadata__[0] for each in parameters)
-                compiler = numba.njit([signature], cache=True, nogil=True, **_OPTIONS)
-                self._compiled = compiler(self._function)
+                compiler = partial(numba.njit, [signature], nogil=True, **_OPTIONS)
+                self._function.__qualname__ += f"_{_helpers_checksum(self._function)}"
+                try:
+                    self._compiled = compiler(cache=True)(self._function)
+                except (RuntimeError, OSError):  # there is nowhere to write a cache
+                    self._compiled = compiler()(self._function)
             return self._compiled
+
+
+class BakedCache(InTreeCacheLocator):  # type: ignore[misc]
+    """For NUMBA_CACHE_LOCATOR_CLASSES in an image: Numba ignores a cache that it cannot write."""
+
+    def ensure_cache_path(self) -> None:
+        Path(self.get_cache_path()).mkdir(exist_ok=True)
+
+
+def _helpers_checksum(function: Callable[..., Any]) -> str:
+    """Numba notices changes to a kernel's own file, but not to the files of what it calls."""
+    imported = map(id, function.__globals__.values())
+    files = {__file__, *(_helper_files[each] for each in imported if each in _helper_files)}
+    return xxhash.xxh32_hexdigest(b"".join(Path(file).read_bytes() for file in sorted(files)))
 
 
 def kernel(function: Callable[P, R]) -> Kernel[P, R]:
@@ -74,6 +97,7 @@ def kernel(function: Callable[P, R]) -> Kernel[P, R]:
 
 def inlined(function: Callable[P, R]) -> Callable[P, R]:
     """Let kernels call `function`."""
+    _helper_files[id(function)] = inspect.getfile(function)
     return cast(Callable[P, R], register_jitable(forceinline=True, **_OPTIONS)(function))
 
 

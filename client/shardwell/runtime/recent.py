@@ -12,7 +12,7 @@ from shardwell.runtime.jit import Keys, kernel
 T = TypeVar("T")
 
 _BATCHES = 4
-_KEYS_MAX = 1 << 20
+_KEYS_MAX = 1 << 18
 
 
 class RecentBatches(Generic[T]):

@@ -1,38 +1,15 @@
-"""`status`, `save` and `load`: look at and act on a running cluster."""
+"""`save` and `load`: checkpoints of a running cluster."""
 
 from typing import Annotated
 
 import typer
-from rich.filesize import decimal
-from rich.table import Table
 
-from shardwell_server.cli.common import DEFAULT_URL, Json, Url, print_json, results, target
+from shardwell_server.cli.common import DEFAULT_URL, Json, Url, print_json, results, size, target
 
 CheckpointName = Annotated[str, typer.Argument(help="The checkpoint's name in the store.")]
 Tables = Annotated[
     list[str] | None, typer.Option("--table", help="Only this table; may be repeated.")
 ]
-
-
-def status(url: Url = DEFAULT_URL, as_json: Json = False) -> None:
-    """Show the cluster's tables."""
-    import shardwell as sw
-
-    with sw.connect_sync(target(url), deadline_s=5) as ps:
-        shards, tables = ps.num_shards, ps.tables()
-    if as_json:
-        described = {name: table.model_dump(mode="json") for name, table in tables.items()}
-        print_json({"shards": shards, "tables": described})
-        return
-    view = Table("table", "layout", "optimizer", "rows", "memory", title=f"{shards} shards")
-    for name, table in tables.items():
-        view.add_row(
-            name, table.spec.layout, table.optimizer.kind, f"{table.rows:,}", decimal(table.bytes)
-        )
-    results.print(view)
-    for table in tables.values():
-        if table.problem:
-            results.print(table.problem)
 
 
 def save(
@@ -46,7 +23,7 @@ def save(
     if as_json:
         print_json(saved.model_dump(mode="json"))
     else:
-        results.print(f"saved {', '.join(saved.tables)} as {name} ({decimal(saved.bytes)})")
+        results.print(f"saved {', '.join(saved.tables)} as {name} ({size(saved.bytes)})")
 
 
 def load(

@@ -1,0 +1,77 @@
+"""What wraps every request: its id, its token, its metrics and its line in the log."""
+
+import logging
+import os
+import re
+import time
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from shardwell.network.http import request_id
+from shardwell.protocol import routes
+from shardwell.protocol.errors import ShardwellError
+from shardwell_server.api.access import Tokens
+from shardwell_server.api.metrics import Metrics
+from shardwell_server.api.problems import problem_response
+
+PROBES = ("/healthz", "/readyz")
+
+_CALLERS_ID = re.compile(r"[A-Za-z0-9_.-]{1,36}")
+_ROUTINE = ("Pull", "Push", "Set", "OpenSession")
+_log = logging.getLogger("shardwell.requests")
+
+
+class Gate:
+    """Sets `held` in the ASGI scope. Routes set `operation` there, and refusals `error`."""
+
+    def __init__(self, app: ASGIApp, tokens: Tokens | None, metrics: Metrics) -> None:
+        self._app = app
+        self._tokens = tokens
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] in PROBES:
+            await self._app(scope, receive, send)
+            return
+        headers, start, status = Headers(scope=scope), time.perf_counter(), 500
+        given = headers.get(routes.REQUEST_ID_HEADER, "")
+        request_id.set(own_id := given if _CALLERS_ID.fullmatch(given) else os.urandom(8).hex())
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"].append((routes.REQUEST_ID_HEADER.encode(), own_id.encode()))
+            await send(message)
+
+        try:
+            scope["held"] = routes.Scope.ADMIN
+            if self._tokens is not None:
+                scope["held"] = self._tokens.scope_of(headers.get("authorization", ""))
+            await self._app(scope, receive, send_with_id)
+        except Exception as error:
+            if not isinstance(error, ShardwellError):
+                _log.exception("the request failed")
+                error = ShardwellError(f"it failed with {type(error).__name__}: see its log")
+            await problem_response(error, scope)(scope, receive, send_with_id)
+        if status != 202:  # a poll of a slow write
+            self._record(scope, status, time.perf_counter() - start)
+
+    def _record(self, scope: Scope, status: int, seconds: float) -> None:
+        operation, error = scope.get("operation", "other"), scope.get("error")
+        self._metrics.observe(operation, seconds, error and error.code)
+        if error is not None:
+            level = logging.ERROR if status == 500 else logging.WARNING
+        else:
+            routine = scope["method"] == "GET" or operation in _ROUTINE
+            level = logging.DEBUG if routine else logging.INFO
+        if _log.isEnabledFor(level):
+            # No header or query is logged: either may hold a token.
+            fields = {"operation": operation, "status": status, "ms": round(1000 * seconds, 1)}
+            fields["client"] = (scope.get("client") or [None])[0]
+            if error is None:
+                fields |= scope.get("subject", {})
+            else:
+                fields["code"] = error.code
+            _log.log(level, "%s", error.detail if error else "done", extra={"fields": fields})

@@ -1,0 +1,36 @@
+"""The log: one JSON object per line, on stderr."""
+
+import logging
+from datetime import UTC, datetime
+
+import orjson
+
+from shardwell.network.http import request_id
+
+
+class _JsonFormatter(logging.Formatter):
+    def __init__(self, shard: int) -> None:
+        super().__init__()
+        self._shard = shard
+
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC),
+            "level": record.levelname.lower(),
+            "shard": self._shard,
+            "request_id": request_id.get(),
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return orjson.dumps(entry, default=str).decode()
+
+
+def configure(shard: int, level: str) -> None:
+    """Libraries' warnings go the same way; their debug lines, which may hold headers, do not."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonFormatter(shard))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.getLogger("shardwell").setLevel(level.upper())
+    logging.captureWarnings(True)

@@ -1,0 +1,70 @@
+"""What `/metrics` shows; docs/operations.md lists it."""
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from shardwell.protocol.errors import STATUSES
+from shardwell_server.node import Node
+
+_BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
+
+
+class Metrics(Collector):
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+        self._seconds = Histogram(
+            "shardwell_request_seconds",
+            "Time from a request's head to the end of its answer.",
+            ["operation"],
+            buckets=_BUCKETS_S,
+            registry=self.registry,
+        )
+        self._refusals = Counter(
+            "shardwell_refusals", "Requests that were not done.", ["code"], registry=self.registry
+        )
+        for code, status in STATUSES.items():
+            if status >= 400:  # from zero, or increase() would miss the first
+                self._refusals.labels(code)
+
+    def observe(self, operation: str, seconds: float, code: str | None) -> None:
+        if code is None:
+            self._seconds.labels(operation).observe(seconds)
+        else:
+            self.refused(code)
+
+    def refused(self, code: str) -> None:
+        self._refusals.labels(code).inc()
+
+    def collect(self) -> Iterator[Metric]:
+        node = self._node
+        info = node.describe()
+        gauges = [
+            ("shard", "This shard's number.", info.shard),
+            ("shards", "The number of shards in the cluster.", info.shards),
+            ("ready", "Whether the kernels are compiled.", node.is_ready),
+            ("memory_limit_bytes", "The value of --max-memory.", node.memory.limit_bytes),
+            ("rows_limit_bytes", "New rows are refused at this resident size.", info.limit_bytes),
+            ("in_flight_bytes", "Bodies and answers being held.", node.memory.in_flight_bytes),
+        ]
+        if info.shard == 0:
+            age_s = time.monotonic() - node.checkpointed_at
+            meaning = "Time since the last save or load, or else since the start."
+            gauges.append(("checkpoint_age_seconds", meaning, round(age_s)))
+        for name, meaning, value in gauges:
+            yield GaugeMetricFamily(f"shardwell_{name}", meaning, value)
+        rows = GaugeMetricFamily("shardwell_table_rows", "Stored rows.", labels=["table", "kind"])
+        size = GaugeMetricFamily("shardwell_table_bytes", "Rows and index.", labels=["table"])
+        for name, part in info.tables.items():
+            rows.add_metric([name, part.spec.kind], part.rows)
+            size.add_metric([name], part.bytes)
+        keys = CounterMetricFamily("shardwell_keys", "Keys served.", labels=["operation"])
+        keys.add_metric(["pull"], info.keys_pulled)
+        keys.add_metric(["push"], info.keys_pushed)
+        yield from (rows, size, keys)

@@ -1,0 +1,100 @@
+"""Keeps a shard under its memory limit by refusing work, so that it is never killed for it.
+
+What the limit leaves beyond the idle process is split in two. Rows may fill the larger part. The
+rest is a reserve for requests in flight, saves and recycled buffers.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from shardwell.protocol.errors import MemoryLimitError, UnavailableError
+from shardwell.runtime import buffers
+
+_RESERVE_BYTES_MIN = 512 << 20
+_ALWAYS_ADMITTED_BYTES = 16 << 10  # so that a busy shard can still be asked to save
+
+
+def container_limit(root: Path = Path("/")) -> int:
+    """The tightest limit of this process's control groups, or else the machine's memory."""
+    limits = [psutil.virtual_memory().total]
+    for file in _limit_files(root):
+        with suppress(OSError, ValueError):  # absent, or "max"
+            limits.append(int(file.read_text()))
+    return min(limits)
+
+
+def _limit_files(root: Path) -> Iterator[Path]:
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers == "" or "memory" in controllers.split(","):
+                name = "memory.limit_in_bytes" if controllers else "memory.max"
+                own = Path(group.lstrip("/"))
+                for each in (own, *own.parents):
+                    yield root / "sys/fs/cgroup" / controllers / each / name
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+class Memory:
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        self.in_flight_bytes = 0
+        self._reserve_bytes = 0
+
+    def set_baseline(self) -> None:
+        """Call once the idle process has reached its size."""
+        spare = self.limit_bytes - resident_bytes()
+        if spare <= 0:
+            raise MemoryLimitError(
+                f"--max-memory is {_mib(self.limit_bytes)}, "
+                f"but an empty shard takes {_mib(resident_bytes())}"
+            )
+        self._reserve_bytes = min(spare // 2, max(spare // 8, _RESERVE_BYTES_MIN))
+        buffers.limit_idle(self._reserve_bytes // 4)
+
+    @property
+    def rows_limit_bytes(self) -> int:
+        """The resident size beyond which new rows are refused."""
+        return self.limit_bytes - self._reserve_bytes
+
+    def claim_for_rows(self, size_bytes: int) -> None:
+        self._claim(size_bytes, self.rows_limit_bytes, "new rows are refused")
+
+    def claim_for_load(self, size_bytes: int) -> None:
+        # With part of the reserve, so that what a full shard saved fits an empty one.
+        ceiling = self.rows_limit_bytes + self._reserve_bytes // 4
+        self._claim(size_bytes, ceiling, "the checkpoint does not fit beside the live tables")
+
+    def admit(self, size_bytes: int, held_bytes: int = 0) -> None:
+        """Count more bytes in flight, for a request that holds some already. One always fits."""
+        others = self.in_flight_bytes - held_bytes
+        over = self.in_flight_bytes + size_bytes > self._reserve_bytes // 4
+        if over and others > _ALWAYS_ADMITTED_BYTES and size_bytes > _ALWAYS_ADMITTED_BYTES:
+            raise UnavailableError(f"it is overloaded: {_mib(others)} are in flight", "busy")
+        self.in_flight_bytes += size_bytes
+
+    def release(self, size_bytes: int) -> None:
+        self.in_flight_bytes -= size_bytes
+
+    def _claim(self, size_bytes: int, ceiling: int, consequence: str) -> None:
+        if resident_bytes() + size_bytes <= ceiling:
+            return
+        buffers.release_idle()
+        if (resident := resident_bytes()) + size_bytes > ceiling:
+            raise MemoryLimitError(
+                f"{consequence}: it uses {_mib(resident)}, needs {_mib(size_bytes)} more, and "
+                f"keeps {_mib(self.limit_bytes - ceiling)} of its {_mib(self.limit_bytes)} "
+                "(--max-memory) in reserve. Stored rows still train and save. "
+                "Add memory or shards, or drop a table"
+            )
+
+
+def _mib(size_bytes: int) -> str:
+    return f"{math.ceil(size_bytes / 2**20):,} MiB"

@@ -1,0 +1,72 @@
+"""The options of `connect`, and the cluster that they lead to."""
+
+import os
+from collections.abc import Sequence
+from importlib.metadata import entry_points
+from typing import TypedDict
+
+import httpx
+from pydantic import Field
+
+from shardwell.network.cluster import Cluster, locate
+from shardwell.network.credentials import token_source, trusting
+from shardwell.network.http import HttpClient
+from shardwell.network.peer import Patience
+from shardwell.network.transport import DirectTransport
+from shardwell.protocol.errors import InvalidInputError
+from shardwell.protocol.limits import FRAME_BYTES_MAX, FRAME_HEADER_BYTES_MAX
+from shardwell.runtime.threads import in_thread
+
+
+class Options(TypedDict, total=False):
+    """What `connect` and `connect_sync` take; docs/python.md has the defaults."""
+
+    timeout_s: float
+    deadline_s: float
+    request_bytes_max: int
+    token: str | None
+    ca: str | os.PathLike[str] | None
+    transport: httpx.AsyncBaseTransport | None
+    checkpoints: str | os.PathLike[str] | None
+
+
+class _Limits(Patience):
+    request_bytes_max: int = Field(
+        default=16 << 20, ge=1, le=FRAME_BYTES_MAX - FRAME_HEADER_BYTES_MAX
+    )
+
+
+class Dialer:
+    """Checks the options at once, and reaches the shards when asked."""
+
+    def __init__(self, target: str | Sequence[str], options: Options) -> None:
+        if not isinstance(target, Sequence):
+            raise InvalidInputError(f"the target must be a URL, a list or 'local', not {target!r}")
+        options = options.copy()
+        self._target = target
+        self._token = options.pop("token", None)
+        self._transport = options.pop("transport", None)
+        self._checkpoints = options.pop("checkpoints", None)
+        ca = options.pop("ca", None)
+        self.limits = _Limits().changed(options)
+        if ca and self._transport:
+            raise InvalidInputError("ca= is for the built-in transport: configure yours directly")
+        self._ca = ca or os.environ.get("SHARDWELL_CA")
+        if self._checkpoints is not None and target != "local":
+            raise InvalidInputError(
+                "checkpoints= is for 'local': shards use the store that they were started with"
+            )
+
+    async def dial(self) -> Cluster:
+        if self._target == "local":
+            # An entry point, because the client must not import the server.
+            open_local = await in_thread(entry_points(group="shardwell.links")["local"].load)
+            return Cluster([await open_local(self._checkpoints)], self.limits)
+        token = token_source(self._token)
+        transport = self._transport or DirectTransport(trusting(self._ca) if self._ca else None)
+        http = HttpClient(transport, token)
+        try:
+            return Cluster(await locate(self._target, http, self.limits), self.limits)
+        except BaseException:
+            await http.aclose()
+            raise

@@ -1,0 +1,28 @@
+# From the repository's root: docker build -f docker/Dockerfile -t shardwell:0.1.0 .
+# The base needs python3 (3.11 or later) with venv, and glibc.
+ARG BASE=python:3.11-slim-bookworm
+
+# hadolint ignore=DL3006
+FROM ${BASE} AS runtime
+# Kernels are compiled for any CPU of this architecture, not for the one that builds the image.
+ENV PATH=/opt/shardwell/bin:$PATH \
+    NUMBA_CPU_NAME=generic \
+    NUMBA_CACHE_LOCATOR_CLASSES=shardwell.runtime.jit.BakedCache
+
+FROM runtime AS build
+COPY pyproject.toml README.md /source/
+COPY client /source/client
+COPY app /source/app
+# hadolint ignore=DL3013
+RUN python3 -m venv /opt/shardwell \
+    && pip install --no-cache-dir "/source[s3]" \
+    && python -c "import shardwell; shardwell.connect_sync('local').close()"
+
+FROM runtime
+COPY --from=build /opt/shardwell /opt/shardwell
+RUN install -d -o 10001 -g 10001 /checkpoints
+ENV SHARDWELL_HOST=0.0.0.0
+USER 10001:10001
+EXPOSE 8470
+ENTRYPOINT ["shardwell"]
+CMD ["serve"]
