@@ -20,7 +20,10 @@ RUN python3 -m venv /opt/shardwell \
 
 FROM runtime
 COPY --from=build /opt/shardwell /opt/shardwell
-RUN install -d -o 10001 -g 10001 /checkpoints
+# Slim images drop the standard library's bytecode, and a read-only one could never write it.
+RUN python -m compileall -q -x '/(test|tests|site-packages)/' \
+        "$(python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')" \
+    && install -d -o 10001 -g 10001 /checkpoints
 ENV SHARDWELL_HOST=0.0.0.0
 USER 10001:10001
 EXPOSE 8470

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from shardwell.protocol.errors import InvalidInputError
 from shardwell_server.memory import container_limit
-from shardwell_server.storage.store import open_writable_store
+from shardwell_server.storage.locations import open_writable_store
 
 LOOPBACK = "127.0.0.1"
 

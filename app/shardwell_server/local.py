@@ -8,7 +8,7 @@ from shardwell.network.link import Link
 from shardwell.network.transport import DirectTransport
 from shardwell_server.memory import Memory
 from shardwell_server.node import Node
-from shardwell_server.storage.store import open_store
+from shardwell_server.storage.locations import open_store
 
 
 async def open_local(checkpoints: str | os.PathLike[str] | None) -> Link:

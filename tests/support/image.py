@@ -22,7 +22,8 @@ def build_image(folder):
     if os.geteuid():
         needs.lacking("root, to build and run the image")
     command = [needs.program("buildah"), f"--root={folder}/store", f"--runroot={folder}/run"]
-    environment = os.environ | {"STORAGE_DRIVER": "vfs", "BUILDAH_ISOLATION": "chroot"}
+    command.append("--storage-driver=vfs")
+    environment = os.environ | {"BUILDAH_ISOLATION": "chroot"}
 
     def buildah(*arguments):
         return subprocess.check_output([*command, *arguments], env=environment, text=True).strip()

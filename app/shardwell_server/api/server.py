@@ -41,6 +41,7 @@ class _Server(uvicorn.Server):
         reloading = [asyncio.create_task(_keep_fresh(each)) for each in self._secrets]
         await self._node.warm()  # /healthz already answers
         gc.freeze()  # or each full collection would walk the compiler's objects
+        gc.enable()
         _log.info("ready")
         await super().main_loop()
         for task in reloading:

@@ -1,5 +1,6 @@
 """`serve` and `up`: run one shard, or a whole cluster on this machine."""
 
+import gc
 import ipaddress
 import logging
 import os
@@ -57,6 +58,7 @@ def serve(
     launcher_socket: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run one shard."""
+    gc.disable()  # until it is ready: starting makes many objects and little garbage
     from shardwell.network.credentials import trusting
     from shardwell.network.http import HttpClient
     from shardwell.network.transport import DirectTransport
@@ -66,7 +68,7 @@ def serve(
     from shardwell_server.api.tls import Certificate
     from shardwell_server.memory import Memory, container_limit
     from shardwell_server.node import Node
-    from shardwell_server.storage.store import open_writable_store
+    from shardwell_server.storage.locations import open_writable_store
 
     if bool(tls_cert) != bool(tls_key):
         raise typer.BadParameter("--tls-cert and --tls-key go together")
