@@ -1,5 +1,6 @@
 import itertools
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -81,8 +82,20 @@ def s3(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(scope="session")
-def image(tmp_path_factory):
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "image" in item.fixturenames)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def image_build(request, tmp_path_factory):
+    """It takes minutes, so it runs beside the other tests, and those that need it come last."""
     folder = tmp_path_factory.mktemp("image")
-    yield build_image(folder)
+    with ThreadPoolExecutor() as pool:
+        wanted = any("image" in item.fixturenames for item in request.session.items)
+        yield pool.submit(build_image, folder) if wanted else None
     shutil.rmtree(folder, ignore_errors=True)  # some gigabytes
+
+
+@pytest.fixture(scope="session")
+def image(image_build):
+    return image_build.result()

@@ -57,7 +57,10 @@ def guarded(tmp_path_factory):
 
 
 def test_every_route_but_the_probes_needs_a_token(guarded):
-    paths = [(r.method, r.path.format(table="t", name="n", client="c")) for r in ROUTES.values()]
+    paths = [
+        (r.method, r.path.format(table="t", name="n", client="c", group="g"))
+        for r in ROUTES.values()
+    ]
     for method, path in [
         *paths,
         *(("GET", p) for p in ("/metrics", "/docs", "/openapi.json", "/x")),
@@ -92,7 +95,7 @@ def test_each_scope_may_do_its_part_and_no_more(guarded):
                 with pytest.raises(sw.AccessError, match=f"needs the {needed} scope"):
                     step(clients[lesser])
             step(clients[needed])
-    for step in ("add", "drop", "configure", "save", "stage", "commit", "discard"):
+    for step in ("add", "drop", "configure", "save", "stage", "commit", "discard", "stop"):
         assert guarded.call("POST", f"/v1/shard/{step}", "write").status_code == 403
 
 
@@ -101,6 +104,11 @@ def test_a_client_s_error_does_not_repeat_its_token(guarded, token):
     with pytest.raises(sw.ShardwellError, match="token") as raised:
         guarded.connect(token)
     assert "0123456789" not in str(raised.value)
+
+
+def test_a_token_in_a_url_is_refused_and_not_repeated():
+    with pytest.raises(sw.InvalidInputError, match=r"^a shard's URL takes no user[a-z, ]*$"):
+        sw.connect_sync(f"me:{TOKENS['read']}@127.0.0.1:1")
 
 
 def test_only_the_chosen_authority_is_trusted(guarded, tmp_path):
@@ -136,14 +144,14 @@ def test_tokens_and_certificates_change_without_a_restart(guarded):
         return ssl.get_server_certificate(("127.0.0.1", guarded.shards.ports[0]))
 
     folder, new, before = guarded.folder, "newer-token-0123456789", certificate()
-    (folder / "read").write_text(f"{TOKENS['read']}\n{new}\n")
+    (folder / "read.next").write_text(new)
     issue(guarded.authority, folder)
     wait_for(lambda: status(new) == 200 and certificate() != before, 20)
-    (folder / "read").write_text("too short")
+    (folder / "read.next").write_text("too short")
     (folder / "shard.pem").write_text("broken")
     wait_for(lambda: sum("keeping" in each["message"] for each in guarded.entries()) >= 4, 20)
     guarded.connect(new).close()
-    (folder / "read").write_text(TOKENS["read"])
+    (folder / "read.next").unlink()
     wait_for(lambda: status(new) == 401, 20)
 
 

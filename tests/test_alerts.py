@@ -26,7 +26,7 @@ HEALTHY = {
     "shardwell_rows_limit_bytes{": "100x40",
     "shardwell_checkpoint_age_seconds{": "0+60x40",
     'shardwell_keys_total{operation="push",': "0+100x40",
-    ROWS: "200000x40",
+    ROWS: "90000x40",
     BUCKET + '"0.25",': "0+600x40",
     BUCKET + '"5",': "0+600x40",
     BUCKET + '"+Inf",': "0+600x40",
@@ -37,6 +37,7 @@ FAULTS = [
     ("ShardDown", {"up{": "1x20 0x19"}),
     ("ShardDown", {"up{": "1x20 stale"}),
     ("RowsLost", {ROWS: "200000x20 stale", "process_start_time_seconds{": "5x20 1200x19"}),
+    ("RowsLost", {ROWS: "90000x20 100x19", "process_start_time_seconds{": "5x20 1200x19"}),
     (None, {"process_start_time_seconds{": "5x20 1200x19"}),  # restarted, and loaded again
     ("MemoryLow", {"process_resident_memory_bytes{": "90x40"}),
     ("RefusingRows", {refusals("out_of_memory"): "0x37 1x2"}),

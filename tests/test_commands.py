@@ -14,6 +14,8 @@ def test_status_save_and_load(clusters, connect, name):
     status = json.loads(run("status", "--url", clusters[3].url, "--json").stdout)
     assert status["tables"]["emb"]["rows_per_shard"] == [1, 1, 1]
     assert other.table("emb").contains(3)
+    run("drop", "emb", "--url", clusters[3].url)
+    assert other.tables() == {}
     failed = run("load", "never", "--url", clusters[2].url, check=False)
     assert (failed.returncode, failed.stderr) == (1, "error: there is no checkpoint 'never'\n")
 

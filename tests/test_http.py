@@ -70,7 +70,7 @@ def test_json_and_frames_reach_the_same_rows(clusters, connect):
         (PUSH + b"\0", 400, "malformed_body"),
         (PUSH[:8] + struct.pack("<I", 2**32 - 1) + PUSH[12:], 400, "malformed_body"),
         (PUSH.replace(b"[2, 2]", b"[2,-2]"), 400, "malformed_body"),
-        (frame(keys=KEYS, values=VALUES.astype("f8")), 400, "malformed_body"),
+        (frame(keys=KEYS, values=VALUES.astype("c8")), 400, "malformed_body"),
         (frame({"keys": [2, 4]}, keys=KEYS, values=VALUES), 400, "malformed_body"),
         (frame(version=2, keys=KEYS, values=VALUES), 400, "unsupported_version"),
         (frame(keys=KEYS, values=VALUES.reshape(1, 4)), 422, "invalid_input"),

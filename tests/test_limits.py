@@ -4,6 +4,7 @@ import asyncio
 import re
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,11 @@ def metric(shards, series):
     return float(re.search(rf"^shardwell_{re.escape(series)} (.*)", text, re.MULTILINE)[1])
 
 
+def peak_bytes(shards):
+    status = Path(f"/proc/{shards.processes[0].pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) << 10
+
+
 def half_sent(shards, request):
     connection = socket.create_connection(("127.0.0.1", shards.ports[0]), 20)
     connection.sendall(request)
@@ -72,9 +78,25 @@ def test_a_full_shard_refuses_new_rows_and_does_everything_else(small, ps):
         ps.load("full")
     ps.drop_table("t")
     assert ps.load_table("t", "full").digest() == digest
-    assert metric(small, 'refusals_total{code="out_of_memory"}') == 3
-    status = Path(f"/proc/{small.processes[0].pid}/status").read_text()
-    assert int(re.search(r"VmHWM:\s*(\d+)", status)[1]) << 10 < LIMIT
+    assert metric(small, 'refusals_total{code="out_of_memory"}') == 2
+    assert peak_bytes(small) < LIMIT
+
+
+def test_busy_tables_keep_a_full_shard_under_its_limit(small, ps):
+    keys = np.arange(250_000)
+    ones, tables = np.ones((250_000, 1), "f4"), []
+    with pytest.raises(sw.MemoryLimitError):
+        while True:
+            tables.append(ps.create_table(sw.SparseSpec(f"t{len(tables)}", 1, sw.SGD())))
+            tables[-1].push(keys, ones)
+
+    def train(table):
+        for shift in range(3):
+            table.push(np.roll(keys, shift), table.pull(np.roll(keys, shift)))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(train, tables[:-1]))
+    assert len(tables) > 16 and peak_bytes(small) < LIMIT
 
 
 def test_a_create_that_one_shard_has_no_room_for_leaves_nothing():

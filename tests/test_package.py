@@ -22,11 +22,12 @@ def test_the_public_names():
         *("TableStats", "ShardInfo", "Checkpoint"),
         *("ShardwellError", "InvalidInputError", "NotFoundError", "ConflictError"),
         *("ClusterError", "CheckpointError", "UnavailableError", "PartialWriteError"),
-        *("AccessError", "MemoryLimitError"),
+        *("AccessError", "MemoryLimitError", "GroupError"),
+        *("Member", "Communicator", "SyncMember", "SyncCommunicator", "GeoSpec", "Scores"),
     }
 
 
-@pytest.mark.parametrize("kind", ["Client", "SparseTable", "DenseTable"])
+@pytest.mark.parametrize("kind", ["Client", "SparseTable", "DenseTable", "Member", "Communicator"])
 def test_the_blocking_client_has_every_call(kind):
     calls = inspect.getmembers(getattr(sw, kind), inspect.iscoroutinefunction)
     assert {name for name, _ in calls if name[0] != "_"} <= set(dir(getattr(sw, f"Sync{kind}")))

@@ -1,6 +1,8 @@
 """Gives requests their turns at one table."""
 
 import asyncio
+import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -17,10 +19,14 @@ _QUEUE_WAIT_MAX_S = 5.0
 class GuardedTable:
     def __init__(self, table: Table) -> None:
         self.table = table
+        self.seconds: defaultdict[str, float] = defaultdict(float)
         self._lock = asyncio.Lock()
 
-    async def run(self, work_bytes: int, work: Callable[[Table], R], *, patient: bool = False) -> R:
+    async def run(
+        self, phase: str, work_bytes: int, work: Callable[[Table], R], *, patient: bool = False
+    ) -> R:
         """Turns are in order of arrival. Unless `patient`, a long wait ends in a refusal."""
+        asked = time.perf_counter()
         try:
             async with asyncio.timeout(None if patient else _QUEUE_WAIT_MAX_S):
                 await self._lock.acquire()
@@ -29,7 +35,10 @@ class GuardedTable:
                 f"table {self.table.spec.name!r} has had a queue for {_QUEUE_WAIT_MAX_S:g} s",
                 "busy",
             ) from None
+        started = time.perf_counter()
         try:
             return await by_size(work_bytes, work, self.table)
         finally:
+            self.seconds["queue"] += started - asked
+            self.seconds[phase] += time.perf_counter() - started
             self._lock.release()

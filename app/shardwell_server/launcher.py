@@ -1,9 +1,11 @@
-"""A cluster of shard processes on this machine, which ends when its starter does."""
+"""Shards and trainers as processes on this machine, which end when their starter does."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,11 +16,13 @@ from shardwell_server.storage.locations import open_writable_store
 
 LOOPBACK = "127.0.0.1"
 
+Process = subprocess.Popen[bytes]
+
 
 @dataclass(frozen=True)
 class LocalCluster:
     urls: list[str]
-    processes: list[subprocess.Popen[bytes]]
+    processes: list[Process]
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -39,38 +43,59 @@ def local_cluster(
     shards: int, store: str | None = None, port: int = 0, log_level: str = "error"
 ) -> Iterator[LocalCluster]:
     """Shards on `port` and the next ones, or on free ports. They may still be starting."""
-    processes: list[subprocess.Popen[bytes]] = []
     share_bytes = os.environ.get("SHARDWELL_MAX_MEMORY") or container_limit() // shards
     flags = [f"--log-level={log_level}", f"--max-memory={share_bytes}"]
     if store:
         open_writable_store(store)
         flags.append(f"--checkpoints={store}")
-    try:
-        with ExitStack() as stack:
-            listeners = [
-                stack.enter_context(listen(LOOPBACK, port and port + shard))
-                for shard in range(shards)
-            ]
-            urls = [url_of(listener) for listener in listeners]
-            for shard, listener in enumerate(listeners):
-                command = [sys.executable, "-P", "-m", "shardwell_server", "serve"]
-                command += flags
-                command += [f"--shard={shard}", f"--shards={shards}", f"--peers={','.join(urls)}"]
-                processes.append(
-                    subprocess.Popen(
-                        [*command, f"--launcher-socket={listener.fileno()}"],
-                        pass_fds=[listener.fileno()],
-                        stdin=subprocess.PIPE,  # closes if this process dies, and the shard stops
-                        stdout=subprocess.DEVNULL,
-                        start_new_session=True,  # Ctrl-C is for this process to act on
-                    )
-                )
+    with ExitStack() as stack:
+        listeners = [
+            stack.enter_context(listen(LOOPBACK, port and port + n)) for n in range(shards)
+        ]
+        urls = [url_of(listener) for listener in listeners]
+        flags += [f"--shards={shards}", f"--peers={','.join(urls)}"]
+        sockets = [listener.fileno() for listener in listeners]
+        commands = [
+            ["serve", *flags, f"--shard={shard}", f"--launcher-socket={number}"]
+            for shard, number in enumerate(sockets)
+        ]
+        processes = stack.enter_context(children(commands, sockets))
+        for listener in listeners:
+            listener.close()
         yield LocalCluster(urls, processes)
+
+
+@contextmanager
+def children(
+    commands: Sequence[Sequence[str]], files: Sequence[int] = ()
+) -> Iterator[list[Process]]:
+    """Each runs `shardwell` with its arguments, inherits its file, and must `stop_with_parent`."""
+    processes: list[Process] = []
+    try:
+        for number, arguments in enumerate(commands):
+            processes.append(
+                subprocess.Popen(
+                    [sys.executable, "-P", "-m", "shardwell_server", *arguments],
+                    pass_fds=files[number : number + 1],
+                    stdin=subprocess.PIPE,  # closes if this process dies
+                    stdout=subprocess.DEVNULL,
+                    start_new_session=True,  # Ctrl-C is for this process to act on
+                )
+            )
+        yield processes
     finally:
         _stop(processes)
 
 
-def _stop(processes: list[subprocess.Popen[bytes]]) -> None:
+def stop_with_parent() -> None:
+    def watch() -> None:
+        os.read(0, 1)  # the parent writes nothing, so this returns when it is gone
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _stop(processes: list[Process]) -> None:
     try:
         for process in processes:
             process.terminate()

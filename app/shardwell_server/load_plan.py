@@ -40,9 +40,9 @@ def _plan_table(source: str, request: Load, manifest: Manifest, catalog: Catalog
         catalog.healthy(name)
         if request.optimizer is not None:
             raise InvalidInputError("a merge keeps the live table's optimizer")
-        if not weights_only and saved.optimizer.kind != optimizer.kind:
+        now, then = (f"{each.spec.kind} with {each.optimizer.kind}" for each in (live, saved))
+        if not weights_only and now != then:
             raise ConflictError(
-                f"table {name!r} uses {optimizer.kind}, but was saved with "
-                f"{saved.optimizer.kind}: merge the weights only"
+                f"table {name!r} is {now}, but was saved as {then}: merge the weights only"
             )
     return TableLoad(source, spec, optimizer, weights_only)

@@ -65,12 +65,23 @@ class Memory:
         return self.limit_bytes - self._reserve_bytes
 
     def claim_for_rows(self, size_bytes: int) -> None:
-        self._claim(size_bytes, self.rows_limit_bytes, "new rows are refused")
+        self._claim(
+            size_bytes,
+            self.rows_limit_bytes,
+            "new rows are refused; stored ones still train and save. Add memory or shards",
+        )
 
     def claim_for_load(self, size_bytes: int) -> None:
         # With part of the reserve, so that what a full shard saved fits an empty one.
         ceiling = self.rows_limit_bytes + self._reserve_bytes // 4
-        self._claim(size_bytes, ceiling, "the checkpoint does not fit beside the live tables")
+        refusal = (
+            "the checkpoint does not fit beside the live tables. Drop those first, or add memory"
+        )
+        self._claim(size_bytes, ceiling, refusal, "load_too_large")
+
+    def claim_for_groups(self, size_bytes: int) -> None:
+        ceiling = self.rows_limit_bytes + self._reserve_bytes // 2
+        self._claim(size_bytes, ceiling, "it has no room to hold this for the group")
 
     def admit(self, size_bytes: int, held_bytes: int = 0) -> None:
         """Count more bytes in flight, for a request that holds some already. One always fits."""
@@ -83,16 +94,15 @@ class Memory:
     def release(self, size_bytes: int) -> None:
         self.in_flight_bytes -= size_bytes
 
-    def _claim(self, size_bytes: int, ceiling: int, consequence: str) -> None:
+    def _claim(self, size_bytes: int, ceiling: int, refusal: str, code: str | None = None) -> None:
         if resident_bytes() + size_bytes <= ceiling:
             return
         buffers.release_idle()
         if (resident := resident_bytes()) + size_bytes > ceiling:
             raise MemoryLimitError(
-                f"{consequence}: it uses {_mib(resident)}, needs {_mib(size_bytes)} more, and "
-                f"keeps {_mib(self.limit_bytes - ceiling)} of its {_mib(self.limit_bytes)} "
-                "(--max-memory) in reserve. Stored rows still train and save. "
-                "Add memory or shards, or drop a table"
+                f"{refusal}. It uses {_mib(resident)}, needs {_mib(size_bytes)} more, and keeps "
+                f"{_mib(self.limit_bytes - ceiling)} of its {_mib(self.limit_bytes)} in reserve",
+                code,
             )
 
 

@@ -1,9 +1,11 @@
 """A running shard: takes any request, from HTTP or from this process, to what answers it."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
+
+import numpy as np
 
 from shardwell.catalog import settled_survey
 from shardwell.network.cluster import Cluster
@@ -11,12 +13,15 @@ from shardwell.network.http import HttpClient, HttpLink
 from shardwell.network.link import Link
 from shardwell.network.peer import Patience
 from shardwell.protocol import replies, requests
-from shardwell.protocol.errors import CheckpointError, UnavailableError
+from shardwell.protocol.errors import CheckpointError, InvalidInputError, UnavailableError
+from shardwell.protocol.group_requests import FromMember, Send
+from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
 from shardwell.protocol.placement import Place
 from shardwell.protocol.requests import R
 from shardwell.runtime.jit import warm_kernels
 from shardwell.runtime.threads import in_thread
 from shardwell_server.coordinator import Coordinator
+from shardwell_server.groups.registry import Groups
 from shardwell_server.memory import Memory, resident_bytes
 from shardwell_server.sessions import Sessions
 from shardwell_server.shard import Shard
@@ -30,6 +35,7 @@ class Node:
     """It is also the Link through which it, or a local client, reaches itself."""
 
     lossy = False
+    bytes_sent = bytes_received = 0
 
     def __init__(
         self,
@@ -47,6 +53,8 @@ class Node:
         self._store = store
         self._boot = secrets.token_hex(8)
         self._sessions = Sessions()
+        self._groups = Groups(self._shard)
+        self.on_stop: Callable[[], None] = _cannot_stop
         self._http = http
         links: list[Link] = [
             self if number == shard else HttpLink(self._http, url)
@@ -78,7 +86,11 @@ class Node:
         )
 
     def answer_bytes(self, request: requests.Request[Any]) -> int:
+        """Also refuses a request over the limits of the wire."""
         self.require_ready()
+        if np.size(getattr(request, "keys", 0)) > KEYS_PER_REQUEST_MAX:
+            detail = f"a request is limited to {KEYS_PER_REQUEST_MAX} keys"
+            raise InvalidInputError(detail, "too_large")
         return self._shard.answer_bytes(request) if isinstance(request, requests.Pull) else 0
 
     async def finish_slow_writes(self) -> None:
@@ -96,7 +108,7 @@ class Node:
         self.require_ready()
         if not isinstance(request, requests.Write):
             return cast(R, await self._answer(request))
-        slow = not isinstance(request, requests.RowWrite)
+        slow = not isinstance(request, requests.RowWrite | Send)
         work = partial(self._answer, request)
         return cast(R, await self._sessions.once(request.write_id, work, slow=slow))
 
@@ -107,6 +119,12 @@ class Node:
                 return await self._shard.pull(request)
             case requests.Record():
                 await self._shard.apply(request)
+            case FromMember():
+                return await self._groups.answer(request)
+            case requests.Changes():
+                return await self._shard.changes(request)
+            case requests.StopShard():
+                self.on_stop()
             case requests.OpenSession():
                 self._sessions.open(request.client)
             case requests.GetCluster():
@@ -142,3 +160,7 @@ class Node:
                 "no_checkpoint_store",
             )
         return self._store
+
+
+def _cannot_stop() -> None:
+    raise InvalidInputError("a local shard stops when its client is closed")

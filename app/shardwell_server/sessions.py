@@ -26,7 +26,7 @@ from shardwell.protocol.requests import WriteId
 SESSIONS_MAX = 16_384  # beyond this, the least recently used is forgotten
 _OUTCOMES_MAX = 16_384
 # A slow write says this often that it is still at work, so that silence always means a fault.
-_POLL_S = 0.25
+POLL_S = 0.25
 
 # A refusal is kept as a document: the exception would keep the request's arrays alive.
 Outcome = asyncio.Task[Reply | Problem]
@@ -59,27 +59,26 @@ class Sessions:
             if write_id.sequence not in outcomes:
                 outcomes[write_id.sequence] = self._start(work, slow)
             outcome = outcomes[write_id.sequence]
-        await asyncio.wait([outcome], timeout=_POLL_S if slow and write_id else None)
+        await asyncio.wait([outcome], timeout=POLL_S if slow and write_id else None)
         if not outcome.done():
             raise UnavailableError("still at work: send it again for the result", "still_running")
         result = outcome.result()
-        if isinstance(result, Reply):
-            return result
-        if write_id and result.code == "busy" and outcomes.get(write_id.sequence) is outcome:
+        is_busy = isinstance(result, Problem) and result.code == "busy"
+        if write_id and is_busy and outcomes.get(write_id.sequence) is outcome:
             del outcomes[write_id.sequence]  # it never had its turn, so a retry may
-        raise from_problem(result)
+        return unwrap(result)
 
     async def finish_slow_writes(self) -> None:
         """Wait until none is under way, and their callers have had time to collect results."""
         while running := [outcome for outcome, slow in self._running.items() if slow]:
             await asyncio.wait(running)
-            await asyncio.sleep(_POLL_S)
+            await asyncio.sleep(POLL_S)
 
     async def finish(self) -> None:
         await asyncio.gather(*self._running, return_exceptions=True)
 
     def _start(self, work: Callable[[], Awaitable[Reply]], slow: bool) -> Outcome:
-        outcome = asyncio.create_task(_settle(work))
+        outcome = start(work)
         self._running[outcome] = slow
         outcome.add_done_callback(self._running.pop)
         return outcome
@@ -102,6 +101,16 @@ class Sessions:
         if len(session.outcomes) >= _OUTCOMES_MAX and write_id.sequence not in session.outcomes:
             raise UnavailableError(f"this client has {_OUTCOMES_MAX} writes unanswered", "busy")
         return session.outcomes
+
+
+def start(work: Callable[[], Awaitable[Reply]]) -> Outcome:
+    return asyncio.create_task(_settle(work))
+
+
+def unwrap(result: Reply | Problem) -> Reply:
+    if isinstance(result, Problem):
+        raise from_problem(result)
+    return result
 
 
 async def _settle(work: Callable[[], Awaitable[Reply]]) -> Reply | Problem:

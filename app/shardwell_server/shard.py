@@ -7,7 +7,7 @@ from shardwell.protocol import requests
 from shardwell.protocol.errors import ClusterError, ConflictError, InvalidInputError, NotFoundError
 from shardwell.protocol.limits import FRAME_BYTES_MAX, TABLES_MAX
 from shardwell.protocol.placement import Place
-from shardwell.protocol.replies import Digest, Rows, TablePart
+from shardwell.protocol.replies import Changed, Digest, Rows, TablePart
 from shardwell.runtime import buffers
 from shardwell.runtime.threads import in_thread
 from shardwell_server.guarded_table import LARGE, GuardedTable
@@ -25,7 +25,7 @@ class Shard:
         self._staged: dict[str, list[Table]] = {}  # by generation; at most one load
 
     def describe(self) -> dict[str, TablePart]:
-        return {name: guard.table.describe() for name, guard in self._tables.items()}
+        return {name: guard.table.describe(guard.seconds) for name, guard in self._tables.items()}
 
     def find(self, name: str, generation: str | None) -> GuardedTable:
         guard = self._tables.get(name)
@@ -54,28 +54,39 @@ class Shard:
 
     async def pull(self, context: requests.Pull) -> Rows:
         guard = self.find(context.table, context.generation)
-        values = await guard.run(guard.table.work_bytes(context), lambda table: table.pull(context))
+        values = await guard.run(
+            "pull", guard.table.work_bytes(context), lambda table: table.pull(context)
+        )
         self.keys_pulled += 0 if context.keys is None else context.keys.size
         return Rows(values=values)
+
+    async def changes(self, context: requests.Changes) -> Changed:
+        guard = self.find(context.table, context.generation)
+        return await guard.run("changes", LARGE, lambda table: table.changes(context))
 
     async def digest(self, request: requests.DigestPart) -> Digest:
         guard, total = self.find(request.table, request.generation), 0
         for rows in guard.table.chunks():
-            total += await guard.run(LARGE, partial(Table.digest_chunk, rows=rows), patient=True)
+            total += await guard.run(
+                "digest", LARGE, partial(Table.digest_chunk, rows=rows), patient=True
+            )
         return Digest(f"{total % 2**64:016x}")
 
-    async def apply(self, record: requests.Record) -> None:
+    async def apply(self, record: requests.Record, *, patient: bool = False) -> None:
         match record:
             case requests.RowWrite():
                 guard = self.find(record.table, record.generation)
                 work_bytes = guard.table.work_bytes(record)
-                await guard.run(work_bytes, lambda table: table.push(record))
+                phase = type(record).__name__.lower()
+                await guard.run(
+                    phase, work_bytes, lambda table: table.push(record), patient=patient
+                )
                 self.keys_pushed += 0 if record.keys is None else record.keys.size
             case requests.AddPart():
                 await self._add(record)
             case requests.ConfigurePart():
                 guard = self.find(record.table, record.generation)
-                await guard.run(0, partial(_configure, record), patient=True)
+                await guard.run("configure", 0, partial(_configure, record), patient=True)
             case requests.DropPart():
                 await self._retire([self._tables.pop(record.table, None)])
             case requests.CommitLoad():
@@ -149,5 +160,5 @@ async def _merge(loaded: Table, live: GuardedTable) -> None:
     # First, so that a merge that is cut off shows as shards that disagree.
     live.table.generation = f"{loaded.generation}-{loaded.place.shard}"
     for rows in loaded.chunks():
-        await live.run(LARGE, copy(rows), patient=True)
+        await live.run("load", LARGE, copy(rows), patient=True)
     live.table.generation = loaded.generation

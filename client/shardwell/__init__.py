@@ -4,12 +4,16 @@ The names exported here are the public API. Submodules are internal.
 """
 
 from shardwell.client import Client, connect
+from shardwell.communicators.communicator import Communicator
+from shardwell.data.metrics import Scores
 from shardwell.hashing import hash_ids
+from shardwell.member import Member
 from shardwell.protocol.errors import (
     AccessError,
     CheckpointError,
     ClusterError,
     ConflictError,
+    GroupError,
     InvalidInputError,
     MemoryLimitError,
     NotFoundError,
@@ -19,8 +23,15 @@ from shardwell.protocol.errors import (
 )
 from shardwell.protocol.optimizers import SGD, AdaGrad, Adam, Ftrl, RowWiseAdaGrad, Sum
 from shardwell.protocol.replies import Checkpoint, ShardInfo, TableStats
-from shardwell.protocol.specs import DenseSpec, Normal, SparseSpec, Uniform, Zeros
-from shardwell.sync import SyncClient, SyncDenseTable, SyncSparseTable, connect_sync
+from shardwell.protocol.specs import DenseSpec, GeoSpec, Normal, SparseSpec, Uniform, Zeros
+from shardwell.sync import (
+    SyncClient,
+    SyncCommunicator,
+    SyncDenseTable,
+    SyncMember,
+    SyncSparseTable,
+    connect_sync,
+)
 from shardwell.tables import DenseTable, SparseTable
 
 __all__ = [
@@ -32,23 +43,30 @@ __all__ = [
     "CheckpointError",
     "Client",
     "ClusterError",
+    "Communicator",
     "ConflictError",
     "DenseSpec",
     "DenseTable",
     "Ftrl",
+    "GeoSpec",
+    "GroupError",
     "InvalidInputError",
+    "Member",
     "MemoryLimitError",
     "Normal",
     "NotFoundError",
     "PartialWriteError",
     "RowWiseAdaGrad",
+    "Scores",
     "ShardInfo",
     "ShardwellError",
     "SparseSpec",
     "SparseTable",
     "Sum",
     "SyncClient",
+    "SyncCommunicator",
     "SyncDenseTable",
+    "SyncMember",
     "SyncSparseTable",
     "TableStats",
     "UnavailableError",

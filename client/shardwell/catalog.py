@@ -98,3 +98,16 @@ async def settled_survey(cluster: Cluster) -> Catalog:
 async def table_digest(cluster: Cluster, name: str, generation: str) -> str:
     parts = await cluster.ask_all(DigestPart(name, generation))
     return f"{sum(int(part.term, 16) for part in parts) % 2**64:016x}"
+
+
+def seconds_between(before: ShardInfo, after: ShardInfo) -> dict[str, dict[str, float]]:
+    """By table and phase. A table that was created or loaded in between counts from then."""
+    earlier = {(name, part.generation): part.seconds for name, part in before.tables.items()}
+    return {
+        name: {
+            phase: spent
+            for phase, seconds in part.seconds.items()
+            if (spent := seconds - earlier.get((name, part.generation), {}).get(phase, 0))
+        }
+        for name, part in after.tables.items()
+    }

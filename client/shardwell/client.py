@@ -4,7 +4,7 @@ import logging
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self, Unpack, overload
 
-from shardwell.catalog import survey
+from shardwell.catalog import seconds_between, survey
 from shardwell.connection import Connection
 from shardwell.options import Dialer, Options
 from shardwell.protocol import requests
@@ -29,6 +29,7 @@ class Client:
     def __init__(self, target: str | Sequence[str], **options: Unpack[Options]) -> None:
         self._dialer = Dialer(target, options)
         self._current: Connection | None = None
+        self._profile_start: Sequence[ShardInfo] | None = None
 
     async def __aenter__(self) -> Self:
         if self._current is None:
@@ -56,6 +57,12 @@ class Client:
     @property
     def num_shards(self) -> int:
         return len(self._connection.cluster.peers)
+
+    @property
+    def traffic(self) -> tuple[int, int]:
+        """The bytes of the bodies that this client has sent and received."""
+        links = [peer.link for peer in self._connection.cluster.peers]
+        return sum(link.bytes_sent for link in links), sum(link.bytes_received for link in links)
 
     @overload
     async def create_table(self, spec: SparseSpec) -> SparseTable: ...
@@ -149,6 +156,20 @@ class Client:
 
     async def delete_checkpoint(self, name: str) -> None:
         await self._connection.cluster.peers[0].call(requests.DeleteCheckpoint(name))
+
+    async def start_profiler(self) -> None:
+        self._profile_start = await self.shards()
+
+    async def stop_profiler(self) -> list[dict[str, dict[str, float]]]:
+        """Seconds since the start, of all clients' requests: by shard, then table, then phase."""
+        start, self._profile_start = self._profile_start, None
+        if start is None:
+            raise InvalidInputError("the profiler was not started")
+        return list(map(seconds_between, start, await self.shards()))
+
+    async def stop_shards(self) -> None:
+        """Stop every shard as SIGTERM does. Save first: their rows are lost."""
+        await self._connection.cluster.ask_all(requests.StopShard())
 
     @property
     def _connection(self) -> Connection:

@@ -10,6 +10,15 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, 
 import uvloop
 
 from shardwell.client import Client
+from shardwell.communicators.communicator import (
+    Communicator,
+    CommunicatorOptions,
+    SharedDenseTable,
+    SharedSparseTable,
+)
+from shardwell.communicators.delivery import Mode
+from shardwell.groups.stages import RemoteWorker
+from shardwell.member import Member
 from shardwell.options import Options
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.specs import DenseSpec, SparseSpec
@@ -113,9 +122,83 @@ class SyncDenseTable(_Blocking[DenseTable]):
         return self._wrapped.spec
 
 
+class _Context(_Blocking[T]):
+    def __enter__(self) -> Self:
+        self._thread.run(cast(Any, self._wrapped).__aenter__())
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._thread.run(cast(Any, self._wrapped).__aexit__(*failure))
+
+
+class SyncSharedSparseTable(_Blocking[SharedSparseTable]):
+    pull = _blocking(SharedSparseTable.pull)
+    push = _blocking(SharedSparseTable.push)
+
+    @property
+    def table(self) -> SyncSparseTable:
+        return SyncSparseTable(self._wrapped.table, self._thread)
+
+
+class SyncSharedDenseTable(_Blocking[SharedDenseTable]):
+    pull = _blocking(SharedDenseTable.pull)
+    push = _blocking(SharedDenseTable.push)
+
+    @property
+    def table(self) -> SyncDenseTable:
+        return SyncDenseTable(self._wrapped.table, self._thread)
+
+
+class SyncCommunicator(_Context[Communicator]):
+    step = _blocking(Communicator.step)
+    worker_done = _blocking(Communicator.worker_done)
+    flush = _blocking(Communicator.flush)
+    barrier = _blocking(Communicator.barrier)
+    save = _blocking(Communicator.save)
+
+    @overload
+    def create_table(self, spec: SparseSpec) -> SyncSharedSparseTable: ...
+    @overload
+    def create_table(self, spec: DenseSpec) -> SyncSharedDenseTable: ...
+    def create_table(self, spec: Any) -> Any:
+        return _blocking(Communicator.create_table)(self, spec)
+
+
+class SyncRemoteWorker(_Blocking[RemoteWorker]):
+    call = _blocking(RemoteWorker.call)
+    start_profiler = _blocking(RemoteWorker.start_profiler)
+    stop_profiler = _blocking(RemoteWorker.stop_profiler)
+    stop = _blocking(RemoteWorker.stop)
+
+
+class SyncMember(_Context[Member]):
+    """As `Member`, for a client from `connect_sync`. Use it with `with`."""
+
+    barrier = _blocking(Member.barrier)
+    sum = _blocking(Member.sum)
+    merge = _blocking(Member.merge)
+    send = _blocking(Member.send)
+    receive = _blocking(Member.receive)
+    serve = _blocking(Member.serve)
+
+    def __init__(
+        self, client: "SyncClient", name: str, rank: int, size: int, **limits: float
+    ) -> None:
+        super().__init__(Member(client._wrapped, name, rank, size, **limits), client._thread)
+        self.rank, self.size = rank, size
+
+    def communicator(self, mode: Mode, **options: Unpack[CommunicatorOptions]) -> SyncCommunicator:
+        return SyncCommunicator(self._wrapped.communicator(mode, **options), self._thread)
+
+    def worker(self, rank: int) -> SyncRemoteWorker:
+        return SyncRemoteWorker(self._wrapped.worker(rank), self._thread)
+
+
 _HANDLES: dict[type, type[_Blocking[Any]]] = {
     SparseTable: SyncSparseTable,
     DenseTable: SyncDenseTable,
+    SharedSparseTable: SyncSharedSparseTable,
+    SharedDenseTable: SyncSharedDenseTable,
 }
 
 
@@ -123,6 +206,9 @@ class SyncClient(_Blocking[Client]):
     table = _opening(Client.table)
     tables = _blocking(Client.tables)
     shards = _blocking(Client.shards)
+    start_profiler = _blocking(Client.start_profiler)
+    stop_profiler = _blocking(Client.stop_profiler)
+    stop_shards = _blocking(Client.stop_shards)
     drop_table = _blocking(Client.drop_table)
     save = _blocking(Client.save)
     load = _blocking(Client.load)
@@ -141,6 +227,10 @@ class SyncClient(_Blocking[Client]):
     @property
     def num_shards(self) -> int:
         return self._wrapped.num_shards
+
+    @property
+    def traffic(self) -> tuple[int, int]:
+        return self._wrapped.traffic
 
     def close(self) -> None:
         if self._thread.is_running:

@@ -1,6 +1,7 @@
 """Handles to tables: what a training loop calls."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack
 
 import numpy as np
@@ -160,26 +161,35 @@ class SparseTable(_Table[SparseSpec]):
     async def _send(
         self, kind: type[RowWrite], keys: ArrayLike, values: ArrayLike, **options: Any
     ) -> None:
-        keys, values, dim = as_keys(keys), as_values(values), self.spec.dim
-        require_shape(values, (*keys.shape, dim), self.name)
-        flat_keys, flat_values = keys.reshape(-1), values.reshape(-1, dim)
-        fields = self._address() | options
-
-        def prepare() -> dict[int, list[RowWrite]]:
-            if kind is Set:
-                require_finite(flat_values)  # also in rows that a later one replaces
-            requests = {}
-            for shard, share in self._connection.router.split(flat_keys).items():
-                rows = share.combine(flat_values, add=kind is Push)
-                requests[shard] = [
-                    kind(keys=share.keys[chunk], values=rows[chunk], **fields)
-                    for chunk in self._chunks(range(len(rows)), 8 + 4 * dim)
-                ]
-            return requests
-
+        keys, values = as_keys(keys), as_values(values)
         # All of it is checked before any of it is sent.
-        requests = await by_size(flat_values.nbytes + keys.nbytes, prepare)
+        work = partial(self._writes, keys, values, kind, **options)
+        requests = {
+            shard: [
+                whole.model_copy(update={"keys": own[chunk], "values": whole.values[chunk]})
+                for chunk in self._chunks(range(own.size), 8 + 4 * self.spec.dim)
+            ]
+            for shard, whole in (await by_size(values.nbytes + keys.nbytes, work)).items()
+            if (own := whole.keys) is not None
+        }
         await write_all({shard: self._write(shard, each) for shard, each in requests.items()})
+
+    def _writes(
+        self,
+        keys: NDArray[np.uint64],
+        values: NDArray[np.float32],
+        kind: type[RowWrite] = Push,
+        **options: Any,
+    ) -> dict[int, RowWrite]:
+        """Each shard's whole share of a write."""
+        require_shape(values, (*keys.shape, self.spec.dim), self.name)
+        rows, fields = values.reshape(-1, self.spec.dim), self._address() | options
+        if kind is Set:
+            require_finite(rows)  # also in rows that a later one replaces
+        return {
+            shard: kind(keys=share.keys, values=share.combine(rows, add=kind is Push), **fields)
+            for shard, share in self._connection.router.split(keys.reshape(-1)).items()
+        }
 
 
 class DenseTable(_Table[DenseSpec]):
@@ -225,3 +235,11 @@ class DenseTable(_Table[DenseSpec]):
             for shard, chunks in self._ranges().items()
         }
         await write_all({shard: self._write(shard, each) for shard, each in requests.items()})
+
+    def _writes(self, values: NDArray[np.float32]) -> dict[int, RowWrite]:
+        """Each shard's whole share of a push."""
+        flat = values.reshape(-1)
+        return {
+            shard: Push(values=flat[chunks[0].start : chunks[-1].stop], **self._address())
+            for shard, chunks in self._ranges().items()
+        }

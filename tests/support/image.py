@@ -21,7 +21,12 @@ class Image:
 def build_image(folder):
     if os.geteuid():
         needs.lacking("root, to build and run the image")
-    command = [needs.program("buildah"), f"--root={folder}/store", f"--runroot={folder}/run"]
+    command = [
+        "nice",
+        needs.program("buildah"),
+        f"--root={folder}/store",
+        f"--runroot={folder}/run",
+    ]
     command.append("--storage-driver=vfs")
     environment = os.environ | {"BUILDAH_ISOLATION": "chroot"}
 
@@ -31,7 +36,7 @@ def build_image(folder):
     debootstrap, base = needs.program("debootstrap"), buildah("from", "scratch")
     root = buildah("mount", base)
     packages = "--include=python3,python3-venv,ca-certificates"
-    subprocess.check_output([debootstrap, "--variant=minbase", packages, "bookworm", root])
+    subprocess.check_output(["nice", debootstrap, "--variant=minbase", packages, "bookworm", root])
     shutil.rmtree(f"{root}/var/cache/apt")
     # pip in the build must trust what pip on this machine trusts.
     shutil.copy(

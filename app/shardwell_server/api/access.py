@@ -11,7 +11,7 @@ from shardwell.protocol.routes import Scope
 
 
 class Tokens:
-    """A folder with the files `read`, `write` and `admin`, each with one token per line."""
+    """A folder with the files `read`, `write` and `admin`, and any more such as `read.next`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -19,9 +19,13 @@ class Tokens:
 
     def reload(self) -> None:
         """A folder that cannot be used leaves the tokens as they were."""
-        files = {scope: self._folder / scope.name.lower() for scope in Scope}
         tokens = {
-            scope: read_tokens(file) if file.exists() else [] for scope, file in files.items()
+            scope: [
+                token
+                for file in sorted(self._folder.glob(f"{scope.name.lower()}*"))
+                for token in read_tokens(file)
+            ]
+            for scope in Scope
         }
         if not tokens[Scope.ADMIN]:
             raise InvalidInputError(f"{self._folder / 'admin'} has no token: shards need one")

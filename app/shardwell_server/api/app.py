@@ -70,9 +70,9 @@ class _Endpoint:
             scope["subject"] = {
                 name: getattr(request, name) for name in ("table", "name") if hasattr(request, name)
             }
-            answer_bytes = self._node.answer_bytes(request)
-            memory.admit(answer_bytes, held_bytes)
-            held_bytes += answer_bytes
+            more_bytes = codec.work_bytes(request, self._node.answer_bytes(request), binary)
+            memory.admit(more_bytes, held_bytes)
+            held_bytes += more_bytes
             response = await codec.write_reply(await self._node.send(request), binary)
             await response(scope, receive, send)
         finally:

@@ -1,5 +1,6 @@
 """HTTP bodies to requests, and replies to HTTP bodies."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,15 @@ from starlette.types import Receive, Scope, Send
 from shardwell.protocol import frames, requests
 from shardwell.protocol.errors import InvalidInputError, explain
 from shardwell.protocol.limits import FRAME_BYTES_MAX, JSON_BYTES_MAX
-from shardwell.protocol.replies import Reply, Rows
+from shardwell.protocol.replies import ArrayReply, Reply
 from shardwell.protocol.routes import WRITE_ID_HEADER, Route
 from shardwell.runtime import buffers
 from shardwell.runtime.threads import by_size
 
 _FRAME_TYPES = (frames.MEDIA_TYPE, "application/octet-stream")
 _JOINED_BYTES_MAX = 128 << 10  # up to here a copy is cheaper than another system call
-_JSON_MEMORY = 16  # bytes of Python objects per byte of JSON
+_SCRATCH_BYTES_PER_KEY = 64
+_JSON_MEMORY = 16  # as Python objects or as text, per byte of the other form
 _JSON_COST = 64  # parsing a byte of JSON takes about as long as copying this many
 
 
@@ -30,6 +32,13 @@ def speaks_frames(http: Request, route: Route) -> bool:
 def cost_bytes(http: Request, binary: bool) -> int:
     """The memory that reading and parsing the body may take."""
     return _body_bytes(http, binary) * (1 if binary else _JSON_MEMORY)
+
+
+def work_bytes(request: requests.Request[Any], answer_bytes: int, binary: bool) -> int:
+    """The memory that a parsed request may take on top of its body."""
+    keys = getattr(request, "keys", None)
+    scratch_bytes = 0 if keys is None else int(keys.size) * _SCRATCH_BYTES_PER_KEY
+    return scratch_bytes + answer_bytes * (1 if binary else _JSON_MEMORY)
 
 
 async def read_request(
@@ -58,20 +67,17 @@ async def read_request(
 
 
 async def write_reply(reply: Reply, binary: bool) -> Response:
-    if not isinstance(reply, Rows):
+    if not isinstance(reply, ArrayReply):
         return Response(reply.model_dump_json(), media_type="application/json")
+    parts = frames.encode(dict(reply))
     if binary:
-        return _FrameResponse(frames.encode({"values": reply.values}))
-    if reply.values.nbytes > JSON_BYTES_MAX:
-        raise InvalidInputError(
-            f"a JSON answer is limited to {JSON_BYTES_MAX // 4} values: ask for fewer",
-            "too_large",
-        )
-    body = await by_size(
-        _JSON_COST * reply.values.nbytes,
-        lambda: orjson.dumps({"values": reply.values}, option=orjson.OPT_SERIALIZE_NUMPY),
-    )
-    return Response(body, media_type="application/json")
+        return _FrameResponse(parts)
+    if (size_bytes := sum(map(len, parts[1:]))) > JSON_BYTES_MAX:
+        detail = f"a JSON answer is limited to {JSON_BYTES_MAX} bytes of arrays: ask for less"
+        raise InvalidInputError(detail, "too_large")
+    # Arrays with no axes are the ones that orjson leaves to `default`.
+    dump = partial(orjson.dumps, dict(reply), np.ndarray.tolist, orjson.OPT_SERIALIZE_NUMPY)
+    return Response(await by_size(_JSON_COST * size_bytes, dump), media_type="application/json")
 
 
 class _FrameResponse(Response):

@@ -11,7 +11,7 @@ from pydantic.json_schema import models_json_schema
 from shardwell.protocol import frames, requests
 from shardwell.protocol.errors import Problem
 from shardwell.protocol.model import Name
-from shardwell.protocol.replies import Rows
+from shardwell.protocol.replies import ArrayReply
 from shardwell.protocol.routes import ROUTES, WRITE_ID_HEADER, Route
 from shardwell_server.api import problems
 
@@ -61,7 +61,7 @@ def describe_api(app: FastAPI) -> None:
 def _operation(kind: type[requests.Request[Any]], route: Route, schemas: Schema) -> Schema:
     failure = {problems.MEDIA_TYPE: {"schema": _reference(Problem)}}
     success: Schema = {"application/json": {"schema": _reference(route.reply)}}
-    if route.reply is Rows:
+    if issubclass(route.reply, ArrayReply):
         success[frames.MEDIA_TYPE] = _FRAME
     slow = issubclass(kind, requests.Write) and not route.binary
     operation: Schema = {
@@ -84,7 +84,7 @@ def _operation(kind: type[requests.Request[Any]], route: Route, schemas: Schema)
         )
     body = schemas.pop(kind.__name__)
     if kind is requests.CreateTable:
-        specs = ("SparseSpec", "DenseSpec")
+        specs = ("SparseSpec", "GeoSpec", "DenseSpec")
         body = {"oneOf": [_without(schemas[spec], "name", require="kind") for spec in specs]}
     elif route.parameter:
         body = _without(body, route.parameter)

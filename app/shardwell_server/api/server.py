@@ -5,6 +5,7 @@ import gc
 import logging
 import socket
 from dataclasses import dataclass
+from functools import partial
 
 import uvicorn
 
@@ -35,6 +36,7 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, node: Node, protection: Protection) -> None:
         super().__init__(config)
         self._node = node
+        node.on_stop = partial(setattr, self, "should_exit", True)
         self._secrets = [each for each in (protection.tokens, protection.certificate) if each]
 
     async def main_loop(self) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from shardwell_server.cli import bench, checkpoints, serve, status, train
+from shardwell_server.cli import bench, models, serve, status, train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
@@ -15,8 +15,9 @@ for command in (
     serve.up,
     serve.serve,
     status.status,
-    checkpoints.save,
-    checkpoints.load,
+    models.save,
+    models.load,
+    models.drop,
     bench.bench,
 ):
     app.command()(command)

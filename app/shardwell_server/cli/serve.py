@@ -3,11 +3,9 @@
 import gc
 import ipaddress
 import logging
-import os
 import signal
 import socket
 import sys
-import threading
 import time
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -83,7 +81,7 @@ def serve(
         listener = launcher.listen(host, port)
     else:
         listener = socket.socket(fileno=launcher_socket)
-        threading.Thread(target=_stop_with_launcher, daemon=True).start()
+        launcher.stop_with_parent()
     address = launcher.url_of(listener, "https" if certificate else "http")
     logs.configure(shard, log_level)
     log = logging.getLogger("shardwell")
@@ -142,8 +140,3 @@ def _parse_size(text: str) -> int:
         return TypeAdapter(ByteSize).validate_python(text.upper().removesuffix("B") + "B")
     except ValidationError:
         raise typer.BadParameter("--max-memory must be a size such as 8Gi or 500MB") from None
-
-
-def _stop_with_launcher() -> None:
-    os.read(0, 1)  # the launcher writes nothing, so this returns when it is gone
-    os.kill(os.getpid(), signal.SIGTERM)

@@ -91,7 +91,7 @@ async def _look(cluster: "Cluster", digest: bool) -> Status:
         ],
     }
     for name, table in {} if failed else tables.items():
-        if table.spec.kind == "sparse" and not table.problem:
+        if table.spec.kind != "dense" and not table.problem:
             found["warnings"] += _skew(name, table.rows_per_shard)
         if digest and not table.problem:
             found["tables"][name]["digest"] = await table_digest(cluster, name, table.generation)

@@ -1,10 +1,11 @@
 """`train`: a click model from a file, on real shards."""
 
 import secrets
+import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -44,13 +45,28 @@ def train(
         typer.Option(help="Of the checkpoint and its tables.", show_default="new for each run"),
     ] = None,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the training rows.")] = 3,
-    batch: Annotated[int, typer.Option(min=1, help="Examples per step.")] = 256,
+    batch: Annotated[int, typer.Option(min=1, help="Examples per step, of all trainers.")] = 256,
     factors: Annotated[int, typer.Option(min=0, max=1024, help="Factors per id.")] = 8,
     lr: Annotated[
         float | None,
         typer.Option(min=1e-9, help="AdaGrad's learning rate.", show_default="0.28 / sqrt(slots)"),
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="For first weights and shuffling.")] = 0,
+    trainers: Annotated[int, typer.Option(min=1, max=4096, help="Trainer processes.")] = 1,
+    mode: Annotated[
+        Literal["sync", "half-async", "async", "geo"], typer.Option(help="How they share updates.")
+    ] = "sync",
+    rank: Annotated[
+        int | None,
+        typer.Option(min=0, help="Be only this trainer. All need the same --url and --name."),
+    ] = None,
+    geo_steps: Annotated[
+        int | None, typer.Option(min=1, help="Steps between geo rounds.", show_default="16")
+    ] = None,
+    geo_deltas: Annotated[
+        Literal["mean", "sum"] | None, typer.Option(help="Over trainers.", show_default="sum")
+    ] = None,
+    launched: Annotated[bool, typer.Option("--launched", hidden=True)] = False,
     profile: Annotated[
         bool, typer.Option("--profile", help="Show the time in read, pull, compute and push.")
     ] = False,
@@ -60,9 +76,15 @@ def train(
     from shardwell.data.click_log import ClickLog
     from shardwell.data.layout import Roles
     from shardwell.data.synthetic import synthetic_log
+    from shardwell_server.launcher import stop_with_parent
     from shardwell_server.training.job import Job
     from shardwell_server.training.trainer import Settings, Split
 
+    if rank is not None and not (url and name and rank < trainers):
+        raise typer.BadParameter("--rank needs --url, --name and a larger --trainers")
+    if launched:
+        notes.quiet = True
+        stop_with_parent()
     if files := [*(data or []), *(more_data or [])]:
         log = ClickLog(files, Roles(label, numeric or (), categorical or (), ignore or ()))
         layout = log.layout
@@ -77,8 +99,15 @@ def train(
     notes.print(f"{split.examples:,} examples, {split.positives:,} positive")
 
     name = name or f"fm-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    job = Job(split, Settings(name, epochs, batch, factors, lr, seed), notes)
-    report = job.run(target(url) if url else None, shards, checkpoints)
+    given = {"steps_per_round": geo_steps, "deltas": geo_deltas}
+    geo: Any = {option: value for option, value in given.items() if value is not None}
+    settings = Settings(name, epochs, batch, factors, lr, seed, trainers, mode, geo)
+    others = [
+        [*sys.argv[1:], f"--name={name}", f"--rank={other}", "--launched"]
+        for other in range(1, trainers if rank is None else 1)
+    ]
+    job = Job(split, settings, rank or 0, notes)
+    report = job.run(target(url) if url else None, shards, checkpoints, others)
     if not (url or checkpoints):
         report.checkpoint = None
         notes.print("the checkpoint was temporary: --checkpoints DIR keeps it")

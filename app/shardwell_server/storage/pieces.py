@@ -34,7 +34,9 @@ async def save(shard: Shard, store: Store, request: SavePart) -> SavedPieces:
         guard = shard.find(name, generation)
         saved[name] = []
         for count, rows in enumerate(guard.table.chunks()):
-            chunk = await guard.run(LARGE, partial(Table.copy_chunk, rows=rows), patient=True)
+            chunk = await guard.run(
+                "save", LARGE, partial(Table.copy_chunk, rows=rows), patient=True
+            )
             file = f"table{position}-shard{number}-{count}.rows"
             saved[name].append(await in_thread(write, file, chunk))
             del chunk

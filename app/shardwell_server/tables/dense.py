@@ -1,5 +1,6 @@
 """The dense table: this shard's range of one flat array, stored as rows keyed by block number."""
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -7,11 +8,9 @@ from numpy.typing import NDArray
 
 from shardwell.protocol.arrays import require_finite
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.placement import DENSE_BLOCK, Place, dense_range
-from shardwell.protocol.requests import Pull, RowWrite
+from shardwell.protocol.requests import Pull, Push, RowWrite
 from shardwell.protocol.specs import DenseSpec
-from shardwell_server.tables.row_store import Claim
 from shardwell_server.tables.table import Table
 
 _FILL_VALUES = DENSE_BLOCK << 16
@@ -20,11 +19,8 @@ _FILL_VALUES = DENSE_BLOCK << 16
 class DenseTable(Table):
     spec: DenseSpec
 
-    def __init__(
-        self, spec: DenseSpec, optimizer: Optimizer, generation: str, place: Place, claim: Claim
-    ):
-        super().__init__(spec, optimizer, generation, place, claim)
-        self._held = dense_range(spec.size, place)
+    def _prepare(self) -> None:
+        self._held = dense_range(self.spec.size, self.place)
         self.store.claim_rows(len(_blocks(self._held)))
         for start in self._held[::_FILL_VALUES]:
             self._materialize(_block_keys(range(start, min(start + _FILL_VALUES, self._held.stop))))
@@ -39,8 +35,22 @@ class DenseTable(Table):
         span = self._checked_span(context, context.stop)
         return self._read_rows(_block_keys(span), "initial").reshape(-1)[: len(span)]
 
+    def check(self, context: RowWrite) -> None:
+        self._checked_write(context)
+
+    def merge(self, pushes: list[Push]) -> Push:
+        with np.errstate(over="ignore"):  # the push refuses that
+            total = reduce(np.add, [push.values.reshape(-1) for push in pushes])
+        return pushes[0].changed({"values": total})
+
     def push(self, context: RowWrite) -> None:
-        values = context.values.reshape(-1)
+        span, values = self._checked_write(context), context.values.reshape(-1)
+        if padding := -values.size % DENSE_BLOCK:
+            values = np.concatenate([values, np.zeros(padding, np.float32)])
+        self._write_rows(_block_keys(span), values.reshape(-1, DENSE_BLOCK), context)
+
+    def _checked_write(self, context: RowWrite) -> range:
+        values = context.values
         stop = None if context.start is None else context.start + values.size
         span = self._checked_span(context, stop)
         if len(span) != values.size:
@@ -49,9 +59,7 @@ class DenseTable(Table):
                 f"not {values.size}"
             )
         require_finite(values)
-        if padding := -values.size % DENSE_BLOCK:
-            values = np.concatenate([values, np.zeros(padding, np.float32)])
-        self._write_rows(_block_keys(span), values.reshape(-1, DENSE_BLOCK), context)
+        return span
 
     def work_bytes(self, context: Pull | RowWrite) -> int:
         return 16 * len(self._held)

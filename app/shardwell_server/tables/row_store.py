@@ -33,6 +33,9 @@ _INDEX_BYTES_PER_ROW = 16  # at most
 # Told how many bytes are about to be taken, and raises if they may not be.
 Claim = Callable[[int], None]
 
+# Shared by all tables, so that its memory does not grow with their number.
+_recent = RecentBatches[NDArray[np.int64]]()
+
 
 class Lookup(NamedTuple):
     found: NDArray[np.int64]  # row numbers, or ABSENT
@@ -46,7 +49,7 @@ class RowStore:
         self.count = 0
         self._width = KEY_WORDS + columns
         self._index = Index()
-        self._recent = RecentBatches[NDArray[np.int64]]()  # holds because rows never move
+        self._numbering = object()  # to be replaced if rows ever move
         self._memory = buffers.map_memory(mmap.PAGESIZE)
         self._view()
 
@@ -59,12 +62,12 @@ class RowStore:
         values = buffers.empty((keys.size, columns), np.float32)
         found, absent = self._index.find(keys, self.slab, values)
         if columns and not absent:
-            self._recent.put(keys, found)
+            _recent.put(keys, found, self._numbering)
         return Lookup(found, absent, values)
 
     def find_or_add(self, keys: NDArray[np.uint64]) -> NDArray[np.int64]:
         """Each key's row number. Memory is found first, so a failure adds no row."""
-        if (found := self._recent.get(keys)) is not None:
+        if (found := _recent.get(keys, self._numbering)) is not None:
             return found
         found, absent, _ = self.find(keys)
         if absent:

@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwell import routing
-from shardwell.protocol.arrays import require_finite, require_shape
+from shardwell.protocol.arrays import as_keys, require_finite, require_shape
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
 from shardwell.protocol.placement import Place
 from shardwell.protocol.requests import Pull, Push, RowWrite
 from shardwell.protocol.specs import SparseSpec
@@ -30,12 +29,20 @@ class SparseTable(Table):
             return np.not_equal(self.store.find(keys).found, ABSENT)
         return self._read_rows(keys, context.missing)
 
-    def push(self, context: RowWrite) -> None:
+    def check(self, context: RowWrite) -> None:
         keys = self._checked_keys(context)
         require_shape(context.values, (keys.size, self.dim), self.spec.name)
-        values = context.values.reshape(-1, self.dim)
+        require_finite(context.values)
+
+    def merge(self, pushes: list[Push]) -> Push:
+        keys = np.concatenate([as_keys(push.keys) for push in pushes])
+        values = np.concatenate([push.values.reshape(-1, self.dim) for push in pushes])
+        return pushes[0].changed({"keys": keys, "values": values})
+
+    def push(self, context: RowWrite) -> None:
+        self.check(context)
+        keys, values = as_keys(context.keys), context.values.reshape(-1, self.dim)
         share = routing.distinct(keys, np.arange(keys.size))
-        require_finite(values)
         if share.keys.size < keys.size:
             keys, values = share.keys, share.combine(values, add=isinstance(context, Push))
         self._write_rows(keys, values, context)
@@ -59,9 +66,6 @@ class SparseTable(Table):
             raise InvalidInputError(
                 f"table {self.spec.name!r} is sparse: it takes a flat list of keys, and no range"
             )
-        if keys.size > KEYS_PER_REQUEST_MAX:
-            detail = f"a request is limited to {KEYS_PER_REQUEST_MAX} keys"
-            raise InvalidInputError(detail, "too_large")
         mine = self.owns(keys)
         if not mine.all():
             key, shards = int(keys[mine.argmin()]), self.place.shards

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.placement import Place
-from shardwell.protocol.replies import TablePart
-from shardwell.protocol.requests import Pull, Push, RowWrite
+from shardwell.protocol.replies import Changed, TablePart
+from shardwell.protocol.requests import Changes, Pull, Push, RowWrite
 from shardwell.protocol.specs import Spec
 from shardwell_server.tables import first_values
 from shardwell_server.tables.digest import digest_rows
@@ -38,9 +39,17 @@ class Table(ABC):
         self.optimizer = optimizer
         self.generation = generation
         self.place = place
-        self._rule = RULES[type(optimizer)]
+        self._rule = RULES[type(self.applied_optimizer)]
         self.state_columns = self._rule.state_columns(self.dim)
         self.store = RowStore(self.dim + self.state_columns, claim)
+        self._prepare()
+
+    @property
+    def applied_optimizer(self) -> Optimizer:
+        return self.optimizer
+
+    def _prepare(self) -> None:  # noqa: B027
+        """Set up whatever else this kind of table keeps."""
 
     @property
     @abstractmethod
@@ -52,6 +61,17 @@ class Table(ABC):
 
     @abstractmethod
     def push(self, context: RowWrite) -> None: ...
+
+    @abstractmethod
+    def check(self, context: RowWrite) -> None:
+        """Refuse what `push` would. It reads no rows, so it needs no turn."""
+
+    @abstractmethod
+    def merge(self, pushes: list[Push]) -> Push:
+        """Checked pushes as one, which adds them up in this order."""
+
+    def changes(self, context: Changes) -> Changed:
+        raise InvalidInputError(f"table {self.spec.name!r} is not a geo table")
 
     @abstractmethod
     def work_bytes(self, context: Pull | RowWrite) -> int:
@@ -68,9 +88,9 @@ class Table(ABC):
     def overlaps(self, other: Place) -> bool:
         """Whether a shard of another cluster may have rows that belong here."""
 
-    def describe(self) -> TablePart:
+    def describe(self, seconds: dict[str, float]) -> TablePart:
         return TablePart(
-            self.spec, self.optimizer, self.generation, self.store.count, self.store.nbytes
+            self.spec, self.optimizer, self.generation, self.store.count, self.store.nbytes, seconds
         )
 
     def chunks(self) -> list[range]:
@@ -112,7 +132,7 @@ class Table(ABC):
         if not isinstance(context, Push):
             self.store.write(self.store.find_or_add(keys), 0, values)
             return
-        optimizer = self.optimizer
+        optimizer = self.applied_optimizer
         if context.lr is not None:
             optimizer = optimizer.changed({"lr": context.lr})
         found = self._materialize(keys)

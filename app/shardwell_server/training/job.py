@@ -1,18 +1,22 @@
 """The whole of `shardwell train`: train, score, save, reload elsewhere and score again."""
 
+import asyncio
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from typing import Any
 
+import numpy as np
 import uvloop
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
 import shardwell as sw
-from shardwell_server.launcher import local_cluster
-from shardwell_server.training.trainer import Settings, Split, Trainer
+from shardwell.runtime.threads import in_thread
+from shardwell_server.launcher import Process, children, local_cluster
+from shardwell_server.training.trainer import Settings, Split, Trainer, score, table_names
 
 
 @dataclass
@@ -23,6 +27,10 @@ class Report:
     log_loss: float | None = None
     auc_after_reload: float | None = None
     examples_per_second: int = 0
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    trainers: int = 1
+    mode: str = "sync"
     shards: int = 0
     shards_after_reload: int | None = None
     checkpoint: str | None = None
@@ -34,14 +42,26 @@ def auc_text(auc: float | None) -> str:
 
 
 class Job:
-    def __init__(self, split: Split, settings: Settings, console: Console) -> None:
+    def __init__(self, split: Split, settings: Settings, rank: int, console: Console) -> None:
         self._split = split
         self._settings = settings
+        self._rank = rank
         self._console = console
-        self._report = Report(split.examples, split.positives)
+        self._report = Report(
+            split.examples, split.positives, trainers=settings.trainers, mode=settings.mode
+        )
 
-    def run(self, target: str | Sequence[str] | None, shards: int, store: str | None) -> Report:
-        """Without a `target` it starts `shards`. The reload needs to know the `store`."""
+    def run(
+        self,
+        target: str | Sequence[str] | None,
+        shards: int,
+        store: str | None,
+        others: Sequence[Sequence[str]],
+    ) -> Report:
+        """Without a `target` it starts `shards`. The reload needs to know the `store`.
+
+        `others` are the arguments of the other trainers that it is to start.
+        """
         with ExitStack() as cleanup:
             if target is None and store is None:
                 store = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shardwell-"))
@@ -49,8 +69,12 @@ class Job:
                 if target is None:
                     self._console.print(f"starting {shards} shards (the first time takes longer)")
                     target = first.enter_context(local_cluster(shards, store)).urls
-                uvloop.run(self._train(target))
-            if self._report.checkpoint is not None:
+                url = target if isinstance(target, str) else ",".join(target)
+                started = first.enter_context(
+                    children([[*each, f"--url={url}"] for each in others])
+                )
+                uvloop.run(_unless_one_fails(self._train(target), started))
+            if self._report.checkpoint is not None and self._rank == 0:
                 if store is not None:
                     count = 2 if self._report.shards == 3 else 3
                     target = cleanup.enter_context(local_cluster(count, store)).urls
@@ -59,29 +83,46 @@ class Job:
 
     async def _train(self, target: str | Sequence[str]) -> None:
         report, settings = self._report, self._settings
-        async with sw.connect(target) as ps:
+        async with (
+            sw.connect(target) as ps,
+            sw.Member(ps, settings.name, self._rank, settings.trainers) as group,
+            group.communicator(settings.mode, **settings.geo) as communicator,
+        ):
             report.shards = ps.num_shards
-            trainer = await Trainer.create(ps, self._split, settings)
+            trainer = Trainer(communicator, self._split, settings, self._rank)
+            await trainer.create_tables()
+            await group.barrier("start")
+            traffic = np.zeros(2, np.int64)
             for epoch in range(1, settings.epochs + 1):
-                loss = await self._train_epoch(trainer, epoch)
-                scores = await trainer.score()
+                traffic -= ps.traffic
+                own_loss = await self._train_epoch(trainer, epoch)
+                traffic += ps.traffic
+                loss = await group.sum(own_loss) / len(self._split.training)
+                scores = await group.merge(await trainer.score())
                 report.auc, report.log_loss = scores.auc, scores.log_loss
                 self._console.print(
                     f"epoch {epoch}/{settings.epochs}: loss {loss:.4f}, "
                     f"held-out loss {scores.log_loss:.4f}, held-out AUC {auc_text(scores.auc)}"
                 )
+            report.bytes_sent, report.bytes_received = (await group.sum(traffic)).tolist()
             report.profile = dict(trainer.stopwatch.seconds)
             trained = settings.epochs * len(self._split.training)
             report.examples_per_second = round(trained / sum(report.profile.values()))
-            try:
-                await ps.save(settings.name, tables=trainer.tables, metadata=asdict(settings))
-            except sw.CheckpointError as error:
-                if error.code != "no_checkpoint_store":
-                    raise
-                self._console.print(f"not saved: {error}")
-            else:
-                report.checkpoint = settings.name
-                self._console.print(f"saved checkpoint {settings.name}")
+            await self._save(communicator)
+        if settings.trainers > 1 and self._rank == 0:
+            self._console.print(f"{settings.trainers} trainers finished in {settings.mode} mode")
+
+    async def _save(self, communicator: sw.Communicator) -> None:
+        name, tables = self._settings.name, table_names(self._settings)
+        try:
+            await communicator.save(name, tables=tables, metadata=asdict(self._settings))
+        except sw.CheckpointError as error:
+            if error.code != "no_checkpoint_store" and self._rank == 0:
+                raise
+            self._console.print(f"not saved: {error}")
+        else:
+            self._report.checkpoint = name
+            self._console.print(f"saved checkpoint {name}")
 
     async def _train_epoch(self, trainer: Trainer, epoch: int) -> float:
         def show(task: TaskID, seen: int, loss: float) -> None:
@@ -91,7 +132,7 @@ class Job:
         quiet = not self._console.is_terminal
         with Progress(*columns, console=self._console, transient=True, disable=quiet) as progress:
             task = progress.add_task("", total=len(self._split.training))
-            return await trainer.train_epoch(epoch, self._settings, partial(show, task))
+            return await trainer.train_epoch(epoch, partial(show, task))
 
     async def _reload(self, target: str | Sequence[str]) -> None:
         async with sw.connect(target) as ps:
@@ -102,6 +143,20 @@ class Job:
                 return
             except sw.NotFoundError as error:
                 raise sw.NotFoundError(f"{error}: is --checkpoints the cluster's store?") from None
-            trainer = await Trainer.open(ps, self._split, self._settings)
-            self._report.auc_after_reload = (await trainer.score()).auc
+            tables: list[Any] = [await ps.table(name) for name in table_names(self._settings)]
+            scores = await score(tables[0], tables[1], self._split, slice(None))
+            self._report.auc_after_reload = scores.auc
             self._report.shards_after_reload = ps.num_shards
+
+
+async def _unless_one_fails(work: Coroutine[Any, Any, None], others: Sequence[Process]) -> None:
+    """A trainer that dies before it has joined the group would otherwise be waited for."""
+    task = asyncio.create_task(work)
+    while not (await asyncio.wait([task], timeout=0.5))[0]:
+        if failed := [rank for rank, each in enumerate(others, 1) if each.poll()]:
+            task.cancel()
+            await asyncio.wait([task])
+            raise sw.GroupError(f"the trainers of ranks {failed} have failed")
+    task.result()
+    for each in others:  # they are still leaving the group
+        await in_thread(each.wait)

@@ -7,9 +7,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Self, cast
+from typing import Self
 
 import shardwell as sw
+from shardwell.communicators.communicator import (
+    CommunicatorOptions,
+)
+from shardwell.communicators.delivery import Mode
 from shardwell.data import examples
 from shardwell.data.examples import Examples
 from shardwell.data.metrics import Scores, log_losses
@@ -27,6 +31,9 @@ class Settings:
     factors: int
     lr: float | None
     seed: int
+    trainers: int
+    mode: Mode
+    geo: CommunicatorOptions
 
 
 @dataclass(frozen=True)
@@ -72,53 +79,47 @@ class Stopwatch:
 
 
 class Trainer:
-    def __init__(self, embeddings: sw.SparseTable, dense: sw.DenseTable, split: Split) -> None:
-        self._embeddings = embeddings
-        self._dense = dense
+    """One rank. All read the same batches, and each takes every `size`-th example."""
+
+    def __init__(self, communicator: sw.Communicator, split: Split, settings: Settings, rank: int):
+        self._communicator = communicator
         self._split = split
-        self.tables = [embeddings.name, dense.name]
+        self._settings = settings
+        self._mine = slice(rank, None, settings.trainers)
         self.stopwatch = Stopwatch()
 
-    @classmethod
-    async def create(cls, ps: sw.Client, split: Split, settings: Settings) -> Self:
+    async def create_tables(self) -> None:
+        split, settings = self._split, self._settings
         # Every slot moves the logit, so each takes a smaller step when there are many.
         lr = settings.lr or 0.28 / math.sqrt(split.slots)
         optimizer = sw.AdaGrad(lr=lr, initial_accumulator=1.0)
-        sparse, dense = _table_names(settings)
+        sparse, dense = table_names(settings)
         dim, first = 1 + settings.factors, sw.Normal(0, 0.01)
-        await ps.create_table(sw.SparseSpec(sparse, dim, optimizer, first, settings.seed))
-        await ps.create_table(sw.DenseSpec(dense, (1 + split.numbers,), optimizer))
-        return await cls.open(ps, split, settings)
+        create = self._communicator.create_table
+        self._embeddings = await create(sw.SparseSpec(sparse, dim, optimizer, first, settings.seed))
+        self._dense = await create(sw.DenseSpec(dense, (1 + split.numbers,), optimizer))
 
-    @classmethod
-    async def open(cls, ps: sw.Client, split: Split, settings: Settings) -> Self:
-        sparse, dense = [await ps.table(name) for name in _table_names(settings)]
-        return cls(cast(sw.SparseTable, sparse), cast(sw.DenseTable, dense), split)
-
-    async def train_epoch(
-        self, epoch: int, settings: Settings, on_step: Callable[[int, float], None]
-    ) -> float:
-        """One pass; returns the mean loss. `on_step` gets the examples and mean loss so far."""
+    async def train_epoch(self, epoch: int, on_step: Callable[[int, float], None]) -> float:
+        """One pass; returns the summed loss. `on_step` gets all ranks' examples, and its loss."""
         stream = examples.between(self._split.stream, self._split.training)
-        stream = examples.shuffled(stream, _SHUFFLE_WINDOW, [settings.seed, epoch])
-        batches = examples.batched(stream, settings.batch)
+        stream = examples.shuffled(stream, _SHUFFLE_WINDOW, [self._settings.seed, epoch])
+        batches = examples.batched(stream, self._settings.batch)
         seen, loss = 0, 0.0
         while True:
             with self.stopwatch.phase("read"):
                 batch = next(batches, None)
             if batch is None:
-                return loss / seen
-            loss += await self._step(batch)
+                break
+            loss += await self._step(batch[self._mine])
             seen += len(batch)
-            on_step(seen, loss / seen)
+            on_step(seen, loss * self._settings.trainers / seen)
+        with self.stopwatch.phase("push"):
+            await self._communicator.barrier()
+        return loss
 
     async def score(self) -> Scores:
-        scores, dense = Scores(), await self._dense.pull()
-        stream = examples.between(self._split.stream, self._split.held_out)
-        for batch in examples.batched(stream, _SCORING_BATCH):
-            rows = await self._embeddings.pull(batch.keys, missing="zeros")
-            scores.add(model.predict(rows, dense, batch.numbers), batch.labels)
-        return scores
+        """Of this rank's share of the held-out rows."""
+        return await score(self._embeddings.table, self._dense.table, self._split, self._mine)
 
     async def _step(self, batch: Examples) -> float:
         with self.stopwatch.phase("pull"):
@@ -130,11 +131,22 @@ class Trainer:
             for_rows, for_dense = model.gradients(rows, batch.numbers, logits, batch.labels)
             loss = float(log_losses(logits, batch.labels).sum())
         with self.stopwatch.phase("push"):
-            await asyncio.gather(
-                self._embeddings.push(batch.keys, for_rows), self._dense.push(for_dense)
-            )
+            await self._embeddings.push(batch.keys, for_rows)
+            await self._dense.push(for_dense)
+            await self._communicator.step()
         return loss
 
 
-def _table_names(settings: Settings) -> tuple[str, str]:
+async def score(
+    embeddings: sw.SparseTable, dense: sw.DenseTable, split: Split, share: slice
+) -> Scores:
+    scores, weights = Scores(), await dense.pull()
+    for whole in examples.batched(examples.between(split.stream, split.held_out), _SCORING_BATCH):
+        batch = whole[share]
+        rows = await embeddings.pull(batch.keys, missing="zeros")
+        scores.add(model.predict(rows, weights, batch.numbers), batch.labels)
+    return scores
+
+
+def table_names(settings: Settings) -> tuple[str, str]:
     return f"{settings.name}.embeddings", f"{settings.name}.dense"

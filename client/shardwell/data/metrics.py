@@ -1,10 +1,16 @@
-"""AUC and log loss over a stream, in fixed memory."""
+"""AUC and log loss over a stream, in fixed memory, as whole numbers that add up exactly."""
+
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+
+from shardwell.protocol.arrays import as_values
+from shardwell.protocol.errors import InvalidInputError
 
 _BUCKETS = 1 << 18
 _LOGIT_MAX = 16.0
+_LOSS_UNIT = 2.0**-24
 
 
 def log_losses(logits: NDArray[np.float32], labels: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -16,23 +22,37 @@ class Scores:
     """Predictions are counted in even steps of their logit, so rare clicks are ranked as finely."""
 
     def __init__(self) -> None:
-        self._counts = np.zeros((2, _BUCKETS), np.int64)
-        self._loss = 0.0
+        self.totals = np.zeros(2 * _BUCKETS + 1, np.int64)  # negatives, positives, then the loss
 
-    def add(self, logits: NDArray[np.float32], labels: NDArray[np.float32]) -> None:
+    @classmethod
+    def from_totals(cls, totals: NDArray[np.int64]) -> Self:
+        scores = cls()
+        scores.totals[:] = totals
+        return scores
+
+    def add(self, logits: ArrayLike, labels: ArrayLike) -> None:
+        logits, labels = as_values(logits).ravel(), as_values(np.multiply(labels, 1)).ravel()
+        if logits.shape != labels.shape or not np.isin(labels, (0, 1)).all():
+            raise InvalidInputError("there must be one label, 0 or 1, for each logit")
+        if not (np.abs(logits) < 1e6).all():
+            raise InvalidInputError("a logit is NaN or beyond a million: the model has diverged")
         steps = (logits.astype(np.float64) + _LOGIT_MAX) * (_BUCKETS / (2 * _LOGIT_MAX))
         buckets = np.clip(steps, 0, _BUCKETS - 1).astype(np.int64)
-        np.add.at(self._counts, (labels.astype(np.int64), buckets), 1)
-        self._loss += float(log_losses(logits, labels).sum(dtype=np.float64))
+        np.add.at(self.totals, buckets + _BUCKETS * labels.astype(np.int64), 1)
+        self.totals[-1] += np.rint(log_losses(logits, labels) / _LOSS_UNIT).astype(np.int64).sum()
+
+    @property
+    def examples(self) -> int:
+        return int(self.totals[:-1].sum())
 
     @property
     def log_loss(self) -> float:
-        return self._loss / max(1, int(self._counts.sum()))
+        return int(self.totals[-1]) * _LOSS_UNIT / max(1, self.examples)
 
     @property
     def auc(self) -> float | None:
         """None unless both labels occur."""
-        negatives, positives = self._counts.astype(np.float64)
+        negatives, positives = self.totals[:-1].reshape(2, _BUCKETS).astype(np.float64)
         pairs = negatives.sum() * positives.sum()
         below = np.cumsum(negatives) - negatives / 2
         return float((positives * below).sum() / pairs) if pairs else None

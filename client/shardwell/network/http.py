@@ -21,6 +21,7 @@ from shardwell.protocol.errors import (
     ShardwellError,
     from_problem,
 )
+from shardwell.protocol.limits import FRAME_BYTES_MAX
 from shardwell.protocol.requests import CreateTable, R, Request, Write
 from shardwell.protocol.routes import REQUEST_ID_HEADER, ROUTES, WRITE_ID_HEADER, Route
 
@@ -45,12 +46,12 @@ class HttpClient(httpx.AsyncClient):
 
 def check_url(url: str) -> str:
     """`url` without a trailing slash."""
+    if any(mark in str(url) for mark in "@?#"):  # not repeated, since it may hold a token
+        raise InvalidInputError("a shard's URL takes no user, password, query or fragment")
     try:
         parsed = httpx.URL(url)
     except (httpx.InvalidURL, TypeError) as error:
         raise InvalidInputError(f"a shard's URL is not valid: {error}") from None
-    if parsed.userinfo or parsed.query or parsed.fragment:
-        raise InvalidInputError("a shard's URL takes no user, password, query or fragment")
     if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
         raise InvalidInputError(f"{url!r} is not a URL such as http://127.0.0.1:8470")
     return url.rstrip("/")
@@ -62,6 +63,7 @@ class HttpLink:
     def __init__(self, http: HttpClient, url: str) -> None:
         self._http = http
         self.url = check_url(url)
+        self.bytes_sent = self.bytes_received = 0
 
     async def send(self, request: Request[R]) -> R:
         route = ROUTES[type(request)]
@@ -81,6 +83,7 @@ class HttpLink:
         except httpx.HTTPError as error:
             raise NoReplyError(str(error) or type(error).__name__) from error
         body = memoryview(parts[0] if len(parts) == 1 else b"".join(parts))
+        self.bytes_received += len(body)
         return cast(R, self._decode(response, body, route))
 
     async def close(self) -> None:
@@ -112,6 +115,10 @@ class HttpLink:
                 ("content-type", frames.MEDIA_TYPE if route.binary else "application/json")
             )
             headers.append(("content-length", str(sum(map(len, parts)))))
+        size_bytes = sum(map(len, parts))
+        if size_bytes > FRAME_BYTES_MAX:
+            raise InvalidInputError(f"a request is limited to {FRAME_BYTES_MAX} bytes", "too_large")
+        self.bytes_sent += size_bytes
         return httpx.Request(route.method, url, headers=headers, stream=BufferStream(parts))
 
     def _decode(self, response: httpx.Response, body: memoryview, route: Route) -> object:

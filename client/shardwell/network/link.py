@@ -18,6 +18,8 @@ class NotSentError(NoReplyError):
 
 class Link(Protocol):
     url: str
+    bytes_sent: int  # of bodies
+    bytes_received: int
     lossy: bool  # whether an answer can fail to arrive, so that waiting needs a limit
 
     async def send(self, request: Request[R]) -> R: ...

@@ -10,7 +10,7 @@ from typing import cast
 from pydantic import Field
 
 from shardwell.network.link import Link, NoReplyError
-from shardwell.protocol.errors import ClusterError, ShardwellError, UnavailableError
+from shardwell.protocol.errors import ClusterError, GroupError, ShardwellError, UnavailableError
 from shardwell.protocol.model import Model
 from shardwell.protocol.requests import (
     ClusterWrite,
@@ -65,6 +65,7 @@ class Peer:
             return await self._retry(request, _Attempts())
         except ShardwellError as error:
             about_cluster = isinstance(request, ClusterWrite | ListCheckpoints)
+            about_cluster = about_cluster or isinstance(error, GroupError)
             if error.shard is None and (not about_cluster or error.code in _ALWAYS_THE_SHARD):
                 error.shard, error.url = self.shard, self.link.url
             raise

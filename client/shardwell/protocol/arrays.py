@@ -1,12 +1,36 @@
 """Turns what callers and JSON bodies hold into the arrays that kernels take, or refuses it."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import PlainValidator, WithJsonSchema
 
 from shardwell.protocol.errors import InvalidInputError
+from shardwell.protocol.limits import ARRAY_AXES_MAX
+from shardwell.protocol.model import Name
 from shardwell.runtime.jit import Words, kernel
+
+DTYPES = {
+    name: np.dtype(name)
+    for name in (
+        *("bool", "float16", "float32", "float64"),
+        *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    )
+}
+
+
+def as_plain_array(given: object) -> NDArray[Any]:
+    array = _as_array("values", given, None)
+    if array.dtype.name not in DTYPES or array.ndim > ARRAY_AXES_MAX:
+        raise InvalidInputError(f"it must be numbers or booleans, on at most {ARRAY_AXES_MAX} axes")
+    return np.require(array, DTYPES[array.dtype.name], ("C", "A"))
+
+
+PlainArray = Annotated[
+    NDArray[Any], PlainValidator(as_plain_array), WithJsonSchema({"type": "array"})
+]
+NamedArrays = dict[Name, PlainArray]
 
 
 def as_keys(keys: object) -> NDArray[np.uint64]:

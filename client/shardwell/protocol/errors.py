@@ -6,6 +6,7 @@ ShardwellError
     NotFoundError       no such table or checkpoint
     ConflictError       the request does not fit the table that exists
     ClusterError        the shards are not the ones, or not in the state, that the client knew
+    GroupError          another rank died, left or did not come in time
     CheckpointError     a checkpoint cannot be written or trusted
     MemoryLimitError    a shard has no room for more rows; nothing changed on it
     UnavailableError    a shard did not answer, or could not take the request, in time
@@ -102,7 +103,22 @@ class ClusterError(ShardwellError):
         "shards_disagree": 409,
         "unknown_client": 409,
         "load_not_staged": 409,
+        "group_lost": 409,
     }
+
+
+class GroupError(ShardwellError):
+    statuses: ClassVar = dict.fromkeys(
+        (
+            "member_lost",
+            "member_left",
+            "member_replaced",
+            "group_timeout",
+            "unread_messages",
+            "stage_failed",
+        ),
+        409,
+    )
 
 
 class CheckpointError(ShardwellError):
@@ -115,7 +131,7 @@ class CheckpointError(ShardwellError):
 
 
 class MemoryLimitError(ShardwellError):
-    statuses: ClassVar = {"out_of_memory": 507}
+    statuses: ClassVar = {"out_of_memory": 507, "load_too_large": 507}
 
 
 class UnavailableError(ShardwellError):

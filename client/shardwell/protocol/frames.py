@@ -3,15 +3,16 @@
 import math
 import struct
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
 import orjson
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from shardwell.protocol.arrays import DTYPES
 from shardwell.protocol.errors import InvalidInputError, explain
-from shardwell.protocol.limits import FRAME_HEADER_BYTES_MAX
+from shardwell.protocol.limits import ARRAY_AXES_MAX, FRAME_HEADER_BYTES_MAX
 
 MEDIA_TYPE = "application/vnd.shardwell.frame"
 VERSION = 1
@@ -19,16 +20,18 @@ VERSION = 1
 _MAGIC = b"SHWL"
 _PREFIX = struct.Struct("<4sII")  # magic, version, header bytes
 _ALIGNMENT = 64
-_DTYPES = {name: np.dtype(name) for name in ("uint64", "float32", "bool")}
-_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_NAMED = "arrays"  # the field whose entries travel as arrays named "arrays/<name>"
 
 
 class _ArrayHeader(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
-    name: Annotated[str, Field(max_length=128)]
-    dtype: Literal["uint64", "float32", "bool"]
-    shape: Annotated[list[Annotated[int, Field(ge=0, lt=1 << 31)]], Field(max_length=2)]
+    name: Annotated[str, Field(max_length=256)]
+    dtype: str
+    shape: Annotated[
+        list[Annotated[int, Field(ge=0, lt=1 << 31)]], Field(max_length=ARRAY_AXES_MAX)
+    ]
 
 
 class _Header(BaseModel):
@@ -40,6 +43,8 @@ class _Header(BaseModel):
 
 def encode(content: Mapping[str, Any]) -> list[memoryview]:
     """The frame, as buffers to be sent in order. Arrays are not copied."""
+    content = dict(content)
+    content |= {f"{_NAMED}/{name}": array for name, array in content.pop(_NAMED, {}).items()}
     arrays = {name: value for name, value in content.items() if isinstance(value, np.ndarray)}
     header = orjson.dumps(
         {
@@ -48,7 +53,8 @@ def encode(content: Mapping[str, Any]) -> list[memoryview]:
                 {"name": name, "dtype": _DTYPE_NAMES[array.dtype], "shape": array.shape}
                 for name, array in arrays.items()
             ],
-        }
+        },
+        default=dict,  # for nested models
     )
     header += b" " * (-(_PREFIX.size + len(header)) % _ALIGNMENT)
     parts = [memoryview(_PREFIX.pack(_MAGIC, VERSION, len(header)) + header)]
@@ -65,7 +71,9 @@ def decode(frame: memoryview) -> dict[str, Any]:
     content = dict(header.fields)
     for entry in header.arrays:
         offset += -offset % _ALIGNMENT
-        dtype, count = _DTYPES[entry.dtype], math.prod(entry.shape)
+        if entry.dtype not in DTYPES or math.prod(filter(None, entry.shape)) >= 1 << 31:
+            raise _malformed(f"array {entry.name!r} has an unknown dtype or too large a shape")
+        dtype, count = DTYPES[entry.dtype], math.prod(entry.shape)
         end = offset + count * dtype.itemsize
         if end > len(frame):
             raise _malformed(f"array {entry.name!r} ends at byte {end}, of {len(frame)}")
@@ -76,6 +84,8 @@ def decode(frame: memoryview) -> dict[str, Any]:
         offset = end
     if offset != len(frame):
         raise _malformed(f"{len(frame) - offset} bytes follow its last array")
+    if named := [name for name in content if name.startswith(f"{_NAMED}/")]:
+        content[_NAMED] = {name.partition("/")[2]: content.pop(name) for name in named}
     return content
 
 

@@ -1,12 +1,10 @@
 """What shards answer."""
 
 from datetime import datetime
-from typing import Annotated, Any
 
-import numpy as np
-from numpy.typing import NDArray
-from pydantic import ConfigDict, JsonValue, PlainValidator, WithJsonSchema
+from pydantic import ConfigDict, Field, JsonValue
 
+from shardwell.protocol.arrays import NamedArrays, PlainArray
 from shardwell.protocol.model import Model, Name
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.specs import Spec
@@ -20,10 +18,21 @@ class Done(Reply):
     pass
 
 
-class Rows(Reply):
+class ArrayReply(Reply):
+    """It goes as a frame if the request came as one."""
+
+
+class Rows(ArrayReply):
     """Weights, or one boolean per key when the pull asked which rows exist."""
 
-    values: Annotated[NDArray[Any], PlainValidator(np.asarray), WithJsonSchema({"type": "array"})]
+    values: PlainArray
+
+
+class Changed(ArrayReply):
+    """Without `keys`, the log does not reach back that far, and any row may have changed."""
+
+    version: int
+    keys: PlainArray | None = None
 
 
 class ClusterInfo(Reply):
@@ -33,13 +42,14 @@ class ClusterInfo(Reply):
 
 
 class TablePart(Reply):
-    """One shard's share of a table."""
+    """One shard's share of a table. `seconds` is its time so far, by phase."""
 
     spec: Spec
     optimizer: Optimizer
     generation: str
     rows: int
     bytes: int
+    seconds: dict[str, float]
 
 
 class ShardInfo(ClusterInfo):
@@ -116,3 +126,34 @@ class Piece(Reply):
 
 class SavedPieces(Reply):
     tables: dict[str, list[Piece]]
+
+
+class Joined(Reply):
+    """`step` is the number of the sync step that is open on this shard."""
+
+    step: int
+
+
+class Left(Reply):
+    unread: int
+
+
+class Met(ArrayReply):
+    """While ranks are `missing`, ask again. Then `ranks` took part, and `arrays` are their sums."""
+
+    missing: list[int] = Field(default_factory=list)
+    ranks: list[int] = Field(default_factory=list)
+    idle: bool = False
+    arrays: NamedArrays = Field(default_factory=dict)
+
+
+class Sent(Reply):
+    accepted: bool
+
+
+class Received(ArrayReply):
+    """With no `sender`, there is no message yet."""
+
+    sender: int | None = None
+    number: int = 0
+    arrays: NamedArrays = Field(default_factory=dict)

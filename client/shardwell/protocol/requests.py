@@ -98,6 +98,14 @@ class Pull(Request[replies.Rows]):
     select: Literal["weights", "exists"] = "weights"
 
 
+class Changes(Request[replies.Changed]):
+    """The keys of a geo table that were written on this shard after version `since`."""
+
+    table: Name
+    generation: Name | None = None
+    since: Position | None = None
+
+
 class RowWrite(Record):
     table: Name
     values: ValueArray
@@ -202,6 +210,10 @@ class DigestPart(Write[replies.Digest]):
 
     table: Name
     generation: Name | None = None
+
+
+class StopShard(Request[replies.Done]):
+    """Stop this shard as SIGTERM does. It does not save."""
 
 
 class AddPart(Record):

@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from shardwell.protocol import replies, requests
+from shardwell.protocol import group_requests, replies, requests
 
 WRITE_ID_HEADER = "shardwell-write-id"
 REQUEST_ID_HEADER = "x-request-id"
@@ -41,6 +41,21 @@ ROUTES: dict[type[requests.Request[Any]], Route] = {
     requests.Pull: Route("POST", "/v1/tables/{table}/pull", replies.Rows, READ, binary=True),
     requests.Push: Route("POST", "/v1/tables/{table}/push", replies.Done, WRITE, binary=True),
     requests.Set: Route("POST", "/v1/tables/{table}/set", replies.Done, WRITE, binary=True),
+    requests.Changes: Route(
+        "POST", "/v1/tables/{table}/changes", replies.Changed, READ, binary=True
+    ),
+    group_requests.Step: Route("POST", "/v1/groups/{group}/step", replies.Met, WRITE, binary=True),
+    group_requests.Meet: Route("POST", "/v1/groups/{group}/meet", replies.Met, WRITE, binary=True),
+    group_requests.Send: Route("POST", "/v1/groups/{group}/send", replies.Sent, WRITE, binary=True),
+    group_requests.Receive: Route(
+        "POST", "/v1/groups/{group}/receive", replies.Received, WRITE, binary=True
+    ),
+    group_requests.Join: Route("POST", "/v1/groups/{group}/join", replies.Joined, WRITE),
+    group_requests.Heartbeat: Route("POST", "/v1/groups/{group}/heartbeat", replies.Done, WRITE),
+    group_requests.StopStepping: Route(
+        "POST", "/v1/groups/{group}/stop-stepping", replies.Done, WRITE
+    ),
+    group_requests.Leave: Route("POST", "/v1/groups/{group}/leave", replies.Left, WRITE),
     requests.GetCluster: Route("GET", "/v1/cluster", replies.ClusterInfo, READ),
     requests.OpenSession: Route("PUT", "/v1/clients/{client}", replies.Done, READ),
     requests.ListTables: Route("GET", "/v1/tables", replies.Tables, READ),
@@ -54,6 +69,7 @@ ROUTES: dict[type[requests.Request[Any]], Route] = {
     requests.DeleteCheckpoint: Route("DELETE", "/v1/checkpoints/{name}", replies.Done, ADMIN),
     requests.DescribeShard: Route("GET", "/v1/shard", replies.ShardInfo, READ),
     requests.DigestPart: Route("POST", "/v1/shard/digest", replies.Digest, READ),
+    requests.StopShard: Route("POST", "/v1/shard/stop", replies.Done, ADMIN),
     requests.AddPart: Route("POST", "/v1/shard/add", replies.Done, ADMIN),
     requests.DropPart: Route("POST", "/v1/shard/drop", replies.Done, ADMIN),
     requests.ConfigurePart: Route("POST", "/v1/shard/configure", replies.Done, ADMIN),

@@ -51,6 +51,12 @@ class SparseSpec(Model):
         return f"sparse with dim {self.dim}"
 
 
+class GeoSpec(SparseSpec):
+    """Shards add up what is pushed, and say which rows changed. Trainers run the `optimizer`."""
+
+    kind: Literal["geo"] = Field(default="geo", kw_only=True, repr=False)  # type: ignore[assignment]
+
+
 class DenseSpec(Model):
     """One array, cut into a contiguous range per shard."""
 
@@ -78,7 +84,7 @@ class DenseSpec(Model):
         return self
 
 
-Spec = Annotated[SparseSpec | DenseSpec, Field(discriminator="kind")]
+Spec = Annotated[SparseSpec | GeoSpec | DenseSpec, Field(discriminator="kind")]
 
 
 def differences(existing: Model, wanted: Model, prefix: str = "") -> list[str]:

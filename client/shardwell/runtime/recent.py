@@ -17,16 +17,19 @@ _KEYS_MAX = 1 << 18
 
 class RecentBatches(Generic[T]):
     def __init__(self) -> None:
-        self._entries: deque[tuple[NDArray[np.uint64], T]] = deque(maxlen=_BATCHES)
+        self._entries: deque[tuple[object, NDArray[np.uint64], T]] = deque(maxlen=_BATCHES)
 
-    def get(self, keys: NDArray[np.uint64]) -> T | None:
-        return next((value for seen, value in tuple(self._entries) if _same(seen, keys)), None)
+    def get(self, keys: NDArray[np.uint64], owner: object = None) -> T | None:
+        for whose, seen, value in tuple(self._entries):
+            if whose is owner and _same(seen, keys):
+                return value
+        return None
 
-    def put(self, keys: NDArray[np.uint64], value: T) -> None:
+    def put(self, keys: NDArray[np.uint64], value: T, owner: object = None) -> None:
         if keys.size <= _KEYS_MAX:
             seen = buffers.empty(keys.shape, np.uint64)
             seen[:] = keys  # the caller may reuse its array
-            self._entries.appendleft((seen, value))
+            self._entries.appendleft((owner, seen, value))
 
 
 @kernel

@@ -13,13 +13,13 @@ groups:
           summary: Not every shard answers.
       - alert: ShardwellRowsLost
         expr: |
-          max_over_time(sum by (instance) (shardwell_table_rows)[1h:30s]) > 0
-          and on (instance) changes(process_start_time_seconds{job="shardwell"}[1h]) > 0
-          unless on (instance) shardwell_table_rows
+          (sum by (instance) (shardwell_table_rows) or 0 * sum by (instance) (shardwell_shards))
+          < max_over_time(sum by (instance) (shardwell_table_rows)[6h:1m]) / 4
+          and on (instance) changes(process_start_time_seconds{job="shardwell"}[6h]) > 0
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} restarted and has none of its tables."
+          summary: "{{ $labels.instance }} restarted and has under a quarter of its rows."
       - alert: ShardwellMemoryLow
         expr: process_resident_memory_bytes{job="shardwell"} / shardwell_rows_limit_bytes > 0.85
         for: 5m
@@ -55,8 +55,8 @@ groups:
           summary: "{{ $labels.instance }} turns requests away or is slow to answer."
       - alert: ShardwellKeysSkewed
         expr: |
-          max by (table) (shardwell_table_rows{kind="sparse"} > 100000)
-          / avg by (table) (shardwell_table_rows{kind="sparse"}) > 1.25
+          max by (table) (shardwell_table_rows{kind!="dense"} > 100000)
+          / avg by (table) (shardwell_table_rows{kind!="dense"}) > 1.25
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -5,7 +5,8 @@ namespace: shardwell
 resources:
   - ../../base
 patches:
-  - patch: |-
+  - target: {kind: PersistentVolumeClaim} # there is none with the s3 component
+    patch: |-
       apiVersion: v1
       kind: PersistentVolumeClaim
       metadata:

@@ -1,4 +1,4 @@
-"""`save` and `load`: checkpoints of a running cluster."""
+"""`save`, `load` and `drop`: change the model in a running cluster."""
 
 from typing import Annotated
 
@@ -45,3 +45,15 @@ def load(
         print_json({"name": name, "shards": shards, "metadata": metadata})
     else:
         results.print(f"loaded {name} into {shards} shards")
+
+
+def drop(
+    tables: Annotated[list[str], typer.Argument(help="The tables' names.")], url: Url = DEFAULT_URL
+) -> None:
+    """Remove tables from every shard. Checkpoints keep theirs."""
+    import shardwell as sw
+
+    with sw.connect_sync(target(url)) as ps:
+        for table in tables:
+            ps.drop_table(table)
+            results.print(f"dropped {table}")

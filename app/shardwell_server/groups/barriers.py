@@ -1,0 +1,98 @@
+"""Named barriers that can sum arrays. Shard 0 keeps them."""
+
+from collections import OrderedDict, defaultdict
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwell.protocol.errors import GroupError, InvalidInputError
+from shardwell.protocol.group_requests import Meet
+from shardwell.protocol.replies import Met
+from shardwell.runtime.threads import by_size
+from shardwell_server.groups.roster import Roster
+from shardwell_server.groups.rounds import Round
+
+Arrays = dict[str, NDArray[Any]]
+
+_TICKETS_PER_RANK = 16  # barriers at which one rank may wait at once
+
+
+class Barriers:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._open: dict[str, Round[Arrays]] = {}
+        self._tickets: defaultdict[int, OrderedDict[int, Round[Arrays] | None]]
+        self._tickets = defaultdict(OrderedDict)  # None once the ticket is withdrawn
+
+    async def meet(self, request: Meet) -> Met:
+        tickets = self._tickets[request.rank]
+        if request.ticket not in tickets:
+            self._arrive(request)
+        tickets.move_to_end(request.ticket)
+        round = tickets[request.ticket]
+        if round is None:
+            raise GroupError(f"this wait at barrier {request.name!r} has ended", "group_timeout")
+        if not request.give_up:
+            await round.wait_briefly()
+        if not round.is_open:
+            return await round.result()
+        missing = round.missing(self._roster.expected())
+        try:
+            self._roster.require_alive(missing)
+        except GroupError:
+            self._withdraw(request.rank, request.ticket)
+            raise
+        if request.give_up:
+            self._withdraw(request.rank, request.ticket)
+        return Met(missing=missing or [request.rank])
+
+    def forget(self, rank: int) -> None:
+        for ticket in list(self._tickets[rank]):
+            self._withdraw(rank, ticket)
+        del self._tickets[rank]
+
+    def advance(self) -> None:
+        expected = self._roster.expected()
+        for name, round in list(self._open.items()):
+            if round.close_if_full(expected) or not round.brought:
+                del self._open[name]
+
+    def _arrive(self, request: Meet) -> None:
+        rank, tickets = request.rank, self._tickets[request.rank]
+        round = self._open.get(request.name) or Round(_add_up)
+        for other, arrays in round.brought.items():
+            if other != rank and _layout(arrays) != _layout(request.arrays):
+                raise InvalidInputError(
+                    f"rank {other} brought {_layout(arrays)} to barrier {request.name!r}, "
+                    f"and this rank {_layout(request.arrays)}"
+                )
+        for ticket in [ticket for ticket, each in tickets.items() if each is round]:
+            tickets[ticket] = None  # a wait that was cancelled
+        round.brought[rank] = request.arrays
+        self._open[request.name] = tickets[request.ticket] = round
+        if len(tickets) > _TICKETS_PER_RANK:
+            self._withdraw(rank, oldest := next(iter(tickets)))
+            del tickets[oldest]
+        self.advance()
+
+    def _withdraw(self, rank: int, ticket: int) -> None:
+        if (round := self._tickets[rank].get(ticket)) is not None:
+            round.brought.pop(rank, None)
+            self._tickets[rank][ticket] = None
+        self._open = {name: each for name, each in self._open.items() if each.brought}
+
+
+def _layout(arrays: Arrays) -> dict[str, str]:
+    return {name: f"{array.dtype}{list(array.shape)}" for name, array in arrays.items()}
+
+
+async def _add_up(brought: dict[int, Arrays]) -> Met:
+    def add() -> Arrays:
+        parts = list(brought.values())
+        with np.errstate(all="ignore"):
+            return {name: reduce(np.add, [each[name] for each in parts]) for name in parts[0]}
+
+    size_bytes = sum(array.nbytes for arrays in brought.values() for array in arrays.values())
+    return Met(ranks=list(brought), arrays=await by_size(size_bytes, add))

@@ -1,0 +1,76 @@
+"""Messages between ranks. A rank's mailboxes, one per type, are on shard `rank % shards`."""
+
+import asyncio
+import itertools
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from shardwell.protocol.errors import InvalidInputError
+from shardwell.protocol.group_requests import Receive, Send
+from shardwell.protocol.limits import MAILBOX_BYTES_MAX, MAILBOX_MESSAGES_MAX, MAILBOXES_MAX
+from shardwell.protocol.replies import Received, Sent
+from shardwell_server.groups.roster import Roster
+from shardwell_server.sessions import POLL_S
+
+
+class Mailboxes:
+    """A message stays until the next receive acknowledges it, so a lost reply loses nothing."""
+
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._boxes: dict[tuple[int, str], deque[tuple[Received, int]]] = {}  # with their bytes
+        self._numbers = itertools.count(1)
+        self._changed = asyncio.Condition()
+
+    async def send(self, request: Send) -> Sent:
+        if request.to >= self._roster.size:
+            raise InvalidInputError(f"a group of {self._roster.size} has no rank {request.to}")
+        key = request.to, request.type
+        size_bytes = sum(array.nbytes for array in request.arrays.values())
+
+        def has_room() -> bool:
+            box = self._boxes.get(key)
+            if box is None:
+                return len(self._boxes) < MAILBOXES_MAX
+            total_bytes = size_bytes + sum(size for _, size in box)
+            # The oldest may have been read already, and so does not count.
+            return len(box) <= MAILBOX_MESSAGES_MAX and total_bytes - box[0][1] <= MAILBOX_BYTES_MAX
+
+        async with self._changed:
+            is_accepted = await self._wait_briefly(has_room)
+            if not is_accepted or request.to not in self._roster.expected():
+                self._roster.require_alive([request.to], present=True)
+                return Sent(accepted=False)
+            arrays = {name: array.copy() for name, array in request.arrays.items()}
+            message = Received(sender=request.rank, number=next(self._numbers), arrays=arrays)
+            self._boxes.setdefault(key, deque()).append((message, size_bytes))
+            self._changed.notify_all()
+        return Sent(accepted=True)
+
+    async def receive(self, request: Receive) -> Received:
+        key = request.rank, request.type
+        async with self._changed:
+            self.acknowledge(*key, request.after)
+            self._changed.notify_all()
+            if await self._wait_briefly(lambda: key in self._boxes):
+                return self._boxes[key][0][0]
+        watched = self._roster.expected() if request.watch is None else request.watch
+        self._roster.require_alive(watched, present=True)
+        return Received()
+
+    def acknowledge(self, rank: int, type: str, number: int) -> None:
+        box = self._boxes.get((rank, type), deque())
+        while box and box[0][0].number <= number:
+            box.popleft()
+        if not box:
+            self._boxes.pop((rank, type), None)
+
+    def unread(self, rank: int) -> int:
+        return sum(len(box) for (owner, _), box in self._boxes.items() if owner == rank)
+
+    async def _wait_briefly(self, condition: Callable[[], bool]) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(POLL_S):
+                await self._changed.wait_for(condition)
+        return condition()

@@ -1,0 +1,70 @@
+"""Who holds each rank of one group, and whether they are still there."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from shardwell.protocol.errors import GroupError, InvalidInputError
+from shardwell.protocol.group_requests import FromMember, Join
+
+
+@dataclass
+class Seat:
+    member: str
+    lease_s: float
+    alive_until: float = 0.0
+    has_left: bool = False
+    is_stepping: bool = True
+
+    @property
+    def is_dead(self) -> bool:
+        return not self.has_left and time.monotonic() > self.alive_until
+
+
+class Roster:
+    def __init__(self, name: str, size: int) -> None:
+        self.name = name
+        self.size = size
+        self.seats: dict[int, Seat] = {}
+
+    @property
+    def is_deserted(self) -> bool:
+        return all(seat.has_left or seat.is_dead for seat in self.seats.values())
+
+    def admit(self, request: Join) -> bool:
+        """False for a repeat of the same member's join."""
+        if request.size != self.size:
+            raise InvalidInputError(f"group {self.name!r} has size {self.size}, not {request.size}")
+        old = self.seats.get(request.rank)
+        if is_new := old is None or old.member != request.member:
+            self.seats[request.rank] = Seat(request.member, request.lease_s)
+        self.seat_of(request)
+        return is_new
+
+    def seat_of(self, request: FromMember[Any]) -> Seat:
+        """Any request renews its member's lease."""
+        seat = self.seats.get(request.rank)
+        if seat is None or seat.member != request.member:
+            detail = f"another process has taken rank {request.rank} of group {self.name!r}"
+            raise GroupError(detail, "member_replaced")
+        seat.alive_until = time.monotonic() + seat.lease_s
+        return seat
+
+    def expected(self, *, stepping: bool = False) -> list[int]:
+        """The ranks to wait for, those that have not joined yet included."""
+        return [
+            rank
+            for rank in range(self.size)
+            if (seat := self.seats.get(rank)) is None
+            or (not seat.has_left and (seat.is_stepping or not stepping))
+        ]
+
+    def require_alive(self, ranks: list[int], *, present: bool = False) -> None:
+        seats = {rank: self.seats[rank] for rank in ranks if rank in self.seats}
+        if dead := [rank for rank, seat in seats.items() if seat.is_dead]:
+            raise GroupError(
+                f"ranks {dead} of group {self.name!r} have failed or stopped answering",
+                "member_lost",
+            )
+        if present and (left := [rank for rank, seat in seats.items() if seat.has_left]):
+            raise GroupError(f"ranks {left} have left group {self.name!r}", "member_left")

@@ -1,0 +1,46 @@
+"""The geo table: a sparse table that adds up deltas, and can say which rows changed."""
+
+from collections import deque
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwell import routing
+from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
+from shardwell.protocol.optimizers import Optimizer, Sum
+from shardwell.protocol.replies import Changed
+from shardwell.protocol.requests import Changes, RowWrite
+from shardwell_server.tables.sparse import SparseTable
+
+_LOGGED_WRITES_MAX = 4096
+
+
+class GeoTable(SparseTable):
+    """It keeps nothing per trainer: each says up to which version it has seen the changes."""
+
+    _version = 0  # counts writes
+    _logged_keys = 0
+
+    @property
+    def applied_optimizer(self) -> Optimizer:
+        return Sum()  # the spec's is the one that trainers run
+
+    def _prepare(self) -> None:
+        self._log: deque[NDArray[np.uint64]] = deque()
+
+    def changes(self, context: Changes) -> Changed:
+        behind = -1 if context.since is None else self._version - context.since
+        if not 0 <= behind <= len(self._log):
+            return Changed(self._version)
+        keys = np.concatenate([np.empty(0, np.uint64), *list(self._log)[len(self._log) - behind :]])
+        return Changed(self._version, routing.distinct(keys, np.arange(keys.size)).keys)
+
+    def _write_rows(
+        self, keys: NDArray[np.uint64], values: NDArray[np.float32], context: RowWrite
+    ) -> None:
+        super()._write_rows(keys, values, context)
+        self._version += 1
+        self._log.append(keys.copy())
+        self._logged_keys += keys.size
+        while self._logged_keys > KEYS_PER_REQUEST_MAX or len(self._log) > _LOGGED_WRITES_MAX:
+            self._logged_keys -= self._log.popleft().size

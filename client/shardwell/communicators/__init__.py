@@ -1,0 +1,1 @@
+"""Four ways for a group's gradients to reach the tables, behind one interface."""

@@ -1,0 +1,229 @@
+"""The interface that a training loop uses in every mode.
+
+Pushes and marks go through one channel to one background task, so they keep their order.
+"""
+
+import asyncio
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self, TypedDict, Unpack, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from shardwell.client import Client
+from shardwell.communicators.channel import Channel
+from shardwell.communicators.delivery import Delivery, Mode, Settings
+from shardwell.communicators.geo import Geo
+from shardwell.communicators.gradients import Gradient, dense_gradient, sparse_gradient
+from shardwell.communicators.lockstep import Lockstep
+from shardwell.groups.group import Group
+from shardwell.protocol.errors import CheckpointError, GroupError, InvalidInputError, ShardwellError
+from shardwell.protocol.specs import DenseSpec, SparseSpec
+from shardwell.runtime.threads import by_size
+from shardwell.tables import DenseTable, SparseTable
+
+_DELIVERIES = {"sync": Lockstep, "half-async": Delivery, "async": Delivery, "geo": Geo}
+
+
+class CommunicatorOptions(TypedDict, total=False):
+    workers: int
+    queue_max: int
+    age_max_s: float
+    steps_per_round: int
+    deltas: Literal["mean", "sum"]
+
+
+@dataclass
+class _Mark:
+    """Everything queued before it is delivered before it is done."""
+
+    is_step: bool
+    done: asyncio.Event = field(default_factory=asyncio.Event)
+    error: BaseException | None = None
+
+
+class Communicator:
+    def __init__(
+        self, client: Client, group: Group, mode: Mode, **options: Unpack[CommunicatorOptions]
+    ) -> None:
+        self._settings = Settings(mode, **options)
+        self._client = client
+        self._group = group
+        self._channel = Channel[Gradient | _Mark](self._settings.queue_max)
+        self._sender: asyncio.Task[None] | None = None
+        self._failure: BaseException | None = None
+        self._workers, self._arrived, self._steps = self._settings.workers, 0, 0
+        self._step_mark = _Mark(is_step=True)
+
+    async def __aenter__(self) -> Self:
+        self._delivery = _DELIVERIES[self._settings.mode](self._client, self._group, self._settings)
+        self._sender = asyncio.create_task(self._send_forever())
+        return self
+
+    async def __aexit__(self, kind: object, *_: object) -> None:
+        failed = True
+        try:
+            if kind is None:
+                await self.flush()
+                failed = False
+        finally:
+            sender, self._sender = self._sender, None
+            await self._channel.close()
+            if sender is not None:
+                sender.cancel()
+                await asyncio.wait([sender])
+            await self._delivery.close(failed=failed)
+
+    @overload
+    async def create_table(self, spec: SparseSpec) -> "SharedSparseTable": ...
+    @overload
+    async def create_table(self, spec: DenseSpec) -> "SharedDenseTable": ...
+    async def create_table(
+        self, spec: SparseSpec | DenseSpec
+    ) -> "SharedSparseTable | SharedDenseTable":
+        """As the client's, but the handle's pushes go through this communicator."""
+        self._check()
+        table = await self._delivery.create_table(spec)
+        if isinstance(table, SparseTable):
+            return SharedSparseTable(self, table)
+        return SharedDenseTable(self, table)
+
+    async def step(self) -> None:
+        """End a step. In sync and half-async mode, wait until its gradients are applied."""
+        self._check()
+        if self._settings.mode in ("sync", "half-async"):
+            self._arrived += 1
+            mark = self._step_mark
+            await self._release_workers()
+            await self._wait(mark)
+        elif self._settings.mode == "geo":
+            self._steps += 1
+            if self._steps % self._settings.steps_per_round == 0:
+                await self.flush()
+
+    async def worker_done(self) -> None:
+        """One of several `workers` has run out of data: steps no longer wait for it."""
+        self._check()
+        self._workers -= 1
+        await self._release_workers()
+        self._workers = self._workers or self._settings.workers  # for the next pass
+
+    async def flush(self) -> None:
+        """Return once everything pushed so far is applied on the shards."""
+        await self._put(mark := _Mark(is_step=False))
+        await self._wait(mark)
+
+    async def barrier(self) -> list[int]:
+        """Flush, and wait for every rank to do so. All then see the same values."""
+        await self.flush()
+        return await self._delivery.meet()
+
+    async def save(
+        self,
+        name: str,
+        *,
+        tables: Sequence[str] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Every rank calls this. The lowest saves, with its metadata, while the others wait."""
+        saver, failure = min(await self.barrier()), None
+        if self._group.rank == saver:
+            try:
+                await self._client.save(name, tables=tables, metadata=metadata)
+            except ShardwellError as error:
+                failure = error
+        if await self._group.sum(failure is not None, "saved", timeout_s=math.inf):
+            detail = f"rank {saver} could not save checkpoint {name!r}: see its error"
+            raise failure or CheckpointError(detail, "store_failed")
+
+    def _check(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+        if self._sender is None:
+            raise InvalidInputError("the communicator is closed, or was not entered")
+
+    async def _pull(self, table: SparseTable | DenseTable, *keys: ArrayLike) -> NDArray[np.float32]:
+        self._check()
+        return await self._delivery.pull(table, *keys)
+
+    async def _push(self, gradient: Gradient) -> None:
+        self._check()
+        await self._put(await self._delivery.accept(gradient))
+
+    async def _put(self, item: Gradient | _Mark) -> None:
+        self._check()
+        await self._channel.put(item)
+
+    async def _release_workers(self) -> None:
+        if self._arrived and self._arrived >= self._workers:
+            mark, self._step_mark, self._arrived = self._step_mark, _Mark(is_step=True), 0
+            await self._channel.put(mark)
+
+    async def _wait(self, mark: _Mark) -> None:
+        await mark.done.wait()
+        if mark.error is not None:
+            raise mark.error
+
+    async def _send_forever(self) -> None:
+        settings, held = self._settings, list[Gradient]()
+        eager = settings.mode == "async"
+        age_s = settings.age_max_s if eager else 0
+        while batch := await self._channel.get_batch(
+            settings.queue_max, age_s, lambda item: isinstance(item, _Mark)
+        ):
+            for item in batch:
+                if isinstance(item, Gradient):
+                    held.append(item)
+                else:
+                    item.error = await self._deliver(held, item.is_step)
+                    held = []
+                    item.done.set()
+            if eager and held:
+                await self._deliver(held, is_step=False)
+                held = []
+
+    async def _deliver(self, gradients: list[Gradient], is_step: bool) -> BaseException | None:
+        if self._failure is None:
+            try:
+                await self._delivery.deliver(gradients, is_step=is_step)
+            except GroupError as error:
+                return error  # the step is kept, and goes on if the missing rank returns
+            except Exception as error:
+                # Sending it again might apply it twice, so every later call raises this.
+                self._failure = error
+        return self._failure
+
+
+class SharedSparseTable:
+    """`table` is the plain handle, whose calls go straight to the shards."""
+
+    def __init__(self, communicator: Communicator, table: SparseTable) -> None:
+        self._communicator = communicator
+        self.table = table
+
+    async def pull(self, keys: ArrayLike) -> NDArray[np.float32]:
+        return await self._communicator._pull(self.table, keys)
+
+    async def push(self, keys: ArrayLike, grads: ArrayLike) -> None:
+        """Queue a copy of the gradients; it waits while the queue is full."""
+        size_bytes = getattr(grads, "nbytes", 0)
+        gradient = await by_size(size_bytes, sparse_gradient, self.table, keys, grads)
+        await self._communicator._push(gradient)
+
+
+class SharedDenseTable:
+    """`table` is the plain handle, whose calls go straight to the shards."""
+
+    def __init__(self, communicator: Communicator, table: DenseTable) -> None:
+        self._communicator = communicator
+        self.table = table
+
+    async def pull(self) -> NDArray[np.float32]:
+        return await self._communicator._pull(self.table)
+
+    async def push(self, grads: ArrayLike) -> None:
+        """Queue a copy of the gradient; it waits while the queue is full."""
+        gradient = await by_size(getattr(grads, "nbytes", 0), dense_gradient, self.table, grads)
+        await self._communicator._push(gradient)

@@ -1,0 +1,88 @@
+"""Sync mode: every rank sends every shard a numbered contribution to each step."""
+
+from collections import deque
+from typing import Any
+
+from shardwell.client import Client
+from shardwell.communicators.delivery import Delivery, Settings
+from shardwell.communicators.gradients import Gradient, merge
+from shardwell.groups.group import Group
+from shardwell.groups.membership import Deadline
+from shardwell.network.cluster import read_all
+from shardwell.protocol.group_requests import Step, StepPush, StopStepping
+from shardwell.protocol.replies import Met
+from shardwell.runtime.threads import by_size
+
+
+class Lockstep(Delivery):
+    def __init__(self, client: Client, group: Group, settings: Settings) -> None:
+        super().__init__(client, group, settings)
+        self._membership = group._membership
+        self._number = max(self._membership.steps)
+        self._is_retry = False
+        # By shard, what it has not applied yet. A rank that died may have left some a step behind.
+        self._unapplied = [
+            deque(self._step(number) for number in range(reached, self._number))
+            for reached in self._membership.steps
+        ]
+
+    async def deliver(self, gradients: list[Gradient], *, is_step: bool) -> None:
+        """After an error that names a rank, calling again waits for that same step."""
+        if gradients or (is_step and not self._is_retry):
+            self._queue(await by_size(_size(gradients), self._contributions, gradients))
+        self._is_retry = True
+        await self._exchange()
+        self._is_retry = False
+
+    async def meet(self) -> list[int]:
+        """Contributes nothing until all do, so that a rank with more data can finish it."""
+        while True:
+            self._queue([self._step(self._number, idle=True)] * len(self._unapplied))
+            if (reply := await self._exchange()).idle:
+                return reply.ranks
+
+    async def close(self, *, failed: bool) -> None:
+        if not failed:
+            await self._membership.cluster.ask_all(StopStepping(**self._membership.address))
+
+    def _step(self, number: int, **fields: Any) -> Step:
+        return Step(**self._membership.address, number=number, **fields)
+
+    def _contributions(self, gradients: list[Gradient]) -> list[Step]:
+        split = [gradient.by_shard() for gradient in merge(gradients)]
+        steps = []
+        for shard in range(len(self._unapplied)):
+            pushes, arrays = [], dict[str, Any]()
+            for position, push in enumerate(each[shard] for each in split if shard in each):
+                pushes.append(StepPush(push.table, str(push.generation)))
+                named = {f"{position}.keys": push.keys, f"{position}.values": push.values}
+                arrays |= {name: array for name, array in named.items() if array is not None}
+            steps.append(self._step(self._number, pushes=pushes, arrays=arrays))
+        return steps
+
+    def _queue(self, steps: list[Step]) -> None:
+        for queue, step in zip(self._unapplied, steps, strict=True):
+            queue.append(step)
+        self._number += 1
+
+    async def _exchange(self) -> Met:
+        replies = await read_all(
+            {shard: self._send(shard) for shard in range(len(self._unapplied))}
+        )
+        return replies[0]
+
+    async def _send(self, shard: int) -> Met:
+        peer, queue, reply = self._membership.cluster.peers[shard], self._unapplied[shard], Met()
+        while queue:
+            deadline, number = Deadline(self._group.timeout_s), queue[0].number
+            reply = await peer.call(queue[0])
+            while reply.missing:
+                if deadline.has_passed:
+                    raise deadline.error(f"ranks {reply.missing} at sync step {number}")
+                reply = await peer.call(self._step(number))
+            queue.popleft()
+        return reply
+
+
+def _size(gradients: list[Gradient]) -> int:
+    return sum(2 * each.values.nbytes for each in gradients)

@@ -1,0 +1,1 @@
+"""Trainers that work together: barriers, sums, messages and remote stages."""

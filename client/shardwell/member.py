@@ -1,0 +1,50 @@
+"""A rank in a group, with the communicator and the stages that are built on it."""
+
+from collections.abc import Mapping
+from typing import Unpack
+
+from shardwell.client import Client
+from shardwell.communicators.communicator import Communicator, CommunicatorOptions
+from shardwell.communicators.delivery import Mode
+from shardwell.groups.group import Group
+from shardwell.groups.membership import Membership
+from shardwell.groups.stages import RemoteWorker, Stage, StageServer
+from shardwell.protocol.errors import InvalidInputError
+
+
+class Member(Group):
+    """One rank of a named group. Use it with `async with`.
+
+    A rank that sends no heartbeat for `lease_s` is dead. `timeout_s` bounds each wait for others.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        name: str,
+        rank: int,
+        size: int,
+        *,
+        lease_s: float = 30.0,
+        timeout_s: float = 600.0,
+    ) -> None:
+        membership = Membership(client._connection.cluster, name, rank, size, lease_s)
+        super().__init__(membership, rank, size, timeout_s)
+        self._client = client
+        self._has_communicator = False
+        self._remote_workers: dict[int, RemoteWorker] = {}
+
+    def communicator(self, mode: Mode, **options: Unpack[CommunicatorOptions]) -> Communicator:
+        """Use it with `async with`: leaving delivers everything queued."""
+        if self._has_communicator:
+            raise InvalidInputError("a group has one communicator: join another for a second")
+        communicator = Communicator(self._client, self, mode, **options)
+        self._has_communicator = True
+        return communicator
+
+    async def serve(self, stages: Mapping[str, Stage], *, stops: int = 1) -> None:
+        """Run stages for other ranks, until `stops` of them have asked this worker to stop."""
+        await StageServer(self, stages).serve(stops)
+
+    def worker(self, rank: int) -> RemoteWorker:
+        return self._remote_workers.setdefault(rank, RemoteWorker(self, rank))
