@@ -77,8 +77,9 @@ def output_of(process):
 
 def run_job(plane, kubelet, others):
     plane.kubectl("apply", "--warnings-as-errors", "-k", K8S / "train")
-    (pod,) = [pod for name, pod in plane.pods(others + 1).items() if "train" in name]
-    assert "reloaded into 2 shards: 0.7" in output_of(kubelet.start(pod, stdout=subprocess.PIPE))
+    pods = [pod for name, pod in sorted(plane.pods(others + 2).items()) if "train" in name]
+    first, _ = map(output_of, [kubelet.start(pod, stdout=subprocess.PIPE) for pod in pods])
+    assert "reloaded into 2 shards: 0.7" in first
     plane.kubectl("delete", "-k", K8S / "train")
 
 

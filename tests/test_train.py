@@ -31,6 +31,26 @@ def test_real_data(file, examples, positives, auc_min):
     assert (report["shards"], report["shards_after_reload"]) == (2, 3)
 
 
+@pytest.mark.parametrize(
+    ("trainers", "mode"), [(2, "sync"), (3, "half-async"), (2, "async"), (4, "geo")]
+)
+def test_every_mode_learns_as_well_as_one_trainer(clusters, connect, trainers, mode):
+    connect(2)
+    data = needs.public_data("ml-100k/u.data")
+    report = train("--data", data, "--url", clusters[2].url, "--trainers", trainers, "--mode", mode)
+    assert report["auc_after_reload"] == report["auc"] > 0.7878 - 0.01  # one trainer's
+
+
+def test_two_trainers_match_one_and_geo_sends_less(clusters, connect):
+    connect(2)
+    flags = ["--epochs=1", "--url", clusters[2].url]
+    one, two, geo = (
+        train(*flags, *more) for more in ([], ["--trainers=2"], ["--trainers=2", "--mode=geo"])
+    )
+    assert two["auc"] == pytest.approx(one["auc"], abs=1e-4)
+    assert geo["auc"] > 0.7 and 0 < geo["bytes_sent"] < two["bytes_sent"] / 3
+
+
 def test_without_data_it_says_so_and_keeps_the_model(tmp_path):
     done = run("train", "--epochs=1", "--profile", "--name=demo", "--checkpoints", tmp_path)
     assert "synthetic" in done.stderr and "held-out AUC 0.7" in done.stderr
@@ -60,7 +80,7 @@ def test_a_bad_row_stops_it_before_any_training(tmp_path):
     [(signal.SIGINT, "starting"), (signal.SIGINT, "epoch 1"), (signal.SIGKILL, "epoch 1")],
 )
 def test_no_process_is_left_behind(tmp_path, stop, after):
-    command = [SHARDWELL, "train", "--epochs=1000", "--checkpoints", tmp_path]
+    command = [SHARDWELL, "train", "--epochs=1000", "--trainers=2", "--checkpoints", tmp_path]
     with subprocess.Popen(
         command,
         stderr=subprocess.PIPE,
@@ -69,7 +89,7 @@ def test_no_process_is_left_behind(tmp_path, stop, after):
     ) as process:
         next(line for line in process.stderr if line.startswith(after))
         parent = psutil.Process(process.pid)
-        wait_for(lambda: len(parent.children()) == 2)
+        wait_for(lambda: len(parent.children()) == 3)
         shards = parent.children()
         process.send_signal(stop)
         assert "Traceback" not in process.stderr.read()  # returns once the shards let go of it

@@ -3,7 +3,10 @@ kind: Job
 metadata:
   name: shardwell-train
 spec:
-  backoffLimit: 2
+  completionMode: Indexed
+  completions: 2 # kustomization.yaml passes it on
+  parallelism: 0
+  backoffLimit: 0 # one trainer cannot start over while the others go on
   template:
     metadata:
       labels:
@@ -22,10 +25,25 @@ spec:
         - name: trainer
           image: shardwell:0.1.0
           # On a synthetic log. For your own, mount it and add --data.
-          args: [train, --url=$(SHARDWELL_URL)]
+          args:
+            - train
+            - --url=$(SHARDWELL_URL)
+            - --mode=sync
+            - --trainers=$(TRAINERS)
+            - --rank=$(RANK)
+            - --name=fm-$(JOB_ID)
           envFrom:
             - configMapRef: {name: shardwell-client}
           env:
+            - {name: TRAINERS, value: "0"}
+            - name: RANK
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            - name: JOB_ID
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.labels['batch.kubernetes.io/controller-uid']
             - name: SHARDWELL_TOKEN_FILE
               value: /secrets/tokens/token
           resources:

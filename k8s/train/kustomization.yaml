@@ -3,3 +3,11 @@ kind: Kustomization
 namespace: shardwell
 resources:
   - job.yaml
+
+replacements:
+  - source: {kind: Job, fieldPath: spec.completions}
+    targets:
+      - select: {kind: Job}
+        fieldPaths:
+          - spec.parallelism
+          - spec.template.spec.containers.0.env.[name=TRAINERS].value

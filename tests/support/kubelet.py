@@ -139,7 +139,11 @@ def _environment(pod, stored):
     for source in container.get("envFrom", ()):
         ((kind, reference),) = source.items()
         env |= _data(stored["Secret" if kind == "secretRef" else "ConfigMap", reference["name"]])
-    fields = {f"metadata.labels['{k}']": v for k, v in pod["metadata"]["labels"].items()}
+    fields = {
+        f"metadata.{part}['{key}']": value
+        for part in ("labels", "annotations")
+        for key, value in pod["metadata"].get(part, {}).items()
+    }
     fields["metadata.namespace"] = pod["metadata"]["namespace"]
     for variable in container.get("env", ()):
         if "valueFrom" in variable:

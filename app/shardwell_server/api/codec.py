@@ -69,14 +69,14 @@ async def read_request(
 async def write_reply(reply: Reply, binary: bool) -> Response:
     if not isinstance(reply, ArrayReply):
         return Response(reply.model_dump_json(), media_type="application/json")
-    parts = frames.encode(dict(reply))
+    parts = frames.encode(vars(reply))
     if binary:
         return _FrameResponse(parts)
     if (size_bytes := sum(map(len, parts[1:]))) > JSON_BYTES_MAX:
         detail = f"a JSON answer is limited to {JSON_BYTES_MAX} bytes of arrays: ask for less"
         raise InvalidInputError(detail, "too_large")
     # Arrays with no axes are the ones that orjson leaves to `default`.
-    dump = partial(orjson.dumps, dict(reply), np.ndarray.tolist, orjson.OPT_SERIALIZE_NUMPY)
+    dump = partial(orjson.dumps, vars(reply), np.ndarray.tolist, orjson.OPT_SERIALIZE_NUMPY)
     return Response(await by_size(_JSON_COST * size_bytes, dump), media_type="application/json")
 
 

@@ -28,6 +28,8 @@ class Membership:
         return self._address
 
     async def join(self) -> None:
+        if self.steps:
+            raise InvalidInputError("a member joins once: make a new one to rejoin")
         self.steps = [reply.step for reply in await self.cluster.ask_all(self._join)]
         self._heartbeats = [asyncio.create_task(self._beat(peer)) for peer in self.cluster.peers]
 

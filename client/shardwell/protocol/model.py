@@ -35,4 +35,4 @@ class Model(BaseModel):
 
     def changed(self, changes: Mapping[str, object]) -> Self:
         """A validated copy with some fields replaced."""
-        return type(self)(**{**dict(self), **changes})
+        return type(self)(**{**vars(self), **changes})

@@ -1,0 +1,255 @@
+"""The four modes, against sums that are known and against one trainer on the joined batch."""
+
+import asyncio
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import shardwell as sw
+from shardwell.communicators.channel import Channel
+from shardwell_server.tables import geo
+from support.groups import in_group, new_name
+from support.proxy import proxy_for
+from support.shards import http, wait_for
+
+MODES = ["sync", "half-async", "async", "geo"]
+COUNTS = sw.SparseSpec("counts", 1, sw.Sum(), sw.Zeros())
+TOTALS = sw.DenseSpec("totals", (100,), sw.Sum())
+KEYS, ONES = np.arange(6), np.ones((6, 1))
+
+
+@pytest.fixture
+def ps(connect):
+    return connect(2)
+
+
+@pytest.fixture
+def url(clusters, ps):
+    return clusters[2].url
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_10_10_and_15_batches_all_land(url, ps, mode):
+    def work(_, member):
+        with member.communicator(mode, deltas="sum", steps_per_round=4) as communicator:
+            counts, totals = map(communicator.create_table, (COUNTS, TOTALS))
+            reused = np.empty((2, 1))
+            for _ in range([10, 10, 15][member.rank]):
+                reused[:] = 1
+                counts.push([member.rank, 7], reused)
+                reused[:] = np.nan
+                totals.push(np.ones(100))
+                communicator.step()
+
+    in_group(url, 3, work)
+    assert ps.table("counts").pull([0, 1, 2, 7])[:, 0].tolist() == [10, 10, 15, 35]
+    assert (ps.table("totals").pull() == 35).all()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_save_is_one_consistent_step_and_all_then_hold_the_same(url, connect, name, mode):
+    def work(_, member):
+        with member.communicator(mode, deltas="sum") as communicator:
+            counts, totals = map(communicator.create_table, (COUNTS, TOTALS))
+            for phase in range(2):
+                for _ in range(3 + 4 * member.rank):
+                    counts.push(KEYS, ONES)
+                    totals.push(np.ones(100))
+                    communicator.step()
+                communicator.barrier() if phase else communicator.save(name)
+            return counts.pull(KEYS).tolist(), totals.pull().tolist()
+
+    assert in_group(url, 2, work) == [([[20]] * 6, [20] * 100)] * 2
+    other = connect(3)
+    other.load(name)
+    assert (other.table("counts").pull(KEYS) == 10).all() and (
+        other.table("totals").pull() == 10
+    ).all()
+
+
+def test_sync_mode_equals_one_trainer_on_the_joined_batch(clusters, connect, rng):
+    specs = [
+        sw.SparseSpec("emb", 3, sw.Adam(0.1), sw.Normal(0, 1)),
+        sw.DenseSpec("w", (50, 3), sw.Adam(0.1), sw.Normal(0, 1)),
+    ]
+    batches = [[rng.integers(9, size=rng.integers(5)) for _ in range(3)] for _ in range(20)]
+
+    def learn(emb, dense, keys):
+        rows, weights = emb.pull(keys), dense.pull()
+        emb.push(keys, np.sin(rows) + weights[0])
+        dense.push(np.cos(weights) * rows.sum(0) + len(keys))
+
+    def work(_, member):
+        with member.communicator("sync") as communicator:
+            tables = list(map(communicator.create_table, specs))
+            for step in batches:
+                learn(*tables, step[member.rank])
+                communicator.step()
+            return tables[0].pull(np.arange(9)), tables[1].pull()
+
+    emb, dense = map(connect("local").create_table, specs)
+    for step in batches:
+        learn(emb, dense, np.concatenate(step))
+    found = [in_group(clusters[n].url, 3, work)[0] for n in (1, 3) if connect(n)]
+    for one, three, expected in zip(*found, (emb.pull(np.arange(9)), dense.pull()), strict=True):
+        assert_array_equal(one, three)
+        assert_allclose(one, expected, atol=1e-4)
+
+
+def test_sync_mode_goes_on_after_a_rank_dies_between_two_shards(clusters, url, ps):
+    name, urls = new_name(), clusters[2].urls
+    doomed = {"rank": 1, "member": "doomed"}
+    with (
+        sw.SyncMember(ps, name, 0, 2) as member,
+        member.communicator("sync") as communicator,
+        ThreadPoolExecutor() as pool,
+    ):
+        counts = communicator.create_table(COUNTS)
+        for each in urls:
+            joining = doomed | {"size": 2, "lease_s": 0.5}
+            http.post(f"{each}/v1/groups/{name}/join", json=joining).raise_for_status()
+        http.post(
+            f"{urls[0]}/v1/groups/{name}/step", json=doomed | {"number": 0}
+        ).raise_for_status()
+        counts.push(KEYS, ONES)
+        with pytest.raises(sw.GroupError, match=r"ranks \[1\]"):
+            communicator.step()
+        assert counts.pull(KEYS)[:, 0].tolist() == [1, 0] * 3
+
+        def reborn(_, member):
+            with member.communicator("sync") as again:
+                again.create_table(COUNTS).push(KEYS, 100 * ONES)
+                joined.set()
+                again.step()
+
+        joined = threading.Event()
+        restarted = pool.submit(in_group, url, 2, reborn, name, [1])
+        assert joined.wait(30)
+        communicator.step()  # the step that failed
+        assert (counts.pull(KEYS) == 1).all()
+        counts.push(KEYS, 10 * ONES)
+        communicator.step()
+        restarted.result()
+        assert (counts.pull(KEYS) == 111).all()
+
+
+def test_half_async_workers_merge_each_step_and_wait_for_no_other_trainer(ps):
+    with (
+        sw.SyncMember(ps, new_name(), 0, 2) as member,  # rank 1 never comes
+        member.communicator("half-async", workers=3) as communicator,
+        ThreadPoolExecutor() as pool,
+    ):
+        # With these betas a step moves a weight by 1, however many gradients it merges.
+        table = communicator.create_table(sw.SparseSpec("t", 1, sw.Adam(1, (0, 0)), sw.Zeros()))
+
+        def worker(steps):
+            for _ in range(steps):
+                table.push([1], [[2]])
+                communicator.step()
+            communicator.worker_done()
+
+        list(pool.map(worker, [2, 4, 5]))
+        assert table.pull(1) == -5
+
+
+def test_async_mode_sends_by_number_or_by_age(ps):
+    for table, options, pushes in (("a", {"age_max_s": 600}, 3), ("b", {"age_max_s": 0.1}, 1)):
+        with (
+            sw.SyncMember(ps, new_name(), 0, 1) as member,
+            member.communicator("async", queue_max=3, **options) as communicator,
+        ):
+            counts = communicator.create_table(COUNTS.changed({"name": table}))
+            before = sum(shard.keys_pushed for shard in ps.shards())
+            for _ in range(pushes):
+                counts.push([1], [[1]])
+            wait_for(lambda counts=counts, pushes=pushes: counts.pull(1) == pushes, timeout_s=20)
+            assert sum(shard.keys_pushed for shard in ps.shards()) == before + 1  # merged
+
+
+def test_a_background_failure_surfaces_on_the_next_call(connect, ps):
+    with (
+        sw.SyncMember(ps, new_name(), 0, 1) as member,
+        pytest.raises(sw.ClusterError, match="is gone"),  # and again on leaving
+        member.communicator("async", age_max_s=0) as communicator,
+    ):
+        counts = communicator.create_table(COUNTS)
+        with pytest.raises(sw.InvalidInputError, match="NaN"):
+            counts.push([1], [[np.nan]])
+        connect(2).drop_table("counts")
+        counts.push([1], [[1]])
+        with pytest.raises(sw.ClusterError, match="is gone"):
+            wait_for(communicator.step, timeout_s=20)
+
+
+@pytest.mark.parametrize(("deltas", "expected"), [("sum", -4), ("mean", -2)])
+def test_geo_holds_none_of_a_delta_back(url, deltas, expected):
+    def work(_, member):
+        with member.communicator("geo", deltas=deltas) as communicator:
+            table = communicator.create_table(sw.GeoSpec("g", 1, sw.SGD(lr=1), sw.Zeros()))
+            table.pull([5])
+            member.barrier()
+            if member.rank == 0:
+                table.push([5], [[4]])
+                assert (table.pull(5), table.table.pull(5)) == (-4, 0)
+            return [communicator.barrier() and table.pull(5).item() for _ in range(2)]
+
+    assert in_group(url, 2, work) == [[expected] * 2] * 2
+
+
+@pytest.mark.anyio
+async def test_geo_pulls_only_changed_rows_that_it_holds_and_loses_none(clusters, connect):
+    other, chance = connect(1), random.Random(0)
+    async with (
+        proxy_for(clusters[1].ports[0]) as proxy,
+        sw.connect(proxy.url) as ps,
+        sw.Member(ps, new_name(), 0, 1) as member,
+        member.communicator("geo") as communicator,
+    ):
+        table = await communicator.create_table(sw.GeoSpec("g", 1, sw.SGD(), sw.Zeros()))
+        shared, expected = other.table("g"), np.zeros(1000)
+        await table.pull(np.arange(1000))
+        shared.push([3, 4, 5000], [[1], [1], [1]])
+        before, expected[3:5] = other.shards()[0].keys_pulled, 1
+        await communicator.flush()
+        await communicator.flush()
+        assert other.shards()[0].keys_pulled - before == 2
+        proxy.fate = lambda _: chance.choice(["pass", "lose reply"])
+        for key in range(20):
+            shared.push([key], [[1]])
+            expected[key] += 1
+            await communicator.flush()
+        assert_array_equal((await table.pull(np.arange(1000)))[:, 0], expected)
+
+
+def test_geo_catches_up_when_the_change_log_has_moved_on(connect, monkeypatch):
+    monkeypatch.setattr(geo, "_LOGGED_WRITES_MAX", 2)
+    with (
+        sw.SyncMember(connect("local"), "g", 0, 1) as member,
+        member.communicator("geo") as communicator,
+    ):
+        table = communicator.create_table(COUNTS)
+        table.pull(KEYS)
+        for key in KEYS:
+            table.table.push([key], [[1]])
+        communicator.flush()
+        assert (table.pull(KEYS) == 1).all()
+
+
+@pytest.mark.anyio
+async def test_a_channel_holds_back_writers_and_drains_when_closed():
+    channel = Channel(2)
+    await channel.put(1)
+    await channel.put(2)
+    third = asyncio.create_task(channel.put(3))
+    await asyncio.sleep(0.01)
+    assert not third.done()
+    assert await channel.get_batch(5, 600, lambda _: False) == [1, 2]
+    await third
+    await channel.close()
+    with pytest.raises(sw.InvalidInputError):
+        await channel.put(4)
+    assert [await channel.get_batch(5, 600, lambda _: False) for _ in range(2)] == [[3], []]
