@@ -137,8 +137,8 @@ def test_one_request_id_runs_through_every_shard_s_log(guarded):
 
 
 def test_tokens_and_certificates_change_without_a_restart(guarded):
-    def status(token):
-        return guarded.call("GET", "/v1/cluster", token).status_code
+    def statuses(token):
+        return {guarded.call("GET", "/v1/cluster", token, shard).status_code for shard in (0, 1)}
 
     def certificate():
         return ssl.get_server_certificate(("127.0.0.1", guarded.shards.ports[0]))
@@ -146,13 +146,13 @@ def test_tokens_and_certificates_change_without_a_restart(guarded):
     folder, new, before = guarded.folder, "newer-token-0123456789", certificate()
     (folder / "read.next").write_text(new)
     issue(guarded.authority, folder)
-    wait_for(lambda: status(new) == 200 and certificate() != before, 20)
+    wait_for(lambda: statuses(new) == {200} and certificate() != before, 20)
     (folder / "read.next").write_text("too short")
     (folder / "shard.pem").write_text("broken")
     wait_for(lambda: sum("keeping" in each["message"] for each in guarded.entries()) >= 4, 20)
     guarded.connect(new).close()
     (folder / "read.next").unlink()
-    wait_for(lambda: status(new) == 401, 20)
+    wait_for(lambda: statuses(new) == {401}, 20)
 
 
 def test_a_shard_does_not_start_without_an_admin_token(tmp_path):

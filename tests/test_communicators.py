@@ -253,3 +253,68 @@ async def test_a_channel_holds_back_writers_and_drains_when_closed():
     with pytest.raises(sw.InvalidInputError):
         await channel.put(4)
     assert [await channel.get_batch(5, 600, lambda _: False) for _ in range(2)] == [[3], []]
+
+
+@pytest.mark.anyio
+async def test_a_cancelled_geo_pull_sends_no_false_delta():
+    async with (
+        sw.connect("local") as ps,
+        sw.Member(ps, "g", 0, 1) as member,
+        member.communicator("geo") as communicator,
+    ):
+        table = await communicator.create_table(COUNTS)
+        for attempt, keys in enumerate(np.arange(600_000).reshape(20, -1)):
+            await table.table.set(keys, np.full((len(keys), 1), 5))
+            pulling = asyncio.create_task(table.pull(keys))
+            await asyncio.sleep(attempt / 1000)
+            pulling.cancel()
+            await asyncio.wait([pulling])
+            await table.push(keys, np.zeros((len(keys), 1)))
+            await communicator.flush()
+            assert (await table.table.pull(keys) == 5).all()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_barrier_may_be_called_again_and_a_save_skips_who_has_finished(url, name, mode):
+    timed_out = threading.Event()
+
+    def work(_, member):
+        with member.communicator(mode) as communicator:
+            communicator.create_table(COUNTS)
+            if member.rank == 0:
+                member._wrapped.timeout_s = 0.1
+                with pytest.raises(sw.GroupError, match=r"ranks \[1\]"):
+                    communicator.barrier()
+                member._wrapped.timeout_s = 30
+                timed_out.set()
+            timed_out.wait(30)
+            assert communicator.barrier() == [0, 1]
+            if member.rank == 1:
+                communicator.save(name)
+        return member.barrier()
+
+    assert in_group(url, 2, work) == [[0, 1]] * 2
+
+
+def test_a_worker_that_never_comes_is_an_error_not_a_hang(ps):
+    with ThreadPoolExecutor() as pool, sw.SyncMember(ps, new_name(), 0, 1, timeout_s=0.5) as member:
+        with member.communicator("half-async", workers=2) as communicator:
+            for _ in range(2):  # the first try must not count as the other worker
+                with pytest.raises(sw.GroupError, match="1 of this rank's workers"):
+                    communicator.step()
+            waiting = pool.submit(communicator.step)
+        with pytest.raises(sw.InvalidInputError, match="closed"):
+            waiting.result()
+
+
+@pytest.mark.parametrize("mode", ["async", "geo"])
+def test_finished_steps_land_when_the_loop_raises(ps, mode):
+    with (
+        pytest.raises(KeyError),
+        sw.SyncMember(ps, new_name(), 0, 1) as member,
+        member.communicator(mode, age_max_s=600) as communicator,
+    ):
+        communicator.create_table(COUNTS).push([1], [[1]])
+        communicator.step()
+        raise KeyError
+    assert ps.table("counts").pull(1) == 1

@@ -15,6 +15,7 @@ from shardwell.protocol.routes import ROUTES
 from support.shards import Shards, http
 from support.wire import FRAME, frame
 
+FUZZED = [route for route in ROUTES.values() if route.path != "/v1/shard/stop"]  # it would work
 SPECS = [sw.SparseSpec("t", 2, sw.Adam()), sw.DenseSpec("d", (3,), sw.Adam())]
 
 
@@ -56,7 +57,7 @@ def attempt(shard):
         yield attempt
 
 
-@pytest.mark.parametrize("route", ROUTES.values(), ids=lambda route: f"{route.method} {route.path}")
+@pytest.mark.parametrize("route", FUZZED, ids=lambda route: f"{route.method} {route.path}")
 def test_schemathesis(shard, document, attempt, route):
     operation = document[route.path][route.method]
     modes = schemathesis.GenerationMode

@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 
 import shardwell as sw
 from shardwell.protocol.limits import MAILBOX_MESSAGES_MAX
+from shardwell_server.groups import mailboxes
 from support import needs
 from support.groups import in_group, new_name
 from support.proxy import proxy_for
@@ -208,3 +209,47 @@ def test_shards_are_profiled_and_stopped_through_the_client():
         assert (first, set(second["t"])) == ({"t": {}}, {"queue", "pull"})
         ps.stop_shards()
         assert [process.wait(30) for process in shards.processes] == [0, 0]
+
+
+def test_the_last_rank_can_rejoin_after_the_others_have_left(connect):
+    ps = connect("local")
+    with pytest.raises(KeyError), sw.SyncMember(ps, "g", 1, 2):
+        with sw.SyncMember(ps, "g", 0, 2) as first:
+            first.send(1, "x", b"kept")
+        raise KeyError
+    with sw.SyncMember(ps, "g", 1, 2, timeout_s=1) as reborn:
+        assert (reborn.receive("x").data, reborn.barrier()) == (b"kept", [1])
+
+
+@pytest.mark.anyio
+async def test_a_cancelled_sum_is_withdrawn():
+    async with (
+        sw.connect("local") as ps,
+        sw.Member(ps, "g", 0, 2) as first,
+        sw.Member(ps, "g", 1, 2) as second,
+    ):
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(first.sum(1), 0.05)
+        assert await asyncio.gather(second.sum(10), first.sum(2)) == [12, 12]
+
+
+@pytest.mark.anyio
+async def test_a_worker_outlasts_one_trainer_but_not_all():
+    async with sw.connect("local") as ps, sw.Member(ps, "g", 2, 3) as worker:
+        serving = asyncio.create_task(worker.serve({"echo": dict}, stops=2))
+        async with sw.Member(ps, "g", 0, 3) as healthy:
+            with pytest.raises(KeyError):
+                async with sw.Member(ps, "g", 1, 3):
+                    raise KeyError
+            await asyncio.sleep(0.6)
+            assert await healthy.worker(2).call("echo", x=1) == {"x": 1}
+        with pytest.raises(sw.GroupError, match="no other rank remains"):
+            await serving
+
+
+def test_messages_that_were_read_are_freed(connect, monkeypatch):
+    monkeypatch.setattr(mailboxes, "MAILBOXES_MAX", 2)
+    with sw.SyncMember(connect("local"), "g", 0, 1, lease_s=0.4, timeout_s=10) as member:
+        for number in range(6):
+            member.send(0, f"type-{number}", b"x")
+            assert member.receive(f"type-{number}").data == b"x"

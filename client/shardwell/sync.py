@@ -13,10 +13,9 @@ from shardwell.client import Client
 from shardwell.communicators.communicator import (
     Communicator,
     CommunicatorOptions,
-    SharedDenseTable,
-    SharedSparseTable,
 )
 from shardwell.communicators.delivery import Mode
+from shardwell.communicators.handles import SharedDenseTable, SharedSparseTable
 from shardwell.groups.stages import RemoteWorker
 from shardwell.member import Member
 from shardwell.options import Options

@@ -61,7 +61,7 @@ def train(
         typer.Option(min=0, help="Be only this trainer. All need the same --url and --name."),
     ] = None,
     geo_steps: Annotated[
-        int | None, typer.Option(min=1, help="Steps between geo rounds.", show_default="16")
+        int | None, typer.Option(min=1, help="Steps between geo rounds.", show_default="40")
     ] = None,
     geo_deltas: Annotated[
         Literal["mean", "sum"] | None, typer.Option(help="Over trainers.", show_default="sum")

@@ -22,14 +22,20 @@ _TICKETS_PER_RANK = 16  # barriers at which one rank may wait at once
 class Barriers:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self._open: dict[str, Round[Arrays]] = {}
+        self._open: dict[tuple[str, bool], Round[Arrays]] = {}  # by name and `stepping`
         self._tickets: defaultdict[int, OrderedDict[int, Round[Arrays] | None]]
         self._tickets = defaultdict(OrderedDict)  # None once the ticket is withdrawn
 
     async def meet(self, request: Meet) -> Met:
         tickets = self._tickets[request.rank]
-        if request.ticket not in tickets:
+        if request.ticket not in tickets and not request.give_up:
             self._arrive(request)
+        tickets.setdefault(request.ticket)  # a give-up may overtake its arrival
+        if len(tickets) > _TICKETS_PER_RANK:
+            self._withdraw(
+                request.rank, oldest := next(each for each in tickets if each != request.ticket)
+            )
+            del tickets[oldest]
         tickets.move_to_end(request.ticket)
         round = tickets[request.ticket]
         if round is None:
@@ -38,7 +44,7 @@ class Barriers:
             await round.wait_briefly()
         if not round.is_open:
             return await round.result()
-        missing = round.missing(self._roster.expected())
+        missing = round.missing(self._roster.expected(stepping=request.stepping))
         try:
             self._roster.require_alive(missing)
         except GroupError:
@@ -54,14 +60,13 @@ class Barriers:
         del self._tickets[rank]
 
     def advance(self) -> None:
-        expected = self._roster.expected()
-        for name, round in list(self._open.items()):
-            if round.close_if_full(expected) or not round.brought:
-                del self._open[name]
+        for (name, stepping), round in list(self._open.items()):
+            if round.close_if_full(self._roster.expected(stepping=stepping)):
+                del self._open[name, stepping]
 
     def _arrive(self, request: Meet) -> None:
         rank, tickets = request.rank, self._tickets[request.rank]
-        round = self._open.get(request.name) or Round(_add_up)
+        round = self._open.get((request.name, request.stepping)) or Round(_add_up)
         for other, arrays in round.brought.items():
             if other != rank and _layout(arrays) != _layout(request.arrays):
                 raise InvalidInputError(
@@ -71,10 +76,7 @@ class Barriers:
         for ticket in [ticket for ticket, each in tickets.items() if each is round]:
             tickets[ticket] = None  # a wait that was cancelled
         round.brought[rank] = request.arrays
-        self._open[request.name] = tickets[request.ticket] = round
-        if len(tickets) > _TICKETS_PER_RANK:
-            self._withdraw(rank, oldest := next(iter(tickets)))
-            del tickets[oldest]
+        self._open[request.name, request.stepping] = tickets[request.ticket] = round
         self.advance()
 
     def _withdraw(self, rank: int, ticket: int) -> None:

@@ -51,20 +51,23 @@ class Mailboxes:
     async def receive(self, request: Receive) -> Received:
         key = request.rank, request.type
         async with self._changed:
-            self.acknowledge(*key, request.after)
+            self.acknowledge(request.rank, {request.type: request.after})
             self._changed.notify_all()
             if await self._wait_briefly(lambda: key in self._boxes):
                 return self._boxes[key][0][0]
+        if request.watch == []:
+            self._roster.require_company(request.rank)
         watched = self._roster.expected() if request.watch is None else request.watch
         self._roster.require_alive(watched, present=True)
         return Received()
 
-    def acknowledge(self, rank: int, type: str, number: int) -> None:
-        box = self._boxes.get((rank, type), deque())
-        while box and box[0][0].number <= number:
-            box.popleft()
-        if not box:
-            self._boxes.pop((rank, type), None)
+    def acknowledge(self, rank: int, received: dict[str, int]) -> None:
+        for type, number in received.items():
+            box = self._boxes.get((rank, type), deque())
+            while box and box[0][0].number <= number:
+                box.popleft()
+            if not box:
+                self._boxes.pop((rank, type), None)
 
     def unread(self, rank: int) -> int:
         return sum(len(box) for (owner, _), box in self._boxes.items() if owner == rank)

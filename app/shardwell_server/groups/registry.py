@@ -23,8 +23,7 @@ class _Group:
     def leave(self, request: requests.Leave) -> replies.Left:
         seat = self.roster.seat_of(request)
         seat.has_left, seat.alive_until = not request.failed, 0
-        for type, number in request.received.items():
-            self.mailboxes.acknowledge(request.rank, type, number)
+        self.mailboxes.acknowledge(request.rank, request.received)
         self.barriers.forget(request.rank)
         self.barriers.advance()
         self.steps.advance()
@@ -50,6 +49,8 @@ class Groups:
         match request:
             case requests.Leave():
                 return group.leave(request)
+            case requests.Heartbeat():
+                group.mailboxes.acknowledge(request.rank, request.received)
             case requests.Meet():
                 return await group.barriers.meet(request)
             case requests.Step():
@@ -57,6 +58,7 @@ class Groups:
             case requests.StopStepping():
                 seat.is_stepping = False
                 group.steps.advance()
+                group.barriers.advance()
             case requests.Send():
                 return await group.mailboxes.send(request)
             case requests.Receive():
@@ -67,10 +69,7 @@ class Groups:
         if request.rank >= request.size:
             raise InvalidInputError(f"a group of {request.size} has no rank {request.rank}")
         group = self._groups.get(request.group)
-        if group is None or (
-            group.roster.is_deserted
-            and (request.rank in group.roster.seats or request.size != group.roster.size)
-        ):  # a new run under an old name
+        if group is None or group.roster.is_new_run(request):
             self._make_room()
             group = self._groups[request.group] = _Group(request, self._shard)
         if group.roster.admit(request):

@@ -31,6 +31,17 @@ class Roster:
     def is_deserted(self) -> bool:
         return all(seat.has_left or seat.is_dead for seat in self.seats.values())
 
+    def is_new_run(self, request: Join) -> bool:
+        """Whether a name is being used again. If only this rank died, it is rejoining."""
+        dead = [rank for rank, seat in self.seats.items() if seat.is_dead]
+        is_again = request.rank in self.seats and dead != [request.rank]
+        return self.is_deserted and (is_again or request.size != self.size)
+
+    def require_company(self, own: int) -> None:
+        others = (self.seats.get(rank) for rank in self.expected() if rank != own)
+        if all(seat is not None and seat.is_dead for seat in others):
+            raise GroupError(f"no other rank remains in group {self.name!r}", "member_left")
+
     def admit(self, request: Join) -> bool:
         """False for a repeat of the same member's join."""
         if request.size != self.size:

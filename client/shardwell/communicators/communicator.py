@@ -6,6 +6,7 @@ Pushes and marks go through one channel to one background task, so they keep the
 import asyncio
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypedDict, Unpack, overload
 
@@ -16,12 +17,14 @@ from shardwell.client import Client
 from shardwell.communicators.channel import Channel
 from shardwell.communicators.delivery import Delivery, Mode, Settings
 from shardwell.communicators.geo import Geo
-from shardwell.communicators.gradients import Gradient, dense_gradient, sparse_gradient
+from shardwell.communicators.gradients import Gradient
+from shardwell.communicators.handles import SharedDenseTable, SharedSparseTable
 from shardwell.communicators.lockstep import Lockstep
 from shardwell.groups.group import Group
+from shardwell.groups.membership import Deadline
 from shardwell.protocol.errors import CheckpointError, GroupError, InvalidInputError, ShardwellError
 from shardwell.protocol.specs import DenseSpec, SparseSpec
-from shardwell.runtime.threads import by_size
+from shardwell.runtime.threads import uninterrupted
 from shardwell.tables import DenseTable, SparseTable
 
 _DELIVERIES = {"sync": Lockstep, "half-async": Delivery, "async": Delivery, "geo": Geo}
@@ -35,13 +38,18 @@ class CommunicatorOptions(TypedDict, total=False):
     deltas: Literal["mean", "sum"]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Mark:
     """Everything queued before it is delivered before it is done."""
 
     is_step: bool
     done: asyncio.Event = field(default_factory=asyncio.Event)
     error: BaseException | None = None
+
+    def finish(self, error: BaseException | None) -> None:
+        if not self.done.is_set():
+            self.error = error
+            self.done.set()
 
 
 class Communicator:
@@ -56,24 +64,29 @@ class Communicator:
         self._failure: BaseException | None = None
         self._workers, self._arrived, self._steps = self._settings.workers, 0, 0
         self._step_mark = _Mark(is_step=True)
+        self._marks: list[_Mark] = []  # that are not done yet
 
     async def __aenter__(self) -> Self:
         self._delivery = _DELIVERIES[self._settings.mode](self._client, self._group, self._settings)
         self._sender = asyncio.create_task(self._send_forever())
         return self
 
-    async def __aexit__(self, kind: object, *_: object) -> None:
+    async def __aexit__(self, _: object, error: BaseException | None, *__: object) -> None:
         failed = True
         try:
-            if kind is None:
+            if error is None:
                 await self.flush()
                 failed = False
+            elif isinstance(error, Exception) and self._settings.mode != "sync":
+                await self._flush_despite(error)
         finally:
             sender, self._sender = self._sender, None
             await self._channel.close()
             if sender is not None:
                 sender.cancel()
                 await asyncio.wait([sender])
+            for mark in [self._step_mark, *self._marks]:
+                mark.finish(InvalidInputError("the communicator was closed during this wait"))
             await self._delivery.close(failed=failed)
 
     @overload
@@ -87,17 +100,14 @@ class Communicator:
         self._check()
         table = await self._delivery.create_table(spec)
         if isinstance(table, SparseTable):
-            return SharedSparseTable(self, table)
-        return SharedDenseTable(self, table)
+            return SharedSparseTable(table, self._pull, self._push)
+        return SharedDenseTable(table, self._pull, self._push)
 
     async def step(self) -> None:
         """End a step. In sync and half-async mode, wait until its gradients are applied."""
         self._check()
         if self._settings.mode in ("sync", "half-async"):
-            self._arrived += 1
-            mark = self._step_mark
-            await self._release_workers()
-            await self._wait(mark)
+            await self._step_together()
         elif self._settings.mode == "geo":
             self._steps += 1
             if self._steps % self._settings.steps_per_round == 0:
@@ -112,7 +122,8 @@ class Communicator:
 
     async def flush(self) -> None:
         """Return once everything pushed so far is applied on the shards."""
-        await self._put(mark := _Mark(is_step=False))
+        self._marks.append(mark := _Mark(is_step=False))
+        await self._put(mark)
         await self._wait(mark)
 
     async def barrier(self) -> list[int]:
@@ -134,7 +145,9 @@ class Communicator:
                 await self._client.save(name, tables=tables, metadata=metadata)
             except ShardwellError as error:
                 failure = error
-        if await self._group.sum(failure is not None, "saved", timeout_s=math.inf):
+        # A save takes what it takes; if the saver dies, its lease ends this wait.
+        failures = {"failures": np.array(int(failure is not None))}
+        if (await self._group._meet("saved", failures, math.inf, stepping=True)).arrays["failures"]:
             detail = f"rank {saver} could not save checkpoint {name!r}: see its error"
             raise failure or CheckpointError(detail, "store_failed")
 
@@ -150,16 +163,40 @@ class Communicator:
 
     async def _push(self, gradient: Gradient) -> None:
         self._check()
-        await self._put(await self._delivery.accept(gradient))
+        if (queued := await self._delivery.accept(gradient)) is not None:
+            await self._put(queued)
 
     async def _put(self, item: Gradient | _Mark) -> None:
         self._check()
         await self._channel.put(item)
 
+    async def _flush_despite(self, error: Exception) -> None:
+        try:
+            await self.flush()
+        except ShardwellError as failure:
+            if failure is not error:
+                error.add_note(f"Queued gradients were not delivered either: {failure}")
+
+    async def _step_together(self) -> None:
+        mark, deadline = self._step_mark, Deadline(self._group.timeout_s)
+        self._arrived += 1
+        try:
+            await self._release_workers()
+            while mark is self._step_mark and not mark.done.is_set():
+                if deadline.has_passed:
+                    raise deadline.error(f"{self._workers - self._arrived} of this rank's workers")
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(mark.done.wait(), 1)
+        finally:
+            if mark is self._step_mark:
+                self._arrived -= 1
+        await self._wait(mark)
+
     async def _release_workers(self) -> None:
         if self._arrived and self._arrived >= self._workers:
             mark, self._step_mark, self._arrived = self._step_mark, _Mark(is_step=True), 0
-            await self._channel.put(mark)
+            self._marks.append(mark)
+            await uninterrupted(self._channel.put(mark))
 
     async def _wait(self, mark: _Mark) -> None:
         await mark.done.wait()
@@ -177,9 +214,9 @@ class Communicator:
                 if isinstance(item, Gradient):
                     held.append(item)
                 else:
-                    item.error = await self._deliver(held, item.is_step)
+                    item.finish(await self._deliver(held, item.is_step))
+                    self._marks.remove(item)
                     held = []
-                    item.done.set()
             if eager and held:
                 await self._deliver(held, is_step=False)
                 held = []
@@ -194,36 +231,3 @@ class Communicator:
                 # Sending it again might apply it twice, so every later call raises this.
                 self._failure = error
         return self._failure
-
-
-class SharedSparseTable:
-    """`table` is the plain handle, whose calls go straight to the shards."""
-
-    def __init__(self, communicator: Communicator, table: SparseTable) -> None:
-        self._communicator = communicator
-        self.table = table
-
-    async def pull(self, keys: ArrayLike) -> NDArray[np.float32]:
-        return await self._communicator._pull(self.table, keys)
-
-    async def push(self, keys: ArrayLike, grads: ArrayLike) -> None:
-        """Queue a copy of the gradients; it waits while the queue is full."""
-        size_bytes = getattr(grads, "nbytes", 0)
-        gradient = await by_size(size_bytes, sparse_gradient, self.table, keys, grads)
-        await self._communicator._push(gradient)
-
-
-class SharedDenseTable:
-    """`table` is the plain handle, whose calls go straight to the shards."""
-
-    def __init__(self, communicator: Communicator, table: DenseTable) -> None:
-        self._communicator = communicator
-        self.table = table
-
-    async def pull(self) -> NDArray[np.float32]:
-        return await self._communicator._pull(self.table)
-
-    async def push(self, grads: ArrayLike) -> None:
-        """Queue a copy of the gradient; it waits while the queue is full."""
-        gradient = await by_size(getattr(grads, "nbytes", 0), dense_gradient, self.table, grads)
-        await self._communicator._push(gradient)

@@ -11,6 +11,7 @@ from shardwell.communicators.gradients import Gradient, merge
 from shardwell.groups.group import Group
 from shardwell.network.cluster import read_all
 from shardwell.protocol.errors import InvalidInputError
+from shardwell.protocol.group_requests import StopStepping
 from shardwell.protocol.model import Model
 from shardwell.protocol.specs import DenseSpec, GeoSpec, SparseSpec
 from shardwell.runtime.threads import by_size
@@ -24,7 +25,7 @@ class Settings(Model):
     workers: int = Field(default=1, ge=1)
     queue_max: int = Field(default=4, ge=1)
     age_max_s: float = Field(default=0.05, ge=0)
-    steps_per_round: int = Field(default=16, ge=1)
+    steps_per_round: int = Field(default=40, ge=1)
     deltas: Literal["mean", "sum"] = "sum"
 
 
@@ -42,7 +43,7 @@ class Delivery:
     async def pull(self, table: Any, *keys: Any) -> NDArray[np.float32]:
         return await table.pull(*keys)  # type: ignore[no-any-return]
 
-    async def accept(self, gradient: Gradient) -> Gradient:
+    async def accept(self, gradient: Gradient) -> Gradient | None:
         """What to queue for a push."""
         return gradient
 
@@ -52,10 +53,12 @@ class Delivery:
 
     async def meet(self) -> list[int]:
         """After a flush: return, with the ranks, once all have flushed and see the same tables."""
-        return await self._group.barrier("communicator")
+        return (await self._group._meet("communicator", {}, None, stepping=True)).ranks
 
     async def close(self, *, failed: bool) -> None:
-        pass
+        if not failed:
+            membership = self._group._membership
+            await membership.cluster.ask_all(StopStepping(**membership.address))
 
 
 async def merged_off_loop(gradients: list[Gradient]) -> list[Gradient]:

@@ -5,6 +5,7 @@ the last round. A round sends all of `live - base`, so nothing is held back for 
 """
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from shardwell.protocol.optimizers import Sum
 from shardwell.protocol.requests import Changes
 from shardwell.protocol.specs import DenseSpec, GeoSpec, SparseSpec
 from shardwell.routing import distinct
+from shardwell.runtime.threads import uninterrupted
 from shardwell.tables import DenseTable, SparseTable
 
 Keys = NDArray[np.uint64]
@@ -28,13 +30,21 @@ Keys = NDArray[np.uint64]
 class _DenseCopy:
     def __init__(self, remote: Any, live: Any, base: Any) -> None:
         self.remote, self.live, self.base = remote, live, base
+        self._touched: list[Any] = []  # the keys of each push since the last round
 
-    async def hold(self) -> None:
+    async def hold(self, *keys: Keys) -> None:
         """Have the rows here."""
 
-    async def send(self, touched: list[Any], scale: float) -> None:
-        if touched:
-            await self._send_delta(scale)
+    async def train(self, *keys_and_grads: NDArray[Any]) -> None:
+        await self.hold(*keys_and_grads[:-1])
+        await self.live.push(*keys_and_grads)
+        self._touched.append(keys_and_grads[:-1])
+
+    async def send(self, scale: float) -> None:
+        if self._touched:
+            keys = [_distinct(parts) for parts in zip(*self._touched, strict=True)]
+            await self._send_delta(scale, *keys)
+            self._touched = []
 
     async def receive(self) -> None:
         await self._fetch()
@@ -63,10 +73,6 @@ class _SparseCopy(_DenseCopy):
         if new.size:
             self._held.append(_distinct([new]))
             await self._fetch(self._held[-1])
-
-    async def send(self, touched: list[Any], scale: float) -> None:
-        if touched:
-            await self._send_delta(scale, _distinct(touched))
 
     async def receive(self) -> None:
         """The versions move last, so a lost reply or a failure loses no change."""
@@ -114,26 +120,24 @@ class Geo(Delivery):
     async def pull(self, table: Any, *keys: Any) -> NDArray[np.float32]:
         copy = self._copies[table.name]
         async with self._turn:
-            await copy.hold(*(as_keys(each).reshape(-1) for each in keys))
+            # Cut off between its two tables, a copy would send a fetched row back as a delta.
+            await uninterrupted(copy.hold(*(as_keys(each).reshape(-1) for each in keys)))
             return await super().pull(copy.live, *keys)
 
-    async def accept(self, gradient: Gradient) -> Gradient:
-        """Trains the copy at once. Only the keys are queued."""
-        copy = self._copies[gradient.table.name]
+    async def accept(self, gradient: Gradient) -> None:
+        """Trains the copy at once, so only the rounds are queued."""
         async with self._turn:
-            await copy.hold(*gradient.arguments[:-1])
-            await copy.live.push(*gradient.arguments)
-        return gradient._replace(values=np.empty(0, np.float32))
+            await uninterrupted(self._copies[gradient.table.name].train(*gradient.arguments))
 
     async def deliver(self, gradients: list[Gradient], *, is_step: bool) -> None:
         scale = 1 / self._group.size if self._settings.deltas == "mean" else 1
 
-        async def trade(name: str, copy: _DenseCopy) -> None:
-            await copy.send([each.keys for each in gradients if each.table.name == name], scale)
+        async def trade(copy: _DenseCopy) -> None:
+            await copy.send(scale)
             await copy.receive()
 
         async with self._turn:
-            await read_all({i: trade(*each) for i, each in enumerate(self._copies.items())})
+            await uninterrupted(read_all(dict(enumerate(map(trade, self._copies.values())))))
 
     async def meet(self) -> list[int]:
         ranks = await super().meet()
@@ -143,8 +147,9 @@ class Geo(Delivery):
 
     async def close(self, *, failed: bool) -> None:
         await self._local.close()
+        await super().close(failed=failed)
 
 
-def _distinct(parts: list[Keys]) -> Keys:
+def _distinct(parts: Sequence[Keys]) -> Keys:
     keys = np.concatenate(parts)
     return distinct(keys, np.arange(keys.size)).keys.copy()

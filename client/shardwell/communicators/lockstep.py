@@ -9,7 +9,7 @@ from shardwell.communicators.gradients import Gradient, merge
 from shardwell.groups.group import Group
 from shardwell.groups.membership import Deadline
 from shardwell.network.cluster import read_all
-from shardwell.protocol.group_requests import Step, StepPush, StopStepping
+from shardwell.protocol.group_requests import Step, StepPush
 from shardwell.protocol.replies import Met
 from shardwell.runtime.threads import by_size
 
@@ -20,6 +20,8 @@ class Lockstep(Delivery):
         self._membership = group._membership
         self._number = max(self._membership.steps)
         self._is_retry = False
+        self._is_meeting = False  # whether the last step queued is an idle one, and not over
+        self._last_reply = Met()
         # By shard, what it has not applied yet. A rank that died may have left some a step behind.
         self._unapplied = [
             deque(self._step(number) for number in range(reached, self._number))
@@ -28,6 +30,9 @@ class Lockstep(Delivery):
 
     async def deliver(self, gradients: list[Gradient], *, is_step: bool) -> None:
         """After an error that names a rank, calling again waits for that same step."""
+        if self._is_meeting and not (gradients or is_step):
+            return  # a barrier is being called again, and needs that step's result
+        self._is_meeting = False
         if gradients or (is_step and not self._is_retry):
             self._queue(await by_size(_size(gradients), self._contributions, gradients))
         self._is_retry = True
@@ -37,13 +42,13 @@ class Lockstep(Delivery):
     async def meet(self) -> list[int]:
         """Contributes nothing until all do, so that a rank with more data can finish it."""
         while True:
-            self._queue([self._step(self._number, idle=True)] * len(self._unapplied))
-            if (reply := await self._exchange()).idle:
-                return reply.ranks
-
-    async def close(self, *, failed: bool) -> None:
-        if not failed:
-            await self._membership.cluster.ask_all(StopStepping(**self._membership.address))
+            if not self._is_meeting:
+                self._queue([self._step(self._number, idle=True)] * len(self._unapplied))
+            self._is_meeting = True
+            await self._exchange()
+            self._is_meeting = False
+            if self._last_reply.idle:
+                return self._last_reply.ranks
 
     def _step(self, number: int, **fields: Any) -> Step:
         return Step(**self._membership.address, number=number, **fields)
@@ -65,14 +70,11 @@ class Lockstep(Delivery):
             queue.append(step)
         self._number += 1
 
-    async def _exchange(self) -> Met:
-        replies = await read_all(
-            {shard: self._send(shard) for shard in range(len(self._unapplied))}
-        )
-        return replies[0]
+    async def _exchange(self) -> None:
+        await read_all({shard: self._send(shard) for shard in range(len(self._unapplied))})
 
-    async def _send(self, shard: int) -> Met:
-        peer, queue, reply = self._membership.cluster.peers[shard], self._unapplied[shard], Met()
+    async def _send(self, shard: int) -> None:
+        peer, queue = self._membership.cluster.peers[shard], self._unapplied[shard]
         while queue:
             deadline, number = Deadline(self._group.timeout_s), queue[0].number
             reply = await peer.call(queue[0])
@@ -81,7 +83,8 @@ class Lockstep(Delivery):
                     raise deadline.error(f"ranks {reply.missing} at sync step {number}")
                 reply = await peer.call(self._step(number))
             queue.popleft()
-        return reply
+            if shard == 0:
+                self._last_reply = reply
 
 
 def _size(gradients: list[Gradient]) -> int:

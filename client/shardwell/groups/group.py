@@ -4,6 +4,8 @@ import asyncio
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from shardwell.data.metrics import Scores
 from shardwell.groups.membership import Deadline, Membership
 from shardwell.protocol import group_requests as requests
-from shardwell.protocol.errors import InvalidInputError
+from shardwell.protocol.errors import InvalidInputError, ShardwellError
 from shardwell.protocol.replies import Met
 
 _DATA = "_data"
@@ -33,7 +35,6 @@ class Group:
         self.timeout_s = timeout_s
         self._membership = membership
         self._tickets = itertools.count()
-        self._received: dict[str, int] = {}  # the last message's number, by type
         self._turns: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def __aenter__(self) -> Self:
@@ -41,7 +42,7 @@ class Group:
         return self
 
     async def __aexit__(self, kind: object, *_: object) -> None:
-        await self._membership.leave(self._received, failed=kind is not None)
+        await self._membership.leave(failed=kind is not None)
 
     async def barrier(self, name: str = "barrier", *, timeout_s: float | None = None) -> list[int]:
         """Wait for every rank that has not left, and return those ranks. A name can be reused."""
@@ -86,32 +87,37 @@ class Group:
     ) -> Message:
         """The oldest message of a type. While there is none, a dead rank is an error.
 
-        With `watch`, only those ranks count, and their leaving is an error too.
+        With `watch`, only those ranks count, and their leaving is an error too. With an empty
+        one, the only error is that no other rank remains.
         """
         deadline, peers = self._deadline(timeout_s), self._membership.cluster.peers
         fields: dict[str, Any] = self._membership.address | {"type": type, "watch": watch}
         async with self._turns[type]:
-            request = requests.Receive(**fields, after=self._received.get(type, 0))
+            request = requests.Receive(**fields, after=self._membership.received.get(type, 0))
             while (reply := await peers[self.rank % len(peers)].call(request)).sender is None:
                 if deadline.has_passed:
                     raise deadline.error(f"a {type!r} message")
-            self._received[type] = reply.number
+            self._membership.received[type] = reply.number
         arrays = dict(reply.arrays)
         return Message(reply.sender, bytes(arrays.pop(_DATA, b"")), arrays)
 
     def _deadline(self, timeout_s: float | None) -> Deadline:
         return Deadline(self.timeout_s if timeout_s is None else timeout_s)
 
-    async def _meet(self, name: str, arrays: dict[str, Any], timeout_s: float | None) -> Met:
+    async def _meet(
+        self, name: str, arrays: dict[str, Any], timeout_s: float | None, *, stepping: bool = False
+    ) -> Met:
         peer, deadline = self._membership.cluster.peers[0], self._deadline(timeout_s)
-        fields: dict[str, Any] = self._membership.address | {
-            "name": name,
-            "ticket": next(self._tickets),
-        }
-        reply = await peer.call(requests.Meet(**fields, arrays=arrays))
-        while reply.missing:
-            give_up = deadline.has_passed
-            reply = await peer.call(requests.Meet(**fields, give_up=give_up))
-            if give_up and reply.missing:
-                raise deadline.error(f"ranks {reply.missing} at barrier {name!r}")
+        fields: dict[str, Any] = {"name": name, "ticket": next(self._tickets), "stepping": stepping}
+        meet = partial(requests.Meet, **self._membership.address, **fields)
+        try:
+            reply = await peer.call(meet(arrays=arrays))
+            while reply.missing and not deadline.has_passed:
+                reply = await peer.call(meet())
+        except asyncio.CancelledError:
+            with suppress(ShardwellError, TimeoutError):  # or the others would count this rank in
+                await asyncio.wait_for(peer.call(meet(give_up=True)), 1)
+            raise
+        if reply.missing and (reply := await peer.call(meet(give_up=True))).missing:
+            raise deadline.error(f"ranks {reply.missing} at barrier {name!r}")
         return reply

@@ -17,6 +17,7 @@ class Membership:
     def __init__(self, cluster: Cluster, name: str, rank: int, size: int, lease_s: float) -> None:
         self.cluster = cluster
         self.steps: list[int] = []  # the sync step that each shard had reached at the join
+        self.received: dict[str, int] = {}  # by type, the last message read and not yet dropped
         self._address = {"group": name, "rank": rank, "member": secrets.token_hex(8)}
         self._join = requests.Join(size=size, lease_s=lease_s, **self._address)  # type: ignore[arg-type]
         self._heartbeats: list[asyncio.Task[None]] = []
@@ -33,8 +34,8 @@ class Membership:
         self.steps = [reply.step for reply in await self.cluster.ask_all(self._join)]
         self._heartbeats = [asyncio.create_task(self._beat(peer)) for peer in self.cluster.peers]
 
-    async def leave(self, received: dict[str, int], *, failed: bool) -> None:
-        request = requests.Leave(**self.address, failed=failed, received=received)
+    async def leave(self, *, failed: bool) -> None:
+        request = requests.Leave(**self.address, failed=failed, received=self.received)
         heartbeats, self._heartbeats = self._heartbeats, []
         for task in heartbeats:
             task.cancel()
@@ -47,11 +48,14 @@ class Membership:
             raise GroupError(f"this rank left with {unread} messages unread", "unread_messages")
 
     async def _beat(self, peer: Peer) -> None:
-        request = requests.Heartbeat(**self.address)
+        has_mailboxes = peer.shard == self._join.rank % len(self.cluster.peers)
         while True:
             await asyncio.sleep(self._join.lease_s / 4)
+            read = dict(self.received) if has_mailboxes else {}
             with suppress(ShardwellError):  # the member's next call meets the same fault
-                await peer.call(request)
+                await peer.call(requests.Heartbeat(**self.address, received=read))
+                if read:
+                    self.received = dict(self.received.items() - read.items())
 
 
 class Deadline:

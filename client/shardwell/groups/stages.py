@@ -81,7 +81,7 @@ class StageServer:
     async def serve(self, stops: int) -> None:
         stopped: set[int] = set()
         while len(stopped) < stops:
-            message = await self._group.receive(_CALLS, timeout_s=math.inf)
+            message = await self._group.receive(_CALLS, watch=[], timeout_s=math.inf)
             head = orjson.loads(message.data)
             if head["do"] == "stop":
                 stopped.add(message.sender)
@@ -96,7 +96,7 @@ class StageServer:
                 to, _answers(self._group.rank), orjson.dumps(head), arrays=arrays
             )
         except ShardwellError as error:
-            if error.code != "member_left":  # then nobody waits for it
+            if error.code not in ("member_left", "member_lost"):  # then nobody waits for it
                 raise
 
     async def _handle(

@@ -32,7 +32,9 @@ class Join(FromMember[replies.Joined]):
 
 
 class Heartbeat(FromMember[replies.Done]):
-    """Renew the member's lease."""
+    """Renew the member's lease, and drop the messages that it has `received`, by type."""
+
+    received: dict[Name, Position] = Field(default_factory=dict)
 
 
 class Leave(FromMember[replies.Left]):
@@ -47,6 +49,7 @@ class Meet(FromMember[replies.Met]):
 
     name: Name
     ticket: Position
+    stepping: bool = False  # wait only for the ranks that have not stopped stepping
     give_up: bool = False
     arrays: NamedArrays = Field(default_factory=dict)
 
@@ -83,6 +86,7 @@ class Receive(FromMember[replies.Received]):
     """Drop the messages up to number `after`, and show the next.
 
     It fails if a rank in `watch` has died or left; by default, if any has died.
+    With an empty `watch`, it fails once no other rank remains.
     """
 
     type: Name

@@ -1,7 +1,7 @@
 """The one way in which blocking work leaves the event loop."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar, TypeVarTuple
 
@@ -13,8 +13,13 @@ INLINE_BYTES_MAX = 4 << 20
 
 
 async def in_thread(function: Callable[[*Args], R], *args: *Args) -> R:
-    """Run `function` in a thread. A cancelled caller waits for it, and so keeps its locks."""
-    future = asyncio.get_running_loop().run_in_executor(None, function, *args)
+    """Run `function` in a thread."""
+    return await uninterrupted(asyncio.get_running_loop().run_in_executor(None, function, *args))
+
+
+async def uninterrupted(work: Awaitable[R]) -> R:
+    """A cancelled caller waits for the work to end, and so keeps its locks."""
+    future = asyncio.ensure_future(work)
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:

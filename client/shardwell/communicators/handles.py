@@ -1,0 +1,48 @@
+"""Handles to tables whose pulls and pushes go through a communicator."""
+
+from collections.abc import Awaitable, Callable
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from shardwell.communicators.gradients import Gradient, dense_gradient, sparse_gradient
+from shardwell.runtime.threads import by_size
+from shardwell.tables import DenseTable, SparseTable
+
+Pull = Callable[..., Awaitable[NDArray[np.float32]]]
+Push = Callable[[Gradient], Awaitable[None]]
+
+
+class SharedSparseTable:
+    """`table` is the plain handle, whose calls go straight to the shards."""
+
+    def __init__(self, table: SparseTable, pull: Pull, push: Push) -> None:
+        self._pull = pull
+        self._push = push
+        self.table = table
+
+    async def pull(self, keys: ArrayLike) -> NDArray[np.float32]:
+        return await self._pull(self.table, keys)
+
+    async def push(self, keys: ArrayLike, grads: ArrayLike) -> None:
+        """Queue a copy of the gradients; it waits while the queue is full."""
+        size_bytes = getattr(grads, "nbytes", 0)
+        gradient = await by_size(size_bytes, sparse_gradient, self.table, keys, grads)
+        await self._push(gradient)
+
+
+class SharedDenseTable:
+    """`table` is the plain handle, whose calls go straight to the shards."""
+
+    def __init__(self, table: DenseTable, pull: Pull, push: Push) -> None:
+        self._pull = pull
+        self._push = push
+        self.table = table
+
+    async def pull(self) -> NDArray[np.float32]:
+        return await self._pull(self.table)
+
+    async def push(self, grads: ArrayLike) -> None:
+        """Queue a copy of the gradient; it waits while the queue is full."""
+        gradient = await by_size(getattr(grads, "nbytes", 0), dense_gradient, self.table, grads)
+        await self._push(gradient)
