@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/shardwell train $(if $(DATA),--data "$(DATA)")
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2
 
 lint: install
 	$(BIN)/ruff check

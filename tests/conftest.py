@@ -1,6 +1,5 @@
 import itertools
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -82,20 +81,19 @@ def s3(tmp_path_factory):
         yield server
 
 
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: "image" in item.fixturenames)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def image_build(request, tmp_path_factory):
-    """It takes minutes, so it runs beside the other tests, and those that need it come last."""
+@pytest.fixture(scope="session")
+def image(tmp_path_factory):
     folder = tmp_path_factory.mktemp("image")
-    with ThreadPoolExecutor() as pool:
-        wanted = any("image" in item.fixturenames for item in request.session.items)
-        yield pool.submit(build_image, folder) if wanted else None
+    yield build_image(folder)
     shutil.rmtree(folder, ignore_errors=True)  # some gigabytes
 
 
-@pytest.fixture(scope="session")
-def image(image_build):
-    return image_build.result()
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """With several workers each file stays on one, and so do all that may need the image."""
+    slow = {"test_image", "test_kubernetes"}
+    items.sort(key=lambda item: item.path.stem not in slow)
+    for item in items:
+        item.add_marker(
+            pytest.mark.xdist_group("image" if item.path.stem in slow else item.path.stem)
+        )

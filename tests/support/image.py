@@ -36,7 +36,7 @@ def build_image(folder):
     debootstrap, base = needs.program("debootstrap"), buildah("from", "scratch")
     root = buildah("mount", base)
     packages = "--include=python3,python3-venv,ca-certificates"
-    subprocess.check_output(["nice", debootstrap, "--variant=minbase", packages, "bookworm", root])
+    subprocess.check_output([debootstrap, "--variant=minbase", packages, "bookworm", root])
     shutil.rmtree(f"{root}/var/cache/apt")
     # pip in the build must trust what pip on this machine trusts.
     shutil.copy(
