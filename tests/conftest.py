@@ -92,7 +92,8 @@ def image(tmp_path_factory):
 def pytest_collection_modifyitems(items):
     """With several workers each file stays on one, and so do all that may need the image."""
     slow = {"test_image", "test_kubernetes"}
-    items.sort(key=lambda item: item.path.stem not in slow)
+    # The longest go first, so that no worker is left running alone at the end.
+    items.sort(key=lambda item: (item.path.stem not in slow, item.path.stem != "test_train"))
     for item in items:
         item.add_marker(
             pytest.mark.xdist_group("image" if item.path.stem in slow else item.path.stem)

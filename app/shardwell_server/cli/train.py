@@ -1,6 +1,7 @@
 """`train`: a click model from a file, on real shards."""
 
 import secrets
+import signal
 import sys
 import time
 from dataclasses import asdict
@@ -84,6 +85,7 @@ def train(
         raise typer.BadParameter("--rank needs --url, --name and a larger --trainers")
     if launched:
         notes.quiet = True
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # it has started nothing to clean up
         stop_with_parent()
     if files := [*(data or []), *(more_data or [])]:
         log = ClickLog(files, Roles(label, numeric or (), categorical or (), ignore or ()))
