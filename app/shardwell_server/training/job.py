@@ -152,11 +152,13 @@ class Job:
 async def _unless_one_fails(work: Coroutine[Any, Any, None], others: Sequence[Process]) -> None:
     """A trainer that dies before it has joined the group would otherwise be waited for."""
     task = asyncio.create_task(work)
-    while not (await asyncio.wait([task], timeout=0.5))[0]:
-        if failed := [rank for rank, each in enumerate(others, 1) if each.poll()]:
-            task.cancel()
-            await asyncio.wait([task])
-            raise sw.GroupError(f"the trainers of ranks {failed} have failed")
+    try:
+        while not (await asyncio.wait([task], timeout=0.5))[0]:
+            if failed := [rank for rank, each in enumerate(others, 1) if each.poll()]:
+                raise sw.GroupError(f"the trainers of ranks {failed} have failed")
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
     task.result()
     for each in others:  # they are still leaving the group
         await in_thread(each.wait)
