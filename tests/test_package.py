@@ -24,6 +24,9 @@ def test_the_public_names():
         *("ClusterError", "CheckpointError", "UnavailableError", "PartialWriteError"),
         *("AccessError", "MemoryLimitError", "GroupError"),
         *("Member", "Communicator", "SyncMember", "SyncCommunicator", "GeoSpec", "Scores"),
+        *("Counts", "AdmitByCount", "AdmitByProbability", "AdmitByScore"),
+        *("PaddleSGD", "PaddleAdaGrad", "PaddleAdaGradV2", "PaddleStdAdaGrad", "PaddleAdam"),
+        *("PaddleSharedAdam", "PaddleDenseAdam", "PaddleD2SumAdam", "PaddleSummary"),
     }
 
 

@@ -10,13 +10,16 @@ from typing import Any
 from shardwell.catalog import Catalog, new_generation, survey
 from shardwell.network.cluster import Cluster
 from shardwell.protocol import replies, requests
+from shardwell.protocol.counts import no_counts
 from shardwell.protocol.errors import (
     CheckpointError,
     ConflictError,
+    InvalidInputError,
     PartialWriteError,
     ShardwellError,
 )
-from shardwell.protocol.specs import differences
+from shardwell.protocol.model import IMPORT_PREFIX
+from shardwell.protocol.specs import differences, other_layout, require_same_rows, resizing
 from shardwell.runtime.threads import in_thread
 from shardwell_server.load_plan import plan_load
 from shardwell_server.storage import checkpoints
@@ -40,6 +43,10 @@ class Coordinator:
                     await self._drop(request, await survey(self._cluster))
                 case requests.Configure():
                     await self._configure(request, await survey(self._cluster))
+                case requests.Shrink() | requests.Clear():
+                    return await self._remove_rows(request, await survey(self._cluster))
+                case requests.Adopt():
+                    await self._adopt(request, await survey(self._cluster))
                 case requests.Save():
                     return await self._save(request, await survey(self._cluster))
                 case requests.Load():
@@ -75,9 +82,35 @@ class Coordinator:
             requests.ConfigurePart(request.table, request.generation or table.generation, optimizer)
         )
 
+    async def _remove_rows(
+        self, request: requests.Shrink | requests.Clear, catalog: Catalog
+    ) -> replies.Removed:
+        table = catalog.healthy(request.table)
+        address = request.table, request.generation or table.generation
+        record: requests.Record[replies.Removed] = requests.ClearPart(*address)
+        if isinstance(request, requests.Shrink):
+            if (counts := getattr(table.spec, "counts", None)) is None:
+                raise no_counts(request.table)
+            changes = request.model_dump(exclude={"table", "generation"}, exclude_unset=True)
+            record = requests.ShrinkPart(*address, counts.changed(changes))
+        return replies.Removed(sum(each.rows for each in await self._cluster.apply_on_all(record)))
+
+    async def _adopt(self, request: requests.Adopt, catalog: Catalog) -> None:
+        spec, live = catalog.healthy(request.table).spec, catalog.tables.get(request.into)
+        if not request.table.startswith(IMPORT_PREFIX):
+            raise InvalidInputError(f"table {request.table!r} was not filled by an import")
+        if live is not None and live.spec.layout != spec.layout:
+            raise other_layout(live.spec, spec, "the import")
+        if live is not None and request.merge:
+            require_same_rows(catalog.healthy(request.into).spec, spec)
+        generation = new_generation(loaded=True)
+        fields = request.table, request.generation, request.into, generation, request.merge
+        await self._stage_and_commit(requests.StageImport(*fields), generation, request.merge)
+
     async def _save(self, request: requests.Save, catalog: Catalog) -> replies.Checkpoint:
         store, name = self._store(), request.name
-        tables = {table: catalog.healthy(table) for table in request.tables or catalog.tables}
+        names = request.tables or [n for n in catalog.tables if not n.startswith(IMPORT_PREFIX)]
+        tables = {table: catalog.healthy(table) for table in names}
         if not tables:  # as after a restart of every shard, when it would replace a good model
             raise ConflictError("the cluster has no tables to save", "nothing_to_save")
         await in_thread(checkpoints.prepare, store, name)
@@ -110,14 +143,23 @@ class Coordinator:
         if piece := await in_thread(checkpoints.absent_piece, store, name, needed):
             raise damaged(name, f"{piece} is missing or has the wrong size")
         generation = new_generation(loaded=True)
+        stage = requests.StageLoad(name, manifest.save_id, generation, request.merge, plans)
+        await self._stage_and_commit(stage, generation, request.merge)
+        self.checkpointed_at = time.monotonic()
+        resized = {
+            plan.spec.name: resizing(saved, plan.spec)
+            for plan in plans
+            if (saved := manifest.tables[plan.source].spec).layout != plan.spec.layout
+        }
+        return replies.Loaded([plan.spec.name for plan in plans], manifest.metadata, resized)
+
+    async def _stage_and_commit(
+        self, stage: requests.Write[replies.Done], generation: str, merge: bool
+    ) -> None:
         try:
-            await self._cluster.ask_all(
-                requests.StageLoad(name, manifest.save_id, generation, request.merge, plans)
-            )
+            await self._cluster.ask_all(stage)
         except ShardwellError:
             with suppress(ShardwellError):
                 await self._cluster.ask_all(requests.DiscardLoad())
             raise
-        await self._cluster.apply_on_all(requests.CommitLoad(generation, request.merge))
-        self.checkpointed_at = time.monotonic()
-        return replies.Loaded([plan.spec.name for plan in plans], manifest.metadata)
+        await self._cluster.apply_on_all(requests.CommitLoad(generation, merge))

@@ -3,12 +3,13 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import TypeVar
 
 from shardwell.protocol.errors import UnavailableError
 from shardwell.runtime.threads import by_size
-from shardwell_server.tables.table import Table
+from shardwell_server.tables.table import Reader, Table
 
 R = TypeVar("R")
 
@@ -42,3 +43,12 @@ class GuardedTable:
             self.seconds["queue"] += started - asked
             self.seconds[phase] += time.perf_counter() - started
             self._lock.release()
+
+    async def walk(self, phase: str, read: Reader[R]) -> AsyncIterator[R]:
+        """Every key that is here now, a chunk at a time. Other requests run in between."""
+        for step in await self.run(phase, 0, lambda table: table.walk(read), patient=True):
+            yield await self.run(phase, LARGE, partial(_call, step), patient=True)
+
+
+def _call(step: Callable[[], R], _: Table) -> R:
+    return step()

@@ -1,8 +1,9 @@
 """Decides what each table of a checkpoint becomes, or why it cannot be loaded."""
 
 from shardwell.catalog import Catalog
-from shardwell.protocol.errors import ConflictError, InvalidInputError, NotFoundError
+from shardwell.protocol.errors import InvalidInputError, NotFoundError
 from shardwell.protocol.requests import Load, TableLoad
+from shardwell.protocol.specs import other_layout, require_same_rows, resizing
 from shardwell_server.storage.manifest import Manifest
 
 
@@ -27,10 +28,12 @@ def _plan_table(source: str, request: Load, manifest: Manifest, catalog: Catalog
 
     live = catalog.tables.get(name)
     if live is not None and live.spec.layout != spec.layout:
-        raise ConflictError(
-            f"table {name!r} is {live.spec.layout}, but in checkpoint {request.name!r} it is "
-            f"{spec.layout}. Drop it first, or load under another name"
-        )
+        if not request.resize:
+            raise other_layout(live.spec, spec, f"checkpoint {request.name!r}")
+        resizing(spec, live.spec)
+        if not weights_only:
+            require_same_rows(live.spec, spec)
+        spec = live.spec
     if live is not None and (weights_only or request.merge):
         spec, optimizer = live.spec, live.optimizer
     if request.optimizer is not None:
@@ -40,9 +43,6 @@ def _plan_table(source: str, request: Load, manifest: Manifest, catalog: Catalog
         catalog.healthy(name)
         if request.optimizer is not None:
             raise InvalidInputError("a merge keeps the live table's optimizer")
-        now, then = (f"{each.spec.kind} with {each.optimizer.kind}" for each in (live, saved))
-        if not weights_only and now != then:
-            raise ConflictError(
-                f"table {name!r} is {now}, but was saved as {then}: merge the weights only"
-            )
+        if not weights_only:
+            require_same_rows(live.spec, saved.spec)
     return TableLoad(source, spec, optimizer, weights_only)

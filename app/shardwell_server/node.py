@@ -13,6 +13,7 @@ from shardwell.network.http import HttpClient, HttpLink
 from shardwell.network.link import Link
 from shardwell.network.peer import Patience
 from shardwell.protocol import replies, requests
+from shardwell.protocol.chunks import CHUNK_BYTES
 from shardwell.protocol.errors import CheckpointError, InvalidInputError, UnavailableError
 from shardwell.protocol.group_requests import FromMember, Send
 from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
@@ -91,6 +92,8 @@ class Node:
         if np.size(getattr(request, "keys", 0)) > KEYS_PER_REQUEST_MAX:
             detail = f"a request is limited to {KEYS_PER_REQUEST_MAX} keys"
             raise InvalidInputError(detail, "too_large")
+        if isinstance(request, requests.Scan):
+            return min(CHUNK_BYTES, 1024 * request.rows)
         return self._shard.answer_bytes(request) if isinstance(request, requests.Pull) else 0
 
     async def finish_slow_writes(self) -> None:
@@ -108,7 +111,7 @@ class Node:
         self.require_ready()
         if not isinstance(request, requests.Write):
             return cast(R, await self._answer(request))
-        slow = not isinstance(request, requests.RowWrite | Send)
+        slow = not isinstance(request, requests.DataWrite | Send)
         work = partial(self._answer, request)
         return cast(R, await self._sessions.once(request.write_id, work, slow=slow))
 
@@ -118,11 +121,13 @@ class Node:
             case requests.Pull():
                 return await self._shard.pull(request)
             case requests.Record():
-                await self._shard.apply(request)
+                return await self._shard.apply(request)
             case FromMember():
                 return await self._groups.answer(request)
             case requests.Changes():
                 return await self._shard.changes(request)
+            case requests.Scan():
+                return await self._shard.scan(request)
             case requests.StopShard():
                 self.on_stop()
             case requests.OpenSession():

@@ -1,19 +1,26 @@
 """One shard's tables. `pull` reads them, and `apply` is the only way in which they change."""
 
-from collections.abc import Callable
 from functools import partial
+from operator import methodcaller
+from typing import Any
 
 from shardwell.protocol import requests
 from shardwell.protocol.errors import ClusterError, ConflictError, InvalidInputError, NotFoundError
 from shardwell.protocol.limits import FRAME_BYTES_MAX, TABLES_MAX
 from shardwell.protocol.placement import Place
-from shardwell.protocol.replies import Changed, Digest, Rows, TablePart
+from shardwell.protocol.replies import Changed, Digest, Done, Removed, Rows, Scanned, TablePart
+from shardwell.protocol.specs import row_contents
 from shardwell.runtime import buffers
 from shardwell.runtime.threads import in_thread
 from shardwell_server.guarded_table import LARGE, GuardedTable
 from shardwell_server.memory import Memory
 from shardwell_server.tables import make_table
+from shardwell_server.tables.digest import digest_rows
 from shardwell_server.tables.table import Table
+from shardwell_server.tables.tier import Tier
+
+_DONE = Done()
+_SHRINK_ROWS = 1 << 16  # in one turn
 
 
 class Shard:
@@ -64,15 +71,16 @@ class Shard:
         guard = self.find(context.table, context.generation)
         return await guard.run("changes", LARGE, lambda table: table.changes(context))
 
+    async def scan(self, context: requests.Scan) -> Scanned:
+        guard = self.find(context.table, context.generation)
+        return await guard.run("scan", LARGE, lambda table: table.scan(context))
+
     async def digest(self, request: requests.DigestPart) -> Digest:
-        guard, total = self.find(request.table, request.generation), 0
-        for rows in guard.table.chunks():
-            total += await guard.run(
-                "digest", LARGE, partial(Table.digest_chunk, rows=rows), patient=True
-            )
+        guard = self.find(request.table, request.generation)
+        total = sum([term async for term in guard.walk("digest", digest_rows)])
         return Digest(f"{total % 2**64:016x}")
 
-    async def apply(self, record: requests.Record, *, patient: bool = False) -> None:
+    async def apply(self, record: requests.Record[Any], *, patient: bool = False) -> Done | Removed:
         match record:
             case requests.RowWrite():
                 guard = self.find(record.table, record.generation)
@@ -82,6 +90,17 @@ class Shard:
                     phase, work_bytes, lambda table: table.push(record), patient=patient
                 )
                 self.keys_pushed += 0 if record.keys is None else record.keys.size
+            case requests.Delete():
+                guard = self.find(record.table, record.generation)
+                return Removed(await guard.run("delete", LARGE, lambda table: table.delete(record)))
+            case requests.Restore():
+                guard = self.find(record.table, record.generation)
+                await guard.run("restore", LARGE, lambda table: table.take_in(record))
+            case requests.ShrinkPart():
+                return Removed(await _shrink(self.find(record.table, record.generation), record))
+            case requests.ClearPart():
+                guard = self.find(record.table, record.generation)
+                return Removed(await guard.run("clear", LARGE, methodcaller("clear"), patient=True))
             case requests.AddPart():
                 await self._add(record)
             case requests.ConfigurePart():
@@ -89,11 +108,16 @@ class Shard:
                 await guard.run("configure", 0, partial(_configure, record), patient=True)
             case requests.DropPart():
                 await self._retire([self._tables.pop(record.table, None)])
+            case requests.StageImport():
+                await self._stage_import(record)
             case requests.CommitLoad():
                 await self._commit(record)
+        return _DONE
 
-    def stage(self, generation: str, tables: list[Table]) -> None:
+    def stage(self, generation: str, tables: list[Table], *, merge: bool) -> None:
         """Hold loaded tables until a CommitLoad of this generation."""
+        if merge:  # which copies them, and must not run out half way
+            self.memory.claim_for_rows(sum(table.nbytes for table in tables))
         self._require_room([table.spec.name for table in tables])
         self._staged = {generation: tables}
 
@@ -116,6 +140,16 @@ class Shard:
             raise ConflictError(f"table {spec.name!r} exists already")
         self._tables[spec.name] = GuardedTable(table)
 
+    async def _stage_import(self, record: requests.StageImport) -> None:
+        guard = self.find(record.table, record.generation)
+        del self._tables[record.table]
+        table = await guard.run("load", 0, lambda table: table, patient=True)  # after any write
+        table.spec, table.generation = (
+            table.spec.changed({"name": record.into}),
+            record.new_generation,
+        )
+        self.stage(record.new_generation, [table], merge=record.merge)
+
     async def _commit(self, record: requests.CommitLoad) -> None:
         if record.generation not in self._staged:
             raise ClusterError("it has not read this load's checkpoint", "load_not_staged")
@@ -128,7 +162,7 @@ class Shard:
                 await _merge(table, live)
             else:
                 replaced.append(live)
-                table.store.claim = self.memory.claim_for_rows
+                table.claim_with(self.memory.claim_for_rows)
                 self._tables[table.spec.name] = GuardedTable(table)
             del live
         await self._retire(replaced)
@@ -148,17 +182,20 @@ def _configure(record: requests.ConfigurePart, table: Table) -> None:
     table.optimizer = record.optimizer
 
 
-async def _merge(loaded: Table, live: GuardedTable) -> None:
-    def copy(rows: range) -> Callable[[Table], None]:
-        return lambda table: table.restore(loaded.copy_chunk(rows))
+async def _shrink(guard: GuardedTable, record: requests.ShrinkPart) -> int:
+    evicted = cursor = 0
+    while positions := guard.table.page(cursor, _SHRINK_ROWS):
+        work = methodcaller("shrink", record.counts, positions)
+        evicted += await guard.run("shrink", LARGE, work, patient=True)
+        cursor = positions.stop
+    return evicted
 
-    if (loaded.spec.layout, loaded.state_columns) != (
-        live.table.spec.layout,
-        live.table.state_columns,
-    ):
+
+async def _merge(loaded: Table, live: GuardedTable) -> None:
+    if len({(each.spec.layout, row_contents(each.spec)) for each in (loaded, live.table)}) > 1:
         raise ConflictError(f"table {loaded.spec.name!r} has another layout")
     # First, so that a merge that is cut off shows as shards that disagree.
     live.table.generation = f"{loaded.generation}-{loaded.place.shard}"
-    for rows in loaded.chunks():
-        await live.run("load", LARGE, copy(rows), patient=True)
+    async for chunk in GuardedTable(loaded).walk("load", Tier.read):
+        await live.run("load", LARGE, methodcaller("restore", chunk), patient=True)
     live.table.generation = loaded.generation

@@ -8,6 +8,7 @@ from shardwell.communicators.communicator import Communicator
 from shardwell.data.metrics import Scores
 from shardwell.hashing import hash_ids
 from shardwell.member import Member
+from shardwell.protocol.counts import AdmitByCount, AdmitByProbability, AdmitByScore, Counts
 from shardwell.protocol.errors import (
     AccessError,
     CheckpointError,
@@ -21,7 +22,23 @@ from shardwell.protocol.errors import (
     ShardwellError,
     UnavailableError,
 )
-from shardwell.protocol.optimizers import SGD, AdaGrad, Adam, Ftrl, RowWiseAdaGrad, Sum
+from shardwell.protocol.optimizers import (
+    SGD,
+    AdaGrad,
+    Adam,
+    Ftrl,
+    PaddleAdaGrad,
+    PaddleAdaGradV2,
+    PaddleAdam,
+    PaddleD2SumAdam,
+    PaddleDenseAdam,
+    PaddleSGD,
+    PaddleSharedAdam,
+    PaddleStdAdaGrad,
+    PaddleSummary,
+    RowWiseAdaGrad,
+    Sum,
+)
 from shardwell.protocol.replies import Checkpoint, ShardInfo, TableStats
 from shardwell.protocol.specs import DenseSpec, GeoSpec, Normal, SparseSpec, Uniform, Zeros
 from shardwell.sync import (
@@ -39,12 +56,16 @@ __all__ = [
     "AccessError",
     "AdaGrad",
     "Adam",
+    "AdmitByCount",
+    "AdmitByProbability",
+    "AdmitByScore",
     "Checkpoint",
     "CheckpointError",
     "Client",
     "ClusterError",
     "Communicator",
     "ConflictError",
+    "Counts",
     "DenseSpec",
     "DenseTable",
     "Ftrl",
@@ -55,6 +76,15 @@ __all__ = [
     "MemoryLimitError",
     "Normal",
     "NotFoundError",
+    "PaddleAdaGrad",
+    "PaddleAdaGradV2",
+    "PaddleAdam",
+    "PaddleD2SumAdam",
+    "PaddleDenseAdam",
+    "PaddleSGD",
+    "PaddleSharedAdam",
+    "PaddleStdAdaGrad",
+    "PaddleSummary",
     "PartialWriteError",
     "RowWiseAdaGrad",
     "Scores",

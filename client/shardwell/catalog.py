@@ -68,6 +68,8 @@ class Catalog:
             rows=sum(rows),
             bytes=sum(part.bytes for part in parts if part),
             rows_per_shard=rows,
+            waiting=sum(part.waiting for part in parts if part),
+            short_rows=sum(part.short_rows for part in parts if part),
             problem=str(self._faults[name]) if name in self._faults else None,
         )
 

@@ -1,11 +1,15 @@
 """The client: connecting, tables and checkpoints."""
 
 import logging
+import os
 from collections.abc import Generator, Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
 from typing import Any, Self, Unpack, overload
 
 from shardwell.catalog import seconds_between, survey
 from shardwell.connection import Connection
+from shardwell.exchange.options import ExportOptions, ImportOptions, Transfer, require_known
 from shardwell.options import Dialer, Options
 from shardwell.protocol import requests
 from shardwell.protocol.errors import InvalidInputError, NotFoundError
@@ -114,13 +118,19 @@ class Client:
         return await self._connection.coordinate(requests.Save(name, **fields))
 
     async def load(
-        self, name: str, *, tables: Sequence[str] | None = None, merge: bool = False
+        self,
+        name: str,
+        *,
+        tables: Sequence[str] | None = None,
+        merge: bool = False,
+        resize: bool = False,
     ) -> dict[str, Any]:
         """Replace or create the checkpoint's tables, and return the metadata saved with it.
 
-        With `merge`, saved rows overwrite live ones and the other live rows stay.
+        With `merge`, saved rows overwrite live ones and the other live rows stay. With `resize`, a
+        live dense table of another shape keeps that, and takes the saved weights that fit.
         """
-        return await self._load(name=name, tables=tables, merge=merge)
+        return await self._load(name=name, tables=tables, merge=merge, resize=resize)
 
     async def load_table(
         self,
@@ -131,6 +141,7 @@ class Client:
         weights_only: bool = False,
         optimizer: Optimizer | None = None,
         merge: bool = False,
+        resize: bool = False,
     ) -> SparseTable | DenseTable:
         """Load one table, under the name `into` if given, and leave the rest.
 
@@ -144,8 +155,28 @@ class Client:
             weights_only=weights_only,
             optimizer=optimizer,
             merge=merge,
+            resize=resize,
         )
         return await self.table(into or table)
+
+    async def import_table(
+        self, table: str, path: str | os.PathLike[str], **options: Unpack[ImportOptions]
+    ) -> Transfer:
+        """Replace or create one table from Paddle's files, safetensors or Parquet on this machine.
+
+        Nothing changes unless all of it can be read. docs/import-export.md has the options.
+        """
+        require_known(options, ImportOptions)
+        importing = await in_thread(import_module, "shardwell.exchange.importing")  # slow to import
+        return await importing.import_table(self._connection, table, Path(path), options)  # type: ignore[no-any-return]
+
+    async def export_table(
+        self, table: str, path: str | os.PathLike[str], **options: Unpack[ExportOptions]
+    ) -> Transfer:
+        """Write one table on this machine, as Paddle's text parts, safetensors or Parquet."""
+        require_known(options, ExportOptions)
+        exporting = await in_thread(import_module, "shardwell.exchange.exporting")
+        return await exporting.export_table(await self.table(table), Path(path), options)  # type: ignore[no-any-return]
 
     async def checkpoints(self) -> list[Checkpoint]:
         """The checkpoints in the store, oldest first. One that cannot be read is logged instead."""
@@ -183,4 +214,6 @@ class Client:
         catalog = await connection.survey()
         for name in loaded.tables:
             connection.open(name, catalog)
+        for name, resized in loaded.resized.items():
+            logging.getLogger("shardwell").warning("table %r was %s", name, resized)
         return loaded.metadata

@@ -49,6 +49,13 @@ class Share:
         require_finite(combined)
         return combined
 
+    def combine_counts(self, counts: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Shows and clicks are summed, and a key's last slot wins."""
+        combined = self.combine(counts, add=True)
+        if counts.shape[1] > 2:
+            combined[:, 2] = self.combine(counts, add=False)[:, 2]
+        return combined
+
     def spread(self, rows: NDArray[np.float32], out: NDArray[np.float32]) -> None:
         """Copy each key's row to all of its places in the batch."""
         _spread(rows, self.positions, self.inverse, out)

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import os
 import threading
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, cast, overload
 
 import uvloop
@@ -21,7 +21,7 @@ from shardwell.member import Member
 from shardwell.options import Options
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.specs import DenseSpec, SparseSpec
-from shardwell.tables import DenseTable, SparseTable
+from shardwell.tables import DenseTable, Page, S, SparseTable
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -86,39 +86,44 @@ def _opening(
     return cast(Any, _blocking(method))  # type: ignore[no-any-return]
 
 
-class SyncSparseTable(_Blocking[SparseTable]):
+class _SyncTable(_Blocking[Any], Generic[S]):
+    stats = _blocking(SparseTable.stats)
+    digest = _blocking(SparseTable.digest)
+    configure = _blocking(SparseTable.configure)
+    clear = _blocking(SparseTable.clear)
+
+    @property
+    def name(self) -> str:
+        return cast(str, self._wrapped.name)
+
+    @property
+    def spec(self) -> S:
+        return cast(S, self._wrapped.spec)
+
+
+class SyncSparseTable(_SyncTable[SparseSpec]):
     pull = _blocking(SparseTable.pull)
     contains = _blocking(SparseTable.contains)
     push = _blocking(SparseTable.push)
     set = _blocking(SparseTable.set)
-    stats = _blocking(SparseTable.stats)
-    digest = _blocking(SparseTable.digest)
-    configure = _blocking(SparseTable.configure)
+    delete = _blocking(SparseTable.delete)
+    shrink = _blocking(SparseTable.shrink)
 
-    @property
-    def name(self) -> str:
-        return self._wrapped.name
+    def scan(self, page_rows: int = 65_536) -> Iterator[Page]:
+        """As `SparseTable.scan`."""
+        pages = self._wrapped.scan(page_rows)
 
-    @property
-    def spec(self) -> SparseSpec:
-        return self._wrapped.spec
+        async def following() -> Page | None:
+            return cast(Page | None, await anext(pages, None))
+
+        while (page := self._thread.run(following())) is not None:
+            yield page
 
 
-class SyncDenseTable(_Blocking[DenseTable]):
+class SyncDenseTable(_SyncTable[DenseSpec]):
     pull = _blocking(DenseTable.pull)
     push = _blocking(DenseTable.push)
     set = _blocking(DenseTable.set)
-    stats = _blocking(DenseTable.stats)
-    digest = _blocking(DenseTable.digest)
-    configure = _blocking(DenseTable.configure)
-
-    @property
-    def name(self) -> str:
-        return self._wrapped.name
-
-    @property
-    def spec(self) -> DenseSpec:
-        return self._wrapped.spec
 
 
 class _Context(_Blocking[T]):
@@ -212,6 +217,8 @@ class SyncClient(_Blocking[Client]):
     save = _blocking(Client.save)
     load = _blocking(Client.load)
     load_table = _opening(Client.load_table)
+    import_table = _blocking(Client.import_table)
+    export_table = _blocking(Client.export_table)
     checkpoints = _blocking(Client.checkpoints)
     delete_checkpoint = _blocking(Client.delete_checkpoint)
 

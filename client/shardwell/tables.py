@@ -1,8 +1,8 @@
 """Handles to tables: what a training loop calls."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack
+from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,7 +10,15 @@ from numpy.typing import ArrayLike, NDArray
 from shardwell.catalog import table_digest
 from shardwell.connection import Connection
 from shardwell.network.cluster import read_all, write_all
-from shardwell.protocol.arrays import as_keys, as_values, require_finite, require_shape
+from shardwell.protocol.arrays import (
+    as_keys,
+    as_plain_array,
+    as_values,
+    require_finite,
+    require_shape,
+)
+from shardwell.protocol.chunks import Chunk
+from shardwell.protocol.counts import CLICKS, COUNT_MAX, NO_SLOT, SHOWS, no_counts
 from shardwell.protocol.errors import (
     ClusterError,
     InvalidInputError,
@@ -20,7 +28,19 @@ from shardwell.protocol.errors import (
 from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
 from shardwell.protocol.placement import DENSE_BLOCK, Place, dense_range
 from shardwell.protocol.replies import TableStats
-from shardwell.protocol.requests import Configure, Pull, Push, RowWrite, Set
+from shardwell.protocol.requests import (
+    Clear,
+    Configure,
+    DataWrite,
+    Delete,
+    Pull,
+    Push,
+    R,
+    RowWrite,
+    Scan,
+    Set,
+    Shrink,
+)
 from shardwell.protocol.specs import DenseSpec, SparseSpec
 from shardwell.routing import Share
 from shardwell.runtime import buffers
@@ -35,6 +55,29 @@ class Settings(TypedDict, total=False):
     lr: float
     weight_decay: float
     clip_value: float | None
+
+
+class Eviction(TypedDict, total=False):
+    decay: float
+    min_score: float | None
+    max_idle: int | None
+
+
+class Sightings(TypedDict, total=False):
+    """Each is a number, or an array with the axes of the keys, which it is broadcast to."""
+
+    shows: ArrayLike | None
+    clicks: ArrayLike | None
+    slots: ArrayLike | None
+
+
+class Page(NamedTuple):
+    """`shows` and `clicks` are None for a table that keeps no counts."""
+
+    keys: NDArray[np.uint64]
+    rows: NDArray[np.float32]
+    shows: NDArray[np.float64] | None
+    clicks: NDArray[np.float64] | None
 
 
 class _Table(Generic[S]):
@@ -68,6 +111,21 @@ class _Table(Generic[S]):
         """Change `lr`, `weight_decay` or `clip_value` for every client's later pushes."""
         await self._connection.coordinate(Configure(**self._address(), **settings))
 
+    async def clear(self) -> None:
+        """Make the table as it was when it was created. Its settings stay."""
+        await self._connection.coordinate(Clear(**self._address()))
+
+    async def _scan(self, rows: int, *, state: bool) -> AsyncIterator[Chunk]:
+        address = self._address()
+        for peer in self._connection.cluster.peers:
+            cursor: int | None = 0
+            while cursor is not None:
+                with self._connection.watching(self.name):
+                    page = await peer.call(Scan(**address, cursor=cursor, rows=rows, state=state))
+                for number in range(len(page.arrays) // len(Chunk._fields)):
+                    yield Chunk(*(page.arrays[f"{number}.{name}"] for name in Chunk._fields))
+                cursor = page.cursor
+
     def _address(self) -> dict[str, Any]:
         return {"table": self.name, "generation": self._connection.generation(self.name)}
 
@@ -87,16 +145,22 @@ class _Table(Generic[S]):
             )
         return values
 
-    async def _write(self, shard: int, requests: Sequence[RowWrite]) -> None:
+    async def _write(self, requests: Mapping[int, Sequence[DataWrite[R]]]) -> list[R]:
+        calls = {shard: self._write_in_order(shard, each) for shard, each in requests.items()}
+        return [reply for replies in await write_all(calls) for reply in replies]
+
+    async def _write_in_order(self, shard: int, requests: Sequence[DataWrite[R]]) -> list[R]:
+        replies = []
         for done, request in enumerate(requests):
             try:
                 with self._connection.watching(self.name):
-                    await self._connection.cluster.peers[shard].call(request)
+                    replies.append(await self._connection.cluster.peers[shard].call(request))
             except ShardwellError as error:
                 if not done:
                     raise
                 detail = f"{error}, after {done} of its {len(requests)} requests were applied"
                 raise PartialWriteError(detail, None, shard, error.url) from error
+        return replies
 
 
 class SparseTable(_Table[SparseSpec]):
@@ -105,16 +169,24 @@ class SparseTable(_Table[SparseSpec]):
     _kind = SparseSpec
 
     async def pull(
-        self, keys: ArrayLike, *, missing: Literal["initial", "zeros"] = "initial"
+        self,
+        keys: ArrayLike,
+        *,
+        missing: Literal["initial", "zeros"] = "initial",
+        counts: bool = False,
     ) -> NDArray[np.float32]:
-        """Rows of shape `keys.shape + (dim,)`. An unseen key is answered without being stored."""
+        """Rows of shape `keys.shape + (dim,)`. An unseen key is answered without being stored.
+
+        With `counts`, two more columns come first: the key's shows and clicks.
+        """
         if missing not in ("initial", "zeros"):
             raise InvalidInputError(f"missing must be 'initial' or 'zeros', not {missing!r}")
-        keys, dim = as_keys(keys), self.spec.dim
+        keys, dim = as_keys(keys), self.spec.dim + (2 if counts else 0)
+        options = {"missing": missing, "select": "counted" if counts else "weights"}
         out = buffers.empty((keys.size, dim), np.float32)
 
         async def fetch(shard: int, share: Share) -> None:
-            rows = as_values(await self._read(shard, share, (dim,), missing=missing))
+            rows = as_values(await self._read(shard, share, (dim,), **options))
             await by_size(share.positions.size * 4 * dim, share.spread, rows, out)
 
         shares = await self._split(keys)
@@ -133,13 +205,53 @@ class SparseTable(_Table[SparseSpec]):
             out[share.positions] = answers[shard][share.inverse]
         return out.reshape(keys.shape)
 
-    async def push(self, keys: ArrayLike, grads: ArrayLike, *, lr: float | None = None) -> None:
-        """Apply gradients once. A repeated key's are summed. `lr` holds for this push alone."""
-        await self._send(Push, keys, grads, lr=lr)
+    async def push(
+        self,
+        keys: ArrayLike,
+        grads: ArrayLike,
+        *,
+        lr: float | None = None,
+        **seen: Unpack[Sightings],
+    ) -> None:
+        """Apply gradients once. A repeated key's are summed. `lr` holds for this push alone.
+
+        A table with counts adds `shows` (by default 1 per occurrence) and `clicks` (0) to them.
+        """
+        keys = as_keys(keys)
+        await self._send(Push, keys, grads, lr=lr, counts=counts_of(self.spec, keys, seen))
 
     async def set(self, keys: ArrayLike, rows: ArrayLike) -> None:
         """Overwrite weights and keep optimizer state. A repeated key's last row wins."""
         await self._send(Set, keys, rows)
+
+    async def delete(self, keys: ArrayLike) -> int:
+        """Forget keys, with their state and counts. Returns how many there were."""
+        requests = {
+            shard: [
+                Delete(**self._address(), keys=share.keys[chunk])
+                for chunk in self._chunks(range(share.keys.size), 8)
+            ]
+            for shard, share in (await self._split(as_keys(keys))).items()
+        }
+        return sum(reply.rows for reply in await self._write(requests))
+
+    async def shrink(self, **settings: Unpack[Eviction]) -> int:
+        """Decay counts, then evict, as the spec's `counts` say. Returns how many keys went.
+
+        A setting that is given holds for this call alone.
+        """
+        return (await self._connection.coordinate(Shrink(**self._address(), **settings))).rows
+
+    async def scan(self, page_rows: int = 65_536) -> AsyncIterator[Page]:
+        """The stored rows, in no order, in pages of at most `page_rows`.
+
+        Training may go on: a row that is there throughout comes exactly once.
+        """
+        async for chunk in self._scan(min(page_rows, KEYS_PER_REQUEST_MAX), state=False):
+            for start in range(0, chunk.keys.size if chunk.weights.size else 0, page_rows):
+                page = chunk.take(slice(start, start + page_rows))
+                shows, clicks = page.counts.T[[SHOWS, CLICKS]] if page.counts.size else (None, None)
+                yield Page(page.keys, page.widened(self.spec.dim), shows, clicks)
 
     async def _split(self, keys: NDArray[np.uint64]) -> dict[int, Share]:
         return await by_size(
@@ -166,19 +278,19 @@ class SparseTable(_Table[SparseSpec]):
         work = partial(self._writes, keys, values, kind, **options)
         requests = {
             shard: [
-                whole.model_copy(update={"keys": own[chunk], "values": whole.values[chunk]})
-                for chunk in self._chunks(range(own.size), 8 + 4 * self.spec.dim)
+                _part_of(whole, chunk)
+                for chunk in self._chunks(range(len(whole.values)), 20 + 4 * self.spec.dim)
             ]
             for shard, whole in (await by_size(values.nbytes + keys.nbytes, work)).items()
-            if (own := whole.keys) is not None
         }
-        await write_all({shard: self._write(shard, each) for shard, each in requests.items()})
+        await self._write(requests)
 
     def _writes(
         self,
         keys: NDArray[np.uint64],
         values: NDArray[np.float32],
         kind: type[RowWrite] = Push,
+        counts: NDArray[np.float32] | None = None,
         **options: Any,
     ) -> dict[int, RowWrite]:
         """Each shard's whole share of a write."""
@@ -186,10 +298,14 @@ class SparseTable(_Table[SparseSpec]):
         rows, fields = values.reshape(-1, self.spec.dim), self._address() | options
         if kind is Set:
             require_finite(rows)  # also in rows that a later one replaces
-        return {
-            shard: kind(keys=share.keys, values=share.combine(rows, add=kind is Push), **fields)
-            for shard, share in self._connection.router.split(keys.reshape(-1)).items()
-        }
+        writes = {}
+        for shard, share in self._connection.router.split(keys.reshape(-1)).items():
+            if counts is not None:
+                fields["counts"] = share.combine_counts(counts)
+            writes[shard] = kind(
+                keys=share.keys, values=share.combine(rows, add=kind is Push), **fields
+            )
+        return writes
 
 
 class DenseTable(_Table[DenseSpec]):
@@ -234,7 +350,7 @@ class DenseTable(_Table[DenseSpec]):
             shard: [kind(start=chunk.start, values=flat[chunk], **fields) for chunk in chunks]
             for shard, chunks in self._ranges().items()
         }
-        await write_all({shard: self._write(shard, each) for shard, each in requests.items()})
+        await self._write(requests)
 
     def _writes(self, values: NDArray[np.float32]) -> dict[int, RowWrite]:
         """Each shard's whole share of a push."""
@@ -243,3 +359,37 @@ class DenseTable(_Table[DenseSpec]):
             shard: Push(values=flat[chunks[0].start : chunks[-1].stop], **self._address())
             for shard, chunks in self._ranges().items()
         }
+
+
+def counts_of(
+    spec: SparseSpec, keys: NDArray[np.uint64], seen: Sightings
+) -> NDArray[np.float32] | None:
+    """A push's shows, clicks and slots, as a row for each occurrence of a key."""
+    defaults = {"shows": 1, "clicks": 0, "slots": NO_SLOT}
+    given: dict[str, Any] = {name: value for name, value in seen.items() if value is not None}
+    if unknown := seen.keys() - defaults:
+        raise InvalidInputError(f"a push takes shows, clicks and slots, not {min(unknown)}")
+    if spec.counts is None:
+        if given:
+            raise no_counts(spec.name)
+        return None
+    counts = np.empty((*keys.shape, len(defaults)), np.float32)
+    for column, (name, value) in enumerate((defaults | given).items()):
+        array, least = as_values(as_plain_array(value) * 1), min(0, defaults[name])
+        # NumPy alone would lay one value per example along the last axis, that of the slots.
+        lengths = zip(array.shape, keys.shape, strict=False)
+        if array.ndim not in (0, keys.ndim) or any(
+            own not in (1, wanted) for own, wanted in lengths
+        ):
+            raise InvalidInputError(
+                f"{name} of shape {array.shape} do not fit keys of {keys.shape}"
+            )
+        if not ((array >= least) & (array <= COUNT_MAX)).all():
+            raise InvalidInputError(f"{name} must be numbers from 0 to {COUNT_MAX}")
+        counts[..., column] = array
+    return counts.reshape(-1, len(defaults))
+
+
+def _part_of(write: RowWrite, rows: slice) -> RowWrite:
+    arrays = {name: each[rows] for name, each in write if isinstance(each, np.ndarray)}
+    return write.model_copy(update=arrays)

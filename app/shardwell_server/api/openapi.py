@@ -84,7 +84,7 @@ def _operation(kind: type[requests.Request[Any]], route: Route, schemas: Schema)
         )
     body = schemas.pop(kind.__name__)
     if kind is requests.CreateTable:
-        specs = ("SparseSpec", "GeoSpec", "DenseSpec")
+        specs = ("SparseSpec", "GeoSpec", "PaddleSpec", "DenseSpec")
         body = {"oneOf": [_without(schemas[spec], "name", require="kind") for spec in specs]}
     elif route.parameter:
         body = _without(body, route.parameter)

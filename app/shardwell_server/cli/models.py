@@ -33,13 +33,16 @@ def load(
     merge: Annotated[
         bool, typer.Option("--merge", help="Keep live rows that the checkpoint lacks.")
     ] = False,
+    resize: Annotated[
+        bool, typer.Option("--resize", help="Fit the weights to live dense tables' shapes.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Load a checkpoint, which may come from any number of shards."""
     import shardwell as sw
 
     with sw.connect_sync(target(url)) as ps:
-        metadata = ps.load(name, tables=tables, merge=merge)
+        metadata = ps.load(name, tables=tables, merge=merge, resize=resize)
         shards = ps.num_shards
     if as_json:
         print_json({"name": name, "shards": shards, "metadata": metadata})

@@ -1,9 +1,9 @@
 """Sync steps on one shard: every rank's gradients, merged in rank order and applied once."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from shardwell.protocol.errors import GroupError, InvalidInputError
-from shardwell.protocol.group_requests import Step
+from shardwell.protocol.group_requests import PUSH_ARRAYS, Step
 from shardwell.protocol.replies import Met
 from shardwell.protocol.requests import Push
 from shardwell.runtime.threads import by_size
@@ -56,10 +56,10 @@ class Steps:
         """One rank's bad gradient is that rank's error, and spoils no step."""
         pushes = []
         for position, each in enumerate(request.pushes):
-            keys, values = (request.arrays.get(f"{position}.{name}") for name in ("keys", "values"))
-            if values is None:
+            arrays = {name: request.arrays.get(f"{position}.{name}") for name in PUSH_ARRAYS}
+            if arrays["values"] is None:
                 raise InvalidInputError(f"the step has no array {position}.values")
-            pushes.append(Push(each.table, values, each.generation, keys))
+            pushes.append(Push(**vars(each), **cast(dict[str, Any], arrays)))
             self._shard.find(each.table, each.generation).table.check(pushes[-1])
         return pushes
 

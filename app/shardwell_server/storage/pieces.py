@@ -1,23 +1,22 @@
 """One shard's rows into a checkpoint's pieces, and back, a piece at a time."""
 
-from functools import partial
-
 import numpy as np
 
 from shardwell.protocol import frames
+from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.errors import CheckpointError, InvalidInputError
 from shardwell.protocol.placement import Place
 from shardwell.protocol.replies import Piece, SavedPieces
 from shardwell.protocol.requests import SavePart, StageLoad, TableLoad
 from shardwell.runtime import buffers
 from shardwell.runtime.threads import in_thread
-from shardwell_server.guarded_table import LARGE
 from shardwell_server.shard import Shard
 from shardwell_server.storage import checkpoints
 from shardwell_server.storage.manifest import Manifest, checksum, damaged
 from shardwell_server.storage.store import Store
 from shardwell_server.tables import make_table
-from shardwell_server.tables.table import Chunk, Table
+from shardwell_server.tables.table import Table
+from shardwell_server.tables.tier import Tier
 
 
 async def save(shard: Shard, store: Store, request: SavePart) -> SavedPieces:
@@ -25,20 +24,20 @@ async def save(shard: Shard, store: Store, request: SavePart) -> SavedPieces:
     folder, number = f"{request.name}/{request.save_id}", shard.place.shard
 
     def write(file: str, chunk: Chunk) -> Piece:
-        parts = frames.encode(chunk._asdict())
+        arrays = chunk._asdict()
+        if not chunk.counts.size:
+            del arrays["counts"]
+        parts = frames.encode(arrays)
         store.put(f"{folder}/{file}", parts)
         return Piece(file, number, chunk.keys.size, sum(map(len, parts)), checksum(parts))
 
     saved: dict[str, list[Piece]] = {}
     for position, (name, generation) in enumerate(request.tables.items()):
-        guard = shard.find(name, generation)
         saved[name] = []
-        for count, rows in enumerate(guard.table.chunks()):
-            chunk = await guard.run(
-                "save", LARGE, partial(Table.copy_chunk, rows=rows), patient=True
-            )
-            file = f"table{position}-shard{number}-{count}.rows"
-            saved[name].append(await in_thread(write, file, chunk))
+        async for chunk in shard.find(name, generation).walk("save", Tier.read):
+            if chunk.keys.size:
+                file = f"table{position}-shard{number}-{len(saved[name])}.rows"
+                saved[name].append(await in_thread(write, file, chunk))
             del chunk
     buffers.release_idle()
     return SavedPieces(saved)
@@ -58,35 +57,29 @@ async def stage(shard: Shard, store: Store, request: StageLoad) -> None:
         await in_thread(_read_table, store, request, manifest, plan, shard)
         for plan in request.tables
     ]
-    if request.merge:  # which copies them, and must not run out half way
-        shard.memory.claim_for_rows(sum(table.store.nbytes for table in tables))
-    shard.stage(request.generation, tables)
+    shard.stage(request.generation, tables, merge=request.merge)
 
 
 def _read_table(
     store: Store, request: StageLoad, manifest: Manifest, plan: TableLoad, shard: Shard
 ) -> Table:
     saved = manifest.tables.get(plan.source)
-    if saved is None or saved.spec.layout != plan.spec.layout:
+    if saved is None:
         raise InvalidInputError(f"checkpoint {request.name!r} has no such table {plan.source!r}")
+    shape = None if saved.spec.layout == plan.spec.layout else getattr(saved.spec, "shape", ())
     place, claim = shard.place, shard.memory.claim_for_load
     table = make_table(plan.spec, plan.optimizer, request.generation, place, claim)
-    pieces = [each for each in saved.pieces if table.overlaps(Place(each.shard, manifest.shards))]
-    expected = min(sum(each.rows for each in pieces), saved.rows // place.shards)
-    if not table.store.count:
-        table.store.expect(expected)
+    pieces = [
+        each for each in saved.pieces if shape or table.overlaps(Place(each.shard, manifest.shards))
+    ]
+    if not table.keys_held and not (saved.spec.count_columns or plan.spec.count_columns):
+        table.full.store.expect(min(sum(each.rows for each in pieces), saved.rows // place.shards))
     for piece in pieces:
         chunk = _read_piece(store, request, piece)
-        if plan.weights_only:
-            chunk = chunk._replace(state=np.empty((piece.rows, 0), np.float32))
-        state_columns = 0 if plan.weights_only else table.state_columns
-        if [(each.dtype.name, each.shape) for each in chunk] != [
-            ("uint64", (piece.rows,)),
-            ("float32", (piece.rows, table.dim)),
-            ("float32", (piece.rows, state_columns)),
-        ]:
-            raise damaged(request.name, f"{piece.file} does not fit table {plan.source!r}")
-        table.restore(chunk)
+        try:
+            table.restore(table.weights_of(chunk) if plan.weights_only else chunk, shape)
+        except InvalidInputError as error:
+            raise damaged(request.name, f"in {piece.file}, {error}") from None
     return table
 
 
@@ -97,6 +90,6 @@ def _read_piece(store: Store, request: StageLoad, piece: Piece) -> Chunk:
     if checksum([content]) != piece.checksum:
         raise damaged(request.name, f"{piece.file} does not match its checksum")
     try:
-        return Chunk(**{name: np.asarray(each) for name, each in frames.decode(content).items()})
+        return Chunk.of(**{name: np.asarray(each) for name, each in frames.decode(content).items()})
     except (InvalidInputError, TypeError) as error:
         raise damaged(request.name, f"{piece.file} cannot be read: {error}") from None

@@ -1,5 +1,6 @@
 """The dense table: this shard's range of one flat array, stored as rows keyed by block number."""
 
+import math
 from functools import reduce
 from typing import Any
 
@@ -7,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwell.protocol.arrays import require_finite
+from shardwell.protocol.chunks import Chunk
+from shardwell.protocol.counts import no_counts
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.placement import DENSE_BLOCK, Place, dense_range
-from shardwell.protocol.requests import Pull, Push, RowWrite
-from shardwell.protocol.specs import DenseSpec
+from shardwell.protocol.requests import Delete, Pull, Push, RowWrite
+from shardwell.protocol.specs import DenseSpec, resizing
 from shardwell_server.tables.table import Table
 
 _FILL_VALUES = DENSE_BLOCK << 16
@@ -21,13 +24,9 @@ class DenseTable(Table):
 
     def _prepare(self) -> None:
         self._held = dense_range(self.spec.size, self.place)
-        self.store.claim_rows(len(_blocks(self._held)))
+        self.claim(self.full.store.bytes_for(len(_blocks(self._held))))
         for start in self._held[::_FILL_VALUES]:
-            self._materialize(_block_keys(range(start, min(start + _FILL_VALUES, self._held.stop))))
-
-    @property
-    def dim(self) -> int:
-        return DENSE_BLOCK
+            self.full.rows_of(_block_keys(range(start, min(start + _FILL_VALUES, self._held.stop))))
 
     def pull(self, context: Pull) -> NDArray[Any]:
         if context.select != "weights":
@@ -49,7 +48,39 @@ class DenseTable(Table):
             values = np.concatenate([values, np.zeros(padding, np.float32)])
         self._write_rows(_block_keys(span), values.reshape(-1, DENSE_BLOCK), context)
 
+    def delete(self, context: Delete) -> int:
+        raise InvalidInputError(f"table {self.spec.name!r} is dense: it has no keys")
+
+    def restore(self, chunk: Chunk, shape: tuple[int, ...] | None = None) -> None:
+        """From another shape, each weight keeps its index along every axis, if there is room."""
+        if shape is None:
+            super().restore(chunk)
+            return
+        resizing(self.spec.changed({"shape": shape}), self.spec)
+        self._tier_for(chunk)
+        old = (chunk.keys[:, None].astype(np.int64) * DENSE_BLOCK + np.arange(DENSE_BLOCK)).ravel()
+        source = np.flatnonzero((old >= 0) & (old < math.prod(shape)))
+        index = np.stack(np.unravel_index(old[source], shape))
+        fits = (self.spec.shape > index.T).all(axis=1)
+        new = np.ravel_multi_index(tuple(index[:, fits]), self.spec.shape)
+        mine = (new >= self._held.start) & (new < self._held.stop)
+        cells, new = np.divmod(source[fits][mine], DENSE_BLOCK), new[mine]
+        blocks, rows = np.unique(new // DENSE_BLOCK, return_inverse=True)
+        found = self.full.rows_of(blocks.astype(np.uint64))
+        patched = self.full.read(found)
+        patched.weights[rows, new % DENSE_BLOCK] = chunk.weights[cells]
+        per_weight, per_row = divmod(chunk.state.shape[1], DENSE_BLOCK)
+        for start in range(0, per_weight * DENSE_BLOCK, DENSE_BLOCK):
+            patched.state[rows, start + new % DENSE_BLOCK] = chunk.state[:, start:][cells]
+        self.full.write(found, patched)
+        if per_row and chunk.keys.size:  # Adam's step, which is the same in every block
+            everywhere = np.arange(self.full.store.count)
+            steps = np.tile(chunk.state[0, -per_row:], (everywhere.size, 1))
+            self.full.store.write(everywhere, self.full.state.stop - per_row, steps)
+
     def _checked_write(self, context: RowWrite) -> range:
+        if getattr(context, "counts", None) is not None:
+            raise no_counts(self.spec.name)
         values = context.values
         stop = None if context.start is None else context.start + values.size
         span = self._checked_span(context, stop)

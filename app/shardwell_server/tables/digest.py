@@ -3,20 +3,21 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwell.runtime.jit import Int, Words, kernel, mix
+from shardwell.runtime.jit import Int, Ints, Words, kernel, mix
+from shardwell_server.tables.tier import Tier
 
 
-def digest_rows(rows: NDArray[np.float32]) -> int:
-    """The sum, modulo 2**64, of a hash of each row's bits: key, weights and state."""
-    return int(_sum_of_hashes(rows.reshape(-1).view(np.uint32), rows.shape[1]))
+def digest_rows(_: Tier, rows: NDArray[np.int64], slab: NDArray[np.float32]) -> int:
+    """The sum, modulo 2**64, of a hash of each row's bits: key, weights, state and counts."""
+    return int(_sum_of_hashes(slab.reshape(-1).view(np.uint32), slab.shape[1], rows))
 
 
 @kernel
-def _sum_of_hashes(words: Words, width: Int) -> np.uint64:
+def _sum_of_hashes(words: Words, width: Int, rows: Ints) -> np.uint64:
     total = np.uint64(0)
-    for start in range(0, words.size, width):
+    for row in rows:
         state = np.uint64(width)
-        for j in range(start, start + width):
+        for j in range(row * width, (row + 1) * width):
             state = mix(state ^ np.uint64(words[j]))
         total += state
     return total

@@ -5,29 +5,29 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwell.protocol.specs import Normal, Spec, Uniform
+from shardwell.protocol.specs import Normal, Part, Uniform
 from shardwell.runtime.jit import Bits, Doubles, Flag, Int, Ints, Keys, MatrixOut, kernel, mix
 
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
 def fill(
-    spec: Spec,
+    part: Part,
     keys: NDArray[np.uint64],
     out: NDArray[np.float32],
     rows: NDArray[np.int64],
-    columns: range,
+    column: int = 0,
 ) -> None:
-    """Write the first weights of `keys[i]` over the zeros in `out[rows[i], columns]`."""
-    match spec.initializer:
+    """Write the first weights of `keys[i]` over the zeros in `out[rows[i]]`, from `column` on."""
+    match part.initializer:
         case Uniform(low=low, high=high):
             normal, line = False, (low, high - low)
         case Normal(mean=mean, std=std):
             normal, line = True, (mean, std)
         case _:
             return
-    seed = np.uint64(spec.seed)
-    _draw(normal, np.array(line), seed, keys, out, rows, columns.start, columns.stop)
+    seed = np.uint64(part.seed)
+    _draw(normal, np.array(line), seed, keys, out, rows, column, column + part.width)
 
 
 @kernel

@@ -6,10 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwell import routing
+from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
 from shardwell.protocol.optimizers import Optimizer, Sum
 from shardwell.protocol.replies import Changed
-from shardwell.protocol.requests import Changes, RowWrite
+from shardwell.protocol.requests import Changes, Delete, Push, RowWrite
 from shardwell_server.tables.sparse import SparseTable
 
 _LOGGED_WRITES_MAX = 4096
@@ -21,10 +22,6 @@ class GeoTable(SparseTable):
     _version = 0  # counts writes
     _logged_keys = 0
 
-    @property
-    def applied_optimizer(self) -> Optimizer:
-        return Sum()  # the spec's is the one that trainers run
-
     def _prepare(self) -> None:
         self._log: deque[NDArray[np.uint64]] = deque()
 
@@ -35,10 +32,31 @@ class GeoTable(SparseTable):
         keys = np.concatenate([np.empty(0, np.uint64), *list(self._log)[len(self._log) - behind :]])
         return Changed(self._version, routing.distinct(keys, np.arange(keys.size)).keys)
 
+    def delete(self, context: Delete) -> int:
+        deleted = super().delete(context)
+        self._note(context.keys)
+        return deleted
+
+    def clear(self) -> int:
+        self._version += 1
+        self._log.clear()
+        self._logged_keys = 0
+        return super().clear()
+
+    def restore(self, chunk: Chunk, shape: tuple[int, ...] | None = None) -> None:
+        super().restore(chunk, shape)
+        self._note(chunk.keys)
+
+    def _optimizer_for(self, push: Push) -> Optimizer:
+        return Sum() if push.lr is None else Sum().changed({"lr": push.lr})  # which it refuses
+
     def _write_rows(
         self, keys: NDArray[np.uint64], values: NDArray[np.float32], context: RowWrite
     ) -> None:
         super()._write_rows(keys, values, context)
+        self._note(keys)
+
+    def _note(self, keys: NDArray[np.uint64]) -> None:
         self._version += 1
         self._log.append(keys.copy())
         self._logged_keys += keys.size

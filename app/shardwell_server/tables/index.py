@@ -6,9 +6,10 @@ A tag alone gives a slot's position, so a partition is rebuilt without reading a
 
 The partitions' sizes are staggered. They therefore fill up at different times, which keeps each
 pause short and the bytes per row level.
-"""
 
-import secrets
+A key's partition and tag are together its position. That never changes, so a walk through the
+positions meets every key that stays exactly once, however rows come, go and move meanwhile.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +40,7 @@ ABSENT = -1
 
 _PARTITION_BITS = 8
 _PARTITIONS = 1 << _PARTITION_BITS
+POSITIONS = _PARTITIONS << 32
 _LOAD_MAX = 0.8
 _GROWTH = 1.5
 _FIRST_SIZES = 16 * _GROWTH ** (np.arange(_PARTITIONS) / _PARTITIONS)
@@ -47,9 +49,9 @@ _AHEAD = 16  # keys whose cache misses overlap
 
 
 class Index:
-    def __init__(self) -> None:
+    def __init__(self, salt: int) -> None:
         # Results do not depend on it, and without it chosen keys could make probing quadratic.
-        self._salt = np.uint64(secrets.randbits(64))
+        self._salt = np.uint64(salt)
         self._sizes = _FIRST_SIZES.astype(np.int64)
         self._used = np.zeros(_PARTITIONS, np.int64)
         self._partitions = [_zeroed_slots(size) for size in self._sizes]
@@ -92,6 +94,19 @@ class Index:
         words = slab.reshape(-1).view(np.uint32)
         table = self._addresses, self._sizes, self._used, self._salt, words, slab.shape[1]
         return _insert(*table, count, keys, found)
+
+    def remove(self, keys: NDArray[np.uint64], slab: NDArray[np.float32], count: int) -> int:
+        """Fill each key's row with the last one, zero that, and return the new count."""
+        words = slab.reshape(-1).view(np.uint32)
+        table = self._addresses, self._sizes, self._used, self._salt, words, slab.shape[1]
+        return _remove(*table, count, keys)
+
+    def rows_at(self, positions: range) -> NDArray[np.int64]:
+        """The rows whose keys have these positions."""
+        partitions = slice(positions.start >> 32, ((positions.stop - 1) >> 32) + 1)
+        found = buffers.empty((int(self._used[partitions].sum()),), np.int64)
+        count = _rows_at(self._addresses, self._sizes, positions.start, positions.stop, found)
+        return found[:count]
 
     def _grow(self, needed: NDArray[np.int64]) -> None:
         for partition in np.flatnonzero(needed > _LOAD_MAX * self._sizes):
@@ -227,6 +242,71 @@ def _insert(
                 slots[at] = (tag << np.uint64(32)) | np.uint64(count)
                 used[partition] += 1
             found[i] = _row_of(slots[at])
+    return count
+
+
+@inlined
+def _vacate(slots: KeysOut, size: int, hole: int) -> None:
+    """Move later slots back over the hole where their probes pass it, so no marker is needed."""
+    at = hole + 1 if hole + 1 < size else 0
+    while slots[at] != 0:
+        home = _home(slots[at] >> np.uint64(32), size)
+        if (at - home) % size >= (at - hole) % size:
+            slots[hole], hole = slots[at], at
+        at = at + 1 if at + 1 < size else 0
+    slots[hole] = 0
+
+
+@kernel
+def _remove(
+    addresses: Ints,
+    sizes: Ints,
+    used: IntsOut,
+    salt: Bits,
+    rows: WordsOut,
+    width: Int,
+    count: Int,
+    keys: Keys,
+) -> int:
+    for i in range(keys.size):
+        if i + _AHEAD < keys.size and count > _AHEAD:
+            _prefetch_slot(addresses, sizes, salt, keys[i + _AHEAD])
+            _prefetch_slot(addresses, sizes, salt, key_of(rows, (count - _AHEAD) * width))
+        partition, tag = _hash(keys[i], salt)
+        slots = uint64_at(addresses[partition])
+        at = _probe(slots, sizes[partition], tag, keys[i], rows, width)
+        if slots[at] == 0:
+            continue
+        row, count = _row_of(slots[at]), count - 1
+        _vacate(slots, sizes[partition], at)
+        used[partition] -= 1
+        if row != count:
+            last = key_of(rows, count * width)
+            partition, tag = _hash(last, salt)
+            slots = uint64_at(addresses[partition])
+            at = _probe(slots, sizes[partition], tag, last, rows, width)
+            slots[at] = (tag << np.uint64(32)) | np.uint64(row + 1)
+        for j in range(width):
+            rows[row * width + j] = rows[count * width + j]
+            rows[count * width + j] = 0
+    return count
+
+
+@kernel
+def _rows_at(addresses: Ints, sizes: Ints, start: Int, stop: Int, found: IntsOut) -> int:
+    count = 0
+    for partition in range(start >> 32, ((stop - 1) >> 32) + 1):
+        slots, size = uint64_at(addresses[partition]), sizes[partition]
+        low = np.uint64(max(start - (partition << 32), 0))
+        high = np.uint64(min(stop - (partition << 32), 1 << 32) - 1)
+        first, last = _home(low, size), _home(high, size)
+        for step in range(first, first + size):
+            slot = slots[step if step < size else step - size]
+            if slot == 0 and step >= last:  # no probe from these homes goes further
+                break
+            if slot != 0 and low <= slot >> np.uint64(32) <= high:
+                found[count] = _row_of(slot)
+                count += 1
     return count
 
 

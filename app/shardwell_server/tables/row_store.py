@@ -1,10 +1,12 @@
 """Fixed-width rows by key, in one slab that grows in place.
 
-A row is its key followed by float32 columns. Rows stay in order of arrival and start as zeros.
+A row is its key followed by float32 columns. New rows are zeros, and go at the end. The last row
+takes the place of one that is removed, so the slab has no gaps.
 Callers take turns: nothing here is safe to call from two threads at once.
 """
 
 import mmap
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,14 +23,17 @@ from shardwell.runtime.jit import (
     MatrixOut,
     copy_bytes,
     kernel,
+    prefetch_bytes,
     prefetch_row,
     row_address,
 )
 from shardwell.runtime.recent import RecentBatches
-from shardwell_server.tables.index import KEY_WORDS, Index
+from shardwell_server.tables.index import ABSENT, KEY_WORDS, Index
+from shardwell_server.tables.walk import Walk
 
 PREFETCH_ROWS = 16
 _INDEX_BYTES_PER_ROW = 16  # at most
+_SPARE_BYTES_MAX = 4 << 20  # of freed rows, kept resident for the next new ones
 
 # Told how many bytes are about to be taken, and raises if they may not be.
 Claim = Callable[[int], None]
@@ -44,18 +49,20 @@ class Lookup(NamedTuple):
 
 
 class RowStore:
-    def __init__(self, columns: int, claim: Claim) -> None:
+    def __init__(self, columns: int, salt: int, claim: Claim) -> None:
         self.claim = claim
         self.count = 0
-        self._width = KEY_WORDS + columns
-        self._index = Index()
-        self._numbering = object()  # to be replaced if rows ever move
+        self.row_bytes = 4 * (KEY_WORDS + columns)
+        self._resident_rows = 0
+        self._index = Index(salt)
+        self._walks = weakref.WeakSet[Walk]()
+        self._numbering = object()  # replaced when rows move
         self._memory = buffers.map_memory(mmap.PAGESIZE)
         self._view()
 
     @property
     def nbytes(self) -> int:
-        return 4 * self._width * self.count + self._index.nbytes
+        return self.row_bytes * self.count + self._index.nbytes
 
     def find(self, keys: NDArray[np.uint64], columns: int = 0) -> Lookup:
         """Each key's row number, and a copy of the row's first `columns`."""
@@ -69,33 +76,61 @@ class RowStore:
         """Each key's row number. Memory is found first, so a failure adds no row."""
         if (found := _recent.get(keys, self._numbering)) is not None:
             return found
-        found, absent, _ = self.find(keys)
-        if absent:
-            self.claim_rows(absent)
-            self._reserve(self.count + absent)
-            self._index.make_room(keys, found)
-            self.count = self._index.insert(keys, found, self.slab, self.count)
-        return found
+        lookup = self.find(keys)
+        if lookup.absent:
+            self.claim(self.bytes_for(lookup.absent))
+        self.make_room(keys, lookup)
+        return self.add(keys, lookup)
 
-    def claim_rows(self, rows: int) -> None:
-        self.claim(rows * (4 * self._width + _INDEX_BYTES_PER_ROW))
+    def bytes_for(self, new_rows: int) -> int:
+        fresh = max(0, self.count + new_rows - self._resident_rows)
+        return fresh * (self.row_bytes + _INDEX_BYTES_PER_ROW)
+
+    def make_room(self, keys: NDArray[np.uint64], lookup: Lookup) -> None:
+        if lookup.absent:
+            self._reserve(self.count + lookup.absent)
+            self._index.make_room(keys, lookup.found)
+
+    def add(self, keys: NDArray[np.uint64], lookup: Lookup) -> NDArray[np.int64]:
+        """After `make_room`, this cannot fail."""
+        if lookup.absent:
+            self.count = self._index.insert(keys, lookup.found, self.slab, self.count)
+            self._resident_rows = max(self._resident_rows, self.count)
+        return lookup.found
+
+    def remove(self, keys: NDArray[np.uint64]) -> int:
+        """Returns how many of the keys had a row."""
+        found, before = self.find(keys).found, self.count  # which also brings them into cache
+        held = found != ABSENT
+        if not held.any():
+            return 0
+        for walk in self._walks:
+            walk.set_aside(self.slab, found[held])
+            walk.set_aside(self.slab, np.arange(max(0, before - held.sum()), before))
+        self._numbering = object()
+        self.count = self._index.remove(keys[held], self.slab, before)
+        if (self._resident_rows - self.count) * self.row_bytes > _SPARE_BYTES_MAX:
+            used_bytes = self.count * self.row_bytes
+            self._memory.madvise(mmap.MADV_DONTNEED, used_bytes + -used_bytes % mmap.PAGESIZE)
+            self._resident_rows = self.count
+        return before - self.count
+
+    def rows_at(self, positions: range) -> NDArray[np.int64]:
+        return self._index.rows_at(positions)
+
+    def walk(self) -> Walk:
+        walk = Walk(self.count)
+        self._walks.add(walk)
+        return walk
 
     def expect(self, rows: int) -> None:
         """Prepare an empty store for about this many rows, or refuse at once."""
-        self.claim(rows * 4 * self._width)
+        self.claim(rows * self.row_bytes)
         self._index.expect(rows)
 
-    def keys(self, start: int, stop: int) -> NDArray[np.uint64]:
-        return self.columns(start, stop, -KEY_WORDS, KEY_WORDS).view(np.uint64).reshape(-1)
-
-    def columns(self, start: int, stop: int, first: int, count: int) -> NDArray[np.float32]:
-        """A copy of some columns of a run of rows."""
-        out = buffers.empty((stop - start, count), np.float32)
-        out[:] = self.slab[start:stop, KEY_WORDS + first : KEY_WORDS + first + count]
-        return out
-
     def write(self, found: NDArray[np.int64], column: int, values: NDArray[np.float32]) -> None:
-        _scatter(self.slab, found, KEY_WORDS + column, values)
+        if values.size:
+            _scatter(self.slab, found, KEY_WORDS + column, values)
 
     def _reserve(self, rows: int) -> None:
         if rows <= len(self.slab):
@@ -105,7 +140,7 @@ class RowStore:
                 f"a table is limited to {ROWS_PER_SHARD_MAX} rows per shard", "too_large"
             )
         # Pages beyond the last row are never touched, so the slack is not resident.
-        size_bytes = max(4 * self._width * rows, len(self._memory) * 5 // 4)
+        size_bytes = max(self.row_bytes * rows, len(self._memory) * 5 // 4)
         size_bytes += -size_bytes % buffers.HUGE_PAGE_BYTES
         del self.slab
         try:
@@ -113,15 +148,38 @@ class RowStore:
             buffers.prefer_huge_pages(self._memory)
         except (BufferError, SystemError):  # a view is still held, or the system has no mremap
             larger = buffers.map_memory(size_bytes)
-            larger.write(memoryview(self._memory)[: 4 * self._width * self.count])
+            larger.write(memoryview(self._memory)[: self.row_bytes * self.count])
             self._memory = larger
         finally:
             self._view()
 
     def _view(self) -> None:
-        rows = len(self._memory) // (4 * self._width)
-        cells = np.frombuffer(self._memory, np.float32, rows * self._width)
-        self.slab: NDArray[np.float32] = cells.reshape(rows, self._width)
+        rows = len(self._memory) // self.row_bytes
+        cells = np.frombuffer(self._memory, np.float32, rows * self.row_bytes // 4)
+        self.slab: NDArray[np.float32] = cells.reshape(rows, self.row_bytes // 4)
+
+
+def read(
+    slab: NDArray[np.float32], found: NDArray[np.int64], columns: range
+) -> NDArray[np.float32]:
+    """A copy of some columns of some rows."""
+    out = buffers.empty((found.size, len(columns)), np.float32)
+    if out.size:
+        _gather(slab, found, KEY_WORDS + columns.start, out)
+    return out
+
+
+def read_keys(slab: NDArray[np.float32], found: NDArray[np.int64]) -> NDArray[np.uint64]:
+    return read(slab, found, range(-KEY_WORDS, 0)).view(np.uint64).reshape(-1)
+
+
+@kernel
+def _gather(slab: Matrix, found: Ints, column: Int, out: MatrixOut) -> None:
+    size = 4 * out.shape[1]
+    for i in range(found.size):
+        if i + PREFETCH_ROWS < found.size:
+            prefetch_bytes(row_address(slab, found[i + PREFETCH_ROWS]) + 4 * column, size)
+        copy_bytes(row_address(out, i), row_address(slab, found[i]) + 4 * column, size)
 
 
 @kernel

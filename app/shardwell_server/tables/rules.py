@@ -1,7 +1,7 @@
 """Update rules, and the one loop that runs them.
 
 To add an optimizer, write its spec and a rule here. A rule changes one row's `weights` and
-`state` (zeros at first), given its gradient, the learning rate and the spec's other numbers.
+`state`, given its gradient, the learning rate and the spec's other numbers.
 """
 
 import math
@@ -34,13 +34,8 @@ Step = Callable[[VectorOut, VectorOut, Vector, float, Doubles], None]
 
 @dataclass(frozen=True)
 class Rule:
-    state_per_weight: int
-    state_per_row: int
     numbers: Callable[[Any], tuple[float, ...]]
     loop: Callable[..., None]
-
-    def state_columns(self, dim: int) -> int:
-        return self.state_per_weight * dim + self.state_per_row
 
     def apply(
         self,
@@ -48,63 +43,68 @@ class Rule:
         slab: NDArray[f32],
         found: NDArray[np.int64],
         grads: NDArray[f32],
+        weights_at: int,
+        state: range,
     ) -> None:
+        """`weights_at` and `state` are columns of the rows."""
         common = (0.0, 0.0, math.inf)
         if isinstance(optimizer, optimizers.GradientOptimizer):
             common = (optimizer.lr, optimizer.weight_decay, optimizer.clip_value or math.inf)
         settings = np.array([*common, *self.numbers(optimizer)])
-        self.loop(slab, found, grads, settings, np.empty(grads.shape[1], f32))
+        columns = KEY_WORDS + np.array([weights_at, state.start, state.stop])
+        self.loop(slab, found, grads, columns, settings, np.empty(grads.shape[1], f32))
 
 
 RULES: dict[type, Rule] = {}
 
 
-def _rule(
-    spec: type,
-    per_weight: int = 0,
-    per_row: int = 0,
-    numbers: Callable[[Any], tuple[float, ...]] = lambda _: (),
+def rule(
+    spec: type, numbers: Callable[[Any], tuple[float, ...]] = lambda _: ()
 ) -> Callable[[Step], Step]:
     def register(step: Step) -> Step:
         inlined(step)
 
         def loop(
-            slab: MatrixOut, found: Ints, grads: Matrix, settings: Doubles, scratch: VectorOut
+            slab: MatrixOut,
+            found: Ints,
+            grads: Matrix,
+            columns: Ints,
+            settings: Doubles,
+            scratch: VectorOut,
         ) -> None:
             lr, decay, clip, own = settings[0], f32(settings[1]), f32(settings[2]), settings[3:]
-            end = KEY_WORDS + grads.shape[1]
+            first, state_start, state_stop = columns[0], columns[1], columns[2]
             for i in range(found.size):
                 if i + PREFETCH_ROWS < found.size:
                     prefetch_row(slab, found[i + PREFETCH_ROWS])
                 row, grad = slab[found[i]], grads[i]
-                weights, state = row[KEY_WORDS:end], row[end:]
-                if decay == 0 and clip == math.inf:
-                    step(weights, state, grad, lr, own)
-                else:
+                weights = row[first : first + grad.size]
+                if decay != 0 or clip != math.inf:
                     for j in range(grad.size):
                         scratch[j] = min(max(grad[j], -clip), clip) + decay * weights[j]
-                    step(weights, state, scratch, lr, own)
+                    grad = scratch
+                step(weights, row[state_start:state_stop], grad, lr, own)
 
         loop.__qualname__ = f"loop{step.__name__}"  # a cache file of its own
-        RULES[spec] = Rule(per_weight, per_row, numbers, kernel(loop))
+        RULES[spec] = Rule(numbers, kernel(loop))
         return step
 
     return register
 
 
-@_rule(optimizers.Sum)
+@rule(optimizers.Sum)
 def _sum(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own: Doubles) -> None:
     for j in range(grad.size):
         weights[j] += grad[j]
 
 
-@_rule(optimizers.SGD)
+@rule(optimizers.SGD)
 def _sgd(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own: Doubles) -> None:
     for j in range(grad.size):
         weights[j] -= f32(lr) * grad[j]
 
 
-@_rule(optimizers.AdaGrad, per_weight=1, numbers=lambda o: (o.eps, o.initial_accumulator))
+@rule(optimizers.AdaGrad, lambda o: (o.eps, o.initial_accumulator))
 def _adagrad(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own: Doubles) -> None:
     eps, initial = f32(own[0]), f32(own[1])
     for j in range(grad.size):
@@ -112,7 +112,7 @@ def _adagrad(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own:
         weights[j] -= f32(lr) * (grad[j] / (np.sqrt(state[j] + initial) + eps))
 
 
-@_rule(optimizers.RowWiseAdaGrad, per_row=1, numbers=lambda o: (o.eps, o.initial_accumulator))
+@rule(optimizers.RowWiseAdaGrad, lambda o: (o.eps, o.initial_accumulator))
 def _rowwise(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own: Doubles) -> None:
     eps, initial = f32(own[0]), f32(own[1])
     state[0] += sum_of_squares(grad) / f32(grad.size)
@@ -121,7 +121,7 @@ def _rowwise(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own:
         weights[j] -= rate * grad[j]
 
 
-@_rule(optimizers.Adam, per_weight=2, per_row=1, numbers=lambda o: (*o.betas, o.eps))
+@rule(optimizers.Adam, lambda o: (*o.betas, o.eps))
 def _adam(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own: Doubles) -> None:
     beta1, beta2, eps = own[0], own[1], f32(own[2])
     mean, square = state[: grad.size], state[grad.size : -1]
@@ -134,7 +134,10 @@ def _adam(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own: Do
         weights[j] -= rate * (mean[j] / (np.sqrt(square[j]) / correction + eps))
 
 
-@_rule(optimizers.Ftrl, per_weight=2, numbers=lambda o: (o.beta, o.l1, o.l2))
+RULES[optimizers.PaddleDenseAdam] = RULES[optimizers.Adam]  # only its first state differs
+
+
+@rule(optimizers.Ftrl, lambda o: (o.beta, o.l1, o.l2))
 def _ftrl(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own: Doubles) -> None:
     beta, l1, l2 = f32(own[0]), f32(own[1]), f32(own[2])
     linear, squares = state[: grad.size], state[grad.size :]

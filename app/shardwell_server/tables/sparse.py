@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from shardwell import routing
 from shardwell.protocol.arrays import as_keys, require_finite, require_shape
+from shardwell.protocol.counts import no_counts
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.placement import Place
-from shardwell.protocol.requests import Pull, Push, RowWrite
+from shardwell.protocol.requests import Delete, Pull, Push, RowWrite
 from shardwell.protocol.specs import SparseSpec
 from shardwell_server.tables.index import ABSENT
 from shardwell_server.tables.table import Table
@@ -19,20 +20,21 @@ from shardwell_server.tables.table import Table
 class SparseTable(Table):
     spec: SparseSpec
 
-    @property
-    def dim(self) -> int:
-        return self.spec.dim
-
     def pull(self, context: Pull) -> NDArray[Any]:
         keys = self._checked_keys(context)
         if context.select == "exists":
-            return np.not_equal(self.store.find(keys).found, ABSENT)
+            found = [tier.store.find(keys).found for tier in self.tiers if tier.dim]
+            return np.asarray(np.max(found, axis=0) != ABSENT)
+        if context.select == "counted":
+            raise no_counts(self.spec.name)
         return self._read_rows(keys, context.missing)
 
     def check(self, context: RowWrite) -> None:
         keys = self._checked_keys(context)
         require_shape(context.values, (keys.size, self.dim), self.spec.name)
         require_finite(context.values)
+        if getattr(context, "counts", None) is not None and self.spec.counts is None:
+            raise no_counts(self.spec.name)
 
     def merge(self, pushes: list[Push]) -> Push:
         keys = np.concatenate([as_keys(push.keys) for push in pushes])
@@ -44,14 +46,18 @@ class SparseTable(Table):
         keys, values = as_keys(context.keys), context.values.reshape(-1, self.dim)
         share = routing.distinct(keys, np.arange(keys.size))
         if share.keys.size < keys.size:
-            keys, values = share.keys, share.combine(values, add=isinstance(context, Push))
-        self._write_rows(keys, values, context)
+            values = share.combine(values, add=isinstance(context, Push))
+        self._write_distinct(share, values, context)
+
+    def delete(self, context: Delete) -> int:
+        keys = self._checked_keys(context)
+        return sum(tier.store.remove(keys) for tier in self.tiers)
 
     def work_bytes(self, context: Pull | RowWrite) -> int:
         return 0 if context.keys is None else context.keys.size * (256 + 16 * self.dim)
 
     def answer_bytes(self, context: Pull) -> int:
-        row_bytes = 4 * self.dim if context.select == "weights" else 1
+        row_bytes = {"weights": 4 * self.dim, "counted": 4 * self.dim + 8}.get(context.select, 1)
         return 0 if context.keys is None else context.keys.size * row_bytes
 
     def owns(self, keys: NDArray[np.uint64]) -> NDArray[np.bool_]:
@@ -60,9 +66,14 @@ class SparseTable(Table):
     def overlaps(self, other: Place) -> bool:
         return (other.shard - self.place.shard) % math.gcd(other.shards, self.place.shards) == 0
 
-    def _checked_keys(self, context: Pull | RowWrite) -> NDArray[np.uint64]:
+    def _write_distinct(
+        self, share: routing.Share, values: NDArray[np.float32], context: RowWrite
+    ) -> None:
+        self._write_rows(share.keys, values, context)
+
+    def _checked_keys(self, context: Pull | RowWrite | Delete) -> NDArray[np.uint64]:
         keys = context.keys
-        if keys is None or keys.ndim != 1 or context.start is not None:
+        if keys is None or keys.ndim != 1 or getattr(context, "start", None) is not None:
             raise InvalidInputError(
                 f"table {self.spec.name!r} is sparse: it takes a flat list of keys, and no range"
             )

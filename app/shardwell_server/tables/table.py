@@ -1,32 +1,31 @@
 """The interface of every table, and the row handling that all kinds share."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
+from shardwell.protocol.arrays import require_finite
+from shardwell.protocol.chunks import CHUNK_BYTES, Chunk
+from shardwell.protocol.counts import Counts, no_counts
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.placement import Place
-from shardwell.protocol.replies import Changed, TablePart
-from shardwell.protocol.requests import Changes, Pull, Push, RowWrite
+from shardwell.protocol.replies import Changed, Scanned, TablePart
+from shardwell.protocol.requests import Changes, Delete, Pull, Push, Restore, RowWrite, Scan
 from shardwell.protocol.specs import Spec
 from shardwell_server.tables import first_values
-from shardwell_server.tables.digest import digest_rows
-from shardwell_server.tables.index import ABSENT, KEY_WORDS
-from shardwell_server.tables.row_store import Claim, RowStore
-from shardwell_server.tables.rules import RULES
+from shardwell_server.tables.index import ABSENT, POSITIONS
+from shardwell_server.tables.row_store import Claim
+from shardwell_server.tables.tier import Tier
+from shardwell_server.tables.walk import Walk
 
-_CHUNK_BYTES = 8 << 20
-
-
-class Chunk(NamedTuple):
-    """Whole rows, as they are saved."""
-
-    keys: NDArray[np.uint64]
-    weights: NDArray[np.float32]
-    state: NDArray[np.float32]
+R = TypeVar("R")
+Reader = Callable[[Tier, NDArray[np.int64], NDArray[np.float32]], R]
 
 
 class Table(ABC):
@@ -39,22 +38,19 @@ class Table(ABC):
         self.optimizer = optimizer
         self.generation = generation
         self.place = place
-        self._rule = RULES[type(self.applied_optimizer)]
-        self.state_columns = self._rule.state_columns(self.dim)
-        self.store = RowStore(self.dim + self.state_columns, claim)
+        self.claim = claim
+        salt, parts = xxhash.xxh3_64_intdigest(f"{generation}/{spec.name}".encode()), spec.parts
+        fewest = 0 if getattr(spec, "admission", None) else 1
+        self.tiers = [
+            Tier(parts[:count], spec.count_columns, salt, claim)
+            for count in range(fewest, len(parts) + 1)
+        ]
+        self.full = self.tiers[-1]
+        self.dim = self.full.dim
         self._prepare()
-
-    @property
-    def applied_optimizer(self) -> Optimizer:
-        return self.optimizer
 
     def _prepare(self) -> None:  # noqa: B027
         """Set up whatever else this kind of table keeps."""
-
-    @property
-    @abstractmethod
-    def dim(self) -> int:
-        """Weights per stored row."""
 
     @abstractmethod
     def pull(self, context: Pull) -> NDArray[Any]: ...
@@ -70,8 +66,14 @@ class Table(ABC):
     def merge(self, pushes: list[Push]) -> Push:
         """Checked pushes as one, which adds them up in this order."""
 
+    @abstractmethod
+    def delete(self, context: Delete) -> int: ...
+
     def changes(self, context: Changes) -> Changed:
         raise InvalidInputError(f"table {self.spec.name!r} is not a geo table")
+
+    def shrink(self, settings: Counts, positions: range) -> int:
+        raise no_counts(self.spec.name)
 
     @abstractmethod
     def work_bytes(self, context: Pull | RowWrite) -> int:
@@ -88,66 +90,132 @@ class Table(ABC):
     def overlaps(self, other: Place) -> bool:
         """Whether a shard of another cluster may have rows that belong here."""
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tier.store.nbytes for tier in self.tiers)
+
+    @property
+    def keys_held(self) -> int:
+        return sum(tier.store.count for tier in self.tiers)
+
     def describe(self, seconds: dict[str, float]) -> TablePart:
+        waiting = sum(tier.store.count for tier in self.tiers if not tier.dim)
+        rows = self.keys_held - waiting
+        short_rows = rows - self.full.store.count
         return TablePart(
-            self.spec, self.optimizer, self.generation, self.store.count, self.store.nbytes, seconds
+            self.spec,
+            self.optimizer,
+            self.generation,
+            rows,
+            self.nbytes,
+            seconds,
+            waiting,
+            short_rows,
         )
 
-    def chunks(self) -> list[range]:
-        """The rows that exist now, in runs that are quick to copy."""
-        step = max(1, _CHUNK_BYTES // (4 * (KEY_WORDS + self.dim + self.state_columns)))
-        rows = range(self.store.count)
-        return [rows[start : start + step] for start in rows[::step]]
+    def claim_with(self, claim: Claim) -> None:
+        self.claim = claim
+        for tier in self.tiers:
+            tier.store.claim = claim
 
-    def copy_chunk(self, rows: range) -> Chunk:
-        return Chunk(
-            self.store.keys(rows.start, rows.stop),
-            self.store.columns(rows.start, rows.stop, 0, self.dim),
-            self.store.columns(rows.start, rows.stop, self.dim, self.state_columns),
-        )
+    def clear(self) -> int:
+        """Walks under way go on with the old rows."""
+        emptied = type(self)(self.spec, self.optimizer, self.generation, self.place, self.claim)
+        held, self.tiers, self.full = self.keys_held, emptied.tiers, emptied.full
+        return held
 
-    def digest_chunk(self, rows: range) -> int:
-        return digest_rows(self.store.slab[rows.start : rows.stop])
+    def walk(self, read: Reader[R]) -> Iterator[Callable[[], R]]:
+        """Steps that together `read` the keys that are here now. This and each need a turn."""
 
-    def restore(self, chunk: Chunk) -> None:
-        """Store the chunk's rows that belong here. A state of no columns leaves the row's own."""
-        mine = self.owns(chunk.keys)
+        def step(tier: Tier, walk: Walk) -> R:
+            slab, rows = walk.take(tier.store.slab, max(1, CHUNK_BYTES // tier.store.row_bytes))
+            return read(tier, rows, slab)
+
+        def steps(walks: list[tuple[Tier, Walk]]) -> Iterator[Callable[[], R]]:
+            for tier, walk in walks:
+                while not walk.is_over:
+                    yield partial(step, tier, walk)
+
+        return steps([(tier, tier.store.walk()) for tier in self.tiers])
+
+    def page(self, cursor: int, rows: int) -> range:
+        """From `cursor` on, the positions of about this many keys."""
+        rows = min(rows, max(1, CHUNK_BYTES // self.full.store.row_bytes))
+        return range(cursor, min(POSITIONS, cursor + POSITIONS * rows // max(1, self.keys_held)))
+
+    def scan(self, context: Scan) -> Scanned:
+        if not (positions := self.page(context.cursor, context.rows)):
+            raise InvalidInputError(f"no scan has given the cursor {context.cursor}")
+        chunks = [
+            tier.read(tier.store.rows_at(positions), state=context.state) for tier in self.tiers
+        ]
+        arrays = {
+            f"{number}.{name}": array
+            for number, chunk in enumerate(chunks)
+            for name, array in chunk._asdict().items()
+        }
+        return Scanned(positions.stop if positions.stop < POSITIONS else None, arrays)
+
+    def take_in(self, context: Restore) -> None:
+        chunk = Chunk.of(context.keys, context.weights, context.state, context.counts)
+        require_finite(chunk.weights)
+        require_finite(chunk.state)
+        self._tier_for(chunk)
+        if context.shape is None and not self.owns(chunk.keys).all():
+            raise InvalidInputError("some of these rows belong to other shards", "wrong_shard")
+        self.restore(chunk, context.shape)
+
+    def restore(self, chunk: Chunk, shape: tuple[int, ...] | None = None) -> None:
+        """Store the chunk's rows that belong here. `shape` is what dense rows were cut from."""
+        if shape is not None:
+            raise InvalidInputError(f"table {self.spec.name!r} is sparse: it cannot be resized")
+        tier, mine = self._tier_for(chunk), self.owns(chunk.keys)
         if not mine.all():
-            chunk = Chunk(chunk.keys[mine], chunk.weights[mine], chunk.state[mine])
-        found = self.store.find_or_add(chunk.keys)
-        self.store.write(found, 0, chunk.weights)
-        self.store.write(found, self.dim, chunk.state)
+            chunk = chunk.take(mine)
+        tier.write(tier.rows_of(chunk.keys, draw=False), chunk)
+        for other in self.tiers:
+            if other is not tier:
+                other.store.remove(chunk.keys)
+
+    def weights_of(self, chunk: Chunk) -> Chunk:
+        """What this table can keep of another's rows, without their optimizer state."""
+        width, widths = chunk.weights.shape[1], [tier.dim for tier in self.tiers]
+        if width not in widths:
+            chunk = chunk.take(slice(None if width else 0))
+            chunk = chunk._replace(weights=chunk.widened(self.dim))
+        return Chunk.of(chunk.keys, chunk.weights, counts=chunk.counts).with_counts(
+            self.spec.count_columns
+        )
+
+    def _tier_for(self, chunk: Chunk) -> Tier:
+        rows = chunk.keys.size
+        for tier in self.tiers:
+            if (
+                (chunk.keys.shape, chunk.weights.shape) == ((rows,), (rows, tier.dim))
+                and chunk.state.shape in ((rows, 0), (rows, len(tier.state)))
+                and chunk.counts.shape in ((rows, 0), (rows, tier.first_counts.size))
+                and [array.dtype.str for array in chunk] == ["<u8", "<f4", "<f4", "<f8"]
+            ):
+                return tier
+        shapes = ", ".join(f"{name} {each.shape}" for name, each in chunk._asdict().items())
+        raise InvalidInputError(f"{shapes} do not fit table {self.spec.name!r}")
 
     def _read_rows(self, keys: NDArray[np.uint64], missing: str) -> NDArray[np.float32]:
-        found, absent, weights = self.store.find(keys, self.dim)
+        found, absent, weights = self.full.store.find(keys, self.dim)
         if absent and missing == "initial":
             unseen = np.flatnonzero(found == ABSENT)
-            first_values.fill(self.spec, keys[unseen], weights, unseen, range(self.dim))
+            first_values.fill(self.full.parts[0], keys[unseen], weights, unseen)
         return weights
+
+    def _optimizer_for(self, push: Push) -> Optimizer:
+        return self.optimizer if push.lr is None else self.optimizer.changed({"lr": push.lr})
 
     def _write_rows(
         self, keys: NDArray[np.uint64], values: NDArray[np.float32], context: RowWrite
     ) -> None:
         """`keys` are distinct, and `values` has a finite row for each."""
-        if not isinstance(context, Push):
-            self.store.write(self.store.find_or_add(keys), 0, values)
-            return
-        optimizer = self.applied_optimizer
-        if context.lr is not None:
-            optimizer = optimizer.changed({"lr": context.lr})
-        found = self._materialize(keys)
-        self._rule.apply(optimizer, self.store.slab, found, values)
-
-    def _materialize(self, keys: NDArray[np.uint64]) -> NDArray[np.int64]:
-        """Each key's row number; new rows get their first values."""
-        before = self.store.count
-        found = self.store.find_or_add(keys)
-        if (after := self.store.count) > before:
-            first_values.fill(
-                self.spec,
-                self.store.keys(before, after),
-                self.store.slab,
-                np.arange(before, after),
-                range(KEY_WORDS, KEY_WORDS + self.dim),
-            )
-        return found
+        if isinstance(context, Push):
+            optimizer = self._optimizer_for(context)
+            self.full.update(0, optimizer, self.full.rows_of(keys), values)
+        else:
+            self.full.store.write(self.full.rows_of(keys, draw=False), 0, values)

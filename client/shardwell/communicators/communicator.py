@@ -157,9 +157,11 @@ class Communicator:
         if self._sender is None:
             raise InvalidInputError("the communicator is closed, or was not entered")
 
-    async def _pull(self, table: SparseTable | DenseTable, *keys: ArrayLike) -> NDArray[np.float32]:
+    async def _pull(
+        self, table: SparseTable | DenseTable, *keys: ArrayLike, **options: Any
+    ) -> NDArray[np.float32]:
         self._check()
-        return await self._delivery.pull(table, *keys)
+        return await self._delivery.pull(table, *keys, **options)
 
     async def _push(self, gradient: Gradient) -> None:
         self._check()

@@ -40,8 +40,8 @@ class Delivery:
             raise InvalidInputError(f"a GeoSpec is for geo mode, not {self._settings.mode}")
         return await self._client.create_table(spec)
 
-    async def pull(self, table: Any, *keys: Any) -> NDArray[np.float32]:
-        return await table.pull(*keys)  # type: ignore[no-any-return]
+    async def pull(self, table: Any, *keys: Any, **options: Any) -> NDArray[np.float32]:
+        return await table.pull(*keys, **options)  # type: ignore[no-any-return]
 
     async def accept(self, gradient: Gradient) -> Gradient | None:
         """What to queue for a push."""
@@ -49,7 +49,7 @@ class Delivery:
 
     async def deliver(self, gradients: list[Gradient], *, is_step: bool) -> None:
         merged = await merged_off_loop(gradients)
-        await read_all({i: each.table.push(*each.arguments) for i, each in enumerate(merged)})
+        await read_all({i: each.push() for i, each in enumerate(merged)})
 
     async def meet(self) -> list[int]:
         """After a flush: return, with the ranks, once all have flushed and see the same tables."""

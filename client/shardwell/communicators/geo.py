@@ -101,7 +101,11 @@ class Geo(Delivery):
         self._turn = asyncio.Lock()
 
     async def create_table(self, spec: SparseSpec | DenseSpec) -> SparseTable | DenseTable:
-        fields = {name: value for name, value in spec if name != "kind"}
+        fields = {
+            name: value
+            for name, value in spec
+            if name in SparseSpec.model_fields and name != "kind"
+        }
         sparse = isinstance(spec, SparseSpec)
         shared = GeoSpec(**fields) if sparse else spec.changed({"optimizer": Sum()})
         remote = await self._client.create_table(shared)
@@ -117,12 +121,12 @@ class Geo(Delivery):
                 self._copies[spec.name] = copy
         return remote
 
-    async def pull(self, table: Any, *keys: Any) -> NDArray[np.float32]:
+    async def pull(self, table: Any, *keys: Any, **options: Any) -> NDArray[np.float32]:
         copy = self._copies[table.name]
         async with self._turn:
             # Cut off between its two tables, a copy would send a fetched row back as a delta.
             await uninterrupted(copy.hold(*(as_keys(each).reshape(-1) for each in keys)))
-            return await super().pull(copy.live, *keys)
+            return await super().pull(copy.live, *keys, **options)
 
     async def accept(self, gradient: Gradient) -> None:
         """Trains the copy at once, so only the rounds are queued."""

@@ -7,28 +7,40 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shardwell.protocol.arrays import as_keys, as_values, require_finite, require_shape
-from shardwell.protocol.requests import RowWrite
-from shardwell.tables import DenseTable, SparseTable
+from shardwell.protocol.requests import Push, RowWrite
+from shardwell.tables import DenseTable, Sightings, SparseTable, counts_of
 
 
 class Gradient(NamedTuple):
     table: Any  # a SparseTable if there are keys, else a DenseTable
     keys: NDArray[np.uint64] | None
     values: NDArray[np.float32]
+    counts: NDArray[np.float32] | None = None  # for a table that keeps them
 
     @property
     def arguments(self) -> tuple[NDArray[Any], ...]:
         return (self.values,) if self.keys is None else (self.keys, self.values)
 
     def by_shard(self) -> dict[int, RowWrite]:
-        return self.table._writes(*self.arguments)  # type: ignore[no-any-return]
+        return self.table._writes(*self.arguments, **self._options)  # type: ignore[no-any-return]
+
+    async def push(self) -> None:
+        await self.table._send(Push, *self.arguments, **self._options)
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {} if self.counts is None else {"counts": self.counts}
 
 
-def sparse_gradient(table: SparseTable, keys: ArrayLike, grads: ArrayLike) -> Gradient:
+def sparse_gradient(
+    table: SparseTable, keys: ArrayLike, grads: ArrayLike, seen: Sightings
+) -> Gradient:
     keys, grads, dim = as_keys(keys), as_values(grads), table.spec.dim
     require_shape(grads, (*keys.shape, dim), table.name)
     require_finite(grads)
-    return Gradient(table, keys.flatten(), grads.reshape(-1, dim).copy())
+    return Gradient(
+        table, keys.flatten(), grads.reshape(-1, dim).copy(), counts_of(table.spec, keys, seen)
+    )
 
 
 def dense_gradient(table: DenseTable, grads: ArrayLike) -> Gradient:
@@ -51,6 +63,9 @@ def merge(gradients: Iterable[Gradient]) -> list[Gradient]:
         elif first.keys is None:
             merged.append(first._replace(values=np.asarray(np.sum(values, axis=0))))
         else:
-            keys = [each.keys for each in (first, *rest) if each.keys is not None]
-            merged.append(Gradient(first.table, np.concatenate(keys), np.concatenate(values)))
+            columns = list(zip(first, *rest, strict=True))[1:]
+            joined: list[Any] = [
+                None if each[0] is None else np.concatenate(each) for each in columns
+            ]
+            merged.append(Gradient(first.table, *joined))
     return merged

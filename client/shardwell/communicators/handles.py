@@ -1,13 +1,14 @@
 """Handles to tables whose pulls and pushes go through a communicator."""
 
 from collections.abc import Awaitable, Callable
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shardwell.communicators.gradients import Gradient, dense_gradient, sparse_gradient
 from shardwell.runtime.threads import by_size
-from shardwell.tables import DenseTable, SparseTable
+from shardwell.tables import DenseTable, Sightings, SparseTable
 
 Pull = Callable[..., Awaitable[NDArray[np.float32]]]
 Push = Callable[[Gradient], Awaitable[None]]
@@ -21,13 +22,13 @@ class SharedSparseTable:
         self._push = push
         self.table = table
 
-    async def pull(self, keys: ArrayLike) -> NDArray[np.float32]:
-        return await self._pull(self.table, keys)
+    async def pull(self, keys: ArrayLike, *, counts: bool = False) -> NDArray[np.float32]:
+        return await self._pull(self.table, keys, counts=counts)
 
-    async def push(self, keys: ArrayLike, grads: ArrayLike) -> None:
+    async def push(self, keys: ArrayLike, grads: ArrayLike, **seen: Unpack[Sightings]) -> None:
         """Queue a copy of the gradients; it waits while the queue is full."""
         size_bytes = getattr(grads, "nbytes", 0)
-        gradient = await by_size(size_bytes, sparse_gradient, self.table, keys, grads)
+        gradient = await by_size(size_bytes, sparse_gradient, self.table, keys, grads, seen)
         await self._push(gradient)
 
 

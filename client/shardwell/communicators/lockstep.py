@@ -9,7 +9,7 @@ from shardwell.communicators.gradients import Gradient, merge
 from shardwell.groups.group import Group
 from shardwell.groups.membership import Deadline
 from shardwell.network.cluster import read_all
-from shardwell.protocol.group_requests import Step, StepPush
+from shardwell.protocol.group_requests import PUSH_ARRAYS, Step, StepPush
 from shardwell.protocol.replies import Met
 from shardwell.runtime.threads import by_size
 
@@ -60,7 +60,7 @@ class Lockstep(Delivery):
             pushes, arrays = [], dict[str, Any]()
             for position, push in enumerate(each[shard] for each in split if shard in each):
                 pushes.append(StepPush(push.table, str(push.generation)))
-                named = {f"{position}.keys": push.keys, f"{position}.values": push.values}
+                named = {f"{position}.{name}": getattr(push, name) for name in PUSH_ARRAYS}
                 arrays |= {name: array for name, array in named.items() if array is not None}
             steps.append(self._step(self._number, pushes=pushes, arrays=arrays))
         return steps

@@ -7,8 +7,9 @@ import numpy as np
 import polars as pl
 
 from shardwell.data.examples import Examples
+from shardwell.data.files import bad_data
 from shardwell.data.layout import Layout, Roles, detect
-from shardwell.data.text import LINE, bad_data, read_blocks
+from shardwell.data.text import LINE, read_blocks
 from shardwell.hashing import hash_text
 
 _LABELS = {"1": 1, "true": 1, "yes": 1, "0": 0, "-1": 0, "false": 0, "no": 0}

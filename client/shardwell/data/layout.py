@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from shardwell.data.text import bad_data, first_lines, split_line
+from shardwell.data.files import bad_data
+from shardwell.data.text import first_lines, split_line
 
 _SAMPLE_LINES = 200
 _SEPARATORS = ("\t", ",", ";", "|", "::")

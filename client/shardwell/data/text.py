@@ -4,15 +4,15 @@ import csv
 import gzip
 import io
 import itertools
-import zlib
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 import polars as pl
 
-from shardwell.protocol.errors import InvalidInputError
+from shardwell.data.files import bad_data, reading
 
 LINE = "line"
 _SAMPLE_CHARACTERS = 1 << 20
@@ -20,13 +20,25 @@ _BLOCK_CHARACTERS = 4 << 20
 _LINE_CHARACTERS_MAX = 1 << 20
 
 
-def bad_data(path: Path, line: int | None, cause: str) -> InvalidInputError:
-    return InvalidInputError(f"{path}{f', line {line}' if line else ''}: {cause}", "bad_data")
+class TextBlock(NamedTuple):
+    """Whole lines."""
+
+    text: str
+    first_line: int
+    bytes_read: int  # of the file as it is stored
 
 
 def first_lines(path: Path, count: int) -> list[str]:
     with _opened(path) as file:
         return _read_block(path, file, 1, _SAMPLE_CHARACTERS).split("\n", count)[:count]
+
+
+def text_blocks(path: Path) -> Iterator[TextBlock]:
+    with _opened(path) as file:
+        line = 1
+        while text := _read_block(path, file, line, _BLOCK_CHARACTERS):
+            yield TextBlock(text, line, os.lseek(file.fileno(), 0, os.SEEK_CUR))
+            line += text.count("\n")
 
 
 def split_line(line: str, separator: str) -> list[str]:
@@ -57,14 +69,12 @@ def read_blocks(path: Path, separator: str, columns: int, skip: int) -> Iterator
 
 @contextmanager
 def _opened(path: Path) -> Iterator[TextIO]:
-    try:
+    with reading(path):
         if path.exists() and not path.is_file():
             raise bad_data(path, None, "it is not a regular file, and is read more than once")
         opener = gzip.open if path.suffix.lower() == ".gz" else open
         with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
             yield file
-    except (OSError, EOFError, zlib.error) as error:
-        raise bad_data(path, None, getattr(error, "strerror", None) or str(error)) from None
 
 
 def _read_block(path: Path, file: TextIO, line: int, characters: int) -> str:

@@ -28,8 +28,8 @@ class Cluster:
         calls = {shard: peer.call(request) for shard, peer in enumerate(self.peers)}
         return list((await read_all(calls)).values())
 
-    async def apply_on_all(self, record: Record) -> None:
-        await write_all({shard: peer.call(record) for shard, peer in enumerate(self.peers)})
+    async def apply_on_all(self, record: Record[R]) -> list[R]:
+        return await write_all({shard: peer.call(record) for shard, peer in enumerate(self.peers)})
 
     async def close(self) -> None:
         for peer in self.peers:
@@ -60,12 +60,13 @@ async def read_all(calls: Mapping[int, Awaitable[T]]) -> dict[int, T]:
     return answered
 
 
-async def write_all(calls: Mapping[int, Awaitable[object]]) -> None:
+async def write_all(calls: Mapping[int, Awaitable[T]]) -> list[T]:
     answered, failed = await settle(calls)
     if failed and (answered or any(isinstance(e, PartialWriteError) for e in failed.values())):
         raise PartialWriteError.of(list(answered), failed)
     if failed:
         raise next(iter(failed.values()))
+    return list(answered.values())
 
 
 async def locate(target: str | Sequence[str], http: HttpClient, patience: Patience) -> list[Link]:

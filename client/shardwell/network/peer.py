@@ -14,11 +14,11 @@ from shardwell.protocol.errors import ClusterError, GroupError, ShardwellError, 
 from shardwell.protocol.model import Model
 from shardwell.protocol.requests import (
     ClusterWrite,
+    DataWrite,
     ListCheckpoints,
     OpenSession,
     R,
     Request,
-    RowWrite,
     Write,
     WriteId,
 )
@@ -71,7 +71,7 @@ class Peer:
             raise
 
     async def _write(self, request: Write[R], *, may_reopen: bool = True) -> R:
-        lane = isinstance(request, RowWrite)
+        lane = isinstance(request, DataWrite)
         session = self._sessions[lane]
         if not session.is_open:
             await self._retry(OpenSession(session.client), _Attempts())

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import PlainValidator, WithJsonSchema
 
+from shardwell.protocol.counts import IDLE
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.limits import ARRAY_AXES_MAX
 from shardwell.protocol.model import Name
@@ -54,6 +55,15 @@ def as_values(values: object) -> NDArray[np.float32]:
         raise InvalidInputError(f"values must be real numbers, not {array.dtype}")
     with np.errstate(over="ignore"):  # becomes infinite, and is refused as that
         return np.require(array, np.float32, ("C", "A"))
+
+
+def as_counts(counts: object) -> NDArray[np.float64]:
+    array = as_plain_array(counts).astype(np.float64, copy=False)
+    if array.ndim != 2 or not (np.abs(array) < 1e30).all():
+        raise InvalidInputError("counts must be a row of finite numbers for each key")
+    if (array[:, : IDLE + 1] < 0).any():
+        raise InvalidInputError("shows, clicks and ages cannot be negative")
+    return array
 
 
 def require_shape(values: NDArray[np.float32], shape: tuple[int, ...], table: str) -> None:

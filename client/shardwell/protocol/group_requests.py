@@ -14,6 +14,7 @@ from shardwell.protocol.model import Model, Name
 from shardwell.protocol.requests import Position, R, Request, Write
 
 Rank = Annotated[int, Field(ge=0, lt=GROUP_SIZE_MAX)]
+PUSH_ARRAYS = ("keys", "values", "counts")
 
 
 class FromMember(Request[R]):
@@ -55,7 +56,7 @@ class Meet(FromMember[replies.Met]):
 
 
 class StepPush(Model):
-    """Its arrays are named `<position>.keys` and `<position>.values`."""
+    """Its arrays are named `<position>.keys`, `.values` and `.counts`."""
 
     table: Name
     generation: Name

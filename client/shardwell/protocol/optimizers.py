@@ -1,17 +1,29 @@
 """What each optimizer takes. The arithmetic is in the shard's update rules."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
 
-from shardwell.protocol.model import Model
+from shardwell.protocol.model import Float32, Model
 
 NonNegative = Annotated[float, Field(ge=0, le=1e30)]
 Positive = Annotated[float, Field(ge=1e-30, le=1e30)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
-class GradientOptimizer(Model):
+class _Optimizer(Model):
+    state_per_weight: ClassVar[int] = 0
+    state_per_row: ClassVar[int] = 0
+    divides_by_shows: ClassVar[bool] = False
+
+    def first_state(self, weights: int) -> NDArray[np.float32]:
+        """The state of a new row: a run of `weights` for each kind per weight, then the row's."""
+        return np.zeros(self.state_per_weight * weights + self.state_per_row, np.float32)
+
+
+class GradientOptimizer(_Optimizer):
     """Each gradient value is cut to +-`clip_value`, then `weight_decay` * weight is added."""
 
     lr: NonNegative = 0.01
@@ -28,6 +40,7 @@ class SGD(GradientOptimizer):
 class AdaGrad(GradientOptimizer):
     """As `torch.optim.Adagrad`."""
 
+    state_per_weight = 1
     kind: Literal["adagrad"] = Field(default="adagrad", kw_only=True, repr=False)
     eps: Positive = 1e-10
     initial_accumulator: NonNegative = 0.0
@@ -36,6 +49,7 @@ class AdaGrad(GradientOptimizer):
 class RowWiseAdaGrad(GradientOptimizer):
     """AdaGrad with one accumulator per row, fed the mean of the squared gradient."""
 
+    state_per_row = 1
     kind: Literal["rowwise_adagrad"] = Field(default="rowwise_adagrad", kw_only=True, repr=False)
     eps: Positive = 1e-10
     initial_accumulator: NonNegative = 0.0
@@ -44,6 +58,7 @@ class RowWiseAdaGrad(GradientOptimizer):
 class Adam(GradientOptimizer):
     """As `torch.optim.Adam`, with the step counted per row."""
 
+    state_per_weight, state_per_row = 2, 1
     kind: Literal["adam"] = Field(default="adam", kw_only=True, repr=False)
     lr: NonNegative = 0.001
     betas: tuple[Decay, Decay] = (0.9, 0.999)
@@ -53,6 +68,7 @@ class Adam(GradientOptimizer):
 class Ftrl(GradientOptimizer):
     """FTRL-Proximal (McMahan and others, 2013); `lr` is its alpha."""
 
+    state_per_weight = 2
     kind: Literal["ftrl"] = Field(default="ftrl", kw_only=True, repr=False)
     lr: Positive = 0.05
     beta: NonNegative = 1.0
@@ -60,12 +76,135 @@ class Ftrl(GradientOptimizer):
     l2: NonNegative = 0.0
 
 
-class Sum(Model):
+class Sum(_Optimizer):
     """Adds what is pushed."""
 
     kind: Literal["sum"] = Field(default="sum", kw_only=True, repr=False)
 
 
+class PaddleRule(GradientOptimizer):
+    """One of Paddle's sparse rules, which end by cutting each weight to `bounds`."""
+
+    lr: NonNegative = 0.05
+    bounds: tuple[Float32, Float32] = Field(default=(-10.0, 10.0), kw_only=True)
+
+    @model_validator(mode="after")
+    def _check_bounds(self) -> Self:
+        if self.bounds[0] > self.bounds[1]:
+            raise ValueError(f"the bounds {self.bounds} are in the wrong order")
+        return self
+
+
+class PaddleSGD(PaddleRule):
+    """SparseNaiveSGDRule."""
+
+    kind: Literal["paddle_sgd"] = Field(default="paddle_sgd", kw_only=True, repr=False)
+
+
+class PaddleAdaGrad(PaddleRule):
+    """SparseAdaGradSGDRule: one accumulator, read before this gradient is added to it."""
+
+    state_per_row, divides_by_shows = 1, True
+    kind: Literal["paddle_adagrad"] = Field(default="paddle_adagrad", kw_only=True, repr=False)
+    initial_g2sum: Positive = 3.0
+
+
+class PaddleAdaGradV2(PaddleRule):
+    """SparseAdaGradV2SGDRule: one accumulator, read after this gradient is added to it."""
+
+    state_per_row, divides_by_shows = 1, True
+    kind: Literal["paddle_adagrad_v2"] = Field(
+        default="paddle_adagrad_v2", kw_only=True, repr=False
+    )
+
+
+class PaddleStdAdaGrad(PaddleRule):
+    """StdAdaGradSGDRule: as PaddleAdaGrad, with an accumulator per weight."""
+
+    state_per_weight, divides_by_shows = 1, True
+    kind: Literal["paddle_std_adagrad"] = Field(
+        default="paddle_std_adagrad", kw_only=True, repr=False
+    )
+    initial_g2sum: Positive = 3.0
+
+
+class PaddleAdamRule(PaddleRule):
+    """Its state ends with the powers of the betas."""
+
+    lr: NonNegative = 0.001
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    eps: Positive = 1e-8
+
+    def first_state(self, weights: int) -> NDArray[np.float32]:
+        state = super().first_state(weights)
+        state[-2:] = self.betas
+        return state
+
+
+class PaddleAdam(PaddleAdamRule):
+    """SparseAdamSGDRule."""
+
+    state_per_weight, state_per_row = 2, 2
+    kind: Literal["paddle_adam"] = Field(default="paddle_adam", kw_only=True, repr=False)
+
+
+class PaddleSharedAdam(PaddleAdamRule):
+    """SparseSharedAdamSGDRule: a row keeps only the mean of each moment."""
+
+    state_per_row = 4
+    kind: Literal["paddle_shared_adam"] = Field(
+        default="paddle_shared_adam", kw_only=True, repr=False
+    )
+
+
+class PaddleDenseAdam(Adam):
+    """The dense table's `adam`, whose bias correction runs one step ahead."""
+
+    kind: Literal["paddle_dense_adam"] = Field(
+        default="paddle_dense_adam", kw_only=True, repr=False
+    )  # type: ignore[assignment]
+
+    def first_state(self, weights: int) -> NDArray[np.float32]:
+        state = super().first_state(weights)
+        state[-1] = 1
+        return state
+
+
+class PaddleD2SumAdam(GradientOptimizer):
+    """The dense table's `adam_d2sum`."""
+
+    state_per_weight = 3
+    kind: Literal["paddle_d2sum_adam"] = Field(
+        default="paddle_d2sum_adam", kw_only=True, repr=False
+    )
+    lr: NonNegative = 5e-6
+    momentum: Decay = 0.99
+    decay: Decay = 0.9999
+    eps: Positive = 1e-8
+
+
+class PaddleSummary(_Optimizer):
+    """The dense table's `summary`: `w = decay * w + g`."""
+
+    kind: Literal["paddle_summary"] = Field(default="paddle_summary", kw_only=True, repr=False)
+    decay: Decay = 0.9999999
+
+
 Optimizer = Annotated[
-    SGD | AdaGrad | RowWiseAdaGrad | Adam | Ftrl | Sum, Field(discriminator="kind")
+    SGD
+    | AdaGrad
+    | RowWiseAdaGrad
+    | Adam
+    | Ftrl
+    | Sum
+    | PaddleSGD
+    | PaddleAdaGrad
+    | PaddleAdaGradV2
+    | PaddleStdAdaGrad
+    | PaddleAdam
+    | PaddleSharedAdam
+    | PaddleDenseAdam
+    | PaddleD2SumAdam
+    | PaddleSummary,
+    Field(discriminator="kind"),
 ]

@@ -18,6 +18,12 @@ class Done(Reply):
     pass
 
 
+class Removed(Reply):
+    """How many keys went, admitted or not."""
+
+    rows: int
+
+
 class ArrayReply(Reply):
     """It goes as a frame if the request came as one."""
 
@@ -35,6 +41,16 @@ class Changed(ArrayReply):
     keys: PlainArray | None = None
 
 
+class Scanned(ArrayReply):
+    """Arrays named `<n>.keys`, `.weights`, `.state` and `.counts`, for each width of row.
+
+    The next page starts at `cursor`. Without one, this was the last.
+    """
+
+    cursor: int | None = None
+    arrays: NamedArrays = Field(default_factory=dict)
+
+
 class ClusterInfo(Reply):
     shard: int
     shards: int
@@ -50,6 +66,8 @@ class TablePart(Reply):
     rows: int
     bytes: int
     seconds: dict[str, float]
+    waiting: int = 0
+    short_rows: int = 0
 
 
 class ShardInfo(ClusterInfo):
@@ -71,6 +89,7 @@ class TableStats(Reply):
 
     `spec` is as created, and `optimizer` has the settings now in force. A dense table counts
     blocks of 64 values as rows. `problem` says why the table refuses service, if it does.
+    `waiting` keys are not admitted yet, and are not among the rows. `short_rows` lack embedx.
     """
 
     spec: Spec
@@ -80,6 +99,8 @@ class TableStats(Reply):
     bytes: int
     rows_per_shard: list[int]
     problem: str | None = None
+    waiting: int = 0
+    short_rows: int = 0
 
 
 class Digest(Reply):
@@ -110,8 +131,11 @@ class Checkpoints(Reply):
 
 
 class Loaded(Reply):
+    """`resized` says, for each table whose shape changed, what became of its weights."""
+
     tables: list[str]
     metadata: dict[str, JsonValue]
+    resized: dict[str, str] = Field(default_factory=dict)
 
 
 class Piece(Reply):

@@ -9,11 +9,17 @@ from pydantic import AfterValidator, Field, JsonValue, PlainValidator, WithJsonS
 from pydantic.json_schema import SkipJsonSchema
 
 from shardwell.protocol import replies
-from shardwell.protocol.arrays import as_keys, as_values
-from shardwell.protocol.limits import METADATA_BYTES_MAX, METADATA_DEPTH_MAX, TABLES_MAX
-from shardwell.protocol.model import Model, Name
+from shardwell.protocol.arrays import as_counts, as_keys, as_values
+from shardwell.protocol.counts import Counts, Fraction, Periods
+from shardwell.protocol.limits import (
+    KEYS_PER_REQUEST_MAX,
+    METADATA_BYTES_MAX,
+    METADATA_DEPTH_MAX,
+    TABLES_MAX,
+)
+from shardwell.protocol.model import Float32, Model, Name
 from shardwell.protocol.optimizers import NonNegative, Optimizer, Positive
-from shardwell.protocol.specs import Spec
+from shardwell.protocol.specs import Shape, Spec
 
 R = TypeVar("R", bound=replies.Reply, covariant=True)
 
@@ -46,6 +52,9 @@ KeyArray = Annotated[
 ValueArray = Annotated[
     NDArray[np.float32], PlainValidator(as_values), WithJsonSchema({"type": "array"})
 ]
+CountArray = Annotated[
+    NDArray[np.float64], PlainValidator(as_counts), WithJsonSchema({"type": "array"})
+]
 Position = Annotated[int, Field(ge=0, lt=1 << 63)]
 Names = Annotated[list[Name], Field(min_length=1, max_length=TABLES_MAX, fail_fast=True)]
 
@@ -68,7 +77,7 @@ class Write(Request[R]):
     write_id: SkipJsonSchema[WriteId | None] = Field(default=None, kw_only=True, exclude=True)
 
 
-class Record(Write[replies.Done]):
+class Record(Write[R]):
     """A change to one shard's tables. There is no other way to change them."""
 
 
@@ -95,7 +104,7 @@ class Pull(Request[replies.Rows]):
     start: Position | None = None
     stop: Position | None = None
     missing: Literal["initial", "zeros"] = "initial"
-    select: Literal["weights", "exists"] = "weights"
+    select: Literal["weights", "exists", "counted"] = "weights"
 
 
 class Changes(Request[replies.Changed]):
@@ -106,10 +115,25 @@ class Changes(Request[replies.Changed]):
     since: Position | None = None
 
 
-class RowWrite(Record):
+class Scan(Request[replies.Scanned]):
+    """A page of about `rows` of this shard's rows, with optimizer state if that is asked for."""
+
     table: Name
-    values: ValueArray
     generation: Name | None = None
+    cursor: Position = 0
+    rows: Annotated[int, Field(ge=1, le=KEYS_PER_REQUEST_MAX)] = 1000
+    state: bool = False
+
+
+class DataWrite(Record[R]):
+    """A change to some rows, which is quick and comes straight from a client."""
+
+    table: Name
+    generation: Name | None = Field(default=None, kw_only=True)
+
+
+class RowWrite(DataWrite[replies.Done]):
+    values: ValueArray
     keys: KeyArray | None = None
     start: Position | None = None
 
@@ -118,10 +142,27 @@ class Push(RowWrite):
     """Apply gradients on this shard. A repeated key's are summed, then applied once."""
 
     lr: NonNegative | None = None
+    counts: ValueArray | None = None  # for each key its shows, its clicks and perhaps its slot
 
 
 class Set(RowWrite):
     """Overwrite weights on this shard, and keep optimizer state. A repeated key's last wins."""
+
+
+class Delete(DataWrite[replies.Removed]):
+    """Remove keys from this shard, with their state and counts."""
+
+    keys: KeyArray
+
+
+class Restore(DataWrite[replies.Done]):
+    """Store whole rows on this shard. Dense rows that were cut from another `shape` are moved."""
+
+    keys: KeyArray
+    weights: ValueArray
+    state: ValueArray | None = None
+    counts: CountArray | None = None
+    shape: Shape | None = None
 
 
 # The whole cluster, asked of any shard.
@@ -171,6 +212,23 @@ class Configure(ClusterWrite[replies.Done]):
     clip_value: Positive | None = None
 
 
+class Shrink(ClusterWrite[replies.Removed]):
+    """Decay counts, then evict. A setting that is given holds for this call; null turns it off."""
+
+    table: Name
+    generation: Name | None = None
+    decay: Fraction = 1.0
+    min_score: Float32 | None = None
+    max_idle: Periods | None = None
+
+
+class Clear(ClusterWrite[replies.Removed]):
+    """Make a table as it was when it was created."""
+
+    table: Name
+    generation: Name | None = None
+
+
 class Save(ClusterWrite[replies.Checkpoint]):
     """Save tables, by default all, from every shard."""
 
@@ -189,6 +247,16 @@ class Load(ClusterWrite[replies.Loaded]):
     into: Name | None = None
     optimizer: Optimizer | None = None
     weights_only: bool = False
+    merge: bool = False
+    resize: bool = False
+
+
+class Adopt(ClusterWrite[replies.Done]):
+    """End an import: the table that it filled replaces `into`, or is merged into it."""
+
+    table: Name
+    generation: Name
+    into: Name
     merge: bool = False
 
 
@@ -216,25 +284,40 @@ class StopShard(Request[replies.Done]):
     """Stop this shard as SIGTERM does. It does not save."""
 
 
-class AddPart(Record):
+class AddPart(Record[replies.Done]):
     """Create this shard's share of a table."""
 
     spec: Spec
     generation: Name
 
 
-class DropPart(Record):
+class DropPart(Record[replies.Done]):
     """Remove this shard's share of a table."""
 
     table: Name
 
 
-class ConfigurePart(Record):
+class ConfigurePart(Record[replies.Done]):
     """Change the optimizer's settings on this shard."""
 
     table: Name
     generation: Name
     optimizer: Optimizer
+
+
+class ShrinkPart(Record[replies.Removed]):
+    """Decay and evict on this shard."""
+
+    table: Name
+    generation: Name
+    counts: Counts
+
+
+class ClearPart(Record[replies.Removed]):
+    """Empty this shard's share of a table."""
+
+    table: Name
+    generation: Name
 
 
 class SavePart(Write[replies.SavedPieces]):
@@ -264,7 +347,17 @@ class StageLoad(Write[replies.Done]):
     tables: Annotated[list[TableLoad], Field(max_length=TABLES_MAX, fail_fast=True)]
 
 
-class CommitLoad(Record):
+class StageImport(Record[replies.Done]):
+    """Take the table that an import filled out of service, and hold it as a staged load."""
+
+    table: Name
+    generation: Name
+    into: Name
+    new_generation: Name
+    merge: bool
+
+
+class CommitLoad(Record[replies.Done]):
     """Put the staged tables in service."""
 
     generation: Name

@@ -44,6 +44,11 @@ ROUTES: dict[type[requests.Request[Any]], Route] = {
     requests.Changes: Route(
         "POST", "/v1/tables/{table}/changes", replies.Changed, READ, binary=True
     ),
+    requests.Scan: Route("POST", "/v1/tables/{table}/scan", replies.Scanned, READ, binary=True),
+    requests.Delete: Route(
+        "POST", "/v1/tables/{table}/delete", replies.Removed, WRITE, binary=True
+    ),
+    requests.Restore: Route("POST", "/v1/tables/{table}/restore", replies.Done, WRITE, binary=True),
     group_requests.Step: Route("POST", "/v1/groups/{group}/step", replies.Met, WRITE, binary=True),
     group_requests.Meet: Route("POST", "/v1/groups/{group}/meet", replies.Met, WRITE, binary=True),
     group_requests.Send: Route("POST", "/v1/groups/{group}/send", replies.Sent, WRITE, binary=True),
@@ -63,6 +68,9 @@ ROUTES: dict[type[requests.Request[Any]], Route] = {
     requests.CreateTable: Route("PUT", "/v1/tables/{table}", replies.Done, WRITE),
     requests.Configure: Route("PATCH", "/v1/tables/{table}", replies.Done, WRITE),
     requests.DropTable: Route("DELETE", "/v1/tables/{table}", replies.Done, ADMIN),
+    requests.Shrink: Route("POST", "/v1/tables/{table}/shrink", replies.Removed, WRITE),
+    requests.Clear: Route("POST", "/v1/tables/{table}/clear", replies.Removed, ADMIN),
+    requests.Adopt: Route("POST", "/v1/tables/{table}/adopt", replies.Done, ADMIN),
     requests.Save: Route("POST", "/v1/save", replies.Checkpoint, WRITE),
     requests.Load: Route("POST", "/v1/load", replies.Loaded, ADMIN),
     requests.ListCheckpoints: Route("GET", "/v1/checkpoints", replies.Checkpoints, READ),
@@ -73,6 +81,9 @@ ROUTES: dict[type[requests.Request[Any]], Route] = {
     requests.AddPart: Route("POST", "/v1/shard/add", replies.Done, ADMIN),
     requests.DropPart: Route("POST", "/v1/shard/drop", replies.Done, ADMIN),
     requests.ConfigurePart: Route("POST", "/v1/shard/configure", replies.Done, ADMIN),
+    requests.ShrinkPart: Route("POST", "/v1/shard/shrink", replies.Removed, ADMIN),
+    requests.ClearPart: Route("POST", "/v1/shard/clear", replies.Removed, ADMIN),
+    requests.StageImport: Route("POST", "/v1/shard/stage-import", replies.Done, ADMIN),
     requests.SavePart: Route("POST", "/v1/shard/save", replies.SavedPieces, ADMIN),
     requests.StageLoad: Route("POST", "/v1/shard/stage", replies.Done, ADMIN),
     requests.CommitLoad: Route("POST", "/v1/shard/commit", replies.Done, ADMIN),

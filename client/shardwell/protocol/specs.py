@@ -1,13 +1,16 @@
 """What a table is: its shape, optimizer and first values."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from shardwell.protocol.counts import Admission, Counts
+from shardwell.protocol.errors import ConflictError
 from shardwell.protocol.limits import DENSE_AXES_MAX, DENSE_VALUES_MAX, DIM_MAX
 from shardwell.protocol.model import Float32, Model, Name
-from shardwell.protocol.optimizers import AdaGrad, NonNegative, Optimizer, RowWiseAdaGrad
+from shardwell.protocol.optimizers import AdaGrad, Adam, NonNegative, Optimizer, PaddleAdaGrad, Sum
+from shardwell.protocol.placement import DENSE_BLOCK
 
 
 class Zeros(Model):
@@ -34,6 +37,16 @@ class Normal(Model):
 
 Initializer = Annotated[Zeros | Uniform | Normal, Field(discriminator="kind")]
 Seed = Annotated[int, Field(ge=0, lt=1 << 64)]
+Shape = Annotated[tuple[Annotated[int, Field(ge=1)], ...], Field(max_length=DENSE_AXES_MAX)]
+
+
+class Part(NamedTuple):
+    """A run of a stored row's weights, with its own optimizer and first values."""
+
+    width: int
+    optimizer: Optimizer
+    initializer: Initializer
+    seed: int
 
 
 class SparseSpec(Model):
@@ -45,10 +58,25 @@ class SparseSpec(Model):
     optimizer: Optimizer = AdaGrad()
     initializer: Initializer = Uniform()
     seed: Seed = 0
+    admission: Admission | None = Field(default=None, kw_only=True)
+    counts: Counts | None = Field(default=None, kw_only=True, validate_default=True)
+
+    @field_validator("counts")
+    @classmethod
+    def _admission_needs_counts(cls, counts: Counts | None, info: ValidationInfo) -> Counts | None:
+        return Counts() if counts is None and info.data.get("admission") else counts
 
     @property
     def layout(self) -> str:
         return f"sparse with dim {self.dim}"
+
+    @property
+    def parts(self) -> list[Part]:
+        return [Part(self.dim, self.optimizer, self.initializer, self.seed)]
+
+    @property
+    def count_columns(self) -> int:
+        return 0 if self.counts is None else 3
 
 
 class GeoSpec(SparseSpec):
@@ -56,13 +84,61 @@ class GeoSpec(SparseSpec):
 
     kind: Literal["geo"] = Field(default="geo", kw_only=True, repr=False)  # type: ignore[assignment]
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.counts is not None:
+            raise ValueError("geo mode trades only weights, so it has no counts or admission")
+        return self
+
+    @property
+    def parts(self) -> list[Part]:
+        return [Part(self.dim, Sum(), self.initializer, self.seed)]
+
+
+class PaddleExports(Model):
+    """How Paddle would save the table: into how many files, and which rows go in an export."""
+
+    shard_num: Annotated[int, Field(ge=1, le=100_000)] = 1000
+    base_threshold: Float32 = 1.5
+    delta_threshold: Float32 = 0.25
+    delta_keep_days: Float32 = 16
+
+
+class PaddleSpec(SparseSpec):
+    """Paddle's click table; `shardwell.paddle.table_spec` builds one from Paddle's settings.
+
+    A row's first weight, embed, has its own optimizer. The others, embedx, are zeros until the
+    row's score reaches `embedx_threshold`. An unseen key pulls zeros.
+    """
+
+    kind: Literal["paddle"] = Field(default="paddle", kw_only=True, repr=False)  # type: ignore[assignment]
+    optimizer: Optimizer = PaddleAdaGrad()
+    counts: Counts = Field(default=Counts(), kw_only=True)
+    embed_optimizer: Optimizer = Field(default=PaddleAdaGrad(), kw_only=True)
+    embed_initializer: Initializer = Field(default=Zeros(), kw_only=True)
+    embedx_threshold: Float32 = Field(default=10, kw_only=True)
+    show_scale: bool = Field(default=True, kw_only=True)
+    exports: PaddleExports = Field(default=PaddleExports(), kw_only=True)
+
+    @property
+    def parts(self) -> list[Part]:
+        # With the same seed, embed would start as a copy of the first of embedx.
+        embed = Part(1, self.embed_optimizer, self.embed_initializer, self.seed ^ (2**64 - 1))
+        embedx = Part(self.dim - 1, self.optimizer, self.initializer, self.seed)
+        return [embed, embedx] if embedx.width else [embed]
+
+    @property
+    def count_columns(self) -> int:
+        return 5
+
 
 class DenseSpec(Model):
     """One array, cut into a contiguous range per shard."""
 
+    count_columns: ClassVar[int] = 0
     kind: Literal["dense"] = Field(default="dense", kw_only=True, repr=False)
     name: Name
-    shape: Annotated[tuple[Annotated[int, Field(ge=1)], ...], Field(max_length=DENSE_AXES_MAX)]
+    shape: Shape
     optimizer: Optimizer = AdaGrad()
     initializer: Initializer = Zeros()
     seed: Seed = 0
@@ -75,16 +151,21 @@ class DenseSpec(Model):
     def layout(self) -> str:
         return f"dense with shape {self.shape}"
 
+    @property
+    def parts(self) -> list[Part]:
+        return [Part(DENSE_BLOCK, self.optimizer, self.initializer, self.seed)]
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.size > DENSE_VALUES_MAX:
             raise ValueError(f"shape {self.shape} is over the limit of {DENSE_VALUES_MAX} values")
-        if isinstance(self.optimizer, RowWiseAdaGrad):
-            raise ValueError("a dense table has no rows for RowWiseAdaGrad: use AdaGrad")
+        if self.optimizer.state_per_row and not isinstance(self.optimizer, Adam):
+            name = type(self.optimizer).__name__
+            raise ValueError(f"a dense table has no rows for {name}: use AdaGrad or Adam")
         return self
 
 
-Spec = Annotated[SparseSpec | GeoSpec | DenseSpec, Field(discriminator="kind")]
+Spec = Annotated[SparseSpec | GeoSpec | PaddleSpec | DenseSpec, Field(discriminator="kind")]
 
 
 def differences(existing: Model, wanted: Model, prefix: str = "") -> list[str]:
@@ -92,9 +173,49 @@ def differences(existing: Model, wanted: Model, prefix: str = "") -> list[str]:
     old: dict[str, Any] = dict(existing)
     new: dict[str, Any] = dict(wanted)
     found = []
-    for field in ["kind"] if old["kind"] != new["kind"] else old:
-        if isinstance(old[field], Model):
+    for field in ["kind"] if old.get("kind") != new.get("kind") else old:
+        if isinstance(old[field], Model) and isinstance(new[field], Model):
             found += differences(old[field], new[field], f"{prefix}{field}.")
         elif old[field] != new[field]:
             found.append(f"{prefix}{field} is {old[field]!r}, not {new[field]!r}")
     return found
+
+
+def row_contents(spec: Spec) -> str:
+    """Equal for two tables of one layout if either can take the other's whole rows."""
+    optimizers = " and ".join(part.optimizer.kind for part in spec.parts)
+    counts = ", counts" if spec.count_columns else ""
+    admission = ", admission" if getattr(spec, "admission", None) else ""
+    return f"{spec.kind} with {optimizers}{counts}{admission}"
+
+
+def require_same_rows(live: Spec, incoming: Spec) -> None:
+    if (now := row_contents(live)) != (then := row_contents(incoming)):
+        raise ConflictError(
+            f"table {live.name!r} is {now}, but was saved as {then}: take the weights only"
+        )
+
+
+def other_layout(live: Spec, incoming: Spec, source: str) -> ConflictError:
+    resize = "ask for a resize, " if live.kind == incoming.kind == "dense" else ""
+    return ConflictError(
+        f"table {live.name!r} is {live.layout}, but in {source} it is {incoming.layout}. "
+        f"Drop it first, {resize}or load under another name"
+    )
+
+
+def resizing(old: Spec, new: Spec) -> str:
+    """What a resize from one shape to the other does with the weights."""
+    if not (isinstance(old, DenseSpec) and isinstance(new, DenseSpec)):
+        raise ConflictError(
+            f"only dense tables are resized, and one is {old.layout}, one {new.layout}"
+        )
+    if len(old.shape) != len(new.shape) or not old.shape:
+        raise ConflictError(
+            f"a resize keeps the number of axes: {old.shape} cannot become {new.shape}"
+        )
+    kept = math.prod(map(min, old.shape, new.shape))
+    return (
+        f"resized from {old.shape} to {new.shape}: kept {kept:,} weights, dropped "
+        f"{old.size - kept:,}, and gave {new.size - kept:,} new ones their first value"
+    )

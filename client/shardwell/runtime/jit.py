@@ -86,7 +86,8 @@ class BakedCache(InTreeCacheLocator):  # type: ignore[misc]
 
 def _helpers_checksum(function: Callable[..., Any]) -> str:
     """Numba notices changes to a kernel's own file, but not to the files of what it calls."""
-    imported = map(id, function.__globals__.values())
+    captured = [cell.cell_contents for cell in function.__closure__ or ()]
+    imported = map(id, [*function.__globals__.values(), *captured])
     files = {__file__, *(_helper_files[each] for each in imported if each in _helper_files)}
     return xxhash.xxh32_hexdigest(b"".join(Path(file).read_bytes() for file in sorted(files)))
 

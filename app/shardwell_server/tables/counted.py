@@ -1,0 +1,235 @@
+"""The sparse table whose keys have counts, which decide how much of a row each one gets."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwell.protocol.arrays import require_finite
+from shardwell.protocol.counts import (
+    CLICKS,
+    DELTA_SCORE,
+    IDLE,
+    NO_SLOT,
+    PAST_A_SHRINK,
+    SHOWS,
+    SLOT,
+    AdmitByCount,
+    AdmitByProbability,
+    AdmitByScore,
+    Counts,
+)
+from shardwell.protocol.errors import InvalidInputError
+from shardwell.protocol.optimizers import GradientOptimizer, Optimizer
+from shardwell.protocol.requests import Pull, Push, RowWrite
+from shardwell.protocol.specs import PaddleSpec, Part, Uniform
+from shardwell.routing import Share
+from shardwell_server.tables import first_values
+from shardwell_server.tables.index import ABSENT
+from shardwell_server.tables.row_store import read_keys
+from shardwell_server.tables.sparse import SparseTable
+
+_NOWHERE = -1  # in place of a tier's number
+_ADMISSION_SEED = 0x5851F42D4C957F2D  # keeps the draws apart from those of first weights
+
+Keys = NDArray[np.uint64]
+Numbers = NDArray[np.int64]
+Tallies = NDArray[np.float64]  # a row of counts for each key
+
+
+class CountedTable(SparseTable):
+    @property
+    def _counts(self) -> Counts:
+        return self.spec.counts or Counts()
+
+    def pull(self, context: Pull) -> NDArray[Any]:
+        if context.select != "counted":
+            return super().pull(context)
+        keys = self._checked_keys(context)
+        counts = self._look_up(keys)[2][:, : CLICKS + 1].astype(np.float32)
+        return np.concatenate([counts, self._read_rows(keys, context.missing)], axis=1)
+
+    def check(self, context: RowWrite) -> None:
+        super().check(context)
+        if isinstance(context, Push):
+            self._pushed_counts(context)
+
+    def merge(self, pushes: list[Push]) -> Push:
+        counts = np.concatenate([self._pushed_counts(push) for push in pushes])
+        return super().merge(pushes).changed({"counts": counts})
+
+    def shrink(self, settings: Counts, positions: range) -> int:
+        evicted = 0
+        for tier in self.tiers:
+            rows = tier.store.rows_at(positions)
+            counts = tier.read_counts(rows)
+            counts[:, : CLICKS + 1] *= settings.decay
+            counts[:, IDLE] = np.ceil(counts[:, IDLE]) + PAST_A_SHRINK
+            tier.write_counts(rows, counts)
+            goes = np.zeros(rows.size, np.bool_)
+            if settings.min_score is not None:
+                goes |= settings.score(counts) < settings.min_score
+            if settings.max_idle is not None:
+                goes |= np.floor(counts[:, IDLE]) > settings.max_idle
+            evicted += tier.store.remove(read_keys(tier.store.slab, rows[goes]))
+        return evicted
+
+    def _pushed_counts(self, push: Push) -> NDArray[np.float32]:
+        """Shows, clicks and the slot for each key; by default one show."""
+        rows = np.size(push.keys)  # type: ignore[arg-type]
+        counts = np.tile(np.float32([1, 0, NO_SLOT]), (rows, 1))  # type: ignore[arg-type]
+        if (given := push.counts) is not None and rows:
+            if given.shape not in ((rows, 2), (rows, 3)):
+                raise InvalidInputError(
+                    "counts must be [shows, clicks] for each key, or with a slot"
+                )
+            if not ((given[:, :2] >= 0).all() and (np.abs(given) < 1e15).all()):
+                raise InvalidInputError("shows and clicks must be from 0 to 1e15")
+            counts[:, : given.shape[1]] = given
+        return counts
+
+    def _read_rows(self, keys: Keys, missing: str) -> NDArray[np.float32]:
+        return super()._read_rows(keys, "zeros" if self.spec.admission else missing)
+
+    def _write_distinct(self, share: Share, values: NDArray[np.float32], context: RowWrite) -> None:
+        keys = share.keys
+        before, found, counts = self._look_up(keys)
+        if not isinstance(context, Push):
+            found = self._move(keys, found, before, np.full(keys.size, len(self.tiers) - 1))
+            self.full.store.write(found, 0, values)
+            return
+        pushed = share.combine_counts(self._pushed_counts(context))
+        self._count(counts, pushed)
+        updates = self._updates(context, values, pushed[:, SHOWS])
+        after = np.maximum(before, self._deserved(keys, counts, before))
+        found = self._move(keys, found, before, after)
+        for number, tier in enumerate(self.tiers):
+            here = after == number
+            tier.write_counts(*_chosen(here, found, counts))
+            for part, (optimizer, grads) in enumerate(updates[: len(tier.parts)]):
+                # As in Paddle, the push that gives a row its embedx does not train that yet.
+                trains = here & (before == number) if part else here
+                tier.update(part, optimizer, *_chosen(trains, found, grads))
+
+    def _count(self, counts: Tallies, pushed: NDArray[np.float32]) -> None:
+        counts[:, : CLICKS + 1] += pushed[:, : CLICKS + 1]
+        counts[:, IDLE] = 0
+
+    def _updates(
+        self, push: Push, grads: NDArray[np.float32], shows: NDArray[np.float32]
+    ) -> list[tuple[Optimizer, NDArray[np.float32]]]:
+        """For each part of a row, its optimizer and its gradients."""
+        return [_update(self._optimizer_for(push), grads, shows)]
+
+    def _deserved(self, keys: Keys, counts: Tallies, before: Numbers) -> Numbers:
+        """The tier that each key's counts have earned it."""
+        match self.spec.admission:
+            case AdmitByCount(count=count):
+                admitted = counts[:, SHOWS] >= count
+            case AdmitByScore(score=score):
+                admitted = self._counts.score(counts) >= score
+            case AdmitByProbability(probability=probability):
+                # One draw per key, so it does not matter how its shows were cut into pushes.
+                part = Part(1, self.optimizer, Uniform(0, 1), self.spec.seed ^ _ADMISSION_SEED)
+                draws = np.empty((keys.size, 1), np.float32)
+                first_values.fill(part, keys, draws, np.arange(keys.size))
+                admitted = draws[:, 0] > (1 - probability) ** counts[:, SHOWS]
+            case _:
+                return np.zeros(keys.size, np.int64)
+        return np.asarray(admitted | (before > 0), np.int64)
+
+    def _look_up(self, keys: Keys) -> tuple[Numbers, Numbers, Tallies]:
+        """Each key's tier, its row there and its counts."""
+        tiers, rows = np.full(keys.size, _NOWHERE), np.full(keys.size, ABSENT)
+        counts, rest = np.tile(self.full.first_counts, (keys.size, 1)), np.arange(keys.size)
+        for number, tier in reversed(list(enumerate(self.tiers))):
+            found = tier.store.find(keys[rest]).found
+            held = found != ABSENT
+            if found.size == keys.size and held.all():
+                return np.full(keys.size, number), found, tier.read_counts(found)
+            here, found, rest = rest[held], found[held], rest[~held]
+            tiers[here], rows[here], counts[here] = number, found, tier.read_counts(found)
+        return tiers, rows, counts
+
+    def _move(self, keys: Keys, found: Numbers, before: Numbers, after: Numbers) -> Numbers:
+        """Bring each key to its new tier, with all that it had, and return its row there."""
+        moves = before != after
+        arrivals = [
+            (tier, chosen, tier.store.find(keys[chosen]))
+            for number, tier in enumerate(self.tiers)
+            if (chosen := np.flatnonzero(moves & (after == number))).size
+        ]
+        if needed := sum(tier.store.bytes_for(chosen.size) for tier, chosen, _ in arrivals):
+            self.claim(needed)
+        for tier, chosen, lookup in arrivals:
+            tier.store.make_room(keys[chosen], lookup)
+        rows = found.copy()
+        for tier, chosen, lookup in arrivals:
+            rows[chosen] = tier.rows_of(keys[chosen], lookup)
+            for number, source in enumerate(self.tiers[: self.tiers.index(tier)]):
+                from_there = chosen[before[chosen] == number]
+                tier.write(rows[from_there], source.read(found[from_there]))
+        for number, tier in enumerate(self.tiers[:-1]):
+            if tier.store.remove(keys[moves & (before == number)]):  # which renumbers its rows
+                rows[after == number] = tier.store.find(keys[after == number]).found
+        return rows
+
+
+class PaddleTable(CountedTable):
+    spec: PaddleSpec
+
+    def _read_rows(self, keys: Keys, missing: str) -> NDArray[np.float32]:
+        found, absent, weights = self.full.store.find(keys, self.dim)
+        if absent and self.dim > 1:
+            short = np.flatnonzero(found == ABSENT)
+            weights[short, :1] = self.tiers[-2].store.find(keys[short], 1).values
+        return weights
+
+    def _count(self, counts: Tallies, pushed: NDArray[np.float32]) -> None:
+        super()._count(counts, pushed)
+        counts[:, DELTA_SCORE] += self._counts.score(pushed)
+        np.copyto(counts[:, SLOT], pushed[:, 2], where=pushed[:, 2] != NO_SLOT)
+
+    def _updates(
+        self, push: Push, grads: NDArray[np.float32], shows: NDArray[np.float32]
+    ) -> list[tuple[Optimizer, NDArray[np.float32]]]:
+        embedx = self._optimizer_for(push)
+        optimizers = [self._embed_optimizer(embedx), embedx]
+        scale = shows if self.spec.show_scale else None
+        return [
+            _update(optimizer, grads[:, columns.start : columns.stop], scale)
+            for optimizer, columns in zip(optimizers, self.full.weights, strict=False)
+        ]
+
+    def _embed_optimizer(self, embedx: Optimizer) -> Optimizer:
+        """What was changed for embedx holds for embed too; its learning rate, in proportion."""
+        embed, created = self.spec.embed_optimizer, self.spec.optimizer
+        changes = {name: value for name, value in embedx if value != getattr(created, name)}
+        if not changes or not isinstance(embed, GradientOptimizer):
+            return embed
+        if "lr" in changes and isinstance(created, GradientOptimizer) and created.lr:
+            changes["lr"] *= embed.lr / created.lr
+        return embed.changed(changes)
+
+    def _deserved(self, keys: Keys, counts: Tallies, before: Numbers) -> Numbers:
+        tiers = super()._deserved(keys, counts, before)
+        grown = self._counts.score(counts) >= self.spec.embedx_threshold
+        if self.spec.admission:
+            grown &= tiers > 0
+        return np.where(grown, len(self.tiers) - 1, tiers)
+
+
+def _update(
+    optimizer: Optimizer, grads: NDArray[np.float32], shows: NDArray[np.float32] | None
+) -> tuple[Optimizer, NDArray[np.float32]]:
+    if shows is not None and optimizer.divides_by_shows:
+        with np.errstate(over="ignore"):
+            grads = np.divide(grads, np.where(shows > 0, shows, 1)[:, None], dtype=np.float32)
+        require_finite(grads)
+    return optimizer, np.ascontiguousarray(grads)
+
+
+def _chosen(
+    wanted: NDArray[np.bool_], rows: Numbers, values: NDArray[Any]
+) -> tuple[Numbers, NDArray[Any]]:
+    return (rows, values) if wanted.all() else (rows[wanted], values.compress(wanted, axis=0))

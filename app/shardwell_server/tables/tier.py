@@ -1,0 +1,106 @@
+"""A table's rows of one width: the weights of some parts, then their state, then counts.
+
+A plain table has one tier. Keys that are not admitted, and Paddle's short rows, are in narrower
+ones, whose parts are the first of the full row's.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+from numpy.lib.recfunctions import structured_to_unstructured, unstructured_to_structured
+from numpy.typing import NDArray
+
+from shardwell.protocol.chunks import Chunk
+from shardwell.protocol.counts import FIRST_COUNTS
+from shardwell.protocol.optimizers import Optimizer
+from shardwell.protocol.specs import Part
+from shardwell_server.tables import first_values, paddle_rules  # noqa: F401
+from shardwell_server.tables.index import KEY_WORDS
+from shardwell_server.tables.row_store import Claim, Lookup, RowStore, read, read_keys
+from shardwell_server.tables.rules import RULES
+
+# In float32, adding one show would stop working at 2**24.
+_COUNT_TYPES = (np.float64, np.float64, np.float32, np.float32, np.float32)
+
+
+class Tier:
+    def __init__(self, parts: Sequence[Part], count_columns: int, salt: int, claim: Claim) -> None:
+        self.parts = parts
+        self.first_counts = FIRST_COUNTS[:count_columns]
+        states = [part.optimizer.first_state(part.width) for part in parts]
+        self.weights = _runs(0, [part.width for part in parts])
+        self.dim = sum(map(len, self.weights))
+        self._states = _runs(self.dim, [state.size for state in states])
+        self.state = range(self.dim, self.dim + sum(map(len, self._states)))
+        self._packed = np.dtype([("", kind) for kind in _COUNT_TYPES[:count_columns]])
+        self._counts = range(self.state.stop, self.state.stop + self._packed.itemsize // 4)
+        self._blank = np.concatenate([*states, self._pack(self.first_counts[None])[0]])
+        self.store = RowStore(self._counts.stop, salt, claim)
+
+    def rows_of(
+        self, keys: NDArray[np.uint64], lookup: Lookup | None = None, *, draw: bool = True
+    ) -> NDArray[np.int64]:
+        """Each key's row number. A new row has its first state and, if `draw`, first weights.
+
+        With a `lookup`, the store must have made room for it.
+        """
+        store, before = self.store, self.store.count
+        found = store.find_or_add(keys) if lookup is None else store.add(keys, lookup)
+        if store.count > before and self._blank.any():
+            store.slab[before : store.count, KEY_WORDS + self.dim :] = self._blank
+        if store.count > before and draw:
+            new = np.arange(before, store.count)
+            new_keys = read_keys(store.slab, new)
+            for part, columns in zip(self.parts, self.weights, strict=True):
+                first_values.fill(part, new_keys, store.slab, new, KEY_WORDS + columns.start)
+        return found
+
+    def update(
+        self, part: int, optimizer: Optimizer, found: NDArray[np.int64], grads: NDArray[np.float32]
+    ) -> None:
+        at, state = self.weights[part].start, self._states[part]
+        RULES[type(optimizer)].apply(optimizer, self.store.slab, found, grads, at, state)
+
+    def read(
+        self,
+        found: NDArray[np.int64],
+        slab: NDArray[np.float32] | None = None,
+        *,
+        state: bool = True,
+    ) -> Chunk:
+        slab = self.store.slab if slab is None else slab
+        return Chunk(
+            read_keys(slab, found),
+            read(slab, found, range(self.dim)),
+            read(slab, found, self.state if state else range(0)),
+            self._unpack(read(slab, found, self._counts)),
+        )
+
+    def write(self, found: NDArray[np.int64], chunk: Chunk) -> None:
+        """The chunk may be from a narrower tier."""
+        self.store.write(found, 0, chunk.weights)
+        self.store.write(found, self.state.start, chunk.state)
+        self.write_counts(found, chunk.counts)
+
+    def read_counts(self, found: NDArray[np.int64]) -> NDArray[np.float64]:
+        return self._unpack(read(self.store.slab, found, self._counts))
+
+    def write_counts(self, found: NDArray[np.int64], counts: NDArray[np.float64]) -> None:
+        self.store.write(found, self._counts.start, self._pack(counts))
+
+    def _pack(self, counts: NDArray[np.float64]) -> NDArray[np.float32]:
+        if not counts.size:
+            return np.empty((len(counts), 0), np.float32)
+        with np.errstate(over="ignore"):
+            packed = unstructured_to_structured(counts, self._packed)
+        return np.ascontiguousarray(packed).view(np.float32).reshape(len(counts), -1)
+
+    def _unpack(self, words: NDArray[np.float32]) -> NDArray[np.float64]:
+        if not words.size:
+            return np.empty((len(words), self.first_counts.size))
+        return structured_to_unstructured(words.view(self._packed)[:, 0], np.dtype(np.float64))
+
+
+def _runs(start: int, lengths: list[int]) -> list[range]:
+    return [range(*edges) for edges in pairwise(accumulate(lengths, initial=start))]

@@ -1,0 +1,153 @@
+"""Safetensors and Parquet: a table's keys, weights and counts, without optimizer state.
+
+Both hold `keys`, `weights` and, if the table counts them, `shows` and `clicks`. Under the metadata
+key `shardwell` is JSON with the format's `version` and the table's `spec`.
+"""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import ml_dtypes  # noqa: F401  (safetensors needs NumPy to know bfloat16)
+import numpy as np
+import polars as pl
+import safetensors.numpy
+from numpy.typing import NDArray
+from pydantic import ValidationError
+
+from shardwell.data.files import bad_data
+from shardwell.exchange.source import Request, Source, as_weights
+from shardwell.protocol.arrays import as_keys
+from shardwell.protocol.chunks import Chunk
+from shardwell.protocol.errors import explain
+from shardwell.protocol.model import Model
+from shardwell.protocol.specs import DenseSpec, SparseSpec, Spec
+
+FAULTS = (safetensors.SafetensorError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
+Arrays = Mapping[str, NDArray[Any]]
+_METADATA = "shardwell"
+_COUNTS = ("shows", "clicks")
+_KEY_NAMES = ("keys", "key", "ids", "id")
+_ROW_GROUP_BYTES = 16 << 20
+
+
+class _Description(Model):
+    version: Literal[1]
+    spec: Spec
+
+
+def write_safetensors(path: Path, spec: Spec, arrays: Arrays) -> None:
+    safetensors.numpy.save_file(dict(arrays), path, _metadata(spec))
+
+
+def write_parquet(path: Path, spec: Spec, arrays: Arrays) -> None:
+    if isinstance(spec, DenseSpec):
+        arrays = {"weights": arrays["weights"].reshape(-1)}
+    group_rows = max(1, _ROW_GROUP_BYTES // (8 + 4 * getattr(spec, "dim", 0)))
+    frame = pl.DataFrame([pl.Series(name, array) for name, array in arrays.items()])
+    frame.write_parquet(path, row_group_size=group_rows, metadata=_metadata(spec))
+
+
+def from_safetensors(request: Request) -> Source:
+    file: Any = safetensors.safe_open(request.path, "numpy")
+    tensors = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+    shapes = {name: tuple(each.get_shape()) for name, each in tensors.items()}
+    keys = [name for name in shapes if name.lower() in _KEY_NAMES and len(shapes[name]) == 1]
+    weights = request.choose([name for name in shapes if name not in (*keys, *_COUNTS)])
+    if (dtype := tensors[weights].get_dtype()).startswith(("F8", "F6", "F4")):
+        raise bad_data(request.path, None, f"{weights} is {dtype}: convert it to 16 bits or more")
+
+    def read(names: list[str], rows: slice) -> list[NDArray[Any]]:
+        whole = rows == slice(None)
+        return [file.get_tensor(name) if whole else tensors[name][rows] for name in names]
+
+    return _source(request, file.metadata() or {}, shapes, keys, weights, read)
+
+
+def from_parquet(request: Request) -> Source:
+    frame = pl.scan_parquet(request.path.absolute(), glob=False)
+    columns = frame.collect_schema()
+    count = frame.select(pl.len()).collect().item()
+    lists = [name for name, kind in columns.items() if isinstance(kind, pl.List | pl.Array)]
+    metadata = pl.read_parquet_metadata(request.path.absolute())
+    if not lists and _METADATA not in metadata:
+        raise bad_data(request.path, None, f"none of {', '.join(columns)} holds a vector per row")
+    weights = request.choose(lists or list(columns))
+    others = [name for name in columns if name not in (*lists, weights, *_COUNTS)]
+    keys = [name for name in others if name.lower() in _KEY_NAMES] or others
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(columns, (count,))
+    if lists:
+        first = frame.select(weights).head(1).collect().to_series()
+        width = len(first[0]) if count and first[0] is not None else getattr(first.dtype, "size", 0)
+        shapes[weights] = (count, width)
+
+    def read(names: list[str], rows: slice) -> list[NDArray[Any]]:
+        start, stop, _ = rows.indices(count)
+        some = frame.select(names).slice(start, stop - start).collect()
+        return [_to_numpy(request.path, column, start, shapes[column.name]) for column in some]
+
+    return _source(request, metadata, shapes, keys, weights, read)
+
+
+def _to_numpy(path: Path, column: pl.Series, start: int, shape: tuple[int, ...]) -> NDArray[Any]:
+    bad = column.is_null()
+    if isinstance(column.dtype, pl.List):
+        bad |= column.list.len() != shape[1]
+    if bad.any():
+        cause = "is missing" + (f", or does not have {shape[1]} values" if shape[1:] else "")
+        raise bad_data(path, None, f"in row {start + bad.arg_true()[0]}, {column.name} {cause}")
+    flat = column.explode(empty_as_null=False) if shape[1:] else column
+    return flat.to_numpy().reshape(len(column), *shape[1:])
+
+
+def _metadata(spec: Spec) -> dict[str, str]:
+    return {_METADATA: _Description(1, spec).model_dump_json()}
+
+
+def _source(
+    request: Request,
+    metadata: Mapping[str, str],
+    shapes: Mapping[str, tuple[int, ...]],
+    keys: list[str],
+    weights: str,
+    read: Callable[[list[str], slice], list[NDArray[Any]]],
+) -> Source:
+    spec, shape = _stored_spec(request, metadata), shapes[weights]
+    if len(keys) > 1:
+        raise bad_data(
+            request.path, None, f"any of {', '.join(keys)} may be the keys: name one 'keys'"
+        )
+    if not keys:
+        shape = spec.shape if isinstance(spec, DenseSpec) and np.prod(shape) == spec.size else shape
+        default = "sparse" if len(shape) == 2 and not isinstance(spec, DenseSpec) else "dense"
+        source = Source.of_tensor(request, shape, lambda rows: read([weights], rows)[0], default)
+    else:
+        names = [*keys, weights, *(_COUNTS if set(_COUNTS) <= set(shapes) else ())]
+        if len(shape) != 2 or any(shapes[name] != shape[:1] for name in names if name != weights):
+            found = ", ".join(f"{name} {shapes[name]}" for name in names)
+            raise bad_data(request.path, None, f"{found} are not a row for each key")
+
+        def chunk(rows: slice) -> Chunk:
+            own_keys, own_weights, *counts = read(names, rows)
+            if own_keys.dtype.kind not in "iu":
+                raise bad_data(request.path, None, f"{keys[0]} are not integers: see hash_ids")
+            if any(each.dtype.kind not in "iuf" for each in counts):
+                raise bad_data(request.path, None, "shows and clicks must be numbers")
+            stacked = np.stack(counts, axis=1, dtype=np.float64) if counts else None
+            return Chunk.of(as_keys(own_keys), as_weights(request, own_weights), counts=stacked)
+
+        source = Source.of_rows(request, SparseSpec(request.table, shape[1]), shape[0], chunk)
+    if spec is not None and spec.layout == source.spec.layout:
+        source.spec = spec
+    return source
+
+
+def _stored_spec(request: Request, metadata: Mapping[str, str]) -> Spec | None:
+    if _METADATA not in metadata:
+        return None
+    try:
+        spec = _Description.model_validate_json(metadata[_METADATA]).spec
+    except ValidationError as error:
+        cause = f"its metadata is damaged, or from a newer Shardwell ({explain(error)})"
+        raise bad_data(request.path, None, cause) from None
+    return spec.changed({"name": request.table})

@@ -1,0 +1,186 @@
+"""Scans a table into a file, or a folder of Paddle's parts, which appears only once whole."""
+
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwell.data.files import bad_data, reading
+from shardwell.exchange import array_files
+from shardwell.exchange.options import ExportOptions, Transfer
+from shardwell.paddle.parts import PartWriter
+from shardwell.paddle.rows import SparseLine, dense_lines
+from shardwell.paddle.settings import DENSE_RULES, RULES, DenseSettings, read_settings
+from shardwell.protocol.chunks import Chunk
+from shardwell.protocol.counts import CLICKS, SHOWS
+from shardwell.protocol.errors import InvalidInputError
+from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
+from shardwell.protocol.optimizers import Adam, Optimizer, PaddleSGD, Sum
+from shardwell.protocol.placement import DENSE_BLOCK
+from shardwell.protocol.specs import DenseSpec, PaddleSpec, SparseSpec, other_layout, row_contents
+from shardwell.runtime.threads import in_thread
+from shardwell.tables import DenseTable, SparseTable
+
+_WRITERS = {"safetensors": array_files.write_safetensors, "parquet": array_files.write_parquet}
+_LINES = 1 << 18  # of a dense table, at a time
+
+
+async def export_table(
+    table: SparseTable | DenseTable, path: Path, options: ExportOptions
+) -> Transfer:
+    form = options.get("format") or path.suffix.lower()[1:] or "paddle"
+    if form not in ("paddle", *_WRITERS) or options.get("rows", "all") not in (
+        "all",
+        "base",
+        "delta",
+    ):
+        raise InvalidInputError(
+            f"the format must be paddle, safetensors or parquet, and rows all, base or delta: "
+            f"not {form!r} and {options.get('rows', 'all')!r}"
+        )
+    if form != "paddle" and (options.get("config") or options.get("rows", "all") != "all"):
+        raise InvalidInputError("config and rows are for Paddle's format")
+    export = _Export(table, options, (await table.stats()).rows)
+    with reading(path, *array_files.FAULTS):
+        if path.exists() and (any(path.iterdir()) if path.is_dir() else form == "paddle"):
+            raise bad_data(path, None, "it exists, and is not an empty folder")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as scratch:
+            draft = Path(scratch, "draft")
+            if form == "paddle":
+                await export.to_paddle(draft)
+            else:
+                arrays = await export.to_arrays(Path(scratch))
+                await in_thread(_WRITERS[form], draft, table.spec, arrays)
+            draft.replace(path)
+    return export.transfer
+
+
+class _Export:
+    def __init__(self, table: SparseTable | DenseTable, options: ExportOptions, rows: int) -> None:
+        self.transfer = Transfer(table.spec, 0, [])
+        self._table = table
+        self._options = options
+        self._expected_rows = rows
+
+    async def to_arrays(self, scratch: Path) -> dict[str, NDArray[Any]]:
+        """A sparse table's are gathered in files, since it may not fit in memory."""
+        if isinstance(self._table, DenseTable):
+            self.transfer.rows = self._table.spec.size
+            return {"weights": await self._table.pull()}
+        spec = self._table.spec
+
+        def columns(chunk: Chunk) -> dict[str, NDArray[Any]]:
+            named: dict[str, NDArray[Any]] = {
+                "keys": chunk.keys,
+                "weights": chunk.widened(spec.dim),
+            }
+            counts = {"shows": SHOWS, "clicks": CLICKS} if spec.counts else {}
+            return named | {name: chunk.counts[:, column] for name, column in counts.items()}
+
+        def append(chunk: Chunk) -> None:
+            for name, array in columns(chunk).items():
+                with (scratch / name).open("ab") as file:
+                    file.write(np.ascontiguousarray(array).data)
+
+        async for chunk in self._chunks(state=False):
+            await in_thread(append, chunk)
+            self.transfer.rows += chunk.keys.size
+        nothing = Chunk.of(np.empty(0, np.uint64), np.empty((0, spec.dim), np.float32))
+        rows, arrays = self.transfer.rows, columns(nothing.with_counts(spec.count_columns))
+        return {
+            name: np.memmap(scratch / name, each.dtype, "r", shape=(rows, *each.shape[1:]))
+            if rows
+            else each
+            for name, each in arrays.items()
+        }
+
+    async def to_paddle(self, folder: Path) -> None:
+        config, spec = self._options.get("config"), self._table.spec
+        settings = None if config is None else read_settings(config)
+        if settings is not None and isinstance(settings, DenseSettings) != isinstance(
+            spec, DenseSpec
+        ):
+            raise InvalidInputError(f"the settings are not for a table that is {spec.layout}")
+        folder.mkdir()
+        if isinstance(spec, DenseSpec):
+            await self._write_dense(folder, spec, getattr(settings, "rule", lambda: None)())
+        elif settings is None or isinstance(settings, DenseSettings):
+            await self._write_sparse(folder, _as_paddle(spec), is_pslib=False)
+        else:
+            await self._write_sparse(folder, settings.spec(spec.name), settings.is_pslib)
+
+    async def _write_sparse(self, folder: Path, target: PaddleSpec, is_pslib: bool) -> None:
+        spec = self._table.spec
+        if target.layout != spec.layout:
+            raise other_layout(spec, target, "the settings")
+        keeps_state = row_contents(
+            target.changed({"admission": getattr(spec, "admission", None)})
+        ) == row_contents(spec)
+        if not keeps_state:
+            names = {kind: name for name, (_, kind) in RULES.items()}
+            rules = " and ".join(names[type(part.optimizer)] for part in target.parts)
+            self.transfer.notes.append(f"wrote the weights with the new state of {rules}")
+        layout, writer = (
+            SparseLine(target, is_pslib=is_pslib),
+            PartWriter(folder, target.exports.shard_num),
+        )
+
+        def write(chunk: Chunk) -> None:
+            if not keeps_state:
+                parts = target.parts[: 1 if chunk.weights.shape[1] == 1 else 2]
+                state = np.concatenate([part.optimizer.first_state(part.width) for part in parts])
+                chunk = chunk._replace(state=np.tile(state, (chunk.keys.size, 1)))
+            lines = layout.to_lines(
+                chunk.with_counts(target.count_columns), self._options.get("rows", "all")
+            )
+            writer.add(lines, lines["key"].to_numpy())
+            self.transfer.rows += len(lines)
+
+        async for chunk in self._chunks(state=keeps_state):
+            await in_thread(write, chunk)
+        await in_thread(writer.flush)
+
+    async def _write_dense(self, folder: Path, spec: DenseSpec, target: Optimizer | None) -> None:
+        own = "adam" if isinstance(spec.optimizer, Adam) else type(spec.optimizer)
+        if target is None:
+            target = spec.optimizer if own in ("adam", *DENSE_RULES.values()) else Sum()
+        keeps_state = own == ("adam" if isinstance(target, Adam) else type(target))
+        if not keeps_state:
+            self.transfer.notes.append("wrote the weights without their optimizer state")
+        planes = np.zeros(
+            (1 + target.state_per_weight, -(-spec.size // DENSE_BLOCK), DENSE_BLOCK), np.float32
+        )
+        async for chunk in self._chunks(state=keeps_state):
+            rows = np.concatenate([chunk.weights, chunk.state], axis=1)
+            for plane in range(rows.shape[1] // DENSE_BLOCK):
+                planes[plane, chunk.keys] = rows[:, plane * DENSE_BLOCK :][:, :DENSE_BLOCK]
+        flat, writer = planes.reshape(len(planes), -1)[:, : spec.size], PartWriter(folder, None)
+        for start in range(0, spec.size, _LINES):
+            await in_thread(writer.add, dense_lines(target, flat[:, start : start + _LINES]))
+        await in_thread(writer.flush)
+        self.transfer.rows = spec.size
+
+    async def _chunks(self, *, state: bool) -> AsyncIterator[Chunk]:
+        done = waiting = 0
+        async for chunk in self._table._scan(KEYS_PER_REQUEST_MAX, state=state):
+            if not chunk.weights.size:
+                waiting += chunk.keys.size
+                continue
+            yield chunk
+            done += chunk.keys.size
+            if progress := self._options.get("progress"):
+                progress(done, min(1, done / max(1, self._expected_rows)))
+        if waiting:
+            self.transfer.notes.append(f"left out {waiting:,} keys that are not admitted yet")
+
+
+def _as_paddle(spec: SparseSpec) -> PaddleSpec:
+    """The table's own rules if they are Paddle's, or else the rule that has no state."""
+    known = [kind for _, kind in RULES.values()]
+    if isinstance(spec, PaddleSpec) and all(type(part.optimizer) in known for part in spec.parts):
+        return spec
+    return PaddleSpec(spec.name, spec.dim, PaddleSGD(), embed_optimizer=PaddleSGD())

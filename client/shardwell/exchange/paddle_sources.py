@@ -1,0 +1,71 @@
+"""Imports from what Paddle saves: a server's table, or a model's parameters."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from shardwell.data.files import bad_data
+from shardwell.exchange.source import NOT_FINITE, Request, Source, as_weights, blocks, finite_rows
+from shardwell.paddle.parameters import read_dense
+from shardwell.paddle.parts import Lines, find_parts, read_parts
+from shardwell.paddle.rows import SparseLine, dense_state_columns
+from shardwell.paddle.settings import DenseSettings, SparseSettings
+from shardwell.protocol.chunks import Chunk
+from shardwell.protocol.limits import DENSE_VALUES_MAX
+from shardwell.protocol.specs import DenseSpec
+
+
+def from_sparse_parts(request: Request, settings: SparseSettings) -> Source:
+    spec = settings.spec(request.table)
+    layout = SparseLine(spec, is_pslib=settings.is_pslib)
+    parts = find_parts(request.path, settings.shard_num)
+
+    def chunks() -> Iterator[Chunk]:
+        for lines in read_parts(parts, layout.widths, keyed=True, on_read=request.set_share):
+            lines = layout.without_unused(lines)
+            good = finite_rows(lines.values)
+            if not request.options.get("skip_nonfinite"):
+                lines.require(good, f"it {NOT_FINITE}")
+            elif not good.all():
+                request.skipped += int((~good).sum())
+                lines = Lines(lines.path, lines.numbers[good], lines.keys[good], lines.values[good])
+            yield layout.to_chunk(lines)
+
+    return Source(spec, chunks(), has_state=True)
+
+
+def from_dense_parts(request: Request, settings: DenseSettings) -> Source:
+    path, optimizer = request.path, settings.rule()
+    if settings.directory and (path / settings.directory).is_dir():
+        path /= settings.directory
+    parts, state = find_parts(path, None), dense_state_columns(optimizer)
+    held, size = [np.empty((0, 1 + len(state)), np.float32)], 0
+    for lines in read_parts(parts, [state.stop], keyed=False, on_read=lambda _: None):
+        lines.require(finite_rows(lines.values), "it holds NaN or infinity")
+        held.append(as_weights(request, lines.values[:, [0, *state]]))
+        if (size := size + len(held[-1])) > DENSE_VALUES_MAX:
+            raise bad_data(path, None, f"it is over the limit of {DENSE_VALUES_MAX} values")
+    sizes = [math.prod(settings.shapes[name]) for name in settings.order if settings.shapes]
+    if not size or (sizes and sum(sizes) != size):
+        raise bad_data(path, None, f"it holds {size} values, and shapes have {sum(sizes)}")
+    if settings.dims and settings.dims[0] != size // len(parts) + 1:
+        cause = f"{size} values in {len(parts)} parts do not fit dims of {settings.dims[0]}"
+        raise bad_data(path, None, f"{cause}: is a part missing?")
+    shape, start = (size,), 0
+    if settings.shapes or request.options.get("variable"):
+        if not settings.shapes:
+            raise bad_data(
+                path, None, "it names no variables: give order and shapes in the settings"
+            )
+        variable = request.choose(settings.order)
+        shape, start = settings.shapes[variable], sum(sizes[: settings.order.index(variable)])  # type: ignore[assignment]
+    planes = np.concatenate(held)[start : start + math.prod(shape)].T
+    spec = DenseSpec(request.table, shape, optimizer)
+    return Source(spec, blocks(request, planes, optimizer), has_state=True)
+
+
+def from_parameters(request: Request) -> Source:
+    arrays = read_dense(request.path, request.options.get("names"))
+    array = arrays[request.choose(list(arrays))]
+    return Source.of_tensor(request, array.shape, np.atleast_1d(array).__getitem__, "dense")

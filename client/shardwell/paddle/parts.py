@@ -1,0 +1,143 @@
+"""The folder of text parts in which Paddle's servers save one table."""
+
+import gzip
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from shardwell.data.files import bad_data, is_marker, reading
+from shardwell.data.text import TextBlock, text_blocks
+
+_PART = re.compile(r"part-(\d+)(?:-(\d+))?(?:\.gz)?", re.IGNORECASE)
+_HELD_BYTES_MAX = 64 << 20
+
+
+class Lines(NamedTuple):
+    """Lines of one file that have equally many fields."""
+
+    path: Path
+    numbers: NDArray[np.int64]
+    keys: NDArray[np.uint64]
+    values: NDArray[np.float64]
+
+    def require(self, good: NDArray[np.bool_], cause: str) -> None:
+        if not good.all():
+            raise bad_data(self.path, int(self.numbers[good.argmin()]), cause)
+
+
+def is_part(path: Path) -> bool:
+    return _PART.fullmatch(path.name) is not None
+
+
+def find_parts(path: Path, count: int | None) -> list[Path]:
+    """A file, or a folder's parts in order. None may be missing or doubled."""
+    if not path.is_dir():
+        return [path]
+    with reading(path):
+        entries = sorted(each for each in path.iterdir() if not is_marker(each))
+    matches = {each: match for each in entries if (match := _PART.fullmatch(each.name))}
+    if not matches:
+        held = ", ".join(each.name for each in entries[:8]) or "nothing"
+        raise bad_data(path, None, f"it holds no part- files but {held}: give one table's folder")
+    if strangers := [each.name for each in entries if each not in matches and "part" in each.name]:
+        raise bad_data(path, None, f"{strangers[0]} is not named as a part is: rename or remove it")
+    numbers = {each: int(match[2] or match[1]) for each, match in matches.items()}
+    seen = Counter(numbers.values())
+    if doubled := [each.name for each, number in numbers.items() if seen[number] > 1]:
+        raise bad_data(
+            path, None, f"it holds parts of two saves, such as {' and '.join(doubled[:2])}"
+        )
+    if missing := [number for number in range(len(seen)) if number not in seen]:
+        raise bad_data(path, None, f"part {missing[0]} is missing")
+    if count and len(seen) != count:
+        cause = f"it holds {len(seen)} parts, but shard_num is {count}: is the copy whole?"
+        raise bad_data(path, None, cause)
+    return sorted(numbers, key=numbers.__getitem__)
+
+
+def read_parts(
+    parts: list[Path], widths: list[int], *, keyed: bool, on_read: Callable[[float], None]
+) -> Iterator[Lines]:
+    """`widths` are the numbers of values that a line may have, after its key if it is `keyed`."""
+    with reading(parts[0]):
+        sizes = [part.stat().st_size for part in parts]
+    for done, part in enumerate(parts):
+        before = sum(sizes[:done])
+        for block in text_blocks(part):
+            on_read((before + block.bytes_read) / max(1, sum(sizes)))
+            yield from _parse(part, block, widths, keyed)
+
+
+def _parse(path: Path, block: TextBlock, widths: list[int], keyed: bool) -> Iterator[Lines]:
+    text = pl.Series([block.text.replace("\t", " ")]).str.split("\n").explode(empty_as_null=False)
+    fields = text.str.strip_chars().str.split(" ")
+    if "  " in block.text or "\t" in block.text:
+        fields = fields.list.filter(pl.element() != "")
+    numbers = np.flatnonzero(text.str.strip_chars().str.len_bytes().to_numpy())
+    fields = fields.gather(numbers)
+    numbers += block.first_line
+    lengths = fields.list.len().to_numpy().astype(np.int64) - keyed
+    if (odd := np.flatnonzero(~np.isin(lengths, widths))).size:
+        raise bad_data(
+            path,
+            numbers[odd[0]],
+            f"it has {lengths[odd[0]]} values{' after its key' if keyed else ''}, and the settings "
+            f"mean {' or '.join(map(str, widths))}: are they those that it was saved with?",
+        )
+    for width in np.unique(lengths):
+        chosen = np.flatnonzero(lengths == width)
+        own, keys = fields.gather(chosen), np.zeros(chosen.size, np.uint64)
+        if keyed:
+            keys = _cast(path, numbers[chosen], own.list.first(), pl.UInt64(), "a 64-bit key")
+            own = own.list.slice(1)
+        flat = own.explode(empty_as_null=False)
+        values = _cast(path, numbers[chosen], flat, pl.Float64(), "a number")
+        yield Lines(path, numbers[chosen], keys, values.reshape(-1, width))
+
+
+def _cast(
+    path: Path, numbers: NDArray[np.int64], text: pl.Series, kind: pl.DataType, wanted: str
+) -> NDArray[Any]:
+    values = text.cast(kind, strict=False)
+    if values.has_nulls():
+        at = values.is_null().arg_true()[0]
+        line = numbers[at * numbers.size // len(text)]
+        raise bad_data(path, line, f"{text[at][:40]!r} is not {wanted}")
+    return values.to_numpy()
+
+
+class PartWriter:
+    """Appends lines to gzipped parts. Paddle needs each of them, even an empty one."""
+
+    def __init__(self, folder: Path, buckets: int | None) -> None:
+        names = ["000"] if buckets is None else [f"000-{n:05d}" for n in range(buckets)]
+        self._paths = [folder / f"part-{name}.gz" for name in names]
+        self._held: list[list[bytes]] = [[] for _ in names]
+        self._held_bytes = 0
+
+    def add(self, lines: pl.DataFrame, keys: NDArray[np.uint64] | None = None) -> None:
+        buckets = (
+            np.zeros(len(lines), np.uint64) if keys is None else keys % np.uint64(len(self._paths))
+        )
+        order = np.argsort(buckets, kind="stable")
+        text = lines[order].write_csv(separator=" ", include_header=False).encode()
+        ends = np.append(0, np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) + 1)
+        edges = ends[np.searchsorted(buckets[order], np.arange(len(self._paths) + 1))]
+        for bucket in np.flatnonzero(np.diff(edges)):
+            self._held[bucket].append(text[edges[bucket] : edges[bucket + 1]])
+        self._held_bytes += len(text)
+        if self._held_bytes > _HELD_BYTES_MAX:
+            self.flush()
+
+    def flush(self) -> None:
+        for path, held in zip(self._paths, self._held, strict=True):
+            with path.open("ab") as file:
+                file.write(gzip.compress(b"".join(held), compresslevel=1, mtime=0))
+            held.clear()
+        self._held_bytes = 0

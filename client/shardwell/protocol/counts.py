@@ -1,0 +1,73 @@
+"""What a table counts for each key, and how the counts admit and evict its row."""
+
+from typing import Annotated, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from shardwell.protocol.errors import InvalidInputError
+from shardwell.protocol.model import Float32, Model
+from shardwell.protocol.optimizers import NonNegative
+
+# The columns of the counts that are saved and scanned. Only a Paddle table has the last two.
+SHOWS, CLICKS, IDLE, DELTA_SCORE, SLOT = range(5)
+# IDLE is the whole periods between shrinks without a push, plus this once a shrink has passed.
+PAST_A_SHRINK = 0.5
+NO_SLOT = -1
+FIRST_COUNTS = np.array([0.0, 0.0, 0.0, 0.0, NO_SLOT])
+COUNT_MAX = 2**24  # in one push, where counts are float32
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Periods = Annotated[int, Field(ge=0, lt=1 << 22)]
+
+
+class Counts(Model):
+    """A table with these keeps shows, clicks and age for each key.
+
+    `shrink` multiplies shows and clicks by `decay`. It then evicts the rows whose score is under
+    `min_score`, or that had no push in more than `max_idle` whole periods between shrinks.
+    """
+
+    decay: Fraction = 1.0
+    min_score: Float32 | None = None
+    max_idle: Periods | None = None
+    nonclick_weight: NonNegative = 0.1
+    click_weight: NonNegative = 1.0
+
+    def score(self, counts: NDArray[np.floating]) -> NDArray[np.float32]:
+        """In float32, so that a row meets a threshold at the same push as in Paddle."""
+        shows, clicks = counts[:, SHOWS].astype(np.float32), counts[:, CLICKS].astype(np.float32)
+        with np.errstate(over="ignore", invalid="ignore"):
+            score: NDArray[np.float32] = (shows - clicks) * self.nonclick_weight
+            return score + clicks * np.float32(self.click_weight)
+
+
+class AdmitByCount(Model):
+    """A key gets its row once it has this many shows."""
+
+    kind: Literal["count"] = Field(default="count", kw_only=True, repr=False)
+    count: Annotated[int, Field(ge=0, lt=1 << 53)]
+
+
+class AdmitByProbability(Model):
+    """Each show admits a key with this probability, drawn from the table's seed and the key."""
+
+    kind: Literal["probability"] = Field(default="probability", kw_only=True, repr=False)
+    probability: Fraction
+
+
+class AdmitByScore(Model):
+    """A key gets its row once its score reaches this."""
+
+    kind: Literal["score"] = Field(default="score", kw_only=True, repr=False)
+    score: Float32
+
+
+Admission = Annotated[AdmitByCount | AdmitByProbability | AdmitByScore, Field(discriminator="kind")]
+
+
+def no_counts(table: str) -> InvalidInputError:
+    return InvalidInputError(
+        f"table {table!r} keeps no shows, clicks or age: that takes a sparse spec with counts="
+    )
