@@ -196,6 +196,7 @@ def test_shows_and_clicks_go_through_communicators(clusters, connect, mode):
         ("table_class", "SSDSparseTable", "table_class"),
         ("accessor_class", "CtrDymfAccessor", "accessor_class"),
         ("enable_revert", True, "enable_revert"),
+        ("table_accessor_save_param", [{"param": 1, "converter": "awk"}], "converter"),
         ("fea_dim", 11, "fea_dim is 11"),
         ("entry", "count_filter_entry:many", "entry"),
         ("embedx_dim", None, "embedx_dim"),

@@ -107,6 +107,14 @@ class _Accessor(Model):
     zero_init: bool = True
 
 
+class _SaveParam(Model):
+    """A converter is a shell command that Paddle pipes its lines through. We run none."""
+
+    param: int
+    converter: Literal[""] = ""
+    deconverter: Literal[""] = ""
+
+
 class SparseSettings(Model):
     """What decides the layout of a saved row has no default. The rest has Paddle's."""
 
@@ -119,6 +127,7 @@ class SparseSettings(Model):
     fea_dim: int | None = None
     embedx_threshold: float = 10
     ctr_accessor_param: _Accessor = _Accessor()
+    table_accessor_save_param: list[_SaveParam] = Field(default_factory=list)
     entry: str = "none"
 
     @model_validator(mode="after")
