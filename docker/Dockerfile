@@ -16,7 +16,7 @@ COPY app /source/app
 # hadolint ignore=DL3013
 RUN python3 -m venv /opt/shardwell \
     && pip install --no-cache-dir "/source[s3]" \
-    && python -c "import shardwell; shardwell.connect_sync('local').close()"
+    && python -c "import shardwell.data; shardwell.connect_sync('local').close()"
 
 FROM runtime
 COPY --from=build /opt/shardwell /opt/shardwell

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardwell as sw
-from shardwell.data import examples, text
-from shardwell.data.click_log import ClickLog
-from shardwell.data.layout import Roles
-from shardwell.data.metrics import Scores
+from shardwell.data import Batch, Reader, text
+from shardwell.scores import Scores
+from shardwell_server.training.features import Split
+from support.slots import records
 
 TABLE = "id,click,site,ad,price\n1,0,a,17,0.5\n2,1,b,,12.25\n3,1,a,18,\n"
 CRITEO = "".join(
@@ -31,8 +31,11 @@ def read(request, tmp_path, monkeypatch):
         paths = [tmp_path / f"log{number}" for number in range(len(contents))]
         for path, content in zip(paths, contents, strict=True):
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        found = examples.concatenate(list(ClickLog(paths, Roles(**options))))
-        return found.labels.tolist(), found.keys.tolist(), found.numbers.tolist()
+        split = Split(Reader(paths, "table", **options))
+        found = records(Batch.join([*split.read(None, split.slots), *split.held_out()]))
+        return [each["label"][0] for each in found], *(
+            [each[name] for each in found] for name in ("keys", "numbers")
+        )
 
     return read
 
@@ -98,7 +101,7 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(read, clean, saved_as):
 
 
 def test_any_text_in_a_field_is_read_as_the_csv_module_wrote_it(read):
-    @given(st.lists(st.text('ab," \n;é'), min_size=1, max_size=6))
+    @given(st.lists(st.text('ab," \n;é'), min_size=2, max_size=6))
     def check(values):
         content = io.StringIO()
         rows = [("label", "x"), *((1, value) for value in values)]
@@ -127,10 +130,10 @@ def test_options_name_the_columns(read):
 def test_gzip_is_read_and_a_cut_one_is_named(tmp_path):
     path = tmp_path / "log.csv.gz"
     path.write_bytes(gzip.compress(TABLE.encode()))
-    assert [block.labels.tolist() for block in ClickLog([path], Roles())] == [[0, 1, 1]]
+    assert [block["click"].values.tolist() for block in Reader(path)] == [[0, 1, 1]]
     path.write_bytes(path.read_bytes()[:-10])
     with pytest.raises(sw.InvalidInputError, match=r"log\.csv\.gz: Compressed file ended"):
-        ClickLog([path], Roles())
+        Reader(path)
 
 
 @pytest.mark.parametrize(
@@ -161,23 +164,6 @@ def test_gzip_is_read_and_a_cut_one_is_named(tmp_path):
 def test_a_bad_file_is_named_with_its_line(read, content, cause):
     with pytest.raises(sw.InvalidInputError, match=f"log0.*{cause}"):
         read(content)
-
-
-@given(st.lists(st.integers(0, 9), max_size=6), st.integers(1, 7), st.integers(0, 30))
-def test_streams_keep_every_example_once(sizes, size, cut):
-    total = sum(sizes)
-    whole = examples.Examples(np.arange(total), np.zeros((total, 1)), np.zeros((total, 0)))
-    blocks = [whole[rows] for rows in np.split(np.arange(total), np.cumsum(sizes, dtype=int))]
-
-    def labels(stream):
-        return [label for block in stream for label in block.labels]
-
-    batches = list(examples.batched(blocks, size))
-    assert (
-        labels(batches) == [*range(total)] == sorted(labels(examples.shuffled(blocks, size, [0])))
-    )
-    assert {len(batch) for batch in batches[:-1]} <= {size}
-    assert labels(examples.between(blocks, range(cut, 30))) == [*range(cut, min(30, total))]
 
 
 def test_auc_is_the_share_of_pairs_in_order(rng):

@@ -142,8 +142,11 @@ def edit_last_part(change):
             edit_last_part(lambda text: b"\n9 1 2\n" + text),
             "00009.gz, line 2: it has 2 values .* 7 or 15",
         ),
-        (edit_last_part(lambda text: b"9 7 0 0 1 0 x 1\n" + text), "line 1: 'x' is not a number"),
-        (edit_last_part(lambda text: b"9.5 7 0 0 1 0 1 1\n" + text), "'9.5' is not a 64-bit key"),
+        (
+            edit_last_part(lambda text: b"9 7 0 0 1 0 x 1\n" + text),
+            "line 1: a value is 'x', not a number",
+        ),
+        (edit_last_part(lambda text: b"9.5 7 0 0 1 0 1 1\n" + text), "key is '9.5', not a 64-bit"),
         (edit_last_part(lambda text: b"9 7 0 0 1 0 1 -nan\n" + text), "line 1: it holds NaN"),
         (
             lambda folder: os.truncate(folder / "part-001-00009.gz", 200),
@@ -176,7 +179,34 @@ def test_files_as_people_keep_them(connect, tmp_path):
     edit_last_part(lambda text: text + b"9 7 0 0 1 0 -10 nan")(folder)
     done = ps.import_table("t", folder, config=EMB["config"], skip_nonfinite=True)
     assert ps.table("t").digest() == ps.table("clean").digest()
-    assert done.notes == ["left out 1 rows that hold NaN or infinity"]
+    assert "is it cut off?" in done.notes[0]
+    assert done.notes[1] == "left out 1 rows that hold NaN or infinity"
+
+
+def test_a_key_s_last_line_wins_and_a_replaced_spec_is_reported(connect, tmp_path):
+    (tmp_path / "rows").write_text(f"5 7 0 0 1 0 1 1{' 2' * 8}\n5 7 0 0 1 0 3 1\n")
+    ps = connect("local")
+    ps.create_table(swp.table_spec("t", EMB["config"], seed=5))
+    done = ps.import_table("t", tmp_path / "rows", config=EMB["config"])
+    assert (done.rows, ps.table("t").pull(5).tolist()) == (1, [3, *[0] * 7])
+    assert "seed is 5, not 0" in done.notes[0]
+    plain = ps.create_table(sw.SparseSpec("plain", 8))
+    ps.import_table("plain", tmp_path / "rows", config=EMB["config"], weights_only=True)
+    assert (plain.spec, plain.pull(5).tolist()) == (sw.SparseSpec("plain", 8), [3, *[0] * 7])
+
+
+def test_a_merge_of_weights_keeps_live_counts_and_rows(connect, tmp_path, name):
+    ps = connect(2)
+    table = ps.create_table(
+        sw.SparseSpec("t", 1, sw.SGD(1), sw.Zeros(), admission=sw.AdmitByCount(3))
+    )
+    table.push([1], [[1]])
+    ps.save(name)
+    table.push([1, 2], [[1], [1]], shows=50)
+    ps.load_table("t", name, merge=True, weights_only=True)
+    pl.DataFrame({"key": [2], "v": [[7.0]]}).write_parquet(tmp_path / "v")
+    ps.import_table("t", tmp_path / "v", merge=True)
+    assert table.pull([1, 2], counts=True).tolist() == [[51, 0, -1], [50, 0, 7]]
 
 
 @pytest.mark.parametrize("source", ["checkpoint", "file"])
@@ -250,7 +280,7 @@ def test_pretrained_vectors_get_into_a_live_table(connect, tmp_path):
     with pytest.raises(sw.InvalidInputError, match=r"choose among bias, embedding\.weight"):
         ps.import_table("t", tmp_path / "model.safetensors")
     ps.import_table("t", tmp_path / "model.safetensors", variable="embedding.weight")
-    ps.import_table("t", tmp_path / "more", merge=True)
+    ps.import_table("t", tmp_path / "more", keys="item", merge=True)
     table.push([1], [[2, 2, 2]])
     assert table.pull([1, 2, 3, -1]).tolist() == [[2, 3, 4], [4, 5, 6], [9, 10, 11], [1, 2, 3]]
 
@@ -263,7 +293,8 @@ def test_pretrained_vectors_get_into_a_live_table(connect, tmp_path):
         ({"id": [1, 2], "v": [[1.0], [2.0, 3.0]]}, "row 1, v .* 1 values"),
         ({"id": [1], "v": [[np.inf]]}, "row 0 holds NaN"),
         ({"id": [1], "v": [["a"]]}, "not real numbers"),
-        ({"a": [1], "b": [1], "v": [[1.0]]}, "any of a, b"),
+        ({"a": [1], "b": [1], "v": [[1.0]]}, "which of a, b"),
+        ({"label": [1], "v": [[1.0]]}, "which of label"),
         ({"id": [1], "v": [1.0]}, "vector per row"),
     ],
 )

@@ -91,6 +91,10 @@ def test_each_show_admits_with_the_probability_on_any_shards(connect):
         assert often.contains(keys).mean() == pytest.approx(1 - 0.8**shows, abs=0.01)
     once.push(keys, np.zeros((keys.size, 2)), shows=3)
     assert often.digest() == once.digest()
+    for _ in range(7):  # decay takes no earlier chance back
+        often.shrink(decay=0.1)
+        often.push(keys, np.zeros((keys.size, 2)))
+    assert often.contains(keys).mean() == pytest.approx(1 - 0.8**10, abs=0.01)
 
 
 def test_shows_are_exact_past_float32(connect):

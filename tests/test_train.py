@@ -6,7 +6,10 @@ import numpy as np
 import psutil
 import pytest
 
-from shardwell_server.training import model
+from shardwell.data import Batch, Ragged
+from shardwell.data.batch import one_each
+from shardwell_server.training.features import KEYS, LABEL, NUMBERS
+from shardwell_server.training.model import Machine
 from support import needs
 from support.shards import SHARDWELL, run, wait_for
 
@@ -106,13 +109,44 @@ def is_alive(process):
 
 def test_the_model_s_gradients_are_pytorch_s(rng):
     torch = needs.module("torch")
-    rows, dense, numbers = (rng.standard_normal(s, "f4") for s in ((6, 4, 3), (3,), (6, 2)))
-    labels = rng.integers(2, size=6).astype("f4")
+    rows, dense, numbers = (rng.standard_normal(s, "f4") for s in ((9, 3), (3,), (4, 2)))
+    labels, amounts, offsets = (
+        np.float32([0, 1, 1, 0]),
+        rng.random(9, "f4"),
+        np.array([0, 4, 4, 6, 9]),
+    )
+    columns = {
+        LABEL: one_each(labels),
+        KEYS: Ragged(np.arange(9, dtype="u8"), offsets, amounts),
+        NUMBERS: Ragged(numbers.ravel(), np.arange(0, 10, 2)),
+    }
+    machine = Machine(Batch.of(columns, np.arange(4, dtype="u8")), 4, 2)
     r, d = torch.tensor(rows, requires_grad=True), torch.tensor(dense, requires_grad=True)
-    pairs = sum((r[:, i, 1:] * r[:, j, 1:]).sum(1) for i in range(4) for j in range(i))
-    expected = d[0] + torch.tensor(numbers) @ d[1:] / 10 + r[..., 0].sum(1) + pairs / 3
+    bags = (r * torch.tensor(amounts)[:, None]).split(np.diff(offsets).tolist())
+    own = [bag[:, 0].sum() + (bag[:, 1:] @ bag[:, 1:].T).triu(1).sum() / 3 for bag in bags]
+    expected = d[0] + torch.tensor(numbers) @ d[1:] / 10 + torch.stack(own)
     torch.nn.BCEWithLogitsLoss(reduction="sum")(expected, torch.tensor(labels)).backward()
-    logits = model.predict(rows, dense, numbers)
-    ours = logits, *model.gradients(rows, numbers, logits, labels)
+    logits = machine.predict(rows, dense)
+    ours = logits, *machine.gradients(logits)
     for found, wanted in zip(ours, (expected.detach(), r.grad, d.grad), strict=True):
         np.testing.assert_allclose(found, wanted.numpy(), atol=1e-5)
+
+
+@pytest.mark.parametrize("trainers", [1, 2])
+def test_a_killed_run_resumes_to_the_same_model(clusters, connect, name, trainers):
+    ps = connect(2)
+    flags = ["--url", clusters[2].url, "--epochs=2", "--batch=1024", f"--trainers={trainers}"]
+    unbroken = train(*flags)
+    flags += [f"--name={name}", "--save-every=7"]
+
+    def is_in_second_epoch():
+        saved = [each.metadata["position"] for each in ps.checkpoints() if each.name == name]
+        return saved and saved[0][-2] == 1 and saved[0][-1] > 0
+
+    with subprocess.Popen([SHARDWELL, "train", *flags], stderr=subprocess.DEVNULL) as process:
+        wait_for(is_in_second_epoch)
+        process.kill()
+    assert "had lr None, not 1" in run("train", *flags, "--resume", "--lr=1", check=False).stderr
+    done = run("train", "--json", *flags, "--resume")
+    assert "after 1 epochs" in done.stderr and "epoch 1/2" not in done.stderr
+    assert json.loads(done.stdout)["digests"] == unbroken["digests"]

@@ -105,7 +105,8 @@ class Coordinator:
             require_same_rows(catalog.healthy(request.into).spec, spec)
         generation = new_generation(loaded=True)
         fields = request.table, request.generation, request.into, generation, request.merge
-        await self._stage_and_commit(requests.StageImport(*fields), generation, request.merge)
+        commit = requests.CommitLoad(generation, request.merge, request.weights_only)
+        await self._stage_and_commit(requests.StageImport(*fields), commit)
 
     async def _save(self, request: requests.Save, catalog: Catalog) -> replies.Checkpoint:
         store, name = self._store(), request.name
@@ -144,7 +145,9 @@ class Coordinator:
             raise damaged(name, f"{piece} is missing or has the wrong size")
         generation = new_generation(loaded=True)
         stage = requests.StageLoad(name, manifest.save_id, generation, request.merge, plans)
-        await self._stage_and_commit(stage, generation, request.merge)
+        await self._stage_and_commit(
+            stage, requests.CommitLoad(generation, request.merge, request.weights_only)
+        )
         self.checkpointed_at = time.monotonic()
         resized = {
             plan.spec.name: resizing(saved, plan.spec)
@@ -154,7 +157,7 @@ class Coordinator:
         return replies.Loaded([plan.spec.name for plan in plans], manifest.metadata, resized)
 
     async def _stage_and_commit(
-        self, stage: requests.Write[replies.Done], generation: str, merge: bool
+        self, stage: requests.Write[replies.Done], commit: requests.CommitLoad
     ) -> None:
         try:
             await self._cluster.ask_all(stage)
@@ -162,4 +165,4 @@ class Coordinator:
             with suppress(ShardwellError):
                 await self._cluster.ask_all(requests.DiscardLoad())
             raise
-        await self._cluster.apply_on_all(requests.CommitLoad(generation, merge))
+        await self._cluster.apply_on_all(commit)

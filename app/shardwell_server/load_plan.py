@@ -30,7 +30,7 @@ def _plan_table(source: str, request: Load, manifest: Manifest, catalog: Catalog
     if live is not None and live.spec.layout != spec.layout:
         if not request.resize:
             raise other_layout(live.spec, spec, f"checkpoint {request.name!r}")
-        resizing(spec, live.spec)
+        resizing(spec, live.spec, merge=request.merge)
         if not weights_only:
             require_same_rows(live.spec, spec)
         spec = live.spec

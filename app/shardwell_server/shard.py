@@ -159,7 +159,7 @@ class Shard:
             table = staged.pop()
             live = self._tables.get(table.spec.name)
             if record.merge and live is not None:
-                await _merge(table, live)
+                await _merge(table, live, record.weights_only)
             else:
                 replaced.append(live)
                 table.claim_with(self.memory.claim_for_rows)
@@ -191,11 +191,16 @@ async def _shrink(guard: GuardedTable, record: requests.ShrinkPart) -> int:
     return evicted
 
 
-async def _merge(loaded: Table, live: GuardedTable) -> None:
+async def _merge(loaded: Table, live: GuardedTable, weights_only: bool) -> None:
     if len({(each.spec.layout, row_contents(each.spec)) for each in (loaded, live.table)}) > 1:
         raise ConflictError(f"table {loaded.spec.name!r} has another layout")
     # First, so that a merge that is cut off shows as shards that disagree.
     live.table.generation = f"{loaded.generation}-{loaded.place.shard}"
     async for chunk in GuardedTable(loaded).walk("load", Tier.read):
-        await live.run("load", LARGE, methodcaller("restore", chunk), patient=True)
+        await live.run(
+            "load",
+            LARGE,
+            methodcaller("restore_weights" if weights_only else "restore", chunk),
+            patient=True,
+        )
     live.table.generation = loaded.generation

@@ -5,7 +5,6 @@ The names exported here are the public API. Submodules are internal.
 
 from shardwell.client import Client, connect
 from shardwell.communicators.communicator import Communicator
-from shardwell.data.metrics import Scores
 from shardwell.hashing import hash_ids
 from shardwell.member import Member
 from shardwell.protocol.counts import AdmitByCount, AdmitByProbability, AdmitByScore, Counts
@@ -41,6 +40,7 @@ from shardwell.protocol.optimizers import (
 )
 from shardwell.protocol.replies import Checkpoint, ShardInfo, TableStats
 from shardwell.protocol.specs import DenseSpec, GeoSpec, Normal, SparseSpec, Uniform, Zeros
+from shardwell.scores import Scores
 from shardwell.sync import (
     SyncClient,
     SyncCommunicator,

@@ -51,6 +51,18 @@ def hash_text(slot: str, text: "pl.Series") -> NDArray[np.uint64]:
     return keys
 
 
+def hash_bytes(texts: NDArray[np.bytes_]) -> NDArray[np.uint64]:
+    """As `hash_ids` with the slot "", for an array of UTF-8."""
+    lengths = np.strings.str_len(texts).astype(np.int64)
+    cells = np.ascontiguousarray(texts).view(np.uint8).reshape(texts.size, texts.itemsize)
+    joined, keys = (
+        cells[np.arange(texts.itemsize) < lengths[:, None]],
+        np.empty(texts.size, np.uint64),
+    )
+    _hash(np.frombuffer(b"\xff", np.uint8), joined, np.cumsum(lengths), keys)
+    return keys
+
+
 def _as_text(value: object) -> str:
     if isinstance(value, float | np.floating):
         if value.is_integer():

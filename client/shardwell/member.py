@@ -1,7 +1,7 @@
 """A rank in a group, with the communicator and the stages that are built on it."""
 
 from collections.abc import Mapping
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from shardwell.client import Client
 from shardwell.communicators.communicator import Communicator, CommunicatorOptions
@@ -10,6 +10,10 @@ from shardwell.groups.group import Group
 from shardwell.groups.membership import Membership
 from shardwell.groups.stages import RemoteWorker, Stage, StageServer
 from shardwell.protocol.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from shardwell.data.dataset import Dataset
+    from shardwell.data.patching import MergeOptions, MergeReport
 
 
 class Member(Group):
@@ -41,6 +45,20 @@ class Member(Group):
         communicator = Communicator(self._client, self, mode, **options)
         self._has_communicator = True
         return communicator
+
+    async def shuffle(self, dataset: "Dataset") -> None:
+        """Deal all ranks' instances out anew, in memory. Every rank calls this, before a pass."""
+        from shardwell.data import sharing  # slow to import, and by now it has been
+
+        await sharing.shuffle(self, dataset)
+
+    async def merge_lines(
+        self, dataset: "Dataset", **policy: Unpack["MergeOptions"]
+    ) -> "MergeReport":
+        """As the dataset's `merge`, across trainers. Every rank calls this, and gets the totals."""
+        from shardwell.data import sharing
+
+        return await sharing.merge_lines(self, dataset, policy)
 
     async def serve(self, stages: Mapping[str, Stage], *, stops: int = 1) -> None:
         """Run stages for other ranks, until `stops` of them have asked this worker to stop."""

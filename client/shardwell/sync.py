@@ -86,12 +86,7 @@ def _opening(
     return cast(Any, _blocking(method))  # type: ignore[no-any-return]
 
 
-class _SyncTable(_Blocking[Any], Generic[S]):
-    stats = _blocking(SparseTable.stats)
-    digest = _blocking(SparseTable.digest)
-    configure = _blocking(SparseTable.configure)
-    clear = _blocking(SparseTable.clear)
-
+class _SyncHandle(_Blocking[Any], Generic[S]):
     @property
     def name(self) -> str:
         return cast(str, self._wrapped.name)
@@ -99,6 +94,13 @@ class _SyncTable(_Blocking[Any], Generic[S]):
     @property
     def spec(self) -> S:
         return cast(S, self._wrapped.spec)
+
+
+class _SyncTable(_SyncHandle[S]):
+    stats = _blocking(SparseTable.stats)
+    digest = _blocking(SparseTable.digest)
+    configure = _blocking(SparseTable.configure)
+    clear = _blocking(SparseTable.clear)
 
 
 class SyncSparseTable(_SyncTable[SparseSpec]):
@@ -135,22 +137,21 @@ class _Context(_Blocking[T]):
         self._thread.run(cast(Any, self._wrapped).__aexit__(*failure))
 
 
-class SyncSharedSparseTable(_Blocking[SharedSparseTable]):
+class _SyncSharedTable(_SyncHandle[S], Generic[S, T]):
+    @property
+    def table(self) -> T:
+        plain = self._wrapped.table
+        return cast(T, _HANDLES[type(plain)](plain, self._thread))
+
+
+class SyncSharedSparseTable(_SyncSharedTable[SparseSpec, SyncSparseTable]):
     pull = _blocking(SharedSparseTable.pull)
     push = _blocking(SharedSparseTable.push)
 
-    @property
-    def table(self) -> SyncSparseTable:
-        return SyncSparseTable(self._wrapped.table, self._thread)
 
-
-class SyncSharedDenseTable(_Blocking[SharedDenseTable]):
+class SyncSharedDenseTable(_SyncSharedTable[DenseSpec, SyncDenseTable]):
     pull = _blocking(SharedDenseTable.pull)
     push = _blocking(SharedDenseTable.push)
-
-    @property
-    def table(self) -> SyncDenseTable:
-        return SyncDenseTable(self._wrapped.table, self._thread)
 
 
 class SyncCommunicator(_Context[Communicator]):
@@ -183,6 +184,8 @@ class SyncMember(_Context[Member]):
     merge = _blocking(Member.merge)
     send = _blocking(Member.send)
     receive = _blocking(Member.receive)
+    shuffle = _blocking(Member.shuffle)
+    merge_lines = _blocking(Member.merge_lines)
     serve = _blocking(Member.serve)
 
     def __init__(

@@ -28,6 +28,9 @@ def import_table(
     variable: Annotated[
         str | None, typer.Option(help="Which array to take.", show_default="the table's name")
     ] = None,
+    keys: Annotated[
+        str | None, typer.Option(help="Which array has the keys.", show_default="keys or id")
+    ] = None,
     names: Annotated[
         str | None, typer.Option(help="Every variable in a combined file, with commas.")
     ] = None,
@@ -39,6 +42,9 @@ def import_table(
     ] = False,
     resize: Annotated[
         bool, typer.Option("--resize", help="Fit the weights to the live dense table's shape.")
+    ] = False,
+    weights_only: Annotated[
+        bool, typer.Option("--weights-only", help="Keep the live spec; start its state afresh.")
     ] = False,
     skip_nonfinite: Annotated[
         bool, typer.Option("--skip-nonfinite", help="Leave out rows that hold NaN or infinity.")
@@ -54,6 +60,8 @@ def import_table(
             path,
             config=config,
             variable=variable,
+            keys=keys,
+            weights_only=weights_only,
             names=[name.strip() for name in names.split(",")] if names else None,
             kind=kind,
             merge=merge,

@@ -19,10 +19,18 @@ if TYPE_CHECKING:
 def train(
     data: Annotated[
         list[Path] | None,
-        typer.Option(help="Criteo TSV, MovieLens ratings, or a CSV or TSV with a header."),
+        typer.Option(help="A file, folder or glob: a table, Parquet, slot text, libsvm or libffm."),
     ] = None,
     more_data: Annotated[
         list[Path] | None, typer.Argument(metavar="[FILE...]", help="More files after --data.")
+    ] = None,
+    format: Annotated[
+        Literal["table", "parquet", "multislot", "slot:value", "feasign:slot", "libsvm", "libffm"]
+        | None,
+        typer.Option(help="Of the data.", show_default="by its content"),
+    ] = None,
+    slots: Annotated[
+        str | None, typer.Option(help="The slots' names, with commas; for MultiSlot, in order.")
     ] = None,
     label: Annotated[
         str | None, typer.Option(help="The label column.", show_default="label or click")
@@ -45,6 +53,10 @@ def train(
         str | None,
         typer.Option(help="Of the checkpoint and its tables.", show_default="new for each run"),
     ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the checkpoint --name, or the latest run.")
+    ] = False,
+    save_every: Annotated[int, typer.Option(min=1, help="Steps between saves.")] = 10_000,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the training rows.")] = 3,
     batch: Annotated[int, typer.Option(min=1, help="Examples per step, of all trainers.")] = 256,
     factors: Annotated[int, typer.Option(min=0, max=1024, help="Factors per id.")] = 8,
@@ -67,20 +79,22 @@ def train(
     geo_deltas: Annotated[
         Literal["mean", "sum"] | None, typer.Option(help="Over trainers.", show_default="sum")
     ] = None,
-    launched: Annotated[bool, typer.Option("--launched", hidden=True)] = False,
+    launched: Annotated[str | None, typer.Option(hidden=True, help="Into this group.")] = None,
     profile: Annotated[
         bool, typer.Option("--profile", help="Show the time in read, pull, compute and push.")
     ] = False,
     as_json: Json = False,
 ) -> None:
     """Train a factorization machine on the first 80% of the rows, and score the last 20%."""
-    from shardwell.data.click_log import ClickLog
-    from shardwell.data.layout import Roles
-    from shardwell.data.synthetic import synthetic_log
+    from shardwell.data import Reader
     from shardwell_server.launcher import stop_with_parent
-    from shardwell_server.training.job import Job
-    from shardwell_server.training.trainer import Settings, Split
+    from shardwell_server.training.features import Split
+    from shardwell_server.training.job import Job, Plan
+    from shardwell_server.training.synthetic import SyntheticLog
+    from shardwell_server.training.trainer import Settings
 
+    if resume and not (url or checkpoints):
+        raise typer.BadParameter("--resume needs the --checkpoints or the --url of the run")
     if rank is not None and not (url and name and rank < trainers):
         raise typer.BadParameter("--rank needs --url, --name and a larger --trainers")
     if launched:
@@ -88,27 +102,37 @@ def train(
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # it has started nothing to clean up
         stop_with_parent()
     if files := [*(data or []), *(more_data or [])]:
-        log = ClickLog(files, Roles(label, numeric or (), categorical or (), ignore or ()))
-        layout = log.layout
+        names = [each.strip() for each in slots.split(",")] if slots else None
+        roles: Any = {
+            "numeric": numeric or (),
+            "categorical": categorical or (),
+            "ignore": ignore or (),
+        }
+        log = Reader(files, format, names, label=label, **roles)
+        features = [slot for slot in log.slots if slot.name != log.label]
+        amounts = ", ".join(slot.name for slot in features if slot.type == "float")
         notes.print(
-            f"reading {layout.kind}: label {layout.label}, {len(layout.features)} features, "
-            f"of which numeric: {', '.join(layout.numeric) or 'none'}"
+            f"reading {log.description}: label {log.label or 'unknown'}, {len(features)} features, "
+            f"of which numeric: {amounts or 'none'}"
         )
-        split = Split.of(log)
+        split = Split(log)
     else:
         notes.print("no --data was given, so this is a seeded synthetic click log")
-        split = Split.of(list(synthetic_log(seed=seed)))
+        split = Split(SyntheticLog(seed))
     notes.print(f"{split.examples:,} examples, {split.positives:,} positive")
 
+    # A new group where possible: a killed run's ranks count as alive for a while.
+    group = launched or (name if name and rank is not None else f"train-{secrets.token_hex(8)}")
+    plan = Plan(group, rank or 0, resume, bool(name), save_every if url or checkpoints else None)
     name = name or f"fm-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     given = {"steps_per_round": geo_steps, "deltas": geo_deltas}
     geo: Any = {option: value for option, value in given.items() if value is not None}
     settings = Settings(name, epochs, batch, factors, lr, seed, trainers, mode, geo)
     others = [
-        [*sys.argv[1:], f"--name={name}", f"--rank={other}", "--launched"]
+        [*sys.argv[1:], f"--rank={other}", f"--launched={group}"]
         for other in range(1, trainers if rank is None else 1)
     ]
-    job = Job(split, settings, rank or 0, notes)
+    job = Job(split, settings, plan, notes)
     report = job.run(target(url) if url else None, shards, checkpoints, others)
     if not (url or checkpoints):
         report.checkpoint = None

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwell.protocol.arrays import require_finite
+from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.counts import (
     CLICKS,
     DELTA_SCORE,
@@ -13,6 +14,7 @@ from shardwell.protocol.counts import (
     NO_SLOT,
     PAST_A_SHRINK,
     SHOWS,
+    SHOWS_EVER,
     SLOT,
     AdmitByCount,
     AdmitByProbability,
@@ -74,6 +76,12 @@ class CountedTable(SparseTable):
             evicted += tier.store.remove(read_keys(tier.store.slab, rows[goes]))
         return evicted
 
+    def restore_weights(self, chunk: Chunk) -> None:
+        tiers, _, counts = self._look_up(chunk.keys)
+        is_new = tiers == _NOWHERE
+        counts[is_new] = chunk.counts[is_new]
+        self.restore(chunk._replace(counts=counts) if chunk.weights.size else chunk.take(is_new))
+
     def _pushed_counts(self, push: Push) -> NDArray[np.float32]:
         """Shows, clicks and the slot for each key; by default one show."""
         rows = np.size(push.keys)  # type: ignore[arg-type]
@@ -114,6 +122,8 @@ class CountedTable(SparseTable):
     def _count(self, counts: Tallies, pushed: NDArray[np.float32]) -> None:
         counts[:, : CLICKS + 1] += pushed[:, : CLICKS + 1]
         counts[:, IDLE] = 0
+        if isinstance(self.spec.admission, AdmitByProbability):
+            counts[:, SHOWS_EVER] += pushed[:, SHOWS]
 
     def _updates(
         self, push: Push, grads: NDArray[np.float32], shows: NDArray[np.float32]
@@ -133,7 +143,7 @@ class CountedTable(SparseTable):
                 part = Part(1, self.optimizer, Uniform(0, 1), self.spec.seed ^ _ADMISSION_SEED)
                 draws = np.empty((keys.size, 1), np.float32)
                 first_values.fill(part, keys, draws, np.arange(keys.size))
-                admitted = draws[:, 0] > (1 - probability) ** counts[:, SHOWS]
+                admitted = draws[:, 0] > (1 - probability) ** counts[:, SHOWS_EVER]
             case _:
                 return np.zeros(keys.size, np.int64)
         return np.asarray(admitted | (before > 0), np.int64)

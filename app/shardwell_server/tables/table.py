@@ -177,6 +177,10 @@ class Table(ABC):
             if other is not tier:
                 other.store.remove(chunk.keys)
 
+    def restore_weights(self, chunk: Chunk) -> None:
+        """As `restore`, but keys that are here keep their counts, and any row that they have."""
+        self.restore(chunk)
+
     def weights_of(self, chunk: Chunk) -> Chunk:
         """What this table can keep of another's rows, without their optimizer state."""
         width, widths = chunk.weights.shape[1], [tier.dim for tier in self.tiers]

@@ -21,7 +21,7 @@ from shardwell_server.tables.row_store import Claim, Lookup, RowStore, read, rea
 from shardwell_server.tables.rules import RULES
 
 # In float32, adding one show would stop working at 2**24.
-_COUNT_TYPES = (np.float64, np.float64, np.float32, np.float32, np.float32)
+_COUNT_TYPES = (np.float64, np.float64, *[np.float32] * 4)
 
 
 class Tier:

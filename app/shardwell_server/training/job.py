@@ -1,22 +1,24 @@
 """The whole of `shardwell train`: train, score, save, reload elsewhere and score again."""
 
 import asyncio
+import math
 import tempfile
 from collections.abc import Coroutine, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import uvloop
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 import shardwell as sw
 from shardwell.runtime.threads import in_thread
 from shardwell_server.launcher import Process, children, local_cluster
-from shardwell_server.training.trainer import Settings, Split, Trainer, score, table_names
+from shardwell_server.training import resuming
+from shardwell_server.training.features import Split
+from shardwell_server.training.trainer import Settings, Trainer, score, table_names
 
 
 @dataclass
@@ -34,6 +36,7 @@ class Report:
     shards: int = 0
     shards_after_reload: int | None = None
     checkpoint: str | None = None
+    digests: dict[str, str] = field(default_factory=dict)
     profile: dict[str, float] = field(default_factory=dict)
 
 
@@ -41,11 +44,25 @@ def auc_text(auc: float | None) -> str:
     return "undefined (the rows have one label only)" if auc is None else f"{auc:.4f}"
 
 
+@dataclass(frozen=True)
+class Plan:
+    """How this process takes part. None of it changes the model."""
+
+    group: str
+    rank: int
+    resume: bool
+    is_named: bool  # else a resume takes the store's latest run
+    save_every: int | None  # steps; None if the store is temporary
+
+
 class Job:
-    def __init__(self, split: Split, settings: Settings, rank: int, console: Console) -> None:
+    def __init__(self, split: Split, settings: Settings, plan: Plan, console: Console) -> None:
+        self._plan = plan
+        self._steps = 0
+        self._can_save = True
         self._split = split
         self._settings = settings
-        self._rank = rank
+        self._rank = plan.rank
         self._console = console
         self._report = Report(
             split.examples, split.positives, trainers=settings.trainers, mode=settings.mode
@@ -69,9 +86,16 @@ class Job:
                 if target is None:
                     self._console.print(f"starting {shards} shards (the first time takes longer)")
                     target = first.enter_context(local_cluster(shards, store)).urls
+                if self._plan.resume and not self._plan.is_named:
+                    self._settings = replace(self._settings, name=uvloop.run(self._latest(target)))
                 url = target if isinstance(target, str) else ",".join(target)
                 started = first.enter_context(
-                    children([[*each, f"--url={url}"] for each in others])
+                    children(
+                        [
+                            [*each, f"--url={url}", f"--name={self._settings.name}"]
+                            for each in others
+                        ]
+                    )
                 )
                 uvloop.run(_unless_one_fails(self._train(target), started))
             if self._report.checkpoint is not None and self._rank == 0:
@@ -81,58 +105,95 @@ class Job:
                 uvloop.run(self._reload(target))
         return self._report
 
+    async def _latest(self, target: str | Sequence[str]) -> str:
+        async with sw.connect(target) as ps:
+            runs = [each.name for each in await ps.checkpoints() if resuming.is_run(each)]
+        return runs[-1] if runs else self._settings.name
+
     async def _train(self, target: str | Sequence[str]) -> None:
         report, settings = self._report, self._settings
         async with (
             sw.connect(target) as ps,
-            sw.Member(ps, settings.name, self._rank, settings.trainers) as group,
+            sw.Member(ps, self._plan.group, self._rank, settings.trainers) as group,
             group.communicator(settings.mode, **settings.geo) as communicator,
         ):
             report.shards = ps.num_shards
             trainer = Trainer(communicator, self._split, settings, self._rank)
+            is_resumed = self._plan.resume and await self._resume(ps, group, trainer)
             await trainer.create_tables()
             await group.barrier("start")
-            traffic = np.zeros(2, np.int64)
-            for epoch in range(1, settings.epochs + 1):
+            if (
+                self._plan.save_every and not is_resumed
+            ):  # or a resume would find half-trained tables
+                await self._save(communicator, trainer)
+            traffic, scores = np.zeros(2, np.int64), None
+            while (epoch := trainer.dataset.epoch + 1) <= settings.epochs:
                 traffic -= ps.traffic
-                own_loss = await self._train_epoch(trainer, epoch)
+                own_loss = await self._train_epoch(communicator, trainer, epoch)
                 traffic += ps.traffic
-                loss = await group.sum(own_loss) / len(self._split.training)
-                scores = await group.merge(await trainer.score())
-                report.auc, report.log_loss = scores.auc, scores.log_loss
+                if self._plan.save_every and epoch < settings.epochs:
+                    await self._save(communicator, trainer)
+                loss, scores = await group.sum(own_loss), await group.merge(await trainer.score())
                 self._console.print(
                     f"epoch {epoch}/{settings.epochs}: loss {loss:.4f}, "
                     f"held-out loss {scores.log_loss:.4f}, held-out AUC {auc_text(scores.auc)}"
                 )
+            scores = scores or await group.merge(await trainer.score())
+            report.auc, report.log_loss = scores.auc, scores.log_loss
             report.bytes_sent, report.bytes_received = (await group.sum(traffic)).tolist()
             report.profile = dict(trainer.stopwatch.seconds)
-            trained = settings.epochs * len(self._split.training)
-            report.examples_per_second = round(trained / sum(report.profile.values()))
-            await self._save(communicator)
+            report.examples_per_second = round(
+                trainer.trained / (sum(report.profile.values()) or 1)
+            )
+            for name in table_names(settings) if self._rank == 0 else ():
+                report.digests[name.rpartition(".")[2]] = await (await ps.table(name)).digest()
+            await self._save(communicator, trainer)
+            if self._can_save:
+                report.checkpoint = settings.name
+                self._console.print(f"saved checkpoint {settings.name}")
         if settings.trainers > 1 and self._rank == 0:
             self._console.print(f"{settings.trainers} trainers finished in {settings.mode} mode")
 
-    async def _save(self, communicator: sw.Communicator) -> None:
-        name, tables = self._settings.name, table_names(self._settings)
+    async def _resume(self, ps: sw.Client, group: sw.Member, trainer: Trainer) -> bool:
+        name = self._settings.name
+        saved = next((each for each in await ps.checkpoints() if each.name == name), None)
+        if saved is None:
+            self._console.print("there is no checkpoint to resume, so this run starts anew")
+        else:
+            trainer.dataset.seek(resuming.saved_position(saved, self._settings, self._split))
+            epoch, done = trainer.dataset.position[-2:]
+            self._console.print(f"resuming {name} after {epoch} epochs and {done:,} examples")
+            if self._rank == 0:
+                await ps.load(name)
+        await group.barrier("resumed", timeout_s=math.inf)
+        return saved is not None
+
+    async def _save(self, communicator: sw.Communicator, trainer: Trainer) -> None:
+        settings, position = self._settings, trainer.dataset.position
+        metadata = resuming.metadata(settings, self._split, position)
         try:
-            await communicator.save(name, tables=tables, metadata=asdict(self._settings))
+            await communicator.save(settings.name, tables=table_names(settings), metadata=metadata)
         except sw.CheckpointError as error:
             if error.code != "no_checkpoint_store" and self._rank == 0:
                 raise
-            self._console.print(f"not saved: {error}")
-        else:
-            self._report.checkpoint = name
-            self._console.print(f"saved checkpoint {name}")
+            if self._can_save:
+                self._console.print(f"not saved: {error}")
+            self._can_save = False
 
-    async def _train_epoch(self, trainer: Trainer, epoch: int) -> float:
-        def show(task: TaskID, seen: int, loss: float) -> None:
-            progress.update(task, completed=seen, description=f"epoch {epoch}, loss {loss:.4f}")
+    async def _train_epoch(
+        self, communicator: sw.Communicator, trainer: Trainer, epoch: int
+    ) -> float:
+        async def on_step(done: int, loss: float) -> None:
+            progress.update(task, completed=done, description=f"epoch {epoch}, loss {loss:.4f}")
+            self._steps += 1
+            if self._plan.save_every and self._steps % self._plan.save_every == 0:
+                await self._save(communicator, trainer)
 
         columns = TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn()
         quiet = not self._console.is_terminal
         with Progress(*columns, console=self._console, transient=True, disable=quiet) as progress:
             task = progress.add_task("", total=len(self._split.training))
-            return await trainer.train_epoch(epoch, partial(show, task))
+            return await trainer.train_epoch(on_step)
 
     async def _reload(self, target: str | Sequence[str]) -> None:
         async with sw.connect(target) as ps:

@@ -4,22 +4,20 @@ import asyncio
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Self
 
 import shardwell as sw
 from shardwell.communicators.communicator import (
     CommunicatorOptions,
 )
 from shardwell.communicators.delivery import Mode
-from shardwell.data import examples
-from shardwell.data.examples import Examples
-from shardwell.data.metrics import Scores, log_losses
-from shardwell_server.training import model
+from shardwell.data import Batch, Dataset, streams
+from shardwell.scores import Scores, log_losses
+from shardwell_server.training.features import Split
+from shardwell_server.training.model import Machine
 
-_SHUFFLE_WINDOW = 65_536
 _SCORING_BATCH = 4096
 
 
@@ -34,37 +32,6 @@ class Settings:
     trainers: int
     mode: Mode
     geo: CommunicatorOptions
-
-
-@dataclass(frozen=True)
-class Split:
-    """A stream that can be read many times, cut into its first 80% and its last 20%."""
-
-    stream: Iterable[Examples]
-    examples: int
-    positives: int
-    slots: int
-    numbers: int
-
-    @classmethod
-    def of(cls, stream: Iterable[Examples]) -> Self:
-        """Reads all of it, so a bad row is found before any training."""
-        count = positives = slots = numbers = 0
-        for block in stream:
-            count += len(block)
-            positives += int(block.labels.sum(dtype=int))
-            slots, numbers = block.keys.shape[1], block.numbers.shape[1]
-        if count < 2:
-            raise sw.InvalidInputError(f"{count} rows are too few to train and score", "bad_data")
-        return cls(stream, count, positives, slots, numbers)
-
-    @property
-    def training(self) -> range:
-        return range(self.examples * 4 // 5)
-
-    @property
-    def held_out(self) -> range:
-        return range(self.training.stop, self.examples)
 
 
 class Stopwatch:
@@ -87,11 +54,13 @@ class Trainer:
         self._settings = settings
         self._mine = slice(rank, None, settings.trainers)
         self.stopwatch = Stopwatch()
+        self.dataset = Dataset(split, seed=settings.seed)
+        self.trained = 0  # all ranks' examples, in this process
 
     async def create_tables(self) -> None:
         split, settings = self._split, self._settings
         # Every slot moves the logit, so each takes a smaller step when there are many.
-        lr = settings.lr or 0.28 / math.sqrt(split.slots)
+        lr = settings.lr or 0.28 / math.sqrt(max(1, split.keys_per_example))
         optimizer = sw.AdaGrad(lr=lr, initial_accumulator=1.0)
         sparse, dense = table_names(settings)
         dim, first = 1 + settings.factors, sw.Normal(0, 0.01)
@@ -99,39 +68,43 @@ class Trainer:
         self._embeddings = await create(sw.SparseSpec(sparse, dim, optimizer, first, settings.seed))
         self._dense = await create(sw.DenseSpec(dense, (1 + split.numbers,), optimizer))
 
-    async def train_epoch(self, epoch: int, on_step: Callable[[int, float], None]) -> float:
-        """One pass; returns the summed loss. `on_step` gets all ranks' examples, and its loss."""
-        stream = examples.between(self._split.stream, self._split.training)
-        stream = examples.shuffled(stream, _SHUFFLE_WINDOW, [self._settings.seed, epoch])
-        batches = examples.batched(stream, self._settings.batch)
+    async def train_epoch(self, on_step: Callable[[int, float], Awaitable[None]]) -> float:
+        """One pass, or its rest; returns this rank's part of the mean loss.
+
+        `on_step` gets how many examples of the pass are done, and the loss so far.
+        """
+        batches = self.dataset.batches(self._settings.batch, shuffle=True)
         seen, loss = 0, 0.0
         while True:
             with self.stopwatch.phase("read"):
                 batch = next(batches, None)
             if batch is None:
                 break
-            loss += await self._step(batch[self._mine])
+            loss += await self._step(batch.take(self._mine))
             seen += len(batch)
-            on_step(seen, loss * self._settings.trainers / seen)
+            await on_step(self.dataset.position[-1], loss * self._settings.trainers / seen)
         with self.stopwatch.phase("push"):
             await self._communicator.barrier()
-        return loss
+        self.trained += seen
+        return loss / max(1, seen)
 
     async def score(self) -> Scores:
         """Of this rank's share of the held-out rows."""
         return await score(self._embeddings.table, self._dense.table, self._split, self._mine)
 
-    async def _step(self, batch: Examples) -> float:
+    async def _step(self, batch: Batch) -> float:
+        with self.stopwatch.phase("read"):
+            machine = Machine(batch, self._split.keys_per_example, self._split.numbers)
         with self.stopwatch.phase("pull"):
             rows, dense = await asyncio.gather(
-                self._embeddings.pull(batch.keys), self._dense.pull()
+                self._embeddings.pull(machine.keys), self._dense.pull()
             )
         with self.stopwatch.phase("compute"):
-            logits = model.predict(rows, dense, batch.numbers)
-            for_rows, for_dense = model.gradients(rows, batch.numbers, logits, batch.labels)
-            loss = float(log_losses(logits, batch.labels).sum())
+            logits = machine.predict(rows, dense)
+            for_rows, for_dense = machine.gradients(logits)
+            loss = float(log_losses(logits, machine.labels).sum())
         with self.stopwatch.phase("push"):
-            await self._embeddings.push(batch.keys, for_rows)
+            await self._embeddings.push(machine.keys, for_rows)
             await self._dense.push(for_dense)
             await self._communicator.step()
         return loss
@@ -141,10 +114,10 @@ async def score(
     embeddings: sw.SparseTable, dense: sw.DenseTable, split: Split, share: slice
 ) -> Scores:
     scores, weights = Scores(), await dense.pull()
-    for whole in examples.batched(examples.between(split.stream, split.held_out), _SCORING_BATCH):
-        batch = whole[share]
-        rows = await embeddings.pull(batch.keys, missing="zeros")
-        scores.add(model.predict(rows, weights, batch.numbers), batch.labels)
+    for whole in streams.batched(split.held_out(), _SCORING_BATCH):
+        machine = Machine(whole.take(share), split.keys_per_example, split.numbers)
+        rows = await embeddings.pull(machine.keys, missing="zeros")
+        scores.add(machine.predict(rows, weights), machine.labels)
     return scores
 
 

@@ -137,9 +137,18 @@ class Communicator:
         *,
         tables: Sequence[str] | None = None,
         metadata: Mapping[str, Any] | None = None,
+        position: Sequence[int] | None = None,
     ) -> None:
-        """Every rank calls this. The lowest saves, with its metadata, while the others wait."""
+        """Every rank calls this. The lowest saves, with its metadata, while the others wait.
+
+        Each rank's dataset `position` is added to that, in a list by rank named `positions`.
+        """
         saver, failure = min(await self.barrier()), None
+        if position is not None:
+            own = np.zeros((self._group.size, len(position)), np.int64)
+            own[self._group.rank] = position
+            met = await self._group._meet("positions", {"own": own}, None, stepping=True)
+            metadata = {**(metadata or {}), "positions": met.arrays["own"].tolist()}
         if self._group.rank == saver:
             try:
                 await self._client.save(name, tables=tables, metadata=metadata)

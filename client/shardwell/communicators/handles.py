@@ -1,27 +1,36 @@
 """Handles to tables whose pulls and pushes go through a communicator."""
 
 from collections.abc import Awaitable, Callable
-from typing import Unpack
+from typing import Generic, TypeVar, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shardwell.communicators.gradients import Gradient, dense_gradient, sparse_gradient
+from shardwell.protocol.specs import DenseSpec, SparseSpec
 from shardwell.runtime.threads import by_size
-from shardwell.tables import DenseTable, Sightings, SparseTable
+from shardwell.tables import DenseTable, S, Sightings, SparseTable
 
+T = TypeVar("T", SparseTable, DenseTable)
 Pull = Callable[..., Awaitable[NDArray[np.float32]]]
 Push = Callable[[Gradient], Awaitable[None]]
 
 
-class SharedSparseTable:
+class _SharedTable(Generic[T, S]):
     """`table` is the plain handle, whose calls go straight to the shards."""
 
-    def __init__(self, table: SparseTable, pull: Pull, push: Push) -> None:
+    def __init__(self, table: T, pull: Pull, push: Push) -> None:
         self._pull = pull
         self._push = push
-        self.table = table
+        self.table: T = table
+        self.name: str = table.name
 
+    @property
+    def spec(self) -> S:
+        return self.table.spec  # type: ignore[return-value]
+
+
+class SharedSparseTable(_SharedTable[SparseTable, SparseSpec]):
     async def pull(self, keys: ArrayLike, *, counts: bool = False) -> NDArray[np.float32]:
         return await self._pull(self.table, keys, counts=counts)
 
@@ -32,14 +41,7 @@ class SharedSparseTable:
         await self._push(gradient)
 
 
-class SharedDenseTable:
-    """`table` is the plain handle, whose calls go straight to the shards."""
-
-    def __init__(self, table: DenseTable, pull: Pull, push: Push) -> None:
-        self._pull = pull
-        self._push = push
-        self.table = table
-
+class SharedDenseTable(_SharedTable[DenseTable, DenseSpec]):
     async def pull(self) -> NDArray[np.float32]:
         return await self._pull(self.table)
 

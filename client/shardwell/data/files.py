@@ -1,11 +1,15 @@
-"""Errors in users' files, which name the file, the line and the cause."""
+"""Finding users' files, and errors in them that name the file, the line and the cause."""
 
+import glob
+import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from shardwell.protocol.errors import InvalidInputError, ShardwellError
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 def bad_data(path: Path, line: int | None, cause: str) -> InvalidInputError:
@@ -28,3 +32,28 @@ def reading(path: Path, *others: type[BaseException]) -> Iterator[None]:
 def is_marker(path: Path) -> bool:
     """Whether it is one of the files that Hadoop and desktops leave beside data."""
     return path.name.startswith((".", "_")) or path.suffix == ".crc"
+
+
+def find_files(paths: Paths) -> list[Path]:
+    """From files, folders and globs. A folder gives all that is under it, by name."""
+    found = []
+    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        path = Path(given).expanduser()
+        matches = [path]
+        if not path.exists():
+            matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+            matches = [each for each in matches if not is_marker(each)]
+        if not (files := [file for match in matches for file in _files_under(match)]):
+            raise bad_data(path, None, "it holds no files" if matches else "there is no such file")
+        found += list(dict.fromkeys(files))
+    if not found:
+        raise InvalidInputError("no file was given")
+    return found
+
+
+def _files_under(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    with reading(path):
+        entries = sorted(each for each in path.iterdir() if not is_marker(each))
+    return [file for entry in entries for file in _files_under(entry)]

@@ -27,7 +27,7 @@ class Layout:
     separator: str
     lines_before_rows: int
     columns: list[str]
-    label: str
+    label: str | None
     is_rating: bool
     features: list[str]
     numeric: list[str]
@@ -40,6 +40,7 @@ class Roles(NamedTuple):
     numeric: Sequence[str] = ()
     categorical: Sequence[str] = ()
     ignore: Sequence[str] = ()
+    line_id: str | None = None  # a table that has one needs no label: it may be a patch
 
 
 def detect(path: Path, roles: Roles) -> Layout:
@@ -52,6 +53,8 @@ def detect(path: Path, roles: Roles) -> Layout:
         rows = tables[separator]
         if found := _find_columns(path, rows, label):
             break
+        if roles.line_id and not label and (found := _find_columns(path, rows, roles.line_id)):
+            break
     else:
         wanted = repr(label) if label else "'label' or 'click'"
         raise bad_data(
@@ -61,11 +64,12 @@ def detect(path: Path, roles: Roles) -> Layout:
             f"{next(filter(str.strip, lines))[:80]!r}). Name the label column with --label",
         )
     kind, skip, columns, label = found
+    label = None if label == roles.line_id else label
     is_rating = kind == "MovieLens ratings"
 
     if repeated := [name for name in columns if name and columns.count(name) > 1]:
         raise bad_data(path, skip, f"two columns are named {repeated[0]!r}")
-    numeric, ids, ignore = ([name.strip().lower() for name in names] for names in roles[1:])
+    numeric, ids, ignore = ([name.strip().lower() for name in names] for names in roles[1:4])
     if unknown := [name for name in (*numeric, *ids, *ignore) if name not in columns]:
         raise bad_data(path, None, f"it has no column {unknown[0]!r}, only {', '.join(columns)}")
     # A row's own id, and the unnamed index that pandas writes, tell nothing about other rows.

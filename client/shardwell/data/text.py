@@ -1,4 +1,4 @@
-"""Delimited text as blocks of string columns, each row with its line number."""
+"""Text files in blocks of whole lines, and delimited ones as string columns with line numbers."""
 
 import csv
 import gzip
@@ -17,28 +17,29 @@ from shardwell.data.files import bad_data, reading
 LINE = "line"
 _SAMPLE_CHARACTERS = 1 << 20
 _BLOCK_CHARACTERS = 4 << 20
+_SCANNED_CHARACTERS = 1 << 19  # what is made of it stays in cache
 _LINE_CHARACTERS_MAX = 1 << 20
 
 
 class TextBlock(NamedTuple):
-    """Whole lines."""
+    """Whole lines of UTF-8, with plain line ends."""
 
-    text: str
+    content: bytes
     first_line: int
     bytes_read: int  # of the file as it is stored
 
 
 def first_lines(path: Path, count: int) -> list[str]:
     with _opened(path) as file:
-        return _read_block(path, file, 1, _SAMPLE_CHARACTERS).split("\n", count)[:count]
+        return _read_block(path, file, 1, _SAMPLE_CHARACTERS).decode().split("\n", count)[:count]
 
 
-def text_blocks(path: Path) -> Iterator[TextBlock]:
+def text_blocks(path: Path, characters: int = 0) -> Iterator[TextBlock]:
     with _opened(path) as file:
         line = 1
-        while text := _read_block(path, file, line, _BLOCK_CHARACTERS):
-            yield TextBlock(text, line, os.lseek(file.fileno(), 0, os.SEEK_CUR))
-            line += text.count("\n")
+        while content := _read_block(path, file, line, characters or _SCANNED_CHARACTERS):
+            yield TextBlock(content, line, os.lseek(file.fileno(), 0, os.SEEK_CUR))
+            line += content.count(b"\n")
 
 
 def split_line(line: str, separator: str) -> list[str]:
@@ -56,7 +57,7 @@ def read_blocks(path: Path, separator: str, columns: int, skip: int) -> Iterator
         for _ in range(skip):
             file.readline()
         line = skip + 1
-        while block := _read_block(path, file, line, _BLOCK_CHARACTERS):
+        while block := _read_block(path, file, line, _BLOCK_CHARACTERS).decode():
             block, character = _one_character(block, separator)
             rows = _parse_plain(block, character, names, line)
             if rows is None:
@@ -77,7 +78,7 @@ def _opened(path: Path) -> Iterator[TextIO]:
             yield file
 
 
-def _read_block(path: Path, file: TextIO, line: int, characters: int) -> str:
+def _read_block(path: Path, file: TextIO, line: int, characters: int) -> bytes:
     block = file.read(characters)
     rest = file.readline(_LINE_CHARACTERS_MAX)
     if len(rest) == _LINE_CHARACTERS_MAX:
@@ -85,11 +86,10 @@ def _read_block(path: Path, file: TextIO, line: int, characters: int) -> str:
         raise bad_data(path, line + block.count("\n"), cause)
     block += rest
     try:
-        block.encode()
+        return block.encode()
     except UnicodeEncodeError as error:
         line += block.count("\n", 0, error.start)
         raise bad_data(path, line, "it is not UTF-8 text: save the file as UTF-8") from None
-    return block
 
 
 def _one_character(text: str, separator: str) -> tuple[str, str]:

@@ -4,7 +4,7 @@ Both hold `keys`, `weights` and, if the table counts them, `shows` and `clicks`.
 key `shardwell` is JSON with the format's `version` and the table's `spec`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,15 +15,16 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
+from shardwell.data import parquet
 from shardwell.data.files import bad_data
-from shardwell.exchange.source import Request, Source, as_weights
+from shardwell.exchange.source import Request, Source, as_weights, row_ranges
 from shardwell.protocol.arrays import as_keys
 from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.errors import explain
 from shardwell.protocol.model import Model
-from shardwell.protocol.specs import DenseSpec, SparseSpec, Spec
+from shardwell.protocol.specs import DenseSpec, Spec
 
-FAULTS = (safetensors.SafetensorError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
+FAULTS = (safetensors.SafetensorError, *parquet.FAULTS)
 Arrays = Mapping[str, NDArray[Any]]
 _METADATA = "shardwell"
 _COUNTS = ("shows", "clicks")
@@ -37,7 +38,10 @@ class _Description(Model):
 
 
 def write_safetensors(path: Path, spec: Spec, arrays: Arrays) -> None:
+    path.touch()
+    mode = path.stat().st_mode
     safetensors.numpy.save_file(dict(arrays), path, _metadata(spec))
+    path.chmod(mode)  # the library lets only the owner read it
 
 
 def write_parquet(path: Path, spec: Spec, arrays: Arrays) -> None:
@@ -52,41 +56,55 @@ def from_safetensors(request: Request) -> Source:
     file: Any = safetensors.safe_open(request.path, "numpy")
     tensors = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
     shapes = {name: tuple(each.get_shape()) for name, each in tensors.items()}
-    keys = [name for name in shapes if name.lower() in _KEY_NAMES and len(shapes[name]) == 1]
-    weights = request.choose([name for name in shapes if name not in (*keys, *_COUNTS)])
+    integers = [
+        n for n, each in tensors.items() if each.get_dtype()[0] in "IU" and len(shapes[n]) == 1
+    ]
+    others = [name for name in shapes if name not in (*integers, *_COUNTS)]
+    weights = request.choose([*shapes] if request.options.get("variable") else others or [*shapes])
     if (dtype := tensors[weights].get_dtype()).startswith(("F8", "F6", "F4")):
         raise bad_data(request.path, None, f"{weights} is {dtype}: convert it to 16 bits or more")
 
-    def read(names: list[str], rows: slice) -> list[NDArray[Any]]:
-        whole = rows == slice(None)
-        return [file.get_tensor(name) if whole else tensors[name][rows] for name in names]
+    def read(names: list[str]) -> Iterator[list[NDArray[Any]]]:
+        if not shapes[weights]:
+            yield [file.get_tensor(weights)]
+        for rows in row_ranges(shapes[weights] or (0,)):
+            yield [tensors[name][rows] for name in names]
 
+    keys = [name for name in integers if name != weights and shapes[name] == shapes[weights][:1]]
+    keys += [
+        name for name in integers if name.lower() in _KEY_NAMES and name not in (*keys, weights)
+    ]
     return _source(request, file.metadata() or {}, shapes, keys, weights, read)
 
 
 def from_parquet(request: Request) -> Source:
-    frame = pl.scan_parquet(request.path.absolute(), glob=False)
-    columns = frame.collect_schema()
-    count = frame.select(pl.len()).collect().item()
-    lists = [name for name, kind in columns.items() if isinstance(kind, pl.List | pl.Array)]
-    metadata = pl.read_parquet_metadata(request.path.absolute())
-    if not lists and _METADATA not in metadata:
-        raise bad_data(request.path, None, f"none of {', '.join(columns)} holds a vector per row")
-    weights = request.choose(lists or list(columns))
-    others = [name for name in columns if name not in (*lists, weights, *_COUNTS)]
-    keys = [name for name in others if name.lower() in _KEY_NAMES] or others
-    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(columns, (count,))
-    if lists:
-        first = frame.select(weights).head(1).collect().to_series()
-        width = len(first[0]) if count and first[0] is not None else getattr(first.dtype, "size", 0)
-        shapes[weights] = (count, width)
+    path = request.path
+    with parquet.open_parquet(path) as file:
+        columns, count = parquet.columns_of(file), file.metadata.num_rows
+        stored = (file.metadata.metadata or {}).get(_METADATA.encode())
+        lists = [name for name, kind in columns.items() if isinstance(kind, pl.List | pl.Array)]
+        if not lists and stored is None:
+            raise bad_data(path, None, f"none of {', '.join(columns)} holds a vector per row")
+        weights = request.choose(lists or list(columns))
+        shapes: dict[str, tuple[int, ...]] = {
+            n: (count, 0) if n in lists else (count,) for n in columns
+        }
+        if lists:
+            first = next(parquet.frames(file, [weights])).to_series()[0] if count else None
+            shapes[weights] = (
+                count,
+                getattr(columns[weights], "size", 0) if first is None else len(first),
+            )
 
-    def read(names: list[str], rows: slice) -> list[NDArray[Any]]:
-        start, stop, _ = rows.indices(count)
-        some = frame.select(names).slice(start, stop - start).collect()
-        return [_to_numpy(request.path, column, start, shapes[column.name]) for column in some]
+    def read(names: list[str]) -> Iterator[list[NDArray[Any]]]:
+        start = 0
+        with parquet.open_parquet(path) as file:
+            for some in parquet.frames(file, names):
+                yield [_to_numpy(path, some[name], start, shapes[name]) for name in names]
+                start += len(some)
 
-    return _source(request, metadata, shapes, keys, weights, read)
+    keys = [name for name in columns if name not in (*lists, weights, *_COUNTS)]
+    return _source(request, {_METADATA: stored} if stored else {}, shapes, keys, weights, read)
 
 
 def _to_numpy(path: Path, column: pl.Series, start: int, shape: tuple[int, ...]) -> NDArray[Any]:
@@ -110,25 +128,28 @@ def _source(
     shapes: Mapping[str, tuple[int, ...]],
     keys: list[str],
     weights: str,
-    read: Callable[[list[str], slice], list[NDArray[Any]]],
+    read: Callable[[list[str]], Iterator[list[NDArray[Any]]]],
 ) -> Source:
+    """`keys` are the arrays that could be the keys."""
+    request.refuse("config", "names")
     spec, shape = _stored_spec(request, metadata), shapes[weights]
-    if len(keys) > 1:
-        raise bad_data(
-            request.path, None, f"any of {', '.join(keys)} may be the keys: name one 'keys'"
-        )
-    if not keys:
+    wanted = request.options.get("keys")
+    named = [name for name in keys if (name == wanted if wanted else name.lower() in _KEY_NAMES)]
+    if (wanted or (keys and not request.options.get("kind"))) and len(named) != 1:
+        cause = f"say which of {', '.join(keys) or 'its arrays'} has the keys with --keys"
+        raise bad_data(request.path, None, f"{cause}, or give --kind if none has")
+    if not (keys := named) or request.options.get("kind") == "dense":
         shape = spec.shape if isinstance(spec, DenseSpec) and np.prod(shape) == spec.size else shape
         default = "sparse" if len(shape) == 2 and not isinstance(spec, DenseSpec) else "dense"
-        source = Source.of_tensor(request, shape, lambda rows: read([weights], rows)[0], default)
+        source = Source.of_tensor(request, shape, (each[0] for each in read([weights])), default)
     else:
         names = [*keys, weights, *(_COUNTS if set(_COUNTS) <= set(shapes) else ())]
         if len(shape) != 2 or any(shapes[name] != shape[:1] for name in names if name != weights):
             found = ", ".join(f"{name} {shapes[name]}" for name in names)
             raise bad_data(request.path, None, f"{found} are not a row for each key")
 
-        def chunk(rows: slice) -> Chunk:
-            own_keys, own_weights, *counts = read(names, rows)
+        def chunk(arrays: list[NDArray[Any]]) -> Chunk:
+            own_keys, own_weights, *counts = arrays
             if own_keys.dtype.kind not in "iu":
                 raise bad_data(request.path, None, f"{keys[0]} are not integers: see hash_ids")
             if any(each.dtype.kind not in "iuf" for each in counts):
@@ -136,7 +157,8 @@ def _source(
             stacked = np.stack(counts, axis=1, dtype=np.float64) if counts else None
             return Chunk.of(as_keys(own_keys), as_weights(request, own_weights), counts=stacked)
 
-        source = Source.of_rows(request, SparseSpec(request.table, shape[1]), shape[0], chunk)
+        source = Source.of_rows(request, shape, map(chunk, read(names)))
+        source.has_counts = _COUNTS[0] in names
     if spec is not None and spec.layout == source.spec.layout:
         source.spec = spec
     return source

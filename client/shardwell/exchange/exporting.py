@@ -1,5 +1,6 @@
 """Scans a table into a file, or a folder of Paddle's parts, which appears only once whole."""
 
+import math
 import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -32,14 +33,11 @@ async def export_table(
     table: SparseTable | DenseTable, path: Path, options: ExportOptions
 ) -> Transfer:
     form = options.get("format") or path.suffix.lower()[1:] or "paddle"
-    if form not in ("paddle", *_WRITERS) or options.get("rows", "all") not in (
-        "all",
-        "base",
-        "delta",
-    ):
+    if form not in ("paddle", *_WRITERS):
+        raise InvalidInputError(f"a .{form} file needs a format: paddle, safetensors or parquet")
+    if options.get("rows", "all") != "all" and not isinstance(table.spec, PaddleSpec):
         raise InvalidInputError(
-            f"the format must be paddle, safetensors or parquet, and rows all, base or delta: "
-            f"not {form!r} and {options.get('rows', 'all')!r}"
+            "only a Paddle table has what it takes to choose base or delta rows"
         )
     if form != "paddle" and (options.get("config") or options.get("rows", "all") != "all"):
         raise InvalidInputError("config and rows are for Paddle's format")
@@ -107,6 +105,13 @@ class _Export:
             raise InvalidInputError(f"the settings are not for a table that is {spec.layout}")
         folder.mkdir()
         if isinstance(spec, DenseSpec):
+            shapes = getattr(settings, "shapes", {}).values()
+            if (
+                shapes
+                and spec.size not in (sizes := [*map(math.prod, shapes)])
+                and spec.size != sum(sizes)
+            ):
+                raise InvalidInputError(f"no shape in the settings fits {spec.layout}")
             await self._write_dense(folder, spec, getattr(settings, "rule", lambda: None)())
         elif settings is None or isinstance(settings, DenseSettings):
             await self._write_sparse(folder, _as_paddle(spec), is_pslib=False)
@@ -124,6 +129,10 @@ class _Export:
             names = {kind: name for name, (_, kind) in RULES.items()}
             rules = " and ".join(names[type(part.optimizer)] for part in target.parts)
             self.transfer.notes.append(f"wrote the weights with the new state of {rules}")
+        if not spec.count_columns:
+            self.transfer.notes.append(
+                "its rows have no shows: in Paddle, set embedx_threshold and delete_threshold to 0"
+            )
         layout, writer = (
             SparseLine(target, is_pslib=is_pslib),
             PartWriter(folder, target.exports.shard_num),
@@ -134,9 +143,7 @@ class _Export:
                 parts = target.parts[: 1 if chunk.weights.shape[1] == 1 else 2]
                 state = np.concatenate([part.optimizer.first_state(part.width) for part in parts])
                 chunk = chunk._replace(state=np.tile(state, (chunk.keys.size, 1)))
-            lines = layout.to_lines(
-                chunk.with_counts(target.count_columns), self._options.get("rows", "all")
-            )
+            lines = layout.to_lines(chunk, self._options.get("rows", "all"))
             writer.add(lines, lines["key"].to_numpy())
             self.transfer.rows += len(lines)
 

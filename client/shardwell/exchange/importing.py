@@ -22,7 +22,14 @@ from shardwell.protocol.errors import NotFoundError, ShardwellError
 from shardwell.protocol.model import IMPORT_PREFIX
 from shardwell.protocol.placement import DENSE_BLOCK, Place, dense_range
 from shardwell.protocol.replies import TableStats
-from shardwell.protocol.specs import DenseSpec, Spec, other_layout, require_same_rows, resizing
+from shardwell.protocol.specs import (
+    DenseSpec,
+    Spec,
+    differences,
+    other_layout,
+    require_same_rows,
+    resizing,
+)
 from shardwell.routing import split
 from shardwell.runtime.threads import in_thread, uninterrupted
 
@@ -33,7 +40,13 @@ async def import_table(
     live = (await connection.survey()).tables.get(requests.GetTable(table).table)
     request = Request(table, path, options, live.spec if live else None)
     source = await in_thread(_open, request)
-    spec, notes = _plan(request, source)
+    if options.get("weights_only"):
+        source.has_state = False
+    spec, notes = _plan(request, source), request.notes
+    if (counts := getattr(spec, "counts", None)) and counts.min_score and not source.has_counts:
+        notes.append(
+            "its new rows have no shows, so a shrink by score evicts those not yet trained"
+        )
     staging = spec.changed({"name": (IMPORT_PREFIX + table)[:128]})
     with suppress(NotFoundError):  # left by an import that was killed
         await connection.coordinate(requests.DropTable(staging.name))
@@ -43,8 +56,10 @@ async def import_table(
         if live is not None and live.spec is spec:
             await _keep_settings(connection, staging.name, live)
         rows = await _send(connection, request, source, staging, generation)
-        merge = options.get("merge", False)
-        await connection.coordinate(requests.Adopt(staging.name, generation, table, merge))
+        merge, weights_only = options.get("merge", False), not source.has_state
+        await connection.coordinate(
+            requests.Adopt(staging.name, generation, table, merge, weights_only)
+        )
     except BaseException as error:
         if getattr(error, "code", None) != "table_replaced":  # else it is another import's
             with suppress(ShardwellError):
@@ -68,12 +83,9 @@ def _open(request: Request) -> Source:
         is_parquet = start.startswith(b"PAR1") or path.suffix.lower() == ".parquet"
         is_safetensors = start[5:] == b"\0\0\0{" or path.suffix.lower() == ".safetensors"
         if is_parquet or is_safetensors:
-            source = (array_files.from_parquet if is_parquet else array_files.from_safetensors)(
+            return (array_files.from_parquet if is_parquet else array_files.from_safetensors)(
                 request
             )
-            if settings is not None:
-                raise bad_data(path, None, "Paddle's settings are only for its text parts")
-            return source
         if isinstance(settings, DenseSettings):
             return paddle_sources.from_dense_parts(request, settings)
         if settings is not None:
@@ -86,20 +98,25 @@ def _open(request: Request) -> Source:
         return paddle_sources.from_parameters(request)
 
 
-def _plan(request: Request, source: Source) -> tuple[Spec, list[str]]:
-    """The spec that the table will have, and what to say about it."""
-    live, notes = request.live, list[str]()
+def _plan(request: Request, source: Source) -> Spec:
+    """The spec that the table will have."""
+    live, spec, merge = request.live, source.spec, request.options.get("merge", False)
     if live is None:
-        return source.spec, notes
-    if live.layout != source.spec.layout:
+        return spec
+    if is_resized := live.layout != spec.layout:
         if not request.options.get("resize"):
-            raise other_layout(live, source.spec, str(request.path))
-        notes.append(resizing(source.spec, live))
-    if source.has_state and not notes and not request.options.get("merge"):
-        return source.spec, notes
-    if source.has_state:
-        require_same_rows(live, source.spec)
-    return live, notes
+            raise other_layout(live, spec, str(request.path))
+        request.notes.append(resizing(spec, live, merge=merge))
+        spec = spec.changed({"shape": getattr(live, "shape", None)})
+    if not source.has_state:
+        return live
+    if found := "; ".join(differences(live, spec)):
+        kept = "kept its own spec" if merge or is_resized else "now has the file's spec"
+        request.notes.append(f"the table {kept}. They differ: its {found}")
+    if merge or is_resized:
+        require_same_rows(live, spec)
+        return live
+    return spec
 
 
 async def _keep_settings(connection: Connection, name: str, live: TableStats) -> None:
@@ -118,6 +135,13 @@ async def _send(
     def shares() -> Iterator[dict[int, Chunk]]:
         with reading(request.path, *array_files.FAULTS):
             for chunk in source.chunks:
+                if not source.has_state:
+                    weights = (
+                        chunk.weights
+                        if spec.kind in ("paddle", "dense")
+                        else chunk.widened(spec.parts[0].width)
+                    )
+                    chunk = Chunk.of(chunk.keys, weights, counts=chunk.counts)
                 chunk = chunk.with_counts(spec.count_columns)
                 yield (
                     dict.fromkeys(range(len(peers)), chunk)

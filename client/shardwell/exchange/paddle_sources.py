@@ -6,7 +6,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardwell.data.files import bad_data
-from shardwell.exchange.source import NOT_FINITE, Request, Source, as_weights, blocks, finite_rows
+from shardwell.exchange.source import (
+    NOT_FINITE,
+    Request,
+    Source,
+    as_weights,
+    blocks,
+    finite_rows,
+    row_ranges,
+)
 from shardwell.paddle.parameters import read_dense
 from shardwell.paddle.parts import Lines, find_parts, read_parts
 from shardwell.paddle.rows import SparseLine, dense_state_columns
@@ -17,12 +25,16 @@ from shardwell.protocol.specs import DenseSpec
 
 
 def from_sparse_parts(request: Request, settings: SparseSettings) -> Source:
+    request.refuse("variable", "keys", "names", "kind")
+    parts = find_parts(request.path, settings.shard_num)
+    if settings.shard_num is None and request.path.is_dir():
+        request.notes.append(f"without shard_num, its {len(parts)} parts were taken to be all")
+        settings = settings.changed({"shard_num": len(parts)}) if len(parts) > 1 else settings
     spec = settings.spec(request.table)
     layout = SparseLine(spec, is_pslib=settings.is_pslib)
-    parts = find_parts(request.path, settings.shard_num)
 
     def chunks() -> Iterator[Chunk]:
-        for lines in read_parts(parts, layout.widths, keyed=True, on_read=request.set_share):
+        for lines in read_parts(parts, layout.widths, request.set_share, request.notes, keyed=True):
             lines = layout.without_unused(lines)
             good = finite_rows(lines.values)
             if not request.options.get("skip_nonfinite"):
@@ -32,16 +44,17 @@ def from_sparse_parts(request: Request, settings: SparseSettings) -> Source:
                 lines = Lines(lines.path, lines.numbers[good], lines.keys[good], lines.values[good])
             yield layout.to_chunk(lines)
 
-    return Source(spec, chunks(), has_state=True)
+    return Source(spec, chunks(), has_state=True, has_counts=True)
 
 
 def from_dense_parts(request: Request, settings: DenseSettings) -> Source:
+    request.refuse("keys", "names", "kind", "skip_nonfinite")
     path, optimizer = request.path, settings.rule()
     if settings.directory and (path / settings.directory).is_dir():
         path /= settings.directory
     parts, state = find_parts(path, None), dense_state_columns(optimizer)
     held, size = [np.empty((0, 1 + len(state)), np.float32)], 0
-    for lines in read_parts(parts, [state.stop], keyed=False, on_read=lambda _: None):
+    for lines in read_parts(parts, [state.stop], lambda _: None, request.notes, keyed=False):
         lines.require(finite_rows(lines.values), "it holds NaN or infinity")
         held.append(as_weights(request, lines.values[:, [0, *state]]))
         if (size := size + len(held[-1])) > DENSE_VALUES_MAX:
@@ -52,6 +65,8 @@ def from_dense_parts(request: Request, settings: DenseSettings) -> Source:
     if settings.dims and settings.dims[0] != size // len(parts) + 1:
         cause = f"{size} values in {len(parts)} parts do not fit dims of {settings.dims[0]}"
         raise bad_data(path, None, f"{cause}: is a part missing?")
+    if not (sizes or settings.dims):
+        request.notes.append(f"without shapes or dims, its {len(parts)} parts were taken to be all")
     shape, start = (size,), 0
     if settings.shapes or request.options.get("variable"):
         if not settings.shapes:
@@ -66,6 +81,8 @@ def from_dense_parts(request: Request, settings: DenseSettings) -> Source:
 
 
 def from_parameters(request: Request) -> Source:
+    request.refuse("keys")
     arrays = read_dense(request.path, request.options.get("names"))
     array = arrays[request.choose(list(arrays))]
-    return Source.of_tensor(request, array.shape, np.atleast_1d(array).__getitem__, "dense")
+    parts = [array[rows] for rows in row_ranges(array.shape)] if array.ndim else [array]
+    return Source.of_tensor(request, array.shape, parts, "dense")

@@ -1,6 +1,7 @@
 """What every format's reader gives an import."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -15,8 +16,6 @@ from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.placement import DENSE_BLOCK
 from shardwell.protocol.specs import DenseSpec, SparseSpec, Spec
 
-Slicer = Callable[[slice], Any]
-
 
 @dataclass
 class Request:
@@ -28,9 +27,14 @@ class Request:
     live: Spec | None
     share_read: float = 0.0
     skipped: int = 0
+    notes: list[str] = field(default_factory=list)
 
     def set_share(self, share: float) -> None:
         self.share_read = share
+
+    def refuse(self, *options: str) -> None:
+        if given := [name for name in options if self.options.get(name)]:
+            raise bad_data(self.path, None, f"the option {given[0]} does not apply to its format")
 
     def choose(self, held: list[str]) -> str:
         """The variable to import."""
@@ -48,41 +52,48 @@ class Source:
     spec: Spec
     chunks: Iterator[Chunk] = field(repr=False)
     has_state: bool = False
+    has_counts: bool = False
 
     @classmethod
     def of_tensor(
-        cls, request: Request, shape: tuple[int, ...], rows: Slicer, default: str
+        cls, request: Request, shape: tuple[int, ...], parts: Iterable[Any], default: str
     ) -> Self:
-        """An array with no keys: a dense table, or a row for each key from 0."""
+        """An array with no keys, cut along its first axis: a dense table, or rows from key 0."""
         live = request.live and ("dense" if request.live.kind == "dense" else "sparse")
         if (request.options.get("kind") or live or default) == "dense":
             spec = DenseSpec(request.table, shape)
-            return cls(spec, blocks(request, as_weights(request, rows(slice(None))).reshape(1, -1)))
+            flat = np.concatenate([as_weights(request, each).reshape(-1) for each in parts])
+            return cls(spec, blocks(request, flat[None]))
         if len(shape) != 2:
             raise bad_data(request.path, None, f"an array of shape {shape} is not a list of rows")
+        request.notes.append("it has no keys, so its rows have those from 0 on")
 
-        def read(some: slice) -> Chunk:
-            keys = np.arange(some.start, some.stop, dtype=np.uint64)
-            return Chunk.of(keys, as_weights(request, rows(some)))
+        def chunks() -> Iterator[Chunk]:
+            start = 0
+            for rows in parts:
+                keys = np.arange(start, start := start + len(rows), dtype=np.uint64)
+                yield Chunk.of(keys, as_weights(request, rows))
 
-        return cls.of_rows(request, SparseSpec(request.table, shape[1]), shape[0], read)
+        return cls.of_rows(request, shape, chunks())
 
     @classmethod
-    def of_rows(
-        cls, request: Request, spec: SparseSpec, count: int, read: Callable[[slice], Chunk]
-    ) -> Self:
-        def chunks() -> Iterator[Chunk]:
-            step = max(1, CHUNK_BYTES // (8 + 4 * spec.dim))
-            for start in range(0, count, step):
-                chunk = read(slice(start, min(start + step, count)))
+    def of_rows(cls, request: Request, shape: tuple[int, ...], chunks: Iterator[Chunk]) -> Self:
+        def checked() -> Iterator[Chunk]:
+            start = 0
+            for chunk in chunks:
                 good = finite_rows(chunk.weights) & finite_rows(chunk.counts)
                 if not good.all() and not request.options.get("skip_nonfinite"):
                     raise bad_data(request.path, None, f"row {start + good.argmin()} {NOT_FINITE}")
                 request.skipped += int((~good).sum())
-                request.set_share(min(1, (start + step) / count))
+                request.set_share((start := start + good.size) / shape[0])
                 yield chunk if good.all() else chunk.take(good)
 
-        return cls(spec, chunks())
+        return cls(SparseSpec(request.table, shape[1]), checked())
+
+
+def row_ranges(shape: tuple[int, ...]) -> list[slice]:
+    step = max(1, CHUNK_BYTES // (8 + 4 * math.prod(shape[1:])))
+    return [slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
 
 
 NOT_FINITE = "holds NaN or infinity; --skip-nonfinite leaves such rows out"

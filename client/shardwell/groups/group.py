@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shardwell.data.metrics import Scores
 from shardwell.groups.membership import Deadline, Membership
 from shardwell.protocol import group_requests as requests
 from shardwell.protocol.errors import InvalidInputError, ShardwellError
 from shardwell.protocol.replies import Met
+from shardwell.scores import Scores
 
 _DATA = "_data"
 

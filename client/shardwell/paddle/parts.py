@@ -5,16 +5,18 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
 from shardwell.data.files import bad_data, is_marker, reading
-from shardwell.data.text import TextBlock, text_blocks
+from shardwell.data.text import text_blocks
+from shardwell.data.tokens import INTEGER, OTHER, Scanner, Tokens
 
 _PART = re.compile(r"part-(\d+)(?:-(\d+))?(?:\.gz)?", re.IGNORECASE)
+_BLOCK_CHARACTERS = 4 << 20
 _HELD_BYTES_MAX = 64 << 20
 
 
@@ -62,54 +64,50 @@ def find_parts(path: Path, count: int | None) -> list[Path]:
 
 
 def read_parts(
-    parts: list[Path], widths: list[int], *, keyed: bool, on_read: Callable[[float], None]
+    parts: list[Path],
+    widths: list[int],
+    on_read: Callable[[float], None],
+    notes: list[str],
+    *,
+    keyed: bool,
 ) -> Iterator[Lines]:
     """`widths` are the numbers of values that a line may have, after its key if it is `keyed`."""
     with reading(parts[0]):
         sizes = [part.stat().st_size for part in parts]
-    for done, part in enumerate(parts):
-        before = sum(sizes[:done])
-        for block in text_blocks(part):
-            on_read((before + block.bytes_read) / max(1, sum(sizes)))
-            yield from _parse(part, block, widths, keyed)
+    scanner, before, total = Scanner("plain", []), 0, max(1, sum(sizes))
+    for part, size in zip(parts, sizes, strict=True):
+        for block in text_blocks(part, _BLOCK_CHARACTERS):
+            on_read((before + block.bytes_read) / total)
+            if not block.content.endswith(b"\n"):
+                notes.append(f"{part.name} has no last line end, unlike Paddle's: is it cut off?")
+            yield from _by_width(scanner.scan(part, block), widths, keyed)
+        before += size
 
 
-def _parse(path: Path, block: TextBlock, widths: list[int], keyed: bool) -> Iterator[Lines]:
-    text = pl.Series([block.text.replace("\t", " ")]).str.split("\n").explode(empty_as_null=False)
-    fields = text.str.strip_chars().str.split(" ")
-    if "  " in block.text or "\t" in block.text:
-        fields = fields.list.filter(pl.element() != "")
-    numbers = np.flatnonzero(text.str.strip_chars().str.len_bytes().to_numpy())
-    fields = fields.gather(numbers)
-    numbers += block.first_line
-    lengths = fields.list.len().to_numpy().astype(np.int64) - keyed
+def _by_width(tokens: Tokens, widths: list[int], keyed: bool) -> Iterator[Lines]:
+    starts = np.append(0, tokens.ends[:-1])[: tokens.ends.size]
+    lengths = tokens.ends - starts - keyed
     if (odd := np.flatnonzero(~np.isin(lengths, widths))).size:
         raise bad_data(
-            path,
-            numbers[odd[0]],
+            tokens.path,
+            tokens.lines[odd[0]],
             f"it has {lengths[odd[0]]} values{' after its key' if keyed else ''}, and the settings "
             f"mean {' or '.join(map(str, widths))}: are they those that it was saved with?",
         )
-    for width in np.unique(lengths):
+    if keyed and (odd := starts[tokens.kinds[starts] != INTEGER]).size:
+        raise tokens.error(odd[0], "its key", "a 64-bit integer")
+    if (odd := np.flatnonzero(tokens.kinds == OTHER)).size:
+        spelled = np.strings.lstrip(np.strings.lower(tokens.texts(odd, 64)), b"+-")
+        if (words := odd[~np.isin(spelled, [b"nan", b"inf"])]).size:
+            raise tokens.error(words[0], "a value", "a number")
+        tokens.reals[odd] = np.nan
+    if keyed:  # a key's last line wins, whatever its width
+        last = starts.size - 1 - np.unique(tokens.integers[starts][::-1], return_index=True)[1]
+        lengths[~np.isin(np.arange(starts.size), last)] = 0
+    for width in np.unique(lengths[lengths > 0]):
         chosen = np.flatnonzero(lengths == width)
-        own, keys = fields.gather(chosen), np.zeros(chosen.size, np.uint64)
-        if keyed:
-            keys = _cast(path, numbers[chosen], own.list.first(), pl.UInt64(), "a 64-bit key")
-            own = own.list.slice(1)
-        flat = own.explode(empty_as_null=False)
-        values = _cast(path, numbers[chosen], flat, pl.Float64(), "a number")
-        yield Lines(path, numbers[chosen], keys, values.reshape(-1, width))
-
-
-def _cast(
-    path: Path, numbers: NDArray[np.int64], text: pl.Series, kind: pl.DataType, wanted: str
-) -> NDArray[Any]:
-    values = text.cast(kind, strict=False)
-    if values.has_nulls():
-        at = values.is_null().arg_true()[0]
-        line = numbers[at * numbers.size // len(text)]
-        raise bad_data(path, line, f"{text[at][:40]!r} is not {wanted}")
-    return values.to_numpy()
+        values = tokens.reals[starts[chosen, None] + np.arange(keyed, keyed + width)]
+        yield Lines(tokens.path, tokens.lines[chosen], tokens.integers[starts[chosen]], values)
 
 
 class PartWriter:

@@ -30,7 +30,7 @@ class SparseLine:
             order = [SLOT, IDLE, DELTA_SCORE, SHOWS, CLICKS]
             self._weights = [5, *range(short, short + embedx)]
             self._state = [*range(6, short), *range(short + embedx, self.widths[1])]
-        self._counts = [order.index(column) for column in range(spec.count_columns)]
+        self._counts = [order.index(column) for column in range(SLOT + 1)]
 
     def without_unused(self, lines: Lines) -> Lines:
         """With no embedx, its state means nothing, and Paddle's is NaN."""
@@ -52,7 +52,7 @@ class SparseLine:
 
     def to_lines(self, chunk: Chunk, rows: Rows) -> pl.DataFrame:
         """Of the rows that Paddle would put in such a save."""
-        counts, limits = chunk.counts.copy(), self._spec.exports
+        counts, limits = chunk.with_counts(SLOT + 1).counts, self._spec.exports
         counts[:, IDLE] = np.floor(counts[:, IDLE])
         wanted = np.full(chunk.keys.size, rows == "all")
         if rows != "all":

@@ -12,10 +12,11 @@ from shardwell.protocol.optimizers import NonNegative
 
 # The columns of the counts that are saved and scanned. Only a Paddle table has the last two.
 SHOWS, CLICKS, IDLE, DELTA_SCORE, SLOT = range(5)
+SHOWS_EVER = -1  # one more, which does not decay, for admission by probability
 # IDLE is the whole periods between shrinks without a push, plus this once a shrink has passed.
 PAST_A_SHRINK = 0.5
 NO_SLOT = -1
-FIRST_COUNTS = np.array([0.0, 0.0, 0.0, 0.0, NO_SLOT])
+FIRST_COUNTS = np.array([0.0, 0.0, 0.0, 0.0, NO_SLOT, 0.0])
 COUNT_MAX = 2**24  # in one push, where counts are float32
 
 Fraction = Annotated[float, Field(ge=0, le=1)]

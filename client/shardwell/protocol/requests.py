@@ -258,6 +258,7 @@ class Adopt(ClusterWrite[replies.Done]):
     generation: Name
     into: Name
     merge: bool = False
+    weights_only: bool = False
 
 
 class DeleteCheckpoint(ClusterWrite[replies.Done]):
@@ -362,6 +363,7 @@ class CommitLoad(Record[replies.Done]):
 
     generation: Name
     merge: bool
+    weights_only: bool = False  # a merge then keeps the live rows' counts
 
 
 class DiscardLoad(Write[replies.Done]):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from shardwell.protocol.counts import Admission, Counts
+from shardwell.protocol.counts import Admission, AdmitByProbability, Counts
 from shardwell.protocol.errors import ConflictError
 from shardwell.protocol.limits import DENSE_AXES_MAX, DENSE_VALUES_MAX, DIM_MAX
 from shardwell.protocol.model import Float32, Model, Name
@@ -76,7 +76,7 @@ class SparseSpec(Model):
 
     @property
     def count_columns(self) -> int:
-        return 0 if self.counts is None else 3
+        return 0 if self.counts is None else 3 + isinstance(self.admission, AdmitByProbability)
 
 
 class GeoSpec(SparseSpec):
@@ -129,7 +129,7 @@ class PaddleSpec(SparseSpec):
 
     @property
     def count_columns(self) -> int:
-        return 5
+        return 2 + super().count_columns
 
 
 class DenseSpec(Model):
@@ -184,7 +184,7 @@ def differences(existing: Model, wanted: Model, prefix: str = "") -> list[str]:
 def row_contents(spec: Spec) -> str:
     """Equal for two tables of one layout if either can take the other's whole rows."""
     optimizers = " and ".join(part.optimizer.kind for part in spec.parts)
-    counts = ", counts" if spec.count_columns else ""
+    counts = f", {spec.count_columns} counts" if spec.count_columns else ""
     admission = ", admission" if getattr(spec, "admission", None) else ""
     return f"{spec.kind} with {optimizers}{counts}{admission}"
 
@@ -204,7 +204,7 @@ def other_layout(live: Spec, incoming: Spec, source: str) -> ConflictError:
     )
 
 
-def resizing(old: Spec, new: Spec) -> str:
+def resizing(old: Spec, new: Spec, *, merge: bool = False) -> str:
     """What a resize from one shape to the other does with the weights."""
     if not (isinstance(old, DenseSpec) and isinstance(new, DenseSpec)):
         raise ConflictError(
@@ -214,6 +214,8 @@ def resizing(old: Spec, new: Spec) -> str:
         raise ConflictError(
             f"a resize keeps the number of axes: {old.shape} cannot become {new.shape}"
         )
+    if merge:
+        raise ConflictError(f"table {new.name!r} can be resized or merged, but not both")
     kept = math.prod(map(min, old.shape, new.shape))
     return (
         f"resized from {old.shape} to {new.shape}: kept {kept:,} weights, dropped "

@@ -33,11 +33,13 @@ Int = Annotated[int, types.int64]
 Flag = Annotated[bool, types.boolean]
 Bits = Annotated[np.uint64, types.uint64]
 Bytes = Annotated[NDArray[np.uint8], _read(types.uint8)]
+BytesOut = Annotated[NDArray[np.uint8], types.uint8[::1]]
 Keys = Annotated[NDArray[np.uint64], _read(types.uint64)]
 KeysOut = Annotated[NDArray[np.uint64], types.uint64[::1]]
 Ints = Annotated[NDArray[np.int64], _read(types.int64)]
 IntsOut = Annotated[NDArray[np.int64], types.int64[::1]]
 Doubles = Annotated[NDArray[np.float64], _read(types.float64)]
+DoublesOut = Annotated[NDArray[np.float64], types.float64[::1]]
 Vector = Annotated[NDArray[np.float32], _read(types.float32)]
 VectorOut = Annotated[NDArray[np.float32], types.float32[::1]]
 Matrix = Annotated[NDArray[np.float32], _read(types.float32, 2)]
@@ -114,6 +116,9 @@ def mix(bits: np.uint64) -> np.uint64:
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return bits ^ (bits >> np.uint64(31))
+
+
+mix_each = cast(Callable[[NDArray[np.uint64]], NDArray[np.uint64]], mix)  # outside kernels
 
 
 def _prefetch(_context: Any, address: Any) -> Any:

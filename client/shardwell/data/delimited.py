@@ -1,49 +1,72 @@
-"""Reads click logs and ratings as examples; docs/training.md has the rules."""
+"""Delimited tables, Criteo logs and MovieLens ratings as batches; docs/data.md has the rules."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
-from shardwell.data.examples import Examples
+from shardwell.data.batch import Batch, Ragged, Slot, one_each
 from shardwell.data.files import bad_data
+from shardwell.data.formats import Format, Given
 from shardwell.data.layout import Layout, Roles, detect
+from shardwell.data.parquet import line_ids
 from shardwell.data.text import LINE, read_blocks
 from shardwell.hashing import hash_text
+from shardwell.protocol.errors import InvalidInputError
 
 _LABELS = {"1": 1, "true": 1, "yes": 1, "0": 0, "-1": 0, "false": 0, "no": 0}
 _MISSING = ["", "na", "n/a", "nan", "null", "none", "\\n", "#n/a"]
 
 
-class ClickLog:
-    """Files with the same features, as one stream that can be read many times."""
+class Delimited(Format):
+    """Every field of a column of ids is hashed with the column's name, even an empty one."""
 
-    def __init__(self, paths: Sequence[Path], roles: Roles) -> None:
-        self._files = [(path, detect(path, roles)) for path in paths]
-        self.layout = self._files[0][1]
-        for path, layout in self._files:
-            if odd := set(layout.features) ^ set(self.layout.features):
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        given: Given | None,
+        ids: bool | str | None,
+        roles: Roles,
+    ) -> None:
+        if given is not None or ids is True:
+            raise InvalidInputError(
+                "a table names its own columns: give label, numeric, categorical or ignore in "
+                "place of slots, and a column's name as ids"
+            )
+        self._id_column = ids.strip().lower() if ids else None
+        if self._id_column:
+            roles = roles._replace(ignore=[*roles.ignore, self._id_column], line_id=self._id_column)
+        self._layouts = {path: detect(path, roles) for path in paths}
+        first = self._layouts[paths[0]]
+        for path, layout in self._layouts.items():
+            if odd := set(layout.features) ^ set(first.features):
                 raise bad_data(path, None, f"it and {paths[0]} differ in column {min(odd)!r}")
+        self.description, self.label = first.kind, first.label
+        self.slots = (
+            *([Slot(first.label, dense=True)] if first.label else []),
+            *(Slot(n, "float", True) if n in first.numeric else Slot(n) for n in first.features),
+        )
 
-    def __iter__(self) -> Iterator[Examples]:
-        for path, layout in self._files:
-            width = len(layout.columns)
-            for rows in read_blocks(path, layout.separator, width, layout.lines_before_rows):
-                yield self._examples(_Block(path, layout, rows))
+    def read(self, path: Path, slots: tuple[Slot, ...]) -> Iterator[Batch]:
+        layout = self._layouts[path]
+        width = len(layout.columns)
+        for rows in read_blocks(path, layout.separator, width, layout.lines_before_rows):
+            block, lines = _Block(path, layout, rows), rows[LINE].to_numpy().astype(np.uint64)
+            batch = Batch.of({slot: self._values(block, slot) for slot in slots}, lines)
+            if self._id_column:
+                batch = replace(batch, ids=line_ids(path, lines, block.ids(self._id_column)))
+            yield batch
 
-    def _examples(self, block: "_Block") -> Examples:
-        labels = block.labels()
-        numbers = {name: block.numbers(name) for name in self.layout.numeric}
-        keys = [
-            hash_text(name, _buckets(numbers[name]) if name in numbers else block.ids(name))
-            for name in self.layout.features
-        ]
-        scaled = np.empty((len(labels), len(numbers)), np.float32)
-        for column, values in enumerate(numbers.values()):
-            plain = values.fill_null(0).to_numpy()
-            scaled[:, column] = np.sign(plain) * np.log1p(np.abs(plain))
-        return Examples(labels.to_numpy().astype(np.float32), np.stack(keys, axis=1), scaled)
+    def _values(self, block: "_Block", slot: Slot) -> Ragged:
+        if slot.name == self.label:
+            return one_each(block.labels().to_numpy().astype(np.uint64))
+        if slot.type != "float":
+            return one_each(hash_text(slot.name, block.ids(slot.name)))
+        numbers = block.numbers(slot.name)
+        offsets = np.append(0, np.cumsum(numbers.is_not_null().to_numpy()))
+        return Ragged(numbers.drop_nulls().to_numpy(), offsets)
 
 
 class _Block:
@@ -74,12 +97,16 @@ class _Block:
         numbers = text.cast(pl.Float64, strict=False).fill_nan(None)
         missing = text.str.to_lowercase().is_in(_MISSING)
         self._require(
-            missing | numbers.is_finite(), name, "a plain number (--categorical takes it as an id)"
+            missing | (numbers.abs() < 3.4e38),
+            name,
+            "a plain number (--categorical takes it as an id)",
         )
         return numbers
 
     def labels(self) -> pl.Series:
         name = self._layout.label
+        if name is None:
+            raise bad_data(self._path, None, "it has no label, unlike the first file")
         if self._layout.is_rating:
             ratings = self.numbers(name)
             self._require(ratings.is_between(0, 5), name, "a rating from 0 to 5")
@@ -95,12 +122,3 @@ class _Block:
         if len(bad := good.fill_null(False).not_().arg_true()):
             line, value = self._rows[LINE][bad[0]], self._text(name)[bad[0]]
             raise bad_data(self._path, line, f"{name} is {value[:40]!r}, not {wanted}")
-
-
-def _buckets(numbers: pl.Series) -> pl.Series:
-    """Tenths up to a size of 2, and beyond that the floor of the squared logarithm."""
-    x = pl.lit(numbers)
-    small = (x * 10).round().clip(-20, 20).cast(pl.Int64)
-    large = (x.abs().clip(2).log() ** 2).floor().cast(pl.Int64)
-    bucket = pl.when(x.abs() <= 2).then(small).otherwise(x.sign().cast(pl.Int64) * (large + 21))
-    return pl.select(bucket.cast(pl.String)).to_series()

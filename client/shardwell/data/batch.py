@@ -1,0 +1,231 @@
+"""The one batch type that every format is read into."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from shardwell.protocol.errors import InvalidInputError
+from shardwell.protocol.model import Model
+from shardwell.runtime.jit import Ints, IntsOut, kernel
+
+SLOTS_MAX = 16_384
+LINE_BITS = 40  # of an origin; the rest number the file
+EMPTY = -1  # in place of a cell's number
+
+
+class Slot(Model):
+    """One input field: 64-bit ids or floats, any number of them in each instance.
+
+    In a `dense` slot a zero is a value, and not MultiSlot's mark of an empty one. A `text` slot,
+    such as Paddle's content, is passed over.
+    """
+
+    name: Annotated[str, Field(min_length=1, max_length=256)]
+    type: Literal["uint64", "float", "text"] = "uint64"
+    dense: bool = False
+
+
+class Ragged(NamedTuple):
+    """Instance `i` has `values[offsets[i]:offsets[i + 1]]`: uint64 or float32.
+
+    `weights` go with the values in libsvm and libffm data, and are otherwise None.
+    """
+
+    values: NDArray[Any]
+    offsets: NDArray[np.int64]
+    weights: NDArray[np.float32] | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Batch:
+    """Instances. `batch[name]` gives one slot's flat values and offsets.
+
+    Inside, each instance has a cell for each slot, and all cells' values lie in one array of
+    64-bit words. A reordering or choice of instances or slots is thus one gather of cells.
+    """
+
+    slots: tuple[Slot, ...]
+    offsets: NDArray[np.int64]  # of the cells in `words`
+    words: NDArray[np.uint64]  # an id, or the bits of a float64
+    origins: NDArray[np.uint64]  # each instance's file and line
+    weights: NDArray[np.float32] | None = None
+    ids: NDArray[np.bytes_] | None = None  # line ids
+    position: list[int] | None = None  # of its dataset, once this batch is trained
+
+    @classmethod
+    def of(cls, columns: Mapping[Slot, Ragged], origins: NDArray[np.uint64]) -> "Batch":
+        """From each slot's values, with offsets that start at 0."""
+        rows, parts = origins.size, list(columns.values())
+        words = [
+            each.values.astype(np.float64).view(np.uint64) if slot.type == "float" else each.values
+            for slot, each in columns.items()
+        ]
+        offsets = _starts(np.concatenate([_NONE, *(np.diff(each.offsets) for each in parts)]))
+        weights = _joined_weights([(each.weights, each.values.size) for each in parts])
+        by_slot = cls(
+            (), offsets, np.concatenate([_NONE.view(np.uint64), *words]), origins, weights
+        )
+        cells = np.arange(rows)[:, None] + rows * np.arange(len(parts))
+        return by_slot.gather(cells, tuple(columns))
+
+    @classmethod
+    def join(cls, parts: Sequence["Batch"]) -> "Batch":
+        """Batches with the same slots, one after another."""
+        if len(parts) == 1:
+            return parts[0]
+        spans = [slice(each.offsets[0], each.offsets[-1]) for each in parts]
+        words = [each.words[span] for each, span in zip(parts, spans, strict=True)]
+        weights = [
+            (None if each.weights is None else each.weights[span], span.stop - span.start)
+            for each, span in zip(parts, spans, strict=True)
+        ]
+        ids = None
+        if any(each.ids is not None for each in parts):
+            ids = np.concatenate(
+                [np.zeros(len(p), "S1") if p.ids is None else p.ids for p in parts]
+            )
+        offsets = _starts(np.concatenate([np.diff(each.offsets) for each in parts]))
+        origins = np.concatenate([each.origins for each in parts])
+        return cls(
+            parts[0].slots, offsets, np.concatenate(words), origins, _joined_weights(weights), ids
+        )
+
+    def __len__(self) -> int:
+        return self.origins.size
+
+    def __repr__(self) -> str:
+        return f"<Batch of {len(self)} instances and {len(self.slots)} slots>"
+
+    def __getitem__(self, name: str) -> Ragged:
+        (column,) = self.columns([name])
+        own = self.gather(np.arange(len(self))[:, None] * len(self.slots) + column)
+        if self.slots[column].type == "float":
+            return Ragged(own.words.view(np.float64).astype(np.float32), own.offsets)
+        return Ragged(own.words, own.offsets, own.weights)
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(slot.name for slot in self.slots)
+
+    def dense(self, name: str, width: int | None = None) -> NDArray[np.float32]:
+        """A slot as a matrix, with zeros where it is empty. Others must have `width` values."""
+        values, offsets, _ = self[name]
+        lengths = np.diff(offsets)
+        width = int(lengths.max(initial=0)) if width is None else width
+        if (odd := lengths[(lengths != 0) & (lengths != width)]).size:
+            raise InvalidInputError(
+                f"slot {name!r} has {odd[0]} values in one instance, not {width}"
+            )
+        matrix = np.zeros((len(self), width), np.float32)
+        signed = values.view(np.int64) if values.dtype == np.uint64 else values
+        matrix[lengths > 0] = signed.reshape(np.count_nonzero(lengths), width)
+        return matrix
+
+    def take(self, rows: slice | NDArray[np.int64]) -> "Batch":
+        """Some instances, by a slice or their numbers."""
+        count = len(self.slots)
+        if isinstance(rows, slice) and rows.step in (None, 1):
+            span = range(len(self))[rows]
+            offsets = self.offsets[span.start * count : (span.start + len(span)) * count + 1]
+            chosen = replace(self, offsets=offsets)
+        else:
+            numbers = np.arange(len(self))[rows] if isinstance(rows, slice) else rows
+            if numbers.size and not 0 <= numbers.min() <= numbers.max() < len(self):
+                raise InvalidInputError(f"the instances are numbered from 0 to {len(self) - 1}")
+            chosen = self.gather(numbers[:, None] * count + np.arange(count))
+        return replace(
+            chosen, origins=self.origins[rows], ids=None if self.ids is None else self.ids[rows]
+        )
+
+    def select(self, names: Iterable[str]) -> "Batch":
+        """Only these slots, in this order."""
+        return self.with_slots(tuple(self.slots[column] for column in self.columns(names)))
+
+    def with_slots(self, slots: tuple[Slot, ...]) -> "Batch":
+        """A slot that it lacks is empty."""
+        if tuple(slot.name for slot in slots) == self.names:
+            return replace(self, slots=slots)
+        columns = np.array([self._columns.get(slot.name, EMPTY) for slot in slots], np.int64)
+        cells = np.arange(len(self))[:, None] * len(self.slots) + columns
+        cells[:, columns == EMPTY] = EMPTY
+        return self.gather(cells, slots)
+
+    def columns(self, names: Iterable[str]) -> list[int]:
+        names = known_names(names, self._columns)
+        return [self._columns[name] for name in names]
+
+    def gather(self, cells: NDArray[np.int64], slots: tuple[Slot, ...] | None = None) -> Self:
+        """With these cells in place of its own. Origins and ids stay as they are."""
+        flat = np.ascontiguousarray(cells, np.int64).reshape(-1)
+        offsets = np.empty(flat.size + 1, np.int64)
+        _measure(self.offsets, flat, offsets)
+        sources = np.empty(offsets[-1], np.int64)
+        _locate(self.offsets, flat, offsets, sources)
+        return replace(
+            self,
+            slots=self.slots if slots is None else slots,
+            offsets=offsets,
+            words=self.words.take(sources),
+            weights=None if self.weights is None else self.weights.take(sources),
+        )
+
+    @cached_property
+    def _columns(self) -> dict[str, int]:
+        return {name: column for column, name in enumerate(self.names)}
+
+
+_NONE = np.empty(0, np.int64)
+
+
+def empty_batch(slots: tuple[Slot, ...]) -> Batch:
+    return Batch(slots, np.zeros(1, np.int64), _NONE.view(np.uint64), _NONE.view(np.uint64))
+
+
+def one_each(values: NDArray[Any]) -> Ragged:
+    return Ragged(values, np.arange(values.size + 1))
+
+
+def known_names(wanted: Iterable[str], held: Mapping[str, object]) -> list[str]:
+    """As text, since slots are often numbered."""
+    names = [str(name) for name in ([wanted] if isinstance(wanted, str) else wanted)]
+    if unknown := [name for name in names if name not in held]:
+        some = ", ".join(list(held)[:30]) + (", ..." if len(held) > 30 else "")
+        raise InvalidInputError(f"there is no slot {unknown[0]!r} (slots: {some})")
+    if len(set(names)) < len(names):
+        raise InvalidInputError(f"slot {max(names, key=names.count)!r} is named twice")
+    return names
+
+
+def _starts(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    offsets = np.zeros(lengths.size + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def _joined_weights(
+    parts: list[tuple[NDArray[np.float32] | None, int]],
+) -> NDArray[np.float32] | None:
+    if all(weights is None for weights, _ in parts):
+        return None
+    return np.concatenate([np.ones(n, np.float32) if each is None else each for each, n in parts])
+
+
+@kernel
+def _measure(offsets: Ints, cells: Ints, out: IntsOut) -> None:
+    out[0] = total = 0
+    for i in range(cells.size):
+        if cells[i] != EMPTY:
+            total += offsets[cells[i] + 1] - offsets[cells[i]]
+        out[i + 1] = total
+
+
+@kernel
+def _locate(offsets: Ints, cells: Ints, new_offsets: Ints, sources: IntsOut) -> None:
+    for i in range(cells.size):
+        for at in range(new_offsets[i], new_offsets[i + 1]):
+            sources[at] = offsets[cells[i]] + at - new_offsets[i]

@@ -1,0 +1,206 @@
+"""One trainer's share of some files, streamed or in memory, with a position that can be saved."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol, Self, Unpack, runtime_checkable
+
+import numpy as np
+import xxhash
+from pydantic import Field
+
+from shardwell.data import streams
+from shardwell.data.batch import LINE_BITS, Batch, Slot, empty_batch, known_names
+from shardwell.data.files import Paths, reading
+from shardwell.data.patching import MergeOptions, MergeReport, merge
+from shardwell.data.reader import Reader
+from shardwell.protocol.errors import InvalidInputError
+from shardwell.protocol.model import Model
+
+_POSITION_VERSION = 1
+
+
+@runtime_checkable
+class Source(Protocol):
+    files: list[Path]
+    slots: tuple[Slot, ...]
+
+    def read(self, path: Path, slots: tuple[Slot, ...]) -> Iterator[Batch]: ...
+
+
+class _Settings(Model):
+    rank: int = Field(ge=0)
+    size: int = Field(ge=1)
+    seed: int = Field(ge=0, lt=1 << 63)
+    window: int = Field(ge=1)
+
+
+class Dataset:
+    """Sources are `Reader`s, or paths to make one from. It has all of their slots.
+
+    Trainer `rank` of `size` gets its share of the files, by their bytes. Where there are fewer
+    files than trainers, each reads them all and keeps every `size`-th instance.
+    """
+
+    def __init__(
+        self,
+        *sources: Source | Paths,
+        rank: int = 0,
+        size: int = 1,
+        seed: int = 0,
+        window: int = 65_536,
+    ) -> None:
+        self._settings = _Settings(rank, size, seed, window)
+        if rank >= size or not sources:
+            raise InvalidInputError("a dataset needs a source, and a rank under its size")
+        self._sources = [each if isinstance(each, Source) else Reader(each) for each in sources]
+        self.slots = _union(self._sources)
+        self.rank, self.size, self.seed = rank, size, seed
+        self.epoch = 0  # passes that have ended
+        self._files = [(source, path) for source in self._sources for path in source.files]
+        self._sizes = [_size(path) for _, path in self._files]
+        self._memory: Batch | None = None
+        self._done = self._order = 0
+        self._resumes = False
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that this trainer reads."""
+        return [self._files[number][1] for number in self._share()]
+
+    def load(self) -> Self:
+        """Read this trainer's share into memory, unless it is there."""
+        if self._memory is None:
+            self._memory = Batch.join(
+                [empty_batch(self.slots), *self._stream(self._share(), self.slots)]
+            )
+        return self
+
+    @property
+    def instances(self) -> Batch:
+        """This trainer's share, loaded."""
+        self.load()
+        assert self._memory is not None
+        return self._memory
+
+    def merge(self, **policy: Unpack[MergeOptions]) -> MergeReport:
+        """Join the slots of instances that share a line id. A group merges across trainers."""
+        if self.size > 1:
+            raise InvalidInputError(
+                "partners may be with other trainers: use the group's merge_lines"
+            )
+        report = self._merge(policy)
+        report.log(logging.getLogger("shardwell"))
+        return report
+
+    def batches(
+        self, size: int, slots: Iterable[str] | None = None, *, shuffle: bool = False
+    ) -> Iterator[Batch]:
+        """One pass, or after `seek` the rest of one. Other slots than `slots` are passed over.
+
+        A shuffle is new for each pass: of all instances in memory, or else of the files and of
+        each `window` instances.
+        """
+        if not isinstance(size, int | np.integer) or size < 1:
+            raise InvalidInputError(f"the size of a batch must be 1 or more, not {size!r}")
+        by_name = {slot.name: slot for slot in self.slots}
+        chosen = tuple(
+            by_name[name] for name in known_names(by_name if slots is None else slots, by_name)
+        )
+        order = _fingerprint(shuffle, None if self._memory is None else len(self._memory))
+        if self._resumes and self._done and order != self._order:
+            raise InvalidInputError(
+                "the position is from a pass in another order: load, merge and shuffle as before"
+            )
+        self._done, self._order, self._resumes = self._done * self._resumes, order, False
+        return self._pass(size, chosen, shuffle)
+
+    @property
+    def position(self) -> list[int]:
+        """Just after the last batch that was given out. It fits in a checkpoint's metadata."""
+        return [_POSITION_VERSION, self._identity, self._order, self.epoch, self._done]
+
+    def seek(self, position: Sequence[int]) -> None:
+        """Go on from a position with the next `batches`. A stream is read again up to there."""
+        match position:
+            case [1, identity, int(order), int(epoch), int(done)] if min(epoch, done) >= 0:
+                if identity != self._identity:
+                    raise InvalidInputError(
+                        "the position is from other files, or another rank, size, seed or window"
+                    )
+                self._order, self.epoch, self._done, self._resumes = order, epoch, done, True
+            case _:
+                raise InvalidInputError("that is not a position of this release's datasets")
+
+    def _pass(self, size: int, slots: tuple[Slot, ...], shuffle: bool) -> Iterator[Batch]:
+        rng = np.random.default_rng([self.seed, self.epoch + 1, self.rank])
+        numbers, window = self._share(), self._settings.window
+        if self._memory is None:
+            stream = self._stream(rng.permutation(numbers).tolist() if shuffle else numbers, slots)
+        else:
+            stream, window = iter([self._memory]), max(1, len(self._memory))
+        stream = streams.shuffled(stream, window, rng) if shuffle else stream
+        identity = self._identity
+        for batch in streams.batched(streams.between(stream, self._done), size):
+            self._done += len(batch)
+            position = [_POSITION_VERSION, identity, self._order, self.epoch, self._done]
+            yield replace(batch.with_slots(slots), position=position)
+        self.epoch, self._done = self.epoch + 1, 0
+
+    def _merge(self, policy: MergeOptions) -> MergeReport:
+        first_patch = len(self._sources[0].files) << LINE_BITS
+        self._memory, report = merge(self.instances, first_patch, policy, self._describe)
+        return report
+
+    def _describe(self, origin: int) -> str:
+        return f"{self._files[origin >> LINE_BITS][1]}, line {origin % (1 << LINE_BITS)}"
+
+    def _share(self) -> list[int]:
+        if len(self._files) < self.size:
+            return list(range(len(self._files)))
+        loads, mine = [(0, 0)] * self.size, []
+        for number in sorted(range(len(self._files)), key=lambda each: -self._sizes[each]):
+            rank = loads.index(min(loads))
+            loads[rank] = loads[rank][0] + self._sizes[number], loads[rank][1] + 1
+            if rank == self.rank:
+                mine.append(number)
+        return sorted(mine)
+
+    def _stream(self, numbers: list[int], slots: tuple[Slot, ...]) -> Iterator[Batch]:
+        for number in numbers:
+            source, path = self._files[number]
+            blocks = source.read(path, slots)
+            if len(self._files) < self.size:
+                blocks = streams.strided(blocks, (self.rank + number) % self.size, self.size)
+            for block in blocks:
+                yield replace(block, origins=block.origins | np.uint64(number << LINE_BITS))
+
+    @property
+    def _data_identity(self) -> int:
+        """The same for every trainer of one dataset."""
+        names = [path.name for _, path in self._files]
+        return _fingerprint(names, self._sizes, self.size, self.seed, self._settings.window)
+
+    @property
+    def _identity(self) -> int:
+        return _fingerprint(self._data_identity, self.rank)
+
+
+def _fingerprint(*facts: object) -> int:
+    return xxhash.xxh3_64_intdigest(repr(facts).encode()) >> 16  # exact wherever JSON is read
+
+
+def _size(path: Path) -> int:
+    with reading(path):
+        return path.stat().st_size
+
+
+def _union(sources: Sequence[Source]) -> tuple[Slot, ...]:
+    found: dict[str, Slot] = {}
+    for slot in (slot for source in sources for slot in source.slots):
+        if (first := found.setdefault(slot.name, slot)).type != slot.type:
+            raise InvalidInputError(
+                f"slot {slot.name!r} is {first.type} in one source, {slot.type} in another"
+            )
+    return tuple(found.values())

@@ -1,0 +1,125 @@
+"""Moves a dataset's instances between trainers, by the messages of their group."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable, Iterator
+from dataclasses import astuple
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from shardwell.data.batch import Batch, empty_batch
+from shardwell.data.dataset import Dataset
+from shardwell.data.patching import MergeOptions, MergeReport, Policy, require_ids
+from shardwell.groups.group import Group
+from shardwell.hashing import hash_bytes
+from shardwell.protocol.errors import GroupError, InvalidInputError, ShardwellError
+from shardwell.runtime.jit import mix_each
+from shardwell.runtime.threads import in_thread
+
+_MESSAGE_WORDS = 1 << 18
+Draw = Callable[[Batch], NDArray[np.uint64]]
+
+
+async def shuffle(group: Group, dataset: Dataset) -> None:
+    """An instance's trainer and place depend only on its origin, the seed and the pass."""
+    salt = np.uint64(xxhash.xxh3_64_intdigest(f"{dataset.seed}/{dataset.epoch}".encode()))
+    await _exchange(group, dataset, lambda batch: mix_each(batch.origins ^ salt))
+
+
+async def merge_lines(group: Group, dataset: Dataset, options: MergeOptions) -> MergeReport:
+    Policy(**options)
+    await _exchange(group, dataset, lambda batch: hash_bytes(require_ids(batch)))
+    before = dataset.instances
+    try:
+        own = await _everywhere(group, partial(dataset._merge, options))
+    except ShardwellError:
+        dataset._memory = before
+        raise
+    report = MergeReport(*(await group.sum(astuple(own)[:-1], "merged")).tolist())
+    report.examples = own.examples
+    report.log(logging.getLogger("shardwell"))
+    return report
+
+
+async def _everywhere(group: Group, work: Callable[[], Any]) -> Any:
+    """One rank's bad data is an error for all, so that none is left waiting."""
+    result = failure = None
+    try:
+        result = await in_thread(work)
+    except InvalidInputError as error:
+        failure = error
+    failed = await group.sum((np.arange(group.size) == group.rank) & bool(failure), "prepared")
+    if failed.any():
+        raise failure or GroupError(f"ranks {np.flatnonzero(failed).tolist()} have bad data")
+    return result
+
+
+async def _exchange(group: Group, dataset: Dataset, draw: Draw) -> None:
+    """The dataset changes only once every rank has all that was sent to it."""
+
+    def destinations() -> NDArray[np.uint64]:
+        if (dataset.rank, dataset.size) != (group.rank, group.size):
+            raise InvalidInputError("the dataset must have the group's rank and size")
+        return draw(dataset.instances) % np.uint64(group.size)
+
+    targets, own = await _everywhere(group, destinations), dataset.instances
+    facts = repr((dataset._data_identity, dataset.epoch, dataset.slots)).encode()
+    mine = [xxhash.xxh32_intdigest(facts), 1, len(own), secrets.randbits(32)]
+    agreed, ranks, before, nonce = (await group.sum(mine, "exchange")).tolist()
+    if ranks != group.size or agreed != group.size * mine[0]:
+        raise InvalidInputError(
+            "every rank must take part, with the same files, slots, seed and pass"
+        )
+    counts = await group.sum(np.bincount(targets.astype(np.int64), minlength=group.size), "counts")
+    kind = f"instances-{nonce}"  # so that what a failed exchange left is never read
+
+    async def send() -> None:
+        for step in range(1, group.size):
+            to = (group.rank + step) % group.size
+            messages = _messages(own, np.flatnonzero(targets == to))
+            while (arrays := await in_thread(partial(next, messages, None))) is not None:
+                await group.send(to, kind, arrays=arrays)
+
+    async def receive() -> Batch:
+        parts = [
+            empty_batch(own.slots),
+            await in_thread(own.take, np.flatnonzero(targets == group.rank)),
+        ]
+        held = len(parts[-1])
+        while held < counts[group.rank]:
+            arrays = (await group.receive(kind)).arrays
+            if (ids := arrays.pop("ids", None)) is not None:
+                arrays["ids"] = ids.view(f"S{ids.shape[1]}").reshape(-1)
+            parts.append(Batch(own.slots, **arrays))  # type: ignore[arg-type]
+            held += len(parts[-1])
+        joined = await in_thread(Batch.join, parts)
+        parts.clear()
+        return await in_thread(lambda: joined.take(np.lexsort((joined.origins, draw(joined)))))
+
+    tasks = asyncio.create_task(send()), asyncio.create_task(receive())
+    try:
+        _, received = await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    if (after := await group.sum(len(received), "exchanged")) != before:
+        raise GroupError(f"the ranks had {before} instances, and would now have {after}")
+    dataset._memory = received
+
+
+def _messages(batch: Batch, rows: NDArray[np.int64]) -> Iterator[dict[str, NDArray[Any]]]:
+    count = len(batch.slots)
+    words = np.cumsum(batch.offsets[(rows + 1) * count] - batch.offsets[rows * count] + count + 32)
+    for some in np.split(rows, 1 + np.flatnonzero(np.diff(words // _MESSAGE_WORDS))):
+        if part := batch.take(some):
+            ids = None if part.ids is None else part.ids.view(np.uint8).reshape(len(part), -1)
+            arrays = {
+                name: getattr(part, name) for name in ("offsets", "words", "origins", "weights")
+            }
+            yield {name: each for name, each in (arrays | {"ids": ids}).items() if each is not None}
