@@ -62,7 +62,9 @@ def train(
     factors: Annotated[int, typer.Option(min=0, max=1024, help="Factors per id.")] = 8,
     lr: Annotated[
         float | None,
-        typer.Option(min=1e-9, help="AdaGrad's learning rate.", show_default="0.28 / sqrt(slots)"),
+        typer.Option(
+            min=1e-9, help="AdaGrad's learning rate.", show_default="0.28 / sqrt(ids per row)"
+        ),
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="For first weights and shuffling.")] = 0,
     trainers: Annotated[int, typer.Option(min=1, max=4096, help="Trainer processes.")] = 1,

@@ -1,6 +1,7 @@
 """MultiSlot, slot:value, feasign:slot, libsvm and libffm lines as batches."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,7 @@ from shardwell.runtime.jit import (
 
 _LINE_ID = "ins_id"  # MultiSlot's, which has no name in the file
 _CELLS_MAX = 1 << 20  # in one batch, however short the lines
+_SAMPLED_BLOCKS = 8
 _FLOAT, _DROPS_ZEROS = 1, 2
 _UNUSED = -1
 _VALUES, _POINTS, _ZEROS, _ONES = range(4)  # what a survey counts for each slot
@@ -139,7 +141,11 @@ class SlotText(Format):
             0,
         )
         is_fixed = (given is not None and all(given.values())) or self._form == "libsvm"
-        for path, block in ((each, block) for each in paths for block in text_blocks(each)):
+        # MultiSlot's lines all have the same slots, so the start of each file will do.
+        most = _SAMPLED_BLOCKS // len(paths) + 1 if self._form == "multislot" else None
+        for path, block in (
+            (each, block) for each in paths for block in islice(text_blocks(each), most)
+        ):
             tokens = scanner.scan(path, block)
             _tally(tokens.slots, tokens.integers, tokens.kinds, totals.reshape(-1))
             lines += tokens.lines.size

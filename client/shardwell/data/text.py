@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
+import numpy as np
 import polars as pl
 
 from shardwell.data.files import bad_data, reading
@@ -39,7 +40,7 @@ def text_blocks(path: Path, characters: int = 0) -> Iterator[TextBlock]:
         line = 1
         while content := _read_block(path, file, line, characters or _SCANNED_CHARACTERS):
             yield TextBlock(content, line, os.lseek(file.fileno(), 0, os.SEEK_CUR))
-            line += content.count(b"\n")
+            line += int(np.count_nonzero(np.frombuffer(content, np.uint8) == ord("\n")))
 
 
 def split_line(line: str, separator: str) -> list[str]:

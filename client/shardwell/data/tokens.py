@@ -157,6 +157,16 @@ def _is_digit(text: Bytes, at: int) -> bool:
 @inlined
 def _number(text: Bytes, at: int) -> tuple[int, u64, float, int]:
     """Where it stops, its two readings, and how it is written."""
+    stop, digits = at, u64(0)
+    while _is_digit(text, stop):
+        stop, digits = stop + 1, digits * u64(10) + u64(_byte(text, stop) - _ZERO)
+    if 0 < stop - at < 19 and (_byte(text, stop) <= _SPACE or _byte(text, stop) == _COLON):
+        return stop, digits, float(np.int64(digits)), INTEGER
+    return _any_number(text, at)
+
+
+@inlined
+def _any_number(text: Bytes, at: int) -> tuple[int, u64, float, int]:
     is_negative = _byte(text, at) == _MINUS
     if is_negative or _byte(text, at) == _PLUS:
         at += 1
@@ -250,6 +260,15 @@ def _scan(
                     at += 1
             if _byte(text, at) == _NEWLINE:
                 break
+            is_count = style == _COUNTED and left == 0
+            if (
+                is_count
+                and _is_digit(text, at)
+                and _byte(text, at + 1) == _SPACE
+                and slot + 1 < state[0]
+            ):
+                slot, left, seen, at = slot + 1, _byte(text, at) - _ZERO, seen + 1, at + 2
+                continue  # a short cut, for half of all tokens
             start, integer, real, kind = at, u64(0), 0.0, OTHER
             is_label = style == _LABELLED and seen == 0
             is_query = style == _LABELLED and seen == 1 and _byte(text, at) == _Q
@@ -279,7 +298,7 @@ def _scan(
                     break
                 at += stop == _COLON
             seen += 1
-            if style == _COUNTED and left == 0:
+            if is_count:
                 slot, left = slot + 1, int(np.int64(min(integer, u64(text.size))))
                 if slot == state[0] or kind != INTEGER or real < 0:
                     fault = _TOO_LONG if slot == state[0] else _BAD_COUNT
