@@ -6,6 +6,7 @@ import sys
 from dataclasses import astuple
 
 import numpy as np
+import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -259,3 +260,32 @@ def test_the_example_takes_a_model_through_a_patch():
     )
     before, after = map(float, re.findall(r"AUC (.*)", output))
     assert output.count(": True") == 2 and after > before + 0.05 > 0.75
+
+
+def test_a_patch_neither_changes_a_label_of_zero_nor_joins_two_impressions(tmp_path):
+    (tmp_path / "log").write_text("id:1 click:0 u:1\nid:2 click:1 u:2\nid:2 click:0 u:3\n")
+    pl.DataFrame({"id": [1.0], "click": [1], "c": [9.0]}).write_parquet(tmp_path / "patch")
+    data = Dataset(
+        Reader(tmp_path / "log", ids="id"), Reader(tmp_path / "patch", ids="id", categorical=["c"])
+    )
+    report = data.merge()
+    assert (report.merged, report.dense_conflicts, report.unmatched) == (1, 1, 2)
+    assert [each["click"] + each["u"] + each["c"] for each in records(data.instances)] == [
+        [0, 1, 9],
+        [1, 2],
+        [0, 3],
+    ]
+
+
+def test_batches_check_what_they_are_given(phases):
+    batch = phases.instances
+    assert (
+        records(batch.take([False, True, False])) == records(batch.take([1])) == records(batch)[1:2]
+    )
+    for call in (
+        lambda: batch.take([3]),
+        lambda: Batch.join([batch, batch.select(["a"])]),
+        lambda: Batch.join([]),
+    ):
+        with pytest.raises(sw.InvalidInputError):
+            call()

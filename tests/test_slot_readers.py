@@ -166,13 +166,17 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(reader, form, saved_as)
 
 def test_files_folders_and_globs(tmp_path):
     for number, name in enumerate(
-        ["day1/b.gz", "day1/a", "day2/deep/c", "day2/_SUCCESS", "day2/.c.crc"]
+        ["day1/b.gz", "day1/a", "day2/deep/c", "day2/_SUCCESS", "day2/.c.crc", "day2/_temporary/c"]
     ):
         (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         content = f"n:{number} s{number}:1\n".encode()
         path.write_bytes(gzip.compress(content) if name.endswith("gz") else content)
     (tmp_path / "day1/0-empty").touch()
-    for paths in (tmp_path, f"{tmp_path}/day*", [tmp_path / "day1", f"{tmp_path}/**/c"]):
+    for paths in (
+        tmp_path,
+        f"{tmp_path}/day*",
+        [tmp_path / "day1", tmp_path / "day1/a", f"{tmp_path}/**/c"],
+    ):
         assert [each["n"] + each["s2"] for each in records(Reader(paths))] == [[1], [0], [2, 1]]
     with pytest.raises(sw.InvalidInputError, match=r"day3\*: there is no such file"):
         Reader(f"{tmp_path}/day3*")

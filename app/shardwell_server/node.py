@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
 
-import numpy as np
-
 from shardwell.catalog import settled_survey
 from shardwell.network.cluster import Cluster
 from shardwell.network.http import HttpClient, HttpLink
@@ -15,7 +13,7 @@ from shardwell.network.peer import Patience
 from shardwell.protocol import replies, requests
 from shardwell.protocol.chunks import CHUNK_BYTES
 from shardwell.protocol.errors import CheckpointError, InvalidInputError, UnavailableError
-from shardwell.protocol.group_requests import FromMember, Send
+from shardwell.protocol.group_requests import FromMember, Send, Step
 from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
 from shardwell.protocol.placement import Place
 from shardwell.protocol.requests import R
@@ -89,12 +87,14 @@ class Node:
     def answer_bytes(self, request: requests.Request[Any]) -> int:
         """Also refuses a request over the limits of the wire."""
         self.require_ready()
-        if np.size(getattr(request, "keys", 0)) > KEYS_PER_REQUEST_MAX:
+        if not isinstance(request, Step) and requests.keys_in(request) > KEYS_PER_REQUEST_MAX:
             detail = f"a request is limited to {KEYS_PER_REQUEST_MAX} keys"
             raise InvalidInputError(detail, "too_large")
         if isinstance(request, requests.Scan):
             return min(CHUNK_BYTES, 1024 * request.rows)
-        return self._shard.answer_bytes(request) if isinstance(request, requests.Pull) else 0
+        if isinstance(request, requests.Pulls):
+            return self._shard.answer_bytes(request.unpacked())
+        return self._shard.answer_bytes([request]) if isinstance(request, requests.Pull) else 0
 
     async def finish_slow_writes(self) -> None:
         await self._sessions.finish_slow_writes()
@@ -120,6 +120,9 @@ class Node:
         match request:
             case requests.Pull():
                 return await self._shard.pull(request)
+            case requests.Pulls():
+                rows = [(await self._shard.pull(each)).values for each in request.unpacked()]
+                return replies.Pulled({str(number): each for number, each in enumerate(rows)})
             case requests.Record():
                 return await self._shard.apply(request)
             case FromMember():

@@ -5,13 +5,20 @@ from operator import methodcaller
 from typing import Any
 
 from shardwell.protocol import requests
-from shardwell.protocol.errors import ClusterError, ConflictError, InvalidInputError, NotFoundError
+from shardwell.protocol.errors import (
+    ClusterError,
+    ConflictError,
+    InvalidInputError,
+    NotFoundError,
+    PartialWriteError,
+    ShardwellError,
+)
 from shardwell.protocol.limits import FRAME_BYTES_MAX, TABLES_MAX
 from shardwell.protocol.placement import Place
 from shardwell.protocol.replies import Changed, Digest, Done, Removed, Rows, Scanned, TablePart
 from shardwell.protocol.specs import row_contents
 from shardwell.runtime import buffers
-from shardwell.runtime.threads import in_thread
+from shardwell.runtime.threads import by_size, in_thread
 from shardwell_server.guarded_table import LARGE, GuardedTable
 from shardwell_server.memory import Memory
 from shardwell_server.tables import make_table
@@ -52,8 +59,10 @@ class Shard:
             )
         return guard
 
-    def answer_bytes(self, context: requests.Pull) -> int:
-        size_bytes = self.find(context.table, context.generation).table.answer_bytes(context)
+    def answer_bytes(self, pulls: list[requests.Pull]) -> int:
+        size_bytes = sum(
+            self.find(each.table, each.generation).table.answer_bytes(each) for each in pulls
+        )
         if size_bytes > FRAME_BYTES_MAX:
             detail = f"the answer would be over the limit of {FRAME_BYTES_MAX} bytes: ask for less"
             raise InvalidInputError(detail, "too_large")
@@ -90,6 +99,8 @@ class Shard:
                     phase, work_bytes, lambda table: table.push(record), patient=patient
                 )
                 self.keys_pushed += 0 if record.keys is None else record.keys.size
+            case requests.Pushes():
+                await self._push_all(await self.checked(record), patient)
             case requests.Delete():
                 guard = self.find(record.table, record.generation)
                 return Removed(await guard.run("delete", LARGE, lambda table: table.delete(record)))
@@ -114,6 +125,15 @@ class Shard:
                 await self._commit(record)
         return _DONE
 
+    async def checked(self, carrier: requests.CarriesPushes) -> list[requests.Push]:
+        def check() -> list[requests.Push]:
+            pushes = carrier.unpacked()
+            for push in pushes:
+                self.find(push.table, push.generation).table.check(push)
+            return pushes
+
+        return await by_size(sum(array.nbytes for array in carrier.arrays.values()), check)
+
     def stage(self, generation: str, tables: list[Table], *, merge: bool) -> None:
         """Hold loaded tables until a CommitLoad of this generation."""
         if merge:  # which copies them, and must not run out half way
@@ -124,6 +144,16 @@ class Shard:
     async def discard_staged(self) -> None:
         staged, self._staged = self._staged, {}
         await in_thread(staged.clear)
+
+    async def _push_all(self, pushes: list[requests.Push], patient: bool) -> None:
+        for done, push in enumerate(pushes):
+            try:
+                await self.apply(push, patient=patient or done > 0)  # a retry would repeat those
+            except ShardwellError as error:
+                if not done:
+                    raise
+                detail = f"{error}, after {done} of the {len(pushes)} tables were pushed to"
+                raise PartialWriteError(detail) from error
 
     async def _add(self, record: requests.AddPart) -> None:
         spec = record.spec

@@ -48,12 +48,14 @@ class Connection:
         return self._opened.pop(name, None) is not None
 
     @contextmanager
-    def watching(self, name: str) -> Iterator[None]:
+    def watching(self, *names: str) -> Iterator[None]:
         try:
             yield
         except ClusterError as error:
             if error.code in ("table_lost", "shards_disagree"):
-                self._broken[name] = error.to_problem()
+                self._broken |= {
+                    name: error.to_problem() for name in names if repr(name) in error.detail
+                }
             raise
 
     def checked(self, name: str, catalog: Catalog) -> TableStats:

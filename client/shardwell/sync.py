@@ -5,6 +5,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, cast, overload
 
 import uvloop
@@ -37,13 +38,16 @@ class _LoopThread:
         self._thread.start()
         self.is_running = True
 
-    def run(self, coroutine: Coroutine[Any, Any, R]) -> R:
+    def start(self, coroutine: Coroutine[Any, Any, R]) -> Future[R]:
         if not self.is_running or os.getpid() != self._process:
             coroutine.close()
             raise InvalidInputError(
                 "the client is closed, or belongs to the process that this one was forked from"
             )
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def run(self, coroutine: Coroutine[Any, Any, R]) -> R:
+        future = self.start(coroutine)
         try:
             return future.result()
         finally:
@@ -66,6 +70,9 @@ class _Blocking(Generic[T]):
 
     def __repr__(self) -> str:
         return repr(self._wrapped)
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self  # a copy of a model refers to the same tables
 
 
 def _blocking(

@@ -352,11 +352,12 @@ class DenseTable(_Table[DenseSpec]):
         }
         await self._write(requests)
 
-    def _writes(self, values: NDArray[np.float32]) -> dict[int, RowWrite]:
+    def _writes(self, values: NDArray[np.float32], **options: Any) -> dict[int, RowWrite]:
         """Each shard's whole share of a push."""
         flat = values.reshape(-1)
+        require_finite(flat)
         return {
-            shard: Push(values=flat[chunks[0].start : chunks[-1].stop], **self._address())
+            shard: Push(values=flat[chunks[0].start : chunks[-1].stop], **self._address() | options)
             for shard, chunks in self._ranges().items()
         }
 

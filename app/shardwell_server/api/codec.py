@@ -36,8 +36,7 @@ def cost_bytes(http: Request, binary: bool) -> int:
 
 def work_bytes(request: requests.Request[Any], answer_bytes: int, binary: bool) -> int:
     """The memory that a parsed request may take on top of its body."""
-    keys = getattr(request, "keys", None)
-    scratch_bytes = 0 if keys is None else int(keys.size) * _SCRATCH_BYTES_PER_KEY
+    scratch_bytes = requests.keys_in(request) * _SCRATCH_BYTES_PER_KEY
     return scratch_bytes + answer_bytes * (1 if binary else _JSON_MEMORY)
 
 

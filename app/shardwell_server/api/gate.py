@@ -18,7 +18,7 @@ from shardwell_server.api.problems import problem_response
 PROBES = ("/healthz", "/readyz")
 
 _CALLERS_ID = re.compile(r"[A-Za-z0-9_.-]{1,36}")
-_ROUTINE = {"Pull", "Push", "Set", "Changes", "Scan", "Restore", "OpenSession"}
+_ROUTINE = {"Pull", "Push", "Pulls", "Pushes", "Set", "Changes", "Scan", "Restore", "OpenSession"}
 _ROUTINE |= {"Step", "Meet", "Send", "Receive", "Heartbeat"}
 _log = logging.getLogger("shardwell.requests")
 

@@ -66,7 +66,9 @@ def train(
             min=1e-9, help="AdaGrad's learning rate.", show_default="0.28 / sqrt(ids per row)"
         ),
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, help="For first weights and shuffling.")] = 0,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**63 - 1, help="For first weights and shuffling.")
+    ] = 0,
     trainers: Annotated[int, typer.Option(min=1, max=4096, help="Trainer processes.")] = 1,
     mode: Annotated[
         Literal["sync", "half-async", "async", "geo"], typer.Option(help="How they share updates.")

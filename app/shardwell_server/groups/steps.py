@@ -1,9 +1,9 @@
 """Sync steps on one shard: every rank's gradients, merged in rank order and applied once."""
 
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
-from shardwell.protocol.errors import GroupError, InvalidInputError
-from shardwell.protocol.group_requests import PUSH_ARRAYS, Step
+from shardwell.protocol.errors import GroupError
+from shardwell.protocol.group_requests import Step
 from shardwell.protocol.replies import Met
 from shardwell.protocol.requests import Push
 from shardwell.runtime.threads import by_size
@@ -30,8 +30,8 @@ class Steps:
             detail = f"this shard is at sync step {self.number}, not {request.number}"
             raise GroupError(detail, "member_replaced")
         if round.is_open and request.rank not in round.brought:
-            size_bytes = sum(array.nbytes for array in request.arrays.values())
-            pushes = await by_size(size_bytes, self._checked, request)
+            # One rank's bad gradient is that rank's error, and spoils no step.
+            pushes = await self._shard.checked(request)
             self._roster.seat_of(request)  # it may have been replaced meanwhile
             if round.is_open:
                 round.brought.setdefault(request.rank, _Contribution(pushes, request.idle))
@@ -51,17 +51,6 @@ class Steps:
         if current.close_if_full(self._roster.expected(stepping=True)):
             self.number += 1
             self._rounds = {self.number - 1: current, self.number: Round(self._apply)}
-
-    def _checked(self, request: Step) -> list[Push]:
-        """One rank's bad gradient is that rank's error, and spoils no step."""
-        pushes = []
-        for position, each in enumerate(request.pushes):
-            arrays = {name: request.arrays.get(f"{position}.{name}") for name in PUSH_ARRAYS}
-            if arrays["values"] is None:
-                raise InvalidInputError(f"the step has no array {position}.values")
-            pushes.append(Push(**vars(each), **cast(dict[str, Any], arrays)))
-            self._shard.find(each.table, each.generation).table.check(pushes[-1])
-        return pushes
 
     async def _apply(self, brought: dict[int, _Contribution]) -> Met:
         by_table: dict[str, list[Push]] = {}

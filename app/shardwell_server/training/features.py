@@ -36,7 +36,7 @@ class Split:
         self._widths = {slot.name: 0 for slot in self._features if slot.type == "float"}
         self.files = [Path(os.devnull)]  # the rows are one stream, in the order of their files
         self.examples = self.positives = ids = 0
-        content = xxhash.xxh3_64()
+        content = xxhash.xxh3_64(repr((log.label, log.slots)).encode())
         for path, block in self._blocks():
             self.examples += len(block)
             self.positives += int(self._labels(path, block).sum(dtype=int))
@@ -47,7 +47,13 @@ class Split:
             ids += int(
                 lengths[:, block.columns(s.name for s in self._features if s.type != "float")].sum()
             )
-            content.update(block.words[block.offsets[0] : block.offsets[-1]].data)
+            span = slice(block.offsets[0], block.offsets[-1])
+            for array in (
+                lengths,
+                block.words[span],
+                *([] if block.weights is None else [block.weights[span]]),
+            ):
+                content.update(array.tobytes())
         self.fingerprint = content.hexdigest()
         self.numbers = sum(self._widths.values())
         if self.examples < 2 or not ids + self.numbers:

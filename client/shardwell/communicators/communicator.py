@@ -13,13 +13,14 @@ from typing import Any, Literal, Self, TypedDict, Unpack, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from shardwell.bundles import Wanted
 from shardwell.client import Client
 from shardwell.communicators.channel import Channel
 from shardwell.communicators.delivery import Delivery, Mode, Settings
 from shardwell.communicators.geo import Geo
-from shardwell.communicators.gradients import Gradient
 from shardwell.communicators.handles import SharedDenseTable, SharedSparseTable
 from shardwell.communicators.lockstep import Lockstep
+from shardwell.gradients import Gradient
 from shardwell.groups.group import Group
 from shardwell.groups.membership import Deadline
 from shardwell.protocol.errors import CheckpointError, GroupError, InvalidInputError, ShardwellError
@@ -100,8 +101,8 @@ class Communicator:
         self._check()
         table = await self._delivery.create_table(spec)
         if isinstance(table, SparseTable):
-            return SharedSparseTable(table, self._pull, self._push)
-        return SharedDenseTable(table, self._pull, self._push)
+            return SharedSparseTable(table, self)
+        return SharedDenseTable(table, self)
 
     async def step(self) -> None:
         """End a step. In sync and half-async mode, wait until its gradients are applied."""
@@ -154,11 +155,14 @@ class Communicator:
                 await self._client.save(name, tables=tables, metadata=metadata)
             except ShardwellError as error:
                 failure = error
-        # A save takes what it takes; if the saver dies, its lease ends this wait.
-        failures = {"failures": np.array(int(failure is not None))}
-        if (await self._group._meet("saved", failures, math.inf, stepping=True)).arrays["failures"]:
+        if await self._any(failure is not None):
             detail = f"rank {saver} could not save checkpoint {name!r}: see its error"
             raise failure or CheckpointError(detail, "store_failed")
+
+    async def _any(self, own: bool) -> bool:
+        """A save takes what it takes, so this has no limit; if a rank dies, its lease ends it."""
+        met = await self._group._meet("any", {"own": np.array(int(own))}, math.inf, stepping=True)
+        return bool(met.arrays["own"])
 
     def _check(self) -> None:
         if self._failure is not None:
@@ -171,6 +175,10 @@ class Communicator:
     ) -> NDArray[np.float32]:
         self._check()
         return await self._delivery.pull(table, *keys, **options)
+
+    async def _pull_all(self, wanted: Sequence[Wanted]) -> list[NDArray[np.float32]]:
+        self._check()
+        return await self._delivery.pull_all(wanted)
 
     async def _push(self, gradient: Gradient) -> None:
         self._check()

@@ -1,15 +1,16 @@
 """How queued gradients reach the shards. This plain way serves half-async and async mode."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from shardwell.bundles import Wanted, pull_all, push_all
 from shardwell.client import Client
-from shardwell.communicators.gradients import Gradient, merge
+from shardwell.gradients import Gradient, merge
 from shardwell.groups.group import Group
-from shardwell.network.cluster import read_all
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.group_requests import StopStepping
 from shardwell.protocol.model import Model
@@ -43,13 +44,17 @@ class Delivery:
     async def pull(self, table: Any, *keys: Any, **options: Any) -> NDArray[np.float32]:
         return await table.pull(*keys, **options)  # type: ignore[no-any-return]
 
+    async def pull_all(self, wanted: Sequence[Wanted]) -> list[NDArray[np.float32]]:
+        return await pull_all(wanted)
+
     async def accept(self, gradient: Gradient) -> Gradient | None:
         """What to queue for a push."""
         return gradient
 
     async def deliver(self, gradients: list[Gradient], *, is_step: bool) -> None:
-        merged = await merged_off_loop(gradients)
-        await read_all({i: each.push() for i, each in enumerate(merged)})
+        await push_all(
+            await by_size(sum(each.values.nbytes for each in gradients), merge, gradients)
+        )
 
     async def meet(self) -> list[int]:
         """After a flush: return, with the ranks, once all have flushed and see the same tables."""
@@ -59,7 +64,3 @@ class Delivery:
         if not failed:
             membership = self._group._membership
             await membership.cluster.ask_all(StopStepping(**membership.address))
-
-
-async def merged_off_loop(gradients: list[Gradient]) -> list[Gradient]:
-    return await by_size(sum(each.values.nbytes for each in gradients), merge, gradients)

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwell.bundles import Wanted
 from shardwell.client import Client
 from shardwell.communicators.delivery import Delivery, Settings
-from shardwell.communicators.gradients import Gradient
+from shardwell.gradients import Gradient
 from shardwell.groups.group import Group
 from shardwell.network.cluster import read_all
 from shardwell.protocol.arrays import as_keys
@@ -35,9 +36,9 @@ class _DenseCopy:
     async def hold(self, *keys: Keys) -> None:
         """Have the rows here."""
 
-    async def train(self, *keys_and_grads: NDArray[Any]) -> None:
+    async def train(self, *keys_and_grads: NDArray[Any], lr: float | None) -> None:
         await self.hold(*keys_and_grads[:-1])
-        await self.live.push(*keys_and_grads)
+        await self.live.push(*keys_and_grads, lr=lr)
         self._touched.append(keys_and_grads[:-1])
 
     async def send(self, scale: float) -> None:
@@ -67,6 +68,7 @@ class _SparseCopy(_DenseCopy):
         super().__init__(remote, live, base)
         self._held: list[Keys] = [np.empty(0, np.uint64)]
         self._versions: dict[int, int] = {}  # by shard: every change up to it has been fetched
+        self._address = None
 
     async def hold(self, *keys: Keys) -> None:
         new = keys[0][~await self.live.contains(keys[0])]
@@ -77,6 +79,8 @@ class _SparseCopy(_DenseCopy):
     async def receive(self) -> None:
         """The versions move last, so a lost reply or a failure loses no change."""
         address, peers = self.remote._address(), self.remote._connection.cluster.peers
+        if address != self._address:  # it was loaded, and counts its versions anew
+            self._address, self._versions = address, {}
         replies = await read_all(
             {
                 shard: peer.call(Changes(**address, since=self._versions.get(shard)))
@@ -128,10 +132,15 @@ class Geo(Delivery):
             await uninterrupted(copy.hold(*(as_keys(each).reshape(-1) for each in keys)))
             return await super().pull(copy.live, *keys, **options)
 
+    async def pull_all(self, wanted: Sequence[Wanted]) -> list[NDArray[np.float32]]:
+        return [await self.pull(each.table, *each.arguments) for each in wanted]
+
     async def accept(self, gradient: Gradient) -> None:
         """Trains the copy at once, so only the rounds are queued."""
         async with self._turn:
-            await uninterrupted(self._copies[gradient.table.name].train(*gradient.arguments))
+            await uninterrupted(
+                self._copies[gradient.table.name].train(*gradient.arguments, lr=gradient.lr)
+            )
 
     async def deliver(self, gradients: list[Gradient], *, is_step: bool) -> None:
         scale = 1 / self._group.size if self._settings.deltas == "mean" else 1

@@ -1,27 +1,27 @@
 """Handles to tables whose pulls and pushes go through a communicator."""
 
-from collections.abc import Awaitable, Callable
-from typing import Generic, TypeVar, Unpack
+from typing import TYPE_CHECKING, Generic, TypeVar, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shardwell.communicators.gradients import Gradient, dense_gradient, sparse_gradient
+from shardwell.gradients import dense_gradient, sparse_gradient
+from shardwell.protocol.requests import Part
 from shardwell.protocol.specs import DenseSpec, SparseSpec
 from shardwell.runtime.threads import by_size
 from shardwell.tables import DenseTable, S, Sightings, SparseTable
 
+if TYPE_CHECKING:
+    from shardwell.communicators.communicator import Communicator
+
 T = TypeVar("T", SparseTable, DenseTable)
-Pull = Callable[..., Awaitable[NDArray[np.float32]]]
-Push = Callable[[Gradient], Awaitable[None]]
 
 
 class _SharedTable(Generic[T, S]):
     """`table` is the plain handle, whose calls go straight to the shards."""
 
-    def __init__(self, table: T, pull: Pull, push: Push) -> None:
-        self._pull = pull
-        self._push = push
+    def __init__(self, table: T, communicator: "Communicator") -> None:
+        self._communicator = communicator
         self.table: T = table
         self.name: str = table.name
 
@@ -32,20 +32,27 @@ class _SharedTable(Generic[T, S]):
 
 class SharedSparseTable(_SharedTable[SparseTable, SparseSpec]):
     async def pull(self, keys: ArrayLike, *, counts: bool = False) -> NDArray[np.float32]:
-        return await self._pull(self.table, keys, counts=counts)
+        return await self._communicator._pull(self.table, keys, counts=counts)
 
-    async def push(self, keys: ArrayLike, grads: ArrayLike, **seen: Unpack[Sightings]) -> None:
+    async def push(
+        self,
+        keys: ArrayLike,
+        grads: ArrayLike,
+        *,
+        lr: float | None = None,
+        **seen: Unpack[Sightings],
+    ) -> None:
         """Queue a copy of the gradients; it waits while the queue is full."""
         size_bytes = getattr(grads, "nbytes", 0)
         gradient = await by_size(size_bytes, sparse_gradient, self.table, keys, grads, seen)
-        await self._push(gradient)
+        await self._communicator._push(gradient._replace(lr=Part(self.name, lr=lr).lr))
 
 
 class SharedDenseTable(_SharedTable[DenseTable, DenseSpec]):
     async def pull(self) -> NDArray[np.float32]:
-        return await self._pull(self.table)
+        return await self._communicator._pull(self.table)
 
-    async def push(self, grads: ArrayLike) -> None:
+    async def push(self, grads: ArrayLike, *, lr: float | None = None) -> None:
         """Queue a copy of the gradient; it waits while the queue is full."""
         gradient = await by_size(getattr(grads, "nbytes", 0), dense_gradient, self.table, grads)
-        await self._push(gradient)
+        await self._communicator._push(gradient._replace(lr=Part(self.name, lr=lr).lr))

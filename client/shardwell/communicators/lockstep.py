@@ -5,12 +5,13 @@ from typing import Any
 
 from shardwell.client import Client
 from shardwell.communicators.delivery import Delivery, Settings
-from shardwell.communicators.gradients import Gradient, merge
+from shardwell.gradients import Gradient, merge
 from shardwell.groups.group import Group
 from shardwell.groups.membership import Deadline
 from shardwell.network.cluster import read_all
-from shardwell.protocol.group_requests import PUSH_ARRAYS, Step, StepPush
+from shardwell.protocol.group_requests import Step
 from shardwell.protocol.replies import Met
+from shardwell.protocol.requests import packed
 from shardwell.runtime.threads import by_size
 
 
@@ -57,11 +58,7 @@ class Lockstep(Delivery):
         split = [gradient.by_shard() for gradient in merge(gradients)]
         steps = []
         for shard in range(len(self._unapplied)):
-            pushes, arrays = [], dict[str, Any]()
-            for position, push in enumerate(each[shard] for each in split if shard in each):
-                pushes.append(StepPush(push.table, str(push.generation)))
-                named = {f"{position}.{name}": getattr(push, name) for name in PUSH_ARRAYS}
-                arrays |= {name: array for name, array in named.items() if array is not None}
+            pushes, arrays = packed([each[shard] for each in split if shard in each])
             steps.append(self._step(self._number, pushes=pushes, arrays=arrays))
         return steps
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from pydantic import Field
 
 from shardwell.protocol.errors import InvalidInputError
@@ -14,6 +14,7 @@ from shardwell.protocol.model import Model
 from shardwell.runtime.jit import Ints, IntsOut, kernel
 
 SLOTS_MAX = 16_384
+NAME_LENGTH_MAX = 256
 LINE_BITS = 40  # of an origin; the rest number the file
 EMPTY = -1  # in place of a cell's number
 
@@ -25,7 +26,7 @@ class Slot(Model):
     such as Paddle's content, is passed over.
     """
 
-    name: Annotated[str, Field(min_length=1, max_length=256)]
+    name: Annotated[str, Field(min_length=1, max_length=NAME_LENGTH_MAX)]
     type: Literal["uint64", "float", "text"] = "uint64"
     dense: bool = False
 
@@ -76,6 +77,8 @@ class Batch:
     @classmethod
     def join(cls, parts: Sequence["Batch"]) -> "Batch":
         """Batches with the same slots, one after another."""
+        if len({each.names for each in parts}) != 1:
+            raise InvalidInputError("it takes one batch or more, with the same slots in one order")
         if len(parts) == 1:
             return parts[0]
         spans = [slice(each.offsets[0], each.offsets[-1]) for each in parts]
@@ -126,17 +129,15 @@ class Batch:
         matrix[lengths > 0] = signed.reshape(np.count_nonzero(lengths), width)
         return matrix
 
-    def take(self, rows: slice | NDArray[np.int64]) -> "Batch":
-        """Some instances, by a slice or their numbers."""
+    def take(self, rows: slice | ArrayLike) -> "Batch":
+        """Some instances, by a slice, their numbers or a mask."""
         count = len(self.slots)
         if isinstance(rows, slice) and rows.step in (None, 1):
             span = range(len(self))[rows]
             offsets = self.offsets[span.start * count : (span.start + len(span)) * count + 1]
             chosen = replace(self, offsets=offsets)
         else:
-            numbers = np.arange(len(self))[rows] if isinstance(rows, slice) else rows
-            if numbers.size and not 0 <= numbers.min() <= numbers.max() < len(self):
-                raise InvalidInputError(f"the instances are numbered from 0 to {len(self) - 1}")
+            rows = numbers = _row_numbers(rows, len(self))
             chosen = self.gather(numbers[:, None] * count + np.arange(count))
         return replace(
             chosen, origins=self.origins[rows], ids=None if self.ids is None else self.ids[rows]
@@ -199,6 +200,20 @@ def known_names(wanted: Iterable[str], held: Mapping[str, object]) -> list[str]:
     if len(set(names)) < len(names):
         raise InvalidInputError(f"slot {max(names, key=names.count)!r} is named twice")
     return names
+
+
+def _row_numbers(rows: slice | ArrayLike, count: int) -> NDArray[np.int64]:
+    if isinstance(rows, slice):
+        return np.arange(*rows.indices(count))
+    numbers = np.asarray(rows)
+    if numbers.dtype == np.bool_ and numbers.shape == (count,):
+        return np.flatnonzero(numbers)
+    if numbers.ndim != 1 or (
+        numbers.size
+        and (numbers.dtype.kind not in "iu" or numbers.min() < 0 or numbers.max() >= count)
+    ):
+        raise InvalidInputError(f"instances are chosen by a list of numbers from 0 to {count - 1}")
+    return numbers.astype(np.int64, copy=False)
 
 
 def _starts(lengths: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol, Self, Unpack, runtime_checkable
 
@@ -13,12 +14,13 @@ from pydantic import Field
 from shardwell.data import streams
 from shardwell.data.batch import LINE_BITS, Batch, Slot, empty_batch, known_names
 from shardwell.data.files import Paths, reading
-from shardwell.data.patching import MergeOptions, MergeReport, merge
+from shardwell.data.patching import Files, MergeOptions, MergeReport, merge
 from shardwell.data.reader import Reader
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.model import Model
 
 _POSITION_VERSION = 1
+_WINDOW_CELLS_MAX = 1 << 24  # an instance takes memory for each slot, even an empty one
 
 
 @runtime_checkable
@@ -135,7 +137,8 @@ class Dataset:
 
     def _pass(self, size: int, slots: tuple[Slot, ...], shuffle: bool) -> Iterator[Batch]:
         rng = np.random.default_rng([self.seed, self.epoch + 1, self.rank])
-        numbers, window = self._share(), self._settings.window
+        numbers = self._share()
+        window = min(self._settings.window, _WINDOW_CELLS_MAX // max(1, len(self.slots)))
         if self._memory is None:
             stream = self._stream(rng.permutation(numbers).tolist() if shuffle else numbers, slots)
         else:
@@ -149,12 +152,13 @@ class Dataset:
         self.epoch, self._done = self.epoch + 1, 0
 
     def _merge(self, policy: MergeOptions) -> MergeReport:
-        first_patch = len(self._sources[0].files) << LINE_BITS
-        self._memory, report = merge(self.instances, first_patch, policy, self._describe)
+        files = Files(
+            [path for _, path in self._files],
+            np.array([source is self._sources[0] for source, _ in self._files]),
+            np.array([getattr(source, "format", "") == "multislot" for source, _ in self._files]),
+        )
+        self._memory, report = merge(self.instances, files, policy)
         return report
-
-    def _describe(self, origin: int) -> str:
-        return f"{self._files[origin >> LINE_BITS][1]}, line {origin % (1 << LINE_BITS)}"
 
     def _share(self) -> list[int]:
         if len(self._files) < self.size:
@@ -176,10 +180,10 @@ class Dataset:
             for block in blocks:
                 yield replace(block, origins=block.origins | np.uint64(number << LINE_BITS))
 
-    @property
+    @cached_property
     def _data_identity(self) -> int:
         """The same for every trainer of one dataset."""
-        names = [path.name for _, path in self._files]
+        names = [(path.name, _start_of(path)) for _, path in self._files]
         return _fingerprint(names, self._sizes, self.size, self.seed, self._settings.window)
 
     @property
@@ -196,8 +200,17 @@ def _size(path: Path) -> int:
         return path.stat().st_size
 
 
+def _start_of(path: Path) -> int:
+    with reading(path), path.open("rb") as file:
+        return xxhash.xxh32_intdigest(file.read(4096))
+
+
 def _union(sources: Sequence[Source]) -> tuple[Slot, ...]:
     found: dict[str, Slot] = {}
+    if len({len(each.slots) for each in sources if getattr(each, "is_numbered", False)}) > 1:
+        raise InvalidInputError(
+            "MultiSlot files with different slots need their names: give slots="
+        )
     for slot in (slot for source in sources for slot in source.slots):
         if (first := found.setdefault(slot.name, slot)).type != slot.type:
             raise InvalidInputError(

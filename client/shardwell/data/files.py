@@ -35,20 +35,25 @@ def is_marker(path: Path) -> bool:
 
 
 def find_files(paths: Paths) -> list[Path]:
-    """From files, folders and globs. A folder gives all that is under it, by name."""
-    found = []
+    """From files, folders and globs, each once. A folder gives all under it, by name."""
+    found: dict[Path, Path] = {}
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         path = Path(given).expanduser()
         matches = [path]
         if not path.exists():
             matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-            matches = [each for each in matches if not is_marker(each)]
+            matches = [
+                each
+                for each in matches
+                if not any(is_marker(Path(name)) for name in {*each.parts} - {*path.parts})
+            ]
         if not (files := [file for match in matches for file in _files_under(match)]):
             raise bad_data(path, None, "it holds no files" if matches else "there is no such file")
-        found += list(dict.fromkeys(files))
+        for file in files:
+            found.setdefault(file.resolve(), file)
     if not found:
         raise InvalidInputError("no file was given")
-    return found
+    return list(found.values())
 
 
 def _files_under(path: Path) -> list[Path]:

@@ -51,7 +51,10 @@ class Format(ABC):
         changes: dict[str, dict[str, object]] = {name: {"dense": True} for name in labels}
         changes |= {name: {"type": "float", "dense": True} for name in named(roles.numeric)}
         changes |= {name: {"type": "uint64", "dense": False} for name in named(roles.categorical)}
-        unused = {*named(roles.ignore), *(slot.name for slot in found if slot.type == "text")}
+        unused = {
+            *named(roles.ignore),
+            *({s.name for s in found if s.type == "text"} - changes.keys()),
+        }
         self.slots = tuple(
             s.changed(changes.get(s.name, {})) for s in found if s.name not in unused
         )

@@ -85,6 +85,11 @@ class Parquet(Format):
             *(n for n in columns if n.lower() in {"", "id"} - named or n.startswith("__index")),
         }
         found = [_slot(name, kind) for name, kind in columns.items() if given or name not in unused]
+        for slot in found:
+            if slot.type == "text" and slot.name in (given or ()) and not (given or {})[slot.name]:
+                raise bad_data(
+                    paths[0], None, f"{slot.name} is {columns[slot.name]}: give its type"
+                )
         self._settle(paths[0], as_given(found, given), roles)
 
     def read(self, path: Path, slots: tuple[Slot, ...]) -> Iterator[Batch]:
@@ -107,7 +112,7 @@ class Parquet(Format):
 
 
 def line_ids(path: Path, lines: Any, column: pl.Series) -> Any:
-    text = column.cast(pl.String).fill_null("")
+    text = _whole(column).cast(pl.String).fill_null("")
     sizes = text.str.len_bytes().to_numpy().astype(np.int64)
     if (odd := np.flatnonzero((sizes == 0) | (sizes > ID_BYTES_MAX))).size:
         raise bad_data(path, lines[odd[0]], f"its line id is empty, or over {ID_BYTES_MAX} bytes")
@@ -116,6 +121,13 @@ def line_ids(path: Path, lines: Any, column: pl.Series) -> Any:
         text.str.join("").item().encode(), np.uint8
     )
     return cells.view(f"S{cells.shape[1]}").reshape(-1)
+
+
+def _whole(column: pl.Series) -> pl.Series:
+    """pandas writes a column of integers as floats once it has a null."""
+    if column.dtype.is_float() and ((column == column.round()) & (column.abs() < 2**53)).all():
+        return column.cast(pl.Int64)
+    return column
 
 
 def _inner(kind: Any) -> Any:
@@ -158,5 +170,9 @@ def _values(path: Path, first: int, slot: Slot, column: pl.Series, is_label: boo
     if column.dtype.is_integer() or column.dtype == pl.Boolean:
         return Ragged(column.to_numpy().astype(np.uint64), offsets)
     if column.dtype.is_float():
-        return Ragged(hash_ids(slot.name.lower(), column.to_numpy()), offsets)
+        numbers = column.to_numpy()
+        is_whole = (numbers == np.floor(numbers)) & (np.abs(numbers) < 2**53)
+        whole = np.where(is_whole, numbers, 0).astype(np.int64).view(np.uint64)
+        whole[~is_whole] = hash_ids(slot.name.lower(), numbers[~is_whole])
+        return Ragged(whole, offsets)
     return Ragged(hash_text(slot.name.lower(), column.cast(pl.String)), offsets)

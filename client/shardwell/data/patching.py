@@ -1,15 +1,15 @@
 """Joins the slots of instances that share a line id, so that new features patch an old log."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypedDict
+from pathlib import Path
+from typing import Literal, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from shardwell.data.batch import Batch
+from shardwell.data.batch import LINE_BITS, Batch
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.model import Model
 from shardwell.runtime.jit import mix_each
@@ -54,10 +54,16 @@ class MergeReport:
             logger.warning("%s", self)
 
 
-def merge(
-    batch: Batch, first_patch: int, options: MergeOptions, describe: Callable[[int], str]
-) -> tuple[Batch, MergeReport]:
-    """Origins from `first_patch` on are not the first source's. The result is in their order."""
+class Files(NamedTuple):
+    """What a merge needs to know of a dataset's files, by their numbers."""
+
+    paths: list[Path]
+    is_main: NDArray[np.bool_]  # of the first source
+    pads_with_zeros: NDArray[np.bool_]  # as MultiSlot does, in a dense slot that a line lacks
+
+
+def merge(batch: Batch, files: Files, options: MergeOptions) -> tuple[Batch, MergeReport]:
+    """The result is in the order of the origins."""
     policy = Policy(**options)
     if not len(batch):
         return batch, MergeReport()
@@ -67,13 +73,21 @@ def merge(
     starts = np.flatnonzero(np.append(True, ids[1:] != ids[:-1]))
     sizes = np.diff(starts, append=len(lines))
     is_matched = sizes == policy.lines if policy.lines else sizes > 1
-    winners, clashes = _winners(lines, starts, sizes)
+    numbers, line_numbers = np.divmod(origins, 1 << LINE_BITS)
+    is_main = files.is_main[numbers]
+    if not files.is_main.all():  # two lines of the log are two instances, and no patch
+        is_matched &= np.add.reduceat(is_main.astype(np.int64), starts) == 1
+    winners, clashes = _winners(lines, starts, sizes, files.pads_with_zeros[numbers])
     is_dense = np.array([slot.dense for slot in batch.slots], np.bool_)
     clashes &= is_matched[:, None]
     has_conflict = clashes[:, ~is_dense].any(axis=1)
 
     def example(group: int) -> str:
-        where = f"id {ids[starts[group]].decode()!r} ({describe(int(origins[starts[group]]))})"
+        first = starts[group]
+        line = f"{files.paths[numbers[first]]}, line {line_numbers[first]}"
+        where = f"id {ids[first].decode()!r} ({line})"
+        if not is_matched[group] and sizes[group] == (policy.lines or max(2, sizes[group])):
+            return f"{where} does not have exactly one line in the first source"
         if not is_matched[group]:
             return f"{where} has {sizes[group]} lines, not {policy.lines or 'several'}"
         return f"{where} has slot {batch.slots[clashes[group].argmax()].name!r} in two lines"
@@ -90,7 +104,7 @@ def merge(
     is_joined = is_matched & ~(has_conflict & (policy.conflicts == "drop"))
     is_kept = np.repeat(~is_matched, sizes) & (policy.unmatched != "drop")
     if policy.unmatched == "main":
-        is_kept &= origins < first_patch
+        is_kept &= is_main
     kept, count = np.flatnonzero(is_kept), len(batch.slots)
     firsts = np.concatenate([starts[is_joined], kept])
     sources = np.concatenate([winners[is_joined], np.repeat(kept[:, None], count, axis=1)])
@@ -116,7 +130,7 @@ def require_ids(batch: Batch) -> NDArray[np.bytes_]:
 
 
 def _winners(
-    lines: Batch, starts: NDArray[np.int64], sizes: NDArray[np.int64]
+    lines: Batch, starts: NDArray[np.int64], sizes: NDArray[np.int64], pads: NDArray[np.bool_]
 ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """For each id and slot, the first line that fills it, and whether another line disagrees."""
     count, numbers = len(lines), np.arange(len(lines))
@@ -125,9 +139,9 @@ def _winners(
     for column, slot in enumerate(lines.slots):
         own = lines.gather(numbers * len(lines.slots) + column)
         is_present = is_filled = np.diff(own.offsets) > 0
-        if slot.dense:  # where zeros stand for nothing
+        if slot.dense:
             magnitudes = own.words << np.uint64(slot.type == "float")
-            is_filled = _cell_sums(own, magnitudes != 0) > 0
+            is_filled = np.where(pads, _cell_sums(own, magnitudes != 0) > 0, is_present)
         rank = numbers + count * (2 - is_present.astype(np.int64) - is_filled)
         winners[:, column] = np.minimum.reduceat(rank, starts) % count
         won = np.repeat(winners[:, column], sizes)

@@ -51,6 +51,7 @@ class Reader:
             self._format = Parquet(self.files, given, ids, roles)
         else:
             self._format = SlotText(self.format, self.files, given, ids, roles)
+        self.is_numbered = self.format == "multislot" and given is None
         self.description = self._format.description
         self.slots = self._format.slots
         self.label = self._format.label

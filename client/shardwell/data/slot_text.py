@@ -7,9 +7,17 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwell.data.batch import SLOTS_MAX, Batch, Slot
+from shardwell.data.batch import NAME_LENGTH_MAX, SLOTS_MAX, Batch, Slot
 from shardwell.data.files import bad_data
-from shardwell.data.formats import ID_BYTES_MAX, Format, Given, as_given, multislot_shape, sample
+from shardwell.data.formats import (
+    ID_BYTES_MAX,
+    LABELS,
+    Format,
+    Given,
+    as_given,
+    multislot_shape,
+    sample,
+)
 from shardwell.data.layout import Roles
 from shardwell.data.text import text_blocks
 from shardwell.data.tokens import FRACTION, WHOLE, Scanner, Tokens
@@ -52,9 +60,10 @@ class SlotText(Format):
         elif ids is True:
             raise InvalidInputError(f"in {form} data, ids must name the slot that has the line ids")
         found, binary = self._survey(paths, given)
+        is_named = roles.label or any(slot.name.lower() in LABELS for slot in found)
+        if not is_named and len(binary) == 1 and not (given or {}).get(binary[0]):
+            roles = roles._replace(label=binary[0])
         self._settle(paths[0], [slot for slot in found if slot.name != self._id_slot], roles)
-        if self.label is None and len(binary) == 1:
-            self.label = binary[0]
 
     def read(self, path: Path, slots: tuple[Slot, ...]) -> Iterator[Batch]:
         scanner, step = Scanner(self._form, self._names), _CELLS_MAX // max(1, len(slots))
@@ -101,7 +110,11 @@ class SlotText(Format):
             bad := _arrange(edges, *values, targets, traits, is_weighted, offsets, words, weights)
         ) >= 0:
             slot = slots[targets[tokens.slots[bad]]]
-            wanted = "a finite number" if slot.type == "float" else "a 64-bit id"
+            wanted = (
+                "a finite number"
+                if slot.type == "float"
+                else "a 64-bit id: ignore the slot, or name it as ids, if it holds text"
+            )
             raise tokens.error(bad, f"a value of slot {slot.name!r}", wanted)
         origins = tokens.lines[lines].astype(np.uint64)
         return Batch(slots, offsets[:-1], words, origins, weights if is_weighted else None, ids)
@@ -156,6 +169,8 @@ class SlotText(Format):
             raise bad_data(paths[0], None, f"no line has a slot {unknown[0]!r}, only {held}")
         if len(set(scanner.names)) < len(scanner.names):
             raise bad_data(paths[0], None, "two of its slots have one name")
+        if long := [name for name in scanner.names if len(name) > NAME_LENGTH_MAX]:
+            raise bad_data(paths[0], None, f"the slot's name {long[0][:40]!r}... is too long")
         found, binary = [], []
         for name, own in zip(scanner.names, totals.tolist(), strict=False):
             if own[_VALUES] == lines == own[_ZEROS] + own[_ONES] and 0 < own[_ONES] < lines:
@@ -164,9 +179,7 @@ class SlotText(Format):
                 found.append(Slot(name, "float", True) if name == "label" else Slot(name))
             else:
                 is_float = own[_POINTS] > 0
-                found.append(
-                    Slot(name, "float" if is_float else "uint64", is_float or name in binary)
-                )
+                found.append(Slot(name, "float" if is_float else "uint64", is_float))
         found.sort(
             key=lambda slot: (1, len(slot.name), slot.name) if slot.name.isdecimal() else (0,)
         )

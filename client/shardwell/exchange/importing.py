@@ -66,6 +66,8 @@ async def import_table(
                 await uninterrupted(connection.coordinate(requests.DropTable(staging.name)))
         raise
     connection.open(table, await connection.survey())
+    if not rows and spec.kind != "dense":
+        notes.append("it holds no rows")
     if request.skipped:
         notes.append(f"left out {request.skipped:,} rows that hold NaN or infinity")
     size = source.spec.size if isinstance(source.spec, DenseSpec) else rows

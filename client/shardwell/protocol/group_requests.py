@@ -9,12 +9,11 @@ from pydantic import Field
 
 from shardwell.protocol import replies
 from shardwell.protocol.arrays import NamedArrays
-from shardwell.protocol.limits import GROUP_SIZE_MAX, TABLES_MAX
-from shardwell.protocol.model import Model, Name
-from shardwell.protocol.requests import Position, R, Request, Write
+from shardwell.protocol.limits import GROUP_SIZE_MAX
+from shardwell.protocol.model import Name
+from shardwell.protocol.requests import CarriesPushes, Position, R, Request, Write
 
 Rank = Annotated[int, Field(ge=0, lt=GROUP_SIZE_MAX)]
-PUSH_ARRAYS = ("keys", "values", "counts")
 
 
 class FromMember(Request[R]):
@@ -55,20 +54,11 @@ class Meet(FromMember[replies.Met]):
     arrays: NamedArrays = Field(default_factory=dict)
 
 
-class StepPush(Model):
-    """Its arrays are named `<position>.keys`, `.values` and `.counts`."""
-
-    table: Name
-    generation: Name
-
-
-class Step(FromMember[replies.Met]):
+class Step(FromMember[replies.Met], CarriesPushes):
     """Contribute gradients to a numbered sync step. Sent again, it only waits."""
 
     number: Position
     idle: bool = False
-    pushes: Annotated[list[StepPush], Field(max_length=TABLES_MAX)] = Field(default_factory=list)
-    arrays: NamedArrays = Field(default_factory=dict)
 
 
 class StopStepping(FromMember[replies.Done]):

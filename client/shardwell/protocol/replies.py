@@ -34,6 +34,12 @@ class Rows(ArrayReply):
     values: PlainArray
 
 
+class Pulled(ArrayReply):
+    """Each part's weights, named by its number."""
+
+    arrays: NamedArrays = Field(default_factory=dict)
+
+
 class Changed(ArrayReply):
     """Without `keys`, the log does not reach back that far, and any row may have changed."""
 

@@ -1,6 +1,7 @@
 """What can be asked of a shard. Each class names its reply."""
 
-from typing import Annotated, Generic, Literal, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Annotated, Any, Generic, Literal, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 import orjson
@@ -9,7 +10,7 @@ from pydantic import AfterValidator, Field, JsonValue, PlainValidator, WithJsonS
 from pydantic.json_schema import SkipJsonSchema
 
 from shardwell.protocol import replies
-from shardwell.protocol.arrays import as_counts, as_keys, as_values
+from shardwell.protocol.arrays import NamedArrays, as_counts, as_keys, as_values
 from shardwell.protocol.counts import Counts, Fraction, Periods
 from shardwell.protocol.limits import (
     KEYS_PER_REQUEST_MAX,
@@ -128,11 +129,13 @@ class Scan(Request[replies.Scanned]):
 class DataWrite(Record[R]):
     """A change to some rows, which is quick and comes straight from a client."""
 
+
+class TableWrite(DataWrite[R]):
     table: Name
     generation: Name | None = Field(default=None, kw_only=True)
 
 
-class RowWrite(DataWrite[replies.Done]):
+class RowWrite(TableWrite[replies.Done]):
     values: ValueArray
     keys: KeyArray | None = None
     start: Position | None = None
@@ -149,13 +152,13 @@ class Set(RowWrite):
     """Overwrite weights on this shard, and keep optimizer state. A repeated key's last wins."""
 
 
-class Delete(DataWrite[replies.Removed]):
+class Delete(TableWrite[replies.Removed]):
     """Remove keys from this shard, with their state and counts."""
 
     keys: KeyArray
 
 
-class Restore(DataWrite[replies.Done]):
+class Restore(TableWrite[replies.Done]):
     """Store whole rows on this shard. Dense rows that were cut from another `shape` are moved."""
 
     keys: KeyArray
@@ -163,6 +166,72 @@ class Restore(DataWrite[replies.Done]):
     state: ValueArray | None = None
     counts: CountArray | None = None
     shape: Shape | None = None
+
+
+# Several tables in one request. The arrays of part `n` are named `<n>.keys`, `<n>.values`, ...
+
+
+class Part(Model):
+    table: Name
+    generation: Name | None = None
+    lr: NonNegative | None = None  # of a push
+
+
+Parts = Annotated[list[Part], Field(max_length=TABLES_MAX, fail_fast=True)]
+
+
+def packed(requests: Sequence[Pull | RowWrite]) -> tuple[list[Part], dict[str, Any]]:
+    parts = [Part(each.table, each.generation, getattr(each, "lr", None)) for each in requests]
+    return parts, {
+        f"{number}.{name}": array
+        for number, each in enumerate(requests)
+        for name, array in vars(each).items()
+        if isinstance(array, np.ndarray)
+    }
+
+
+class Pulls(Request[replies.Pulled]):
+    """Read rows of several tables; of a dense one, all that this shard holds."""
+
+    pulls: Parts
+    arrays: NamedArrays = Field(default_factory=dict)
+
+    def unpacked(self) -> list[Pull]:
+        return [
+            Pull(part.table, part.generation, self.arrays.get(f"{number}.keys"))
+            for number, part in enumerate(self.pulls)
+        ]
+
+
+class CarriesPushes(Model):
+    pushes: Parts = Field(default_factory=list, kw_only=True)
+    arrays: NamedArrays = Field(default_factory=dict, kw_only=True)
+
+    def unpacked(self) -> list[Push]:
+        names, arrays = ("keys", "values", "counts"), cast(dict[str, Any], self.arrays)
+        return [
+            Push(
+                **vars(part)
+                | {name: arrays[key] for name in names if (key := f"{number}.{name}") in arrays}
+            )
+            for number, part in enumerate(self.pushes)
+        ]
+
+
+class Pushes(DataWrite[replies.Done], CarriesPushes):
+    """Apply gradients to several tables on this shard. All are checked first."""
+
+    @classmethod
+    def of(cls, pushes: Sequence[RowWrite]) -> Self:
+        parts, arrays = packed(pushes)
+        return cls(pushes=parts, arrays=arrays)
+
+
+def keys_in(request: Request[Any]) -> int:
+    arrays = request.arrays if isinstance(request, Pulls | CarriesPushes) else vars(request)
+    return sum(
+        each.size for name, each in arrays.items() if name.endswith("keys") and each is not None
+    )
 
 
 # The whole cluster, asked of any shard.

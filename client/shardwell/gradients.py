@@ -16,6 +16,7 @@ class Gradient(NamedTuple):
     keys: NDArray[np.uint64] | None
     values: NDArray[np.float32]
     counts: NDArray[np.float32] | None = None  # for a table that keeps them
+    lr: float | None = None
 
     @property
     def arguments(self) -> tuple[NDArray[Any], ...]:
@@ -29,7 +30,7 @@ class Gradient(NamedTuple):
 
     @property
     def _options(self) -> dict[str, Any]:
-        return {} if self.counts is None else {"counts": self.counts}
+        return {"lr": self.lr} | ({} if self.counts is None else {"counts": self.counts})
 
 
 def sparse_gradient(
@@ -51,7 +52,7 @@ def dense_gradient(table: DenseTable, grads: ArrayLike) -> Gradient:
 
 
 def merge(gradients: Iterable[Gradient]) -> list[Gradient]:
-    """Sparse ones are only joined: a push sums a repeated key's."""
+    """Sparse ones are only joined: a push sums a repeated key's. The last `lr` holds."""
     by_table: dict[str, list[Gradient]] = {}
     for gradient in gradients:
         by_table.setdefault(gradient.table.name, []).append(gradient)
@@ -61,11 +62,11 @@ def merge(gradients: Iterable[Gradient]) -> list[Gradient]:
         if not rest:
             merged.append(first)
         elif first.keys is None:
-            merged.append(first._replace(values=np.asarray(np.sum(values, axis=0))))
+            merged.append(rest[-1]._replace(values=np.asarray(np.sum(values, axis=0))))
         else:
-            columns = list(zip(first, *rest, strict=True))[1:]
+            columns = list(zip(first, *rest, strict=True))[1:4]
             joined: list[Any] = [
                 None if each[0] is None else np.concatenate(each) for each in columns
             ]
-            merged.append(Gradient(first.table, *joined))
+            merged.append(Gradient(first.table, *joined)._replace(lr=rest[-1].lr))
     return merged

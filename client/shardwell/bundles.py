@@ -1,0 +1,124 @@
+"""Pulls and pushes of several tables, in one request per shard as far as they fit."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwell.gradients import Gradient
+from shardwell.network.cluster import read_all, write_all
+from shardwell.protocol.arrays import as_values
+from shardwell.protocol.errors import ClusterError
+from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
+from shardwell.protocol.placement import Place, dense_range
+from shardwell.protocol.requests import Pull, Pulls, Pushes, RowWrite, packed
+from shardwell.routing import Share
+from shardwell.runtime import buffers
+from shardwell.runtime.threads import by_size
+
+_TABLES_MAX = 128  # so that a frame's header can name them
+
+
+class Wanted(NamedTuple):
+    table: Any  # a SparseTable if there are keys, which are flat, else a DenseTable
+    keys: NDArray[np.uint64] | None = None
+
+    @property
+    def arguments(self) -> tuple[NDArray[np.uint64], ...]:
+        return () if self.keys is None else (self.keys,)
+
+
+async def pull_all(wanted: Sequence[Wanted]) -> list[NDArray[np.float32]]:
+    pulled = await read_all({n: _pull(wanted[some]) for n, some in enumerate(_bundles(wanted))})
+    return [rows for bundle in pulled.values() for rows in bundle]
+
+
+async def push_all(gradients: Sequence[Gradient]) -> None:
+    await read_all({n: _push(gradients[some]) for n, some in enumerate(_bundles(gradients))})
+
+
+def _size_bytes(each: Wanted | Gradient) -> int:
+    spec = each.table.spec
+    return int(4 * spec.size if each.keys is None else each.keys.size * (20 + 4 * spec.dim))
+
+
+def _bundles(items: Sequence[Wanted | Gradient]) -> list[slice]:
+    bundles: list[slice] = []
+    start = size_bytes = keys = 0
+    for number, each in enumerate(items):
+        connection, own_keys = each.table._connection, 0 if each.keys is None else each.keys.size
+        shards = len(connection.cluster.peers)
+        size_bytes, keys = size_bytes + _size_bytes(each), keys + own_keys
+        # However the keys fall, no shard gets more than a frame can hold.
+        is_full = size_bytes > min(shards, 3) * min(connection.request_bytes_max, 16 << 20)
+        if number > start and (
+            is_full or keys > KEYS_PER_REQUEST_MAX or number - start == _TABLES_MAX
+        ):
+            bundles.append(slice(start, number))
+            start, size_bytes, keys = number, _size_bytes(each), own_keys
+    return [*bundles, slice(start, None)] if items else []
+
+
+async def _pull(wanted: Sequence[Wanted]) -> list[NDArray[np.float32]]:
+    if len(wanted) == 1:
+        return [await wanted[0].table.pull(*wanted[0].arguments)]
+    connection, work_bytes = wanted[0].table._connection, sum(map(_size_bytes, wanted))
+    peers, outs = connection.cluster.peers, []
+    asked = defaultdict[int, list[tuple[Pull, Share | None, NDArray[np.float32]]]](list)
+
+    def route() -> None:
+        for table, keys in wanted:
+            outs.append(
+                out := buffers.empty(
+                    table.spec.shape if keys is None else (keys.size, table.spec.dim), np.float32
+                )
+            )
+            if keys is not None:
+                for shard, share in connection.router.split(keys).items():
+                    asked[shard].append((Pull(**table._address(), keys=share.keys), share, out))
+                continue
+            for shard in range(len(peers)):
+                if held := dense_range(out.size, Place(shard, len(peers))):
+                    asked[shard].append(
+                        (Pull(**table._address()), None, out.reshape(-1)[held.start : held.stop])
+                    )
+
+    def place(shard: int, arrays: dict[str, NDArray[Any]]) -> None:
+        for number, (_, share, out) in enumerate(asked[shard]):
+            rows = as_values(arrays.get(str(number), ()))
+            if rows.shape != (out.shape if share is None else (share.keys.size, out.shape[1])):
+                raise ClusterError(
+                    f"it answered with shape {rows.shape}", None, shard, peers[shard].link.url
+                )
+            np.copyto(out, rows) if share is None else share.spread(rows, out)
+
+    async def fetch(shard: int) -> None:
+        pulls = [pull for pull, _, _ in asked[shard]]
+        with connection.watching(*(pull.table for pull in pulls)):
+            reply = await peers[shard].call(Pulls(*packed(pulls)))
+        await by_size(work_bytes // len(peers), place, shard, reply.arrays)
+
+    await by_size(work_bytes // 4, route)
+    await read_all({shard: fetch(shard) for shard in sorted(asked)})
+    return outs
+
+
+async def _push(gradients: Sequence[Gradient]) -> None:
+    if len(gradients) == 1:
+        await gradients[0].push()
+        return
+    connection, by_shard = gradients[0].table._connection, defaultdict[int, list[RowWrite]](list)
+
+    def route() -> None:
+        for gradient in gradients:
+            for shard, push in gradient.by_shard().items():
+                by_shard[shard].append(push)
+
+    async def send(shard: int) -> None:
+        with connection.watching(*(push.table for push in by_shard[shard])):
+            await connection.cluster.peers[shard].call(Pushes.of(by_shard[shard]))
+
+    await by_size(sum(map(_size_bytes, gradients)), route)
+    await write_all({shard: send(shard) for shard in sorted(by_shard)})

@@ -1,0 +1,18 @@
+"""PyTorch modules whose rows live in tables, and a reducer for sparse gradients."""
+
+from shardwell.torch.checkpoints import load, save
+from shardwell.torch.modules import Embedding, EmbeddingBag
+from shardwell.torch.optimizer import TableOptimizer
+from shardwell.torch.prefetching import Prefetcher, preload
+from shardwell.torch.reducer import DataParallel
+
+__all__ = [
+    "DataParallel",
+    "Embedding",
+    "EmbeddingBag",
+    "Prefetcher",
+    "TableOptimizer",
+    "load",
+    "preload",
+    "save",
+]

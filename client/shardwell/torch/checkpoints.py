@@ -1,0 +1,124 @@
+"""One checkpoint for a model's tables and its PyTorch state, which travels as one more table."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from shardwell.protocol.errors import CheckpointError, InvalidInputError, NotFoundError
+from shardwell.protocol.optimizers import Sum
+from shardwell.protocol.specs import DenseSpec
+from shardwell.sync import SyncClient
+from shardwell.torch import state
+from shardwell.torch.averaging import ranks_of
+from shardwell.torch.courier import Courier
+from shardwell.torch.modules import TableModule
+from shardwell.torch.optimizer import TableOptimizer
+
+_PREFIX = "_torch."
+
+
+def save(
+    ps: SyncClient, name: str, *, metadata: Mapping[str, Any] | None = None, **objects: Any
+) -> None:
+    """Save each object's `state_dict()` with its tables, as in `save(ps, name, model=model)`.
+
+    Every rank calls it. The state is the lowest rank's.
+    """
+    team, table = _Team(objects), (_PREFIX + name)[:128]
+
+    def write() -> None:
+        floats = state.encode({key: each.state_dict() for key, each in objects.items()})
+        with suppress(NotFoundError):
+            ps.drop_table(table)
+        try:
+            ps.create_table(DenseSpec(table, floats.shape, Sum())).set(floats)
+            ps.save(name, tables=[*team.tables, table], metadata=metadata)
+        finally:
+            with suppress(NotFoundError):
+                ps.drop_table(table)
+
+    team.once(write)
+
+
+def load(ps: SyncClient, name: str, **objects: Any) -> dict[str, Any]:
+    """Restore what `save` was given under these names, with its tables, and return the metadata.
+
+    Every rank calls it. The tables are loaded last, so they stay if an object refuses its state.
+    """
+    team = _Team(objects)
+    saved = next((each for each in ps.checkpoints() if each.name == name), None)
+    if saved is None:
+        raise NotFoundError(f"there is no checkpoint {name!r}", "checkpoint_not_found")
+    table = next((each for each in saved.tables if each.startswith(_PREFIX)), None)
+    if table is None:
+        raise InvalidInputError(f"checkpoint {name!r} has no PyTorch state: load it with ps.load")
+
+    def read() -> None:
+        with suppress(NotFoundError):
+            ps.drop_table(table)
+        ps.load(name, tables=[table])
+
+    team.once(read)
+    dense: Any = ps.table(table)
+    states = state.decode(dense.pull())
+    team.once(lambda: ps.drop_table(table))
+    if missing := (objects.keys() - states.keys()) | (set(team.tables) - saved.tables.keys()):
+        raise InvalidInputError(f"checkpoint {name!r} has no {min(missing)!r}")
+    for key, each in objects.items():
+        each.load_state_dict(states[key])
+    team.once(lambda: team.tables and ps.load(name, tables=team.tables))
+    for each in team.tables:
+        ps.table(each)
+    team.meet()  # at which geo copies fetch what was loaded
+    return saved.metadata
+
+
+class _Team:
+    """The objects' tables, and the ranks that train them."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        models = [each for each in objects.values() if isinstance(each, torch.nn.Module)]
+        optimizers = [each for each in objects.values() if isinstance(each, TableOptimizer)]
+        modules = [m for model in models for m in model.modules() if isinstance(m, TableModule)]
+        modules += [m for each in optimizers for users in each._tables.values() for m in users]
+        handles: list[Any] = [module.table for module in modules]
+        self._dense = [each._dense for each in optimizers if each._dense]
+        handles += [table for dense in self._dense for table in dense.tables]
+        self.tables = list(dict.fromkeys(handle.name for handle in handles))
+        couriers = list(dict.fromkeys(map(Courier.of, handles)))
+        for courier in couriers:
+            courier.settle()
+        for module in modules:
+            module.preloaded = None
+        self._shared = next((each for each in couriers if each.communicator), None)
+        self._ranks = None if self._shared else ranks_of(next(iter(models), None))
+
+    def meet(self) -> bool:
+        """Whether this rank is the lowest."""
+        if self._shared is not None and (communicator := self._shared.communicator):
+            ranks = self._shared.run(communicator.barrier())
+            for dense in self._dense:
+                dense.pull()
+            return min(ranks) == communicator._group.rank
+        self._any(False)
+        return self._ranks is None or self._ranks.rank == 0
+
+    def once(self, work: Callable[[], object]) -> None:
+        """The lowest rank does it while the others wait, and all raise if it fails."""
+        if self.meet():
+            try:
+                work()
+            except Exception:
+                self._any(True)
+                raise
+        if self._any(False):
+            raise CheckpointError(
+                "the lowest rank could not save or load: see its error", "store_failed"
+            )
+
+    def _any(self, own: bool) -> bool:
+        if self._shared is not None and (communicator := self._shared.communicator):
+            return self._shared.run(communicator._any(own))
+        return own if self._ranks is None else self._ranks.sum(own) > 0

@@ -1,0 +1,92 @@
+"""Carries the pulls and pushes of one client's or communicator's tables, in order."""
+
+import asyncio
+from collections.abc import Coroutine, Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwell.bundles import Wanted, pull_all, push_all
+from shardwell.communicators.communicator import Communicator
+from shardwell.gradients import Gradient
+from shardwell.protocol.arrays import require_finite
+
+R = TypeVar("R")
+
+
+class Courier:
+    """Each errand starts when the one before has ended, so a pull sees every earlier push."""
+
+    def __init__(self, thread: Any, communicator: Communicator | None) -> None:
+        self.communicator = communicator
+        self.overlaps = 0  # prefetchers at work; while there is one, a step does not wait
+        self._thread = thread
+        self._turn = asyncio.Lock()
+        self._pushing: Future[None] | None = None
+
+    @staticmethod
+    def of(handle: Any) -> "Courier":
+        """For a blocking handle to a table or a communicator."""
+        wrapped = handle._wrapped
+        communicator = (
+            wrapped
+            if isinstance(wrapped, Communicator)
+            else getattr(wrapped, "_communicator", None)
+        )
+        owner: dict[str, Courier] = vars(communicator or wrapped._connection)
+        return owner.get("_courier") or owner.setdefault(
+            "_courier", Courier(handle._thread, communicator)
+        )
+
+    def pull(self, wanted: Sequence[Wanted]) -> Future[list[NDArray[np.float32]]]:
+        return self._start((self.communicator._pull_all if self.communicator else pull_all)(wanted))
+
+    def push(self, gradients: Sequence[Gradient]) -> None:
+        """It returns at once: `settle` waits."""
+        self.settle()
+        self._pushing = self._start(self._step(gradients))
+
+    def settle(self) -> None:
+        """Wait for the last push, and raise its error."""
+        pushing, self._pushing = self._pushing, None
+        if pushing is not None:
+            pushing.result()
+
+    def run(self, errand: Coroutine[Any, Any, R]) -> R:
+        return self._start(errand).result()
+
+    def _start(self, errand: Coroutine[Any, Any, R]) -> Future[R]:
+        async def in_turn() -> R:
+            async with self._turn:
+                return await errand
+
+        try:
+            return self._thread.start(in_turn())  # type: ignore[no-any-return]
+        except BaseException:
+            errand.close()
+            raise
+
+    async def _step(self, gradients: Sequence[Gradient]) -> None:
+        if self.communicator is None:
+            await push_all(gradients)
+            return
+        for gradient in gradients:
+            require_finite(gradient.values)
+        for gradient in gradients:
+            await self.communicator._push(gradient)
+        await self.communicator.step()
+
+
+def plain(handle: Any) -> Any:
+    """The async handle that goes straight to the shards."""
+    return getattr(handle._wrapped, "table", handle._wrapped)
+
+
+def by_courier(items: Iterable[tuple[Any, R]]) -> dict[Courier, list[R]]:
+    """From pairs of a handle and anything."""
+    grouped: dict[Courier, list[R]] = {}
+    for handle, item in items:
+        grouped.setdefault(Courier.of(handle), []).append(item)
+    return grouped

@@ -1,0 +1,195 @@
+"""`Embedding` and `EmbeddingBag`: forward pulls, and backward keeps gradients for the step."""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from shardwell.bundles import Wanted
+from shardwell.protocol.arrays import as_keys
+from shardwell.protocol.errors import InvalidInputError
+from shardwell.routing import Share, distinct
+from shardwell.sync import SyncSharedSparseTable, SyncSparseTable
+from shardwell.tables import counts_of
+from shardwell.torch.courier import Courier, plain
+from shardwell.torch.pending import Keys, Pending
+
+_steps_taken = [0]  # by any optimizer
+
+
+def _count_step(*_: object) -> None:
+    _steps_taken[0] += 1
+
+
+register_optimizer_step_post_hook(_count_step)
+
+
+class Lookup(NamedTuple):
+    """Flat ids, and their distinct keys. `padding` is the place of the padding id among those."""
+
+    ids: Keys
+    share: Share
+    padding: int | None
+
+    @classmethod
+    def of(cls, ids: Keys, padding_id: np.uint64 | None) -> "Lookup":
+        share = distinct(ids, np.arange(ids.size))
+        if padding_id is None or not (is_padding := share.keys == padding_id).any():
+            return cls(ids, share, None)
+        return cls(ids, share, int(is_padding.argmax()))
+
+    def without_padding(self, per_key: NDArray[Any]) -> NDArray[Any]:
+        return per_key if self.padding is None else np.delete(per_key, self.padding, axis=0)
+
+    @property
+    def keys(self) -> Keys:
+        return self.without_padding(self.share.keys)
+
+
+def flat_ids(ids: Any) -> Keys:
+    """A copy, since the caller may reuse its tensor."""
+    if isinstance(ids, torch.Tensor):
+        if ids.is_floating_point():
+            raise InvalidInputError(f"ids must be integers, not {ids.dtype}")
+        ids = ids.detach().cpu().numpy()
+    return as_keys(ids).flatten()
+
+
+class _Rows(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, anchor: torch.Tensor, rows: NDArray[np.float32], keep: Any
+    ) -> torch.Tensor:
+        context.keep = keep
+        return torch.from_numpy(rows)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, grads: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return context.keep(grads), None, None
+
+
+class TableModule(torch.nn.Module):
+    """Its one parameter, `anchor`, stands in for the rows, and its value is not used.
+
+    Through it the module is frozen, moved, cast and zeroed as others are. Its gradient is zero, or
+    NaN if the rows' is not finite, which DDP passes on so that every rank's scaler skips the step.
+    """
+
+    def __init__(
+        self, table: SyncSparseTable | SyncSharedSparseTable, padding_idx: int | None
+    ) -> None:
+        super().__init__()
+        if not isinstance(table, SyncSparseTable | SyncSharedSparseTable):
+            raise InvalidInputError("the table must be a sparse one, from connect_sync")
+        self.table = table
+        self.embedding_dim = table.spec.dim
+        self.padding_idx = padding_idx
+        self.padding_key = None if padding_idx is None else as_keys([padding_idx])[0]
+        self.anchor = torch.nn.Parameter(torch.zeros(1))
+        self.pending = Pending()
+        self.preloaded: tuple[Lookup, NDArray[np.float32]] | None = None
+        self._backward = self._steps_at_backward = -1
+
+    def extra_repr(self) -> str:
+        return f"{self.table.name!r}, {self.embedding_dim}"
+
+    def drop_if_zeroed(self, *, is_step: bool) -> None:
+        """`zero_grad` on the model drops the rows' gradient too.
+
+        Not so that of another optimizer which has just stepped, if the tables' step comes next.
+        """
+        if self.anchor.grad is None and not (is_step and _steps_taken[0] > self._steps_at_backward):
+            self.pending.clear()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _look_up(
+        self, ids: torch.Tensor, clicks: Any
+    ) -> tuple[torch.Tensor, torch.Tensor, int | None]:
+        """The ids as numbers of rows, those rows, and the padding's number."""
+        lookup, rows = self._rows_for(flat_ids(ids))
+        if lookup.padding is not None:
+            rows = np.insert(rows, lookup.padding, 0, axis=0)
+        if isinstance(clicks, torch.Tensor):
+            clicks = clicks.detach().float().cpu().numpy()
+        counts = counts_of(self.table.spec, lookup.ids.reshape(ids.shape), {"clicks": clicks})
+        if counts is not None:
+            counts = lookup.without_padding(lookup.share.combine_counts(counts))
+
+        def keep(grads: torch.Tensor) -> torch.Tensor:
+            if (task := torch._C._current_graph_task_id()) != self._backward:
+                self._backward = task  # a module that is used twice comes here twice
+                self.drop_if_zeroed(is_step=False)
+            own = np.array(lookup.without_padding(grads.numpy()), order="C")
+            self.pending.add(lookup.keys, torch.from_numpy(own), counts)
+            self._steps_at_backward = _steps_taken[0]
+            return torch.full_like(self.anchor, 0 if np.isfinite(own).all() else np.nan)
+
+        weights: torch.Tensor = _Rows.apply(self.anchor, rows, keep)  # type: ignore[no-untyped-call]
+        numbers = torch.from_numpy(lookup.share.inverse).view(ids.shape).to(ids.device)
+        return numbers, weights.to(ids.device, self.anchor.dtype), lookup.padding
+
+    def _rows_for(self, ids: Keys) -> tuple[Lookup, NDArray[np.float32]]:
+        if self.preloaded is not None and np.array_equal(self.preloaded[0].ids, ids):
+            return self.preloaded
+        lookup = Lookup.of(ids, self.padding_key)
+        if self.preloaded is not None:
+            held, rows = self.preloaded[0].keys, self.preloaded[1]
+            both = np.concatenate([held, lookup.keys])
+            if (share := distinct(both, np.arange(both.size))).keys.size == held.size:
+                return lookup, rows[share.inverse[held.size :]]
+        wanted = Wanted(plain(self.table), lookup.keys)
+        return lookup, Courier.of(self.table).pull([wanted]).result()[0]
+
+
+class Embedding(TableModule):
+    """As `torch.nn.Embedding`, for any int64 id. `padding_idx` is an id, which gives zeros."""
+
+    def __init__(
+        self, table: SyncSparseTable | SyncSharedSparseTable, padding_idx: int | None = None
+    ) -> None:
+        super().__init__(table, padding_idx)
+
+    def forward(self, input: torch.Tensor, *, clicks: Any = None) -> torch.Tensor:
+        """`clicks`, with the axes of the ids, are for a table that counts them."""
+        return functional.embedding(*self._look_up(input, clicks))
+
+
+class EmbeddingBag(TableModule):
+    """As `torch.nn.EmbeddingBag`, for any int64 id. `padding_idx` is an id, which is left out."""
+
+    def __init__(
+        self,
+        table: SyncSparseTable | SyncSharedSparseTable,
+        mode: Literal["sum", "mean", "max"] = "mean",
+        *,
+        padding_idx: int | None = None,
+        include_last_offset: bool = False,
+    ) -> None:
+        super().__init__(table, padding_idx)
+        if mode not in ("sum", "mean", "max"):
+            raise InvalidInputError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
+        self.mode = mode
+        self.include_last_offset = include_last_offset
+
+    def forward(
+        self,
+        input: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
+        *,
+        clicks: Any = None,
+    ) -> torch.Tensor:
+        numbers, weights, padding = self._look_up(input, clicks)
+        return functional.embedding_bag(
+            numbers,
+            weights,
+            None if offsets is None else offsets.long(),
+            mode=self.mode,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=self.include_last_offset,
+            padding_idx=padding,
+        )
