@@ -71,10 +71,14 @@ def test_installed_from_a_wheel_and_from_git_it_trains(tmp_path):
         call("git", *step, cwd=source)
     call(sys.executable, "-m", "build", "--outdir", tmp_path, source)
     call(sys.executable, "-m", "venv", programs.parent)
+    installed = []
     for requirement in (next(tmp_path.glob("*.whl")), f"git+{source.as_uri()}"):
         call(programs / "pip", "uninstall", "--yes", "shardwell")
         call(programs / "pip", "install", "--no-compile", requirement)
-        # With this PATH there is no compiler to be found.
-        output = call("shardwell", "train", "--json", "--epochs=1", env={"PATH": str(programs)})
-        assert json.loads(output)["auc_after_reload"] > 0.7
-        assert list(programs.parent.rglob("shardwell/py.typed"))
+        files = programs.parent.glob("lib/*/site-packages/shardwell*/**/*.py*")
+        installed.append({file: file.read_bytes() for file in files})
+    assert installed[0] == installed[1]
+    assert list(programs.parent.rglob("shardwell/py.typed"))
+    # With this PATH there is no compiler to be found.
+    output = call("shardwell", "train", "--json", "--epochs=1", env={"PATH": str(programs)})
+    assert json.loads(output)["auc_after_reload"] > 0.7

@@ -190,6 +190,11 @@ def test_many_tables_take_one_pull_and_one_push_per_shard(connect, clusters):
     optimizer.step()
     assert requests() - before == 12
     torch.testing.assert_close([each(KEYS) + 1 for each in model], first)
+    before = requests()
+    for ids in swt.Prefetcher([KEYS] * 20, lambda ids: dict.fromkeys(model, ids)):
+        sum(each(ids).sum() for each in model).backward()
+        optimizer.step()
+    assert requests() - before == 20 + 2
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")

@@ -27,11 +27,11 @@ def train(*flags):
         ("ml-100k/u.data", 100_000, 55_375, 0.7741 - 0.005),
     ],
 )
-def test_real_data(file, examples, positives, auc_min):
-    report = train("--data", needs.public_data(file))
+def test_real_data(clusters, connect, file, examples, positives, auc_min):
+    connect(2)
+    report = train("--data", needs.public_data(file), "--url", clusters[2].url)
     assert (report["examples"], report["positives"]) == (examples, positives)
     assert report["auc_after_reload"] == report["auc"] >= auc_min
-    assert (report["shards"], report["shards_after_reload"]) == (2, 3)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,17 @@ def test_real_data(file, examples, positives, auc_min):
 def test_every_mode_learns_as_well_as_one_trainer(clusters, connect, trainers, mode):
     connect(2)
     data = needs.public_data("ml-100k/u.data")
-    report = train("--data", data, "--url", clusters[2].url, "--trainers", trainers, "--mode", mode)
+    report = train(
+        "--data",
+        data,
+        "--url",
+        clusters[2].url,
+        "--trainers",
+        trainers,
+        "--mode",
+        mode,
+        "--batch=1024",
+    )
     assert report["auc_after_reload"] == report["auc"] > 0.7878 - 0.01  # one trainer's
 
 
@@ -57,6 +67,7 @@ def test_two_trainers_match_one_and_geo_sends_less(clusters, connect):
 def test_without_data_it_says_so_and_keeps_the_model(tmp_path):
     done = run("train", "--epochs=1", "--profile", "--name=demo", "--checkpoints", tmp_path)
     assert "synthetic" in done.stderr and "held-out AUC 0.7" in done.stderr
+    assert "on 2 shards" in done.stdout and "into 3 shards" in done.stdout
     assert all(phase in done.stdout for phase in ("read", "pull", "compute", "push"))
     assert (tmp_path / "demo/manifest.json").exists()
 

@@ -92,9 +92,7 @@ class Node:
             raise InvalidInputError(detail, "too_large")
         if isinstance(request, requests.Scan):
             return min(CHUNK_BYTES, 1024 * request.rows)
-        if isinstance(request, requests.Pulls):
-            return self._shard.answer_bytes(request.unpacked())
-        return self._shard.answer_bytes([request]) if isinstance(request, requests.Pull) else 0
+        return self._shard.answer_bytes(requests.pulls_in(request))
 
     async def finish_slow_writes(self) -> None:
         await self._sessions.finish_slow_writes()
@@ -113,7 +111,10 @@ class Node:
             return cast(R, await self._answer(request))
         slow = not isinstance(request, requests.DataWrite | Send)
         work = partial(self._answer, request)
-        return cast(R, await self._sessions.once(request.write_id, work, slow=slow))
+        reply = await self._sessions.once(request.write_id, work, slow=slow)
+        if isinstance(request, requests.Pushes):  # rows are too large to remember for a retry
+            reply = await self._shard.pull_all(requests.pulls_in(request), patient=True)
+        return cast(R, reply)
 
     async def _answer(self, request: requests.Request[Any]) -> replies.Reply:
         place = self._shard.place
@@ -121,8 +122,7 @@ class Node:
             case requests.Pull():
                 return await self._shard.pull(request)
             case requests.Pulls():
-                rows = [(await self._shard.pull(each)).values for each in request.unpacked()]
-                return replies.Pulled({str(number): each for number, each in enumerate(rows)})
+                return await self._shard.pull_all(requests.pulls_in(request))
             case requests.Record():
                 return await self._shard.apply(request)
             case FromMember():

@@ -15,7 +15,16 @@ from shardwell.protocol.errors import (
 )
 from shardwell.protocol.limits import FRAME_BYTES_MAX, TABLES_MAX
 from shardwell.protocol.placement import Place
-from shardwell.protocol.replies import Changed, Digest, Done, Removed, Rows, Scanned, TablePart
+from shardwell.protocol.replies import (
+    Changed,
+    Digest,
+    Done,
+    Pulled,
+    Removed,
+    Rows,
+    Scanned,
+    TablePart,
+)
 from shardwell.protocol.specs import row_contents
 from shardwell.runtime import buffers
 from shardwell.runtime.threads import by_size, in_thread
@@ -68,13 +77,20 @@ class Shard:
             raise InvalidInputError(detail, "too_large")
         return size_bytes
 
-    async def pull(self, context: requests.Pull) -> Rows:
+    async def pull(self, context: requests.Pull, *, patient: bool = False) -> Rows:
         guard = self.find(context.table, context.generation)
         values = await guard.run(
-            "pull", guard.table.work_bytes(context), lambda table: table.pull(context)
+            "pull",
+            guard.table.work_bytes(context),
+            lambda table: table.pull(context),
+            patient=patient,
         )
         self.keys_pulled += 0 if context.keys is None else context.keys.size
         return Rows(values=values)
+
+    async def pull_all(self, pulls: list[requests.Pull], *, patient: bool = False) -> Pulled:
+        rows = [(await self.pull(each, patient=patient)).values for each in pulls]
+        return Pulled({str(number): each for number, each in enumerate(rows)})
 
     async def changes(self, context: requests.Changes) -> Changed:
         guard = self.find(context.table, context.generation)

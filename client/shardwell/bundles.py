@@ -31,12 +31,23 @@ class Wanted(NamedTuple):
 
 
 async def pull_all(wanted: Sequence[Wanted]) -> list[NDArray[np.float32]]:
-    pulled = await read_all({n: _pull(wanted[some]) for n, some in enumerate(_bundles(wanted))})
+    pulled = await read_all(
+        {n: _trade((), wanted[some]) for n, some in enumerate(_bundles(wanted))}
+    )
     return [rows for bundle in pulled.values() for rows in bundle]
 
 
 async def push_all(gradients: Sequence[Gradient]) -> None:
-    await read_all({n: _push(gradients[some]) for n, some in enumerate(_bundles(gradients))})
+    await read_all({n: _trade(gradients[some], ()) for n, some in enumerate(_bundles(gradients))})
+
+
+async def push_then_pull(
+    gradients: Sequence[Gradient], wanted: Sequence[Wanted]
+) -> list[NDArray[np.float32]]:
+    if len(_bundles([*gradients, *wanted])) == 1:
+        return await _trade(gradients, wanted)
+    await push_all(gradients)
+    return await pull_all(wanted)
 
 
 def _size_bytes(each: Wanted | Gradient) -> int:
@@ -61,14 +72,23 @@ def _bundles(items: Sequence[Wanted | Gradient]) -> list[slice]:
     return [*bundles, slice(start, None)] if items else []
 
 
-async def _pull(wanted: Sequence[Wanted]) -> list[NDArray[np.float32]]:
-    if len(wanted) == 1:
+async def _trade(
+    gradients: Sequence[Gradient], wanted: Sequence[Wanted]
+) -> list[NDArray[np.float32]]:
+    items: list[Gradient | Wanted] = [*gradients, *wanted]
+    if len(items) == 1 and wanted:  # which may need several requests
         return [await wanted[0].table.pull(*wanted[0].arguments)]
-    connection, work_bytes = wanted[0].table._connection, sum(map(_size_bytes, wanted))
-    peers, outs = connection.cluster.peers, []
+    if len(items) == 1:
+        await gradients[0].push()
+        return []
+    connection, work_bytes = items[0].table._connection, sum(map(_size_bytes, items))
+    peers, outs, pushes = connection.cluster.peers, [], defaultdict[int, list[RowWrite]](list)
     asked = defaultdict[int, list[tuple[Pull, Share | None, NDArray[np.float32]]]](list)
 
     def route() -> None:
+        for gradient in gradients:
+            for shard, push in gradient.by_shard().items():
+                pushes[shard].append(push)
         for table, keys in wanted:
             outs.append(
                 out := buffers.empty(
@@ -94,31 +114,14 @@ async def _pull(wanted: Sequence[Wanted]) -> list[NDArray[np.float32]]:
                 )
             np.copyto(out, rows) if share is None else share.spread(rows, out)
 
-    async def fetch(shard: int) -> None:
+    async def call(shard: int) -> None:
         pulls = [pull for pull, _, _ in asked[shard]]
-        with connection.watching(*(pull.table for pull in pulls)):
-            reply = await peers[shard].call(Pulls(*packed(pulls)))
+        request = Pushes.of(pushes[shard], pulls) if shard in pushes else Pulls(*packed(pulls))
+        with connection.watching(*(each.table.name for each in items)):
+            reply = await peers[shard].call(request)
         await by_size(work_bytes // len(peers), place, shard, reply.arrays)
 
-    await by_size(work_bytes // 4, route)
-    await read_all({shard: fetch(shard) for shard in sorted(asked)})
+    await by_size(work_bytes // 2, route)
+    calls = {shard: call(shard) for shard in sorted({*asked, *pushes})}
+    await write_all(calls) if gradients else await read_all(calls)
     return outs
-
-
-async def _push(gradients: Sequence[Gradient]) -> None:
-    if len(gradients) == 1:
-        await gradients[0].push()
-        return
-    connection, by_shard = gradients[0].table._connection, defaultdict[int, list[RowWrite]](list)
-
-    def route() -> None:
-        for gradient in gradients:
-            for shard, push in gradient.by_shard().items():
-                by_shard[shard].append(push)
-
-    async def send(shard: int) -> None:
-        with connection.watching(*(push.table for push in by_shard[shard])):
-            await connection.cluster.peers[shard].call(Pushes.of(by_shard[shard]))
-
-    await by_size(sum(map(_size_bytes, gradients)), route)
-    await write_all({shard: send(shard) for shard in sorted(by_shard)})

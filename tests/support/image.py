@@ -22,7 +22,6 @@ def build_image(folder):
     if os.geteuid():
         needs.lacking("root, to build and run the image")
     command = [
-        "nice",
         needs.program("buildah"),
         f"--root={folder}/store",
         f"--runroot={folder}/run",
@@ -33,11 +32,12 @@ def build_image(folder):
     def buildah(*arguments):
         return subprocess.check_output([*command, *arguments], env=environment, text=True).strip()
 
-    debootstrap, base = needs.program("debootstrap"), buildah("from", "scratch")
+    bootstrap, base = needs.program("mmdebstrap"), buildah("from", "scratch")
     root = buildah("mount", base)
     packages = "--include=python3,python3-venv,ca-certificates"
-    subprocess.check_output([debootstrap, "--variant=minbase", packages, "bookworm", root])
-    shutil.rmtree(f"{root}/var/cache/apt")
+    subprocess.check_output(
+        [bootstrap, "--quiet", "--variant=essential", packages, "bookworm", root]
+    )
     # pip in the build must trust what pip on this machine trusts.
     shutil.copy(
         os.environ.get("PIP_CERT") or ssl.get_default_verify_paths().cafile, f"{root}/ca.crt"

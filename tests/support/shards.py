@@ -1,5 +1,7 @@
 """Real `shardwell serve` processes on loopback, which a test can kill and restart."""
 
+import multiprocessing
+import os
 import random
 import socket
 import subprocess
@@ -14,6 +16,12 @@ ROOT = Path(__file__).parents[2]
 SHARDWELL = str(Path(sys.executable).with_name("shardwell"))
 http = httpx.Client(trust_env=False, timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
 _handed_out = set()
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["support.warm_start"])
+# The server of forks does not get this process's path.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests")])
+)
 
 
 def free_ports(count):
@@ -67,6 +75,41 @@ def running(command, log):
             process.kill()
 
 
+def _run_shardwell(arguments, environment):
+    from shardwell_server.cli.main import main
+
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.argv = ["shardwell", *arguments]
+    main()
+
+
+class Forked:
+    """A process that runs `shardwell`, forked from one that has its imports and kernels ready."""
+
+    def __init__(self, arguments, environment=None):
+        self._process = _FORKS.Process(
+            target=_run_shardwell, args=(arguments, environment or dict(os.environ)), daemon=True
+        )
+        self._process.start()
+        self.pid, self.kill, self.terminate = (
+            self._process.pid,
+            self._process.kill,
+            self._process.terminate,
+        )
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        return self.poll()
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+
 class Shards:
     def __init__(self, count, store=None, flags=(), prefix=(), wait=True, https=None, **popen):
         """`https` is an httpx client that trusts the shards, if they use TLS."""
@@ -85,7 +128,10 @@ class Shards:
             "--peers",
             ",".join(self.urls),
         ]
-        self._popen = {"stdout": subprocess.DEVNULL} | popen
+        self._popen = popen
+        self._is_forked = not (
+            prefix or popen.keys() - {"env"} or "NUMBA_CACHE_DIR" in popen.get("env", ())
+        )
         self.start(*range(count), wait=wait)
 
     def start(self, *shards, wait=True):
@@ -97,14 +143,19 @@ class Shards:
                 f"--port={self.ports[shard]}",
             ]
             command += [f"--checkpoints={self.store}"] if self.store else []
-            self.processes[shard] = subprocess.Popen(command, **self._popen)
+            if self._is_forked:
+                self.processes[shard] = Forked(command[1:], self._popen.get("env"))
+            else:
+                self.processes[shard] = subprocess.Popen(
+                    command, **{"stdout": subprocess.DEVNULL} | self._popen
+                )
         for shard in shards if wait else ():
             wait_for(lambda shard=shard: self._is_ready(shard))
 
     def kill(self, *shards):
         for shard in shards:
             self.processes[shard].kill()
-            self.processes[shard].communicate()
+            getattr(self.processes[shard], "communicate", self.processes[shard].wait)()
 
     def restart(self, *shards):
         self.kill(*shards)

@@ -19,10 +19,13 @@ DTYPES = {
         *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     )
 }
+_NATIVE = set(DTYPES.values())
 
 
 def as_plain_array(given: object) -> NDArray[Any]:
     array = _as_array("values", given, None)
+    if array.dtype in _NATIVE and array.ndim <= ARRAY_AXES_MAX and array.flags.carray:
+        return array
     if array.dtype.name not in DTYPES or array.ndim > ARRAY_AXES_MAX:
         raise InvalidInputError(f"it must be numbers or booleans, on at most {ARRAY_AXES_MAX} axes")
     return np.require(array, DTYPES[array.dtype.name], ("C", "A"))

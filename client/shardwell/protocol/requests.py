@@ -180,11 +180,13 @@ class Part(Model):
 Parts = Annotated[list[Part], Field(max_length=TABLES_MAX, fail_fast=True)]
 
 
-def packed(requests: Sequence[Pull | RowWrite]) -> tuple[list[Part], dict[str, Any]]:
+def packed(
+    requests: Sequence[Pull | RowWrite], first: int = 0
+) -> tuple[list[Part], dict[str, Any]]:
     parts = [Part(each.table, each.generation, getattr(each, "lr", None)) for each in requests]
     return parts, {
         f"{number}.{name}": array
-        for number, each in enumerate(requests)
+        for number, each in enumerate(requests, first)
         for name, array in vars(each).items()
         if isinstance(array, np.ndarray)
     }
@@ -195,12 +197,6 @@ class Pulls(Request[replies.Pulled]):
 
     pulls: Parts
     arrays: NamedArrays = Field(default_factory=dict)
-
-    def unpacked(self) -> list[Pull]:
-        return [
-            Pull(part.table, part.generation, self.arrays.get(f"{number}.keys"))
-            for number, part in enumerate(self.pulls)
-        ]
 
 
 class CarriesPushes(Model):
@@ -218,13 +214,27 @@ class CarriesPushes(Model):
         ]
 
 
-class Pushes(DataWrite[replies.Done], CarriesPushes):
-    """Apply gradients to several tables on this shard. All are checked first."""
+class Pushes(DataWrite[replies.Pulled], CarriesPushes):
+    """Apply gradients to several tables on this shard, all checked first. Then answer `pulls`.
+
+    Those are numbered on from the pushes.
+    """
+
+    pulls: Parts = Field(default_factory=list, kw_only=True)
 
     @classmethod
-    def of(cls, pushes: Sequence[RowWrite]) -> Self:
-        parts, arrays = packed(pushes)
-        return cls(pushes=parts, arrays=arrays)
+    def of(cls, pushes: Sequence[RowWrite], pulls: Sequence[Pull] = ()) -> Self:
+        (pushed, first), (pulled, then) = packed(pushes), packed(pulls, len(pushes))
+        return cls(pushes=pushed, pulls=pulled, arrays=first | then)
+
+
+def pulls_in(request: Request[Any]) -> list[Pull]:
+    if not isinstance(request, Pulls | Pushes):
+        return [request] if isinstance(request, Pull) else []
+    return [
+        Pull(part.table, part.generation, request.arrays.get(f"{number}.keys"))
+        for number, part in enumerate(request.pulls, len(getattr(request, "pushes", ())))
+    ]
 
 
 def keys_in(request: Request[Any]) -> int:

@@ -41,7 +41,7 @@ ROUTES: dict[type[requests.Request[Any]], Route] = {
     requests.Pull: Route("POST", "/v1/tables/{table}/pull", replies.Rows, READ, binary=True),
     requests.Push: Route("POST", "/v1/tables/{table}/push", replies.Done, WRITE, binary=True),
     requests.Pulls: Route("POST", "/v1/pull", replies.Pulled, READ, binary=True),
-    requests.Pushes: Route("POST", "/v1/push", replies.Done, WRITE, binary=True),
+    requests.Pushes: Route("POST", "/v1/push", replies.Pulled, WRITE, binary=True),
     requests.Set: Route("POST", "/v1/tables/{table}/set", replies.Done, WRITE, binary=True),
     requests.Changes: Route(
         "POST", "/v1/tables/{table}/changes", replies.Changed, READ, binary=True

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwell.bundles import Wanted, pull_all, push_all
+from shardwell.bundles import Wanted, pull_all, push_all, push_then_pull
 from shardwell.communicators.communicator import Communicator
 from shardwell.gradients import Gradient
 from shardwell.protocol.arrays import require_finite
@@ -24,7 +24,8 @@ class Courier:
         self.overlaps = 0  # prefetchers at work; while there is one, a step does not wait
         self._thread = thread
         self._turn = asyncio.Lock()
-        self._pushing: Future[None] | None = None
+        self._held: Sequence[Gradient] = ()
+        self._pushing: Future[Any] | None = None
 
     @staticmethod
     def of(handle: Any) -> "Courier":
@@ -41,15 +42,24 @@ class Courier:
         )
 
     def pull(self, wanted: Sequence[Wanted]) -> Future[list[NDArray[np.float32]]]:
+        if self._held:
+            held, self._held = self._held, ()
+            self._pushing = pulling = self._start(push_then_pull(held, wanted))
+            return pulling
         return self._start((self.communicator._pull_all if self.communicator else pull_all)(wanted))
 
     def push(self, gradients: Sequence[Gradient]) -> None:
         """It returns at once: `settle` waits."""
         self.settle()
-        self._pushing = self._start(self._step(gradients))
+        if self.overlaps and self.communicator is None:
+            self._held = gradients  # the prefetcher's next pull takes them along
+        else:
+            self._pushing = self._start(self._step(gradients))
 
     def settle(self) -> None:
         """Wait for the last push, and raise its error."""
+        if self._held:
+            self.pull(())
         pushing, self._pushing = self._pushing, None
         if pushing is not None:
             pushing.result()

@@ -1,0 +1,11 @@
+"""Imported once by the process that shards are forked from, which saves each of them seconds."""
+
+import gc
+
+import shardwell_server.api.server
+import shardwell_server.cli.main  # noqa: F401
+import support.shards  # noqa: F401
+from shardwell.runtime.jit import warm_kernels
+
+warm_kernels()
+gc.freeze()
