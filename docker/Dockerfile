@@ -15,7 +15,7 @@ COPY client /source/client
 COPY app /source/app
 # hadolint ignore=DL3013
 RUN python3 -m venv /opt/shardwell \
-    && pip install --no-cache-dir "/source[s3]" \
+    && pip install --no-cache-dir "/source[s3,k8s]" \
     && python -c "import shardwell.data; shardwell.connect_sync('local').close()"
 
 FROM runtime
@@ -23,7 +23,7 @@ COPY --from=build /opt/shardwell /opt/shardwell
 # Slim images drop the standard library's bytecode, and a read-only one could never write it.
 RUN python -m compileall -q -x '/(test|tests|site-packages)/' \
         "$(python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')" \
-    && install -d -o 10001 -g 10001 /checkpoints
+    && install -d -o 10001 -g 10001 /checkpoints /data
 ENV SHARDWELL_HOST=0.0.0.0
 USER 10001:10001
 EXPOSE 8470

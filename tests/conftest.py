@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import shardwell as sw
 from support.image import build_image
+from support.kubernetes import control_plane
 from support.s3 import S3Server
 from support.shards import Shards
 
@@ -86,6 +87,12 @@ def image(tmp_path_factory):
     folder = tmp_path_factory.mktemp("image")
     yield build_image(folder)
     shutil.rmtree(folder, ignore_errors=True)  # some gigabytes
+
+
+@pytest.fixture(scope="session")
+def shared_plane(tmp_path_factory):
+    with control_plane(tmp_path_factory.mktemp("kubernetes")) as plane:
+        yield plane
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -21,6 +21,9 @@ def refusals(code):
 HEALTHY = {
     "up{": "1x40",
     "shardwell_shards{": "2x40",
+    "shardwell_primary{": "1x40",
+    "shardwell_backup_in_step{": "1x40",
+    "shardwell_serving_lag_seconds{": "60x40",
     "process_start_time_seconds{": "5x40",
     "process_resident_memory_bytes{": "50x40",
     "shardwell_rows_limit_bytes{": "100x40",
@@ -39,6 +42,10 @@ FAULTS = [
     ("RowsLost", {ROWS: "200000x20 stale", "process_start_time_seconds{": "5x20 1200x19"}),
     ("RowsLost", {ROWS: "90000x20 100x19", "process_start_time_seconds{": "5x20 1200x19"}),
     (None, {"process_start_time_seconds{": "5x20 1200x19"}),  # restarted, and loaded again
+    ("ShardDown", {"shardwell_primary{": "1x20 0x19"}),
+    ("NoBackup", {"shardwell_backup_in_step{": "1x20 0x19"}),
+    ("DiskFull", {refusals("disk_full"): "0x37 1x2"}),
+    ("ServingStale", {"shardwell_serving_lag_seconds{": "0+60x40"}),
     ("MemoryLow", {"process_resident_memory_bytes{": "90x40"}),
     ("RefusingRows", {refusals("out_of_memory"): "0x37 1x2"}),
     ("CheckpointOld", {"shardwell_checkpoint_age_seconds{": "22000+60x40"}),

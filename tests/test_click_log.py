@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardwell as sw
-from shardwell.data import Batch, Reader, text
+from shardwell.data import Reader, text
 from shardwell.scores import Scores
 from shardwell_server.training.features import Split
 from support.slots import records
@@ -32,7 +32,7 @@ def read(request, tmp_path, monkeypatch):
         for path, content in zip(paths, contents, strict=True):
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
         split = Split(Reader(paths, "table", **options))
-        found = records(Batch.join([*split.read(None, split.slots), *split.held_out()]))
+        found = records(split._inputs(0, None))
         return [each["label"][0] for each in found], *(
             [each[name] for each in found] for name in ("keys", "numbers")
         )

@@ -1,5 +1,6 @@
 """The manifests on a real control plane, and their pods as processes from the real image."""
 
+import base64
 import json
 import re
 import shutil
@@ -12,7 +13,6 @@ import yaml
 from support import needs
 from support.containers import Containers
 from support.kubelet import SEARCH, Kubelet
-from support.kubernetes import control_plane
 from support.shards import ROOT, http, status_of, wait_for
 
 K8S = ROOT / "k8s"
@@ -22,22 +22,20 @@ import os, numpy as np, shardwell as sw
 with sw.connect_sync(os.environ["SHARDWELL_URL"]) as ps:
     table = ps.create_table(sw.SparseSpec("t", 4))
     table.push(np.arange(100), np.ones((100, 4)))
-    ps.save("before")
     print(table.digest(), flush=True)
     input()
-    try:
-        table.pull(np.arange(100))
-    except sw.ClusterError as error:
-        print(error.shard, error.code)
-    ps.load("before")
     print(table.digest())
 """
-
-
-@pytest.fixture(scope="module")
-def shared_plane(tmp_path_factory):
-    with control_plane(tmp_path_factory.mktemp("kubernetes")) as plane:
-        yield plane
+LOAD = """
+import os, select, sys, numpy as np, shardwell as sw
+with sw.connect_sync(os.environ["SHARDWELL_URL"]) as ps:
+    table, pushes = ps.create_table(sw.SparseSpec("t", 4, sw.Sum(), sw.Zeros())), 0
+    print(flush=True)
+    while not select.select([sys.stdin], [], [], 0.02)[0]:
+        table.push(np.arange(100), np.ones((100, 4)))
+        pushes += 1
+    print(pushes, *np.unique(table.pull(np.arange(100))).astype(int))
+"""
 
 
 @pytest.fixture
@@ -86,7 +84,7 @@ def run_job(plane, kubelet, others):
 @pytest.mark.parametrize("folder", ["base", *(f"overlays/{name}" for name in OVERLAYS)])
 def test_every_overlay_s_pods_are_admitted(plane, folder):
     deploy(plane, K8S / folder)
-    pods = plane.pods(3 if "monitoring" in folder else 2)
+    pods = plane.pods({"monitoring": 3, "serving": 3, "replicas": 4}.get(folder.split("/")[-1], 2))
     assert {"shardwell-0", "shardwell-1"} <= pods.keys()
     assert pods["shardwell-0"]["status"]["qosClass"] == (
         "Burstable" if "trial" in folder else "Guaranteed"
@@ -94,7 +92,7 @@ def test_every_overlay_s_pods_are_admitted(plane, folder):
     labels = pods["shardwell-0"]["metadata"]["labels"].items()
     for each in plane.objects("networkpolicy,pdb"):
         selector = each["spec"].get("selector") or each["spec"]["podSelector"]
-        assert selector["matchLabels"].items() <= labels
+        assert "serving" in each["metadata"]["name"] or selector["matchLabels"].items() <= labels
 
 
 def test_the_namespace_refuses_an_unrestricted_pod(plane):
@@ -118,7 +116,7 @@ def test_the_base_trains_follows_a_moved_pod_and_changes_its_shard_count(plane, 
     plane.kubectl("-n", "shardwell", "delete", "pod", "shardwell-1")
     kubelet.sync(2)
     assert kubelet.running["shardwell-1"].address != address
-    assert client.communicate("\n")[0].splitlines() == ["1 table_lost", digest]
+    assert client.communicate("\n")[0].splitlines() == [digest]
 
     outputs = []
     for command in documented("operations.md", "Change the shard count"):
@@ -183,5 +181,60 @@ def test_the_components_work_together(plane, kubelet, s3, tmp_path):
     for rule in group["rules"]:
         assert query(rule["expr"]) == [], f"{rule['alert']} fires on a healthy cluster"
         for series in re.findall(r"(?:shardwell|process)_\w+(?:\{.*?\})?", rule["expr"]):
-            assert query(series), f"{rule['alert']} reads {series}, which does not exist"
+            is_optional = "backup" in series or "serving" in series  # of other overlays
+            assert is_optional or query(series), (
+                f"{rule['alert']} reads {series}, which does not exist"
+            )
     assert query("shardwell_memory_limit_bytes")[0]["value"][1] == str(8 << 30)
+
+
+def test_a_rolling_restart_of_replicas_under_load_loses_nothing(plane, kubelet):
+    deploy(plane, K8S / "overlays/replicas")
+    pods, pipes = kubelet.sync(4), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    (rule,) = pods["shardwell-b-1"]["spec"]["affinity"]["podAntiAffinity"].values()
+    assert rule[0]["labelSelector"]["matchExpressions"][0]["values"] == ["1"]
+    account = "--as=system:serviceaccount:shardwell:shardwell"
+    for verb, kind in (("delete", "leases"), ("get", "secrets")):
+        assert plane.kubectl(
+            "-n", "shardwell", "auth", "can-i", verb, kind, account, check=False
+        ).returncode
+    trainer = kubelet.start(pods["shardwell-0"], ["python", "-c", LOAD], **pipes)
+    trainer.stdout.readline()
+    for name in pods:
+        plane.kubectl("-n", "shardwell", "delete", "pod", name)
+        kubelet.sync(4)
+    pushes, *totals = trainer.communicate("\n")[0].split()
+    assert totals == [pushes] and int(pushes) > 20
+    assert all(each["spec"]["leaseTransitions"] > 1 for each in plane.objects("leases"))
+    status = output_of(
+        kubelet.start(
+            pods["shardwell-0"], ["shardwell", "status", "--json"], stdout=subprocess.PIPE
+        )
+    )
+    assert all(each["standing"]["in_step"] for each in json.loads(status)["shards"])
+
+
+def test_the_serving_overlay_serves_what_is_trained(plane, kubelet, tmp_path):
+    shutil.copytree(K8S, tmp_path / "k8s")
+    overlay = tmp_path / "k8s/overlays/serving/kustomization.yaml"
+    overlay.write_text(overlay.read_text().replace("EVERY=60", "EVERY=1"))
+    deploy(plane, overlay.parent)
+    kubelet.sync(3)
+    trained, served = (
+        f"http://{kubelet.running[name].address}:8470/v1/tables/t"
+        for name in ("shardwell-0", "shardwell-serving-0")
+    )
+    (secret,) = plane.objects("secrets")
+    headers = {"authorization": f"Bearer {base64.b64decode(secret['data']['write']).decode()}"}
+    http.put(trained, json={"kind": "sparse", "dim": 1}, headers=headers).raise_for_status()
+    http.post(
+        f"{trained}/set", json={"keys": [2], "values": [[5]]}, headers=headers
+    ).raise_for_status()
+    wait_for(
+        lambda: (
+            http.post(f"{served}/pull", json={"keys": [2]}, headers=headers).json()
+            == {"values": [[5]]}
+        ),
+        30,
+        0.2,
+    )

@@ -14,6 +14,7 @@ from support.shards import http
 torch = needs.module("torch")
 swt = needs.module("shardwell.torch")
 nn = torch.nn
+needs.module("torch.utils.checkpoint")
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 ROWS, DIM = 40, 4
 KEYS = torch.tensor([0, -1, 2**63 - 1, -(2**63), *range(10**12, 10**12 + ROWS - 4)])
@@ -282,3 +283,33 @@ def test_dense_parameters_in_tables(connect, clusters, name, mode):
         schedule.step()
     connect(2)
     assert_array_equal(*in_group(clusters[2].url, 2, work))
+
+
+def test_nested_backward_passes_zeroing_in_place_and_later_groups(connect):
+    table = connect("local").create_table(sw.SparseSpec("t", 1, sw.SGD(1), sw.Zeros()))
+    module, late, ids = swt.Embedding(table), nn.Parameter(torch.zeros(1)), torch.arange(4)[:, None]
+    optimizer = swt.TableOptimizer(module, torch.optim.SGD(module.parameters(), 1))
+    optimizer.add_param_group({"params": [late]})
+    module(ids[3]).sum().backward()
+    module.zero_grad(set_to_none=False)
+    inner = torch.utils.checkpoint.checkpoint(
+        lambda x: x + module(ids[1]), module(ids[0]), use_reentrant=True
+    )
+    (inner + module(ids[2]) + late).sum().backward()
+    optimizer.step()
+    assert (table.pull(range(4))[:, 0].tolist(), late.item()) == ([-1, -1, -1, 0], -1)
+
+
+def test_a_prefetcher_s_last_push_is_sent_when_the_client_closes(connect, clusters):
+    table = connect(2).create_table(sw.SparseSpec("t", 1, sw.SGD(1), sw.Zeros()))
+    with sw.connect_sync(clusters[2].url) as ps:
+        module = swt.Embedding(ps.table("t"))
+        optimizer, batches = (
+            swt.TableOptimizer(module),
+            iter(swt.Prefetcher([KEYS] * 5, lambda ids: {module: ids})),
+        )
+        for _ in range(3):
+            module(next(batches)).sum().backward()
+            optimizer.step()
+    batches.close()
+    assert table.pull([0]).tolist() == [[-3]]

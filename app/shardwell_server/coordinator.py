@@ -1,11 +1,14 @@
 """Changes to the whole cluster. Shard 0 makes them, one at a time, so that no two race."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
+
+import xxhash
 
 from shardwell.catalog import Catalog, new_generation, survey
 from shardwell.network.cluster import Cluster
@@ -25,6 +28,9 @@ from shardwell_server.load_plan import plan_load
 from shardwell_server.storage import checkpoints
 from shardwell_server.storage.manifest import Manifest, SavedTable, damaged
 from shardwell_server.storage.store import Store
+
+_LAYERS_MAX = 100
+_ROWS_ALWAYS = 1 << 16
 
 
 class Coordinator:
@@ -56,11 +62,11 @@ class Coordinator:
             return replies.Done()
 
     async def _create(self, request: requests.CreateTable, catalog: Catalog) -> None:
-        if request.table not in catalog.tables:
+        generation = new_generation(loaded=False, token=_token(request))
+        existing = catalog.tables.get(request.table)
+        if existing is None or existing.generation == generation:
             try:
-                await self._cluster.apply_on_all(
-                    requests.AddPart(request.spec, new_generation(loaded=False))
-                )
+                await self._cluster.apply_on_all(requests.AddPart(request.spec, generation))
             except PartialWriteError as error:  # one shard is out of memory, say
                 for shard in error.applied:
                     await self._cluster.peers[shard].call(requests.DropPart(request.table))
@@ -87,12 +93,12 @@ class Coordinator:
     ) -> replies.Removed:
         table = catalog.healthy(request.table)
         address = request.table, request.generation or table.generation
-        record: requests.Record[replies.Removed] = requests.ClearPart(*address)
+        record: requests.Write[replies.Removed] = requests.ClearPart(*address)
         if isinstance(request, requests.Shrink):
             if (counts := getattr(table.spec, "counts", None)) is None:
                 raise no_counts(request.table)
             changes = request.model_dump(exclude={"table", "generation"}, exclude_unset=True)
-            record = requests.ShrinkPart(*address, counts.changed(changes))
+            record = requests.ShrinkPart(*address, counts.changed(changes), _token(request))
         return replies.Removed(sum(each.rows for each in await self._cluster.apply_on_all(record)))
 
     async def _adopt(self, request: requests.Adopt, catalog: Catalog) -> None:
@@ -115,17 +121,31 @@ class Coordinator:
         if not tables:  # as after a restart of every shard, when it would replace a good model
             raise ConflictError("the cluster has no tables to save", "nothing_to_save")
         await in_thread(checkpoints.prepare, store, name)
+        base = await in_thread(checkpoints.read, store, request.base) if request.base else None
         save_id = checkpoints.new_save_id()
         generations = {table: stats.generation for table, stats in tables.items()}
+        bases = {
+            table: base.save_id
+            for table in tables
+            if base and table in base.tables and _can_extend(base.tables[table])
+        }
         try:
-            parts = await self._cluster.ask_all(requests.SavePart(name, save_id, generations))
+            parts = await self._cluster.ask_all(
+                requests.SavePart(name, save_id, generations, bases)
+            )
             saved = {
                 table: SavedTable(
-                    stats.spec, stats.optimizer, [p for part in parts for p in part.tables[table]]
+                    stats.spec,
+                    stats.optimizer,
+                    _pieces(table, parts, request.base, base),
+                    sum(part.tables[table].rows for part in parts),
                 )
                 for table, stats in tables.items()
             }
-            manifest = Manifest(save_id, datetime.now(UTC), len(parts), saved, request.metadata)
+            root = (base.root or request.base) if base else None
+            manifest = Manifest(
+                save_id, datetime.now(UTC), len(parts), saved, request.metadata, request.base, root
+            )
             await in_thread(checkpoints.require_pieces, store, name, manifest)
         except ShardwellError:
             with suppress(CheckpointError):
@@ -166,3 +186,31 @@ class Coordinator:
                 await self._cluster.ask_all(requests.DiscardLoad())
             raise
         await self._cluster.apply_on_all(commit)
+
+
+def _token(request: requests.Write[Any]) -> str:
+    """The same for a write's retry, so that the next coordinator finishes what one began."""
+    if request.write_id is None:
+        return secrets.token_hex(8)
+    return xxhash.xxh3_64_hexdigest(repr(request.write_id[:2]).encode())
+
+
+def _can_extend(base: SavedTable) -> bool:
+    """A long line of changes would be slower to load than the table itself."""
+    layers = len({piece.folder for piece in base.pieces})
+    return (
+        layers < _LAYERS_MAX
+        and sum(piece.rows for piece in base.pieces) <= 4 * base.rows + _ROWS_ALWAYS
+    )
+
+
+def _pieces(
+    table: str, parts: list[replies.SavedPieces], name: str | None, base: Manifest | None
+) -> list[replies.Piece]:
+    """A shard that knew its changes has the base's pieces before its own."""
+    inherited = [
+        piece.changed({"folder": piece.folder or (name, base.save_id)})
+        for piece in (base.tables[table].pieces if base and table in base.tables else ())
+        if base and len(parts) == base.shards and parts[piece.shard].tables[table].is_change
+    ]
+    return [*inherited, *(piece for part in parts for piece in part.tables[table].pieces)]

@@ -3,13 +3,14 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
 from shardwell.protocol.errors import UnavailableError
 from shardwell.runtime.threads import by_size
-from shardwell_server.tables.table import Reader, Table
+from shardwell_server.tables.table import Table
 
 R = TypeVar("R")
 
@@ -26,28 +27,35 @@ class GuardedTable:
     async def run(
         self, phase: str, work_bytes: int, work: Callable[[Table], R], *, patient: bool = False
     ) -> R:
-        """Turns are in order of arrival. Unless `patient`, a long wait ends in a refusal."""
         asked = time.perf_counter()
-        try:
-            async with asyncio.timeout(None if patient else _QUEUE_WAIT_MAX_S):
-                await self._lock.acquire()
-        except TimeoutError:
-            raise UnavailableError(
-                f"table {self.table.spec.name!r} has had a queue for {_QUEUE_WAIT_MAX_S:g} s",
-                "busy",
-            ) from None
-        started = time.perf_counter()
-        try:
-            return await by_size(work_bytes, work, self.table)
-        finally:
-            self.seconds["queue"] += started - asked
-            self.seconds[phase] += time.perf_counter() - started
-            self._lock.release()
+        async with turn_at(self._lock, f"table {self.table.spec.name!r}", patient=patient):
+            started = time.perf_counter()
+            try:
+                return await by_size(work_bytes, work, self.table)
+            finally:
+                self.seconds["queue"] += started - asked
+                self.seconds[phase] += time.perf_counter() - started
 
-    async def walk(self, phase: str, read: Reader[R]) -> AsyncIterator[R]:
-        """Every key that is here now, a chunk at a time. Other requests run in between."""
-        for step in await self.run(phase, 0, lambda table: table.walk(read), patient=True):
+    async def steps(self, phase: str, walk: Iterator[Callable[[], R]]) -> AsyncIterator[R]:
+        """Take a walk of the table. Other requests run between its steps."""
+        for step in walk:
             yield await self.run(phase, LARGE, partial(_call, step), patient=True)
+
+
+@asynccontextmanager
+async def turn_at(lock: asyncio.Lock, what: str, *, patient: bool) -> AsyncIterator[None]:
+    """Turns are in order of arrival. Unless `patient`, a long wait ends in a refusal."""
+    try:
+        async with asyncio.timeout(None if patient or not lock.locked() else _QUEUE_WAIT_MAX_S):
+            await lock.acquire()
+    except TimeoutError:
+        raise UnavailableError(
+            f"{what} has had a queue for {_QUEUE_WAIT_MAX_S:g} s", "busy"
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _call(step: Callable[[], R], _: Table) -> R:

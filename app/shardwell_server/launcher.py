@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from shardwell.protocol.errors import InvalidInputError
 from shardwell_server.memory import container_limit
@@ -16,6 +17,7 @@ from shardwell_server.storage.locations import open_writable_store
 
 LOOPBACK = "127.0.0.1"
 
+_NOT_INHERITED = {f"SHARDWELL_{name}" for name in ("DATA_DIR", "LEASE", "REPLICA", "SAVE_EVERY")}
 Process = subprocess.Popen[bytes]
 
 
@@ -40,7 +42,11 @@ def url_of(listener: socket.socket, scheme: str = "http") -> str:
 
 @contextmanager
 def local_cluster(
-    shards: int, store: str | None = None, port: int = 0, log_level: str = "error"
+    shards: int,
+    store: str | None = None,
+    port: int = 0,
+    log_level: str = "error",
+    data_dir: Path | None = None,
 ) -> Iterator[LocalCluster]:
     """Shards on `port` and the next ones, or on free ports. They may still be starting."""
     share_bytes = os.environ.get("SHARDWELL_MAX_MEMORY") or container_limit() // shards
@@ -57,6 +63,7 @@ def local_cluster(
         sockets = [listener.fileno() for listener in listeners]
         commands = [
             ["serve", *flags, f"--shard={shard}", f"--launcher-socket={number}"]
+            + ([f"--data-dir={data_dir / f'shard-{shard}'}"] if data_dir else [])
             for shard, number in enumerate(sockets)
         ]
         processes = stack.enter_context(children(commands, sockets))
@@ -77,6 +84,7 @@ def children(
                 subprocess.Popen(
                     [sys.executable, "-P", "-m", "shardwell_server", *arguments],
                     pass_fds=files[number : number + 1],
+                    env={k: v for k, v in os.environ.items() if k not in _NOT_INHERITED},
                     stdin=subprocess.PIPE,  # closes if this process dies
                     stdout=subprocess.DEVNULL,
                     start_new_session=True,  # Ctrl-C is for this process to act on

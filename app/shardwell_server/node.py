@@ -1,9 +1,11 @@
 """A running shard: takes any request, from HTTP or from this process, to what answers it."""
 
+import asyncio
 import secrets
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from shardwell.catalog import settled_survey
 from shardwell.network.cluster import Cluster
@@ -12,22 +14,57 @@ from shardwell.network.link import Link
 from shardwell.network.peer import Patience
 from shardwell.protocol import replies, requests
 from shardwell.protocol.chunks import CHUNK_BYTES
-from shardwell.protocol.errors import CheckpointError, InvalidInputError, UnavailableError
+from shardwell.protocol.errors import (
+    CheckpointError,
+    ConflictError,
+    InvalidInputError,
+    UnavailableError,
+)
 from shardwell.protocol.group_requests import FromMember, Send, Step
 from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
 from shardwell.protocol.placement import Place
 from shardwell.protocol.requests import R
+from shardwell.protocol.routes import READ, ROUTES
 from shardwell.runtime.jit import warm_kernels
 from shardwell.runtime.threads import in_thread
+from shardwell_server import table_jobs
 from shardwell_server.coordinator import Coordinator
 from shardwell_server.groups.registry import Groups
+from shardwell_server.journal import Durability, Journal
 from shardwell_server.memory import Memory, resident_bytes
+from shardwell_server.replication.replica import Replica
 from shardwell_server.sessions import Sessions
 from shardwell_server.shard import Shard
 from shardwell_server.storage import checkpoints, pieces
+from shardwell_server.storage.follower import Follower
+from shardwell_server.storage.schedule import Schedule
 from shardwell_server.storage.store import Store
 
+if TYPE_CHECKING:
+    from shardwell_server.replication.lease import ShardLease
+
 _DONE = replies.Done()
+_FOR_ANY_REPLICA = (
+    requests.GetCluster,
+    requests.GetStanding,
+    requests.Replicate,
+    requests.Nudge,
+    requests.StopShard,
+    requests.ListTables,
+    requests.GetTable,
+    requests.ListCheckpoints,
+)
+
+
+@dataclass(frozen=True)
+class Duties:
+    """What a shard does beyond holding rows in memory."""
+
+    durability: Durability | None = None
+    lease: "ShardLease | None" = None
+    replica: int = 0
+    schedule: Schedule | None = None
+    follows: str | None = None
 
 
 class Node:
@@ -43,6 +80,7 @@ class Node:
         store: Store | None,
         memory: Memory,
         http: HttpClient,
+        duties: Duties = Duties(),
     ) -> None:
         self.url = peers[shard]
         self.is_ready = False
@@ -52,11 +90,29 @@ class Node:
         self._store = store
         self._boot = secrets.token_hex(8)
         self._sessions = Sessions()
-        self._groups = Groups(self._shard)
+        self._journal = Journal(self._shard, self._sessions, duties.durability)
+        self._groups = Groups(self._journal)
+        self._schedule = duties.schedule if shard == 0 else None
+        self._follower = (
+            Follower(self._journal, self._require_store(), duties.follows)
+            if duties.follows
+            else None
+        )
+        self._replica: Replica | None = None
+        if duties.lease is not None and duties.durability is not None:
+            other = HttpLink(http, self.url.split("|")[1 - duties.replica])
+            self._replica = Replica(
+                duties.replica,
+                self._journal,
+                duties.durability.folder,
+                duties.lease,
+                other,
+                self._groups.forget_all,
+            )
         self.on_stop: Callable[[], None] = _cannot_stop
         self._http = http
         links: list[Link] = [
-            self if number == shard else HttpLink(self._http, url)
+            self if number == shard and self._replica is None else HttpLink(self._http, url)
             for number, url in enumerate(peers)
         ]
         self._cluster = Cluster(links, Patience())
@@ -65,7 +121,37 @@ class Node:
     async def warm(self) -> None:
         await in_thread(warm_kernels)
         self.memory.set_baseline()
+        await self._journal.recover()
+        if self._follower is not None:
+            await self._follower.catch_up()
         self.is_ready = True
+
+    async def do_duties(self) -> None:
+        """Until it is cancelled."""
+        duties = [
+            self._journal.keep_up(),
+            *(each.run() for each in (self._replica, self._follower) if each),
+        ]
+        if self._schedule is not None:
+            duties.append(
+                self._schedule.run(self._cluster.peers[0], lambda: self.standing.role != "backup")
+            )
+        await asyncio.gather(*duties)
+
+    @property
+    def standing(self) -> replies.Standing:
+        duty, folder = self._replica or self._follower, self._journal.folder
+        log = {"records": self._journal.number, "log_bytes": folder.log_bytes if folder else None}
+        return (duty.standing if duty else replies.Standing()).changed(log)
+
+    def require_caught_up(self) -> None:
+        self.require_ready()
+        if (standing := self.standing).role == "backup" and not standing.in_step:
+            raise UnavailableError("it is neither the primary nor in step with it", "not_ready")
+
+    async def hand_over(self) -> None:
+        if self._replica is not None:
+            await self._replica.hand_over()
 
     @property
     def checkpointed_at(self) -> float:
@@ -82,11 +168,12 @@ class Node:
             keys_pulled=self._shard.keys_pulled,
             keys_pushed=self._shard.keys_pushed,
             tables=self._shard.describe(),
+            standing=self.standing,
         )
 
     def answer_bytes(self, request: requests.Request[Any]) -> int:
         """Also refuses a request over the limits of the wire."""
-        self.require_ready()
+        self._require_able(request)
         if not isinstance(request, Step) and requests.keys_in(request) > KEYS_PER_REQUEST_MAX:
             detail = f"a request is limited to {KEYS_PER_REQUEST_MAX} keys"
             raise InvalidInputError(detail, "too_large")
@@ -99,14 +186,29 @@ class Node:
 
     async def close(self) -> None:
         await self._sessions.finish()
+        if self._journal.folder is not None:
+            await in_thread(self._journal.folder.sync)
+        if self._replica is not None:
+            await self._replica.close()
         await self._http.aclose()
 
     def require_ready(self) -> None:
         if not self.is_ready:
-            raise UnavailableError("it is compiling its kernels", "not_ready")
+            raise UnavailableError("it is compiling its kernels, or reading its rows", "not_ready")
+
+    def _require_able(self, request: requests.Request[Any]) -> None:
+        self.require_ready()
+        if self._replica is not None and not isinstance(request, _FOR_ANY_REPLICA):
+            self._replica.require_primary()
+        if (
+            self._follower is not None
+            and ROUTES[type(request)].scope > READ
+            and not isinstance(request, requests.StopShard)
+        ):
+            raise ConflictError("this cluster only serves: it takes no writes", "read_only")
 
     async def send(self, request: requests.Request[R]) -> R:
-        self.require_ready()
+        self._require_able(request)
         if not isinstance(request, requests.Write):
             return cast(R, await self._answer(request))
         slow = not isinstance(request, requests.DataWrite | Send)
@@ -124,7 +226,17 @@ class Node:
             case requests.Pulls():
                 return await self._shard.pull_all(requests.pulls_in(request))
             case requests.Record():
-                return await self._shard.apply(request)
+                return await self._journal.apply(request)
+            case requests.Replicate() | requests.Nudge():
+                if self._replica is None:
+                    raise InvalidInputError("this shard has no replicas")
+                return await self._replica.answer(request)
+            case requests.GetStanding():
+                return self.standing
+            case requests.ShrinkPart():
+                return await table_jobs.shrink(self._journal, request)
+            case requests.VerifyCheckpoint():
+                return await in_thread(pieces.verify, self._require_store(), request.name)
             case FromMember():
                 return await self._groups.answer(request)
             case requests.Changes():
@@ -140,7 +252,7 @@ class Node:
             case requests.DescribeShard():
                 return self.describe()
             case requests.DigestPart():
-                return await self._shard.digest(request)
+                return await table_jobs.digest(self._journal, request)
             case requests.ListTables():
                 return replies.Tables((await settled_survey(self._cluster)).tables)
             case requests.GetTable():
@@ -152,11 +264,9 @@ class Node:
             case requests.ClusterWrite():
                 return cast(replies.Reply, await self._cluster.peers[0].call(request))
             case requests.SavePart():
-                return await pieces.save(self._shard, self._require_store(), request)
+                return await pieces.save(self._journal, self._require_store(), request)
             case requests.StageLoad():
-                await pieces.stage(self._shard, self._require_store(), request)
-            case requests.DiscardLoad():
-                await self._shard.discard_staged()
+                await pieces.stage(self._journal, self._require_store(), request)
             case _:
                 raise NotImplementedError(type(request))
         return _DONE

@@ -2,7 +2,8 @@
 
 A client numbers its writes and reports the lowest number that it still waits for, its floor.
 Outcomes from the floor up are kept. A client must open its session first: otherwise the retry of
-a forgotten client's first write could not be told from a new client's.
+a forgotten client's first write could not be told from a new client's. With a log, what
+was applied outlives the process, so a client that is unknown is new until one has been forgotten.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import errno
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from shardwell.protocol.errors import (
     ClusterError,
@@ -20,7 +22,7 @@ from shardwell.protocol.errors import (
     UnavailableError,
     from_problem,
 )
-from shardwell.protocol.replies import Reply
+from shardwell.protocol.replies import Done, Removed, Reply
 from shardwell.protocol.requests import WriteId
 
 SESSIONS_MAX = 16_384  # beyond this, the least recently used is forgotten
@@ -36,17 +38,58 @@ Outcome = asyncio.Task[Reply | Problem]
 class _Session:
     floor: int = 0
     outcomes: dict[int, Outcome] = field(default_factory=dict)
+    logged: dict[int, Reply | Problem] = field(default_factory=dict)
+
+    def raise_floor(self, floor: int) -> None:
+        if floor > self.floor:
+            self.floor = floor
+            for kept in (self.outcomes, self.logged):
+                for sequence in [each for each in kept if each < floor]:
+                    del kept[sequence]
 
 
 class Sessions:
     def __init__(self) -> None:
         self._sessions: OrderedDict[str, _Session] = OrderedDict()
         self._running: dict[Outcome, bool] = {}  # whether each is slow
+        self.is_complete = False  # whether every client that has written is known
 
     def open(self, client: str) -> None:
         self._sessions.setdefault(client, _Session())
         if len(self._sessions) > SESSIONS_MAX:
             self._sessions.popitem(last=False)
+            self.is_complete = False
+
+    def remember(self, write_id: WriteId, result: Reply | Problem) -> None:
+        self.open(write_id.client)
+        self._sessions.move_to_end(write_id.client)
+        session = self._sessions[write_id.client]
+        session.logged[write_id.sequence] = result
+        session.raise_floor(write_id.floor)
+
+    def remembered(self) -> dict[str, dict[str, Any]]:
+        """As JSON, by client. The client "" says whether they are all."""
+        return {
+            client: {
+                "floor": each.floor,
+                "logged": [[n, r.model_dump()] for n, r in each.logged.items()],
+            }
+            for client, each in self._sessions.items()
+            if each.logged or each.floor
+        } | {"": {"is_complete": self.is_complete}}
+
+    def recall(self, client: str, saved: dict[str, Any]) -> None:
+        if not client:
+            self.is_complete = saved["is_complete"]
+            return
+        self.open(client)
+        self._sessions[client].floor = saved["floor"]
+        for sequence, result in saved["logged"]:
+            kind = Problem if "code" in result else Removed if result else Done
+            self._sessions[client].logged[sequence] = kind(**result)
+
+    def forget_all(self) -> None:
+        self._sessions.clear()
 
     async def once(
         self, write_id: WriteId | None, work: Callable[[], Awaitable[Reply]], *, slow: bool
@@ -57,13 +100,17 @@ class Sessions:
         else:
             outcomes = self._outcomes(write_id)
             if write_id.sequence not in outcomes:
+                if (
+                    logged := self._sessions[write_id.client].logged.get(write_id.sequence)
+                ) is not None:
+                    return unwrap(logged)
                 outcomes[write_id.sequence] = self._start(work, slow)
             outcome = outcomes[write_id.sequence]
         await asyncio.wait([outcome], timeout=POLL_S if slow and write_id else None)
         if not outcome.done():
             raise UnavailableError("still at work: send it again for the result", "still_running")
         result = outcome.result()
-        is_busy = isinstance(result, Problem) and result.code == "busy"
+        is_busy = isinstance(result, Problem) and result.code in ("busy", "not_primary")
         if write_id and is_busy and outcomes.get(write_id.sequence) is outcome:
             del outcomes[write_id.sequence]  # it never had its turn, so a retry may
         return unwrap(result)
@@ -84,6 +131,8 @@ class Sessions:
         return outcome
 
     def _outcomes(self, write_id: WriteId) -> dict[int, Outcome]:
+        if self.is_complete:
+            self.open(write_id.client)
         session = self._sessions.get(write_id.client)
         if session is None:
             raise ClusterError(
@@ -94,10 +143,7 @@ class Sessions:
         self._sessions.move_to_end(write_id.client)
         if write_id.sequence < max(session.floor, write_id.floor):
             raise ConflictError("the client no longer waits for this write", "write_abandoned")
-        if write_id.floor > session.floor:
-            session.floor = write_id.floor
-            for sequence in [each for each in session.outcomes if each < session.floor]:
-                del session.outcomes[sequence]
+        session.raise_floor(write_id.floor)
         if len(session.outcomes) >= _OUTCOMES_MAX and write_id.sequence not in session.outcomes:
             raise UnavailableError(f"this client has {_OUTCOMES_MAX} writes unanswered", "busy")
         return session.outcomes

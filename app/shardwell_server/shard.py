@@ -1,10 +1,12 @@
-"""One shard's tables. `pull` reads them, and `apply` is the only way in which they change."""
+"""One shard's tables. `pull` reads them. They change only by `apply`, which the journal calls."""
 
+from collections.abc import Iterable
 from functools import partial
 from operator import methodcaller
 from typing import Any
 
 from shardwell.protocol import requests
+from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.errors import (
     ClusterError,
     ConflictError,
@@ -17,7 +19,6 @@ from shardwell.protocol.limits import FRAME_BYTES_MAX, TABLES_MAX
 from shardwell.protocol.placement import Place
 from shardwell.protocol.replies import (
     Changed,
-    Digest,
     Done,
     Pulled,
     Removed,
@@ -31,12 +32,18 @@ from shardwell.runtime.threads import by_size, in_thread
 from shardwell_server.guarded_table import LARGE, GuardedTable
 from shardwell_server.memory import Memory
 from shardwell_server.tables import make_table
-from shardwell_server.tables.digest import digest_rows
 from shardwell_server.tables.table import Table
 from shardwell_server.tables.tier import Tier
 
 _DONE = Done()
-_SHRINK_ROWS = 1 << 16  # in one turn
+
+
+class HalfAppliedError(PartialWriteError):
+    """`done` is the part of the record that was applied."""
+
+    def __init__(self, detail: str, done: requests.Record[Any]) -> None:
+        super().__init__(detail)
+        self.done = done
 
 
 class Shard:
@@ -44,14 +51,15 @@ class Shard:
         self.place = place
         self.memory = memory
         self.keys_pulled = self.keys_pushed = 0
-        self._tables: dict[str, GuardedTable] = {}
-        self._staged: dict[str, list[Table]] = {}  # by generation; at most one load
+        self.is_copying = False  # records that were accepted before, which may use the reserve
+        self.tables: dict[str, GuardedTable] = {}
+        self.staged: dict[str, GuardedTable] = {}  # of at most one load
 
     def describe(self) -> dict[str, TablePart]:
-        return {name: guard.table.describe(guard.seconds) for name, guard in self._tables.items()}
+        return {name: guard.table.describe(guard.seconds) for name, guard in self.tables.items()}
 
     def find(self, name: str, generation: str | None) -> GuardedTable:
-        guard = self._tables.get(name)
+        guard = self.tables.get(name)
         if guard is None and generation is None:
             raise NotFoundError(f"there is no table {name!r}", "table_not_found")
         if guard is None:
@@ -100,46 +108,61 @@ class Shard:
         guard = self.find(context.table, context.generation)
         return await guard.run("scan", LARGE, lambda table: table.scan(context))
 
-    async def digest(self, request: requests.DigestPart) -> Digest:
-        guard = self.find(request.table, request.generation)
-        total = sum([term async for term in guard.walk("digest", digest_rows)])
-        return Digest(f"{total % 2**64:016x}")
-
-    async def apply(self, record: requests.Record[Any], *, patient: bool = False) -> Done | Removed:
+    async def apply(self, record: requests.Record[Any]) -> Done | Removed:
+        """One at a time. A record that is refused changes nothing, unless the error says so."""
         match record:
             case requests.RowWrite():
                 guard = self.find(record.table, record.generation)
-                work_bytes = guard.table.work_bytes(record)
-                phase = type(record).__name__.lower()
-                await guard.run(
-                    phase, work_bytes, lambda table: table.push(record), patient=patient
-                )
+                phase, work_bytes = type(record).__name__.lower(), guard.table.work_bytes(record)
+                await guard.run(phase, work_bytes, methodcaller("push", record), patient=True)
                 self.keys_pushed += 0 if record.keys is None else record.keys.size
             case requests.Pushes():
-                await self._push_all(await self.checked(record), patient)
+                await self._push_all(await self.checked(record))
             case requests.Delete():
-                guard = self.find(record.table, record.generation)
-                return Removed(await guard.run("delete", LARGE, lambda table: table.delete(record)))
+                return Removed(await self._run(record, "delete", record))
             case requests.Restore():
-                guard = self.find(record.table, record.generation)
-                await guard.run("restore", LARGE, lambda table: table.take_in(record))
-            case requests.ShrinkPart():
-                return Removed(await _shrink(self.find(record.table, record.generation), record))
+                await self._run(record, "take_in", record)
+            case requests.ShrinkRange():
+                return Removed(
+                    await self._run(
+                        record, "shrink", record.counts, range(record.start, record.stop)
+                    )
+                )
             case requests.ClearPart():
-                guard = self.find(record.table, record.generation)
-                return Removed(await guard.run("clear", LARGE, methodcaller("clear"), patient=True))
+                return Removed(await self._run(record, "clear"))
+            case requests.LoadRows():
+                chunk = Chunk(record.keys, record.weights, record.state, record.counts)
+                if record.staged and record.table not in self.staged:
+                    raise _not_staged()
+                guard = (
+                    self.staged[record.table] if record.staged else self.find(record.table, None)
+                )
+                work = methodcaller("restore", chunk, record.shape)
+                if record.deleted:
+                    work = methodcaller("delete", requests.Delete(record.table, record.keys))
+                await guard.run("load", LARGE, work, patient=True)
             case requests.AddPart():
                 await self._add(record)
             case requests.ConfigurePart():
                 guard = self.find(record.table, record.generation)
                 await guard.run("configure", 0, partial(_configure, record), patient=True)
             case requests.DropPart():
-                await self._retire([self._tables.pop(record.table, None)])
+                await self._retire([self.tables.pop(record.table, None)])
             case requests.StageImport():
-                await self._stage_import(record)
+                self._stage_import(record)
             case requests.CommitLoad():
                 await self._commit(record)
+            case requests.DiscardLoad():
+                await self._retire([self.staged.pop(name) for name in list(self.staged)])
         return _DONE
+
+    async def empty(self) -> None:
+        await self.apply(requests.DiscardLoad())
+        await self._retire([self.tables.pop(name) for name in list(self.tables)])
+
+    def claim_for_merge(self, tables: Iterable[GuardedTable]) -> None:
+        """A merge copies them, and must not run out half way."""
+        self._claim(sum(each.table.nbytes for each in tables))
 
     async def checked(self, carrier: requests.CarriesPushes) -> list[requests.Push]:
         def check() -> list[requests.Push]:
@@ -150,76 +173,84 @@ class Shard:
 
         return await by_size(sum(array.nbytes for array in carrier.arrays.values()), check)
 
-    def stage(self, generation: str, tables: list[Table], *, merge: bool) -> None:
-        """Hold loaded tables until a CommitLoad of this generation."""
-        if merge:  # which copies them, and must not run out half way
-            self.memory.claim_for_rows(sum(table.nbytes for table in tables))
-        self._require_room([table.spec.name for table in tables])
-        self._staged = {generation: tables}
+    def _claim(self, size_bytes: int) -> None:
+        (self.memory.claim_for_load if self.is_copying else self.memory.claim_for_rows)(size_bytes)
 
-    async def discard_staged(self) -> None:
-        staged, self._staged = self._staged, {}
-        await in_thread(staged.clear)
+    async def _run(self, record: Any, method: str, *arguments: object) -> Any:
+        guard = self.find(record.table, record.generation)
+        return await guard.run(method, LARGE, methodcaller(method, *arguments), patient=True)
 
-    async def _push_all(self, pushes: list[requests.Push], patient: bool) -> None:
+    async def _push_all(self, pushes: list[requests.Push]) -> None:
         for done, push in enumerate(pushes):
             try:
-                await self.apply(push, patient=patient or done > 0)  # a retry would repeat those
+                await self.apply(push)
             except ShardwellError as error:
                 if not done:
                     raise
                 detail = f"{error}, after {done} of the {len(pushes)} tables were pushed to"
-                raise PartialWriteError(detail) from error
+                raise HalfAppliedError(detail, requests.Pushes.of(pushes[:done])) from error
 
     async def _add(self, record: requests.AddPart) -> None:
-        spec = record.spec
-        self._require_room([spec.name])
-        table = await in_thread(
-            make_table,
-            spec,
-            spec.optimizer,
-            record.generation,
-            self.place,
-            self.memory.claim_for_rows,
-        )
-        if spec.name in self._tables:
+        spec, tables = record.spec, self.staged if record.staged else self.tables
+        if spec.name in tables and tables[spec.name].table.generation == record.generation:
+            return  # a create that was cut off is being finished
+        if spec.name in tables:
             raise ConflictError(f"table {spec.name!r} exists already")
-        self._tables[spec.name] = GuardedTable(table)
+        self._require_room(spec.name)
 
-    async def _stage_import(self, record: requests.StageImport) -> None:
+        def make() -> Table:
+            claim = self.memory.claim_for_load if record.staged else self._claim
+            optimizer = record.optimizer or spec.optimizer
+            table = make_table(spec, optimizer, record.generation, self.place, claim, record.salt)
+            if record.expected_rows and not table.keys_held:
+                table.full.store.expect(record.expected_rows)
+            return table
+
+        tables[spec.name] = GuardedTable(await in_thread(make))
+
+    def _stage_import(self, record: requests.StageImport) -> None:
         guard = self.find(record.table, record.generation)
-        del self._tables[record.table]
-        table = await guard.run("load", 0, lambda table: table, patient=True)  # after any write
-        table.spec, table.generation = (
-            table.spec.changed({"name": record.into}),
-            record.new_generation,
-        )
-        self.stage(record.new_generation, [table], merge=record.merge)
+        if record.merge:
+            self.claim_for_merge([guard])
+        self.staged = {record.into: self.tables.pop(record.table)}
+        guard.table.spec = guard.table.spec.changed({"name": record.into})
+        guard.table.generation = record.new_generation
 
     async def _commit(self, record: requests.CommitLoad) -> None:
-        if record.generation not in self._staged:
-            raise ClusterError("it has not read this load's checkpoint", "load_not_staged")
-        staged = self._staged.pop(record.generation)
-        replaced = []
-        while staged:
-            table = staged.pop()
-            live = self._tables.get(table.spec.name)
-            if record.merge and live is not None:
-                await _merge(table, live, record.weights_only)
-            else:
-                replaced.append(live)
-                table.claim_with(self.memory.claim_for_rows)
-                self._tables[table.spec.name] = GuardedTable(table)
-            del live
+        if {each.table.generation for each in self.staged.values()} != {record.generation}:
+            raise _not_staged()
+        merged = [
+            (each, self.tables[name])
+            for name, each in self.staged.items()
+            if record.merge and name in self.tables
+        ]
+        for pair in merged:
+            if len({(each.table.spec.layout, row_contents(each.table.spec)) for each in pair}) > 1:
+                raise ConflictError(f"table {pair[0].table.spec.name!r} has another layout")
+        replaced: list[GuardedTable | None] = []
+        for loaded, live in merged:
+            live.table.claim_with(lambda _: None)  # the memory was claimed when it was staged
+            await _merge(loaded, live, record.weights_only)
+            live.table.claim_with(self._claim)
+            replaced.append(self.staged.pop(live.table.spec.name))
+        merged.clear()
+        for name in list(self.staged):
+            replaced.append(self.tables.get(name))
+            self.tables[name] = self.staged.pop(name)
+            self.tables[name].table.claim_with(self._claim)
         await self._retire(replaced)
 
     async def _retire(self, tables: list[GuardedTable | None]) -> None:
         await in_thread(tables.clear)  # unmapping gigabytes takes a while
         buffers.release_idle()
 
-    def _require_room(self, names: list[str]) -> None:
-        if len(self._tables.keys() | names) > TABLES_MAX:
+    def _require_room(self, name: str) -> None:
+        if len({*self.tables, *self.staged, name}) > TABLES_MAX:
             raise InvalidInputError(f"a cluster is limited to {TABLES_MAX} tables", "too_large")
+
+
+def _not_staged() -> ClusterError:
+    return ClusterError("it has not read this load's checkpoint", "load_not_staged")
 
 
 def _configure(record: requests.ConfigurePart, table: Table) -> None:
@@ -228,25 +259,11 @@ def _configure(record: requests.ConfigurePart, table: Table) -> None:
     table.optimizer = record.optimizer
 
 
-async def _shrink(guard: GuardedTable, record: requests.ShrinkPart) -> int:
-    evicted = cursor = 0
-    while positions := guard.table.page(cursor, _SHRINK_ROWS):
-        work = methodcaller("shrink", record.counts, positions)
-        evicted += await guard.run("shrink", LARGE, work, patient=True)
-        cursor = positions.stop
-    return evicted
-
-
-async def _merge(loaded: Table, live: GuardedTable, weights_only: bool) -> None:
-    if len({(each.spec.layout, row_contents(each.spec)) for each in (loaded, live.table)}) > 1:
-        raise ConflictError(f"table {loaded.spec.name!r} has another layout")
+async def _merge(loaded: GuardedTable, live: GuardedTable, weights_only: bool) -> None:
+    generation = loaded.table.generation
     # First, so that a merge that is cut off shows as shards that disagree.
-    live.table.generation = f"{loaded.generation}-{loaded.place.shard}"
-    async for chunk in GuardedTable(loaded).walk("load", Tier.read):
-        await live.run(
-            "load",
-            LARGE,
-            methodcaller("restore_weights" if weights_only else "restore", chunk),
-            patient=True,
-        )
-    live.table.generation = loaded.generation
+    live.table.generation = f"{generation}-{loaded.table.place.shard}"
+    async for chunk in loaded.steps("load", loaded.table.walk(Tier.read)):
+        work = methodcaller("restore_weights" if weights_only else "restore", chunk)
+        await live.run("load", LARGE, work, patient=True)
+    live.table.generation = generation

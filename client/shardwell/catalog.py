@@ -13,8 +13,8 @@ from shardwell.protocol.requests import DescribeShard, DigestPart
 _SETTLING_PAUSES_S = (0.02, 0.1, 0.4)
 
 
-def new_generation(*, loaded: bool) -> str:
-    return f"{'loaded' if loaded else 'created'}-{secrets.token_hex(8)}"
+def new_generation(*, loaded: bool, token: str = "") -> str:
+    return f"{'loaded' if loaded else 'created'}-{token or secrets.token_hex(8)}"
 
 
 def was_loaded(generation: str) -> bool:

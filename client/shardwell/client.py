@@ -112,9 +112,13 @@ class Client:
         *,
         tables: Sequence[str] | None = None,
         metadata: Mapping[str, Any] | None = None,
+        base: str | None = None,
     ) -> Checkpoint:
-        """Save tables with their optimizer state. An older `name` is replaced only once whole."""
-        fields: dict[str, Any] = {"tables": tables, "metadata": metadata or {}}
+        """Save tables with their optimizer state. An older `name` is replaced only once whole.
+
+        With a `base`, which may be `name`, only the changes since that checkpoint are written.
+        """
+        fields: dict[str, Any] = {"tables": tables, "metadata": metadata or {}, "base": base}
         return await self._connection.coordinate(requests.Save(name, **fields))
 
     async def load(
@@ -184,6 +188,10 @@ class Client:
         for cause in reply.unreadable.values():
             logging.getLogger("shardwell").warning("%s", cause)
         return reply.checkpoints
+
+    async def verify_checkpoint(self, name: str) -> Checkpoint:
+        """Have a shard read and check every piece that it needs."""
+        return await self._connection.cluster.peers[0].call(requests.VerifyCheckpoint(name))
 
     async def delete_checkpoint(self, name: str) -> None:
         await self._connection.cluster.peers[0].call(requests.DeleteCheckpoint(name))

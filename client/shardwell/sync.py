@@ -6,7 +6,18 @@ import os
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, cast, overload
+from typing import (
+    Any,
+    Concatenate,
+    Generic,
+    NoReturn,
+    ParamSpec,
+    Self,
+    TypeVar,
+    Unpack,
+    cast,
+    overload,
+)
 
 import uvloop
 
@@ -37,6 +48,7 @@ class _LoopThread:
         self._thread = threading.Thread(target=self._serve, name="shardwell", daemon=True)
         self._thread.start()
         self.is_running = True
+        self.before_stop: list[Callable[[], None]] = []  # such as sending a push that waits
 
     def start(self, coroutine: Coroutine[Any, Any, R]) -> Future[R]:
         if not self.is_running or os.getpid() != self._process:
@@ -70,6 +82,11 @@ class _Blocking(Generic[T]):
 
     def __repr__(self) -> str:
         return repr(self._wrapped)
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidInputError(
+            "a handle cannot be pickled: connect anew, or use shardwell.torch.save"
+        )
 
     def __deepcopy__(self, _: object) -> Self:
         return self  # a copy of a model refers to the same tables
@@ -230,6 +247,7 @@ class SyncClient(_Blocking[Client]):
     import_table = _blocking(Client.import_table)
     export_table = _blocking(Client.export_table)
     checkpoints = _blocking(Client.checkpoints)
+    verify_checkpoint = _blocking(Client.verify_checkpoint)
     delete_checkpoint = _blocking(Client.delete_checkpoint)
 
     @overload
@@ -250,8 +268,12 @@ class SyncClient(_Blocking[Client]):
 
     def close(self) -> None:
         if self._thread.is_running:
-            self._thread.run(self._wrapped.close())
-            self._thread.stop()
+            try:
+                for finish in self._thread.before_stop:
+                    finish()
+            finally:
+                self._thread.run(self._wrapped.close())
+                self._thread.stop()
 
     def __enter__(self) -> Self:
         return self

@@ -3,7 +3,7 @@ kind: PodDisruptionBudget
 metadata:
   name: shardwell
 spec:
-  # An evicted shard loses its rows, so a drain waits for an operator to save and delete the pod.
+  # Training pauses while a lone shard moves, so a drain waits for an operator to delete the pod.
   maxUnavailable: 0
   selector:
     matchLabels:

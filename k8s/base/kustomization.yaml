@@ -4,7 +4,8 @@ namespace: shardwell
 resources:
   - namespace.yaml
   - service.yaml
-  - statefulset.yaml
+  - service-account.yaml
+  - shards
   - checkpoints.yaml
   - disruption-budget.yaml
   - network-policy.yaml
@@ -15,6 +16,8 @@ configMapGenerator:
       # The only place that has the count. To change it, see docs/operations.md.
       - SHARDWELL_SHARDS=2
       - SHARDWELL_CHECKPOINTS=/checkpoints
+      - SHARDWELL_DATA_DIR=/data
+      - SCHEME=http
   - name: shardwell-client
     options: {disableNameSuffixHash: true}
     literals:

@@ -67,7 +67,7 @@ class Containers:
         steps = [["--bind", root, root], ["--rbind", "/dev", root / "dev"]]
         steps += [["-t", "proc", "proc", root / "proc"]]
         for source, target, is_read_only in mounts:
-            inside = root / target.lstrip("/")
+            inside = root / target.lstrip("/").replace("var/run/", "run/")  # a link out of the root
             inside.mkdir(parents=True, exist_ok=True) if Path(source).is_dir() else inside.touch()
             steps.append(["--bind", *(["-o", "ro"] if is_read_only else []), source, inside])
         steps.append(["-o", "remount,bind,ro", root])

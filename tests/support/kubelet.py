@@ -34,6 +34,8 @@ class Kubelet:
         pods = self._plane.pods(count)
         for name, old in list(self.running.items()):
             if name not in pods or pods[name]["metadata"]["uid"] != old.pod["metadata"]["uid"]:
+                old.process.terminate()
+                old.process.wait(60)
                 self._containers.stop(self.running.pop(name).process)
         new = [name for name, pod in pods.items() if "subdomain" in pod["spec"]]
         new = [name for name in new if name not in self.running]
@@ -70,8 +72,13 @@ class Kubelet:
         assert ("ServiceAccount", spec["serviceAccountName"]) in stored
         assert spec["enableServiceLinks"] is False
         assert container["securityContext"]["readOnlyRootFilesystem"]
-        env, security = _environment(pod, stored), spec["securityContext"]
-        volumes = {each["name"]: self._volume(each, stored, security) for each in spec["volumes"]}
+        host, port = self._plane.url.removeprefix("https://").split(":")
+        env = _environment(pod, stored) | {
+            "KUBERNETES_SERVICE_HOST": host,
+            "KUBERNETES_SERVICE_PORT": port,
+        }
+        security = spec["securityContext"]
+        volumes = {each["name"]: self._volume(each, stored, spec) for each in spec["volumes"]}
         arguments = [_expand(each, env) for each in container["args"]]
         memory = container["resources"]["limits"]["memory"]
         return self._containers.start(
@@ -89,11 +96,22 @@ class Kubelet:
             **options,
         )
 
-    def _volume(self, volume, stored, security):
-        group = security["fsGroup"]
+    def _volume(self, volume, stored, spec):
+        group = spec["securityContext"]["fsGroup"]
+        if "projected" in volume:
+            token = self._plane.kubectl(
+                "-n", "shardwell", "create", "token", spec["serviceAccountName"]
+            )
+            authority = (self._plane.folder / "ca.crt").read_bytes()
+            files = {
+                "token": token.stdout.strip().encode(),
+                "ca.crt": authority,
+                "namespace": b"shardwell",
+            }
+            return self._containers.volume(files, group)
         if claim := volume.get("persistentVolumeClaim", {}).get("claimName"):
-            assert ("PersistentVolumeClaim", claim) in stored
-            return self._claims.setdefault(claim, self._containers.volume(group=group))
+            uid = stored["PersistentVolumeClaim", claim]["metadata"]["uid"]
+            return self._claims.setdefault(uid, self._containers.volume(group=group))
         if "emptyDir" in volume:
             return self._containers.volume(group=group)
         source = volume.get("secret") or volume["configMap"]

@@ -41,7 +41,7 @@ class ControlPlane:
         return wait_for(admitted, timeout_s=60, pause_s=0.2)[0]
 
     def clear(self):
-        kinds = "all,pvc,configmap,secret,networkpolicy,pdb"
+        kinds = "all,pvc,configmap,secret,networkpolicy,pdb,lease,role,rolebinding"
         self.kubectl("-n", "shardwell", "delete", kinds, "--all")
         self.pods(0)
 
@@ -71,7 +71,7 @@ def control_plane(folder):
 
         def start(program, **flags):
             command = [program, *(f"--{k.replace('_', '-')}={v}" for k, v in flags.items())]
-            stack.enter_context(running(command, folder / f"{Path(program).name}.log"))
+            return stack.enter_context(running(command, folder / f"{Path(program).name}.log"))
 
         start(
             etcd,
@@ -82,7 +82,8 @@ def control_plane(folder):
             initial_advertise_peer_urls=f"http://{peers}",
             initial_cluster=f"default=http://{peers}",
         )
-        start(
+        plane.url = f"https://{api}"
+        plane.apiserver = start(
             apiserver,
             etcd_servers=f"http://{clients}",
             bind_address="127.0.0.1",

@@ -36,8 +36,8 @@ def create_app(node: Node, tokens: access.Tokens | None, metrics: Metrics) -> Fa
 
     @app.get("/readyz", tags=["probes"])
     async def readyz() -> dict[str, str]:
-        """The kernels are compiled, so requests are served."""
-        node.require_ready()
+        """The kernels are compiled and the rows recovered; a backup is also in step."""
+        node.require_caught_up()
         return {"status": "ok"}
 
     @app.get("/metrics", tags=["monitoring"], response_class=PlainTextResponse)

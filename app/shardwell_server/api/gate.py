@@ -19,7 +19,7 @@ PROBES = ("/healthz", "/readyz")
 
 _CALLERS_ID = re.compile(r"[A-Za-z0-9_.-]{1,36}")
 _ROUTINE = {"Pull", "Push", "Pulls", "Pushes", "Set", "Changes", "Scan", "Restore", "OpenSession"}
-_ROUTINE |= {"Step", "Meet", "Send", "Receive", "Heartbeat"}
+_ROUTINE |= {"Step", "Meet", "Send", "Receive", "Heartbeat", "Replicate", "Nudge"}
 _log = logging.getLogger("shardwell.requests")
 
 
@@ -62,7 +62,7 @@ class Gate:
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         operation, error = scope.get("operation", "other"), scope.get("error")
         self._metrics.observe(operation, seconds, error and error.code)
-        if error is not None:
+        if error is not None and error.code != "not_primary":  # which is how clients find it
             level = logging.ERROR if status == 500 else logging.WARNING
         else:
             routine = scope["method"] == "GET" or operation in _ROUTINE

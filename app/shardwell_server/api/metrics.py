@@ -53,7 +53,32 @@ class Metrics(Collector):
             ("rows_limit_bytes", "New rows are refused at this resident size.", info.limit_bytes),
             ("in_flight_bytes", "Bodies and answers being held.", node.memory.in_flight_bytes),
         ]
-        if info.shard == 0:
+        standing = info.standing
+        gauges += [
+            (
+                "primary",
+                "Whether it is the one that takes its shard's writes.",
+                standing.role in ("single", "primary"),
+            ),
+            ("records", "The writes that it has applied, ever.", standing.records),
+        ]
+        if standing.log_bytes is not None:
+            gauges.append(("log_bytes", "The log since the last snapshot.", standing.log_bytes))
+        if standing.role in ("primary", "backup"):
+            gauges += [
+                ("term", "The Lease's term, as last seen.", standing.term),
+                ("backup_in_step", "Whether the backup could take over.", standing.in_step),
+                (
+                    "backup_lag_records",
+                    "On a primary, what its backup lacks.",
+                    standing.lag_records,
+                ),
+            ]
+        if standing.lag_s is not None:
+            gauges.append(
+                ("serving_lag_seconds", "The age of the checkpoint served.", round(standing.lag_s))
+            )
+        if info.shard == 0 and standing.role in ("single", "primary"):
             age_s = time.monotonic() - node.checkpointed_at
             meaning = "Time since the last save or load, or else since the start."
             gauges.append(("checkpoint_age_seconds", meaning, round(age_s)))

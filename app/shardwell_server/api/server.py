@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import socket
 from dataclasses import dataclass
 from functools import partial
@@ -45,15 +46,26 @@ class _Server(uvicorn.Server):
         gc.freeze()  # or each full collection would walk the compiler's objects
         gc.enable()
         _log.info("ready")
+        self.duties = asyncio.create_task(self._node.do_duties())
+        self.duties.add_done_callback(self._on_duties_ended)
         await super().main_loop()
         for task in reloading:
             task.cancel()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         _log.info("stopping")
+        await self._node.hand_over()
         await self._node.finish_slow_writes()  # a save needs the port open to its end
         await super().shutdown(sockets)
+        self.duties.cancel()
+        await asyncio.wait([self.duties])
         await self._node.close()
+
+    def _on_duties_ended(self, duties: asyncio.Task[None]) -> None:
+        """A shard that no longer syncs its log or renews its Lease must not seem to."""
+        if not duties.cancelled() and (error := duties.exception()):
+            _log.critical("it stops, after a fault of its own", exc_info=error)
+            os._exit(1)
 
 
 async def _keep_fresh(secret: Tokens | Certificate) -> None:

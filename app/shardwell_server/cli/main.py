@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from shardwell_server.cli import bench, exchange, models, serve, status, train
+from shardwell_server.cli import bench, checkpoints, exchange, models, serve, status, train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
@@ -21,6 +21,7 @@ for command in (
     bench.bench,
 ):
     app.command()(command)
+app.add_typer(checkpoints.app, name="checkpoints")
 app.command("import")(exchange.import_table)
 app.command("export")(exchange.export_table)
 

@@ -13,13 +13,17 @@ Tables = Annotated[
 
 
 def save(
-    name: CheckpointName, url: Url = DEFAULT_URL, tables: Tables = None, as_json: Json = False
+    name: CheckpointName,
+    url: Url = DEFAULT_URL,
+    tables: Tables = None,
+    base: Annotated[str | None, typer.Option(help="Write only the changes since this one.")] = None,
+    as_json: Json = False,
 ) -> None:
     """Save the cluster's tables as a checkpoint."""
     import shardwell as sw
 
     with sw.connect_sync(target(url)) as ps:
-        saved = ps.save(name, tables=tables)
+        saved = ps.save(name, tables=tables, base=base)
     if as_json:
         print_json(saved.model_dump(mode="json"))
     else:

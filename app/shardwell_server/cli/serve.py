@@ -24,6 +24,7 @@ Port = Annotated[int, _flag("PORT", "The port to listen on.", min=0, max=65535)]
 Checkpoints = Annotated[
     str | None, _flag("CHECKPOINTS", "A folder or s3://bucket/prefix, shared by all shards.")
 ]
+DataDir = Annotated[Path | None, _flag("DATA_DIR", "A folder for the log and snapshots.")]
 
 
 def serve(
@@ -32,11 +33,40 @@ def serve(
         int | None, _flag("SHARDS", "How many shards there are.", min=1, show_default="of --peers")
     ] = None,
     peers: Annotated[
-        str, _flag("PEERS", "Every shard's URL, with commas; or one with {shard} in it.")
+        str,
+        _flag(
+            "PEERS",
+            "Every shard's URL, with commas; or one with {shard}. Replicas have a | between.",
+        ),
     ] = "",
     host: Annotated[str, _flag("HOST", "The address to listen on.")] = "127.0.0.1",
     port: Port = 8470,
     checkpoints: Checkpoints = None,
+    data_dir: DataDir = None,
+    fsync: Annotated[
+        Literal["second", "always"], _flag("FSYNC", "When the log is synced to the disk.")
+    ] = "second",
+    snapshot_after: Annotated[
+        str, _flag("SNAPSHOT_AFTER", "The log's size, or the tables' if that is more.")
+    ] = "1Gi",
+    lease: Annotated[
+        str | None, _flag("LEASE", "With two replicas: the Kubernetes Leases' name, less -<shard>.")
+    ] = None,
+    lease_seconds: Annotated[
+        int, _flag("LEASE_SECONDS", "Silence after which the backup takes over.", min=2)
+    ] = 5,
+    replica: Annotated[
+        int, _flag("REPLICA", "Which of its shard's two URLs it has.", min=0, max=1)
+    ] = 0,
+    save_every: Annotated[
+        float | None, _flag("SAVE_EVERY", "Seconds between scheduled saves.", min=0.1)
+    ] = None,
+    save_name: Annotated[str, _flag("SAVE_NAME", "Of scheduled saves, less the time.")] = "auto",
+    keep: Annotated[int, _flag("KEEP", "How many scheduled saves stay.", min=1)] = 5,
+    read_only: Annotated[bool, _flag("READ_ONLY", "Serve only; it goes with --follow.")] = False,
+    follow: Annotated[
+        str | None, _flag("FOLLOW", "The checkpoint, or the scheduled saves, to serve.")
+    ] = None,
     max_memory: Annotated[
         str | None, _flag("MAX_MEMORY", "As 8Gi or 500MB.", show_default="the container's limit")
     ] = None,
@@ -60,19 +90,52 @@ def serve(
     from shardwell.network.credentials import trusting
     from shardwell.network.http import HttpClient
     from shardwell.network.transport import DirectTransport
+    from shardwell.protocol.placement import Place
+    from shardwell.protocol.requests import Save
     from shardwell_server import launcher
     from shardwell_server.api import logs, server
     from shardwell_server.api.access import Tokens
     from shardwell_server.api.tls import Certificate
+    from shardwell_server.journal import Durability
     from shardwell_server.memory import Memory, container_limit
-    from shardwell_server.node import Node
-    from shardwell_server.storage.locations import open_writable_store
+    from shardwell_server.node import Duties, Node
+    from shardwell_server.storage import data_dir as data_dirs
+    from shardwell_server.storage.locations import open_store, open_writable_store
+    from shardwell_server.storage.schedule import Schedule
 
     if bool(tls_cert) != bool(tls_key):
         raise typer.BadParameter("--tls-cert and --tls-key go together")
     urls = _peer_urls(shard, shards, peers)
-    store = open_writable_store(checkpoints) if checkpoints else None
-    memory = Memory(_parse_size(max_memory) if max_memory else container_limit())
+    if read_only != bool(follow) or (follow and (data_dir or save_every or not checkpoints)):
+        raise typer.BadParameter(
+            "--read-only and --follow go with --checkpoints, and with no --data-dir or --save-every"
+        )
+    if (
+        {url.count("|") for url in urls or [""]} != {int(bool(lease))}
+        or (lease and not data_dir)
+        or (replica and not lease)
+    ):
+        raise typer.BadParameter(
+            "replicas need --lease, --data-dir, and two URLs for each of --peers, as A|B"
+        )
+    if save_every and not checkpoints:
+        raise typer.BadParameter("--save-every needs --checkpoints")
+    store = (open_store if follow else open_writable_store)(checkpoints) if checkpoints else None
+    durability = None
+    if data_dir is not None:
+        folder = data_dirs.DataDir(data_dir, Place(shard, len(urls) or 1))
+        durability = Durability(
+            folder, fsync == "always", _parse_size(snapshot_after, "--snapshot-after")
+        )
+    schedule = Schedule(save_every, Save(save_name).name, keep) if save_every else None
+    duties = Duties(
+        durability,
+        _lease(f"{lease}-{shard}", lease_seconds) if lease else None,
+        replica,
+        schedule,
+        follow,
+    )
+    memory = Memory(_parse_size(max_memory, "--max-memory") if max_memory else container_limit())
     known = Tokens(tokens) if tokens else None
     certificate = Certificate(tls_cert, tls_key) if tls_cert and tls_key else None
     transport = DirectTransport(trusting(ca) if ca else None)
@@ -89,7 +152,7 @@ def serve(
     if known is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         log.warning("without --tokens, anyone who reaches this port can change the model")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    node = Node(shard, urls or [address], store, memory, http)
+    node = Node(shard, urls or [address], store, memory, http, duties)
     server.run(node, listener, server.Protection(known, certificate, request_timeout))
 
 
@@ -97,13 +160,19 @@ def up(
     shards: Annotated[int, typer.Option(min=1, max=256, help="How many shards to run.")] = 2,
     port: Annotated[int, typer.Option(min=0, max=65535, help="The first shard's port.")] = 8470,
     checkpoints: Checkpoints = "checkpoints",
+    data_dir: DataDir = None,
 ) -> None:
     """Run a cluster on this machine until Ctrl-C."""
     import shardwell as sw
     from shardwell_server.launcher import local_cluster
 
-    with local_cluster(shards, checkpoints, port, log_level="warning") as cluster:
-        sw.connect_sync(cluster.urls).close()
+    with local_cluster(shards, checkpoints, port, "warning", data_dir) as cluster:
+        try:
+            sw.connect_sync(cluster.urls).close()
+        except sw.UnavailableError:
+            if all(each.poll() is None for each in cluster.processes):
+                raise
+            raise typer.Exit(1) from None  # the shard has said why
         results.print(f"{shards} shards are ready at {cluster.urls[0]}")
         # The others stay up when one dies: they hold rows that may be in no checkpoint.
         running = dict(enumerate(cluster.processes))
@@ -135,8 +204,16 @@ def _peer_urls(shard: int, shards: int | None, peers: str) -> list[str]:
     return urls
 
 
-def _parse_size(text: str) -> int:
+def _lease(name: str, seconds: int) -> Any:
+    try:
+        from shardwell_server.replication.lease import ShardLease
+    except ModuleNotFoundError:
+        raise typer.BadParameter("--lease needs Shardwell's k8s extra") from None
+    return ShardLease(name, seconds)
+
+
+def _parse_size(text: str, flag: str) -> int:
     try:  # with the B that Kubernetes leaves out
         return TypeAdapter(ByteSize).validate_python(text.upper().removesuffix("B") + "B")
     except ValidationError:
-        raise typer.BadParameter("--max-memory must be a size such as 8Gi or 500MB") from None
+        raise typer.BadParameter(f"{flag} must be a size such as 8Gi or 500MB") from None

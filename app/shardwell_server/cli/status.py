@@ -90,6 +90,11 @@ async def _look(cluster: "Cluster", digest: bool) -> Status:
             if info.resident_bytes > 0.9 * info.limit_bytes
         ],
     }
+    found["warnings"] += [
+        f"shard {shard} has no backup in step: it is {info.standing.lag_records:,} records behind"
+        for shard, info in infos.items()
+        if info.standing.role == "primary" and not info.standing.in_step
+    ]
     for name, table in {} if failed else tables.items():
         if table.spec.kind != "dense" and not table.problem:
             found["warnings"] += _skew(name, table.rows_per_shard)
@@ -135,6 +140,12 @@ def _view(found: Status) -> Group:
 def _shard_row(shard: Status) -> dict[str, str]:
     row = {"shard": str(shard["shard"]), "url": shard["url"], "rows": f"{shard['rows']:,}"}
     row["memory"] = f"{size(shard['resident_bytes'])} of {size(shard['limit_bytes'])}"
+    standing = shard["standing"]
+    if standing["role"] == "primary":
+        row["primary"] = f"replica {standing['replica']}, term {standing['term']}"
+        row["backup"] = "in step" if standing["in_step"] else f"{standing['lag_records']:,} behind"
+    elif standing["version"]:
+        row["serves"] = f"{standing['version']}, {standing['lag_s']:.0f} s old"
     for verb in ("pulled", "pushed"):
         if (rate := shard.get(f"keys_{verb}_per_second")) is not None:
             row[f"keys {verb}/s"] = f"{rate:,}"

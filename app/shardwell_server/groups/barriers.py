@@ -1,8 +1,9 @@
 """Named barriers that can sum arrays. Shard 0 keeps them."""
 
 from collections import OrderedDict, defaultdict
+from collections.abc import Mapping
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,23 +13,45 @@ from shardwell.protocol.group_requests import Meet
 from shardwell.protocol.replies import Met
 from shardwell.runtime.threads import by_size
 from shardwell_server.groups.roster import Roster
-from shardwell_server.groups.rounds import Round
+from shardwell_server.groups.rounds import Remember, Round
 
 Arrays = dict[str, NDArray[Any]]
 
 _TICKETS_PER_RANK = 16  # barriers at which one rank may wait at once
 
 
+class _Arrival(NamedTuple):
+    member: str
+    ticket: int
+    arrays: Arrays
+
+
 class Barriers:
-    def __init__(self, roster: Roster) -> None:
+    """A result is remembered before any rank gets it, so that all get the same after a restart."""
+
+    def __init__(
+        self, roster: Roster, remember: Remember, memos: Mapping[str, dict[str, Any]]
+    ) -> None:
+        self._remember = remember
+        earlier = [memo for key, memo in memos.items() if key.startswith("barrier/")]
+        self._count = max((memo["count"] for memo in earlier), default=0)
+        self._recalled = {
+            (member, ticket): Met(ranks=memo["ranks"], arrays=memo.get("arrays", {}))
+            for memo in earlier
+            for member, ticket in memo["tickets"]
+        }
         self._roster = roster
-        self._open: dict[tuple[str, bool], Round[Arrays]] = {}  # by name and `stepping`
-        self._tickets: defaultdict[int, OrderedDict[int, Round[Arrays] | None]]
+        self._open: dict[tuple[str, bool], Round[_Arrival]] = {}  # by name and `stepping`
+        self._tickets: defaultdict[int, OrderedDict[int, Round[_Arrival] | None]]
         self._tickets = defaultdict(OrderedDict)  # None once the ticket is withdrawn
 
     async def meet(self, request: Meet) -> Met:
+        if met := self._recalled.get((request.member, request.ticket)):
+            return met
         tickets = self._tickets[request.rank]
         if request.ticket not in tickets and not request.give_up:
+            if request.is_poll:
+                return Met(missing=[request.rank])
             self._arrive(request)
         tickets.setdefault(request.ticket)  # a give-up may overtake its arrival
         if len(tickets) > _TICKETS_PER_RANK:
@@ -66,8 +89,8 @@ class Barriers:
 
     def _arrive(self, request: Meet) -> None:
         rank, tickets = request.rank, self._tickets[request.rank]
-        round = self._open.get((request.name, request.stepping)) or Round(_add_up)
-        for other, arrays in round.brought.items():
+        round = self._open.get((request.name, request.stepping)) or Round(self._conclude)
+        for other, (_, _, arrays) in round.brought.items():
             if other != rank and _layout(arrays) != _layout(request.arrays):
                 raise InvalidInputError(
                     f"rank {other} brought {_layout(arrays)} to barrier {request.name!r}, "
@@ -75,9 +98,17 @@ class Barriers:
                 )
         for ticket in [ticket for ticket, each in tickets.items() if each is round]:
             tickets[ticket] = None  # a wait that was cancelled
-        round.brought[rank] = request.arrays
+        round.brought[rank] = _Arrival(request.member, request.ticket, request.arrays)
         self._open[request.name, request.stepping] = tickets[request.ticket] = round
         self.advance()
+
+    async def _conclude(self, brought: dict[int, _Arrival]) -> Met:
+        met = await _add_up({rank: each.arrays for rank, each in brought.items()})
+        self._count += 1
+        memo = {"count": self._count, "tickets": [each[:2] for each in brought.values()]}
+        slot = f"barrier/{self._count % _TICKETS_PER_RANK}"
+        await self._remember(slot, memo | {"ranks": met.ranks, "arrays": met.arrays})
+        return met
 
     def _withdraw(self, rank: int, ticket: int) -> None:
         if (round := self._tickets[rank].get(ticket)) is not None:

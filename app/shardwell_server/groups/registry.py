@@ -1,24 +1,46 @@
-"""This shard's groups by name, and where each of their requests goes."""
+"""This shard's groups by name, and where each of their requests goes.
 
+With a log, their members, steps and barriers outlive the process. Their messages do not.
+"""
+
+import asyncio
+from dataclasses import asdict
 from typing import Any
 
 from shardwell.protocol import group_requests as requests
 from shardwell.protocol import replies
 from shardwell.protocol.errors import ClusterError, InvalidInputError
 from shardwell.protocol.limits import GROUPS_MAX
+from shardwell.protocol.requests import Note
 from shardwell_server.groups.barriers import Barriers
 from shardwell_server.groups.mailboxes import Mailboxes
-from shardwell_server.groups.roster import Roster
+from shardwell_server.groups.roster import Roster, Seat
 from shardwell_server.groups.steps import Steps
-from shardwell_server.shard import Shard
+from shardwell_server.journal import Journal
+from shardwell_server.storage.entries import Memo
 
 
 class _Group:
-    def __init__(self, request: requests.Join, shard: Shard) -> None:
-        self.roster = Roster(request.group, request.size)
-        self.barriers = Barriers(self.roster)
-        self.steps = Steps(self.roster, shard)
+    def __init__(self, name: str, size: int, journal: Journal) -> None:
+        self._journal = journal
+        self._topic = _topic(name)
+        memos = journal.memos.get(self._topic, {})
+        self.roster = Roster(name, size)
+        for key, memo in memos.items():
+            if key.startswith("seat/"):
+                self.roster.recall(memo["rank"], Seat(**memo["seat"]), is_alive=memo["is_alive"])
+        self.barriers = Barriers(self.roster, self.remember, memos)
+        self.steps = Steps(self.roster, journal, self._topic)
         self.mailboxes = Mailboxes(self.roster)
+        self.lost_messages = self.has_messages = "messages" in memos
+
+    async def remember(self, key: str, content: dict[str, Any]) -> None:
+        await self._journal.note(Memo(self._topic, key, content))
+
+    async def remember_seat(self, rank: int) -> None:
+        seat, size = self.roster.seats[rank], self.roster.size
+        memo = {"rank": rank, "size": size, "seat": asdict(seat), "is_alive": not seat.is_dead}
+        await self.remember(f"seat/{rank}", memo)
 
     def leave(self, request: requests.Leave) -> replies.Left:
         seat = self.roster.seat_of(request)
@@ -31,24 +53,44 @@ class _Group:
 
 
 class Groups:
-    def __init__(self, shard: Shard) -> None:
-        self._shard = shard
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._shard = journal.shard
         self._groups: dict[str, _Group] = {}
+        self._joining = asyncio.Lock()
+
+    def forget_all(self) -> None:
+        """They are made again from what the journal remembers."""
+        self._groups.clear()
 
     async def answer(self, request: requests.FromMember[Any]) -> replies.Reply:
         if isinstance(request, requests.Join):
-            return self._join(request)
-        group = self._groups.get(request.group)
+            async with self._joining:
+                return await self._join(request)
+        group = self._find(request.group)
+        if group is None and isinstance(request, requests.Leave) and self._journal.folder:
+            return replies.Left(0)  # all had left before the restart
         if group is None:
             raise ClusterError(
                 f"it does not know group {request.group!r}: it has restarted", "group_lost"
             )
+        if isinstance(request, requests.Send | requests.Receive):
+            if group.lost_messages:
+                detail = f"it has restarted, and may have lost messages of group {request.group!r}"
+                raise ClusterError(detail, "group_lost")
+            if isinstance(request, requests.Send) and not group.has_messages:
+                await group.remember("messages", {})
+                group.has_messages = True
         seat = group.roster.seat_of(request)
         if arrays := getattr(request, "arrays", None):
             self._shard.memory.claim_for_groups(sum(array.nbytes for array in arrays.values()))
         match request:
             case requests.Leave():
-                return group.leave(request)
+                left = group.leave(request)
+                await group.remember_seat(request.rank)
+                if not group.roster.expected():
+                    await self._journal.note(Memo(_topic(request.group)))
+                return left
             case requests.Heartbeat():
                 group.mailboxes.acknowledge(request.rank, request.received)
             case requests.Meet():
@@ -57,6 +99,7 @@ class Groups:
                 return await group.steps.contribute(request)
             case requests.StopStepping():
                 seat.is_stepping = False
+                await group.remember_seat(request.rank)
                 group.steps.advance()
                 group.barriers.advance()
             case requests.Send():
@@ -65,16 +108,26 @@ class Groups:
                 return await group.mailboxes.receive(request)
         return replies.Done()
 
-    def _join(self, request: requests.Join) -> replies.Joined:
+    def _find(self, name: str) -> _Group | None:
+        if name not in self._groups:
+            memos = self._journal.memos.get(_topic(name), {}).values()
+            if size := next((memo["size"] for memo in memos if "size" in memo), None):
+                self._groups[name] = _Group(name, size, self._journal)
+        return self._groups.get(name)
+
+    async def _join(self, request: requests.Join) -> replies.Joined:
         if request.rank >= request.size:
             raise InvalidInputError(f"a group of {request.size} has no rank {request.rank}")
-        group = self._groups.get(request.group)
+        group = self._find(request.group)
         if group is None or group.roster.is_new_run(request):
             self._make_room()
-            group = self._groups[request.group] = _Group(request, self._shard)
+            if _topic(request.group) in self._journal.memos:
+                await self._journal.apply(Note(), patient=True, memo=Memo(_topic(request.group)))
+            group = self._groups[request.group] = _Group(request.group, request.size, self._journal)
         if group.roster.admit(request):
             group.barriers.forget(request.rank)
             group.steps.forget(request.rank)
+        await group.remember_seat(request.rank)
         return replies.Joined(group.steps.number)
 
     def _make_room(self) -> None:
@@ -83,3 +136,7 @@ class Groups:
             self._groups = {name: each for name, each in groups if not each.roster.is_deserted}
         if len(self._groups) >= GROUPS_MAX:
             raise InvalidInputError(f"a cluster is limited to {GROUPS_MAX} groups", "too_large")
+
+
+def _topic(group: str) -> str:
+    return f"group/{group}"

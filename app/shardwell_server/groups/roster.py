@@ -31,6 +31,11 @@ class Roster:
     def is_deserted(self) -> bool:
         return all(seat.has_left or seat.is_dead for seat in self.seats.values())
 
+    def recall(self, rank: int, seat: Seat, *, is_alive: bool) -> None:
+        """After a restart, a member has a whole lease in which to be heard from."""
+        seat.alive_until = time.monotonic() + seat.lease_s if is_alive else 0
+        self.seats[rank] = seat
+
     def is_new_run(self, request: Join) -> bool:
         """Whether a name is being used again. If only this rank died, it is rejoining."""
         dead = [rank for rank, seat in self.seats.items() if seat.is_dead]

@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from shardwell.protocol.replies import Met
 from shardwell_server.sessions import POLL_S, Outcome, start, unwrap
 
 T = TypeVar("T")
+Remember = Callable[[str, dict[str, Any]], Awaitable[None]]  # under a key, across restarts
 
 
 class Round(Generic[T]):

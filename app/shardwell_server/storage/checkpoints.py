@@ -2,6 +2,7 @@
 
 Each save writes to a folder of its own, `<name>/<save id>/`, and then replaces
 `<name>/manifest.json`. Until that moment the name means the earlier save, whole.
+An incremental one also names pieces in older folders, which stay for as long as any manifest does.
 """
 
 import re
@@ -33,22 +34,33 @@ def read(store: Store, name: str) -> Manifest:
     raise NotFoundError(detail, "checkpoint_not_found")
 
 
-def list_all(store: Store) -> Checkpoints:
-    found, unreadable = [], {}
+def read_all(store: Store) -> tuple[dict[str, Manifest], dict[str, CheckpointError]]:
+    """The manifests, oldest first, and what is wrong with the others."""
+    found, unreadable = {}, {}
     for name in store.folders(""):
         try:
-            found.append(read(store, name).summary(name))
+            found[name] = read(store, name)
         except NotFoundError:
             continue
         except CheckpointError as error:
-            unreadable[name] = error.detail
-    return Checkpoints(sorted(found, key=lambda each: each.created), unreadable)
+            unreadable[name] = error
+    return dict(sorted(found.items(), key=lambda each: each[1].created)), unreadable
+
+
+def list_all(store: Store) -> Checkpoints:
+    found, unreadable = read_all(store)
+    summaries = [manifest.summary(name) for name, manifest in found.items()]
+    return Checkpoints(summaries, {name: error.detail for name, error in unreadable.items()})
 
 
 def absent_piece(store: Store, name: str, manifest: Manifest) -> str | None:
     """The first piece that is missing or has the wrong size."""
-    sizes = {file: each.size for file, each in store.files(f"{name}/{manifest.save_id}").items()}
-    return next((each.file for each in manifest.pieces if sizes.get(each.file) != each.bytes), None)
+    files = {folder: store.files(folder) for folder in manifest.folders(name)}
+    for piece in manifest.pieces:
+        file = files[manifest.folder_of(name, piece)].get(piece.file)
+        if file is None or file.size != piece.bytes:
+            return "/".join([*(piece.folder or ()), piece.file])
+    return None
 
 
 def require_pieces(store: Store, name: str, manifest: Manifest) -> None:
@@ -61,28 +73,29 @@ def require_pieces(store: Store, name: str, manifest: Manifest) -> None:
 
 
 def publish(store: Store, name: str, manifest: Manifest) -> None:
-    replaced = _current_save(store, name)
+    replaced = _folders_of(store, name)
     store.put(_manifest_key(name), [memoryview(manifests.encode(manifest))])
-    if replaced is not None:
-        with suppress(CheckpointError):  # the save has succeeded, and the next will try again
-            store.delete(f"{name}/{replaced}")
+    with suppress(CheckpointError):  # the save has succeeded, and the next will try again
+        _delete_unneeded(store, replaced - manifest.folders(name))
 
 
 def prepare(store: Store, name: str) -> None:
     """Delete what crashed saves left, but nothing that another cluster may still be writing."""
     try:
-        current = read(store, name).save_id
+        current = read(store, name).folders(name)
     except NotFoundError:
-        current = None
+        current = set()
     except CheckpointError as error:
         if error.code != "checkpoint_damaged":
             raise
         return  # it may be replaced, but which folder it needs is unknown
+    abandoned = set()
     for save in _saves(store, name):
-        if save[0] != current:
-            written = [file.modified for file in store.files(f"{name}/{save[0]}").values()]
+        if (folder := f"{name}/{save[0]}") not in current:
+            written = [file.modified for file in store.files(folder).values()]
             if time.time() - max([int(save["started"]), *written]) > _ABANDONED_AFTER_S:
-                store.delete(f"{name}/{save[0]}")
+                abandoned.add(folder)
+    _delete_unneeded(store, abandoned)
 
 
 def delete(store: Store, name: str) -> None:
@@ -90,11 +103,23 @@ def delete(store: Store, name: str) -> None:
     saves = _saves(store, name)
     if not saves:
         read(store, name)
+    folders = _folders_of(store, name) | {f"{name}/{save[0]}" for save in saves}
     store.delete(_manifest_key(name))
-    for save in saves:
-        store.delete(f"{name}/{save[0]}")
-    if not store.folders(name) and not store.files(name):
-        store.delete(name)
+    _delete_unneeded(store, folders)
+
+
+def _delete_unneeded(store: Store, folders: set[str]) -> None:
+    if not folders:
+        return
+    found, unreadable = read_all(store)
+    if any(error.code != "checkpoint_damaged" for error in unreadable.values()):
+        return  # what those need is unknown
+    needed = {folder for name, manifest in found.items() for folder in manifest.folders(name)}
+    for name, _, save_id in (folder.partition("/") for folder in folders - needed):
+        if _SAVE_ID.fullmatch(save_id):
+            store.delete(f"{name}/{save_id}")
+            if not store.folders(name) and not store.files(name):
+                store.delete(name)
 
 
 def _manifest_key(name: str) -> str:
@@ -105,7 +130,7 @@ def _saves(store: Store, name: str) -> list[re.Match[str]]:
     return list(filter(None, map(_SAVE_ID.fullmatch, store.folders(name))))
 
 
-def _current_save(store: Store, name: str) -> str | None:
+def _folders_of(store: Store, name: str) -> set[str]:
     with suppress(ShardwellError):
-        return read(store, name).save_id
-    return None
+        return read(store, name).folders(name)
+    return set()

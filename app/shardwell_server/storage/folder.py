@@ -32,7 +32,7 @@ class FolderStore:
             finally:
                 draft.unlink(missing_ok=True)
             for folder in Path(key).parents:
-                _sync_folder(self._root / folder)
+                sync_folder(self._root / folder)
 
     def get(self, key: str) -> memoryview | None:
         with _reported("read", key), suppress(*_ABSENT), (self._root / key).open("rb") as file:
@@ -70,7 +70,7 @@ class FolderStore:
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

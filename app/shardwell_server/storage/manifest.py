@@ -21,11 +21,12 @@ _BLANK = b"0" * 16
 class SavedTable(Model):
     spec: Spec
     optimizer: Optimizer
-    pieces: list[Piece]
+    pieces: list[Piece]  # later ones overrule earlier ones
+    live_rows: int | None = None
 
     @property
     def rows(self) -> int:
-        return sum(piece.rows for piece in self.pieces)
+        return sum(each.rows for each in self.pieces) if self.live_rows is None else self.live_rows
 
 
 class Manifest(Model):
@@ -34,6 +35,14 @@ class Manifest(Model):
     shards: Annotated[int, Field(ge=1)]
     tables: dict[Name, SavedTable]
     metadata: dict[str, JsonValue]
+    base: Name | None = None
+    root: Name | None = None  # the first of its line of bases
+
+    def folder_of(self, name: str, piece: Piece) -> str:
+        return "/".join(piece.folder or (name, self.save_id))
+
+    def folders(self, name: str) -> set[str]:
+        return {f"{name}/{self.save_id}", *(self.folder_of(name, each) for each in self.pieces)}
 
     @property
     def pieces(self) -> list[Piece]:
@@ -44,8 +53,9 @@ class Manifest(Model):
             name=name,
             created=self.created,
             tables={table: saved.rows for table, saved in self.tables.items()},
-            bytes=sum(piece.bytes for piece in self.pieces),
+            bytes=sum(piece.bytes for piece in self.pieces if piece.folder is None),
             metadata=self.metadata,
+            base=self.base,
         )
 
 

@@ -1,95 +1,140 @@
 """One shard's rows into a checkpoint's pieces, and back, a piece at a time."""
 
+from typing import Any
+
 import numpy as np
 
-from shardwell.protocol import frames
-from shardwell.protocol.chunks import Chunk
+from shardwell.protocol import frames, requests
+from shardwell.protocol.chunks import CHUNK_BYTES, Chunk
 from shardwell.protocol.errors import CheckpointError, InvalidInputError
 from shardwell.protocol.placement import Place
-from shardwell.protocol.replies import Piece, SavedPieces
-from shardwell.protocol.requests import SavePart, StageLoad, TableLoad
+from shardwell.protocol.replies import Checkpoint, Piece, SavedPart, SavedPieces
 from shardwell.runtime import buffers
 from shardwell.runtime.threads import in_thread
-from shardwell_server.shard import Shard
+from shardwell_server.journal import Journal
 from shardwell_server.storage import checkpoints
 from shardwell_server.storage.manifest import Manifest, checksum, damaged
 from shardwell_server.storage.store import Store
-from shardwell_server.tables import make_table
 from shardwell_server.tables.table import Table
 from shardwell_server.tables.tier import Tier
 
 
-async def save(shard: Shard, store: Store, request: SavePart) -> SavedPieces:
-    """Other requests run between pieces. Each row is saved whole, as some update left it."""
-    folder, number = f"{request.name}/{request.save_id}", shard.place.shard
+async def save(journal: Journal, store: Store, request: requests.SavePart) -> SavedPieces:
+    """All tables as they are at one instant. Other requests run between pieces."""
+    folder, number = f"{request.name}/{request.save_id}", journal.shard.place.shard
+    scratch = journal.folder.path if journal.folder else None
 
-    def write(file: str, chunk: Chunk) -> Piece:
-        arrays = chunk._asdict()
-        if not chunk.counts.size:
-            del arrays["counts"]
+    def write(file: str, arrays: dict[str, Any]) -> Piece:
         parts = frames.encode(arrays)
         store.put(f"{folder}/{file}", parts)
-        return Piece(file, number, chunk.keys.size, sum(map(len, parts)), checksum(parts))
+        return Piece(
+            file,
+            number,
+            arrays["keys"].size,
+            sum(map(len, parts)),
+            checksum(parts),
+            len(arrays) == 1,
+        )
 
-    saved: dict[str, list[Piece]] = {}
-    for position, (name, generation) in enumerate(request.tables.items()):
-        saved[name] = []
-        async for chunk in shard.find(name, generation).walk("save", Tier.read):
+    cuts = {}
+    async with journal.turn:
+        for name, generation in request.tables.items():
+            guard = journal.shard.find(name, generation)
+            epoch, deleted = guard.table.history.since(request.bases.get(name))
+            chunks = guard.steps("save", guard.table.walk(Tier.read, epoch, scratch))
+            cuts[name] = SavedPart([], guard.table.keys_held, epoch is not None), deleted, chunks
+            guard.table.history.end_epoch(request.save_id)
+    for position, (part, deleted, chunks) in enumerate(cuts.values()):
+        stem, pieces = f"table{position}-shard{number}", part.pieces
+        for start in range(0, deleted.size, CHUNK_BYTES // 8):
+            keys = {"keys": deleted[start : start + CHUNK_BYTES // 8]}
+            pieces.append(await in_thread(write, f"{stem}-{len(pieces)}.rows", keys))
+        async for chunk in chunks:
+            arrays = {
+                name: each
+                for name, each in chunk._asdict().items()
+                if name != "counts" or each.size
+            }
             if chunk.keys.size:
-                file = f"table{position}-shard{number}-{len(saved[name])}.rows"
-                saved[name].append(await in_thread(write, file, chunk))
-            del chunk
+                pieces.append(await in_thread(write, f"{stem}-{len(pieces)}.rows", arrays))
+            del chunk, arrays
     buffers.release_idle()
-    return SavedPieces(saved)
+    return SavedPieces({name: part for name, (part, _, _) in cuts.items()})
 
 
-async def stage(shard: Shard, store: Store, request: StageLoad) -> None:
+async def stage(journal: Journal, store: Store, request: requests.StageLoad) -> None:
     """Build the checkpoint's tables beside the live ones, which are not touched."""
-    await shard.discard_staged()
-    manifest = await in_thread(checkpoints.read, store, request.name)
+    shard, name = journal.shard, request.name
+    await journal.apply(requests.DiscardLoad(), patient=True)
+    manifest = await in_thread(checkpoints.read, store, name)
     if manifest.save_id != request.save_id:
         raise CheckpointError(
-            f"checkpoint {request.name!r} is not the one that shard 0 read: it was replaced "
+            f"checkpoint {name!r} is not the one that shard 0 read: it was replaced "
             "during the load, or the shards do not share one store",
             "store_failed",
         )
-    tables = [
-        await in_thread(_read_table, store, request, manifest, plan, shard)
-        for plan in request.tables
-    ]
-    shard.stage(request.generation, tables, merge=request.merge)
+    for plan in request.tables:
+        if (saved := manifest.tables.get(plan.source)) is None:
+            raise InvalidInputError(f"checkpoint {name!r} has no such table {plan.source!r}")
+        is_plain = not (saved.spec.count_columns or plan.spec.count_columns)
+        expected = saved.rows // shard.place.shards
+        add = requests.AddPart(
+            plan.spec, request.generation, plan.optimizer, True, None, expected * is_plain
+        )
+        await journal.apply(add, patient=True)
+        shape = None if saved.spec.layout == plan.spec.layout else getattr(saved.spec, "shape", ())
+        table = shard.staged[plan.spec.name].table
+        await take_in(journal, store, name, manifest, saved.pieces, table, plan.weights_only, shape)
+    if request.merge:
+        shard.claim_for_merge(shard.staged.values())
 
 
-def _read_table(
-    store: Store, request: StageLoad, manifest: Manifest, plan: TableLoad, shard: Shard
-) -> Table:
-    saved = manifest.tables.get(plan.source)
-    if saved is None:
-        raise InvalidInputError(f"checkpoint {request.name!r} has no such table {plan.source!r}")
-    shape = None if saved.spec.layout == plan.spec.layout else getattr(saved.spec, "shape", ())
-    place, claim = shard.place, shard.memory.claim_for_load
-    table = make_table(plan.spec, plan.optimizer, request.generation, place, claim)
-    pieces = [
-        each for each in saved.pieces if shape or table.overlaps(Place(each.shard, manifest.shards))
-    ]
-    if not table.keys_held and not (saved.spec.count_columns or plan.spec.count_columns):
-        table.full.store.expect(min(sum(each.rows for each in pieces), saved.rows // place.shards))
+async def take_in(
+    journal: Journal,
+    store: Store,
+    name: str,
+    manifest: Manifest,
+    pieces: list[Piece],
+    table: Table,
+    weights_only: bool,
+    shape: tuple[int, ...] | None = None,
+) -> None:
+    """Apply those of the pieces' rows that belong in this shard's table, live or staged."""
+    is_staged = any(each.table is table for each in journal.shard.staged.values())
+
+    def record(piece: Piece) -> requests.LoadRows:
+        chunk = read_piece(store, name, manifest, piece)
+        if not shape and not (mine := table.owns(chunk.keys)).all():
+            chunk = chunk.take(mine)
+        chunk = table.weights_of(chunk) if weights_only and not piece.deleted else chunk
+        return requests.LoadRows(table.spec.name, is_staged, *chunk, shape, piece.deleted)
+
     for piece in pieces:
-        chunk = _read_piece(store, request, piece)
-        try:
-            table.restore(table.weights_of(chunk) if plan.weights_only else chunk, shape)
-        except InvalidInputError as error:
-            raise damaged(request.name, f"in {piece.file}, {error}") from None
-    return table
+        if shape or table.overlaps(Place(piece.shard, manifest.shards)):
+            try:
+                await journal.apply(await in_thread(record, piece), patient=True)
+            except InvalidInputError as error:
+                raise damaged(name, f"in {piece.file}, {error}") from None
 
 
-def _read_piece(store: Store, request: StageLoad, piece: Piece) -> Chunk:
-    content = store.get(f"{request.name}/{request.save_id}/{piece.file}")
+def verify(store: Store, name: str) -> Checkpoint:
+    manifest = checkpoints.read(store, name)
+    for piece in manifest.pieces:
+        read_piece(store, name, manifest, piece)
+    return manifest.summary(name)
+
+
+def read_piece(store: Store, name: str, manifest: Manifest, piece: Piece) -> Chunk:
+    content = store.get(f"{manifest.folder_of(name, piece)}/{piece.file}")
+    file = "/".join([*(piece.folder or ()), piece.file])
     if content is None:
-        raise damaged(request.name, f"{piece.file} is missing")
+        raise damaged(name, f"{file} is missing")
     if checksum([content]) != piece.checksum:
-        raise damaged(request.name, f"{piece.file} does not match its checksum")
+        raise damaged(name, f"{file} does not match its checksum")
     try:
-        return Chunk.of(**{name: np.asarray(each) for name, each in frames.decode(content).items()})
-    except (InvalidInputError, TypeError) as error:
-        raise damaged(request.name, f"{piece.file} cannot be read: {error}") from None
+        arrays = {each: np.asarray(array) for each, array in frames.decode(content).items()}
+        if piece.deleted:
+            arrays["weights"] = np.empty((arrays["keys"].size, 0), np.float32)
+        return Chunk.of(**arrays)
+    except (InvalidInputError, TypeError, KeyError) as error:
+        raise damaged(name, f"{file} cannot be read: {error}") from None

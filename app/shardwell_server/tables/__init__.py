@@ -19,7 +19,12 @@ _KINDS: dict[str, type[Table]] = {
 
 
 def make_table(
-    spec: Spec, optimizer: Optimizer, generation: str, place: Place, claim: Claim
+    spec: Spec,
+    optimizer: Optimizer,
+    generation: str,
+    place: Place,
+    claim: Claim,
+    salt: int | None = None,
 ) -> Table:
     kind = CountedTable if spec.kind == "sparse" and spec.counts else _KINDS[spec.kind]
-    return kind(spec, optimizer, generation, place, claim)
+    return kind(spec, optimizer, generation, place, claim, salt)

@@ -73,7 +73,8 @@ class CountedTable(SparseTable):
                 goes |= settings.score(counts) < settings.min_score
             if settings.max_idle is not None:
                 goes |= np.floor(counts[:, IDLE]) > settings.max_idle
-            evicted += tier.store.remove(read_keys(tier.store.slab, rows[goes]))
+            evicted += tier.store.remove(keys := read_keys(tier.store.slab, rows[goes]))
+            self.history.note_deleted(keys)
         return evicted
 
     def restore_weights(self, chunk: Chunk) -> None:

@@ -1,5 +1,6 @@
 """The geo table: a sparse table that adds up deltas, and can say which rows changed."""
 
+import secrets
 from collections import deque
 
 import numpy as np
@@ -19,10 +20,11 @@ _LOGGED_WRITES_MAX = 4096
 class GeoTable(SparseTable):
     """It keeps nothing per trainer: each says up to which version it has seen the changes."""
 
-    _version = 0  # counts writes
     _logged_keys = 0
 
     def _prepare(self) -> None:
+        # It counts writes, from where no trainer's version from before a restart can be.
+        self._version = secrets.randbits(48)
         self._log: deque[NDArray[np.uint64]] = deque()
 
     def changes(self, context: Changes) -> Changed:

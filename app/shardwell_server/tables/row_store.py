@@ -8,6 +8,7 @@ Callers take turns: nothing here is safe to call from two threads at once.
 import mmap
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -57,6 +58,8 @@ class RowStore:
         self._index = Index(salt)
         self._walks = weakref.WeakSet[Walk]()
         self._numbering = object()  # replaced when rows move
+        self.epoch = 0  # while it is above 0, each row that changes is stamped with it
+        self._stamps = np.zeros(0, np.uint8)
         self._memory = buffers.map_memory(mmap.PAGESIZE)
         self._view()
 
@@ -104,11 +107,15 @@ class RowStore:
         held = found != ABSENT
         if not held.any():
             return 0
+        last = np.arange(max(0, before - held.sum()), before)
         for walk in self._walks:
-            walk.set_aside(self.slab, found[held])
-            walk.set_aside(self.slab, np.arange(max(0, before - held.sum()), before))
+            walk.set_aside(self.slab, np.concatenate([found[held], last]))
+        moving = (read_keys(self.slab, last), self._stamped()[last]) if self.epoch else None
         self._numbering = object()
         self.count = self._index.remove(keys[held], self.slab, before)
+        if moving is not None:
+            places = self.find(moving[0]).found
+            self._stamps[places[places != ABSENT]] = moving[1][places != ABSENT]
         if (self._resident_rows - self.count) * self.row_bytes > _SPARE_BYTES_MAX:
             used_bytes = self.count * self.row_bytes
             self._memory.madvise(mmap.MADV_DONTNEED, used_bytes + -used_bytes % mmap.PAGESIZE)
@@ -118,10 +125,29 @@ class RowStore:
     def rows_at(self, positions: range) -> NDArray[np.int64]:
         return self._index.rows_at(positions)
 
-    def walk(self) -> Walk:
-        walk = Walk(self.count)
-        self._walks.add(walk)
+    def walk(self, after_epoch: int | None = None, scratch: Path | None = None) -> Walk:
+        """The rows as they are now; perhaps only those changed after an epoch."""
+        wanted = None if after_epoch is None else self._stamped()[: self.count] > after_epoch
+        self._walks.add(walk := Walk(self.count, wanted, scratch))
         return walk
+
+    def writable(self, found: NDArray[np.int64]) -> NDArray[np.float32]:
+        """The slab, for changing these rows."""
+        for walk in self._walks:
+            walk.set_aside(self.slab, found)
+        if self.epoch:
+            self._stamped()[found] = self.epoch
+        return self.slab
+
+    def forget_stamps(self) -> None:
+        self._stamps = np.zeros(0, np.uint8)
+
+    def _stamped(self) -> NDArray[np.uint8]:
+        if self._stamps.size < self.count:
+            stamps = np.zeros(len(self.slab), np.uint8)
+            stamps[: self._stamps.size] = self._stamps
+            self._stamps = stamps
+        return self._stamps
 
     def expect(self, rows: int) -> None:
         """Prepare an empty store for about this many rows, or refuse at once."""
@@ -130,7 +156,7 @@ class RowStore:
 
     def write(self, found: NDArray[np.int64], column: int, values: NDArray[np.float32]) -> None:
         if values.size:
-            _scatter(self.slab, found, KEY_WORDS + column, values)
+            _scatter(self.writable(found), found, KEY_WORDS + column, values)
 
     def _reserve(self, rows: int) -> None:
         if rows <= len(self.slab):

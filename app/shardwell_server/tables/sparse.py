@@ -51,7 +51,9 @@ class SparseTable(Table):
 
     def delete(self, context: Delete) -> int:
         keys = self._checked_keys(context)
-        return sum(tier.store.remove(keys) for tier in self.tiers)
+        deleted = sum(tier.store.remove(keys) for tier in self.tiers)
+        self.history.note_deleted(keys[: keys.size if deleted else 0])
+        return deleted
 
     def work_bytes(self, context: Pull | RowWrite) -> int:
         return 0 if context.keys is None else context.keys.size * (256 + 16 * self.dim)

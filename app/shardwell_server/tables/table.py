@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,6 +20,7 @@ from shardwell.protocol.replies import Changed, Scanned, TablePart
 from shardwell.protocol.requests import Changes, Delete, Pull, Push, Restore, RowWrite, Scan
 from shardwell.protocol.specs import Spec
 from shardwell_server.tables import first_values
+from shardwell_server.tables.history import History
 from shardwell_server.tables.index import ABSENT, POSITIONS
 from shardwell_server.tables.row_store import Claim
 from shardwell_server.tables.tier import Tier
@@ -32,21 +34,32 @@ class Table(ABC):
     """One shard's share of a table. A call checks all of its input before it changes anything."""
 
     def __init__(
-        self, spec: Spec, optimizer: Optimizer, generation: str, place: Place, claim: Claim
+        self,
+        spec: Spec,
+        optimizer: Optimizer,
+        generation: str,
+        place: Place,
+        claim: Claim,
+        salt: int | None = None,
     ) -> None:
         self.spec = spec
         self.optimizer = optimizer
         self.generation = generation
         self.place = place
         self.claim = claim
-        salt, parts = xxhash.xxh3_64_intdigest(f"{generation}/{spec.name}".encode()), spec.parts
+        # It orders scans and shrinks, so a recovered table and a backup's must have the same.
+        self.salt = (
+            xxhash.xxh3_64_intdigest(f"{generation}/{spec.name}".encode()) if salt is None else salt
+        )
+        parts = spec.parts
         fewest = 0 if getattr(spec, "admission", None) else 1
         self.tiers = [
-            Tier(parts[:count], spec.count_columns, salt, claim)
+            Tier(parts[:count], spec.count_columns, self.salt, claim)
             for count in range(fewest, len(parts) + 1)
         ]
         self.full = self.tiers[-1]
         self.dim = self.full.dim
+        self.history = History([tier.store for tier in self.tiers])
         self._prepare()
 
     def _prepare(self) -> None:  # noqa: B027
@@ -120,12 +133,17 @@ class Table(ABC):
 
     def clear(self) -> int:
         """Walks under way go on with the old rows."""
-        emptied = type(self)(self.spec, self.optimizer, self.generation, self.place, self.claim)
+        emptied = type(self)(
+            self.spec, self.optimizer, self.generation, self.place, self.claim, self.salt
+        )
         held, self.tiers, self.full = self.keys_held, emptied.tiers, emptied.full
+        self.history = emptied.history
         return held
 
-    def walk(self, read: Reader[R]) -> Iterator[Callable[[], R]]:
-        """Steps that together `read` the keys that are here now. This and each need a turn."""
+    def walk(
+        self, read: Reader[R], after_epoch: int | None = None, scratch: Path | None = None
+    ) -> Iterator[Callable[[], R]]:
+        """Steps that `read` the rows as they are now. No write may overlap one, or this."""
 
         def step(tier: Tier, walk: Walk) -> R:
             slab, rows = walk.take(tier.store.slab, max(1, CHUNK_BYTES // tier.store.row_bytes))
@@ -136,7 +154,7 @@ class Table(ABC):
                 while not walk.is_over:
                     yield partial(step, tier, walk)
 
-        return steps([(tier, tier.store.walk()) for tier in self.tiers])
+        return steps([(tier, tier.store.walk(after_epoch, scratch)) for tier in self.tiers])
 
     def page(self, cursor: int, rows: int) -> range:
         """From `cursor` on, the positions of about this many keys."""

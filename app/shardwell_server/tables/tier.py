@@ -60,7 +60,7 @@ class Tier:
         self, part: int, optimizer: Optimizer, found: NDArray[np.int64], grads: NDArray[np.float32]
     ) -> None:
         at, state = self.weights[part].start, self._states[part]
-        RULES[type(optimizer)].apply(optimizer, self.store.slab, found, grads, at, state)
+        RULES[type(optimizer)].apply(optimizer, self.store.writable(found), found, grads, at, state)
 
     def read(
         self,

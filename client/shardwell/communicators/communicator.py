@@ -139,6 +139,7 @@ class Communicator:
         tables: Sequence[str] | None = None,
         metadata: Mapping[str, Any] | None = None,
         position: Sequence[int] | None = None,
+        base: str | None = None,
     ) -> None:
         """Every rank calls this. The lowest saves, with its metadata, while the others wait.
 
@@ -152,7 +153,7 @@ class Communicator:
             metadata = {**(metadata or {}), "positions": met.arrays["own"].tolist()}
         if self._group.rank == saver:
             try:
-                await self._client.save(name, tables=tables, metadata=metadata)
+                await self._client.save(name, tables=tables, metadata=metadata, base=base)
             except ShardwellError as error:
                 failure = error
         if await self._any(failure is not None):

@@ -78,7 +78,8 @@ class Lockstep(Delivery):
             while reply.missing:
                 if deadline.has_passed:
                     raise deadline.error(f"ranks {reply.missing} at sync step {number}")
-                reply = await peer.call(self._step(number))
+                is_lost = self._group.rank in reply.missing  # in a restart
+                reply = await peer.call(queue[0] if is_lost else self._step(number, is_poll=True))
             queue.popleft()
             if shard == 0:
                 self._last_reply = reply

@@ -113,7 +113,8 @@ class Group:
         try:
             reply = await peer.call(meet(arrays=arrays))
             while reply.missing and not deadline.has_passed:
-                reply = await peer.call(meet())
+                is_lost = self.rank in reply.missing  # in a restart
+                reply = await peer.call(meet(arrays=arrays) if is_lost else meet(is_poll=True))
         except asyncio.CancelledError:
             with suppress(ShardwellError, TimeoutError):  # or the others would count this rank in
                 await asyncio.wait_for(peer.call(meet(give_up=True)), 1)

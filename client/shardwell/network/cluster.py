@@ -14,7 +14,7 @@ from shardwell.protocol.errors import (
     ShardwellError,
 )
 from shardwell.protocol.replies import ClusterInfo
-from shardwell.protocol.requests import GetCluster, R, Record, Request
+from shardwell.protocol.requests import GetCluster, R, Request, Write
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class Cluster:
         calls = {shard: peer.call(request) for shard, peer in enumerate(self.peers)}
         return list((await read_all(calls)).values())
 
-    async def apply_on_all(self, record: Record[R]) -> list[R]:
+    async def apply_on_all(self, record: Write[R]) -> list[R]:
         return await write_all({shard: peer.call(record) for shard, peer in enumerate(self.peers)})
 
     async def close(self) -> None:
@@ -76,8 +76,10 @@ async def locate(target: str | Sequence[str], http: HttpClient, patience: Patien
         raise InvalidInputError("the list of shard URLs is empty")
     calls = {i: Peer(link, None, patience).call(GetCluster()) for i, link in enumerate(links)}
     infos = list((await read_all(calls)).values())
-    if isinstance(target, str) and infos[0].shards > 1:
-        if target.startswith("https:") and not all(u.startswith("https:") for u in infos[0].peers):
+    if isinstance(target, str) and (infos[0].shards > 1 or "|" in infos[0].peers[0]):
+        if target.startswith("https:") and not all(
+            u.startswith("https:") for each in infos[0].peers for u in each.split("|")
+        ):
             raise ClusterError(f"{target} gives its peers as {infos[0].peers}, without TLS")
         # The URL given may be a name that all shards share, so each is reached by its own.
         return [HttpLink(http, url) for url in infos[0].peers]

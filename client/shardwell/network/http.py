@@ -1,5 +1,6 @@
 """Requests as HTTP. This is the only place where httpx's errors become ours."""
 
+import asyncio
 import functools
 import ssl
 from collections.abc import Callable
@@ -19,12 +20,14 @@ from shardwell.protocol.errors import (
     InvalidInputError,
     Problem,
     ShardwellError,
+    UnavailableError,
     from_problem,
 )
 from shardwell.protocol.limits import FRAME_BYTES_MAX
 from shardwell.protocol.requests import CreateTable, R, Request, Write
 from shardwell.protocol.routes import REQUEST_ID_HEADER, ROUTES, WRITE_ID_HEADER, Route
 
+_SERVING = ("busy", "still_running")
 _GATEWAY_STATUSES = (429, 502, 503, 504)
 
 # Set on a shard while it serves a request, so that its calls to other shards carry the same id.
@@ -45,7 +48,9 @@ class HttpClient(httpx.AsyncClient):
 
 
 def check_url(url: str) -> str:
-    """`url` without a trailing slash."""
+    """`url`, or a shard's replicas with bars between them, without trailing slashes."""
+    if isinstance(url, str) and "|" in url:
+        return "|".join(check_url(each.strip()) for each in url.split("|"))
     if any(mark in str(url) for mark in "@?#"):  # not repeated, since it may hold a token
         raise InvalidInputError("a shard's URL takes no user, password, query or fragment")
     try:
@@ -64,13 +69,26 @@ class HttpLink:
         self._http = http
         self.url = check_url(url)
         self.bytes_sent = self.bytes_received = 0
+        self._replicas = self.url.split("|")
+        self._current = 0
 
     async def send(self, request: Request[R]) -> R:
+        """After a replica has failed to serve, the next attempt goes to the other."""
+        tried = self._current
+        try:
+            return await self._send(request, self._replicas[tried])
+        except (UnavailableError, asyncio.CancelledError) as error:
+            is_serving = getattr(error, "url", None) or getattr(error, "code", "") in _SERVING
+            if not is_serving:
+                self._current = (tried + 1) % len(self._replicas)
+            raise
+
+    async def _send(self, request: Request[R], replica: str) -> R:
         route = ROUTES[type(request)]
         if self._http.is_closed:
             raise InvalidInputError("the client is closed")
         try:
-            response = await self._http.send(self._encode(request, route), stream=True)
+            response = await self._http.send(self._encode(request, route, replica), stream=True)
             try:
                 parts = [part async for part in cast(httpx.AsyncByteStream, response.stream)]
             finally:
@@ -89,7 +107,7 @@ class HttpLink:
     async def close(self) -> None:
         await self._http.aclose()
 
-    def _encode(self, request: Request[Any], route: Route) -> httpx.Request:
+    def _encode(self, request: Request[Any], route: Route, replica: str) -> httpx.Request:
         if route.binary:
             fields = {name: value for name, value in vars(request).items() if value is not None}
             fields.pop("write_id", None)
@@ -100,7 +118,7 @@ class HttpLink:
         path = route.path
         if parameter := route.parameter:
             path = path.format_map({parameter: fields.pop(parameter)})
-        url = _parse_url(self.url + path)
+        url = _parse_url(replica + path)
         headers = [("host", url.netloc.decode())]
         if token := self._http.token():
             headers.append(("authorization", f"Bearer {token}"))

@@ -19,12 +19,15 @@ from shardwell.protocol.requests import (
     OpenSession,
     R,
     Request,
+    VerifyCheckpoint,
     Write,
     WriteId,
 )
 
 _BACKOFF_FIRST_S = 0.01
 _BACKOFF_MAX_S = 1.0
+# For as long as a failover may take, a shard's other replica is tried sooner.
+_FAILOVER_S, _HASTY_TIMEOUT_S, _HASTY_BACKOFF_S = 10.0, 3.0, 0.1
 
 
 class Patience(Model):
@@ -64,7 +67,7 @@ class Peer:
                 return cast(R, await self._write(request))
             return await self._retry(request, _Attempts())
         except ShardwellError as error:
-            about_cluster = isinstance(request, ClusterWrite | ListCheckpoints)
+            about_cluster = isinstance(request, ClusterWrite | ListCheckpoints | VerifyCheckpoint)
             about_cluster = about_cluster or isinstance(error, GroupError)
             if error.shard is None and (not about_cluster or error.code in _ALWAYS_THE_SHARD):
                 error.shard, error.url = self.shard, self.link.url
@@ -97,15 +100,20 @@ class Peer:
     async def _retry(self, request: Request[R], attempts: _Attempts) -> R:
         patience = self._patience
         deadline = time.monotonic() + patience.deadline_s
-        backoff_s = _BACKOFF_FIRST_S
+        backoff_s, hasty_until = (
+            _BACKOFF_FIRST_S,
+            time.monotonic() + _FAILOVER_S * ("|" in self.link.url),
+        )
         while True:
+            is_hasty = time.monotonic() < hasty_until
             try:
                 timeout_s = min(patience.timeout_s, deadline - time.monotonic())
+                timeout_s = min(timeout_s, _HASTY_TIMEOUT_S) if is_hasty else timeout_s
                 return await self._attempt(request, timeout_s)
             except UnavailableError as error:
                 if error.url is not None:  # the shard has already given up on one of its peers
                     raise
-                if error.code == "still_running" or getattr(error, "sent", False):
+                if error.code in ("still_running", "not_primary") or getattr(error, "sent", False):
                     attempts.may_have_arrived = True
                 if error.code in ("still_running", "not_ready"):
                     deadline = time.monotonic() + patience.deadline_s
@@ -114,7 +122,7 @@ class Peer:
                 if time.monotonic() + pause_s >= deadline:
                     raise self._given_up(error, request, attempts) from error
             await asyncio.sleep(pause_s)
-            backoff_s = min(2 * backoff_s, _BACKOFF_MAX_S)
+            backoff_s = min(2 * backoff_s, _HASTY_BACKOFF_S if is_hasty else _BACKOFF_MAX_S)
 
     async def _attempt(self, request: Request[R], timeout_s: float) -> R:
         try:

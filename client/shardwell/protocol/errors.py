@@ -8,7 +8,7 @@ ShardwellError
     ClusterError        the shards are not the ones, or not in the state, that the client knew
     GroupError          another rank died, left or did not come in time
     CheckpointError     a checkpoint cannot be written or trusted
-    MemoryLimitError    a shard has no room for more rows; nothing changed on it
+    MemoryLimitError    a shard has no room for more rows, or its log; nothing changed on it
     UnavailableError    a shard did not answer, or could not take the request, in time
     PartialWriteError   a write reached some shards and not others
 """
@@ -92,7 +92,13 @@ class NotFoundError(ShardwellError):
 
 
 class ConflictError(ShardwellError):
-    statuses: ClassVar = {"spec_mismatch": 409, "nothing_to_save": 409, "write_abandoned": 409}
+    statuses: ClassVar = {
+        "spec_mismatch": 409,
+        "nothing_to_save": 409,
+        "write_abandoned": 409,
+        "read_only": 409,
+        "stale_term": 409,
+    }
 
 
 class ClusterError(ShardwellError):
@@ -131,7 +137,7 @@ class CheckpointError(ShardwellError):
 
 
 class MemoryLimitError(ShardwellError):
-    statuses: ClassVar = {"out_of_memory": 507, "load_too_large": 507}
+    statuses: ClassVar = {"out_of_memory": 507, "load_too_large": 507, "disk_full": 507}
 
 
 class UnavailableError(ShardwellError):
@@ -139,6 +145,7 @@ class UnavailableError(ShardwellError):
         "unreachable": 502,
         "busy": 503,
         "not_ready": 503,
+        "not_primary": 503,
         "request_timeout": 408,
         "still_running": 202,
     }

@@ -51,6 +51,9 @@ class Meet(FromMember[replies.Met]):
     ticket: Position
     stepping: bool = False  # wait only for the ranks that have not stopped stepping
     give_up: bool = False
+    is_poll: bool = (
+        False  # if the shard does not know the ticket, it says that this rank is missing
+    )
     arrays: NamedArrays = Field(default_factory=dict)
 
 
@@ -59,6 +62,7 @@ class Step(FromMember[replies.Met], CarriesPushes):
 
     number: Position
     idle: bool = False
+    is_poll: bool = False  # if the shard lacks the contribution, it says that this rank is missing
 
 
 class StopStepping(FromMember[replies.Done]):

@@ -1,6 +1,7 @@
 """What shards answer."""
 
 from datetime import datetime
+from typing import Literal
 
 from pydantic import ConfigDict, Field, JsonValue
 
@@ -63,6 +64,30 @@ class ClusterInfo(Reply):
     peers: list[str]
 
 
+class Replica(Reply):
+    """`copy_id` names the content of a data folder, and `records` counts what it has logged."""
+
+    copy_id: str
+    records: int
+
+
+class Standing(Reply):
+    """A process's part in its shard. `lag_records` is how far a primary's backup is behind.
+
+    A follower serves the checkpoint `version`, which is `lag_s` old.
+    """
+
+    role: Literal["single", "primary", "backup", "follower"] = "single"
+    replica: int = 0
+    term: int = 0
+    in_step: bool = False
+    lag_records: int = 0
+    records: int = 0
+    log_bytes: int | None = None
+    version: str | None = None
+    lag_s: float | None = None
+
+
 class TablePart(Reply):
     """One shard's share of a table. `seconds` is its time so far, by phase."""
 
@@ -88,6 +113,7 @@ class ShardInfo(ClusterInfo):
     keys_pulled: int
     keys_pushed: int
     tables: dict[str, TablePart]
+    standing: Standing = Standing()
 
 
 class TableStats(Reply):
@@ -120,13 +146,17 @@ class Tables(Reply):
 
 
 class Checkpoint(Reply):
-    """A saved model. `tables` maps each table's name to its number of rows."""
+    """A saved model. `tables` maps each table's name to its number of rows.
+
+    `bytes` are those that it added to the store: with a `base`, only the changes.
+    """
 
     name: str
     created: datetime
     tables: dict[str, int]
     bytes: int
     metadata: dict[str, JsonValue]
+    base: str | None = None
 
 
 class Checkpoints(Reply):
@@ -145,17 +175,27 @@ class Loaded(Reply):
 
 
 class Piece(Reply):
-    """One file of a checkpoint."""
+    """One file of a checkpoint: rows, or `deleted` keys. `folder` is another save's, if set."""
 
     file: Name
     shard: int
     rows: int
     bytes: int
     checksum: str
+    deleted: bool = False
+    folder: tuple[Name, Name] | None = None
+
+
+class SavedPart(Reply):
+    """`rows` are all that the shard has, though if `is_change` the pieces are only the changes."""
+
+    pieces: list[Piece]
+    rows: int
+    is_change: bool
 
 
 class SavedPieces(Reply):
-    tables: dict[str, list[Piece]]
+    tables: dict[str, SavedPart]
 
 
 class Joined(Reply):

@@ -10,12 +10,13 @@ from pydantic import AfterValidator, Field, JsonValue, PlainValidator, WithJsonS
 from pydantic.json_schema import SkipJsonSchema
 
 from shardwell.protocol import replies
-from shardwell.protocol.arrays import NamedArrays, as_counts, as_keys, as_values
+from shardwell.protocol.arrays import NamedArrays, PlainArray, as_counts, as_keys, as_values
 from shardwell.protocol.counts import Counts, Fraction, Periods
 from shardwell.protocol.limits import (
     KEYS_PER_REQUEST_MAX,
     METADATA_BYTES_MAX,
     METADATA_DEPTH_MAX,
+    ROWS_PER_SHARD_MAX,
     TABLES_MAX,
 )
 from shardwell.protocol.model import Float32, Model, Name
@@ -237,6 +238,11 @@ def pulls_in(request: Request[Any]) -> list[Pull]:
     ]
 
 
+def array_bytes(request: Request[Any]) -> int:
+    values = [*vars(request).values(), *getattr(request, "arrays", {}).values()]
+    return sum(each.nbytes for each in values if isinstance(each, np.ndarray))
+
+
 def keys_in(request: Request[Any]) -> int:
     arrays = request.arrays if isinstance(request, Pulls | CarriesPushes) else vars(request)
     return sum(
@@ -316,6 +322,13 @@ class Save(ClusterWrite[replies.Checkpoint]):
     metadata: Annotated[dict[str, JsonValue], AfterValidator(_check_metadata)] = Field(
         default_factory=dict
     )
+    base: Name | None = None  # a checkpoint, since which only the changes are written
+
+
+class VerifyCheckpoint(Write[replies.Checkpoint]):
+    """Read every piece that a checkpoint needs, and check it."""
+
+    name: Name
 
 
 class Load(ClusterWrite[replies.Loaded]):
@@ -365,10 +378,31 @@ class StopShard(Request[replies.Done]):
 
 
 class AddPart(Record[replies.Done]):
-    """Create this shard's share of a table."""
+    """Create this shard's share of a table, or if `staged`, that of a load."""
 
     spec: Spec
     generation: Name
+    optimizer: Optimizer | None = None
+    staged: bool = False
+    salt: Annotated[int, Field(ge=0, lt=1 << 64)] | None = None
+    expected_rows: Annotated[int, Field(ge=0, le=ROWS_PER_SHARD_MAX)] = 0
+
+
+class LoadRows(Record[replies.Done]):
+    """Rows of a checkpoint or a snapshot, bit for bit. No route takes it."""
+
+    table: Name
+    staged: bool
+    keys: KeyArray
+    weights: ValueArray
+    state: ValueArray
+    counts: PlainArray
+    shape: Shape | None = None
+    deleted: bool = False  # then it is only keys, which go
+
+
+class Note(Record[replies.Done]):
+    """It changes no table: it only carries what a shard is to remember. No route takes it."""
 
 
 class DropPart(Record[replies.Done]):
@@ -385,12 +419,23 @@ class ConfigurePart(Record[replies.Done]):
     optimizer: Optimizer
 
 
-class ShrinkPart(Record[replies.Removed]):
-    """Decay and evict on this shard."""
+class ShrinkPart(Write[replies.Removed]):
+    """Decay and evict on this shard. With the `id` of one that was cut off, it finishes that."""
 
     table: Name
     generation: Name
     counts: Counts
+    id: Name
+
+
+class ShrinkRange(Record[replies.Removed]):
+    """One step of a shrink: the keys at these positions. No route takes it."""
+
+    table: Name
+    generation: Name
+    counts: Counts
+    start: Position
+    stop: Position
 
 
 class ClearPart(Record[replies.Removed]):
@@ -406,6 +451,7 @@ class SavePart(Write[replies.SavedPieces]):
     name: Name
     save_id: Name
     tables: dict[Name, Name]
+    bases: dict[Name, Name] = Field(default_factory=dict)  # save ids; only changes since are wanted
 
 
 class TableLoad(Model):
@@ -445,5 +491,25 @@ class CommitLoad(Record[replies.Done]):
     weights_only: bool = False  # a merge then keeps the live rows' counts
 
 
-class DiscardLoad(Write[replies.Done]):
+class DiscardLoad(Record[replies.Done]):
     """Free the staged tables."""
+
+
+# Between the two replicas of a shard.
+
+
+class Replicate(Request[replies.Replica]):
+    """The bytes at `offset` of the primary's stream of log entries. Offset 0 starts it anew."""
+
+    term: Position
+    stream: Name
+    offset: Position
+    data: PlainArray | None = None
+
+
+class GetStanding(Request[replies.Standing]):
+    """This process's role, and how far it is. A backup answers too."""
+
+
+class Nudge(Request[replies.Replica]):
+    """Say how far this replica is, and look at the Lease now."""

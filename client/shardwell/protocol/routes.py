@@ -77,6 +77,12 @@ ROUTES: dict[type[requests.Request[Any]], Route] = {
     requests.Load: Route("POST", "/v1/load", replies.Loaded, ADMIN),
     requests.ListCheckpoints: Route("GET", "/v1/checkpoints", replies.Checkpoints, READ),
     requests.DeleteCheckpoint: Route("DELETE", "/v1/checkpoints/{name}", replies.Done, ADMIN),
+    requests.VerifyCheckpoint: Route(
+        "POST", "/v1/checkpoints/{name}/verify", replies.Checkpoint, READ
+    ),
+    requests.Replicate: Route("POST", "/v1/shard/replicate", replies.Replica, ADMIN, binary=True),
+    requests.GetStanding: Route("GET", "/v1/standing", replies.Standing, READ),
+    requests.Nudge: Route("POST", "/v1/shard/nudge", replies.Replica, ADMIN),
     requests.DescribeShard: Route("GET", "/v1/shard", replies.ShardInfo, READ),
     requests.DigestPart: Route("POST", "/v1/shard/digest", replies.Digest, READ),
     requests.StopShard: Route("POST", "/v1/shard/stop", replies.Done, ADMIN),

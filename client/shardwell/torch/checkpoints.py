@@ -1,5 +1,6 @@
 """One checkpoint for a model's tables and its PyTorch state, which travels as one more table."""
 
+import copy
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 
 from shardwell.protocol.errors import CheckpointError, InvalidInputError, NotFoundError
 from shardwell.protocol.optimizers import Sum
+from shardwell.protocol.requests import Save
 from shardwell.protocol.specs import DenseSpec
 from shardwell.sync import SyncClient
 from shardwell.torch import state
@@ -26,7 +28,7 @@ def save(
 
     Every rank calls it. The state is the lowest rank's.
     """
-    team, table = _Team(objects), (_PREFIX + name)[:128]
+    team, table = _Team(objects), (_PREFIX + Save(name).name)[:128]
 
     def write() -> None:
         floats = state.encode({key: each.state_dict() for key, each in objects.items()})
@@ -45,7 +47,8 @@ def save(
 def load(ps: SyncClient, name: str, **objects: Any) -> dict[str, Any]:
     """Restore what `save` was given under these names, with its tables, and return the metadata.
 
-    Every rank calls it. The tables are loaded last, so they stay if an object refuses its state.
+    Every rank calls it.
+    If an object refuses its state, or the tables cannot be loaded, nothing changes.
     """
     team = _Team(objects)
     saved = next((each for each in ps.checkpoints() if each.name == name), None)
@@ -66,9 +69,15 @@ def load(ps: SyncClient, name: str, **objects: Any) -> dict[str, Any]:
     team.once(lambda: ps.drop_table(table))
     if missing := (objects.keys() - states.keys()) | (set(team.tables) - saved.tables.keys()):
         raise InvalidInputError(f"checkpoint {name!r} has no {min(missing)!r}")
-    for key, each in objects.items():
-        each.load_state_dict(states[key])
-    team.once(lambda: team.tables and ps.load(name, tables=team.tables))
+    before = copy.deepcopy({key: each.state_dict() for key, each in objects.items()})
+    try:
+        for key, each in objects.items():
+            each.load_state_dict(states[key])
+        team.once(lambda: team.tables and ps.load(name, tables=team.tables))
+    except Exception:
+        for key, each in objects.items():
+            each.load_state_dict(before[key])
+        raise
     for each in team.tables:
         ps.table(each)
     team.meet()  # at which geo copies fetch what was loaded
@@ -79,6 +88,8 @@ class _Team:
     """The objects' tables, and the ranks that train them."""
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
+        if odd := [key for key, each in objects.items() if not hasattr(each, "state_dict")]:
+            raise InvalidInputError(f"{odd[0]} has no state_dict: plain values go in metadata=")
         models = [each for each in objects.values() if isinstance(each, torch.nn.Module)]
         optimizers = [each for each in objects.values() if isinstance(each, TableOptimizer)]
         modules = [m for model in models for m in model.modules() if isinstance(m, TableModule)]
@@ -90,6 +101,8 @@ class _Team:
         couriers = list(dict.fromkeys(map(Courier.of, handles)))
         for courier in couriers:
             courier.settle()
+            if courier.has_dense and not self._dense:
+                raise InvalidInputError("dense parameters are in tables: give their optimizer too")
         for module in modules:
             module.preloaded = None
         self._shared = next((each for each in couriers if each.communicator), None)

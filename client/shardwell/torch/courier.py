@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine, Iterable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,9 +21,12 @@ class Courier:
 
     def __init__(self, thread: Any, communicator: Communicator | None) -> None:
         self.communicator = communicator
+        self.has_dense = False  # whether it carries a model's dense parameters
         self.overlaps = 0  # prefetchers at work; while there is one, a step does not wait
         self._thread = thread
         self._turn = asyncio.Lock()
+        if communicator is None:
+            thread.before_stop.append(self.settle)
         self._held: Sequence[Gradient] = ()
         self._pushing: Future[Any] | None = None
 
@@ -56,10 +59,15 @@ class Courier:
         else:
             self._pushing = self._start(self._step(gradients))
 
-    def settle(self) -> None:
-        """Wait for the last push, and raise its error."""
+    def wait(self) -> None:
+        """For the last push. Its error is kept for `settle`."""
         if self._held:
             self.pull(())
+        wait(filter(None, [self._pushing]))
+
+    def settle(self) -> None:
+        """Wait for the last push, and raise its error."""
+        self.wait()
         pushing, self._pushing = self._pushing, None
         if pushing is not None:
             pushing.result()

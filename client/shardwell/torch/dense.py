@@ -22,6 +22,7 @@ class DenseParameters:
     ) -> None:
         """Every rank calls this. A new table starts from the lowest rank's weights."""
         self.courier = Courier.of(communicator)
+        self.courier.has_dense = True
         self.optimizer = optimizer
         self.parameters = list(parameters.values())
         existing = self.courier.run(communicator._wrapped._client.tables())

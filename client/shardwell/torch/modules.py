@@ -1,5 +1,7 @@
 """`Embedding` and `EmbeddingBag`: forward pulls, and backward keeps gradients for the step."""
 
+import warnings
+import weakref
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,14 +19,18 @@ from shardwell.tables import counts_of
 from shardwell.torch.courier import Courier, plain
 from shardwell.torch.pending import Keys, Pending
 
-_steps_taken = [0]  # by any optimizer
+_MARK = 2.0**-20  # too small to move a norm, and large enough to survive unscaling and clipping
+_stepped = weakref.WeakSet[Any]()  # whose anchors were stepped since their last backward
+_modules = weakref.WeakSet[Any]()
 
 
-def _count_step(*_: object) -> None:
-    _steps_taken[0] += 1
+def _note_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if waiting := [each for each in _modules if each.pending.keys.size]:
+        held = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        _stepped.update(each for each in waiting if id(each.anchor) in held)
 
 
-register_optimizer_step_post_hook(_count_step)
+register_optimizer_step_post_hook(_note_step)
 
 
 class Lookup(NamedTuple):
@@ -75,8 +81,8 @@ class _Rows(torch.autograd.Function):
 class TableModule(torch.nn.Module):
     """Its one parameter, `anchor`, stands in for the rows, and its value is not used.
 
-    Through it the module is frozen, moved, cast and zeroed as others are. Its gradient is zero, or
-    NaN if the rows' is not finite, which DDP passes on so that every rank's scaler skips the step.
+    Through it the module is frozen, moved, cast and zeroed as others are. Its gradient is `_MARK`,
+    or NaN if the rows' is not finite, which DDP passes on so that every rank's scaler skips a step.
     """
 
     def __init__(
@@ -92,7 +98,8 @@ class TableModule(torch.nn.Module):
         self.anchor = torch.nn.Parameter(torch.zeros(1))
         self.pending = Pending()
         self.preloaded: tuple[Lookup, NDArray[np.float32]] | None = None
-        self._backward = self._steps_at_backward = -1
+        self.has_optimizer = False
+        self.backwards = 0
 
     def extra_repr(self) -> str:
         return f"{self.table.name!r}, {self.embedding_dim}"
@@ -102,8 +109,24 @@ class TableModule(torch.nn.Module):
 
         Not so that of another optimizer which has just stepped, if the tables' step comes next.
         """
-        if self.anchor.grad is None and not (is_step and _steps_taken[0] > self._steps_at_backward):
+        grad = self.anchor.grad
+        # In 16 bits, or divided by an infinite norm, the mark may become zero by itself.
+        is_zeroed = grad is None or (grad.itemsize > 2 and not is_step and not grad.any())
+        if is_zeroed and not (is_step and self in _stepped):
             self.pending.clear()
+
+    def _begin_backward(self) -> None:
+        if self in _stepped and not self.has_optimizer:
+            warnings.warn(
+                f"table {self.table.name!r} is not trained: it needs a TableOptimizer", stacklevel=1
+            )
+        _modules.add(self)
+        self.drop_if_zeroed(is_step=False)
+        _stepped.discard(self)
+        self.backwards += 1
+        if self.anchor.grad is None:
+            self.anchor.grad = torch.zeros_like(self.anchor)
+        self.anchor.grad.add_(_MARK)  # now, as the module may come up again in this pass
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _look_up(
@@ -120,12 +143,9 @@ class TableModule(torch.nn.Module):
             counts = lookup.without_padding(lookup.share.combine_counts(counts))
 
         def keep(grads: torch.Tensor) -> torch.Tensor:
-            if (task := torch._C._current_graph_task_id()) != self._backward:
-                self._backward = task  # a module that is used twice comes here twice
-                self.drop_if_zeroed(is_step=False)
+            self._begin_backward()
             own = np.array(lookup.without_padding(grads.numpy()), order="C")
             self.pending.add(lookup.keys, torch.from_numpy(own), counts)
-            self._steps_at_backward = _steps_taken[0]
             return torch.full_like(self.anchor, 0 if np.isfinite(own).all() else np.nan)
 
         weights: torch.Tensor = _Rows.apply(self.anchor, rows, keep)  # type: ignore[no-untyped-call]

@@ -38,9 +38,15 @@ class TableOptimizer(torch.optim.Optimizer):
         prefix: str = "dense.",
         average: bool = True,
     ) -> None:
+        if not isinstance(model, torch.nn.Module) or isinstance(dense, type):
+            raise InvalidInputError(
+                "TableOptimizer takes the model itself, and an optimizer that is built"
+            )
         modules = [each for each in model.modules() if isinstance(each, TableModule)]
+        self._modules = modules
         self._tables: dict[tuple[Courier, str], list[TableModule]] = {}
         for module in modules:
+            module.has_optimizer = True
             self._tables.setdefault((Courier.of(module.table), module.table.name), []).append(
                 module
             )
@@ -80,9 +86,19 @@ class TableOptimizer(torch.optim.Optimizer):
         is_shared = any(courier.communicator for courier in self._couriers)
         self._ranks = ranks_of(model) if average and not is_shared else None
         self._averages = average
-        self._is_reduced = False
+        self._reduced_at: int | None = None  # the modules' count of backward passes
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if not hasattr(self, "_own_groups"):
+            super().add_param_group(param_group)
+        elif self._torch_dense is None:
+            raise InvalidInputError("more parameters need a PyTorch optimizer as `dense`")
+        else:
+            self._torch_dense.add_param_group(param_group)
+            self._link_groups()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        self._link_groups()
         self._drop_gradients()
         super().zero_grad(set_to_none)
 
@@ -128,7 +144,7 @@ class TableOptimizer(torch.optim.Optimizer):
             self._push(self._reduce(), is_skipped)
         finally:
             self._drop_gradients()
-            for module in (module for users in self._tables.values() for module in users):
+            for module in self._modules:
                 module.preloaded = None
         if self._torch_dense is not None and not is_skipped:
             self._torch_dense.step()
@@ -164,24 +180,26 @@ class TableOptimizer(torch.optim.Optimizer):
         self.param_groups = [*self._own_groups, *getattr(self._torch_dense, "param_groups", ())]
 
     def _drop_gradients(self) -> None:
-        self._is_reduced = False
-        for module in (module for users in self._tables.values() for module in users):
+        self._reduced_at = None
+        for module in self._modules:
             module.pending.clear()
 
     def _reduce(self) -> list[list[TableModule]]:
         """Leave each table's whole gradient, or this rank's keys of it, with its first module."""
+        if self._reduced_at == (backwards := sum(each.backwards for each in self._modules)):
+            return list(self._tables.values())
         for first, *others in self._tables.values():
             for module in (first, *others):
-                module.drop_if_zeroed(is_step=True) if not self._is_reduced else None
+                module.drop_if_zeroed(is_step=True)
             for module in others:
                 if (grads := module.pending.carrier.grad) is not None:
                     first.pending.add(module.pending.keys, grads, module.pending.counts)
                     module.pending.clear()
-        if self._ranks is not None and not self._is_reduced:
+        if self._ranks is not None:
             self._ranks.average(
                 [(users[0].pending, users[0].table.spec) for users in self._tables.values()]
             )
-        self._is_reduced = True
+        self._reduced_at = backwards
         return list(self._tables.values())
 
     def _push(self, tables: list[list[TableModule]], is_skipped: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from shardwell.bundles import Wanted
+from shardwell.protocol.errors import InvalidInputError
 from shardwell.torch.courier import Courier, by_courier, plain
 from shardwell.torch.modules import Lookup, TableModule, flat_ids
 
@@ -49,19 +50,23 @@ class Prefetcher(Generic[B]):
                     courier.overlaps += 1
                 yield batch
                 pull.withdraw()
-        finally:
+            for courier in couriers:
+                courier.settle()
+        finally:  # after a `break` nothing can be raised here, so the next step does that
             if pull is not None:
                 pull.withdraw()
             for courier in couriers:
                 courier.overlaps -= 1
-            for courier in couriers:
-                courier.settle()
+                courier.wait()
             if following is not None:
                 following[1].wait()
 
 
 class _Pull:
     def __init__(self, ids: Ids) -> None:
+        if not isinstance(ids, Mapping) or not all(isinstance(each, TableModule) for each in ids):
+            raise InvalidInputError("ids must map Embedding and EmbeddingBag modules to tensors")
+        self._generations = {module: plain(module.table)._address() for module in ids}
         self.couriers = by_courier(
             (module.table, (module, _lookup(module, own))) for module, own in ids.items()
         )
@@ -76,7 +81,8 @@ class _Pull:
     def deliver(self) -> None:
         for lookups, future in zip(self.couriers.values(), self._futures, strict=True):
             for (module, lookup), rows in zip(lookups, future.result(), strict=True):
-                module.preloaded = lookup, rows
+                is_current = plain(module.table)._address() == self._generations[module]
+                module.preloaded = (lookup, rows) if is_current else None  # else it was loaded
 
     def withdraw(self) -> None:
         for module, _ in (pair for lookups in self.couriers.values() for pair in lookups):

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map
 
+from shardwell.protocol.errors import InvalidInputError
+
 _NONE, _DENSE = -1, -2  # in place of a gradient's number of rows
 
 
@@ -134,6 +136,10 @@ class _Tied(torch.nn.Module):
         self.zero.grad = None
         self._on_backward(zero := self.zero.view(()))
         _each_float(floats.append, outputs)
+        if not floats:
+            raise InvalidInputError(
+                "the module must return tensors, alone or in lists, tuples, dicts or dataclasses"
+            )
         is_trained = any(each.requires_grad for each in floats)
         return _each_float(
             lambda each: each + zero.to(each) if each.requires_grad or not is_trained else each,

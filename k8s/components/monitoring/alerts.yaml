@@ -5,12 +5,12 @@ groups:
       - alert: ShardwellShardDown
         # A deleted pod leaves DNS, so it is missed by the count and not by its own `up`.
         expr: |
-          sum(up{job="shardwell"}) < max(shardwell_shards)
+          sum(shardwell_primary{job="shardwell"} * on (instance) up) < max(shardwell_shards{job="shardwell"})
           or absent(up{job="shardwell"} == 1)
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: Not every shard answers.
+          summary: Not every shard has a primary that answers.
       - alert: ShardwellRowsLost
         expr: |
           (sum by (instance) (shardwell_table_rows) or 0 * sum by (instance) (shardwell_shards))
@@ -20,6 +20,23 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} restarted and has under a quarter of its rows."
+      - alert: ShardwellNoBackup
+        expr: shardwell_backup_in_step == 0 and shardwell_primary == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has no backup that could take over."
+      - alert: ShardwellDiskFull
+        expr: increase(shardwell_refusals_total{code="disk_full"}[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot write its log, and refuses writes."
+      - alert: ShardwellServingStale
+        expr: shardwell_serving_lag_seconds > 1800
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} serves a model that is over half an hour old."
       - alert: ShardwellMemoryLow
         expr: process_resident_memory_bytes{job="shardwell"} / shardwell_rows_limit_bytes > 0.85
         for: 5m

@@ -11,7 +11,12 @@ scrape_configs:
       credentials_file: /secrets/tokens/read
     dns_sd_configs:
       - names: [_api._tcp.shardwell]
-    relabel_configs:
+    relabel_configs: &by_pod
       - source_labels: [__address__]
         regex: ([^.]+)\..*
         target_label: instance
+  # With the serving overlay, add:
+  # - job_name: shardwell-serving
+  #   authorization: {credentials_file: /secrets/tokens/read}
+  #   dns_sd_configs: [{names: [_api._tcp.shardwell-serving]}]
+  #   relabel_configs: *by_pod

@@ -8,7 +8,8 @@ patches:
       kind: PersistentVolumeClaim
       metadata:
         name: shardwell-checkpoints
-  - patch: |-
+  - target: {kind: StatefulSet}
+    patch: |-
       apiVersion: apps/v1
       kind: StatefulSet
       metadata:
@@ -22,7 +23,7 @@ patches:
                   - {mountPath: /checkpoints, $patch: delete}
             volumes:
               - {name: checkpoints, $patch: delete}
-  - target: {kind: StatefulSet, name: shardwell}
+  - target: {kind: StatefulSet}
     patch: |-
       - op: add
         path: /spec/template/spec/containers/0/envFrom/-

@@ -2,6 +2,10 @@
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 configMapGenerator:
+  - name: shardwell
+    behavior: merge
+    literals:
+      - SCHEME=https
   - name: shardwell-client
     behavior: merge
     options: {disableNameSuffixHash: true}
@@ -9,7 +13,8 @@ configMapGenerator:
       - SHARDWELL_URL=https://shardwell:8470
       - SHARDWELL_CA=/secrets/tls/ca.crt
 patches:
-  - patch: |-
+  - target: {kind: StatefulSet}
+    patch: |-
       apiVersion: apps/v1
       kind: StatefulSet
       metadata:
@@ -20,9 +25,6 @@ patches:
             containers:
               - name: shard
                 env:
-                  - name: POD_NAMESPACE # a patch's variables go first, and the next one needs this
-                  - name: SHARDWELL_PEERS
-                    value: https://shardwell-{shard}.shardwell.$(POD_NAMESPACE).svc:8470
                   - {name: SHARDWELL_TLS_CERT, value: /secrets/tls/tls.crt}
                   - {name: SHARDWELL_TLS_KEY, value: /secrets/tls/tls.key}
                 startupProbe: {httpGet: {scheme: HTTPS}}

@@ -28,3 +28,8 @@ patches:
                 resources:
                   requests: {cpu: 100m, memory: 512Mi}
                   limits: {memory: 1Gi}
+  - target: {kind: StatefulSet}
+    patch: |-
+      - op: replace
+        path: /spec/volumeClaimTemplates/0/spec/resources/requests/storage
+        value: 5Gi

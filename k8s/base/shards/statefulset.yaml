@@ -1,9 +1,3 @@
-apiVersion: v1
-kind: ServiceAccount
-metadata:
-  name: shardwell
-automountServiceAccountToken: false
----
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -12,15 +6,24 @@ spec:
   replicas: 0 # filled in from SHARDWELL_SHARDS in kustomization.yaml
   serviceName: shardwell
   podManagementPolicy: Parallel
-  # A restart empties a shard, so applying a change must not cause one.
+  # A restart pauses training, and a new shard count needs empty volumes: the operator says when.
   updateStrategy: {type: OnDelete}
   selector:
     matchLabels:
       app.kubernetes.io/name: shardwell
+      shardwell/replica: "0"
+  volumeClaimTemplates:
+    - metadata:
+        name: data
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 40Gi} # five times the memory: see docs/recovery.md
   template:
     metadata:
       labels:
         app.kubernetes.io/name: shardwell
+        shardwell/replica: "0"
     spec:
       serviceAccountName: shardwell
       # They would set SHARDWELL_PORT=tcp://... for any ordinary Service of this name.
@@ -58,7 +61,7 @@ spec:
                 fieldRef:
                   fieldPath: metadata.labels['apps.kubernetes.io/pod-index']
             - name: SHARDWELL_PEERS
-              value: http://shardwell-{shard}.shardwell.$(POD_NAMESPACE).svc:8470
+              value: $(SCHEME)://shardwell-{shard}.shardwell.$(POD_NAMESPACE).svc:8470
             - name: SHARDWELL_TOKENS
               value: /secrets/tokens
             - name: SHARDWELL_TOKEN_FILE # for commands run with kubectl exec
@@ -69,14 +72,15 @@ spec:
             limits: {cpu: "2", memory: 8Gi}
           # Saves and loads run off the event loop, so probes pass however long those take.
           startupProbe:
-            httpGet: {path: /readyz, port: api}
+            httpGet: {path: /healthz, port: api}
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 300
           readinessProbe:
             httpGet: {path: /readyz, port: api}
+            periodSeconds: 2
             timeoutSeconds: 10
-          # Failing this one loses the shard's rows, so it takes five minutes of silence.
+          # Failing this one costs a recovery, so it takes five minutes of silence.
           livenessProbe:
             httpGet: {path: /healthz, port: api}
             periodSeconds: 10
@@ -87,6 +91,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
+            - {name: data, mountPath: /data}
             - {name: checkpoints, mountPath: /checkpoints}
             - {name: tokens, mountPath: /secrets/tokens, readOnly: true}
       volumes:

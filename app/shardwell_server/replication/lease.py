@@ -1,0 +1,94 @@
+"""A shard's Kubernetes Lease. Every change is a compare-and-swap."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+
+from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
+from lightkube.models.coordination_v1 import LeaseSpec
+from lightkube.models.meta_v1 import ObjectMeta
+from lightkube.resources.coordination_v1 import Lease
+
+from shardwell.protocol.errors import InvalidInputError, UnavailableError
+from shardwell_server.replication.replica import Terms
+
+_IN_STEP = "shardwell/in-step"
+_TIMEOUT_S = 2
+
+
+class ShardLease:
+    def __init__(self, name: str, duration_s: int) -> None:
+        self.duration_s = duration_s
+        self._name = name
+        try:
+            # Never ~/.kube/config: that may be some other cluster.
+            file = os.environ.get("KUBECONFIG")
+            config = KubeConfig.from_file(file) if file else KubeConfig.from_service_account()
+            self._client = AsyncClient(config, trust_env=False)
+        except ConfigError as error:
+            raise InvalidInputError(
+                f"--lease needs a service account or KUBECONFIG: {error}"
+            ) from None
+
+    async def read(self) -> Terms | None:
+        async with _reported():
+            try:
+                return _terms(await self._client.get(Lease, self._name))
+            except ApiError as error:
+                if error.status.code != 404:
+                    raise
+                return None
+
+    async def swap(self, terms: Terms) -> Terms | None:
+        """None if the Lease is no longer at the version of `terms`."""
+        now = datetime.now(UTC)
+        lease = Lease(
+            metadata=ObjectMeta(
+                name=self._name,
+                resourceVersion=terms.version,
+                labels={"app.kubernetes.io/name": "shardwell"},
+                annotations={_IN_STEP: terms.in_step},
+            ),
+            spec=LeaseSpec(
+                holderIdentity=terms.holder,
+                leaseDurationSeconds=self.duration_s,
+                leaseTransitions=terms.term,
+                renewTime=now.replace(
+                    microsecond=now.microsecond or 1
+                ),  # the format needs a fraction
+            ),
+        )
+        async with _reported():
+            try:
+                return _terms(
+                    await (
+                        self._client.replace(lease) if terms.version else self._client.create(lease)
+                    )
+                )
+            except ApiError as error:
+                if error.status.code not in (404, 409):
+                    raise
+                return None
+
+    async def close(self) -> None:
+        await self._client.close()
+
+
+def _terms(lease: Lease) -> Terms:
+    metadata, spec = lease.metadata or ObjectMeta(), lease.spec or LeaseSpec()
+    in_step = (metadata.annotations or {}).get(_IN_STEP, "")
+    return Terms(
+        spec.holderIdentity or "", in_step, spec.leaseTransitions or 0, metadata.resourceVersion
+    )
+
+
+@asynccontextmanager
+async def _reported() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(_TIMEOUT_S):
+            yield
+    except Exception as error:  # whatever it is, the Lease's state is unknown
+        cause = str(error) or type(error).__name__
+        raise UnavailableError(f"the Kubernetes API did not answer: {cause[:300]}") from error
