@@ -61,7 +61,8 @@ def costs(root, plane):
         for name, own in rates.items():
             ratios = np.divide(own, rates["memory"])
             print(
-                f"{name}: {statistics.median(own) / 1e6:.2f} M ids/s, {np.median(ratios):.2f} of memory's ({ratios.min():.2f} to {ratios.max():.2f})"
+                f"{name}: {statistics.median(own) / 1e6:.2f} M ids/s, "
+                f"{np.median(ratios):.2f} of memory's ({ratios.min():.2f} to {ratios.max():.2f})"
             )
         pauses("log", clusters["log"], tables["log"], [signal.SIGKILL])
         signals = [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM]
@@ -121,7 +122,8 @@ def save_under_load(root):
         longest = longest_wait(table, save, 512 * 26)
         growth = max(sizes) / before - 1
         print(
-            f"a save: longest request {1000 * longest:.0f} ms ({1000 * usual:.0f} without), memory +{growth:.0%}"
+            f"a save: longest request {1000 * longest:.0f} ms ({1000 * usual:.0f} without), "
+            f"memory +{growth:.0%}"
         )
 
 
