@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -183,3 +184,40 @@ def test_a_barrier_survives_a_restart_and_messages_fail_loudly(tmp_path):
 def test_no_fault_loses_or_doubles_a_write(tmp_path):
     with Durable(tmp_path, flags=["--snapshot-after=1MB"]) as cluster:
         assert run_faults(cluster, 12, seed=1)[:3] == (0, 0, True)
+
+
+def test_a_shrink_that_is_asked_for_twice_decays_each_row_once(tmp_path):
+    with (
+        Durable(tmp_path, 1) as cluster,
+        sw.connect_sync(cluster.urls) as ps,
+        ThreadPoolExecutor() as pool,
+    ):
+        table = ps.create_table(sw.SparseSpec("t", 1, counts=sw.Counts(0.5)))
+        table.push(np.arange(300_000), np.ones((300_000, 1)))
+        order = {
+            "table": "t",
+            "generation": table.stats().generation,
+            "counts": {"decay": 0.5},
+            "id": "one",
+        }
+
+        def ask(_=None):
+            http.post(f"{cluster.urls[0]}/v1/shard/shrink", json=order).raise_for_status()
+
+        list(pool.map(ask, range(2)))
+        cluster.restart()
+        cluster.wait_until_whole()
+        ask()
+        assert set(table.pull(np.arange(300_000), counts=True)[:, 0]) == {0.5}
+
+
+def test_a_folder_counts_its_whole_log_and_is_nobody_s_copy_until_sealed(tmp_path):
+    folder = DataDir(tmp_path / "first", Place(0, 1))
+    for number in (1, 2):
+        folder.append([memoryview(bytes(100))])
+        folder.start_log(number)  # as a catch-up does, which may then fail
+    assert folder.log_bytes == 200
+    folder.reset()
+    folder.start_log(7)
+    after_a_crash = DataDir(shutil.copytree(folder.path, tmp_path / "second"), Place(0, 1))
+    assert list(after_a_crash.recover()) == [] and after_a_crash.copy_id != folder.copy_id

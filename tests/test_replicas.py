@@ -93,3 +93,14 @@ def test_no_fault_loses_or_doubles_a_write(shared_plane, tmp_path):
     flags = ["--snapshot-after=1MB", "--lease-seconds=2"]
     with Durable(tmp_path, 2, shared_plane.environment, flags) as cluster:
         assert run_faults(cluster, 8, seed=2)[:3] == (0, 0, True)
+
+
+def test_a_paused_primary_does_not_carry_out_a_load_that_waited_for_it(pair):
+    with sw.connect_sync(pair.urls) as ps, ThreadPoolExecutor() as pool:
+        ps.save("early")
+        old = pair.with_role(0, "primary")
+        pair.processes[old].send_signal(signal.SIGSTOP)
+        late = pool.submit(http.post, f"{pair.direct(old)}/v1/load", json={"name": "early"})
+        pair.push()
+        pair.processes[old].send_signal(signal.SIGCONT)
+        assert (late.result().json()["code"], pair.pushes()) == ("not_primary", {2})

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -12,7 +12,7 @@ import xxhash
 
 from shardwell.catalog import Catalog, new_generation, survey
 from shardwell.network.cluster import Cluster
-from shardwell.protocol import replies, requests
+from shardwell.protocol import replies, requests, shard_requests
 from shardwell.protocol.counts import no_counts
 from shardwell.protocol.errors import (
     CheckpointError,
@@ -22,6 +22,7 @@ from shardwell.protocol.errors import (
     ShardwellError,
 )
 from shardwell.protocol.model import IMPORT_PREFIX
+from shardwell.protocol.requests import R
 from shardwell.protocol.specs import differences, other_layout, require_same_rows, resizing
 from shardwell.runtime.threads import in_thread
 from shardwell_server.load_plan import plan_load
@@ -34,7 +35,14 @@ _ROWS_ALWAYS = 1 << 16
 
 
 class Coordinator:
-    def __init__(self, cluster: Cluster, store: Callable[[], Store]) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        store: Callable[[], Store],
+        term: Callable[[], Awaitable[int | None]],
+    ) -> None:
+        """`term` raises unless this process is still the primary."""
+        self._term = term
         self._cluster = cluster
         self._store = store
         self.checkpointed_at = time.monotonic()
@@ -42,6 +50,7 @@ class Coordinator:
 
     async def carry_out(self, request: requests.ClusterWrite[Any]) -> replies.Reply:
         async with self._turn:
+            await self._term()
             match request:
                 case requests.CreateTable():
                     await self._create(request, await survey(self._cluster))
@@ -61,15 +70,21 @@ class Coordinator:
                     await in_thread(checkpoints.delete, self._store(), request.name)
             return replies.Done()
 
+    async def _apply_on_all(self, order: requests.Write[R]) -> list[R]:
+        return await self._cluster.apply_on_all(order.changed({"term": await self._term()}))
+
+    async def _ask_all(self, order: requests.Write[R]) -> list[R]:
+        return await self._cluster.ask_all(order.changed({"term": await self._term()}))
+
     async def _create(self, request: requests.CreateTable, catalog: Catalog) -> None:
         generation = new_generation(loaded=False, token=_token(request))
         existing = catalog.tables.get(request.table)
         if existing is None or existing.generation == generation:
             try:
-                await self._cluster.apply_on_all(requests.AddPart(request.spec, generation))
+                await self._apply_on_all(shard_requests.AddPart(request.spec, generation))
             except PartialWriteError as error:  # one shard is out of memory, say
                 for shard in error.applied:
-                    await self._cluster.peers[shard].call(requests.DropPart(request.table))
+                    await self._cluster.peers[shard].call(shard_requests.DropPart(request.table))
                 raise next(iter(error.failed.values())) from None
         elif found := differences(catalog.healthy(request.table).spec, request.spec):
             raise ConflictError(
@@ -78,14 +93,16 @@ class Coordinator:
 
     async def _drop(self, request: requests.DropTable, catalog: Catalog) -> None:
         catalog.known(request.table)
-        await self._cluster.apply_on_all(requests.DropPart(request.table))
+        await self._apply_on_all(shard_requests.DropPart(request.table))
 
     async def _configure(self, request: requests.Configure, catalog: Catalog) -> None:
         table = catalog.healthy(request.table)
         changes = request.model_dump(exclude={"table", "generation"}, exclude_unset=True)
         optimizer = table.optimizer.changed(changes)
-        await self._cluster.apply_on_all(
-            requests.ConfigurePart(request.table, request.generation or table.generation, optimizer)
+        await self._apply_on_all(
+            shard_requests.ConfigurePart(
+                request.table, request.generation or table.generation, optimizer
+            )
         )
 
     async def _remove_rows(
@@ -93,13 +110,13 @@ class Coordinator:
     ) -> replies.Removed:
         table = catalog.healthy(request.table)
         address = request.table, request.generation or table.generation
-        record: requests.Write[replies.Removed] = requests.ClearPart(*address)
+        record: requests.Write[replies.Removed] = shard_requests.ClearPart(*address)
         if isinstance(request, requests.Shrink):
             if (counts := getattr(table.spec, "counts", None)) is None:
                 raise no_counts(request.table)
             changes = request.model_dump(exclude={"table", "generation"}, exclude_unset=True)
-            record = requests.ShrinkPart(*address, counts.changed(changes), _token(request))
-        return replies.Removed(sum(each.rows for each in await self._cluster.apply_on_all(record)))
+            record = shard_requests.ShrinkPart(*address, counts.changed(changes), _token(request))
+        return replies.Removed(sum(each.rows for each in await self._apply_on_all(record)))
 
     async def _adopt(self, request: requests.Adopt, catalog: Catalog) -> None:
         spec, live = catalog.healthy(request.table).spec, catalog.tables.get(request.into)
@@ -111,8 +128,8 @@ class Coordinator:
             require_same_rows(catalog.healthy(request.into).spec, spec)
         generation = new_generation(loaded=True)
         fields = request.table, request.generation, request.into, generation, request.merge
-        commit = requests.CommitLoad(generation, request.merge, request.weights_only)
-        await self._stage_and_commit(requests.StageImport(*fields), commit)
+        commit = shard_requests.CommitLoad(generation, request.merge, request.weights_only)
+        await self._stage_and_commit(shard_requests.StageImport(*fields), commit)
 
     async def _save(self, request: requests.Save, catalog: Catalog) -> replies.Checkpoint:
         store, name = self._store(), request.name
@@ -130,9 +147,7 @@ class Coordinator:
             if base and table in base.tables and _can_extend(base.tables[table])
         }
         try:
-            parts = await self._cluster.ask_all(
-                requests.SavePart(name, save_id, generations, bases)
-            )
+            parts = await self._ask_all(shard_requests.SavePart(name, save_id, generations, bases))
             saved = {
                 table: SavedTable(
                     stats.spec,
@@ -152,6 +167,7 @@ class Coordinator:
                 await in_thread(store.delete, f"{name}/{save_id}")
             raise
         # The pieces stay if this fails: a store may yet carry out a write that timed out.
+        await self._term()
         await in_thread(checkpoints.publish, store, name, manifest)
         self.checkpointed_at = time.monotonic()
         return manifest.summary(name)
@@ -164,9 +180,9 @@ class Coordinator:
         if piece := await in_thread(checkpoints.absent_piece, store, name, needed):
             raise damaged(name, f"{piece} is missing or has the wrong size")
         generation = new_generation(loaded=True)
-        stage = requests.StageLoad(name, manifest.save_id, generation, request.merge, plans)
+        stage = shard_requests.StageLoad(name, manifest.save_id, generation, request.merge, plans)
         await self._stage_and_commit(
-            stage, requests.CommitLoad(generation, request.merge, request.weights_only)
+            stage, shard_requests.CommitLoad(generation, request.merge, request.weights_only)
         )
         self.checkpointed_at = time.monotonic()
         resized = {
@@ -177,15 +193,15 @@ class Coordinator:
         return replies.Loaded([plan.spec.name for plan in plans], manifest.metadata, resized)
 
     async def _stage_and_commit(
-        self, stage: requests.Write[replies.Done], commit: requests.CommitLoad
+        self, stage: requests.Write[replies.Done], commit: shard_requests.CommitLoad
     ) -> None:
         try:
-            await self._cluster.ask_all(stage)
+            await self._ask_all(stage)
         except ShardwellError:
             with suppress(ShardwellError):
-                await self._cluster.ask_all(requests.DiscardLoad())
+                await self._ask_all(shard_requests.DiscardLoad())
             raise
-        await self._cluster.apply_on_all(commit)
+        await self._apply_on_all(commit)
 
 
 def _token(request: requests.Write[Any]) -> str:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from shardwell.protocol import requests
+from shardwell.protocol import requests, shard_requests
 from shardwell.protocol.errors import ShardwellError
 from shardwell.protocol.limits import GROUPS_MAX, TABLES_MAX
 from shardwell.protocol.replies import Done, Removed
@@ -59,7 +59,14 @@ class Journal:
 
     async def note(self, memo: Memo) -> None:
         if self.folder is not None:
-            await self.apply(requests.Note(), patient=True, memo=memo)
+            await self.apply(shard_requests.Note(), patient=True, memo=memo)
+
+    async def confirm_primary(self) -> None:
+        """A paused primary does not know that it was replaced, until it tries to write."""
+        if self.replicate is not None:
+            async with self.turn:
+                self.require_primary()
+                await self.replicate([])
 
     async def copy(self, entry: Entry) -> None:
         """Take in an entry that has been accepted before, here or by the primary."""
@@ -106,7 +113,7 @@ class Journal:
         memos += [Memo(_SESSIONS, *pair) for pair in self.sessions.remembered().items()]
         walks = [
             (
-                requests.AddPart(
+                shard_requests.AddPart(
                     table.spec,
                     table.generation,
                     table.optimizer,
@@ -128,10 +135,10 @@ class Journal:
             for add, chunks in walks:
                 yield Entry(0, add)
                 async for chunk in chunks:
-                    yield Entry(0, requests.LoadRows(add.spec.name, add.staged, *chunk))
+                    yield Entry(0, shard_requests.LoadRows(add.spec.name, add.staged, *chunk))
             for memo in memos:
-                yield Entry(0, requests.Note(), memo=memo)
-            yield Entry(number, requests.Note(), ends_snapshot=True)
+                yield Entry(0, shard_requests.Note(), memo=memo)
+            yield Entry(number, shard_requests.Note(), ends_snapshot=True)
 
         return produce()
 
@@ -144,6 +151,8 @@ class Journal:
 
     async def snapshot(self, folder: DataDir) -> None:
         async with self.snapshot_turn:
+            if not folder.is_sealed:  # it is receiving one
+                return
             number, state = await self.cut(folder)
             try:
                 async for entry in state:
@@ -164,7 +173,7 @@ class Journal:
     async def _commit(self, folder: DataDir, entry: Entry) -> Done | Removed:
         size_bytes = requests.array_bytes(entry.record)
         parts = await by_size(size_bytes // 2, entries.encode, entry)
-        await self.log(folder, parts, sync=isinstance(entry.record, requests.CommitLoad))
+        await self.log(folder, parts, sync=isinstance(entry.record, shard_requests.CommitLoad))
         try:
             reply = await self._enact(entry)
         except HalfAppliedError as error:

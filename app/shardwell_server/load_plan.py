@@ -2,7 +2,8 @@
 
 from shardwell.catalog import Catalog
 from shardwell.protocol.errors import InvalidInputError, NotFoundError
-from shardwell.protocol.requests import Load, TableLoad
+from shardwell.protocol.requests import Load
+from shardwell.protocol.shard_requests import TableLoad
 from shardwell.protocol.specs import other_layout, require_same_rows, resizing
 from shardwell_server.storage.manifest import Manifest
 

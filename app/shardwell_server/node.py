@@ -12,7 +12,7 @@ from shardwell.network.cluster import Cluster
 from shardwell.network.http import HttpClient, HttpLink
 from shardwell.network.link import Link
 from shardwell.network.peer import Patience
-from shardwell.protocol import replies, requests
+from shardwell.protocol import replies, requests, shard_requests
 from shardwell.protocol.chunks import CHUNK_BYTES
 from shardwell.protocol.errors import (
     CheckpointError,
@@ -46,10 +46,10 @@ if TYPE_CHECKING:
 _DONE = replies.Done()
 _FOR_ANY_REPLICA = (
     requests.GetCluster,
-    requests.GetStanding,
-    requests.Replicate,
-    requests.Nudge,
-    requests.StopShard,
+    shard_requests.GetStanding,
+    shard_requests.Replicate,
+    shard_requests.Nudge,
+    shard_requests.StopShard,
     requests.ListTables,
     requests.GetTable,
     requests.ListCheckpoints,
@@ -116,7 +116,9 @@ class Node:
             for number, url in enumerate(peers)
         ]
         self._cluster = Cluster(links, Patience())
-        self._coordinator = Coordinator(self._cluster, self._require_store)
+        self._coordinator = Coordinator(self._cluster, self._require_store, self._own_term)
+        self._long_job = asyncio.Lock()  # a new coordinator may ask for one that is still running
+        self._coordinator_term = 0  # the latest that an order has had
 
     async def warm(self) -> None:
         await in_thread(warm_kernels)
@@ -203,7 +205,7 @@ class Node:
         if (
             self._follower is not None
             and ROUTES[type(request)].scope > READ
-            and not isinstance(request, requests.StopShard)
+            and not isinstance(request, shard_requests.StopShard)
         ):
             raise ConflictError("this cluster only serves: it takes no writes", "read_only")
 
@@ -220,6 +222,10 @@ class Node:
 
     async def _answer(self, request: requests.Request[Any]) -> replies.Reply:
         place = self._shard.place
+        if isinstance(request, shard_requests.Order) and request.term is not None:
+            if request.term < self._coordinator_term:
+                raise ConflictError(f"shard 0's term {request.term} is over", "stale_term")
+            self._coordinator_term = request.term
         match request:
             case requests.Pull():
                 return await self._shard.pull(request)
@@ -227,14 +233,15 @@ class Node:
                 return await self._shard.pull_all(requests.pulls_in(request))
             case requests.Record():
                 return await self._journal.apply(request)
-            case requests.Replicate() | requests.Nudge():
+            case shard_requests.Replicate() | shard_requests.Nudge():
                 if self._replica is None:
                     raise InvalidInputError("this shard has no replicas")
                 return await self._replica.answer(request)
-            case requests.GetStanding():
+            case shard_requests.GetStanding():
                 return self.standing
-            case requests.ShrinkPart():
-                return await table_jobs.shrink(self._journal, request)
+            case shard_requests.ShrinkPart():
+                async with self._long_job:
+                    return await table_jobs.shrink(self._journal, request)
             case requests.VerifyCheckpoint():
                 return await in_thread(pieces.verify, self._require_store(), request.name)
             case FromMember():
@@ -243,15 +250,15 @@ class Node:
                 return await self._shard.changes(request)
             case requests.Scan():
                 return await self._shard.scan(request)
-            case requests.StopShard():
+            case shard_requests.StopShard():
                 self.on_stop()
             case requests.OpenSession():
                 self._sessions.open(request.client)
             case requests.GetCluster():
                 return replies.ClusterInfo(*place, self._peers)
-            case requests.DescribeShard():
+            case shard_requests.DescribeShard():
                 return self.describe()
-            case requests.DigestPart():
+            case shard_requests.DigestPart():
                 return await table_jobs.digest(self._journal, request)
             case requests.ListTables():
                 return replies.Tables((await settled_survey(self._cluster)).tables)
@@ -263,13 +270,18 @@ class Node:
                 return await self._coordinator.carry_out(request)
             case requests.ClusterWrite():
                 return cast(replies.Reply, await self._cluster.peers[0].call(request))
-            case requests.SavePart():
+            case shard_requests.SavePart():
                 return await pieces.save(self._journal, self._require_store(), request)
-            case requests.StageLoad():
-                await pieces.stage(self._journal, self._require_store(), request)
+            case shard_requests.StageLoad():
+                async with self._long_job:
+                    await pieces.stage(self._journal, self._require_store(), request)
             case _:
                 raise NotImplementedError(type(request))
         return _DONE
+
+    async def _own_term(self) -> int | None:
+        await self._journal.confirm_primary()
+        return self._replica.standing.term if self._replica else None
 
     def _require_store(self) -> Store:
         if self._store is None:

@@ -5,7 +5,7 @@ from functools import partial
 from operator import methodcaller
 from typing import Any
 
-from shardwell.protocol import requests
+from shardwell.protocol import requests, shard_requests
 from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.errors import (
     ClusterError,
@@ -122,15 +122,15 @@ class Shard:
                 return Removed(await self._run(record, "delete", record))
             case requests.Restore():
                 await self._run(record, "take_in", record)
-            case requests.ShrinkRange():
+            case shard_requests.ShrinkRange():
                 return Removed(
                     await self._run(
                         record, "shrink", record.counts, range(record.start, record.stop)
                     )
                 )
-            case requests.ClearPart():
+            case shard_requests.ClearPart():
                 return Removed(await self._run(record, "clear"))
-            case requests.LoadRows():
+            case shard_requests.LoadRows():
                 chunk = Chunk(record.keys, record.weights, record.state, record.counts)
                 if record.staged and record.table not in self.staged:
                     raise _not_staged()
@@ -141,23 +141,23 @@ class Shard:
                 if record.deleted:
                     work = methodcaller("delete", requests.Delete(record.table, record.keys))
                 await guard.run("load", LARGE, work, patient=True)
-            case requests.AddPart():
+            case shard_requests.AddPart():
                 await self._add(record)
-            case requests.ConfigurePart():
+            case shard_requests.ConfigurePart():
                 guard = self.find(record.table, record.generation)
                 await guard.run("configure", 0, partial(_configure, record), patient=True)
-            case requests.DropPart():
+            case shard_requests.DropPart():
                 await self._retire([self.tables.pop(record.table, None)])
-            case requests.StageImport():
+            case shard_requests.StageImport():
                 self._stage_import(record)
-            case requests.CommitLoad():
+            case shard_requests.CommitLoad():
                 await self._commit(record)
-            case requests.DiscardLoad():
+            case shard_requests.DiscardLoad():
                 await self._retire([self.staged.pop(name) for name in list(self.staged)])
         return _DONE
 
     async def empty(self) -> None:
-        await self.apply(requests.DiscardLoad())
+        await self.apply(shard_requests.DiscardLoad())
         await self._retire([self.tables.pop(name) for name in list(self.tables)])
 
     def claim_for_merge(self, tables: Iterable[GuardedTable]) -> None:
@@ -190,7 +190,7 @@ class Shard:
                 detail = f"{error}, after {done} of the {len(pushes)} tables were pushed to"
                 raise HalfAppliedError(detail, requests.Pushes.of(pushes[:done])) from error
 
-    async def _add(self, record: requests.AddPart) -> None:
+    async def _add(self, record: shard_requests.AddPart) -> None:
         spec, tables = record.spec, self.staged if record.staged else self.tables
         if spec.name in tables and tables[spec.name].table.generation == record.generation:
             return  # a create that was cut off is being finished
@@ -208,7 +208,7 @@ class Shard:
 
         tables[spec.name] = GuardedTable(await in_thread(make))
 
-    def _stage_import(self, record: requests.StageImport) -> None:
+    def _stage_import(self, record: shard_requests.StageImport) -> None:
         guard = self.find(record.table, record.generation)
         if record.merge:
             self.claim_for_merge([guard])
@@ -216,7 +216,7 @@ class Shard:
         guard.table.spec = guard.table.spec.changed({"name": record.into})
         guard.table.generation = record.new_generation
 
-    async def _commit(self, record: requests.CommitLoad) -> None:
+    async def _commit(self, record: shard_requests.CommitLoad) -> None:
         if {each.table.generation for each in self.staged.values()} != {record.generation}:
             raise _not_staged()
         merged = [
@@ -253,7 +253,7 @@ def _not_staged() -> ClusterError:
     return ClusterError("it has not read this load's checkpoint", "load_not_staged")
 
 
-def _configure(record: requests.ConfigurePart, table: Table) -> None:
+def _configure(record: shard_requests.ConfigurePart, table: Table) -> None:
     if type(record.optimizer) is not type(table.optimizer):
         raise ConflictError(f"table {record.table!r} has another kind of optimizer")
     table.optimizer = record.optimizer

@@ -1,6 +1,6 @@
 """Work on a whole table that takes many turns, so that training goes on in between."""
 
-from shardwell.protocol import requests
+from shardwell.protocol import shard_requests
 from shardwell.protocol.replies import Digest, Removed
 from shardwell_server.journal import Journal
 from shardwell_server.storage.entries import Memo
@@ -9,7 +9,7 @@ from shardwell_server.tables.digest import digest_rows
 _SHRINK_ROWS = 1 << 16  # in one turn
 
 
-async def digest(journal: Journal, request: requests.DigestPart) -> Digest:
+async def digest(journal: Journal, request: shard_requests.DigestPart) -> Digest:
     async with journal.turn:
         guard = journal.shard.find(request.table, request.generation)
         walk = guard.table.walk(
@@ -19,7 +19,7 @@ async def digest(journal: Journal, request: requests.DigestPart) -> Digest:
     return Digest(f"{total % 2**64:016x}")
 
 
-async def shrink(journal: Journal, request: requests.ShrinkPart) -> Removed:
+async def shrink(journal: Journal, request: shard_requests.ShrinkPart) -> Removed:
     """Each step notes how far it came, so that no row decays twice after a restart."""
     topic, evicted = f"shrink/{request.table}", 0
     progress = journal.memos.get(topic, {}).get("progress", {})
@@ -27,7 +27,7 @@ async def shrink(journal: Journal, request: requests.ShrinkPart) -> Removed:
     table = journal.shard.find(request.table, request.generation).table
     while positions := table.page(cursor, _SHRINK_ROWS):
         cursor = positions.stop
-        step = requests.ShrinkRange(
+        step = shard_requests.ShrinkRange(
             request.table, request.generation, request.counts, positions.start, cursor
         )
         memo = Memo(topic, "progress", {"id": request.id, "cursor": cursor})

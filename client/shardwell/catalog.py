@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from shardwell.network.cluster import Cluster, check_one_cluster
 from shardwell.protocol.errors import ClusterError, NotFoundError
 from shardwell.protocol.replies import ShardInfo, TableStats
-from shardwell.protocol.requests import DescribeShard, DigestPart
+from shardwell.protocol.shard_requests import DescribeShard, DigestPart
 
 # Another client's create or load may have reached only some shards so far.
 _SETTLING_PAUSES_S = (0.02, 0.1, 0.4)

@@ -11,7 +11,7 @@ from shardwell.catalog import seconds_between, survey
 from shardwell.connection import Connection
 from shardwell.exchange.options import ExportOptions, ImportOptions, Transfer, require_known
 from shardwell.options import Dialer, Options
-from shardwell.protocol import requests
+from shardwell.protocol import requests, shard_requests
 from shardwell.protocol.errors import InvalidInputError, NotFoundError
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.replies import Checkpoint, ShardInfo, TableStats
@@ -208,7 +208,7 @@ class Client:
 
     async def stop_shards(self) -> None:
         """Stop every shard as SIGTERM does. Save first: their rows are lost."""
-        await self._connection.cluster.ask_all(requests.StopShard())
+        await self._connection.cluster.ask_all(shard_requests.StopShard())
 
     @property
     def _connection(self) -> Connection:

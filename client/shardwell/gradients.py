@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from shardwell.protocol.arrays import as_keys, as_values, require_finite, require_shape
 from shardwell.protocol.requests import Push, RowWrite
-from shardwell.tables import DenseTable, Sightings, SparseTable, counts_of
+from shardwell.sightings import Sightings, counts_of
+from shardwell.tables import DenseTable, SparseTable
 
 
 class Gradient(NamedTuple):

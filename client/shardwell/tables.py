@@ -12,13 +12,12 @@ from shardwell.connection import Connection
 from shardwell.network.cluster import read_all, write_all
 from shardwell.protocol.arrays import (
     as_keys,
-    as_plain_array,
     as_values,
     require_finite,
     require_shape,
 )
 from shardwell.protocol.chunks import Chunk
-from shardwell.protocol.counts import CLICKS, COUNT_MAX, NO_SLOT, SHOWS, no_counts
+from shardwell.protocol.counts import CLICKS, SHOWS
 from shardwell.protocol.errors import (
     ClusterError,
     InvalidInputError,
@@ -45,6 +44,7 @@ from shardwell.protocol.specs import DenseSpec, SparseSpec
 from shardwell.routing import Share
 from shardwell.runtime import buffers
 from shardwell.runtime.threads import by_size
+from shardwell.sightings import Sightings, counts_of
 
 S = TypeVar("S", SparseSpec, DenseSpec)
 
@@ -61,14 +61,6 @@ class Eviction(TypedDict, total=False):
     decay: float
     min_score: float | None
     max_idle: int | None
-
-
-class Sightings(TypedDict, total=False):
-    """Each is a number, or an array with the axes of the keys, which it is broadcast to."""
-
-    shows: ArrayLike | None
-    clicks: ArrayLike | None
-    slots: ArrayLike | None
 
 
 class Page(NamedTuple):
@@ -360,35 +352,6 @@ class DenseTable(_Table[DenseSpec]):
             shard: Push(values=flat[chunks[0].start : chunks[-1].stop], **self._address() | options)
             for shard, chunks in self._ranges().items()
         }
-
-
-def counts_of(
-    spec: SparseSpec, keys: NDArray[np.uint64], seen: Sightings
-) -> NDArray[np.float32] | None:
-    """A push's shows, clicks and slots, as a row for each occurrence of a key."""
-    defaults = {"shows": 1, "clicks": 0, "slots": NO_SLOT}
-    given: dict[str, Any] = {name: value for name, value in seen.items() if value is not None}
-    if unknown := seen.keys() - defaults:
-        raise InvalidInputError(f"a push takes shows, clicks and slots, not {min(unknown)}")
-    if spec.counts is None:
-        if given:
-            raise no_counts(spec.name)
-        return None
-    counts = np.empty((*keys.shape, len(defaults)), np.float32)
-    for column, (name, value) in enumerate((defaults | given).items()):
-        array, least = as_values(as_plain_array(value) * 1), min(0, defaults[name])
-        # NumPy alone would lay one value per example along the last axis, that of the slots.
-        lengths = zip(array.shape, keys.shape, strict=False)
-        if array.ndim not in (0, keys.ndim) or any(
-            own not in (1, wanted) for own, wanted in lengths
-        ):
-            raise InvalidInputError(
-                f"{name} of shape {array.shape} do not fit keys of {keys.shape}"
-            )
-        if not ((array >= least) & (array <= COUNT_MAX)).all():
-            raise InvalidInputError(f"{name} must be numbers from 0 to {COUNT_MAX}")
-        counts[..., column] = array
-    return counts.reshape(-1, len(defaults))
 
 
 def _part_of(write: RowWrite, rows: slice) -> RowWrite:

@@ -11,7 +11,7 @@ from shardwell.protocol import group_requests as requests
 from shardwell.protocol import replies
 from shardwell.protocol.errors import ClusterError, InvalidInputError
 from shardwell.protocol.limits import GROUPS_MAX
-from shardwell.protocol.requests import Note
+from shardwell.protocol.shard_requests import Note
 from shardwell_server.groups.barriers import Barriers
 from shardwell_server.groups.mailboxes import Mailboxes
 from shardwell_server.groups.roster import Roster, Seat

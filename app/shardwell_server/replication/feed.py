@@ -7,7 +7,7 @@ import numpy as np
 
 from shardwell.network.link import Link
 from shardwell.protocol.errors import UnavailableError
-from shardwell.protocol.requests import Replicate
+from shardwell.protocol.shard_requests import Replicate
 from shardwell.runtime import buffers
 from shardwell.runtime.threads import by_size, in_thread
 from shardwell_server.journal import Journal
@@ -41,7 +41,7 @@ class Feed:
             sent, behind = 0, None
             while True:
                 async with journal.turn:  # which no record that may be taken back outlasts
-                    end = folder.log_bytes
+                    end = folder.last_file_bytes
                     # If it gains no ground, writes have to wait for it.
                     if end - sent <= _FRAGMENT_BYTES or (
                         behind is not None and end - sent >= behind

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardwell.protocol.errors import ConflictError, InvalidInputError
 from shardwell.protocol.replies import Replica
-from shardwell.protocol.requests import Replicate
+from shardwell.protocol.shard_requests import Replicate
 from shardwell.runtime.threads import by_size, in_thread, uninterrupted
 from shardwell_server.journal import Journal
 from shardwell_server.storage import entries
@@ -51,9 +51,11 @@ class Intake:
                 self._offset,
             ) or request.data is None:
                 raise ConflictError("it is not at this place of this stream", "stale_term")
-            self.stream = None  # until this much is logged
-            await uninterrupted(self._log(request.data.reshape(-1).view(np.uint8)))
-            self.stream = request.stream
+            try:
+                await uninterrupted(self._log(request.data.reshape(-1).view(np.uint8)))
+            except BaseException:
+                self.stream = None
+                raise
             return Replica(self._folder.copy_id, self._records)
 
     async def _start(self, stream: str) -> None:
@@ -94,6 +96,7 @@ class Intake:
         if self._is_in_snapshot and entry.ends_snapshot:
             await in_thread(folder.start_log, entry.number)
             await in_thread(folder.publish_snapshot, entry.number)
+            await in_thread(folder.seal)
             self._is_in_snapshot, self.is_whole = False, True
         self._records = entry.number
 

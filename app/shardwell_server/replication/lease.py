@@ -12,7 +12,7 @@ from lightkube.models.meta_v1 import ObjectMeta
 from lightkube.resources.coordination_v1 import Lease
 
 from shardwell.protocol.errors import InvalidInputError, UnavailableError
-from shardwell_server.replication.replica import Terms
+from shardwell_server.replication.terms import Terms
 
 _IN_STEP = "shardwell/in-step"
 _TIMEOUT_S = 2

@@ -5,15 +5,16 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from shardwell.network.link import Link
-from shardwell.protocol import replies, requests
+from shardwell.protocol import replies, shard_requests
 from shardwell.protocol.errors import ConflictError, ShardwellError, UnavailableError
 from shardwell_server.journal import Journal
 from shardwell_server.replication.feed import Feed
 from shardwell_server.replication.intake import Intake
+from shardwell_server.replication.terms import Terms
 from shardwell_server.storage.data_dir import DataDir
 
 if TYPE_CHECKING:  # it needs the k8s extra
@@ -21,16 +22,6 @@ if TYPE_CHECKING:  # it needs the k8s extra
 
 _POLL_S = 0.5
 _log = logging.getLogger("shardwell")
-
-
-@dataclass(frozen=True)
-class Terms:
-    """What a Lease says. `holder` and `in_step` are data folders' ids, or empty for none."""
-
-    holder: str
-    in_step: str
-    term: int
-    version: str | None = None  # Kubernetes's; None for a Lease that does not exist
 
 
 class Replica:
@@ -75,8 +66,10 @@ class Replica:
         if not self.is_primary:
             raise UnavailableError("this replica is not the shard's primary", "not_primary")
 
-    async def answer(self, request: requests.Replicate | requests.Nudge) -> replies.Replica:
-        if isinstance(request, requests.Nudge):
+    async def answer(
+        self, request: shard_requests.Replicate | shard_requests.Nudge
+    ) -> replies.Replica:
+        if isinstance(request, shard_requests.Nudge):
             self._nudged.set()
             return replies.Replica(self._folder.copy_id, self._journal.number)
         if self._terms is None or request.term > self._terms.term:
@@ -102,7 +95,7 @@ class Replica:
             with suppress(ShardwellError, TimeoutError):
                 async with self._swapping, asyncio.timeout(3):
                     if self._terms and await self._lease.swap(replace(self._terms, holder="")):
-                        await self._other.send(requests.Nudge())
+                        await self._other.send(shard_requests.Nudge())
 
     async def close(self) -> None:
         await self._lease.close()
@@ -138,7 +131,7 @@ class Replica:
                     await feed.catch_up(self._journal, self._folder)
                     self._complain("backup", "")
                     await self._renew()
-                    await asyncio.wait_for(self._other.send(requests.Nudge()), 1)
+                    await asyncio.wait_for(self._other.send(shard_requests.Nudge()), 1)
             except ShardwellError as error:
                 if feed is not None:
                     self._lose(feed, error)
@@ -184,7 +177,7 @@ class Replica:
         if self._is_stopping or not self._intake.is_whole:
             return
         if terms is None:  # the replica that has more starts it
-            other = await asyncio.wait_for(self._other.send(requests.Nudge()), 2)
+            other = await asyncio.wait_for(self._other.send(shard_requests.Nudge()), 2)
             if (self._journal.number, -self._number) > (other.records, self._number - 1):
                 await self._take_over(Terms("", "", self._intake.term))
         elif (own == terms.in_step and (has_run_out or not terms.holder)) or (

@@ -37,13 +37,17 @@ class DataDir:
         self._place = place
         self._file = self._draft = -1
         self._size = self._last_start = 0
+        self.log_bytes = 0  # since the last snapshot's instant
         self._is_synced = True
         self._syncing = threading.Lock()
         try:
             path.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(path / "lock", os.O_RDWR | os.O_CREAT)
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self.copy_id = self._read_identity() or self.reset()
+            self.copy_id, self.is_sealed = self._read_identity() or "", True
+            if not self.copy_id:
+                self.reset()
+                self.seal()
         except BlockingIOError:
             raise self._refusal(
                 "another shard is using it. Stop that, or give each its own"
@@ -52,17 +56,19 @@ class DataDir:
             raise self._refusal(
                 f"{error.strerror}. It must be a folder that can be written"
             ) from None
-        self.log_bytes = 0  # since the last snapshot's instant
 
-    def reset(self) -> str:
-        """Empty it. The new id comes first: a folder that is half emptied is nobody's copy."""
-        self.copy_id = secrets.token_hex(8)
-        self._write_identity(is_whole=False)
+    def reset(self) -> None:
+        """Empty it, under a new id. Until it is sealed, a start empties it again."""
+        self.copy_id, self.is_sealed = secrets.token_hex(8), False
+        self._write_identity(None)
         for file in (*self._numbered("snapshot").values(), *self._numbered("log").values()):
             file.unlink()
         self.start_log(0)
-        self._write_identity(is_whole=True)
-        return self.copy_id
+        self.log_bytes = 0
+
+    def seal(self) -> None:
+        self._write_identity(self.copy_id)
+        self.is_sealed = True
 
     def recover(self) -> Iterator[Entry]:
         """The last snapshot's entries, then the log's. Afterwards it can be appended to."""
@@ -75,7 +81,7 @@ class DataDir:
             if last is None or not last.ends_snapshot:
                 raise self._refusal(f"{snapshots[number].name} is cut off. {_REMEDY}")
         logs = {start: file for start, file in self._numbered("log").items() if start >= number}
-        self.trim(number)
+        self._trim(number)
         for start, file in logs.items() or [(-1, self.path)]:
             if start != number:
                 raise self._refusal(f"the log after record {number} is missing. {_REMEDY}")
@@ -88,13 +94,14 @@ class DataDir:
 
     def append(self, parts: Sequence[memoryview]) -> None:
         """All of it, or nothing. It has reached the kernel when this returns."""
-        self._last_start, self._is_synced = self._size, False
+        self._last_start = self._size
         with self._writing():
             try:
                 self._size += _write(self._file, parts, self._size)
             except OSError:
                 os.ftruncate(self._file, self._size)
                 raise
+        self._is_synced = False  # only now, or a sync in between would count for this too
         self.log_bytes += self._size - self._last_start
 
     def take_back(self) -> None:
@@ -107,7 +114,11 @@ class DataDir:
         with self._syncing, self._writing():
             if not self._is_synced:
                 self._is_synced = True
-                os.fdatasync(self._file)
+                try:
+                    os.fdatasync(self._file)
+                except OSError:
+                    self._is_synced = False
+                    raise
 
     def start_log(self, number: int) -> None:
         """Go on in a new file, so that a snapshot of this instant can replace those before it."""
@@ -115,7 +126,10 @@ class DataDir:
         with self._writing():
             self._open(self.path / f"log-{number:020d}")
             sync_folder(self.path)
-        self.log_bytes = 0
+
+    @property
+    def last_file_bytes(self) -> int:
+        return self._size
 
     def read_log(self, number: int, offset: int, size: int) -> bytes:
         with (self.path / f"log-{number:020d}").open("rb") as file:
@@ -135,7 +149,8 @@ class DataDir:
             (self.path / _DRAFT).replace(self.path / f"snapshot-{number:020d}")
             sync_folder(self.path)
         self.drop_draft()
-        self.trim(number)
+        self._trim(number)
+        self.log_bytes = self._size
 
     def drop_draft(self) -> None:
         if self._draft >= 0:
@@ -143,7 +158,7 @@ class DataDir:
         self._draft = -1
         (self.path / _DRAFT).unlink(missing_ok=True)
 
-    def trim(self, number: int) -> None:
+    def _trim(self, number: int) -> None:
         for kind in ("snapshot", "log"):
             for start, file in self._numbered(kind).items():
                 if start < number:
@@ -201,12 +216,8 @@ class DataDir:
             )
         return str(copy_id) if copy_id else None
 
-    def _write_identity(self, *, is_whole: bool) -> None:
-        facts = {
-            "version": VERSION,
-            **self._place._asdict(),
-            "copy_id": self.copy_id if is_whole else None,
-        }
+    def _write_identity(self, copy_id: str | None) -> None:
+        facts = {"version": VERSION, **self._place._asdict(), "copy_id": copy_id}
         FolderStore(self.path).put(_IDENTITY, [memoryview(orjson.dumps(facts))])
 
     def _refusal(self, cause: str) -> InvalidInputError:

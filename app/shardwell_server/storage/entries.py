@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import orjson
 import xxhash
 
-from shardwell.protocol import frames, requests
+from shardwell.protocol import frames, requests, shard_requests
 from shardwell.protocol.errors import Problem
 from shardwell.protocol.requests import WriteId
 
@@ -19,7 +19,7 @@ _HEAD = struct.Struct("<4sIQQQ")  # magic, bytes of JSON, all bytes, number, che
 _PREFIX_BYTES = 64  # the head, its own checksum and padding
 _KINDS: dict[str, type[requests.Record[Any]]] = {
     kind.__name__: kind
-    for kind in vars(requests).values()
+    for kind in (vars(requests) | vars(shard_requests)).values()
     if isinstance(kind, type) and issubclass(kind, requests.Record)
 }
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from datetime import UTC, datetime
 
-from shardwell.protocol import requests
+from shardwell.protocol import shard_requests
 from shardwell.protocol.errors import ShardwellError
 from shardwell.protocol.optimizers import Sum
 from shardwell.protocol.replies import Standing
@@ -55,7 +55,7 @@ class Follower:
             if self._complaint != str(error):
                 _log.error("it serves on what it has, and cannot follow: %s", error)
             self._complaint = str(error)
-            await self._journal.apply(requests.DiscardLoad(), patient=True)
+            await self._journal.apply(shard_requests.DiscardLoad(), patient=True)
 
     def _is_followed(self, name: str, manifest: Manifest) -> bool:
         dated = name.removeprefix(f"{self._name}-").replace("-", "")
@@ -73,13 +73,13 @@ class Follower:
                 new = [piece for file, piece in files.items() if file not in applied]
                 await pieces.take_in(journal, self._store, name, manifest, new, live.table, True)
             else:
-                whole.append(requests.TableLoad(table, spec, spec.optimizer, True))
+                whole.append(shard_requests.TableLoad(table, spec, spec.optimizer, True))
         if whole:
-            stage = requests.StageLoad(name, manifest.save_id, _GENERATION, False, whole)
+            stage = shard_requests.StageLoad(name, manifest.save_id, _GENERATION, False, whole)
             await pieces.stage(journal, self._store, stage)
-            await journal.apply(requests.CommitLoad(_GENERATION, False), patient=True)
+            await journal.apply(shard_requests.CommitLoad(_GENERATION, False), patient=True)
         for table in journal.shard.tables.keys() - manifest.tables.keys():
-            await journal.apply(requests.DropPart(table), patient=True)
+            await journal.apply(shard_requests.DropPart(table), patient=True)
 
     def _applied(self, table: str) -> set[tuple[str, str]]:
         # After a failure, part of some newer save may have been applied too.

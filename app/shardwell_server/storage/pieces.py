@@ -1,10 +1,11 @@
 """One shard's rows into a checkpoint's pieces, and back, a piece at a time."""
 
+import secrets
 from typing import Any
 
 import numpy as np
 
-from shardwell.protocol import frames, requests
+from shardwell.protocol import frames, shard_requests
 from shardwell.protocol.chunks import CHUNK_BYTES, Chunk
 from shardwell.protocol.errors import CheckpointError, InvalidInputError
 from shardwell.protocol.placement import Place
@@ -19,7 +20,7 @@ from shardwell_server.tables.table import Table
 from shardwell_server.tables.tier import Tier
 
 
-async def save(journal: Journal, store: Store, request: requests.SavePart) -> SavedPieces:
+async def save(journal: Journal, store: Store, request: shard_requests.SavePart) -> SavedPieces:
     """All tables as they are at one instant. Other requests run between pieces."""
     folder, number = f"{request.name}/{request.save_id}", journal.shard.place.shard
     scratch = journal.folder.path if journal.folder else None
@@ -36,7 +37,8 @@ async def save(journal: Journal, store: Store, request: requests.SavePart) -> Sa
             len(arrays) == 1,
         )
 
-    cuts = {}
+    # A primary that was replaced may still be writing its own pieces of this save.
+    cuts, attempt = {}, secrets.token_hex(4)
     async with journal.turn:
         for name, generation in request.tables.items():
             guard = journal.shard.find(name, generation)
@@ -45,7 +47,7 @@ async def save(journal: Journal, store: Store, request: requests.SavePart) -> Sa
             cuts[name] = SavedPart([], guard.table.keys_held, epoch is not None), deleted, chunks
             guard.table.history.end_epoch(request.save_id)
     for position, (part, deleted, chunks) in enumerate(cuts.values()):
-        stem, pieces = f"table{position}-shard{number}", part.pieces
+        stem, pieces = f"table{position}-shard{number}-{attempt}", part.pieces
         for start in range(0, deleted.size, CHUNK_BYTES // 8):
             keys = {"keys": deleted[start : start + CHUNK_BYTES // 8]}
             pieces.append(await in_thread(write, f"{stem}-{len(pieces)}.rows", keys))
@@ -62,10 +64,10 @@ async def save(journal: Journal, store: Store, request: requests.SavePart) -> Sa
     return SavedPieces({name: part for name, (part, _, _) in cuts.items()})
 
 
-async def stage(journal: Journal, store: Store, request: requests.StageLoad) -> None:
+async def stage(journal: Journal, store: Store, request: shard_requests.StageLoad) -> None:
     """Build the checkpoint's tables beside the live ones, which are not touched."""
     shard, name = journal.shard, request.name
-    await journal.apply(requests.DiscardLoad(), patient=True)
+    await journal.apply(shard_requests.DiscardLoad(), patient=True)
     manifest = await in_thread(checkpoints.read, store, name)
     if manifest.save_id != request.save_id:
         raise CheckpointError(
@@ -78,7 +80,7 @@ async def stage(journal: Journal, store: Store, request: requests.StageLoad) -> 
             raise InvalidInputError(f"checkpoint {name!r} has no such table {plan.source!r}")
         is_plain = not (saved.spec.count_columns or plan.spec.count_columns)
         expected = saved.rows // shard.place.shards
-        add = requests.AddPart(
+        add = shard_requests.AddPart(
             plan.spec, request.generation, plan.optimizer, True, None, expected * is_plain
         )
         await journal.apply(add, patient=True)
@@ -102,12 +104,12 @@ async def take_in(
     """Apply those of the pieces' rows that belong in this shard's table, live or staged."""
     is_staged = any(each.table is table for each in journal.shard.staged.values())
 
-    def record(piece: Piece) -> requests.LoadRows:
+    def record(piece: Piece) -> shard_requests.LoadRows:
         chunk = read_piece(store, name, manifest, piece)
         if not shape and not (mine := table.owns(chunk.keys)).all():
             chunk = chunk.take(mine)
         chunk = table.weights_of(chunk) if weights_only and not piece.deleted else chunk
-        return requests.LoadRows(table.spec.name, is_staged, *chunk, shape, piece.deleted)
+        return shard_requests.LoadRows(table.spec.name, is_staged, *chunk, shape, piece.deleted)
 
     for piece in pieces:
         if shape or table.overlaps(Place(piece.shard, manifest.shards)):

@@ -9,7 +9,8 @@ from shardwell.gradients import dense_gradient, sparse_gradient
 from shardwell.protocol.requests import Part
 from shardwell.protocol.specs import DenseSpec, SparseSpec
 from shardwell.runtime.threads import by_size
-from shardwell.tables import DenseTable, S, Sightings, SparseTable
+from shardwell.sightings import Sightings
+from shardwell.tables import DenseTable, S, SparseTable
 
 if TYPE_CHECKING:
     from shardwell.communicators.communicator import Communicator

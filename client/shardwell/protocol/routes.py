@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from shardwell.protocol import group_requests, replies, requests
+from shardwell.protocol import group_requests, replies, requests, shard_requests
 
 WRITE_ID_HEADER = "shardwell-write-id"
 REQUEST_ID_HEADER = "x-request-id"
@@ -80,20 +80,22 @@ ROUTES: dict[type[requests.Request[Any]], Route] = {
     requests.VerifyCheckpoint: Route(
         "POST", "/v1/checkpoints/{name}/verify", replies.Checkpoint, READ
     ),
-    requests.Replicate: Route("POST", "/v1/shard/replicate", replies.Replica, ADMIN, binary=True),
-    requests.GetStanding: Route("GET", "/v1/standing", replies.Standing, READ),
-    requests.Nudge: Route("POST", "/v1/shard/nudge", replies.Replica, ADMIN),
-    requests.DescribeShard: Route("GET", "/v1/shard", replies.ShardInfo, READ),
-    requests.DigestPart: Route("POST", "/v1/shard/digest", replies.Digest, READ),
-    requests.StopShard: Route("POST", "/v1/shard/stop", replies.Done, ADMIN),
-    requests.AddPart: Route("POST", "/v1/shard/add", replies.Done, ADMIN),
-    requests.DropPart: Route("POST", "/v1/shard/drop", replies.Done, ADMIN),
-    requests.ConfigurePart: Route("POST", "/v1/shard/configure", replies.Done, ADMIN),
-    requests.ShrinkPart: Route("POST", "/v1/shard/shrink", replies.Removed, ADMIN),
-    requests.ClearPart: Route("POST", "/v1/shard/clear", replies.Removed, ADMIN),
-    requests.StageImport: Route("POST", "/v1/shard/stage-import", replies.Done, ADMIN),
-    requests.SavePart: Route("POST", "/v1/shard/save", replies.SavedPieces, ADMIN),
-    requests.StageLoad: Route("POST", "/v1/shard/stage", replies.Done, ADMIN),
-    requests.CommitLoad: Route("POST", "/v1/shard/commit", replies.Done, ADMIN),
-    requests.DiscardLoad: Route("POST", "/v1/shard/discard", replies.Done, ADMIN),
+    shard_requests.Replicate: Route(
+        "POST", "/v1/shard/replicate", replies.Replica, ADMIN, binary=True
+    ),
+    shard_requests.GetStanding: Route("GET", "/v1/standing", replies.Standing, READ),
+    shard_requests.Nudge: Route("POST", "/v1/shard/nudge", replies.Replica, ADMIN),
+    shard_requests.DescribeShard: Route("GET", "/v1/shard", replies.ShardInfo, READ),
+    shard_requests.DigestPart: Route("POST", "/v1/shard/digest", replies.Digest, READ),
+    shard_requests.StopShard: Route("POST", "/v1/shard/stop", replies.Done, ADMIN),
+    shard_requests.AddPart: Route("POST", "/v1/shard/add", replies.Done, ADMIN),
+    shard_requests.DropPart: Route("POST", "/v1/shard/drop", replies.Done, ADMIN),
+    shard_requests.ConfigurePart: Route("POST", "/v1/shard/configure", replies.Done, ADMIN),
+    shard_requests.ShrinkPart: Route("POST", "/v1/shard/shrink", replies.Removed, ADMIN),
+    shard_requests.ClearPart: Route("POST", "/v1/shard/clear", replies.Removed, ADMIN),
+    shard_requests.StageImport: Route("POST", "/v1/shard/stage-import", replies.Done, ADMIN),
+    shard_requests.SavePart: Route("POST", "/v1/shard/save", replies.SavedPieces, ADMIN),
+    shard_requests.StageLoad: Route("POST", "/v1/shard/stage", replies.Done, ADMIN),
+    shard_requests.CommitLoad: Route("POST", "/v1/shard/commit", replies.Done, ADMIN),
+    shard_requests.DiscardLoad: Route("POST", "/v1/shard/discard", replies.Done, ADMIN),
 }

@@ -14,8 +14,8 @@ from shardwell.bundles import Wanted
 from shardwell.protocol.arrays import as_keys
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.routing import Share, distinct
+from shardwell.sightings import counts_of
 from shardwell.sync import SyncSharedSparseTable, SyncSparseTable
-from shardwell.tables import counts_of
 from shardwell.torch.courier import Courier, plain
 from shardwell.torch.pending import Keys, Pending
 

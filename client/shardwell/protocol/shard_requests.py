@@ -1,0 +1,176 @@
+"""What is asked of one shard for the cluster's sake, and what only its journal takes."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from shardwell.protocol import replies
+from shardwell.protocol.arrays import PlainArray
+from shardwell.protocol.counts import Counts
+from shardwell.protocol.limits import (
+    ROWS_PER_SHARD_MAX,
+    TABLES_MAX,
+)
+from shardwell.protocol.model import Model, Name
+from shardwell.protocol.optimizers import Optimizer
+from shardwell.protocol.requests import KeyArray, Position, Record, Request, ValueArray, Write
+from shardwell.protocol.specs import Shape, Spec
+
+
+class Order(Model):
+    """From shard 0, in this term of its Lease. A primary that was replaced is not obeyed."""
+
+    term: Position | None = Field(default=None, kw_only=True)
+
+
+class DescribeShard(Request[replies.ShardInfo]):
+    """This shard's memory, and its share of each table."""
+
+
+class DigestPart(Write[replies.Digest]):
+    """This shard's term of a table's digest. It changes nothing; a write id lets it be polled."""
+
+    table: Name
+    generation: Name | None = None
+
+
+class StopShard(Request[replies.Done]):
+    """Stop this shard as SIGTERM does. It does not save."""
+
+
+class AddPart(Record[replies.Done], Order):
+    """Create this shard's share of a table, or if `staged`, that of a load."""
+
+    spec: Spec
+    generation: Name
+    optimizer: Optimizer | None = None
+    staged: bool = False
+    salt: Annotated[int, Field(ge=0, lt=1 << 64)] | None = None
+    expected_rows: Annotated[int, Field(ge=0, le=ROWS_PER_SHARD_MAX)] = 0
+
+
+class LoadRows(Record[replies.Done]):
+    """Rows of a checkpoint or a snapshot, bit for bit. No route takes it."""
+
+    table: Name
+    staged: bool
+    keys: KeyArray
+    weights: ValueArray
+    state: ValueArray
+    counts: PlainArray
+    shape: Shape | None = None
+    deleted: bool = False  # then it is only keys, which go
+
+
+class Note(Record[replies.Done]):
+    """It changes no table: it only carries what a shard is to remember. No route takes it."""
+
+
+class DropPart(Record[replies.Done], Order):
+    """Remove this shard's share of a table."""
+
+    table: Name
+
+
+class ConfigurePart(Record[replies.Done], Order):
+    """Change the optimizer's settings on this shard."""
+
+    table: Name
+    generation: Name
+    optimizer: Optimizer
+
+
+class ShrinkPart(Write[replies.Removed], Order):
+    """Decay and evict on this shard. With the `id` of one that was cut off, it finishes that."""
+
+    table: Name
+    generation: Name
+    counts: Counts
+    id: Name
+
+
+class ShrinkRange(Record[replies.Removed]):
+    """One step of a shrink: the keys at these positions. No route takes it."""
+
+    table: Name
+    generation: Name
+    counts: Counts
+    start: Position
+    stop: Position
+
+
+class ClearPart(Record[replies.Removed], Order):
+    """Empty this shard's share of a table."""
+
+    table: Name
+    generation: Name
+
+
+class SavePart(Write[replies.SavedPieces], Order):
+    """Write this shard's pieces of a checkpoint. `tables` maps names to generations."""
+
+    name: Name
+    save_id: Name
+    tables: dict[Name, Name]
+    bases: dict[Name, Name] = Field(default_factory=dict)  # save ids; only changes since are wanted
+
+
+class TableLoad(Model):
+    """How one saved table, `source`, becomes a live one."""
+
+    source: Name
+    spec: Spec
+    optimizer: Optimizer
+    weights_only: bool
+
+
+class StageLoad(Write[replies.Done], Order):
+    """Read and verify this shard's rows of a checkpoint, beside the live tables."""
+
+    name: Name
+    save_id: Name
+    generation: Name
+    merge: bool
+    tables: Annotated[list[TableLoad], Field(max_length=TABLES_MAX, fail_fast=True)]
+
+
+class StageImport(Record[replies.Done], Order):
+    """Take the table that an import filled out of service, and hold it as a staged load."""
+
+    table: Name
+    generation: Name
+    into: Name
+    new_generation: Name
+    merge: bool
+
+
+class CommitLoad(Record[replies.Done], Order):
+    """Put the staged tables in service."""
+
+    generation: Name
+    merge: bool
+    weights_only: bool = False  # a merge then keeps the live rows' counts
+
+
+class DiscardLoad(Record[replies.Done], Order):
+    """Free the staged tables."""
+
+
+# Between the two replicas of a shard.
+
+
+class Replicate(Request[replies.Replica]):
+    """The bytes at `offset` of the primary's stream of log entries. Offset 0 starts it anew."""
+
+    term: Position
+    stream: Name
+    offset: Position
+    data: PlainArray | None = None
+
+
+class GetStanding(Request[replies.Standing]):
+    """This process's role, and how far it is. A backup answers too."""
+
+
+class Nudge(Request[replies.Replica]):
+    """Say how far this replica is, and look at the Lease now."""
