@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f docker/Dockerfile -t shardwell:0.1.0 .
-# The base needs python3 (3.11 or later) with venv, and glibc.
+# The base needs python3 (3.11 or later) with venv, glibc and libstdc++.
 ARG BASE=python:3.11-slim-bookworm
 
 # hadolint ignore=DL3006

@@ -1,4 +1,5 @@
 import itertools
+import os
 import shutil
 
 import numpy as np
@@ -11,6 +12,9 @@ from support.kubernetes import control_plane
 from support.s3 import S3Server
 from support.shards import Shards
 
+# The workers fill the cores already, and idle threads that spin would only slow them.
+for _library in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"):
+    os.environ.setdefault(_library, "1")
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import shardwell as sw
-from support.shards import ROOT, http
+from support.shards import ROOT, http, wait_for
 from support.wire import unframe
 
 KEYS = np.concatenate([np.arange(300, dtype=np.uint64), np.uint64([2**63, 2**64 - 1])])
@@ -211,6 +211,7 @@ def test_a_save_during_training_keeps_each_row_whole(connect, store, name):
 
     with ThreadPoolExecutor() as pool:
         training = pool.submit(train)
+        wait_for(lambda: table.stats().rows > 350_000)
         ps.save(name)
         stop.set()
         training.result()
@@ -221,7 +222,7 @@ def test_a_save_during_training_keeps_each_row_whole(connect, store, name):
     ]
     assert len(pieces) > 4
     steps = np.concatenate([piece["state"][:, -1] for piece in pieces])
-    assert steps.max() > 1  # pushes went on meanwhile
+    assert steps.max() > 1
     assert_array_equal(np.concatenate([piece["weights"][:, 0] for piece in pieces]), -steps)
 
 

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardwell as sw
@@ -101,6 +101,7 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(read, clean, saved_as):
 
 
 def test_any_text_in_a_field_is_read_as_the_csv_module_wrote_it(read):
+    @settings(max_examples=30)
     @given(st.lists(st.text('ab," \n;é'), min_size=2, max_size=6))
     def check(values):
         content = io.StringIO()

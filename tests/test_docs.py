@@ -12,7 +12,7 @@ import pytest
 
 from shardwell.protocol.errors import STATUSES
 from support import needs
-from support.shards import ROOT, SHARDWELL, free_ports
+from support.shards import ROOT, SHARDWELL, free_ports, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PATH = f"{Path(SHARDWELL).parent}{os.pathsep}{os.environ['PATH']}"
@@ -33,8 +33,13 @@ def run_example(tmp_path_factory):
         return code.replace("8470", str(ports[0])).replace("8471", str(ports[1]))
 
     def run_example(language, code):
-        runner = [sys.executable, "-c"] if language == "python" else ["bash", "-ec"]
-        return subprocess.check_output([*runner, moved(code)], **options)
+        if language == "python":
+            return run(code=moved(code), **options).stdout
+        if re.fullmatch(r"(shardwell [^\n|\\]*\n)+", code):
+            return "".join(
+                run(*shlex.split(line)[1:], **options).stdout for line in moved(code).splitlines()
+            )
+        return subprocess.check_output(["bash", "-ec", moved(code)], **options)
 
     (up,) = [code for _, code in examples(PAGES[0]) if code.startswith("shardwell up")]
     with subprocess.Popen(shlex.split(moved(up)), stdout=subprocess.PIPE, **options) as cluster:

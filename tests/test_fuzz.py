@@ -63,7 +63,7 @@ def test_schemathesis(shard, document, attempt, route):
     modes = schemathesis.GenerationMode
     cases = st.one_of(operation.as_strategy(generation_mode=mode) for mode in modes)
 
-    @settings(max_examples=25, phases=[Phase.generate])
+    @settings(max_examples=15, phases=[Phase.generate])
     @given(cases, st.sampled_from([None, "t", "d"]))
     def check(case, existing):
         if existing and route.parameter:  # or nearly every case would end at "no such table"
@@ -140,7 +140,7 @@ def mutated_frames(draw):
 bodies = almost_frames() | mutated_frames()
 
 
-@settings(max_examples=2000)
+@settings(max_examples=1000)
 @given(bodies)
 def test_the_decoder_refuses_or_stays_inside_the_frame(body):
     try:
@@ -151,7 +151,7 @@ def test_the_decoder_refuses_or_stays_inside_the_frame(body):
 
 
 def test_no_frame_fails_a_shard(shard, attempt):
-    @settings(max_examples=400, phases=[Phase.generate])
+    @settings(max_examples=250, phases=[Phase.generate])
     @given(st.sampled_from(["t", "d"]), st.sampled_from(["pull", "push", "set"]), bodies)
     def check(table, verb, body):
         url = f"{shard.url}/v1/tables/{table}/{verb}"

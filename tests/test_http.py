@@ -1,16 +1,19 @@
 """A shard as curl, or a client in another language, sees it."""
 
 import os
+import shutil
 import socket
 import struct
 
 import numpy as np
 import psutil
 import pytest
+from numba.core.caching import UserProvidedCacheLocator
 
 import shardwell as sw
 from shardwell.protocol.routes import ROUTES
-from support.shards import Shards, http, run, status_of, wait_for
+from shardwell.runtime.jit import warm_kernels
+from support.shards import ROOT, Shards, http, run, status_of, wait_for
 from support.wire import FRAME, frame, unframe
 
 KEYS, VALUES = np.uint64([2, 4]), np.float32([[1, 2], [3, 4]])
@@ -174,10 +177,17 @@ def test_a_shard_binds_to_loopback(clusters):
 
 
 def test_ready_waits_for_the_kernels_and_clients_wait_for_ready(tmp_path):
+    warm_kernels()
+    for package in (ROOT / "client", ROOT / "app"):  # all but Paddle's rules, which take seconds
+        for file in package.rglob("__pycache__/*.nb?"):
+            subfolder = UserProvidedCacheLocator.get_suitable_cache_subpath(str(file.parent))
+            if "paddle" not in file.name:
+                (tmp_path / subfolder).mkdir(exist_ok=True)
+                shutil.copy(file, tmp_path / subfolder)
     with Shards(1, wait=False, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}) as shards:
         wait_for(lambda: status_of(f"{shards.url}/healthz") == 200)
         assert_problem(http.get(f"{shards.url}/readyz"), 503, "not_ready")
-        with sw.connect_sync(shards.url, deadline_s=5) as ps:
+        with sw.connect_sync(shards.url, deadline_s=2) as ps:
             assert status_of(f"{shards.url}/readyz") == 200
             compiled = set(tmp_path.rglob("*.nbc"))
             ps.create_table(sw.SparseSpec("t", 3, sw.Ftrl())).push([1], [[1, 2, 3]])

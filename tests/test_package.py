@@ -80,5 +80,12 @@ def test_installed_from_a_wheel_and_from_git_it_trains(tmp_path):
     assert installed[0] == installed[1]
     assert list(programs.parent.rglob("shardwell/py.typed"))
     # With this PATH there is no compiler to be found.
-    output = call("shardwell", "train", "--json", "--epochs=1", env={"PATH": str(programs)})
+    output = call(
+        "shardwell",
+        "train",
+        "--json",
+        "--epochs=1",
+        "--shards=1",
+        env={"PATH": str(programs), "NUMBA_OPT": "0"},
+    )
     assert json.loads(output)["auc_after_reload"] > 0.7

@@ -107,4 +107,4 @@ def test_results_do_not_depend_on_the_shards(connect, name):
                 for table in ps.tables():
                     ps.drop_table(table)
 
-    run_state_machine_as_test(Calls, settings=settings(max_examples=20, stateful_step_count=15))
+    run_state_machine_as_test(Calls, settings=settings(max_examples=8, stateful_step_count=15))

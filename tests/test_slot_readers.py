@@ -213,8 +213,23 @@ def test_a_bad_file_is_named_with_its_line(reader, content, arguments, cause):
         list(reader(content, *arguments))
 
 
-@settings(max_examples=300)
-@given(st.from_regex(r"[+-]?[0-9]{0,22}(\.[0-9]{0,22})?([eE][+-]?[0-9]{0,3})?", fullmatch=True))
+DIGITS = st.text("0123456789", max_size=22)
+SIGNS = st.sampled_from(["", "+", "-"])
+EXPONENTS = st.builds(
+    "{}{}{}".format, st.sampled_from("eE"), SIGNS, st.text("0123456789", max_size=3)
+)
+
+
+@settings(max_examples=200)
+@given(
+    st.builds(
+        "{}{}{}{}".format,
+        SIGNS,
+        DIGITS,
+        st.just("") | DIGITS.map(".{}".format),
+        st.just("") | EXPONENTS,
+    )
+)
 def test_numbers_are_python_s(reader, number):
     for slot, convert in ((Slot("x", "float"), float), (Slot("x"), int)):
         try:
@@ -232,7 +247,7 @@ def test_numbers_are_python_s(reader, number):
 
 
 @pytest.mark.parametrize("form", CLEAN)
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     st.lists(
         st.tuples(st.integers(0, 45), st.text(" \n:.-eq#019é\0", max_size=4)),

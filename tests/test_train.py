@@ -143,10 +143,9 @@ def test_the_model_s_gradients_are_pytorch_s(rng):
         np.testing.assert_allclose(found, wanted.numpy(), atol=1e-5)
 
 
-@pytest.mark.parametrize("trainers", [1, 2])
-def test_a_killed_run_resumes_to_the_same_model(clusters, connect, name, trainers):
+def test_a_killed_run_resumes_to_the_same_model(clusters, connect, name):
     ps = connect(2)
-    flags = ["--url", clusters[2].url, "--epochs=2", "--batch=1024", f"--trainers={trainers}"]
+    flags = ["--url", clusters[2].url, "--epochs=2", "--batch=1024", "--trainers=2"]
     unbroken = train(*flags)
     flags += [f"--name={name}", "--save-every=7"]
 

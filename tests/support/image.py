@@ -34,7 +34,7 @@ def build_image(folder):
 
     bootstrap, base = needs.program("mmdebstrap"), buildah("from", "scratch")
     root = buildah("mount", base)
-    packages = "--include=python3,python3-venv,ca-certificates"
+    packages = "--include=python3,python3-venv,ca-certificates,libstdc++6"
     subprocess.check_output(
         [bootstrap, "--quiet", "--variant=essential", packages, "bookworm", root]
     )

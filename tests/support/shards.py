@@ -6,6 +6,7 @@ import random
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -58,11 +59,21 @@ def status_of(url, client=http):
         return None
 
 
-def run(*arguments, check=True, **options):
-    done = subprocess.run(
-        [SHARDWELL, *map(str, arguments)], capture_output=True, text=True, **options
-    )
-    assert not check or done.returncode == 0, done.stderr
+def run(*arguments, check=True, code=None, timeout=None, **options):
+    """The `shardwell` command, or some Python `code`, to its end."""
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder, name) for name in ("stdout", "stderr")]
+        process = Forked(
+            list(map(str, arguments)), options.get("env"), outputs, options.get("cwd"), code
+        )
+        try:
+            status = process.wait(timeout)
+        finally:
+            process.kill()
+        done = subprocess.CompletedProcess(
+            arguments, status, *(each.read_text() for each in outputs)
+        )
+    assert status is not None and (not check or status == 0), done.stderr
     return done
 
 
@@ -75,21 +86,26 @@ def running(command, log):
             process.kill()
 
 
-def _run_shardwell(arguments, environment):
+def _run_shardwell(arguments, environment, outputs, folder, code):
     from shardwell_server.cli.main import main
 
     os.environ.clear()
     os.environ.update(environment)
+    os.chdir(folder or ".")
+    for number, path in enumerate(outputs, 1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), number)
     sys.argv = ["shardwell", *arguments]
-    main()
+    exec(code, {"__name__": "__main__"}) if code else main()
 
 
 class Forked:
     """A process that runs `shardwell`, forked from one that has its imports and kernels ready."""
 
-    def __init__(self, arguments, environment=None):
+    def __init__(self, arguments, environment=None, outputs=(), folder=None, code=None):
         self._process = _FORKS.Process(
-            target=_run_shardwell, args=(arguments, environment or dict(os.environ)), daemon=True
+            target=_run_shardwell,
+            args=(arguments, environment or dict(os.environ), outputs, folder, code),
+            daemon=True,
         )
         self._process.start()
         self.pid, self.kill, self.terminate = (

@@ -2,8 +2,6 @@
 
 import gc
 
-import shardwell_server.api.server
-import shardwell_server.cli.main  # noqa: F401
 import support.shards  # noqa: F401
 from shardwell.runtime.jit import warm_kernels
 

@@ -111,12 +111,15 @@ def delete(store: Store, name: str) -> None:
 def _delete_unneeded(store: Store, folders: set[str]) -> None:
     if not folders:
         return
-    found, unreadable = read_all(store)
-    if any(error.code != "checkpoint_damaged" for error in unreadable.values()):
-        return  # what those need is unknown
-    needed = {folder for name, manifest in found.items() for folder in manifest.folders(name)}
-    for name, _, save_id in (folder.partition("/") for folder in folders - needed):
-        if _SAVE_ID.fullmatch(save_id):
+    # By their text, so that a damaged or newer manifest keeps what it names too.
+    texts = {name: bytes(store.get(_manifest_key(name)) or b"") for name in store.folders("")}
+    for name, _, save_id in (folder.partition("/") for folder in folders):
+        # A copy of a checkpoint under another name has the same id, but its own folder.
+        mention = re.compile(rf'"{re.escape(name)}",\s*"{re.escape(save_id)}"'.encode())
+        is_needed = save_id.encode() in texts.get(name, b"") or any(
+            map(mention.search, texts.values())
+        )
+        if _SAVE_ID.fullmatch(save_id) and not is_needed:
             store.delete(f"{name}/{save_id}")
             if not store.folders(name) and not store.files(name):
                 store.delete(name)
