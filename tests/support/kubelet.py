@@ -167,5 +167,5 @@ def _environment(pod, stored):
         if "valueFrom" in variable:
             env[variable["name"]] = fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
         else:
-            env[variable["name"]] = _expand(variable["value"], env)
+            env[variable["name"]] = _expand(variable.get("value", ""), env)
     return env
