@@ -1,13 +1,15 @@
 import itertools
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
 import shardwell as sw
-from support.image import build_image
+from support import needs
+from support.image import image_in
 from support.kubernetes import control_plane
 from support.s3 import S3Server
 from support.shards import Shards
@@ -88,9 +90,14 @@ def s3(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def image(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("image")
-    yield build_image(folder)
-    shutil.rmtree(folder, ignore_errors=True)  # some gigabytes
+    if os.geteuid():
+        needs.lacking("root, to build and run the image")
+    needs.program("buildah")
+    needs.program("mmdebstrap")
+    folder = Path(os.environ.get("SHARDWELL_TEST_IMAGE") or tmp_path_factory.mktemp("image"))
+    yield image_in(folder)
+    if "SHARDWELL_TEST_IMAGE" not in os.environ:
+        shutil.rmtree(folder, ignore_errors=True)  # some gigabytes
 
 
 @pytest.fixture(scope="session")

@@ -1,15 +1,19 @@
-"""Builds the real Dockerfile with buildah, on a Debian stand-in for its base image."""
+"""Builds the real Dockerfile with buildah, on a Debian stand-in for its base image.
 
+It needs only the standard library, so that CI can run it beside the installation.
+"""
+
+import fcntl
 import json
 import os
 import shutil
 import ssl
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from support import needs
-from support.shards import ROOT
+ROOT = Path(__file__).parents[2]
 
 
 @dataclass(frozen=True)
@@ -18,25 +22,30 @@ class Image:
     config: dict
 
 
-def build_image(folder):
-    if os.geteuid():
-        needs.lacking("root, to build and run the image")
-    command = [
-        needs.program("buildah"),
-        f"--root={folder}/store",
-        f"--runroot={folder}/run",
-    ]
+def image_in(folder):
+    """Builds it, unless another process has or is at it."""
+    with (folder / "image.json").open("a+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if not file.seek(0, os.SEEK_END):
+            json.dump(_build(folder), file)
+        file.seek(0)
+        root, config = json.load(file)
+    return Image(Path(root), config)
+
+
+def _build(folder):
+    command = ["buildah", f"--root={folder}/store", f"--runroot={folder}/run"]
     command.append("--storage-driver=vfs")
     environment = os.environ | {"BUILDAH_ISOLATION": "chroot"}
 
     def buildah(*arguments):
         return subprocess.check_output([*command, *arguments], env=environment, text=True).strip()
 
-    bootstrap, base = needs.program("mmdebstrap"), buildah("from", "scratch")
+    base = buildah("from", "scratch")
     root = buildah("mount", base)
     packages = "--include=python3,python3-venv,ca-certificates,libstdc++6"
     subprocess.check_output(
-        [bootstrap, "--quiet", "--variant=essential", packages, "bookworm", root]
+        ["mmdebstrap", "--quiet", "--variant=essential", packages, "bookworm", root]
     )
     # pip in the build must trust what pip on this machine trusts.
     shutil.copy(
@@ -48,4 +57,8 @@ def build_image(folder):
     options = ["--pull-never", "--build-arg=BASE=stand-in", "--tag=shardwell"]
     buildah("build", *options, f"--file={ROOT}/docker/Dockerfile", ROOT)
     config = json.loads(buildah("inspect", "--type=image", "shardwell"))["OCIv1"]["config"]
-    return Image(Path(buildah("mount", buildah("from", "--pull-never", "shardwell"))), config)
+    return buildah("mount", buildah("from", "--pull-never", "shardwell")), config
+
+
+if __name__ == "__main__":
+    image_in(Path(sys.argv[1]))
