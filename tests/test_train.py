@@ -50,6 +50,7 @@ def test_every_mode_learns_as_well_as_one_trainer(clusters, connect, trainers, m
         "--mode",
         mode,
         "--batch=1024",
+        "--geo-steps=10",  # as many examples in a round as the defaults give
     )
     assert report["auc_after_reload"] == report["auc"] > 0.7878 - 0.01  # one trainer's
 
@@ -70,6 +71,11 @@ def test_without_data_it_says_so_and_keeps_the_model(tmp_path):
     assert "on 2 shards" in done.stdout and "into 3 shards" in done.stdout
     assert all(phase in done.stdout for phase in ("read", "pull", "compute", "push"))
     assert (tmp_path / "demo/manifest.json").exists()
+
+
+def test_several_trainers_need_no_cluster_or_store_to_be_given():
+    report = train("--epochs=2", "--batch=2048", "--trainers=2")
+    assert report["auc_after_reload"] == report["auc"] > 0.7 and report["checkpoint"] is None
 
 
 def test_only_the_last_fifth_is_scored_on_a_given_cluster(tmp_path, clusters, connect):

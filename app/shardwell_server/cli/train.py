@@ -56,7 +56,9 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from the checkpoint --name, or the latest run.")
     ] = False,
-    save_every: Annotated[int, typer.Option(min=1, help="Steps between saves.")] = 10_000,
+    save_every: Annotated[
+        int, typer.Option(min=0, help="Steps between saves; 0 saves only at the end.")
+    ] = 10_000,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the training rows.")] = 3,
     batch: Annotated[int, typer.Option(min=1, help="Examples per step, of all trainers.")] = 256,
     factors: Annotated[int, typer.Option(min=0, max=1024, help="Factors per id.")] = 8,
@@ -127,13 +129,14 @@ def train(
 
     # A new group where possible: a killed run's ranks count as alive for a while.
     group = launched or (name if name and rank is not None else f"train-{secrets.token_hex(8)}")
-    plan = Plan(group, rank or 0, resume, bool(name), save_every if url or checkpoints else None)
+    save_every = save_every if url or checkpoints else 0  # a temporary store resumes nothing
+    plan = Plan(group, rank or 0, resume, bool(name), save_every)
     name = name or f"fm-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     given = {"steps_per_round": geo_steps, "deltas": geo_deltas}
     geo: Any = {option: value for option, value in given.items() if value is not None}
     settings = Settings(name, epochs, batch, factors, lr, seed, trainers, mode, geo)
     others = [
-        [*sys.argv[1:], f"--rank={other}", f"--launched={group}"]
+        [*sys.argv[1:], f"--rank={other}", f"--launched={group}", f"--save-every={save_every}"]
         for other in range(1, trainers if rank is None else 1)
     ]
     job = Job(split, settings, plan, notes)

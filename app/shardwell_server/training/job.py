@@ -52,7 +52,7 @@ class Plan:
     rank: int
     resume: bool
     is_named: bool  # else a resume takes the store's latest run
-    save_every: int | None  # steps; None if the store is temporary
+    save_every: int  # steps, or 0. Every rank needs the same
 
 
 class Job:
@@ -122,9 +122,8 @@ class Job:
             is_resumed = self._plan.resume and await self._resume(ps, group, trainer)
             await trainer.create_tables()
             await group.barrier("start")
-            if (
-                self._plan.save_every and not is_resumed
-            ):  # or a resume would find half-trained tables
+            if self._plan.save_every and not is_resumed:
+                # Or a resume would find half-trained tables.
                 await self._save(communicator, trainer)
             traffic, scores = np.zeros(2, np.int64), None
             while (epoch := trainer.dataset.epoch + 1) <= settings.epochs:
