@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import shardwell as sw
-from shardwell_server.memory import container_limit
+from shardwell_server import container
 from support.proxy import proxy_for
 from support.shards import Shards, http, run, wait_for
 from support.wire import FRAME, frame
@@ -177,10 +177,32 @@ def test_the_default_limit_is_the_container_s(tmp_path, groups, files, expected)
     for name, text in (files | {"proc/self/cgroup": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert container_limit(tmp_path) == (expected or psutil.virtual_memory().total)
+    assert container.memory_bytes(tmp_path) == (expected or psutil.virtual_memory().total)
 
 
 @pytest.mark.parametrize(("size", "cause"), [("10MB", "an empty shard takes"), ("lots", "8Gi")])
 def test_a_limit_that_cannot_work_stops_the_start(size, cause):
     done = run("serve", "--port=0", f"--max-memory={size}", check=False)
     assert done.returncode and cause in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "files", "is_limited"),
+    [
+        (
+            "0::/pod/shard",
+            {"pod/cpu.max": "150000 100000", "pod/shard/cpu.max": "max 100000"},
+            True,
+        ),
+        ("0::/", {"cpu.max": "max 100000"}, False),
+        ("3:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "50000"}, True),
+        ("3:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "-1"}, False),
+    ],
+)
+def test_threads_default_to_the_container_s_cores(tmp_path, cgroup, files, is_limited):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    files |= {"proc/self/cgroup": cgroup, "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000"}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert container.cores(tmp_path) == (1 if is_limited else len(psutil.Process().cpu_affinity()))

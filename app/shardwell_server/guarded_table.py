@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
@@ -28,13 +27,14 @@ class GuardedTable:
         self, phase: str, work_bytes: int, work: Callable[[Table], R], *, patient: bool = False
     ) -> R:
         asked = time.perf_counter()
-        async with turn_at(self._lock, f"table {self.table.spec.name!r}", patient=patient):
-            started = time.perf_counter()
-            try:
-                return await by_size(work_bytes, work, self.table)
-            finally:
-                self.seconds["queue"] += started - asked
-                self.seconds[phase] += time.perf_counter() - started
+        await take_turn(self._lock, f"table {self.table.spec.name!r}", patient=patient)
+        started = time.perf_counter()
+        try:
+            return await by_size(work_bytes, work, self.table)
+        finally:
+            self._lock.release()
+            self.seconds["queue"] += started - asked
+            self.seconds[phase] += time.perf_counter() - started
 
     async def steps(self, phase: str, walk: Iterator[Callable[[], R]]) -> AsyncIterator[R]:
         """Take a walk of the table. Other requests run between its steps."""
@@ -42,20 +42,17 @@ class GuardedTable:
             yield await self.run(phase, LARGE, partial(_call, step), patient=True)
 
 
-@asynccontextmanager
-async def turn_at(lock: asyncio.Lock, what: str, *, patient: bool) -> AsyncIterator[None]:
+async def take_turn(lock: asyncio.Lock, what: str, *, patient: bool) -> None:
     """Turns are in order of arrival. Unless `patient`, a long wait ends in a refusal."""
+    if patient or not lock.locked():
+        await lock.acquire()
+        return
     try:
-        async with asyncio.timeout(None if patient or not lock.locked() else _QUEUE_WAIT_MAX_S):
+        async with asyncio.timeout(_QUEUE_WAIT_MAX_S):
             await lock.acquire()
     except TimeoutError:
-        raise UnavailableError(
-            f"{what} has had a queue for {_QUEUE_WAIT_MAX_S:g} s", "busy"
-        ) from None
-    try:
-        yield
-    finally:
-        lock.release()
+        detail = f"{what} has had a queue for {_QUEUE_WAIT_MAX_S:g} s"
+        raise UnavailableError(detail, "busy") from None
 
 
 def _call(step: Callable[[], R], _: Table) -> R:

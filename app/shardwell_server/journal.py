@@ -12,7 +12,7 @@ from shardwell.protocol.errors import ShardwellError
 from shardwell.protocol.limits import GROUPS_MAX, TABLES_MAX
 from shardwell.protocol.replies import Done, Removed
 from shardwell.runtime.threads import by_size, in_thread, uninterrupted
-from shardwell_server.guarded_table import turn_at
+from shardwell_server.guarded_table import take_turn
 from shardwell_server.sessions import Sessions
 from shardwell_server.shard import HalfAppliedError, Shard
 from shardwell_server.storage import entries
@@ -39,6 +39,7 @@ class Journal:
         self.sessions = sessions
         self.durability = durability
         self.folder = durability.folder if durability else None
+        self.scratch = durability.folder.path if durability else None  # for what a walk sets aside
         self.number = 0  # of the last record
         self.memos: OrderedDict[str, dict[str, dict[str, Any]]] = OrderedDict()
         self.turn = asyncio.Lock()
@@ -50,12 +51,15 @@ class Journal:
     async def apply(
         self, record: requests.Record[Any], *, patient: bool = False, memo: Memo | None = None
     ) -> Done | Removed:
-        async with turn_at(self.turn, "its log", patient=patient):
+        await take_turn(self.turn, "its log", patient=patient)
+        try:
             self.require_primary()
             entry = Entry(self.number + 1, record, record.write_id, memo)
             if self.folder is None:
                 return await self._enact(entry)
             return await uninterrupted(self._commit(self.folder, entry))
+        finally:
+            self.turn.release()
 
     async def note(self, memo: Memo) -> None:
         if self.folder is not None:
@@ -123,7 +127,7 @@ class Journal:
                 ),
                 guard.steps(
                     "snapshot",
-                    table.walk(Tier.read, scratch=self.folder.path if self.folder else None),
+                    table.walk(Tier.read, scratch=self.scratch),
                 ),
             )
             for tables in (shard.tables, shard.staged)

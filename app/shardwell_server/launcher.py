@@ -12,12 +12,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardwell.protocol.errors import InvalidInputError
-from shardwell_server.memory import container_limit
+from shardwell_server import container
 from shardwell_server.storage.locations import open_writable_store
 
 LOOPBACK = "127.0.0.1"
 
-_NOT_INHERITED = {f"SHARDWELL_{name}" for name in ("DATA_DIR", "LEASE", "REPLICA", "SAVE_EVERY")}
+# Settings of a shard that this command runs beside, which would not suit the ones that it starts.
+_NOT_INHERITED = {
+    f"SHARDWELL_{name}"
+    for name in (
+        "DATA_DIR",
+        "LEASE",
+        "REPLICA",
+        "SAVE_EVERY",
+        "READ_ONLY",
+        "FOLLOW",
+        "TLS_CERT",
+        "TLS_KEY",
+    )
+}
 Process = subprocess.Popen[bytes]
 
 
@@ -49,8 +62,9 @@ def local_cluster(
     data_dir: Path | None = None,
 ) -> Iterator[LocalCluster]:
     """Shards on `port` and the next ones, or on free ports. They may still be starting."""
-    share_bytes = os.environ.get("SHARDWELL_MAX_MEMORY") or container_limit() // shards
-    flags = [f"--log-level={log_level}", f"--max-memory={share_bytes}"]
+    share_bytes = os.environ.get("SHARDWELL_MAX_MEMORY") or container.memory_bytes() // shards
+    threads = os.environ.get("SHARDWELL_THREADS") or max(1, container.cores() // shards)
+    flags = [f"--log-level={log_level}", f"--max-memory={share_bytes}", f"--threads={threads}"]
     if store:
         open_writable_store(store)
         flags.append(f"--checkpoints={store}")

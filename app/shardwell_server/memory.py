@@ -5,11 +5,8 @@ rest is a reserve for requests in flight, saves and recycled buffers.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import suppress
+import mmap
 from pathlib import Path
-
-import psutil
 
 from shardwell.protocol.errors import MemoryLimitError, UnavailableError
 from shardwell.runtime import buffers
@@ -18,28 +15,9 @@ _RESERVE_BYTES_MIN = 512 << 20
 _ALWAYS_ADMITTED_BYTES = 16 << 10  # so that a busy shard can still be asked to save
 
 
-def container_limit(root: Path = Path("/")) -> int:
-    """The tightest limit of this process's control groups, or else the machine's memory."""
-    limits = [psutil.virtual_memory().total]
-    for file in _limit_files(root):
-        with suppress(OSError, ValueError):  # absent, or "max"
-            limits.append(int(file.read_text()))
-    return min(limits)
-
-
-def _limit_files(root: Path) -> Iterator[Path]:
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers == "" or "memory" in controllers.split(","):
-                name = "memory.limit_in_bytes" if controllers else "memory.max"
-                own = Path(group.lstrip("/"))
-                for each in (own, *own.parents):
-                    yield root / "sys/fs/cgroup" / controllers / each / name
-
-
 def resident_bytes() -> int:
-    return psutil.Process().memory_info().rss
+    """Every push of a new key asks, and psutil takes ten times as long."""
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
 
 
 class Memory:

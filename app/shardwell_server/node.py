@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 from shardwell.catalog import settled_survey
 from shardwell.network.cluster import Cluster
 from shardwell.network.http import HttpClient, HttpLink
-from shardwell.network.link import Link
+from shardwell.network.link import Link, replica_urls
 from shardwell.network.peer import Patience
 from shardwell.protocol import replies, requests, shard_requests
 from shardwell.protocol.chunks import CHUNK_BYTES
@@ -100,7 +100,7 @@ class Node:
         )
         self._replica: Replica | None = None
         if duties.lease is not None and duties.durability is not None:
-            other = HttpLink(http, self.url.split("|")[1 - duties.replica])
+            other = HttpLink(http, replica_urls(self.url)[1 - duties.replica])
             self._replica = Replica(
                 duties.replica,
                 self._journal,
@@ -173,15 +173,16 @@ class Node:
             standing=self.standing,
         )
 
-    def answer_bytes(self, request: requests.Request[Any]) -> int:
-        """Also refuses a request over the limits of the wire."""
-        self._require_able(request)
-        if not isinstance(request, Step) and requests.keys_in(request) > KEYS_PER_REQUEST_MAX:
+    def size_up(self, request: requests.Request[Any]) -> tuple[int, int]:
+        """A request's keys and its answer's bytes. One over the limits of the wire is refused."""
+        self._require_able(request)  # or a backup might say that it lacks the table
+        keys = requests.keys_in(request)
+        if keys > KEYS_PER_REQUEST_MAX and not isinstance(request, Step):
             detail = f"a request is limited to {KEYS_PER_REQUEST_MAX} keys"
             raise InvalidInputError(detail, "too_large")
         if isinstance(request, requests.Scan):
-            return min(CHUNK_BYTES, 1024 * request.rows)
-        return self._shard.answer_bytes(requests.pulls_in(request))
+            return keys, min(CHUNK_BYTES, 1024 * request.rows)
+        return keys, self._shard.answer_bytes(requests.pulls_in(request))
 
     async def finish_slow_writes(self) -> None:
         await self._sessions.finish_slow_writes()
@@ -211,6 +212,8 @@ class Node:
 
     async def send(self, request: requests.Request[R]) -> R:
         self._require_able(request)
+        if isinstance(request, requests.Pull):
+            return cast(R, await self._shard.pull(request))
         if not isinstance(request, requests.Write):
             return cast(R, await self._answer(request))
         slow = not isinstance(request, requests.DataWrite | Send)
@@ -227,8 +230,6 @@ class Node:
                 raise ConflictError(f"shard 0's term {request.term} is over", "stale_term")
             self._coordinator_term = request.term
         match request:
-            case requests.Pull():
-                return await self._shard.pull(request)
             case requests.Pulls():
                 return await self._shard.pull_all(requests.pulls_in(request))
             case requests.Record():

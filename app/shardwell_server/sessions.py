@@ -106,7 +106,10 @@ class Sessions:
                     return unwrap(logged)
                 outcomes[write_id.sequence] = self._start(work, slow)
             outcome = outcomes[write_id.sequence]
-        await asyncio.wait([outcome], timeout=POLL_S if slow and write_id else None)
+        if slow and write_id:
+            await asyncio.wait([outcome], timeout=POLL_S)
+        else:
+            await asyncio.shield(outcome)
         if not outcome.done():
             raise UnavailableError("still at work: send it again for the result", "still_running")
         result = outcome.result()

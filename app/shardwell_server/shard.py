@@ -67,7 +67,7 @@ class Shard:
                 f"table {name!r} is gone: the shard restarted empty, or the table was dropped. "
                 "Load it from a checkpoint",
                 "table_lost",
-            )
+            ).about(name)
         if generation not in (None, guard.table.generation):
             raise ClusterError(
                 f"table {name!r} was loaded or created anew since this client opened it. "

@@ -12,9 +12,7 @@ _SHRINK_ROWS = 1 << 16  # in one turn
 async def digest(journal: Journal, request: shard_requests.DigestPart) -> Digest:
     async with journal.turn:
         guard = journal.shard.find(request.table, request.generation)
-        walk = guard.table.walk(
-            digest_rows, scratch=journal.folder.path if journal.folder else None
-        )
+        walk = guard.table.walk(digest_rows, scratch=journal.scratch)
     total = sum([term async for term in guard.steps("digest", walk)])
     return Digest(f"{total % 2**64:016x}")
 

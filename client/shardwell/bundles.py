@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwell.gradients import Gradient
-from shardwell.network.cluster import read_all, write_all
+from shardwell.network.cluster import read_all, settle, write_all
 from shardwell.protocol.arrays import as_values
-from shardwell.protocol.errors import ClusterError
+from shardwell.protocol.errors import ClusterError, PartialWriteError
 from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
 from shardwell.protocol.placement import Place, dense_range
 from shardwell.protocol.requests import Pull, Pulls, Pushes, RowWrite, packed
@@ -38,7 +38,15 @@ async def pull_all(wanted: Sequence[Wanted]) -> list[NDArray[np.float32]]:
 
 
 async def push_all(gradients: Sequence[Gradient]) -> None:
-    await read_all({n: _trade(gradients[some], ()) for n, some in enumerate(_bundles(gradients))})
+    bundles = _bundles(gradients)
+    done, failed = await settle({n: _trade(gradients[some], ()) for n, some in enumerate(bundles)})
+    errors = sorted(failed.values(), key=lambda error: not isinstance(error, PartialWriteError))
+    if errors and done:
+        names = ", ".join(each.table.name for n in done for each in gradients[bundles[n]])
+        detail = f"the push was applied to tables {names}, but not to all: {errors[0]}"
+        raise PartialWriteError(detail, None, errors[0].shard, errors[0].url) from errors[0]
+    if errors:
+        raise errors[0]
 
 
 async def push_then_pull(
@@ -117,8 +125,7 @@ async def _trade(
     async def call(shard: int) -> None:
         pulls = [pull for pull, _, _ in asked[shard]]
         request = Pushes.of(pushes[shard], pulls) if shard in pushes else Pulls(*packed(pulls))
-        with connection.watching(*(each.table.name for each in items)):
-            reply = await peers[shard].call(request)
+        reply = await connection.call(shard, request)
         await by_size(work_bytes // len(peers), place, shard, reply.arrays)
 
     await by_size(work_bytes // 2, route)

@@ -58,7 +58,7 @@ class Catalog:
                     "shards_disagree",
                     shard.shard,
                     shard.peers[shard.shard],
-                )
+                ).about(name)
                 break
         rows = [part.rows if part else 0 for part in parts]
         return TableStats(

@@ -1,13 +1,12 @@
 """What a client and its table handles share: the cluster, and the tables opened on it."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 from shardwell.catalog import Catalog, settled_survey, was_loaded
 from shardwell.network.cluster import Cluster
 from shardwell.protocol.errors import ClusterError, NotFoundError, Problem, from_problem
 from shardwell.protocol.replies import TableStats
-from shardwell.protocol.requests import ClusterWrite, R, Save
+from shardwell.protocol.requests import ClusterWrite, R, Request, Save
 from shardwell.routing import Router
 
 
@@ -47,21 +46,25 @@ class Connection:
     def forget(self, name: str) -> bool:
         return self._opened.pop(name, None) is not None
 
-    @contextmanager
-    def watching(self, *names: str) -> Iterator[None]:
+    async def call(self, shard: int, request: Request[R]) -> R:
+        """A request about tables, whose answer may be that one of them is lost."""
         try:
-            yield
+            return await self.cluster.peers[shard].call(request)
         except ClusterError as error:
-            if error.code in ("table_lost", "shards_disagree"):
-                self._broken |= {
-                    name: error.to_problem() for name in names if repr(name) in error.detail
-                }
+            self._note(error)
             raise
 
     def checked(self, name: str, catalog: Catalog) -> TableStats:
-        with self.watching(name):
+        try:
             self.require_not_lost([name], catalog)
             return catalog.healthy(name)
+        except ClusterError as error:
+            self._note(error)
+            raise
+
+    def _note(self, error: ClusterError) -> None:
+        if error.table is not None:
+            self._broken[error.table] = error.to_problem()
 
     def require_not_lost(self, names: Iterable[str] | None, catalog: Catalog) -> None:
         """When every shard restarted they all agree, and only a client can know better."""
@@ -77,4 +80,4 @@ class Connection:
                         "table_lost",
                         peer.shard,
                         peer.link.url,
-                    )
+                    ).about(name)

@@ -14,6 +14,7 @@ from shardwell.network.http import HttpClient
 from shardwell.network.peer import Patience
 from shardwell.network.transport import DirectTransport
 from shardwell.protocol.errors import InvalidInputError
+from shardwell.protocol.halves import Precision
 from shardwell.protocol.limits import FRAME_BYTES_MAX, FRAME_HEADER_BYTES_MAX
 from shardwell.runtime.threads import in_thread
 
@@ -24,6 +25,7 @@ class Options(TypedDict, total=False):
     timeout_s: float
     deadline_s: float
     request_bytes_max: int
+    transfer: Precision
     token: str | None
     ca: str | os.PathLike[str] | None
     transport: httpx.AsyncBaseTransport | None
@@ -34,6 +36,7 @@ class _Limits(Patience):
     request_bytes_max: int = Field(
         default=16 << 20, ge=1, le=FRAME_BYTES_MAX - FRAME_HEADER_BYTES_MAX
     )
+    transfer: Precision = "float32"
 
 
 class Dialer:
@@ -64,7 +67,7 @@ class Dialer:
             return Cluster([await open_local(self._checkpoints)], self.limits)
         token = token_source(self._token)
         transport = self._transport or DirectTransport(trusting(self._ca) if self._ca else None)
-        http = HttpClient(transport, token)
+        http = HttpClient(transport, token, self.limits.transfer)
         try:
             return Cluster(await locate(self._target, http, self.limits), self.limits)
         except BaseException:

@@ -59,6 +59,9 @@ class _LoopThread:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def run(self, coroutine: Coroutine[Any, Any, R]) -> R:
+        if threading.current_thread() is self._thread:  # it would wait for itself
+            coroutine.close()
+            raise InvalidInputError("a callback cannot use the client that calls it")
         future = self.start(coroutine)
         try:
             return future.result()
@@ -215,6 +218,8 @@ class SyncMember(_Context[Member]):
     def __init__(
         self, client: "SyncClient", name: str, rank: int, size: int, **limits: float
     ) -> None:
+        if not isinstance(client, SyncClient):
+            raise InvalidInputError("SyncMember takes a client from connect_sync: else use Member")
         super().__init__(Member(client._wrapped, name, rank, size, **limits), client._thread)
         self.rank, self.size = rank, size
 

@@ -1,5 +1,6 @@
 """Handles to tables: what a training loop calls."""
 
+import math
 from collections.abc import AsyncIterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar, Unpack
@@ -48,7 +49,7 @@ from shardwell.sightings import Sightings, counts_of
 
 S = TypeVar("S", SparseSpec, DenseSpec)
 
-_KEY_WORK_BYTES = 32  # routing a key costs about as much as copying this much
+_KEY_WORK_BYTES = 64  # routing a key costs about as much as copying this much
 
 
 class Settings(TypedDict, total=False):
@@ -109,11 +110,11 @@ class _Table(Generic[S]):
 
     async def _scan(self, rows: int, *, state: bool) -> AsyncIterator[Chunk]:
         address = self._address()
-        for peer in self._connection.cluster.peers:
+        for shard in range(len(self._connection.cluster.peers)):
             cursor: int | None = 0
             while cursor is not None:
-                with self._connection.watching(self.name):
-                    page = await peer.call(Scan(**address, cursor=cursor, rows=rows, state=state))
+                request = Scan(**address, cursor=cursor, rows=rows, state=state)
+                page = await self._connection.call(shard, request)
                 for number in range(len(page.arrays) // len(Chunk._fields)):
                     yield Chunk(*(page.arrays[f"{number}.{name}"] for name in Chunk._fields))
                 cursor = page.cursor
@@ -121,19 +122,20 @@ class _Table(Generic[S]):
     def _address(self) -> dict[str, Any]:
         return {"table": self.name, "generation": self._connection.generation(self.name)}
 
+    def _items_per_request(self, item_bytes: int) -> int:
+        return min(max(1, self._connection.request_bytes_max // item_bytes), KEYS_PER_REQUEST_MAX)
+
     def _chunks(self, whole: range, item_bytes: int, unit: int = 1) -> list[slice]:
         """Cut one shard's items into requests of whole units."""
-        units = self._connection.request_bytes_max // (item_bytes * unit)
-        step = unit * min(max(1, units), KEYS_PER_REQUEST_MAX)
+        step = unit * self._items_per_request(item_bytes * unit)
         return [slice(start, min(start + step, whole.stop)) for start in whole[::step]]
 
     async def _pull(self, shard: int, request: Pull, shape: tuple[int, ...]) -> NDArray[Any]:
-        peer = self._connection.cluster.peers[shard]
-        with self._connection.watching(self.name):
-            values = (await peer.call(request)).values
+        values = (await self._connection.call(shard, request)).values
         if values.shape != shape:  # kernels will trust it
+            url = self._connection.cluster.peers[shard].link.url
             raise ClusterError(
-                f"it answered with shape {values.shape}, not {shape}", None, shard, peer.link.url
+                f"it answered with shape {values.shape}, not {shape}", None, shard, url
             )
         return values
 
@@ -145,8 +147,7 @@ class _Table(Generic[S]):
         replies = []
         for done, request in enumerate(requests):
             try:
-                with self._connection.watching(self.name):
-                    replies.append(await self._connection.cluster.peers[shard].call(request))
+                replies.append(await self._connection.call(shard, request))
             except ShardwellError as error:
                 if not done:
                     raise
@@ -178,8 +179,8 @@ class SparseTable(_Table[SparseSpec]):
         out = buffers.empty((keys.size, dim), np.float32)
 
         async def fetch(shard: int, share: Share) -> None:
-            rows = as_values(await self._read(shard, share, (dim,), **options))
-            await by_size(share.positions.size * 4 * dim, share.spread, rows, out)
+            rows = await self._read(shard, share.keys, (dim,), options)
+            await by_size(share.positions.size * 8 * dim, share.spread, rows, out)
 
         shares = await self._split(keys)
         await read_all({shard: fetch(shard, share) for shard, share in shares.items()})
@@ -190,7 +191,10 @@ class SparseTable(_Table[SparseSpec]):
         keys = as_keys(keys)
         shares = await self._split(keys)
         answers = await read_all(
-            {shard: self._read(shard, each, (), select="exists") for shard, each in shares.items()}
+            {
+                shard: self._read(shard, each.keys, (), {"select": "exists"})
+                for shard, each in shares.items()
+            }
         )
         out = np.empty(keys.size, np.bool_)
         for shard, share in shares.items():
@@ -251,15 +255,20 @@ class SparseTable(_Table[SparseSpec]):
         )
 
     async def _read(
-        self, shard: int, share: Share, row_shape: tuple[int, ...], **options: Any
+        self,
+        shard: int,
+        keys: NDArray[np.uint64],
+        row_shape: tuple[int, ...],
+        options: dict[str, Any],
     ) -> NDArray[Any]:
-        answers = []
-        for chunk in self._chunks(range(share.keys.size), 8 + 4 * self.spec.dim):
-            keys = share.keys[chunk]
+        if keys.size <= (most := self._items_per_request(8 + 4 * math.prod(row_shape))):
             request = Pull(**self._address(), keys=keys, **options)
-            answers.append(await self._pull(shard, request, (keys.size, *row_shape)))
-        if len(answers) == 1:
-            return answers[0]
+            return await self._pull(shard, request, (keys.size, *row_shape))
+        answers = [
+            await self._read(shard, keys[start : start + most], row_shape, options)
+            for start in range(0, keys.size, most)
+        ]
+        answers = list(map(as_values, answers)) if row_shape else answers  # some may be halves
         return await by_size(sum(each.nbytes for each in answers), np.concatenate, answers)
 
     async def _send(
@@ -268,14 +277,12 @@ class SparseTable(_Table[SparseSpec]):
         keys, values = as_keys(keys), as_values(values)
         # All of it is checked before any of it is sent.
         work = partial(self._writes, keys, values, kind, **options)
-        requests = {
-            shard: [
-                _part_of(whole, chunk)
-                for chunk in self._chunks(range(len(whole.values)), 20 + 4 * self.spec.dim)
-            ]
-            for shard, whole in (await by_size(values.nbytes + keys.nbytes, work)).items()
-        }
-        await self._write(requests)
+        wholes = await by_size(values.nbytes + _KEY_WORK_BYTES * keys.size, work)
+        await self._write({shard: self._cut(whole) for shard, whole in wholes.items()})
+
+    def _cut(self, write: RowWrite) -> list[RowWrite]:
+        chunks = self._chunks(range(len(write.values)), 20 + 4 * write.values.shape[1])
+        return [write] if len(chunks) == 1 else [_part_of(write, chunk) for chunk in chunks]
 
     def _writes(
         self,
@@ -286,8 +293,9 @@ class SparseTable(_Table[SparseSpec]):
         **options: Any,
     ) -> dict[int, RowWrite]:
         """Each shard's whole share of a write."""
-        require_shape(values, (*keys.shape, self.spec.dim), self.name)
-        rows, fields = values.reshape(-1, self.spec.dim), self._address() | options
+        dim = self.spec.dim
+        require_shape(values, (*keys.shape, dim), self.name)
+        rows, fields = values.reshape(-1, dim), self._address() | options
         if kind is Set:
             require_finite(rows)  # also in rows that a later one replaces
         writes = {}

@@ -1,18 +1,17 @@
-"""uvicorn's HTTP connection, with limits on how long and how large a client may make it wait."""
+"""An HTTP connection with limits on how long and how large a client may make it wait."""
 
 import asyncio
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import ClassVar
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-
 from shardwell.protocol.errors import InvalidInputError, ShardwellError, UnavailableError
 from shardwell.protocol.limits import HEAD_BYTES_MAX
 from shardwell_server.api import problems
+from shardwell_server.api.direct import DirectConnection
 
 
-class LimitedConnection(HttpToolsProtocol):
+class LimitedConnection(DirectConnection):
     """A request must arrive, and a stalled answer move on, within `timeout_s`."""
 
     timeout_s: ClassVar[float]
@@ -21,6 +20,8 @@ class LimitedConnection(HttpToolsProtocol):
     _receiving: asyncio.TimerHandle | None = None
     _sending: asyncio.TimerHandle | None = None
     _head_bytes: int | None = 0  # None while a body is being read
+
+    _is_between_requests = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -32,16 +33,18 @@ class LimitedConnection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._start_receiving()
+        self._is_between_requests = False
         if self._head_bytes is not None:
             self._head_bytes += len(data)
         super().data_received(data)
+        if not self._is_between_requests:  # most come whole, and need no timer
+            self._start_receiving()
         if (self._head_bytes or 0) > HEAD_BYTES_MAX:
             detail = f"the headers are over the limit of {HEAD_BYTES_MAX} bytes"
             self._refuse(InvalidInputError(detail, "too_large"))
 
     def on_message_begin(self) -> None:
-        self._start_receiving()  # it may have come with the end of the one before
+        self._is_between_requests = False  # it may have come with the end of the one before
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
@@ -51,7 +54,7 @@ class LimitedConnection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if self._receiving is not None:
             self._receiving.cancel()
-        self._receiving, self._head_bytes = None, 0
+        self._receiving, self._head_bytes, self._is_between_requests = None, 0, True
         super().on_message_complete()
 
     def pause_writing(self) -> None:

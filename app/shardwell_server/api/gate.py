@@ -1,11 +1,10 @@
 """What wraps every request: its id, its token, its metrics and its line in the log."""
 
 import logging
-import os
+import random
 import re
 import time
 
-from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shardwell.network.http import request_id
@@ -17,14 +16,14 @@ from shardwell_server.api.problems import problem_response
 
 PROBES = ("/healthz", "/readyz")
 
-_CALLERS_ID = re.compile(r"[A-Za-z0-9_.-]{1,36}")
+_CALLERS_ID = re.compile(rb"[A-Za-z0-9_.-]{1,36}")
 _ROUTINE = {"Pull", "Push", "Pulls", "Pushes", "Set", "Changes", "Scan", "Restore", "OpenSession"}
 _ROUTINE |= {"Step", "Meet", "Send", "Receive", "Heartbeat", "Replicate", "Nudge"}
 _log = logging.getLogger("shardwell.requests")
 
 
 class Gate:
-    """Sets `held` in the ASGI scope. Routes set `operation` there, and refusals `error`."""
+    """Sets `held` and `named` headers in the scope. Routes set `operation`, refusals `error`."""
 
     def __init__(self, app: ASGIApp, tokens: Tokens | None, metrics: Metrics) -> None:
         self._app = app
@@ -35,21 +34,25 @@ class Gate:
         if scope["path"] in PROBES:
             await self._app(scope, receive, send)
             return
-        headers, start, status = Headers(scope=scope), time.perf_counter(), 500
-        given = headers.get(routes.REQUEST_ID_HEADER, "")
-        request_id.set(own_id := given if _CALLERS_ID.fullmatch(given) else os.urandom(8).hex())
+        start, status = time.perf_counter(), 500
+        scope["named"] = headers = dict(scope["headers"])
+        own_id = headers.get(routes.REQUEST_ID_HEADER)
+        if not (own_id and _CALLERS_ID.fullmatch(own_id)):
+            own_id = b"%016x" % random.getrandbits(64)
+        request_id.set(own_id.decode())
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"].append((routes.REQUEST_ID_HEADER.encode(), own_id.encode()))
+                message["headers"].append((routes.REQUEST_ID_HEADER, own_id))
             await send(message)
 
         try:
             scope["held"] = routes.Scope.ADMIN
             if self._tokens is not None:
-                scope["held"] = self._tokens.scope_of(headers.get("authorization", ""))
+                authorization = headers.get(b"authorization", b"").decode("latin-1")
+                scope["held"] = self._tokens.scope_of(authorization)
             await self._app(scope, receive, send_with_id)
         except Exception as error:
             if not isinstance(error, ShardwellError):

@@ -1,5 +1,6 @@
 """What `/metrics` shows; docs/operations.md lists it."""
 
+import functools
 import time
 from collections.abc import Iterator
 
@@ -19,13 +20,14 @@ class Metrics(Collector):
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
-        self._seconds = Histogram(
+        seconds = Histogram(
             "shardwell_request_seconds",
             "Time from a request's head to the end of its answer.",
             ["operation"],
             buckets=_BUCKETS_S,
             registry=self.registry,
         )
+        self._seconds_of = functools.cache(seconds.labels)
         self._refusals = Counter(
             "shardwell_refusals", "Requests that were not done.", ["code"], registry=self.registry
         )
@@ -35,7 +37,7 @@ class Metrics(Collector):
 
     def observe(self, operation: str, seconds: float, code: str | None) -> None:
         if code is None:
-            self._seconds.labels(operation).observe(seconds)
+            self._seconds_of(operation).observe(seconds)
         else:
             self.refused(code)
 

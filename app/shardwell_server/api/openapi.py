@@ -29,7 +29,7 @@ _FRAME = {
     }
 }
 _WRITE_ID = {
-    "name": WRITE_ID_HEADER,
+    "name": WRITE_ID_HEADER.decode(),
     "in": "header",
     "description": "`client:sequence:floor`. With it, a retry is applied once.",
     "schema": {"type": "string"},

@@ -94,6 +94,7 @@ def run(node: Node, listener: socket.socket, protection: Protection) -> None:
         access_log=False,
         proxy_headers=False,
         server_header=False,
+        date_header=False,
         ssl_context_factory=(lambda *_: certificate.context) if certificate else None,
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=_LAST_REQUESTS_S,

@@ -70,6 +70,16 @@ def serve(
     max_memory: Annotated[
         str | None, _flag("MAX_MEMORY", "As 8Gi or 500MB.", show_default="the container's limit")
     ] = None,
+    threads: Annotated[
+        int | None,
+        _flag(
+            "THREADS",
+            "Cores for a large request.",
+            min=1,
+            max=256,
+            show_default="all that it may use",
+        ),
+    ] = None,
     tokens: Annotated[
         Path | None, _flag("TOKENS", "A folder with the token files read, write and admin.")
     ] = None,
@@ -89,15 +99,17 @@ def serve(
     gc.disable()  # until it is ready: starting makes many objects and little garbage
     from shardwell.network.credentials import trusting
     from shardwell.network.http import HttpClient
+    from shardwell.network.link import replica_urls
     from shardwell.network.transport import DirectTransport
     from shardwell.protocol.placement import Place
     from shardwell.protocol.requests import Save
-    from shardwell_server import launcher
+    from shardwell.runtime.threads import use_threads
+    from shardwell_server import container, launcher
     from shardwell_server.api import logs, server
     from shardwell_server.api.access import Tokens
     from shardwell_server.api.tls import Certificate
     from shardwell_server.journal import Durability
-    from shardwell_server.memory import Memory, container_limit
+    from shardwell_server.memory import Memory
     from shardwell_server.node import Duties, Node
     from shardwell_server.storage import data_dir as data_dirs
     from shardwell_server.storage.locations import open_store, open_writable_store
@@ -111,7 +123,7 @@ def serve(
             "--read-only and --follow go with --checkpoints, and with no --data-dir or --save-every"
         )
     if (
-        {url.count("|") for url in urls or [""]} != {int(bool(lease))}
+        {len(replica_urls(url)) for url in urls or [""]} != {2 if lease else 1}
         or (lease and not data_dir)
         or (replica and not lease)
     ):
@@ -135,7 +147,10 @@ def serve(
         schedule,
         follow,
     )
-    memory = Memory(_parse_size(max_memory, "--max-memory") if max_memory else container_limit())
+    memory = Memory(
+        _parse_size(max_memory, "--max-memory") if max_memory else container.memory_bytes()
+    )
+    use_threads(threads or container.cores())
     known = Tokens(tokens) if tokens else None
     certificate = Certificate(tls_cert, tls_key) if tls_cert and tls_key else None
     transport = DirectTransport(trusting(ca) if ca else None)

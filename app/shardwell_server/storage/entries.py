@@ -44,8 +44,7 @@ class Entry(NamedTuple):
 
 
 def encode(entry: Entry) -> list[memoryview]:
-    fields = {name: value for name, value in vars(entry.record).items() if value is not None}
-    fields.pop("write_id", None)
+    fields = requests.fields_of(entry.record)
     memo: Any = entry.memo and list(entry.memo)
     if entry.memo and memo and entry.memo.content and "arrays" in entry.memo.content:
         memo[2] = dict(entry.memo.content)

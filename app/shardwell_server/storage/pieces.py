@@ -23,7 +23,6 @@ from shardwell_server.tables.tier import Tier
 async def save(journal: Journal, store: Store, request: shard_requests.SavePart) -> SavedPieces:
     """All tables as they are at one instant. Other requests run between pieces."""
     folder, number = f"{request.name}/{request.save_id}", journal.shard.place.shard
-    scratch = journal.folder.path if journal.folder else None
 
     def write(file: str, arrays: dict[str, Any]) -> Piece:
         parts = frames.encode(arrays)
@@ -43,7 +42,7 @@ async def save(journal: Journal, store: Store, request: shard_requests.SavePart)
         for name, generation in request.tables.items():
             guard = journal.shard.find(name, generation)
             epoch, deleted = guard.table.history.since(request.bases.get(name))
-            chunks = guard.steps("save", guard.table.walk(Tier.read, epoch, scratch))
+            chunks = guard.steps("save", guard.table.walk(Tier.read, epoch, journal.scratch))
             cuts[name] = SavedPart([], guard.table.keys_held, epoch is not None), deleted, chunks
             guard.table.history.end_epoch(request.save_id)
     for position, (part, deleted, chunks) in enumerate(cuts.values()):

@@ -51,6 +51,9 @@ class CountedTable(SparseTable):
         counts = self._look_up(keys)[2][:, : CLICKS + 1].astype(np.float32)
         return np.concatenate([counts, self._read_rows(keys, context.missing)], axis=1)
 
+    def work_bytes(self, context: Pull | RowWrite) -> int:
+        return 4 * super().work_bytes(context)  # for the counts
+
     def check(self, context: RowWrite) -> None:
         super().check(context)
         if isinstance(context, Push):
@@ -105,7 +108,7 @@ class CountedTable(SparseTable):
         before, found, counts = self._look_up(keys)
         if not isinstance(context, Push):
             found = self._move(keys, found, before, np.full(keys.size, len(self.tiers) - 1))
-            self.full.store.write(found, 0, values)
+            self.full.write_weights(found, values)
             return
         pushed = share.combine_counts(self._pushed_counts(context))
         self._count(counts, pushed)

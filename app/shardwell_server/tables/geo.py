@@ -32,7 +32,7 @@ class GeoTable(SparseTable):
         if not 0 <= behind <= len(self._log):
             return Changed(self._version)
         keys = np.concatenate([np.empty(0, np.uint64), *list(self._log)[len(self._log) - behind :]])
-        return Changed(self._version, routing.distinct(keys, np.arange(keys.size)).keys)
+        return Changed(self._version, routing.distinct(keys).keys)
 
     def delete(self, context: Delete) -> int:
         deleted = super().delete(context)

@@ -25,15 +25,21 @@ from shardwell.runtime.jit import (
     MatrixOut,
     Words,
     WordsOut,
-    copy_bytes,
     inlined,
     kernel,
     mix,
+)
+from shardwell.runtime.simd import (
+    LANES,
+    address_of,
+    copy_floats,
+    first_with_high_word,
     prefetch,
     prefetch_bytes,
     row_address,
     uint64_at,
 )
+from shardwell.runtime.threads import in_parts
 
 KEY_WORDS = 2  # a row starts with its key, as two 32-bit words
 ABSENT = -1
@@ -42,10 +48,10 @@ _PARTITION_BITS = 8
 _PARTITIONS = 1 << _PARTITION_BITS
 POSITIONS = _PARTITIONS << 32
 _LOAD_MAX = 0.8
-_GROWTH = 1.5
+_GROWTH = 1.25
 _FIRST_SIZES = 16 * _GROWTH ** (np.arange(_PARTITIONS) / _PARTITIONS)
 _MAPPED_SLOTS_MIN = 2048
-_AHEAD = 16  # keys whose cache misses overlap
+_AHEAD = 24  # keys whose cache misses overlap
 
 
 class Index:
@@ -71,7 +77,11 @@ class Index:
         found = buffers.empty(keys.shape, np.int64)
         words = slab.reshape(-1).view(np.uint32)
         table = self._addresses, self._sizes, self._salt, words, slab.shape[1]
-        return found, _find(*table, keys, found, out)
+
+        def find_some(some: slice) -> int:
+            return _find(*table, keys[some], found[some], out[some])
+
+        return found, sum(in_parts(keys.size, 128 + out.strides[0], find_some))
 
     def make_room(self, keys: NDArray[np.uint64], found: NDArray[np.int64]) -> None:
         """Grow the partitions that the absent keys would overfill."""
@@ -120,9 +130,10 @@ class Index:
 
 
 def _zeroed_slots(size: int) -> NDArray[np.uint64]:
+    """Zeros follow the last, so that two lines of slots can be read from any."""
     if size < _MAPPED_SLOTS_MIN:
-        return np.zeros(size, np.uint64)
-    return np.frombuffer(buffers.map_memory(8 * size), np.uint64)
+        return np.zeros(size + 2 * LANES, np.uint64)[:size]
+    return np.frombuffer(buffers.map_memory(8 * (size + 2 * LANES)), np.uint64, size)
 
 
 @inlined
@@ -131,15 +142,16 @@ def key_of(rows: Words, start: int) -> np.uint64:
 
 
 @inlined
-def _hash(key: np.uint64, salt: np.uint64) -> tuple[int, np.uint64]:
+def _hash(key: np.uint64, salt: np.uint64) -> tuple[np.uint64, np.uint64]:
     """The key's partition and tag."""
     bits = mix(key ^ salt)
-    return int(np.int64(bits >> np.uint64(64 - _PARTITION_BITS))), bits & np.uint64(0xFFFFFFFF)
+    return bits >> np.uint64(64 - _PARTITION_BITS), bits & np.uint64(0xFFFFFFFF)
 
 
 @inlined
 def _home(tag: np.uint64, size: int) -> int:
-    return int(np.int64((tag * np.uint64(size)) >> np.uint64(32)))
+    """The start of a cache line, so that most keys are found in one."""
+    return int(np.int64((tag * np.uint64(size)) >> np.uint64(32))) & -LANES
 
 
 @inlined
@@ -167,9 +179,7 @@ def _probe(slots: Keys, size: int, tag: np.uint64, key: np.uint64, rows: Words, 
 @inlined
 def _prefetch_slot(addresses: Ints, sizes: Ints, salt: np.uint64, key: np.uint64) -> None:
     partition, tag = _hash(key, salt)
-    home = addresses[partition] + 8 * _home(tag, sizes[partition])
-    prefetch(home)
-    prefetch(home + 56)  # a probe may run into the next cache line
+    prefetch(addresses[partition] + 8 * _home(tag, sizes[partition]))
 
 
 @kernel
@@ -183,29 +193,39 @@ def _find(
     found: IntsOut,
     out: MatrixOut,
 ) -> int:
-    """Three stages, each some keys ahead of the next: fetch the slot, the row, then compare."""
+    """Three stages, each some keys ahead of the next: fetch the slots, the row, then compare.
+
+    The second takes the first of a vector of slots that has the tag. That needs no branch, and is
+    seldom wrong.
+    """
     absent = 0
-    base, wanted = int(np.int64(rows.ctypes.data)), 4 * out.shape[1]
+    base, columns, low = address_of(rows), out.shape[1], np.uint64(0xFFFFFFFF)
     for lead in range(keys.size + 2 * _AHEAD):
         if lead < keys.size:
-            _prefetch_slot(addresses, sizes, salt, keys[lead])
-        i = lead - _AHEAD
-        if 0 <= i < keys.size:
-            partition, tag = _hash(keys[i], salt)
-            slots, size = uint64_at(addresses[partition]), sizes[partition]
-            found[i] = _row_of(slots[_next_match(slots, size, tag, _home(tag, size))])
-            prefetch_bytes(base + 4 * width * found[i], 4 * KEY_WORDS + wanted)
-        i -= _AHEAD
-        if i >= 0:
-            if found[i] != ABSENT and key_of(rows, found[i] * width) != keys[i]:
+            partition, tag = _hash(keys[lead], salt)
+            found[lead] = home = addresses[partition] + 8 * _home(tag, sizes[partition])
+            prefetch(home)
+        if _AHEAD <= lead < keys.size + _AHEAD:
+            i = np.uint64(lead - _AHEAD)
+            lane = first_with_high_word(found[i], mix(keys[i] ^ salt) & low)
+            slots = uint64_at(found[i])
+            if lane == LANES and slots[LANES - 1] != 0:  # the line is full, so try the next
+                lane += first_with_high_word(found[i] + 8 * LANES, mix(keys[i] ^ salt) & low)
+            found[i] = _row_of(slots[lane])
+            prefetch_bytes(base + 4 * width * found[i], 4 * (KEY_WORDS + columns))
+        if lead >= 2 * _AHEAD:
+            i = np.uint64(lead - 2 * _AHEAD)
+            row = found[i]
+            if row == ABSENT or uint64_at(base + 4 * width * row)[0] != keys[i]:
                 partition, tag = _hash(keys[i], salt)
                 slots, size = uint64_at(addresses[partition]), sizes[partition]
-                found[i] = _row_of(slots[_probe(slots, size, tag, keys[i], rows, width)])
-            if found[i] == ABSENT:
+                found[i] = row = _row_of(slots[_probe(slots, size, tag, keys[i], rows, width)])
+            if row == ABSENT:
                 absent += 1
                 out[i] = 0
-            elif wanted:
-                copy_bytes(row_address(out, i), base + 4 * (width * found[i] + KEY_WORDS), wanted)
+            else:
+                source = base + 4 * (width * row + KEY_WORDS)
+                copy_floats(row_address(out, lead - 2 * _AHEAD), source, columns)
     return absent
 
 

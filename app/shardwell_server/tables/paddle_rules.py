@@ -4,7 +4,8 @@ import numpy as np
 from numpy import float32 as f32
 
 from shardwell.protocol import optimizers
-from shardwell.runtime.jit import Doubles, Vector, VectorOut, inlined, sum_of_squares
+from shardwell.runtime.jit import Doubles, Vector, VectorOut, inlined
+from shardwell.runtime.simd import sum_of_squares
 from shardwell_server.tables.rules import rule
 
 

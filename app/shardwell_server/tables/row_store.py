@@ -17,18 +17,10 @@ from numpy.typing import NDArray
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.limits import ROWS_PER_SHARD_MAX
 from shardwell.runtime import buffers
-from shardwell.runtime.jit import (
-    Int,
-    Ints,
-    Matrix,
-    MatrixOut,
-    copy_bytes,
-    kernel,
-    prefetch_bytes,
-    prefetch_row,
-    row_address,
-)
+from shardwell.runtime.jit import Int, Ints, Matrix, MatrixOut, kernel
 from shardwell.runtime.recent import RecentBatches
+from shardwell.runtime.simd import copy_floats, prefetch_bytes, prefetch_row, row_address
+from shardwell.runtime.threads import in_parts
 from shardwell_server.tables.index import ABSENT, KEY_WORDS, Index
 from shardwell_server.tables.walk import Walk
 
@@ -191,7 +183,10 @@ def read(
     """A copy of some columns of some rows."""
     out = buffers.empty((found.size, len(columns)), np.float32)
     if out.size:
-        _gather(slab, found, KEY_WORDS + columns.start, out)
+        start = KEY_WORDS + columns.start
+        in_parts(
+            found.size, out.strides[0], lambda some: _gather(slab, found[some], start, out[some])
+        )
     return out
 
 
@@ -205,7 +200,7 @@ def _gather(slab: Matrix, found: Ints, column: Int, out: MatrixOut) -> None:
     for i in range(found.size):
         if i + PREFETCH_ROWS < found.size:
             prefetch_bytes(row_address(slab, found[i + PREFETCH_ROWS]) + 4 * column, size)
-        copy_bytes(row_address(out, i), row_address(slab, found[i]) + 4 * column, size)
+        copy_floats(row_address(out, i), row_address(slab, found[i]) + 4 * column, out.shape[1])
 
 
 @kernel
@@ -214,4 +209,4 @@ def _scatter(slab: MatrixOut, found: Ints, column: Int, values: Matrix) -> None:
         if i + PREFETCH_ROWS < found.size:
             prefetch_row(slab, found[i + PREFETCH_ROWS])
         target = row_address(slab, found[i]) + 4 * column
-        copy_bytes(target, row_address(values, i), 4 * values.shape[1])
+        copy_floats(target, row_address(values, i), values.shape[1])

@@ -23,9 +23,8 @@ from shardwell.runtime.jit import (
     VectorOut,
     inlined,
     kernel,
-    prefetch_row,
-    sum_of_squares,
 )
+from shardwell.runtime.simd import add_scaled, prefetch_row, sum_of_squares
 from shardwell_server.tables.index import KEY_WORDS
 from shardwell_server.tables.row_store import PREFETCH_ROWS
 
@@ -37,22 +36,18 @@ class Rule:
     numbers: Callable[[Any], tuple[float, ...]]
     loop: Callable[..., None]
 
-    def apply(
-        self,
-        optimizer: optimizers.Optimizer,
-        slab: NDArray[f32],
-        found: NDArray[np.int64],
-        grads: NDArray[f32],
-        weights_at: int,
-        state: range,
-    ) -> None:
-        """`weights_at` and `state` are columns of the rows."""
+    def bound(
+        self, optimizer: optimizers.Optimizer, slab: NDArray[f32], weights_at: int, state: range
+    ) -> Callable[[NDArray[np.int64], NDArray[f32]], None]:
+        """A function of distinct rows and their gradients. `weights_at` and `state` are columns."""
         common = (0.0, 0.0, math.inf)
         if isinstance(optimizer, optimizers.GradientOptimizer):
             common = (optimizer.lr, optimizer.weight_decay, optimizer.clip_value or math.inf)
         settings = np.array([*common, *self.numbers(optimizer)])
-        columns = KEY_WORDS + np.array([weights_at, state.start, state.stop])
-        self.loop(slab, found, grads, columns, settings, np.empty(grads.shape[1], f32))
+        columns = np.array([KEY_WORDS + each for each in (weights_at, state.start, state.stop)])
+        return lambda found, grads: self.loop(
+            slab, found, grads, columns, settings, np.empty(grads.shape[1], f32)
+        )
 
 
 RULES: dict[type, Rule] = {}
@@ -94,14 +89,12 @@ def rule(
 
 @rule(optimizers.Sum)
 def _sum(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own: Doubles) -> None:
-    for j in range(grad.size):
-        weights[j] += grad[j]
+    add_scaled(weights, grad, f32(1))
 
 
 @rule(optimizers.SGD)
 def _sgd(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own: Doubles) -> None:
-    for j in range(grad.size):
-        weights[j] -= f32(lr) * grad[j]
+    add_scaled(weights, grad, -f32(lr))
 
 
 @rule(optimizers.AdaGrad, lambda o: (o.eps, o.initial_accumulator))
@@ -117,8 +110,7 @@ def _rowwise(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own:
     eps, initial = f32(own[0]), f32(own[1])
     state[0] += sum_of_squares(grad) / f32(grad.size)
     rate = f32(lr) / (np.sqrt(state[0] + initial) + eps)
-    for j in range(grad.size):
-        weights[j] -= rate * grad[j]
+    add_scaled(weights, grad, -rate)
 
 
 @rule(optimizers.Adam, lambda o: (*o.betas, o.eps))

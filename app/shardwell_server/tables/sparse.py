@@ -33,7 +33,7 @@ class SparseTable(Table):
         keys = self._checked_keys(context)
         require_shape(context.values, (keys.size, self.dim), self.spec.name)
         require_finite(context.values)
-        if getattr(context, "counts", None) is not None and self.spec.counts is None:
+        if vars(context).get("counts") is not None and self.spec.counts is None:
             raise no_counts(self.spec.name)
 
     def merge(self, pushes: list[Push]) -> Push:
@@ -44,7 +44,7 @@ class SparseTable(Table):
     def push(self, context: RowWrite) -> None:
         self.check(context)
         keys, values = as_keys(context.keys), context.values.reshape(-1, self.dim)
-        share = routing.distinct(keys, np.arange(keys.size))
+        share = routing.distinct(keys)
         if share.keys.size < keys.size:
             values = share.combine(values, add=isinstance(context, Push))
         self._write_distinct(share, values, context)
@@ -56,7 +56,7 @@ class SparseTable(Table):
         return deleted
 
     def work_bytes(self, context: Pull | RowWrite) -> int:
-        return 0 if context.keys is None else context.keys.size * (256 + 16 * self.dim)
+        return 0 if context.keys is None else context.keys.size * (160 + 8 * self.dim)
 
     def answer_bytes(self, context: Pull) -> int:
         row_bytes = {"weights": 4 * self.dim, "counted": 4 * self.dim + 8}.get(context.select, 1)
@@ -75,13 +75,12 @@ class SparseTable(Table):
 
     def _checked_keys(self, context: Pull | RowWrite | Delete) -> NDArray[np.uint64]:
         keys = context.keys
-        if keys is None or keys.ndim != 1 or getattr(context, "start", None) is not None:
+        if keys is None or keys.ndim != 1 or vars(context).get("start") is not None:
             raise InvalidInputError(
                 f"table {self.spec.name!r} is sparse: it takes a flat list of keys, and no range"
             )
-        mine = self.owns(keys)
-        if not mine.all():
-            key, shards = int(keys[mine.argmin()]), self.place.shards
+        if (stray := routing.first_stray(keys, *self.place)) >= 0:
+            key, shards = int(keys[stray]), self.place.shards
             raise InvalidInputError(
                 f"key {key} belongs to shard {key % shards} of {shards}, not {self.place.shard}",
                 "wrong_shard",

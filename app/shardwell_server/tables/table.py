@@ -19,9 +19,9 @@ from shardwell.protocol.placement import Place
 from shardwell.protocol.replies import Changed, Scanned, TablePart
 from shardwell.protocol.requests import Changes, Delete, Pull, Push, Restore, RowWrite, Scan
 from shardwell.protocol.specs import Spec
-from shardwell_server.tables import first_values
+from shardwell_server.tables.half_tier import HalfTier
 from shardwell_server.tables.history import History
-from shardwell_server.tables.index import ABSENT, POSITIONS
+from shardwell_server.tables.index import POSITIONS
 from shardwell_server.tables.row_store import Claim
 from shardwell_server.tables.tier import Tier
 from shardwell_server.tables.walk import Walk
@@ -54,7 +54,9 @@ class Table(ABC):
         parts = spec.parts
         fewest = 0 if getattr(spec, "admission", None) else 1
         self.tiers = [
-            Tier(parts[:count], spec.count_columns, self.salt, claim)
+            (HalfTier if count and parts[0].dtype != "float32" else Tier)(
+                parts[:count], spec.count_columns, self.salt, claim
+            )
             for count in range(fewest, len(parts) + 1)
         ]
         self.full = self.tiers[-1]
@@ -223,11 +225,7 @@ class Table(ABC):
         raise InvalidInputError(f"{shapes} do not fit table {self.spec.name!r}")
 
     def _read_rows(self, keys: NDArray[np.uint64], missing: str) -> NDArray[np.float32]:
-        found, absent, weights = self.full.store.find(keys, self.dim)
-        if absent and missing == "initial":
-            unseen = np.flatnonzero(found == ABSENT)
-            first_values.fill(self.full.parts[0], keys[unseen], weights, unseen)
-        return weights
+        return self.full.weights_of(keys, draw=missing == "initial")
 
     def _optimizer_for(self, push: Push) -> Optimizer:
         return self.optimizer if push.lr is None else self.optimizer.changed({"lr": push.lr})
@@ -240,4 +238,4 @@ class Table(ABC):
             optimizer = self._optimizer_for(context)
             self.full.update(0, optimizer, self.full.rows_of(keys), values)
         else:
-            self.full.store.write(self.full.rows_of(keys, draw=False), 0, values)
+            self.full.write_weights(self.full.rows_of(keys, draw=False), values)

@@ -15,8 +15,9 @@ from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.counts import FIRST_COUNTS
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.specs import Part
+from shardwell.runtime.threads import in_parts
 from shardwell_server.tables import first_values, paddle_rules  # noqa: F401
-from shardwell_server.tables.index import KEY_WORDS
+from shardwell_server.tables.index import ABSENT, KEY_WORDS
 from shardwell_server.tables.row_store import Claim, Lookup, RowStore, read, read_keys
 from shardwell_server.tables.rules import RULES
 
@@ -28,11 +29,12 @@ class Tier:
     def __init__(self, parts: Sequence[Part], count_columns: int, salt: int, claim: Claim) -> None:
         self.parts = parts
         self.first_counts = FIRST_COUNTS[:count_columns]
-        states = [part.optimizer.first_state(part.width) for part in parts]
+        states = [self._first_state(part) for part in parts]
         self.weights = _runs(0, [part.width for part in parts])
         self.dim = sum(map(len, self.weights))
-        self._states = _runs(self.dim, [state.size for state in states])
-        self.state = range(self.dim, self.dim + sum(map(len, self._states)))
+        words = self._words_for(self.dim)
+        self._states = _runs(words, [state.size for state in states])
+        self.state = range(words, words + sum(map(len, self._states)))
         self._packed = np.dtype([("", kind) for kind in _COUNT_TYPES[:count_columns]])
         self._counts = range(self.state.stop, self.state.stop + self._packed.itemsize // 4)
         self._blank = np.concatenate([*states, self._pack(self.first_counts[None])[0]])
@@ -48,19 +50,31 @@ class Tier:
         store, before = self.store, self.store.count
         found = store.find_or_add(keys) if lookup is None else store.add(keys, lookup)
         if store.count > before and self._blank.any():
-            store.slab[before : store.count, KEY_WORDS + self.dim :] = self._blank
+            store.slab[before : store.count, KEY_WORDS + self.state.start :] = self._blank
         if store.count > before and draw:
             new = np.arange(before, store.count)
-            new_keys = read_keys(store.slab, new)
-            for part, columns in zip(self.parts, self.weights, strict=True):
-                first_values.fill(part, new_keys, store.slab, new, KEY_WORDS + columns.start)
+            self._draw(read_keys(store.slab, new), new)
         return found
+
+    def weights_of(self, keys: NDArray[np.uint64], *, draw: bool) -> NDArray[np.float32]:
+        """An absent key gets zeros or, if `draw`, its first weights."""
+        found, absent, weights = self.store.find(keys, self.dim)
+        if absent and draw:
+            unseen = np.flatnonzero(found == ABSENT)
+            first_values.fill(self.parts[0], keys[unseen], weights, unseen)
+        return weights
+
+    def write_weights(self, found: NDArray[np.int64], weights: NDArray[np.float32]) -> None:
+        self.store.write(found, 0, weights)
 
     def update(
         self, part: int, optimizer: Optimizer, found: NDArray[np.int64], grads: NDArray[np.float32]
     ) -> None:
         at, state = self.weights[part].start, self._states[part]
-        RULES[type(optimizer)].apply(optimizer, self.store.writable(found), found, grads, at, state)
+        run = RULES[type(optimizer)].bound(optimizer, self.store.writable(found), at, state)
+        in_parts(
+            found.size, 64 + 2 * self.store.row_bytes, lambda some: run(found[some], grads[some])
+        )
 
     def read(
         self,
@@ -72,14 +86,14 @@ class Tier:
         slab = self.store.slab if slab is None else slab
         return Chunk(
             read_keys(slab, found),
-            read(slab, found, range(self.dim)),
+            self._read_weights(slab, found),
             read(slab, found, self.state if state else range(0)),
             self._unpack(read(slab, found, self._counts)),
         )
 
     def write(self, found: NDArray[np.int64], chunk: Chunk) -> None:
         """The chunk may be from a narrower tier."""
-        self.store.write(found, 0, chunk.weights)
+        self.write_weights(found, chunk.weights)
         self.store.write(found, self.state.start, chunk.state)
         self.write_counts(found, chunk.counts)
 
@@ -88,6 +102,21 @@ class Tier:
 
     def write_counts(self, found: NDArray[np.int64], counts: NDArray[np.float64]) -> None:
         self.store.write(found, self._counts.start, self._pack(counts))
+
+    def _words_for(self, weights: int) -> int:
+        return weights
+
+    def _first_state(self, part: Part) -> NDArray[np.float32]:
+        return part.optimizer.first_state(part.width)
+
+    def _draw(self, keys: NDArray[np.uint64], new: NDArray[np.int64]) -> None:
+        for part, columns in zip(self.parts, self.weights, strict=True):
+            first_values.fill(part, keys, self.store.slab, new, KEY_WORDS + columns.start)
+
+    def _read_weights(
+        self, slab: NDArray[np.float32], found: NDArray[np.int64]
+    ) -> NDArray[np.float32]:
+        return read(slab, found, range(self.dim))
 
     def _pack(self, counts: NDArray[np.float64]) -> NDArray[np.float32]:
         if not counts.size:

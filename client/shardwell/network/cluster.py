@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Mapping, Sequence
+from itertools import chain
 from typing import TypeVar
 
 from shardwell.network.http import HttpClient, HttpLink
-from shardwell.network.link import Link
+from shardwell.network.link import Link, replica_urls
 from shardwell.network.peer import Patience, Peer
 from shardwell.protocol.errors import (
     ClusterError,
@@ -42,6 +43,12 @@ async def settle(
     """Run one call per shard to its end, concurrently. Cancelling ends them all."""
     answered: dict[int, T] = {}
     failed: dict[int, ShardwellError] = {}
+    if len(calls) == 1:  # which needs no task
+        ((shard, call),) = calls.items()
+        try:
+            return {shard: await call}, failed
+        except ShardwellError as error:
+            return answered, {shard: error}
     outcomes = await asyncio.gather(*calls.values(), return_exceptions=True)
     for shard, outcome in zip(calls, outcomes, strict=True):
         if isinstance(outcome, ShardwellError):
@@ -76,10 +83,8 @@ async def locate(target: str | Sequence[str], http: HttpClient, patience: Patien
         raise InvalidInputError("the list of shard URLs is empty")
     calls = {i: Peer(link, None, patience).call(GetCluster()) for i, link in enumerate(links)}
     infos = list((await read_all(calls)).values())
-    if isinstance(target, str) and (infos[0].shards > 1 or "|" in infos[0].peers[0]):
-        if target.startswith("https:") and not all(
-            u.startswith("https:") for each in infos[0].peers for u in each.split("|")
-        ):
+    if isinstance(target, str) and len(urls := list(chain(*map(replica_urls, infos[0].peers)))) > 1:
+        if target.startswith("https:") and not all(url.startswith("https:") for url in urls):
             raise ClusterError(f"{target} gives its peers as {infos[0].peers}, without TLS")
         # The URL given may be a name that all shards share, so each is reached by its own.
         return [HttpLink(http, url) for url in infos[0].peers]

@@ -25,3 +25,8 @@ class Link(Protocol):
     async def send(self, request: Request[R]) -> R: ...
 
     async def close(self) -> None: ...
+
+
+def replica_urls(url: str) -> list[str]:
+    """A shard's URL is that of its one process, or its two replicas' with a bar between them."""
+    return [each.strip() for each in url.split("|")]

@@ -5,11 +5,12 @@ import random
 import secrets
 import time
 from dataclasses import dataclass, field
+from math import inf
 from typing import cast
 
 from pydantic import Field
 
-from shardwell.network.link import Link, NoReplyError
+from shardwell.network.link import Link, NoReplyError, replica_urls
 from shardwell.protocol.errors import ClusterError, GroupError, ShardwellError, UnavailableError
 from shardwell.protocol.model import Model
 from shardwell.protocol.requests import (
@@ -58,6 +59,7 @@ class Peer:
         self.link = link
         self.shard = shard
         self._patience = patience
+        self._hasty_s = _FAILOVER_S if len(replica_urls(link.url)) > 1 else 0
         # Row writes are numbered apart, or a long save would hold their floor down.
         self._sessions = {True: _Session(), False: _Session()}
 
@@ -98,17 +100,14 @@ class Peer:
         return await self._write(request, may_reopen=False)
 
     async def _retry(self, request: Request[R], attempts: _Attempts) -> R:
-        patience = self._patience
-        deadline = time.monotonic() + patience.deadline_s
-        backoff_s, hasty_until = (
-            _BACKOFF_FIRST_S,
-            time.monotonic() + _FAILOVER_S * ("|" in self.link.url),
-        )
+        patience, now, backoff_s = self._patience, time.monotonic(), _BACKOFF_FIRST_S
+        deadline, hasty_until = now + patience.deadline_s, now + self._hasty_s
         while True:
-            is_hasty = time.monotonic() < hasty_until
+            is_hasty = now < hasty_until
+            timeout_s = min(
+                patience.timeout_s, deadline - now, _HASTY_TIMEOUT_S if is_hasty else inf
+            )
             try:
-                timeout_s = min(patience.timeout_s, deadline - time.monotonic())
-                timeout_s = min(timeout_s, _HASTY_TIMEOUT_S) if is_hasty else timeout_s
                 return await self._attempt(request, timeout_s)
             except UnavailableError as error:
                 if error.url is not None:  # the shard has already given up on one of its peers
@@ -122,11 +121,14 @@ class Peer:
                 if time.monotonic() + pause_s >= deadline:
                     raise self._given_up(error, request, attempts) from error
             await asyncio.sleep(pause_s)
+            now = time.monotonic()
             backoff_s = min(2 * backoff_s, _HASTY_BACKOFF_S if is_hasty else _BACKOFF_MAX_S)
 
     async def _attempt(self, request: Request[R], timeout_s: float) -> R:
+        if not self.link.lossy:
+            return await self.link.send(request)
         try:
-            async with asyncio.timeout(timeout_s if self.link.lossy else None):
+            async with asyncio.timeout(timeout_s):
                 return await self.link.send(request)
         except TimeoutError:
             raise NoReplyError("no reply in time") from None

@@ -3,7 +3,7 @@
 import asyncio
 import ssl
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from typing import cast
 
 import httptools
@@ -20,12 +20,20 @@ _CONNECTIONS_PER_SHARD_MAX = 32
 
 
 class BufferStream(httpx.AsyncByteStream):
-    def __init__(self, parts: Sequence[memoryview]) -> None:
-        self._parts = parts
+    def __init__(self, parts: list[memoryview]) -> None:
+        self.parts = parts
+        self.size_bytes = sum(map(len, parts))
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        for part in self._parts:
+        for part in self.parts:
             yield cast(bytes, part)
+
+
+async def read_body(response: httpx.Response) -> memoryview:
+    stream = response.stream
+    if isinstance(stream, BufferStream) and len(stream.parts) == 1:
+        return stream.parts[0]
+    return memoryview(await response.aread())
 
 
 class _Exchange:
@@ -88,7 +96,9 @@ class _Connection(asyncio.BufferedProtocol):
             outcome = await exchange.response
             if isinstance(outcome, httpx.TransportError):
                 raise outcome
-            reusable = sent_all and exchange.keep_alive
+            reusable = (
+                sent_all and exchange.keep_alive and not self.transport.get_write_buffer_size()
+            )
             return outcome
         finally:
             self._exchange = None
@@ -100,12 +110,18 @@ class _Connection(asyncio.BufferedProtocol):
         """False if an answer came, or the connection closed, before all was sent."""
         lines = [b"%s %s HTTP/1.1" % (request.method.encode(), request.url.raw_path)]
         lines += [b"%s: %s" % header for header in request.headers.raw]
-        batches = [[memoryview(b"\r\n".join([*lines, b"", b""]))]]  # one system call each
-        async for part in cast(httpx.AsyncByteStream, request.stream):
+        head, body = memoryview(b"\r\n".join([*lines, b"", b""])), request.stream
+        if not isinstance(body, BufferStream):
+            body = BufferStream([memoryview(await request.aread())])
+        if body.size_bytes <= _WRITE_BYTES and not self.transport.is_closing():
+            self.transport.writelines([head, *body.parts])
+            return True
+        batches = [[head]]  # one system call each
+        for part in body.parts:
             for start in range(0, len(part), _WRITE_BYTES):
                 if sum(map(len, batches[-1])) >= _WRITE_BYTES:
                     batches.append([])
-                batches[-1].append(memoryview(part)[start : start + _WRITE_BYTES])
+                batches[-1].append(part[start : start + _WRITE_BYTES])
         for batch in batches:
             await self._writable.wait()
             if exchange.response.done() or self.transport.is_closing():
@@ -157,14 +173,14 @@ class DirectTransport(httpx.AsyncBaseTransport):
 
     def __init__(self, tls: ssl.SSLContext | None = None) -> None:
         self._tls = tls
-        self._idle: defaultdict[bytes, list[_Connection]] = defaultdict(list)
-        self._turns: defaultdict[bytes, asyncio.Semaphore] = defaultdict(
+        self._idle: defaultdict[object, list[_Connection]] = defaultdict(list)
+        self._turns: defaultdict[object, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_CONNECTIONS_PER_SHARD_MAX)
         )
         self._closed = False
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        origin = request.url.raw_scheme + request.url.netloc
+        origin = request.url.scheme, request.url.raw_host, request.url.port
         idle = self._idle[origin]
         async with self._turns[origin]:
             while idle and idle[-1].transport.is_closing():

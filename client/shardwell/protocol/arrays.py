@@ -8,6 +8,7 @@ from pydantic import PlainValidator, WithJsonSchema
 
 from shardwell.protocol.counts import IDLE
 from shardwell.protocol.errors import InvalidInputError
+from shardwell.protocol.halves import HALVES, LARGEST_BITS, narrow, widen
 from shardwell.protocol.limits import ARRAY_AXES_MAX
 from shardwell.protocol.model import Name
 from shardwell.runtime.jit import Words, kernel
@@ -18,13 +19,14 @@ DTYPES = {
         *("bool", "float16", "float32", "float64"),
         *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     )
-}
+} | HALVES
 _NATIVE = set(DTYPES.values())
+_KEY, _VALUE = DTYPES["uint64"], DTYPES["float32"]
 
 
 def as_plain_array(given: object) -> NDArray[Any]:
     array = _as_array("values", given, None)
-    if array.dtype in _NATIVE and array.ndim <= ARRAY_AXES_MAX and array.flags.carray:
+    if array.dtype in _NATIVE and array.ndim <= ARRAY_AXES_MAX and _is_plain(array):
         return array
     if array.dtype.name not in DTYPES or array.ndim > ARRAY_AXES_MAX:
         raise InvalidInputError(f"it must be numbers or booleans, on at most {ARRAY_AXES_MAX} axes")
@@ -39,6 +41,8 @@ NamedArrays = dict[Name, PlainArray]
 
 def as_keys(keys: object) -> NDArray[np.uint64]:
     """Integers of any shape as uint64. A negative one means the same 64 bits."""
+    if type(keys) is np.ndarray and keys.dtype == _KEY and _is_plain(keys):
+        return keys
     # Left to itself, NumPy turns a list that holds both -1 and 2**63 into floats.
     array = _as_array("keys", keys, object if isinstance(keys, list | tuple | int) else None)
     if array.size == 0:
@@ -54,10 +58,22 @@ def as_keys(keys: object) -> NDArray[np.uint64]:
 
 def as_values(values: object) -> NDArray[np.float32]:
     array = _as_array("values", values, None)
+    if array.dtype == _VALUE and _is_plain(array):
+        return array
+    if array.dtype in HALVES.values():
+        return widen(np.require(array, None, ("C", "A")))
     if array.dtype.kind not in "fiu":
         raise InvalidInputError(f"values must be real numbers, not {array.dtype}")
     with np.errstate(over="ignore"):  # becomes infinite, and is refused as that
         return np.require(array, np.float32, ("C", "A"))
+
+
+def for_transfer(rows: Any, precision: str) -> Any:
+    """Sparse rows in half precision, unless one is too large for it. Other arrays stay."""
+    if rows.dtype != _VALUE or rows.ndim != 2:
+        return rows
+    fits = _largest_magnitude(rows.reshape(-1).view(np.uint32)) <= LARGEST_BITS[precision]
+    return narrow(rows, precision) if fits else rows
 
 
 def as_counts(counts: object) -> NDArray[np.float64]:
@@ -89,6 +105,11 @@ def _largest_magnitude(words: Words) -> np.uint32:
     for i in range(words.size):
         largest = max(largest, np.uint32(words[i] & 0x7FFFFFFF))
     return largest
+
+
+def _is_plain(array: NDArray[Any]) -> bool:
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned
 
 
 def _as_array(what: str, given: object, dtype: type | None) -> NDArray[Any]:

@@ -1,21 +1,8 @@
-"""The family of errors, and their form on the wire (RFC 9457 problem documents).
-
-ShardwellError
-    InvalidInputError   the request or file is wrong; nothing changed
-    AccessError         the token, or the shard's certificate, is not good enough
-    NotFoundError       no such table or checkpoint
-    ConflictError       the request does not fit the table that exists
-    ClusterError        the shards are not the ones, or not in the state, that the client knew
-    GroupError          another rank died, left or did not come in time
-    CheckpointError     a checkpoint cannot be written or trusted
-    MemoryLimitError    a shard has no room for more rows, or its log; nothing changed on it
-    UnavailableError    a shard did not answer, or could not take the request, in time
-    PartialWriteError   a write reached some shards and not others
-"""
+"""The family of errors, and their form on the wire (RFC 9457 problem documents)."""
 
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from pydantic import BaseModel, ValidationError
 
@@ -30,6 +17,7 @@ class Problem(BaseModel):
     detail: str
     shard: int | None = None
     url: str | None = None
+    table: str | None = None  # that is lost or broken
     request_id: str | None = None
 
 
@@ -40,6 +28,7 @@ class ShardwellError(Exception):
     """
 
     request_id: str | None = None
+    table: str | None = None
     retry_after_s = 0.0
 
     statuses: ClassVar[Mapping[str, int]] = {"internal": 500}  # the first code is the default
@@ -58,6 +47,10 @@ class ShardwellError(Exception):
             return f"{self.url}: {self.detail}" if self.url else self.detail
         return f"shard {self.shard} ({self.url}): {self.detail}"
 
+    def about(self, table: str) -> Self:
+        self.table = table
+        return self
+
     def to_problem(self) -> Problem:
         status = self.statuses.get(self.code, 500)
         return Problem(
@@ -67,10 +60,13 @@ class ShardwellError(Exception):
             detail=self.detail,
             shard=self.shard,
             url=self.url,
+            table=self.table,
         )
 
 
 class InvalidInputError(ShardwellError, ValueError):
+    """The call or file is wrong. Nothing changed."""
+
     statuses: ClassVar = {
         "invalid_input": 422,
         "malformed_body": 400,
@@ -84,14 +80,20 @@ class InvalidInputError(ShardwellError, ValueError):
 
 
 class AccessError(ShardwellError):
+    """The token, or the shard's certificate, is not good enough."""
+
     statuses: ClassVar = {"unauthorized": 401, "forbidden": 403, "untrusted": 502}
 
 
 class NotFoundError(ShardwellError):
+    """There is no such table or checkpoint."""
+
     statuses: ClassVar = {"not_found": 404, "table_not_found": 404, "checkpoint_not_found": 404}
 
 
 class ConflictError(ShardwellError):
+    """The call does not fit the table that exists."""
+
     statuses: ClassVar = {
         "spec_mismatch": 409,
         "nothing_to_save": 409,
@@ -102,6 +104,8 @@ class ConflictError(ShardwellError):
 
 
 class ClusterError(ShardwellError):
+    """A shard restarted empty, a table was replaced, or the URLs are not one whole cluster."""
+
     statuses: ClassVar = {
         "cluster_mismatch": 409,
         "table_lost": 409,
@@ -114,6 +118,8 @@ class ClusterError(ShardwellError):
 
 
 class GroupError(ShardwellError):
+    """Another rank died, left or did not come in time."""
+
     statuses: ClassVar = dict.fromkeys(
         (
             "member_lost",
@@ -128,6 +134,8 @@ class GroupError(ShardwellError):
 
 
 class CheckpointError(ShardwellError):
+    """A checkpoint cannot be written or trusted."""
+
     statuses: ClassVar = {
         "checkpoint_damaged": 422,
         "checkpoint_too_new": 422,
@@ -137,10 +145,14 @@ class CheckpointError(ShardwellError):
 
 
 class MemoryLimitError(ShardwellError):
+    """A shard has no room for new rows, or for its log. Nothing changed on it."""
+
     statuses: ClassVar = {"out_of_memory": 507, "load_too_large": 507, "disk_full": 507}
 
 
 class UnavailableError(ShardwellError):
+    """A shard did not answer in time. For a write, the message says if it may have been applied."""
+
     statuses: ClassVar = {
         "unreachable": 502,
         "busy": 503,
@@ -187,7 +199,7 @@ STATUSES = {code: kind.statuses[code] for code, kind in _KINDS.items()}
 def from_problem(problem: Problem) -> ShardwellError:
     kind = _KINDS.get(problem.code, ShardwellError)
     error = kind(problem.detail, problem.code, problem.shard, problem.url)
-    error.request_id = problem.request_id
+    error.request_id, error.table = problem.request_id, problem.table
     return error
 
 

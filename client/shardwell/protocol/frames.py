@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 import numpy as np
 import orjson
-from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from shardwell.protocol.arrays import DTYPES
@@ -20,6 +19,7 @@ VERSION = 1
 _MAGIC = b"SHWL"
 _PREFIX = struct.Struct("<4sII")  # magic, version, header bytes
 _ALIGNMENT = 64
+_PADDING = memoryview(bytes(_ALIGNMENT))
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _NAMED = "arrays"  # the field whose entries travel as arrays named "arrays/<name>"
 
@@ -41,56 +41,71 @@ class _Header(BaseModel):
     arrays: list[_ArrayHeader] = []
 
 
+_parse_header = _Header.__pydantic_validator__.validate_json
+
+
 def encode(content: Mapping[str, Any]) -> list[memoryview]:
     """The frame, as buffers to be sent in order. Arrays are not copied."""
-    content = dict(content)
-    content |= {f"{_NAMED}/{name}": array for name, array in content.pop(_NAMED, {}).items()}
-    arrays = {name: value for name, value in content.items() if isinstance(value, np.ndarray)}
-    header = orjson.dumps(
-        {
-            "fields": {name: value for name, value in content.items() if name not in arrays},
-            "arrays": [
-                {"name": name, "dtype": _DTYPE_NAMES[array.dtype], "shape": array.shape}
-                for name, array in arrays.items()
-            ],
-        },
-        default=dict,  # for nested models
-    )
+    fields, arrays, described = {}, [], []
+    for name, value in flattened(content).items():
+        if isinstance(value, np.ndarray):
+            arrays.append(value)
+            described.append(
+                {"name": name, "dtype": _DTYPE_NAMES[value.dtype], "shape": value.shape}
+            )
+        else:
+            fields[name] = value
+    header = orjson.dumps({"fields": fields, "arrays": described}, default=dict)  # nested models
     header += b" " * (-(_PREFIX.size + len(header)) % _ALIGNMENT)
     parts = [memoryview(_PREFIX.pack(_MAGIC, VERSION, len(header)) + header)]
-    for array in arrays.values():
-        if padding := -len(parts[-1]) % _ALIGNMENT:
-            parts.append(memoryview(bytes(padding)))
-        parts.append(array.reshape(-1).view(np.uint8).data)
-    return [part for part in parts if part]
+    size = 0
+    for array in arrays:
+        if size % _ALIGNMENT:
+            parts.append(_PADDING[size % _ALIGNMENT :])
+        if size := array.nbytes:
+            parts.append(array.reshape(-1).view(np.uint8).data)
+    return parts
+
+
+def flattened(content: Mapping[str, Any]) -> Mapping[str, Any]:
+    """With every array under the name that it has in a frame."""
+    if _NAMED not in content:
+        return content
+    named = {f"{_NAMED}/{name}": array for name, array in content[_NAMED].items()}
+    return {name: value for name, value in content.items() if name != _NAMED} | named
+
+
+def is_frame(body: memoryview) -> bool:
+    return len(body) >= _PREFIX.size and body[: len(_MAGIC)] == _MAGIC
 
 
 def decode(frame: memoryview) -> dict[str, Any]:
     """A frame's fields and arrays by name. The arrays are views of `frame`."""
     header, offset = _read_header(frame)
-    content = dict(header.fields)
+    content, named = header.fields.copy(), dict[str, Any]()
     for entry in header.arrays:
+        name, dtype, shape = entry.name, DTYPES.get(entry.dtype), entry.shape
+        if dtype is None or math.prod(filter(None, shape)) >= 1 << 31:
+            raise _malformed(f"array {name!r} has an unknown dtype or too large a shape")
         offset += -offset % _ALIGNMENT
-        if entry.dtype not in DTYPES or math.prod(filter(None, entry.shape)) >= 1 << 31:
-            raise _malformed(f"array {entry.name!r} has an unknown dtype or too large a shape")
-        dtype, count = DTYPES[entry.dtype], math.prod(entry.shape)
-        end = offset + count * dtype.itemsize
+        end = offset + math.prod(shape) * dtype.itemsize
         if end > len(frame):
-            raise _malformed(f"array {entry.name!r} ends at byte {end}, of {len(frame)}")
-        if entry.name in content:
-            raise _malformed(f"{entry.name!r} is given twice")
-        array: NDArray[Any] = np.frombuffer(frame, dtype, count, offset)
-        content[entry.name] = array.reshape(entry.shape)
+            raise _malformed(f"array {name!r} ends at byte {end}, of {len(frame)}")
+        field, slash, inner = name.partition("/")
+        holder, key = (named, inner) if slash and field == _NAMED else (content, name)
+        if key in holder:
+            raise _malformed(f"{name!r} is given twice")
+        holder[key] = np.frombuffer(frame[offset:end], dtype).reshape(shape)
         offset = end
     if offset != len(frame):
         raise _malformed(f"{len(frame) - offset} bytes follow its last array")
-    if named := [name for name in content if name.startswith(f"{_NAMED}/")]:
-        content[_NAMED] = {name.partition("/")[2]: content.pop(name) for name in named}
+    if named:
+        content[_NAMED] = named
     return content
 
 
 def _read_header(frame: memoryview) -> tuple[_Header, int]:
-    if len(frame) < _PREFIX.size or frame[: len(_MAGIC)] != _MAGIC:
+    if not is_frame(frame):
         raise _malformed(f"it does not start with {_MAGIC.decode()}, a version and a length")
     _, version, header_bytes = _PREFIX.unpack_from(frame)
     if version != VERSION:
@@ -103,7 +118,7 @@ def _read_header(frame: memoryview) -> tuple[_Header, int]:
             f"its header of {header_bytes} bytes is cut off or over {FRAME_HEADER_BYTES_MAX}"
         )
     try:
-        return _Header.model_validate_json(bytes(frame[_PREFIX.size : end])), end
+        return _parse_header(bytes(frame[_PREFIX.size : end])), end
     except ValidationError as error:
         raise _malformed(f"in its header, {explain(error)}") from None
 

@@ -1,5 +1,6 @@
 """The base of every spec and message."""
 
+import functools
 from collections.abc import Mapping
 from typing import Annotated, Any, Self, dataclass_transform
 
@@ -22,12 +23,12 @@ class Model(BaseModel):
     def __init__(self, /, *values: Any, **fields: Any) -> None:
         kind = type(self)
         if values:
-            names = [name for name, field in kind.model_fields.items() if not field.kw_only]
+            names = _positional(kind)
             if len(values) > len(names) or not fields.keys().isdisjoint(names[: len(values)]):
                 raise InvalidInputError(f"{kind.__name__} takes {', '.join(names)}, once each")
             fields.update(zip(names, values, strict=False))
         try:
-            super().__init__(**fields)
+            self.__pydantic_validator__.validate_python(fields, self_instance=self)
         except ValidationError as error:
             raise InvalidInputError(f"{kind.__name__}: {explain(error)}") from None
 
@@ -37,3 +38,8 @@ class Model(BaseModel):
     def changed(self, changes: Mapping[str, object]) -> Self:
         """A validated copy with some fields replaced."""
         return type(self)(**{**vars(self), **changes})
+
+
+@functools.cache
+def _positional(kind: type[Model]) -> list[str]:
+    return [name for name, field in kind.model_fields.items() if not field.kw_only]

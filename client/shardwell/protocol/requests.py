@@ -229,8 +229,10 @@ class Pushes(DataWrite[replies.Pulled], CarriesPushes):
 
 
 def pulls_in(request: Request[Any]) -> list[Pull]:
+    if isinstance(request, Pull):
+        return [request]
     if not isinstance(request, Pulls | Pushes):
-        return [request] if isinstance(request, Pull) else []
+        return []
     return [
         Pull(part.table, part.generation, request.arrays.get(f"{number}.keys"))
         for number, part in enumerate(request.pulls, len(getattr(request, "pushes", ())))
@@ -238,15 +240,21 @@ def pulls_in(request: Request[Any]) -> list[Pull]:
 
 
 def array_bytes(request: Request[Any]) -> int:
-    values = [*vars(request).values(), *getattr(request, "arrays", {}).values()]
+    values = [*vars(request).values(), *vars(request).get("arrays", {}).values()]
     return sum(each.nbytes for each in values if isinstance(each, np.ndarray))
 
 
 def keys_in(request: Request[Any]) -> int:
-    arrays = request.arrays if isinstance(request, Pulls | CarriesPushes) else vars(request)
-    return sum(
-        each.size for name, each in arrays.items() if name.endswith("keys") and each is not None
-    )
+    if isinstance(request, (Pulls, CarriesPushes)):
+        return sum(each.size for name, each in request.arrays.items() if name.endswith("keys"))
+    keys = vars(request).get("keys")
+    return 0 if keys is None else int(keys.size)
+
+
+def fields_of(request: Request[Any]) -> dict[str, Any]:
+    """What a frame holds of a request."""
+    fields = vars(request).items()
+    return {name: value for name, value in fields if value is not None and name != "write_id"}
 
 
 # The whole cluster, asked of any shard.

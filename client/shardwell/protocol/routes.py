@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from shardwell.protocol import group_requests, replies, requests, shard_requests
 
-WRITE_ID_HEADER = "shardwell-write-id"
-REQUEST_ID_HEADER = "x-request-id"
+WRITE_ID_HEADER = b"shardwell-write-id"
+REQUEST_ID_HEADER = b"x-request-id"
+TRANSFER_HEADER = b"shardwell-transfer"
 
 
 class Scope(IntEnum):

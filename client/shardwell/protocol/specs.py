@@ -7,6 +7,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from shardwell.protocol.counts import Admission, AdmitByProbability, Counts
 from shardwell.protocol.errors import ConflictError
+from shardwell.protocol.halves import Precision
 from shardwell.protocol.limits import DENSE_AXES_MAX, DENSE_VALUES_MAX, DIM_MAX
 from shardwell.protocol.model import Float32, Model, Name
 from shardwell.protocol.optimizers import AdaGrad, Adam, NonNegative, Optimizer, PaddleAdaGrad, Sum
@@ -47,10 +48,14 @@ class Part(NamedTuple):
     optimizer: Optimizer
     initializer: Initializer
     seed: int
+    dtype: Precision = "float32"
 
 
 class SparseSpec(Model):
-    """One row of `dim` weights per 64-bit key. A row's first value depends on (seed, key) alone."""
+    """One row of `dim` weights per 64-bit key. A row's first value depends on (seed, key) alone.
+
+    Weights are stored as `dtype`. Optimizer state and all arithmetic are float32.
+    """
 
     kind: Literal["sparse"] = Field(default="sparse", kw_only=True, repr=False)
     name: Name
@@ -58,6 +63,7 @@ class SparseSpec(Model):
     optimizer: Optimizer = AdaGrad()
     initializer: Initializer = Uniform()
     seed: Seed = 0
+    dtype: Precision = Field(default="float32", kw_only=True)
     admission: Admission | None = Field(default=None, kw_only=True)
     counts: Counts | None = Field(default=None, kw_only=True, validate_default=True)
 
@@ -72,7 +78,7 @@ class SparseSpec(Model):
 
     @property
     def parts(self) -> list[Part]:
-        return [Part(self.dim, self.optimizer, self.initializer, self.seed)]
+        return [Part(self.dim, self.optimizer, self.initializer, self.seed, self.dtype)]
 
     @property
     def count_columns(self) -> int:
@@ -92,7 +98,7 @@ class GeoSpec(SparseSpec):
 
     @property
     def parts(self) -> list[Part]:
-        return [Part(self.dim, Sum(), self.initializer, self.seed)]
+        return [Part(self.dim, Sum(), self.initializer, self.seed, self.dtype)]
 
 
 class PaddleExports(Model):
@@ -113,6 +119,7 @@ class PaddleSpec(SparseSpec):
 
     kind: Literal["paddle"] = Field(default="paddle", kw_only=True, repr=False)  # type: ignore[assignment]
     optimizer: Optimizer = PaddleAdaGrad()
+    dtype: Literal["float32"] = Field(default="float32", kw_only=True, repr=False)
     counts: Counts = Field(default=Counts(), kw_only=True)
     embed_optimizer: Optimizer = Field(default=PaddleAdaGrad(), kw_only=True)
     embed_initializer: Initializer = Field(default=Zeros(), kw_only=True)
@@ -186,7 +193,8 @@ def row_contents(spec: Spec) -> str:
     optimizers = " and ".join(part.optimizer.kind for part in spec.parts)
     counts = f", {spec.count_columns} counts" if spec.count_columns else ""
     admission = ", admission" if getattr(spec, "admission", None) else ""
-    return f"{spec.kind} with {optimizers}{counts}{admission}"
+    dtype = "" if spec.parts[0].dtype == "float32" else f", in {spec.parts[0].dtype}"
+    return f"{spec.kind} with {optimizers}{counts}{admission}{dtype}"
 
 
 def require_same_rows(live: Spec, incoming: Spec) -> None:

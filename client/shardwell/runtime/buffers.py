@@ -41,6 +41,8 @@ def prefer_huge_pages(memory: mmap.mmap) -> None:
 
 def empty(shape: tuple[int, ...], dtype: type[T]) -> NDArray[T]:
     count = math.prod(shape)
+    if count < _POOLED_BYTES_MIN // 8:
+        return np.empty(shape, dtype)
     size_bytes = count * np.dtype(dtype).itemsize
     if not _POOLED_BYTES_MIN <= size_bytes <= _POOLED_BYTES_MAX:
         return np.empty(shape, dtype)

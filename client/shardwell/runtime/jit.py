@@ -14,11 +14,9 @@ from typing import Annotated, Any, Generic, ParamSpec, TypeVar, cast
 import numba
 import numpy as np
 import xxhash
-from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.core.caching import InTreeCacheLocator
-from numba.extending import intrinsic, register_jitable
+from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 P = ParamSpec("P")
@@ -46,6 +44,8 @@ Matrix = Annotated[NDArray[np.float32], _read(types.float32, 2)]
 MatrixOut = Annotated[NDArray[np.float32], types.float32[:, ::1]]
 Words = Annotated[NDArray[np.uint32], _read(types.uint32)]
 WordsOut = Annotated[NDArray[np.uint32], types.uint32[::1]]
+Shorts = Annotated[NDArray[np.uint16], _read(types.uint16)]
+ShortsOut = Annotated[NDArray[np.uint16], types.uint16[::1]]
 
 # Without the runtime, slicing a row costs no reference counting.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
@@ -62,8 +62,8 @@ class Kernel(Generic[P, R]):
         self._compiled: Callable[P, R] | None = None
         _kernels.append(self)
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        return (self._compiled or self.compile())(*args, **kwargs)
+    def __call__(self, *args: P.args, **_: P.kwargs) -> R:
+        return (self._compiled or self.compile())(*args)  # type: ignore[call-arg]
 
     def compile(self) -> Callable[P, R]:
         with _compiling:
@@ -104,6 +104,13 @@ def inlined(function: Callable[P, R]) -> Callable[P, R]:
     return cast(Callable[P, R], register_jitable(forceinline=True, **_OPTIONS)(function))
 
 
+def intrinsic(typer: Callable[..., Any]) -> Any:
+    """Let kernels call code that is written in LLVM's own language."""
+    defined = numba.extending.intrinsic(typer)
+    _helper_files[id(defined)] = inspect.getfile(typer)
+    return defined
+
+
 def warm_kernels() -> None:
     """Compile every kernel that has been imported."""
     for each in _kernels:
@@ -119,67 +126,3 @@ def mix(bits: np.uint64) -> np.uint64:
 
 
 mix_each = cast(Callable[[NDArray[np.uint64]], NDArray[np.uint64]], mix)  # outside kernels
-
-
-def _prefetch(_context: Any, address: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        word = ir.IntType(32)
-        shape = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
-        target = builder.inttoptr(arguments[0], cgutils.voidptr_t)
-        builder.call(function, [target, word(0), word(3), word(1)])  # read, keep close, data
-
-    return types.void(address), emit
-
-
-def _pointer(_context: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
-
-    return types.CPointer(types.uint64)(address), emit
-
-
-def _copy_bytes(_context: Any, target: Any, source: Any, count: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        target, source = (builder.inttoptr(each, cgutils.voidptr_t) for each in arguments[:2])
-        cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
-
-    return types.void(target, source, count), emit
-
-
-prefetch: Callable[[int], None] = intrinsic(_prefetch)
-uint64_at: Callable[[int], NDArray[np.uint64]] = intrinsic(_pointer)
-copy_bytes: Callable[[int, int, int], None] = intrinsic(_copy_bytes)
-
-
-@inlined
-def row_address(matrix: Matrix, row: int) -> int:
-    return int(np.int64(matrix.ctypes.data)) + row * matrix.strides[0]
-
-
-@inlined
-def prefetch_row(matrix: Matrix, row: int) -> None:
-    prefetch_bytes(row_address(matrix, row), matrix.strides[0])
-
-
-@inlined
-def prefetch_bytes(start: int, size: int) -> None:
-    size = min(size, 512)  # the hardware follows a longer run by itself
-    for offset in range(0, size, 64):
-        prefetch(start + offset)
-    prefetch(start + size - 1)
-
-
-@inlined
-def sum_of_squares(values: Vector) -> np.float32:
-    """In four running sums, since one would make each addition wait for the last."""
-    a = b = c = d = np.float32(0)
-    whole = values.size & ~3
-    for j in range(0, whole, 4):
-        a += values[np.uint64(j)] ** 2
-        b += values[np.uint64(j + 1)] ** 2
-        c += values[np.uint64(j + 2)] ** 2
-        d += values[np.uint64(j + 3)] ** 2
-    for j in range(whole, values.size):
-        a += values[j] ** 2
-    return (a + b) + (c + d)

@@ -21,9 +21,12 @@ class RecentBatches(Generic[T]):
 
     def get(self, keys: NDArray[np.uint64], owner: object = None) -> T | None:
         for whose, seen, value in tuple(self._entries):
-            if whose is owner and _same(seen, keys):
+            if whose is owner and seen.size == keys.size and _same(seen, keys):
                 return value
         return None
+
+    def clear(self) -> None:
+        self._entries.clear()
 
     def put(self, keys: NDArray[np.uint64], value: T, owner: object = None) -> None:
         if keys.size <= _KEYS_MAX:
@@ -34,7 +37,7 @@ class RecentBatches(Generic[T]):
 
 @kernel
 def _same(left: Keys, right: Keys) -> bool:
-    if left.size != right.size:
+    if left.size and left[0] != right[0]:  # as it nearly always is for another batch
         return False
     differences = np.uint64(0)
     for i in range(left.size):

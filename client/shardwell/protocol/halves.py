@@ -1,0 +1,77 @@
+"""float16 and bfloat16, to and from float32. NumPy's own casts neither vectorise nor dither."""
+
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+from numpy import uint32 as u32
+from numpy.typing import NDArray
+
+from shardwell.runtime import buffers
+from shardwell.runtime.jit import Flag, Shorts, ShortsOut, Words, WordsOut, inlined, kernel
+
+Precision = Literal["float32", "float16", "bfloat16"]
+HALVES: dict[str, np.dtype[Any]] = {
+    "float16": np.dtype(np.float16),
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+}
+LARGEST_BITS = {"float16": 0x477FE000, "bfloat16": 0x7F7F0000}  # as float32: 65504 and 3.39e38
+
+
+def narrow(values: NDArray[np.float32], precision: str) -> NDArray[Any]:
+    """To the nearest, ties to even. A finite value stays finite: it stops at the largest."""
+    halves = buffers.empty(values.shape, np.uint16)
+    _narrow(values.reshape(-1).view(u32), precision == "bfloat16", halves.reshape(-1))
+    return halves.view(HALVES[precision])
+
+
+def widen(halves: NDArray[Any]) -> NDArray[np.float32]:
+    values = buffers.empty(halves.shape, np.float32)
+    is_brain = halves.dtype != np.float16
+    _widen(halves.reshape(-1).view(np.uint16), is_brain, values.reshape(-1).view(u32))
+    return values
+
+
+@inlined
+def narrowed(word: u32, is_brain: bool, is_nearest: bool, noise: u32) -> u32:
+    """A float32's bits as a half's. 16 random bits of `noise` round it up in proportion."""
+    sign, size = u32(word >> 16) & u32(0x8000), u32(word & 0x7FFFFFFF)
+    if is_brain:
+        exact, largest, infinite = size, u32(0x7F7F), u32(0x7F80)
+        whole, fraction = u32(exact >> 16), u32(exact & 0xFFFF)
+    else:
+        tiny = u32(min(size, u32(113 << 23))).view(np.float32) * np.float32(2.0**37)
+        below = u32(np.int32(tiny)) | u32(np.float32(np.int32(tiny)) != tiny)  # a tie stays exact
+        exact = u32(size - u32(112 << 23)) if size >= u32(113 << 23) else u32(below)
+        largest, infinite = u32(0x7BFF), u32(0x7C00)
+        whole, fraction = u32(exact >> 13), u32(exact << 3) & u32(0xFFFF)
+    noise = u32(0x7FFF + (whole & 1)) if is_nearest else noise
+    rounded = min(u32(whole + (u32(fraction + noise) >> 16)), largest)
+    not_finite = u32(infinite | u32(size > u32(0x7F800000)) << 6)
+    return u32(sign | (rounded if size < u32(0x7F800000) else not_finite))
+
+
+@inlined
+def widened(half: u32, is_brain: bool) -> u32:
+    if is_brain:
+        return u32(half << 16)
+    size = u32(half & 0x7FFF)
+    tiny = np.float32(np.float32(np.int32(size)) * np.float32(2.0**-24)).view(u32)
+    normal = u32((size << 13) + (u32(224 << 23) if size >= 0x7C00 else u32(112 << 23)))
+    return u32(u32((half & 0x8000) << 16) | (u32(tiny) if size < 0x400 else normal))
+
+
+@kernel
+def _narrow(words: Words, is_brain: Flag, halves: ShortsOut) -> None:
+    if is_brain:  # two loops, so that each is vectorised
+        for i in range(words.size):
+            halves[i] = narrowed(words[i], True, True, u32(0))
+    else:
+        for i in range(words.size):
+            halves[i] = narrowed(words[i], False, True, u32(0))
+
+
+@kernel
+def _widen(halves: Shorts, is_brain: Flag, words: WordsOut) -> None:
+    for i in range(halves.size):
+        words[i] = widened(u32(halves[i]), is_brain)
