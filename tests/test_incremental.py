@@ -3,11 +3,14 @@
 import asyncio
 import json
 import tracemalloc
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import shardwell as sw
+from shardwell_server.storage.folder import FolderStore
+from shardwell_server.storage.follower import Follower
 from shardwell_server.tables.row_store import RowStore
 from support.shards import Shards, run, wait_for
 
@@ -123,3 +126,38 @@ def test_a_serving_cluster_follows_scheduled_saves(tmp_path, rng):
         assert len(ps.checkpoints()) <= 3
         with pytest.raises(sw.ConflictError, match="only serves"):
             served.push([1], np.ones((1, 8)))
+
+
+def test_a_follower_serves_only_its_line_and_keeps_what_a_partial_save_lacks(tmp_path):
+    flags = ["--read-only", "--follow=prod"]
+
+    def served(reader, version):
+        wait_for(lambda: reader.shards()[0].standing.version == version, timeout_s=10)
+        return {name: reader.table(name).pull([1]).item() for name in reader.tables()}
+
+    with sw.connect_sync("local", checkpoints=tmp_path) as ps:
+        a, b = (ps.create_table(sw.SparseSpec(name, 1, sw.Sum(), sw.Zeros())) for name in "ab")
+        b.set([1], [[1]])
+        ps.save("prod")
+        a.set([1], [[2]])
+        ps.save("part", tables=["a"], base="prod")
+        ps.save("prod-2", tables=["b"])
+        with Shards(1, tmp_path, flags) as serving, sw.connect_sync(serving.url) as reader:
+            assert served(reader, "part") == {"a": 2, "b": 1}
+            a.set([1], [[3]])
+            ps.save("prod", tables=["a"], base="prod")
+            assert served(reader, "prod") == {"a": 3, "b": 1}
+            ps.save("prod", tables=["a"])
+            wait_for(lambda: list(reader.tables()) == ["a"], timeout_s=10)
+
+
+@pytest.mark.anyio
+async def test_a_follower_does_not_keep_reading_other_manifests(tmp_path):
+    async with sw.connect("local", checkpoints=tmp_path) as ps:
+        await ps.create_table(SPEC)
+        await ps.save("other")
+    store = Mock(wraps=FolderStore(tmp_path))
+    follower = Follower(None, store, "prod")
+    for _ in range(3):
+        await follower.catch_up()
+    assert store.get.call_count == 1

@@ -8,6 +8,7 @@ An incremental one also names pieces in older folders, which stay for as long as
 import re
 import secrets
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 from shardwell.protocol.errors import CheckpointError, NotFoundError, ShardwellError
@@ -34,10 +35,12 @@ def read(store: Store, name: str) -> Manifest:
     raise NotFoundError(detail, "checkpoint_not_found")
 
 
-def read_all(store: Store) -> tuple[dict[str, Manifest], dict[str, CheckpointError]]:
+def read_all(
+    store: Store, names: Iterable[str]
+) -> tuple[dict[str, Manifest], dict[str, CheckpointError]]:
     """The manifests, oldest first, and what is wrong with the others."""
     found, unreadable = {}, {}
-    for name in store.folders(""):
+    for name in names:
         try:
             found[name] = read(store, name)
         except NotFoundError:
@@ -48,7 +51,7 @@ def read_all(store: Store) -> tuple[dict[str, Manifest], dict[str, CheckpointErr
 
 
 def list_all(store: Store) -> Checkpoints:
-    found, unreadable = read_all(store)
+    found, unreadable = read_all(store, store.folders(""))
     summaries = [manifest.summary(name) for name, manifest in found.items()]
     return Checkpoints(summaries, {name: error.detail for name, error in unreadable.items()})
 

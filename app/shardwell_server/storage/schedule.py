@@ -15,6 +15,11 @@ from shardwell.protocol.errors import NotFoundError, ShardwellError
 _log = logging.getLogger("shardwell")
 
 
+def is_scheduled(checkpoint: str, name: str) -> bool:
+    """Whether a schedule of this name saved it."""
+    return bool(re.fullmatch(rf"{re.escape(name)}-\d{{8}}-\d{{6}}-\d{{3}}", checkpoint))
+
+
 @dataclass(frozen=True)
 class Schedule:
     every_s: float
@@ -33,11 +38,7 @@ class Schedule:
 
     async def _save(self, coordinator: Peer) -> None:
         listed = (await coordinator.call(requests.ListCheckpoints())).checkpoints
-        own = [
-            each
-            for each in listed
-            if re.fullmatch(rf"{re.escape(self.name)}-\d{{8}}-\d{{6}}-\d{{3}}", each.name)
-        ]
+        own = [each for each in listed if is_scheduled(each.name, self.name)]
         name = f"{self.name}-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"[:-3]
         saved = await coordinator.call(requests.Save(name, base=own[-1].name if own else None))
         # After every shard has lost its rows, new saves must not push out the last good one.
