@@ -83,8 +83,9 @@ class Coordinator:
             try:
                 await self._apply_on_all(shard_requests.AddPart(request.spec, generation))
             except PartialWriteError as error:  # one shard is out of memory, say
+                drop = shard_requests.DropPart(request.table, term=await self._term())
                 for shard in error.applied:
-                    await self._cluster.peers[shard].call(shard_requests.DropPart(request.table))
+                    await self._cluster.peers[shard].call(drop)
                 raise next(iter(error.failed.values())) from None
         elif found := differences(catalog.healthy(request.table).spec, request.spec):
             raise ConflictError(

@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # it needs the k8s extra
     from shardwell_server.replication.lease import ShardLease
 
 _POLL_S = 0.5
+_TERMS_EPOCH_S = 1_735_689_600  # 2025, since a Lease holds its term in 31 bits
 _log = logging.getLogger("shardwell")
 
 
@@ -179,7 +180,9 @@ class Replica:
         if terms is None:  # the replica that has more starts it
             other = await asyncio.wait_for(self._other.send(shard_requests.Nudge()), 2)
             if (self._journal.number, -self._number) > (other.records, self._number - 1):
-                await self._take_over(Terms("", "", self._intake.term))
+                # Other shards remember the terms of a deleted Lease, which this process may not.
+                term = max(self._intake.term, int(time.time()) - _TERMS_EPOCH_S)
+                await self._take_over(Terms("", "", term))
         elif (own == terms.in_step and (has_run_out or not terms.holder)) or (
             own == terms.holder
             and (
