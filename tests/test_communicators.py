@@ -318,3 +318,10 @@ def test_finished_steps_land_when_the_loop_raises(ps, mode):
         communicator.step()
         raise KeyError
     assert ps.table("counts").pull(1) == 1
+
+
+def test_a_save_does_not_overwrite_the_user_s_positions(connect, name):
+    with sw.SyncMember(connect("local"), "g", 0, 1) as member, member.communicator("sync") as comm:
+        comm.create_table(sw.SparseSpec("t", 1))
+        with pytest.raises(sw.InvalidInputError, match="'positions' is taken"):
+            comm.save(name, metadata={"positions": "mine"}, position=[1])

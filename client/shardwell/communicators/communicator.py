@@ -23,6 +23,7 @@ from shardwell.communicators.lockstep import Lockstep
 from shardwell.gradients import Gradient
 from shardwell.groups.group import Group
 from shardwell.groups.membership import Deadline
+from shardwell.groups.together import Together
 from shardwell.protocol.errors import CheckpointError, GroupError, InvalidInputError, ShardwellError
 from shardwell.protocol.specs import DenseSpec, SparseSpec
 from shardwell.runtime.threads import uninterrupted
@@ -145,25 +146,22 @@ class Communicator:
 
         Each rank's dataset `position` is added to that, in a list by rank named `positions`.
         """
-        saver, failure = min(await self.barrier()), None
+        if position is not None and "positions" in (metadata or {}):
+            raise InvalidInputError("with a position, the metadata's key 'positions' is taken")
+        saver = min(await self.barrier())
         if position is not None:
             own = np.zeros((self._group.size, len(position)), np.int64)
             own[self._group.rank] = position
             met = await self._group._meet("positions", {"own": own}, None, stepping=True)
             metadata = {**(metadata or {}), "positions": met.arrays["own"].tolist()}
-        if self._group.rank == saver:
-            try:
+        detail = f"rank {saver} could not save checkpoint {name!r}: see its error"
+        async with Together(self._who_failed, lambda _: CheckpointError(detail, "store_failed")):
+            if self._group.rank == saver:
                 await self._client.save(name, tables=tables, metadata=metadata, base=base)
-            except ShardwellError as error:
-                failure = error
-        if await self._any(failure is not None):
-            detail = f"rank {saver} could not save checkpoint {name!r}: see its error"
-            raise failure or CheckpointError(detail, "store_failed")
 
-    async def _any(self, own: bool) -> bool:
+    async def _who_failed(self, own: bool) -> list[int]:
         """A save takes what it takes, so this has no limit; if a rank dies, its lease ends it."""
-        met = await self._group._meet("any", {"own": np.array(int(own))}, math.inf, stepping=True)
-        return bool(met.arrays["own"])
+        return await self._group._who_failed(own, math.inf, stepping=True)
 
     def _check(self) -> None:
         if self._failure is not None:

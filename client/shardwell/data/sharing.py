@@ -16,6 +16,7 @@ from shardwell.data.batch import Batch, empty_batch
 from shardwell.data.dataset import Dataset
 from shardwell.data.patching import MergeOptions, MergeReport, Policy, require_ids
 from shardwell.groups.group import Group
+from shardwell.groups.together import Together
 from shardwell.hashing import hash_bytes
 from shardwell.protocol.errors import GroupError, InvalidInputError, ShardwellError
 from shardwell.runtime.jit import mix_each
@@ -47,16 +48,10 @@ async def merge_lines(group: Group, dataset: Dataset, options: MergeOptions) -> 
 
 
 async def _everywhere(group: Group, work: Callable[[], Any]) -> Any:
-    """One rank's bad data is an error for all, so that none is left waiting."""
-    result = failure = None
-    try:
-        result = await in_thread(work)
-    except InvalidInputError as error:
-        failure = error
-    failed = await group.sum((np.arange(group.size) == group.rank) & bool(failure), "prepared")
-    if failed.any():
-        raise failure or GroupError(f"ranks {np.flatnonzero(failed).tolist()} have bad data")
-    return result
+    async with Together(
+        group._who_failed, lambda ranks: GroupError(f"ranks {ranks} have bad data")
+    ):
+        return await in_thread(work)
 
 
 async def _exchange(group: Group, dataset: Dataset, draw: Draw) -> None:

@@ -101,6 +101,14 @@ class Group:
         arrays = dict(reply.arrays)
         return Message(reply.sender, bytes(arrays.pop(_DATA, b"")), arrays)
 
+    async def _who_failed(
+        self, own: bool, timeout_s: float | None = None, *, stepping: bool = False
+    ) -> list[int]:
+        flags = np.zeros(self.size, np.int64)
+        flags[self.rank] = own
+        met = await self._meet("failed", {"flags": flags}, timeout_s, stepping=stepping)
+        return np.flatnonzero(met.arrays["flags"]).tolist()
+
     def _deadline(self, timeout_s: float | None) -> Deadline:
         return Deadline(self.timeout_s if timeout_s is None else timeout_s)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from shardwell.groups.together import Together
 from shardwell.protocol.errors import CheckpointError, InvalidInputError, NotFoundError
 from shardwell.protocol.optimizers import Sum
 from shardwell.protocol.requests import Save
@@ -115,23 +116,17 @@ class _Team:
             for dense in self._dense:
                 dense.pull()
             return min(ranks) == communicator._group.rank
-        self._any(False)
+        self._who_failed(False)
         return self._ranks is None or self._ranks.rank == 0
 
     def once(self, work: Callable[[], object]) -> None:
         """The lowest rank does it while the others wait, and all raise if it fails."""
-        if self.meet():
-            try:
+        is_lowest, detail = self.meet(), "the lowest rank could not save or load: see its error"
+        with Together(self._who_failed, lambda _: CheckpointError(detail, "store_failed")):
+            if is_lowest:
                 work()
-            except Exception:
-                self._any(True)
-                raise
-        if self._any(False):
-            raise CheckpointError(
-                "the lowest rank could not save or load: see its error", "store_failed"
-            )
 
-    def _any(self, own: bool) -> bool:
+    def _who_failed(self, own: bool) -> list[int]:
         if self._shared is not None and (communicator := self._shared.communicator):
-            return self._shared.run(communicator._any(own))
-        return own if self._ranks is None else self._ranks.sum(own) > 0
+            return self._shared.run(communicator._who_failed(own))
+        return [0] if self._ranks is not None and self._ranks.sum(own) else []
