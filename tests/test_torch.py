@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import shardwell as sw
 from support import needs
 from support.groups import in_group
-from support.shards import http
+from support.shards import Shards, http
 
 torch = needs.module("torch")
 swt = needs.module("shardwell.torch")
@@ -234,12 +234,12 @@ def test_one_checkpoint_resumes_to_the_same_bits_on_other_shards(connect, name):
 
     (ps, first), (other, second) = start(2), start(3)
     train(batches(10)[:5], **first)
-    swt.save(ps, name, metadata={"step": 5}, **first)
-    assert swt.load(other, name, **second) == {"step": 5}
+    swt.save(ps, name, first, metadata={"step": 5})
+    assert swt.load(other, name, second) == {"step": 5}
     assert train(batches(10)[5:], **first) == train(batches(10)[5:], **second)
     assert list(ps.tables()) == list(other.tables()) == ["a", "b"]
     with pytest.raises(sw.InvalidInputError, match="no 'scaler'"):
-        swt.load(ps, name, scaler=torch.amp.GradScaler("cpu"))
+        swt.load(ps, name, {"scaler": torch.amp.GradScaler("cpu")})
 
 
 @pytest.mark.parametrize("mode", ["sync", "half-async", "async", "geo"])
@@ -264,11 +264,11 @@ def test_dense_parameters_in_tables(connect, clusters, name, mode):
                 model(rows[member.rank :: 2]).backward()
                 optimizer.step()
                 schedule.step()
-            swt.save(ps, name, model=model, optimizer=optimizer)
+            swt.save(ps, name, {"model": model, "optimizer": optimizer})
             saved = model(every[0]).item()
             model(every[1]).backward()
             optimizer.step()
-            swt.load(ps, name, model=model, optimizer=optimizer)
+            swt.load(ps, name, {"model": model, "optimizer": optimizer})
             assert model(every[0]).item() == saved < start(every[0]).item() / 2
             if mode == "sync":
                 assert_same(model, theirs)
@@ -313,3 +313,34 @@ def test_a_prefetcher_s_last_push_is_sent_when_the_client_closes(connect, cluste
             optimizer.step()
     batches.close()
     assert table.pull([0]).tolist() == [[-3]]
+
+
+def test_a_write_token_saves_and_can_drop_nothing_else(tmp_path):
+    for scope in ("write", "admin"):
+        (tmp_path / scope).write_text(f"{scope}-token-0123456789")
+    with (
+        Shards(2, tmp_path / "store", [f"--tokens={tmp_path}"]) as shards,
+        sw.connect_sync(shards.url, token="write-token-0123456789") as ps,
+        sw.connect_sync(shards.url, token="admin-token-0123456789") as admin,
+    ):
+        objects = {"model": twins(ps, sw.SGD(1))[0]}
+        swt.save(ps, "first", objects)
+        swt.save(ps, "second", objects, base="first")
+        with pytest.raises(sw.NotFoundError):
+            swt.save(ps, "third", objects, base="absent")
+        assert list(ps.tables()) == ["a", "b"] and ps.checkpoints()[-1].base == "first"
+        swt.load(admin, "second", objects)
+        ps.create_table(admin.create_table(sw.DenseSpec("_torch.other", (1,))).spec)
+        ps.save("third", tables=["a", "_torch.other"])
+        assert "_torch.other" in ps.tables()
+
+
+def test_a_plain_load_and_save_do_not_pass_old_state_on(connect, name):
+    objects = {"model": twins(ps := connect("local"), sw.SGD(1))[0]}
+    swt.save(ps, name, objects)
+    ps.load(name)
+    assert list(ps.tables()) == ["a", "b"]
+    ps.load(name, tables=list(ps.verify_checkpoint(name).tables))
+    ps.save(name)
+    with pytest.raises(sw.InvalidInputError, match="no PyTorch state"):
+        swt.load(ps, name, objects)

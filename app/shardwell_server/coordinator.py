@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from shardwell.catalog import Catalog, new_generation, survey
+from shardwell.catalog import STATE_PREFIX, Catalog, new_generation, survey
 from shardwell.network.cluster import Cluster
 from shardwell.protocol import replies, requests, shard_requests
 from shardwell.protocol.counts import no_counts
@@ -47,6 +47,7 @@ class Coordinator:
         self._store = store
         self.checkpointed_at = time.monotonic()
         self._turn = asyncio.Lock()
+        self._makers: dict[str, str] = {}  # by table of PyTorch state, the client that created it
 
     async def carry_out(self, request: requests.ClusterWrite[Any]) -> replies.Reply:
         async with self._turn:
@@ -63,7 +64,10 @@ class Coordinator:
                 case requests.Adopt():
                     await self._adopt(request, await survey(self._cluster))
                 case requests.Save():
-                    return await self._save(request, await survey(self._cluster))
+                    try:
+                        return await self._save(request, await survey(self._cluster))
+                    finally:
+                        await self._free_state(request)
                 case requests.Load():
                     return await self._load(request, await survey(self._cluster))
                 case requests.DeleteCheckpoint():
@@ -87,6 +91,8 @@ class Coordinator:
                 for shard in error.applied:
                     await self._cluster.peers[shard].call(drop)
                 raise next(iter(error.failed.values())) from None
+            if request.table.startswith(STATE_PREFIX) and request.write_id is not None:
+                self._makers[request.table] = request.write_id.client
         elif found := differences(catalog.healthy(request.table).spec, request.spec):
             raise ConflictError(
                 f"table {request.table!r} exists with another spec: {'; '.join(found)}"
@@ -94,7 +100,16 @@ class Coordinator:
 
     async def _drop(self, request: requests.DropTable, catalog: Catalog) -> None:
         catalog.known(request.table)
+        self._makers.pop(request.table, None)
         await self._apply_on_all(shard_requests.DropPart(request.table))
+
+    async def _free_state(self, request: requests.Save) -> None:
+        """Only what the same client created for this save, so that it needs no right to drop."""
+        for table in request.tables or ():
+            if request.write_id is not None and self._makers.get(table) == request.write_id.client:
+                del self._makers[table]
+                with suppress(ShardwellError):  # it must not change the save's outcome
+                    await self._apply_on_all(shard_requests.DropPart(table))
 
     async def _configure(self, request: requests.Configure, catalog: Catalog) -> None:
         table = catalog.healthy(request.table)
@@ -134,7 +149,8 @@ class Coordinator:
 
     async def _save(self, request: requests.Save, catalog: Catalog) -> replies.Checkpoint:
         store, name = self._store(), request.name
-        names = request.tables or [n for n in catalog.tables if not n.startswith(IMPORT_PREFIX)]
+        passing = IMPORT_PREFIX, STATE_PREFIX
+        names = request.tables or [n for n in catalog.tables if not n.startswith(passing)]
         tables = {table: catalog.healthy(table) for table in names}
         if not tables:  # as after a restart of every shard, when it would replace a good model
             raise ConflictError("the cluster has no tables to save", "nothing_to_save")

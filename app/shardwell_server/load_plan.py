@@ -1,6 +1,6 @@
 """Decides what each table of a checkpoint becomes, or why it cannot be loaded."""
 
-from shardwell.catalog import Catalog
+from shardwell.catalog import STATE_PREFIX, Catalog
 from shardwell.protocol.errors import InvalidInputError, NotFoundError
 from shardwell.protocol.requests import Load
 from shardwell.protocol.shard_requests import TableLoad
@@ -9,7 +9,8 @@ from shardwell_server.storage.manifest import Manifest
 
 
 def plan_load(request: Load, manifest: Manifest, catalog: Catalog) -> list[TableLoad]:
-    sources = list(dict.fromkeys(request.tables or manifest.tables))
+    every = (table for table in manifest.tables if not table.startswith(STATE_PREFIX))
+    sources = list(dict.fromkeys(request.tables or every))
     if len(sources) != 1 and (request.into or request.optimizer):
         raise InvalidInputError("into and optimizer need exactly one table")
     return [_plan_table(source, request, manifest, catalog) for source in sources]

@@ -113,10 +113,10 @@ def check_tables_under_ddp(rank, size, ps):
             theirs.zero_grad()
         elif rank == 1:
             hook.remove()
-    swt.save(ps, "ranks", model=parallel, optimizer=ours)
+    swt.save(ps, "ranks", {"model": parallel, "optimizer": ours})
     parallel(every[0]).sum().backward()
     ours.step()
-    swt.load(ps, "ranks", model=parallel, optimizer=ours)
+    swt.load(ps, "ranks", {"model": parallel, "optimizer": ours})
     found = torch.from_numpy(table.pull(range(ROWS), counts=True))
     torch.testing.assert_close(found[:, 2:], single[0].weight.detach())
     torch.testing.assert_close(head.weight, single[1].weight)

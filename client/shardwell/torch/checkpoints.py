@@ -1,14 +1,16 @@
 """One checkpoint for a model's tables and its PyTorch state, which travels as one more table."""
 
 import copy
+import secrets
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
 
+from shardwell.catalog import STATE_PREFIX
 from shardwell.groups.together import Together
-from shardwell.protocol.errors import CheckpointError, InvalidInputError, NotFoundError
+from shardwell.protocol.errors import AccessError, CheckpointError, InvalidInputError, NotFoundError
 from shardwell.protocol.optimizers import Sum
 from shardwell.protocol.requests import Save
 from shardwell.protocol.specs import DenseSpec
@@ -19,33 +21,37 @@ from shardwell.torch.courier import Courier
 from shardwell.torch.modules import TableModule
 from shardwell.torch.optimizer import TableOptimizer
 
-_PREFIX = "_torch."
-
 
 def save(
-    ps: SyncClient, name: str, *, metadata: Mapping[str, Any] | None = None, **objects: Any
+    ps: SyncClient,
+    name: str,
+    objects: Mapping[str, Any],
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    base: str | None = None,
 ) -> None:
-    """Save each object's `state_dict()` with its tables, as in `save(ps, name, model=model)`.
+    """Save each object's `state_dict()` with its tables, as in `save(ps, name, {"model": model})`.
 
-    Every rank calls it. The state is the lowest rank's.
+    Every rank calls it. The state is the lowest rank's. `metadata` and `base` are as in `ps.save`.
     """
-    team, table = _Team(objects), (_PREFIX + Save(name).name)[:128]
+    team, table = _Team(objects), STATE_PREFIX + secrets.token_hex(8)
 
     def write() -> None:
+        Save(name, metadata=dict(metadata or {}), base=base)  # refused before anything is created
         floats = state.encode({key: each.state_dict() for key, each in objects.items()})
-        with suppress(NotFoundError):
-            ps.drop_table(table)
         try:
             ps.create_table(DenseSpec(table, floats.shape, Sum())).set(floats)
-            ps.save(name, tables=[*team.tables, table], metadata=metadata)
+            ps.save(name, tables=[*team.tables, table], metadata=metadata, base=base)
         finally:
-            with suppress(NotFoundError):
-                ps.drop_table(table)
+            ps._wrapped._connection.forget(table)
+            with suppress(AccessError, NotFoundError):
+                if table in ps.tables():  # a save that reached shard 0 has freed it
+                    ps.drop_table(table)
 
     team.once(write)
 
 
-def load(ps: SyncClient, name: str, **objects: Any) -> dict[str, Any]:
+def load(ps: SyncClient, name: str, objects: Mapping[str, Any]) -> dict[str, Any]:
     """Restore what `save` was given under these names, with its tables, and return the metadata.
 
     Every rank calls it.
@@ -55,7 +61,7 @@ def load(ps: SyncClient, name: str, **objects: Any) -> dict[str, Any]:
     saved = next((each for each in ps.checkpoints() if each.name == name), None)
     if saved is None:
         raise NotFoundError(f"there is no checkpoint {name!r}", "checkpoint_not_found")
-    table = next((each for each in saved.tables if each.startswith(_PREFIX)), None)
+    table = next((each for each in saved.tables if each.startswith(STATE_PREFIX)), None)
     if table is None:
         raise InvalidInputError(f"checkpoint {name!r} has no PyTorch state: load it with ps.load")
 
@@ -89,6 +95,8 @@ class _Team:
     """The objects' tables, and the ranks that train them."""
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
+        if not isinstance(objects, Mapping):
+            raise InvalidInputError('the objects must be a mapping, such as {"model": model}')
         if odd := [key for key, each in objects.items() if not hasattr(each, "state_dict")]:
             raise InvalidInputError(f"{odd[0]} has no state_dict: plain values go in metadata=")
         models = [each for each in objects.values() if isinstance(each, torch.nn.Module)]
