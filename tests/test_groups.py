@@ -253,3 +253,15 @@ def test_messages_that_were_read_are_freed(connect, monkeypatch):
         for number in range(6):
             member.send(0, f"type-{number}", b"x")
             assert member.receive(f"type-{number}").data == b"x"
+
+
+def test_a_worker_refuses_a_call_of_another_version_and_serves_on(url):
+    def work(ps, member):
+        if member.rank == 1:
+            return member.serve({})
+        member.send(1, "stage-call", b'{"id": "a", "version": 2}')
+        answer = member.receive("stage-answer-1").data
+        member.worker(1).stop()
+        return answer
+
+    assert b"version 1, not 2" in in_group(url, 2, work)[0]

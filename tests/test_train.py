@@ -1,15 +1,20 @@
 import json
 import signal
 import subprocess
+from dataclasses import make_dataclass
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
 import pytest
 
+import shardwell as sw
 from shardwell.data import Batch, Ragged
 from shardwell.data.batch import one_each
+from shardwell_server.training import resuming
 from shardwell_server.training.features import KEYS, LABEL, NUMBERS
 from shardwell_server.training.model import Machine
+from shardwell_server.training.trainer import Settings
 from support import needs
 from support.shards import SHARDWELL, run, wait_for
 
@@ -166,3 +171,15 @@ def test_a_killed_run_resumes_to_the_same_model(clusters, connect, name):
     done = run("train", "--json", *flags, "--resume")
     assert "after 1 epochs" in done.stderr and "epoch 1/2" not in done.stderr
     assert json.loads(done.stdout)["digests"] == unbroken["digests"]
+
+
+def test_a_run_resumes_after_a_setting_is_added_but_not_in_an_older_release():
+    values, split = ("run", 1, 256, 8, None, 0, 1, "sync", {}), Mock(fingerprint="data")
+    saved = Mock(metadata=resuming.metadata(Settings(*values), split, [7]))
+    later = make_dataclass("Later", [("decay", float, 0.5)], bases=(Settings,), frozen=True)
+    assert resuming.saved_position(saved, later(*values), split) == [7]
+    with pytest.raises(sw.ConflictError, match="had decay"):
+        resuming.saved_position(saved, later(*values, 0.9), split)
+    saved.metadata["version"] += 1
+    with pytest.raises(sw.CheckpointError, match="newer"):
+        resuming.saved_position(saved, Settings(*values), split)

@@ -22,6 +22,9 @@ from shardwell.protocol.errors import GroupError, InvalidInputError, ShardwellEr
 from shardwell.runtime.jit import mix_each
 from shardwell.runtime.threads import in_thread
 
+_VERSION = (
+    1  # of the messages, and of how instances are dealt. Ranks agree on it before any is sent
+)
 _MESSAGE_WORDS = 1 << 18
 Draw = Callable[[Batch], NDArray[np.uint64]]
 
@@ -63,12 +66,12 @@ async def _exchange(group: Group, dataset: Dataset, draw: Draw) -> None:
         return draw(dataset.instances) % np.uint64(group.size)
 
     targets, own = await _everywhere(group, destinations), dataset.instances
-    facts = repr((dataset._data_identity, dataset.epoch, dataset.slots)).encode()
+    facts = repr((_VERSION, dataset._data_identity, dataset.epoch, dataset.slots)).encode()
     mine = [xxhash.xxh32_intdigest(facts), 1, len(own), secrets.randbits(32)]
     agreed, ranks, before, nonce = (await group.sum(mine, "exchange")).tolist()
     if ranks != group.size or agreed != group.size * mine[0]:
         raise InvalidInputError(
-            "every rank must take part, with the same files, slots, seed and pass"
+            "every rank must take part, with the same files, slots, seed, pass and release"
         )
     counts = await group.sum(np.bincount(targets.astype(np.int64), minlength=group.size), "counts")
     kind = f"instances-{nonce}"  # so that what a failed exchange left is never read

@@ -25,6 +25,7 @@ from shardwell.runtime.threads import in_thread
 Stage = Callable[..., Mapping[str, ArrayLike]]
 
 _CALLS = "stage-call"
+_VERSION = 1  # of a call. Its `id` and `version`, and an answer's `id` and `error`, never change
 
 
 @dataclass
@@ -60,7 +61,7 @@ class RemoteWorker:
     async def _ask(
         self, head: dict[str, Any], arrays: Mapping[str, ArrayLike]
     ) -> tuple[dict[str, Any], Message]:
-        group, head["id"] = self._group, secrets.token_hex(8)
+        group, head = self._group, head | {"id": secrets.token_hex(8), "version": _VERSION}
         async with self._turn:
             await group.send(self._rank, _CALLS, orjson.dumps(head), arrays=arrays)
             answer: dict[str, Any] = {}
@@ -83,9 +84,13 @@ class StageServer:
         while len(stopped) < stops:
             message = await self._group.receive(_CALLS, watch=[], timeout_s=math.inf)
             head = orjson.loads(message.data)
-            if head["do"] == "stop":
-                stopped.add(message.sender)
             try:
+                if (version := head.get("version")) != _VERSION:
+                    raise InvalidInputError(
+                        f"it takes calls of version {_VERSION}, not {version}: use one release"
+                    )
+                if head["do"] == "stop":
+                    stopped.add(message.sender)
                 await self._answer(message.sender, *await self._handle(head, message))
             except InvalidInputError as error:
                 await self._answer(message.sender, {"id": head["id"], "error": str(error)}, {})
