@@ -3,15 +3,13 @@
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
 
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.group_requests import Receive, Send
 from shardwell.protocol.limits import MAILBOX_BYTES_MAX, MAILBOX_MESSAGES_MAX, MAILBOXES_MAX
 from shardwell.protocol.replies import Received, Sent
 from shardwell_server.groups.roster import Roster
-from shardwell_server.sessions import POLL_S
+from shardwell_server.groups.rounds import briefly
 
 
 class Mailboxes:
@@ -38,8 +36,8 @@ class Mailboxes:
             return len(box) <= MAILBOX_MESSAGES_MAX and total_bytes - box[0][1] <= MAILBOX_BYTES_MAX
 
         async with self._changed:
-            is_accepted = await self._wait_briefly(has_room)
-            if not is_accepted or request.to not in self._roster.expected():
+            await briefly(self._changed.wait_for(has_room))
+            if not has_room() or request.to not in self._roster.expected():
                 self._roster.require_alive([request.to], present=True)
                 return Sent(accepted=False)
             arrays = {name: array.copy() for name, array in request.arrays.items()}
@@ -53,7 +51,8 @@ class Mailboxes:
         async with self._changed:
             self.acknowledge(request.rank, {request.type: request.after})
             self._changed.notify_all()
-            if await self._wait_briefly(lambda: key in self._boxes):
+            await briefly(self._changed.wait_for(lambda: key in self._boxes))
+            if key in self._boxes:
                 return self._boxes[key][0][0]
         if request.watch == []:
             self._roster.require_company(request.rank)
@@ -71,9 +70,3 @@ class Mailboxes:
 
     def unread(self, rank: int) -> int:
         return sum(len(box) for (owner, _), box in self._boxes.items() if owner == rank)
-
-    async def _wait_briefly(self, condition: Callable[[], bool]) -> bool:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(POLL_S):
-                await self._changed.wait_for(condition)
-        return condition()

@@ -12,6 +12,13 @@ T = TypeVar("T")
 Remember = Callable[[str, dict[str, Any]], Awaitable[None]]  # under a key, across restarts
 
 
+async def briefly(waiting: Awaitable[object]) -> None:
+    """For no longer than a request is held: the client then asks again."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(POLL_S):
+            await waiting
+
+
 class Round(Generic[T]):
     def __init__(self, conclude: Callable[[dict[int, T]], Awaitable[Met]]) -> None:
         self.brought: dict[int, T] = {}
@@ -34,9 +41,7 @@ class Round(Generic[T]):
         return not self.is_open
 
     async def wait_briefly(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(POLL_S):
-                await self._is_full.wait()
+        await briefly(self._is_full.wait())
 
     async def result(self) -> Met:
         assert self._outcome is not None

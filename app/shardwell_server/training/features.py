@@ -39,7 +39,8 @@ class Split:
         content = xxhash.xxh3_64(repr((log.label, log.slots)).encode())
         for path, block in self._blocks():
             self.examples += len(block)
-            self.positives += int(self._labels(path, block).sum(dtype=int))
+            self._check_labels(path, block)
+            self.positives += int(self._labels(block).sum(dtype=int))
             lengths = np.diff(block.offsets).reshape(len(block), len(block.slots))
             for name, column in zip(self._widths, block.columns(self._widths), strict=True):
                 longest = int(lengths[:, column].max(initial=self._widths[name]))
@@ -77,7 +78,7 @@ class Split:
             self._featurize, streams.between((each for _, each in self._blocks()), start, stop)
         )
 
-    def _labels(self, path: Path, block: Batch) -> NDArray[np.float32]:
+    def _check_labels(self, path: Path, block: Batch) -> None:
         counts = np.diff(block[self._label].offsets)
         if (odd := np.flatnonzero(counts != 1)).size:
             cause = f"it has {counts[odd[0]]} values of the label, {self._label!r}"
@@ -86,7 +87,9 @@ class Split:
         if (odd := np.flatnonzero(~np.isin(labels, (-1, 0, 1)))).size:
             cause = f"{self._label} is '{labels[odd[0]]:g}', not 0 or 1"
             raise bad_data(path, int(block.origins[odd[0]]), cause)
-        return np.maximum(labels, np.float32(0))
+
+    def _labels(self, block: Batch) -> NDArray[np.float32]:
+        return np.maximum(block.dense(self._label, 1)[:, 0], np.float32(0))
 
     def _featurize(self, block: Batch) -> Batch:
         """Each amount gives a key, that of its bucket, and a number on a log scale."""
@@ -115,7 +118,7 @@ class Split:
                 numbers.append(np.nan_to_num(np.sign(amounts) * np.log1p(np.abs(amounts)))[:, None])
         joined = Batch.of(keys, block.origins)
         inputs = {
-            LABEL: one_each(self._labels(Path(), block)),
+            LABEL: one_each(self._labels(block)),
             KEYS: Ragged(joined.words, joined.offsets[:: len(keys)], joined.weights),
             NUMBERS: Ragged(np.hstack(numbers).ravel(), np.arange(len(block) + 1) * self.numbers),
         }

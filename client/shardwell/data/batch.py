@@ -66,7 +66,7 @@ class Batch:
             each.values.astype(np.float64).view(np.uint64) if slot.type == "float" else each.values
             for slot, each in columns.items()
         ]
-        offsets = _starts(np.concatenate([_NONE, *(np.diff(each.offsets) for each in parts)]))
+        offsets = offsets_of(np.concatenate([_NONE, *(np.diff(each.offsets) for each in parts)]))
         weights = _joined_weights([(each.weights, each.values.size) for each in parts])
         by_slot = cls(
             (), offsets, np.concatenate([_NONE.view(np.uint64), *words]), origins, weights
@@ -92,7 +92,7 @@ class Batch:
             ids = np.concatenate(
                 [np.zeros(len(p), "S1") if p.ids is None else p.ids for p in parts]
             )
-        offsets = _starts(np.concatenate([np.diff(each.offsets) for each in parts]))
+        offsets = offsets_of(np.concatenate([np.diff(each.offsets) for each in parts]))
         origins = np.concatenate([each.origins for each in parts])
         return cls(
             parts[0].slots, offsets, np.concatenate(words), origins, _joined_weights(weights), ids
@@ -216,7 +216,7 @@ def _row_numbers(rows: slice | ArrayLike, count: int) -> NDArray[np.int64]:
     return numbers.astype(np.int64, copy=False)
 
 
-def _starts(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+def offsets_of(lengths: NDArray[Any]) -> NDArray[np.int64]:
     offsets = np.zeros(lengths.size + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from shardwell.data.batch import Batch, Ragged, Slot, one_each
+from shardwell.data.batch import Batch, Ragged, Slot, offsets_of, one_each
 from shardwell.data.files import bad_data
 from shardwell.data.formats import Format, Given
 from shardwell.data.layout import Layout, Roles, detect
@@ -65,7 +65,7 @@ class Delimited(Format):
         if slot.type != "float":
             return one_each(hash_text(slot.name, block.ids(slot.name)))
         numbers = block.numbers(slot.name)
-        offsets = np.append(0, np.cumsum(numbers.is_not_null().to_numpy()))
+        offsets = offsets_of(numbers.is_not_null().to_numpy())
         return Ragged(numbers.drop_nulls().to_numpy(), offsets)
 
 

@@ -1,11 +1,13 @@
 """Finding users' files, and errors in them that name the file, the line and the cause."""
 
 import glob
+import gzip
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from shardwell.protocol.errors import InvalidInputError, ShardwellError
 
@@ -27,6 +29,10 @@ def reading(path: Path, *others: type[BaseException]) -> Iterator[None]:
     except faults as error:
         cause = getattr(error, "strerror", None) or str(error).partition("\n")[0][:300]
         raise bad_data(path, None, cause) from None
+
+
+def opener(path: Path) -> Callable[..., Any]:
+    return gzip.open if path.suffix.lower() == ".gz" else open
 
 
 def is_marker(path: Path) -> bool:

@@ -1,6 +1,5 @@
 """What the reader of each format has in common, and which format a file has."""
 
-import gzip
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -9,8 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 from shardwell.data.batch import Batch, Slot
-from shardwell.data.files import bad_data, reading
-from shardwell.data.layout import Roles, detect
+from shardwell.data.files import bad_data, opener, reading
+from shardwell.data.layout import LABELS, Roles, detect
 from shardwell.data.text import first_lines
 from shardwell.protocol.errors import InvalidInputError
 
@@ -19,7 +18,6 @@ FormatName = Literal[
 ]
 Given = Mapping[str, Slot | None]  # the user's slots; None leaves the type to the files
 ID_BYTES_MAX = 256
-LABELS = ("label", "click")
 _SAMPLE_LINES = 50
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
@@ -68,10 +66,7 @@ def as_given(found: Sequence[Slot], given: Given | None) -> list[Slot]:
 def format_of(paths: Sequence[Path], roles: Roles) -> FormatName:
     """By the first file that is not empty."""
     for path in paths:
-        with (
-            reading(path),
-            (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file,
-        ):
+        with reading(path), opener(path)(path, "rb") as file:
             if path.is_file() and file.read(4) == b"PAR1":
                 return "parquet"
         if lines := sample(path):

@@ -11,7 +11,7 @@ from shardwell.data.text import first_lines, split_line
 
 _SAMPLE_LINES = 200
 _SEPARATORS = ("\t", ",", ";", "|", "::")
-_LABELS = ("label", "click")
+LABELS = ("label", "click")
 _CRITEO = ["label", *(f"i{n}" for n in range(1, 14)), *(f"c{n}" for n in range(1, 27))]
 _MOVIELENS = ["user", "item", "rating", "timestamp"]
 _MOVIELENS_NAMES = re.compile(r"(user|movie|item)[ _]?(?:id)?")
@@ -97,7 +97,7 @@ def _find_columns(
             break  # a title is narrower than its header, so this is a row of data
         widest = max(widest, sum(map(bool, row)))
         names = [name.lower() for name in row]
-        labels = [name for name in ([label] if label else _LABELS) if name in names]
+        labels = [name for name in ([label] if label else LABELS) if name in names]
         if len(labels) > 1:
             raise bad_data(path, number + 1, "it has both label and click: choose with --label")
         known = [_movielens_name(name) for name in names]

@@ -15,7 +15,7 @@ import polars as pl
 import pyarrow
 import pyarrow.parquet
 
-from shardwell.data.batch import Batch, Ragged, Slot
+from shardwell.data.batch import Batch, Ragged, Slot, offsets_of
 from shardwell.data.files import bad_data, reading
 from shardwell.data.formats import ID_BYTES_MAX, Format, Given, as_given
 from shardwell.data.layout import Roles
@@ -151,8 +151,7 @@ def _values(path: Path, first: int, slot: Slot, column: pl.Series, is_label: boo
         lengths = column.list.len().fill_null(0).to_numpy().astype(np.int64)
         column = column.explode(empty_as_null=False, keep_nulls=False)
     column = column.fill_nan(None) if column.dtype.is_float() else column
-    ends = np.append(0, np.cumsum(lengths))
-    offsets = np.append(0, np.cumsum(column.is_not_null().to_numpy()))[ends]
+    offsets = offsets_of(column.is_not_null().to_numpy())[offsets_of(lengths)]
     column = column.drop_nulls()
     if slot.type == "float" or is_label:
         numbers = column.cast(pl.Float64, strict=False).to_numpy()

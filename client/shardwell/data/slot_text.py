@@ -11,14 +11,13 @@ from shardwell.data.batch import NAME_LENGTH_MAX, SLOTS_MAX, Batch, Slot
 from shardwell.data.files import bad_data
 from shardwell.data.formats import (
     ID_BYTES_MAX,
-    LABELS,
     Format,
     Given,
     as_given,
     multislot_shape,
     sample,
 )
-from shardwell.data.layout import Roles
+from shardwell.data.layout import LABELS, Roles
 from shardwell.data.text import text_blocks
 from shardwell.data.tokens import FRACTION, WHOLE, Scanner, Tokens
 from shardwell.protocol.errors import InvalidInputError

@@ -1,7 +1,6 @@
 """Text files in blocks of whole lines, and delimited ones as string columns with line numbers."""
 
 import csv
-import gzip
 import io
 import itertools
 import os
@@ -13,7 +12,7 @@ from typing import NamedTuple, TextIO
 import numpy as np
 import polars as pl
 
-from shardwell.data.files import bad_data, reading
+from shardwell.data.files import bad_data, opener, reading
 
 LINE = "line"
 _SAMPLE_CHARACTERS = 1 << 20
@@ -74,8 +73,7 @@ def _opened(path: Path) -> Iterator[TextIO]:
     with reading(path):
         if path.exists() and not path.is_file():
             raise bad_data(path, None, "it is not a regular file, and is read more than once")
-        opener = gzip.open if path.suffix.lower() == ".gz" else open
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+        with opener(path)(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
             yield file
 
 

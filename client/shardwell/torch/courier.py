@@ -1,6 +1,7 @@
 """Carries the pulls and pushes of one client's or communicator's tables, in order."""
 
 import asyncio
+import weakref
 from collections.abc import Coroutine, Iterable, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
@@ -14,13 +15,14 @@ from shardwell.gradients import Gradient
 from shardwell.protocol.arrays import require_finite
 
 R = TypeVar("R")
+_couriers = weakref.WeakKeyDictionary[object, "Courier"]()  # by communicator or connection
 
 
 class Courier:
     """Each errand starts when the one before has ended, so a pull sees every earlier push."""
 
     def __init__(self, thread: Any, communicator: Communicator | None) -> None:
-        self.communicator = communicator
+        self._communicator = communicator and weakref.ref(communicator)  # or it would never go
         self.has_dense = False  # whether it carries a model's dense parameters
         self.overlaps = 0  # prefetchers at work; while there is one, a step does not wait
         self._thread = thread
@@ -29,6 +31,10 @@ class Courier:
             thread.before_stop.append(self.settle)
         self._held: Sequence[Gradient] = ()
         self._pushing: Future[Any] | None = None
+
+    @property
+    def communicator(self) -> Communicator | None:
+        return self._communicator() if self._communicator else None
 
     @staticmethod
     def of(handle: Any) -> "Courier":
@@ -39,9 +45,9 @@ class Courier:
             if isinstance(wrapped, Communicator)
             else getattr(wrapped, "_communicator", None)
         )
-        owner: dict[str, Courier] = vars(communicator or wrapped._connection)
-        return owner.get("_courier") or owner.setdefault(
-            "_courier", Courier(handle._thread, communicator)
+        owner = communicator or wrapped._connection
+        return _couriers.get(owner) or _couriers.setdefault(
+            owner, Courier(handle._thread, communicator)
         )
 
     def pull(self, wanted: Sequence[Wanted]) -> Future[list[NDArray[np.float32]]]:
