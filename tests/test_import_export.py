@@ -320,3 +320,11 @@ def test_the_commands(connect, clusters, tmp_path):
     )
     assert_rows(read_lines(tmp_path / "000"), EMB["mode0"])
     assert len(list((tmp_path / "000").iterdir())) == EMB["config"]["shard_num"]
+
+
+@pytest.mark.parametrize(
+    "options", [{"merge": "no"}, {"names": "w"}, {"kind": "wide"}, {"mrege": 1}]
+)
+def test_an_option_of_the_wrong_name_or_type_is_refused(connect, options):
+    with pytest.raises(sw.InvalidInputError, match=min(options)):
+        connect("local").import_table("t", "absent", **options)

@@ -2,19 +2,23 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from os import PathLike
-from typing import Any, Literal, TypedDict, get_args, get_origin, get_type_hints
+from functools import cache
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, get_type_hints
 
-from shardwell.protocol.errors import InvalidInputError
+from pydantic import BaseModel, ConfigDict, ValidationError, create_model
+
+from shardwell.protocol.errors import InvalidInputError, explain
 from shardwell.protocol.specs import Spec
+
+if TYPE_CHECKING:  # slow to import
+    from shardwell.paddle.settings import Config
 
 Progress = Callable[[int, float], None]  # rows so far, and the share of the work that is done
 Format = Literal["paddle", "safetensors", "parquet"]
-Config = Mapping[str, Any] | str | PathLike[str]
 
 
 class ImportOptions(TypedDict, total=False):
-    config: Config | None
+    config: "Config | None"
     variable: str | None
     keys: str | None
     names: Sequence[str] | None
@@ -28,7 +32,7 @@ class ImportOptions(TypedDict, total=False):
 
 class ExportOptions(TypedDict, total=False):
     format: Format | None
-    config: Config | None
+    config: "Config | None"
     rows: Literal["all", "base", "delta"]
     progress: Progress | None
 
@@ -43,12 +47,19 @@ class Transfer:
 
 
 def require_known(options: Mapping[str, object], kind: type) -> None:
-    hints = get_type_hints(kind)
-    for name, value in options.items():
-        if name not in hints:
-            raise InvalidInputError(f"there is no option {name!r}")
-        literals = [
-            each for each in (hints[name], *get_args(hints[name])) if get_origin(each) is Literal
-        ]
-        if literals and value not in (None, *get_args(literals[0])):
-            raise InvalidInputError(f"{name} must be one of {', '.join(get_args(literals[0]))}")
+    """Refuse a name that the TypedDict `kind` lacks, or a value of another type."""
+    model = _model_of(kind)
+    if unknown := options.keys() - model.model_fields.keys():
+        raise InvalidInputError(f"there is no option {min(unknown)!r}")
+    try:
+        model.model_validate(dict(options))
+    except ValidationError as error:
+        raise InvalidInputError(explain(error)) from None
+
+
+@cache
+def _model_of(kind: type) -> type[BaseModel]:
+    hints = get_type_hints(kind, localns={"Config": Any})  # settings are checked as they are read
+    fields: dict[str, Any] = {name: (hint, None) for name, hint in hints.items()}
+    config = ConfigDict(strict=True, arbitrary_types_allowed=True)
+    return create_model(kind.__name__, __config__=config, **fields)

@@ -10,7 +10,6 @@ import orjson
 from pydantic import Field, model_validator
 
 from shardwell.data.files import reading
-from shardwell.exchange.options import Config
 from shardwell.protocol import optimizers
 from shardwell.protocol.counts import Admission, AdmitByCount, AdmitByProbability, Counts
 from shardwell.protocol.errors import InvalidInputError
@@ -18,6 +17,7 @@ from shardwell.protocol.model import Model
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.specs import PaddleExports, PaddleSpec, Shape, Uniform, Zeros
 
+Config = Mapping[str, Any] | str | os.PathLike[str]
 # By Paddle's name: the group of settings that the rule reads, and the optimizer.
 RULES: dict[str, tuple[str, Any]] = {
     "SparseNaiveSGDRule": ("naive", optimizers.PaddleSGD),
@@ -191,7 +191,7 @@ class DenseSettings(Model):
     order: list[str] = Field(default_factory=list)
     shapes: dict[str, Shape] = Field(default_factory=dict)
     directory: str | None = None
-    columns: list[str] = Field(default_factory=list)
+    columns: list[str] = Field(default_factory=list)  # not read, but Paddle's settings have it
     dims: list[int] = Field(default_factory=list)  # of `columns`, on the first server
 
     @model_validator(mode="after")
