@@ -158,7 +158,7 @@ def test_a_killed_run_resumes_to_the_same_model(clusters, connect, name):
     ps = connect(2)
     flags = ["--url", clusters[2].url, "--epochs=2", "--batch=1024", "--trainers=2"]
     unbroken = train(*flags)
-    flags += [f"--name={name}", "--save-every=7"]
+    flags += [f"--name={name}", "--save-steps=7"]
 
     def is_in_second_epoch():
         saved = [each.metadata["position"] for each in ps.checkpoints() if each.name == name]
@@ -168,7 +168,7 @@ def test_a_killed_run_resumes_to_the_same_model(clusters, connect, name):
         wait_for(is_in_second_epoch)
         process.kill()
     assert "had lr None, not 1" in run("train", *flags, "--resume", "--lr=1", check=False).stderr
-    done = run("train", "--json", *flags, "--resume")
+    done = run("train", "--json", *flags, "--resume", "--geo-steps=5")  # unused in sync mode
     assert "after 1 epochs" in done.stderr and "epoch 1/2" not in done.stderr
     assert json.loads(done.stdout)["digests"] == unbroken["digests"]
 
@@ -183,3 +183,7 @@ def test_a_run_resumes_after_a_setting_is_added_but_not_in_an_older_release():
     saved.metadata["version"] += 1
     with pytest.raises(sw.CheckpointError, match="newer"):
         resuming.saved_position(saved, Settings(*values), split)
+
+
+def test_geo_deltas_need_geo_mode():
+    assert "needs --mode geo" in run("train", "--geo-deltas=mean", check=False).stderr

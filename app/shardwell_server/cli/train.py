@@ -56,7 +56,7 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from the checkpoint --name, or the latest run.")
     ] = False,
-    save_every: Annotated[
+    save_steps: Annotated[
         int, typer.Option(min=0, help="Steps between saves; 0 saves only at the end.")
     ] = 10_000,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the training rows.")] = 3,
@@ -95,7 +95,8 @@ def train(
     from shardwell.data import Reader
     from shardwell_server.launcher import stop_with_parent
     from shardwell_server.training.features import Split
-    from shardwell_server.training.job import Job, Plan
+    from shardwell_server.training.job import Plan
+    from shardwell_server.training.launch import launch
     from shardwell_server.training.synthetic import SyntheticLog
     from shardwell_server.training.trainer import Settings
 
@@ -103,6 +104,8 @@ def train(
         raise typer.BadParameter("--resume needs the --checkpoints or the --url of the run")
     if rank is not None and not (url and name and rank < trainers):
         raise typer.BadParameter("--rank needs --url, --name and a larger --trainers")
+    if geo_deltas and mode != "geo":
+        raise typer.BadParameter("--geo-deltas needs --mode geo")
     if launched:
         notes.quiet = True
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # it has started nothing to clean up
@@ -129,18 +132,27 @@ def train(
 
     # A new group where possible: a killed run's ranks count as alive for a while.
     group = launched or (name if name and rank is not None else f"train-{secrets.token_hex(8)}")
-    save_every = save_every if url or checkpoints else 0  # a temporary store resumes nothing
-    plan = Plan(group, rank or 0, resume, bool(name), save_every)
+    save_steps = save_steps if url or checkpoints else 0  # a temporary store resumes nothing
+    plan = Plan(group, rank or 0, resume, bool(name), save_steps)
     name = name or f"fm-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    given = {"steps_per_round": geo_steps, "deltas": geo_deltas}
+    given = {"steps_per_round": geo_steps if mode == "geo" else None, "deltas": geo_deltas}
     geo: Any = {option: value for option, value in given.items() if value is not None}
     settings = Settings(name, epochs, batch, factors, lr, seed, trainers, mode, geo)
     others = [
-        [*sys.argv[1:], f"--rank={other}", f"--launched={group}", f"--save-every={save_every}"]
+        [*sys.argv[1:], f"--rank={other}", f"--launched={group}", f"--save-steps={save_steps}"]
         for other in range(1, trainers if rank is None else 1)
     ]
-    job = Job(split, settings, plan, notes)
-    report = job.run(target(url) if url else None, shards, checkpoints, others)
+    cluster = target(url) if url else None
+    report = launch(
+        split,
+        settings,
+        plan,
+        notes,
+        target=cluster,
+        shards=shards,
+        store=checkpoints,
+        others=others,
+    )
     if not (url or checkpoints):
         report.checkpoint = None
         notes.print("the checkpoint was temporary: --checkpoints DIR keeps it")

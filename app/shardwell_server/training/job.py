@@ -1,21 +1,15 @@
-"""The whole of `shardwell train`: train, score, save, reload elsewhere and score again."""
+"""One process's part in `shardwell train`: it trains, scores and saves."""
 
-import asyncio
 import math
-import tempfile
-from collections.abc import Coroutine, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import uvloop
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 import shardwell as sw
-from shardwell.runtime.threads import in_thread
-from shardwell_server.launcher import Process, children, local_cluster
 from shardwell_server.training import resuming
 from shardwell_server.training.features import Split
 from shardwell_server.training.trainer import Settings, Trainer, score, table_names
@@ -52,7 +46,7 @@ class Plan:
     rank: int
     resume: bool
     is_named: bool  # else a resume takes the store's latest run
-    save_every: int  # steps, or 0. Every rank needs the same
+    save_steps: int  # steps, or 0. Every rank needs the same
 
 
 class Job:
@@ -68,49 +62,7 @@ class Job:
             split.examples, split.positives, trainers=settings.trainers, mode=settings.mode
         )
 
-    def run(
-        self,
-        target: str | Sequence[str] | None,
-        shards: int,
-        store: str | None,
-        others: Sequence[Sequence[str]],
-    ) -> Report:
-        """Without a `target` it starts `shards`. The reload needs to know the `store`.
-
-        `others` are the arguments of the other trainers that it is to start.
-        """
-        with ExitStack() as cleanup:
-            if target is None and store is None:
-                store = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shardwell-"))
-            with ExitStack() as first:
-                if target is None:
-                    self._console.print(f"starting {shards} shards (the first time takes longer)")
-                    target = first.enter_context(local_cluster(shards, store)).urls
-                if self._plan.resume and not self._plan.is_named:
-                    self._settings = replace(self._settings, name=uvloop.run(self._latest(target)))
-                url = target if isinstance(target, str) else ",".join(target)
-                started = first.enter_context(
-                    children(
-                        [
-                            [*each, f"--url={url}", f"--name={self._settings.name}"]
-                            for each in others
-                        ]
-                    )
-                )
-                uvloop.run(_unless_one_fails(self._train(target), started))
-            if self._report.checkpoint is not None and self._rank == 0:
-                if store is not None:
-                    count = 2 if self._report.shards == 3 else 3
-                    target = cleanup.enter_context(local_cluster(count, store)).urls
-                uvloop.run(self._reload(target))
-        return self._report
-
-    async def _latest(self, target: str | Sequence[str]) -> str:
-        async with sw.connect(target) as ps:
-            runs = [each.name for each in await ps.checkpoints() if resuming.is_run(each)]
-        return runs[-1] if runs else self._settings.name
-
-    async def _train(self, target: str | Sequence[str]) -> None:
+    async def train(self, target: str | Sequence[str]) -> Report:
         report, settings = self._report, self._settings
         async with (
             sw.connect(target) as ps,
@@ -122,7 +74,7 @@ class Job:
             is_resumed = self._plan.resume and await self._resume(ps, group, trainer)
             await trainer.create_tables()
             await group.barrier("start")
-            if self._plan.save_every and not is_resumed:
+            if self._plan.save_steps and not is_resumed:
                 # Or a resume would find half-trained tables.
                 await self._save(communicator, trainer)
             traffic, scores = np.zeros(2, np.int64), None
@@ -130,7 +82,7 @@ class Job:
                 traffic -= ps.traffic
                 own_loss = await self._train_epoch(communicator, trainer, epoch)
                 traffic += ps.traffic
-                if self._plan.save_every and epoch < settings.epochs:
+                if self._plan.save_steps and epoch < settings.epochs:
                     await self._save(communicator, trainer)
                 loss, scores = await group.sum(own_loss), await group.merge(await trainer.score())
                 self._console.print(
@@ -152,6 +104,7 @@ class Job:
                 self._console.print(f"saved checkpoint {settings.name}")
         if settings.trainers > 1 and self._rank == 0:
             self._console.print(f"{settings.trainers} trainers finished in {settings.mode} mode")
+        return report
 
     async def _resume(self, ps: sw.Client, group: sw.Member, trainer: Trainer) -> bool:
         name = self._settings.name
@@ -185,7 +138,7 @@ class Job:
         async def on_step(done: int, loss: float) -> None:
             progress.update(task, completed=done, description=f"epoch {epoch}, loss {loss:.4f}")
             self._steps += 1
-            if self._plan.save_every and self._steps % self._plan.save_every == 0:
+            if self._plan.save_steps and self._steps % self._plan.save_steps == 0:
                 await self._save(communicator, trainer)
 
         columns = TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn()
@@ -194,7 +147,8 @@ class Job:
             task = progress.add_task("", total=len(self._split.training))
             return await trainer.train_epoch(on_step)
 
-    async def _reload(self, target: str | Sequence[str]) -> None:
+    async def reload(self, target: str | Sequence[str]) -> None:
+        """Score the saved model again, for the report."""
         async with sw.connect(target) as ps:
             try:
                 await ps.load(self._settings.name)
@@ -207,18 +161,3 @@ class Job:
             scores = await score(tables[0], tables[1], self._split, slice(None))
             self._report.auc_after_reload = scores.auc
             self._report.shards_after_reload = ps.num_shards
-
-
-async def _unless_one_fails(work: Coroutine[Any, Any, None], others: Sequence[Process]) -> None:
-    """A trainer that dies before it has joined the group would otherwise be waited for."""
-    task = asyncio.create_task(work)
-    try:
-        while not (await asyncio.wait([task], timeout=0.5))[0]:
-            if failed := [rank for rank, each in enumerate(others, 1) if each.poll()]:
-                raise sw.GroupError(f"the trainers of ranks {failed} have failed")
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
-    task.result()
-    for each in others:  # they are still leaving the group
-        await in_thread(each.wait)
