@@ -265,3 +265,8 @@ def test_a_worker_refuses_a_call_of_another_version_and_serves_on(url):
         return answer
 
     assert b"version 1, not 2" in in_group(url, 2, work)[0]
+
+
+def test_a_member_refuses_a_blocking_client(connect):
+    with pytest.raises(sw.InvalidInputError, match="use SyncMember"):
+        sw.Member(connect("local"), "g", 0, 1)

@@ -32,6 +32,10 @@ class Member(Group):
         lease_s: float = 30.0,
         timeout_s: float = 600.0,
     ) -> None:
+        if not isinstance(client, Client):
+            raise InvalidInputError(
+                "Member takes a client from connect: with connect_sync, use SyncMember"
+            )
         membership = Membership(client._connection.cluster, name, rank, size, lease_s)
         super().__init__(membership, rank, size, timeout_s)
         self._client = client
