@@ -43,7 +43,7 @@ class Member(Group):
         self._remote_workers: dict[int, RemoteWorker] = {}
 
     def communicator(self, mode: Mode, **options: Unpack[CommunicatorOptions]) -> Communicator:
-        """Use it with `async with`: leaving delivers everything queued."""
+        """Carries this rank's pushes. Use it with `async with`: leaving delivers what is queued."""
         if self._has_communicator:
             raise InvalidInputError("a group has one communicator: join another for a second")
         communicator = Communicator(self._client, self, mode, **options)
@@ -69,4 +69,5 @@ class Member(Group):
         await StageServer(self, stages).serve(stops)
 
     def worker(self, rank: int) -> RemoteWorker:
+        """A handle for calling the stages that another rank serves."""
         return self._remote_workers.setdefault(rank, RemoteWorker(self, rank))

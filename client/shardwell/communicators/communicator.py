@@ -55,6 +55,8 @@ class _Mark:
 
 
 class Communicator:
+    """One trainer's way to its tables in sync, half-async, async or geo mode; from a `Member`."""
+
     def __init__(
         self, client: Client, group: Group, mode: Mode, **options: Unpack[CommunicatorOptions]
     ) -> None:
@@ -98,7 +100,7 @@ class Communicator:
     async def create_table(
         self, spec: SparseSpec | DenseSpec
     ) -> "SharedSparseTable | SharedDenseTable":
-        """As the client's, but the handle's pushes go through this communicator."""
+        """Create or open a table, with a handle whose pushes go through this communicator."""
         self._check()
         table = await self._delivery.create_table(spec)
         if isinstance(table, SparseTable):
@@ -142,7 +144,7 @@ class Communicator:
         position: Sequence[int] | None = None,
         base: str | None = None,
     ) -> None:
-        """Every rank calls this. The lowest saves, with its metadata, while the others wait.
+        """Save one consistent step. All ranks call it, and the lowest saves, with its metadata.
 
         Each rank's dataset `position` is added to that, in a list by rank named `positions`.
         """

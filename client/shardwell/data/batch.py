@@ -32,7 +32,7 @@ class Slot(Model):
 
 
 class Ragged(NamedTuple):
-    """Instance `i` has `values[offsets[i]:offsets[i + 1]]`: uint64 or float32.
+    """A slot's uint64 or float32 values: instance `i` has `values[offsets[i]:offsets[i + 1]]`.
 
     `weights` go with the values in libsvm and libffm data, and are otherwise None.
     """
@@ -60,7 +60,7 @@ class Batch:
 
     @classmethod
     def of(cls, columns: Mapping[Slot, Ragged], origins: NDArray[np.uint64]) -> "Batch":
-        """From each slot's values, with offsets that start at 0."""
+        # From each slot's values, with offsets that start at 0.
         rows, parts = origins.size, list(columns.values())
         words = [
             each.values.astype(np.float64).view(np.uint64) if slot.type == "float" else each.values
@@ -113,6 +113,7 @@ class Batch:
 
     @cached_property
     def names(self) -> tuple[str, ...]:
+        """Its slots' names, in order."""
         return tuple(slot.name for slot in self.slots)
 
     def dense(self, name: str, width: int | None = None) -> NDArray[np.float32]:
@@ -148,7 +149,7 @@ class Batch:
         return self.with_slots(tuple(self.slots[column] for column in self.columns(names)))
 
     def with_slots(self, slots: tuple[Slot, ...]) -> "Batch":
-        """A slot that it lacks is empty."""
+        # A slot that it lacks is empty.
         if tuple(slot.name for slot in slots) == self.names:
             return replace(self, slots=slots)
         columns = np.array([self._columns.get(slot.name, EMPTY) for slot in slots], np.int64)
@@ -161,7 +162,7 @@ class Batch:
         return [self._columns[name] for name in names]
 
     def gather(self, cells: NDArray[np.int64], slots: tuple[Slot, ...] | None = None) -> Self:
-        """With these cells in place of its own. Origins and ids stay as they are."""
+        # With these cells in place of its own. Origins and ids stay as they are.
         flat = np.ascontiguousarray(cells, np.int64).reshape(-1)
         offsets = np.empty(flat.size + 1, np.int64)
         _measure(self.offsets, flat, offsets)

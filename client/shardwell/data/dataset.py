@@ -39,7 +39,7 @@ class _Settings(Model):
 
 
 class Dataset:
-    """Sources are `Reader`s, or paths to make one from. It has all of their slots.
+    """One trainer's share of some `Reader`s or paths, with all of their slots.
 
     Trainer `rank` of `size` gets its share of the files, by their bytes. Where there are fewer
     files than trainers, each reads them all and keeps every `size`-th instance.
@@ -68,7 +68,7 @@ class Dataset:
 
     @property
     def files(self) -> list[Path]:
-        """Those that this trainer reads."""
+        """The files that this trainer reads."""
         return [self._files[number][1] for number in self._share()]
 
     def load(self) -> Self:
@@ -120,7 +120,7 @@ class Dataset:
 
     @property
     def position(self) -> list[int]:
-        """Just after the last batch that was given out. It fits in a checkpoint's metadata."""
+        """Where the pass is, just after the last batch. It fits in a checkpoint's metadata."""
         return [_POSITION_VERSION, self._identity, self._order, self.epoch, self._done]
 
     def seek(self, position: Sequence[int]) -> None:

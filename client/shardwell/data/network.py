@@ -40,15 +40,16 @@ class Network:
 
     @property
     def inputs(self) -> list[str]:
-        """What to ask a dataset's `batches` for."""
+        """Its slots and its label: what to ask a dataset's `batches` for."""
         return list(dict.fromkeys([*self.slots, *filter(None, [self.label])]))
 
     def feed(self, batch: Batch) -> "Feed":
+        """This network's view of a batch."""
         return Feed(self, batch)
 
 
 class Feed:
-    """`keys` are the network's, instance by instance and slot by slot; `offsets` cut them so."""
+    """A network's `keys` in a batch, instance by instance and slot by slot, cut by `offsets`."""
 
     def __init__(self, network: Network, batch: Batch) -> None:
         own = batch.select(network.slots)

@@ -34,7 +34,7 @@ class Policy(Model):
 
 @dataclass
 class MergeReport:
-    """`lines` went in and `instances` came out, of which `merged` are made of several lines.
+    """What a merge did: `lines` became `instances`, of which `merged` are made of several.
 
     `unmatched` and `dropped` count lines. `conflicts` counts ids of which two lines fill one sparse
     slot, and `dense_conflicts` those with two different values in a dense one.

@@ -61,7 +61,7 @@ class Reader:
             yield from self.read(path, self.slots)
 
     def read(self, path: Path, slots: tuple[Slot, ...]) -> Iterator[Batch]:
-        """One of its files. Slots that it lacks are empty, and its others are passed over."""
+        # One of its files. Slots that it lacks are empty, and its others are passed over.
         wanted = {slot.name for slot in slots}
         own = tuple(slot for slot in self.slots if slot.name in wanted)
         return (batch.with_slots(slots) for batch in self._format.read(path, own))

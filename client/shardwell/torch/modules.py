@@ -104,7 +104,7 @@ class TableModule(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"{self.table.name!r}, {self.embedding_dim}"
 
-    def drop_if_zeroed(self, *, is_step: bool) -> None:
+    def _drop_if_zeroed(self, *, is_step: bool) -> None:
         """`zero_grad` on the model drops the rows' gradient too.
 
         Not so that of another optimizer which has just stepped, if the tables' step comes next.
@@ -121,7 +121,7 @@ class TableModule(torch.nn.Module):
                 f"table {self.table.name!r} is not trained: it needs a TableOptimizer", stacklevel=1
             )
         _modules.add(self)
-        self.drop_if_zeroed(is_step=False)
+        self._drop_if_zeroed(is_step=False)
         _stepped.discard(self)
         self.backwards += 1
         if self.anchor.grad is None:
@@ -174,7 +174,7 @@ class Embedding(TableModule):
         super().__init__(table, padding_idx)
 
     def forward(self, input: torch.Tensor, *, clicks: Any = None) -> torch.Tensor:
-        """`clicks`, with the axes of the ids, are for a table that counts them."""
+        """The ids' rows. `clicks`, with the axes of the ids, are for a table that counts them."""
         return functional.embedding(*self._look_up(input, clicks))
 
 
@@ -203,6 +203,7 @@ class EmbeddingBag(TableModule):
         *,
         clicks: Any = None,
     ) -> torch.Tensor:
+        """Each bag's pooled rows. `clicks` are as for `Embedding`."""
         numbers, weights, padding = self._look_up(input, clicks)
         return functional.embedding_bag(
             numbers,

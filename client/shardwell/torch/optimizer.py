@@ -89,6 +89,7 @@ class TableOptimizer(torch.optim.Optimizer):
         self._reduced_at: int | None = None  # the modules' count of backward passes
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters to the PyTorch optimizer that was given as `dense`."""
         if not hasattr(self, "_own_groups"):
             super().add_param_group(param_group)
         elif self._torch_dense is None:
@@ -98,6 +99,7 @@ class TableOptimizer(torch.optim.Optimizer):
             self._link_groups()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget the tables' gradients and the dense ones."""
         self._link_groups()
         self._drop_gradients()
         super().zero_grad(set_to_none)
@@ -129,7 +131,7 @@ class TableOptimizer(torch.optim.Optimizer):
         return total
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Unless a `Prefetcher` is at work, every rank's push is applied when it returns."""
+        """Push and step `dense`. Without a `Prefetcher`, all ranks' pushes are then applied."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -155,6 +157,7 @@ class TableOptimizer(torch.optim.Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
+        """The groups' settings and the state of `dense`. The rows' state is in their tables."""
         groups = [
             {name: value for name, value in each.items() if name != "params"}
             for each in self._own_groups
@@ -162,6 +165,7 @@ class TableOptimizer(torch.optim.Optimizer):
         return {"groups": groups, "dense": self._torch_dense and self._torch_dense.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore the `state_dict` of an optimizer with the same tables."""
         saved, own = (
             [each.get("table") for each in groups]
             for groups in (state_dict["groups"], self._own_groups)
@@ -190,7 +194,7 @@ class TableOptimizer(torch.optim.Optimizer):
             return list(self._tables.values())
         for first, *others in self._tables.values():
             for module in (first, *others):
-                module.drop_if_zeroed(is_step=True)
+                module._drop_if_zeroed(is_step=True)
             for module in others:
                 if (grads := module.pending.carrier.grad) is not None:
                     first.pending.add(module.pending.keys, grads, module.pending.counts)

@@ -53,6 +53,7 @@ class DataParallel(torch.nn.Module):
         self._queued_in = -1
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the module. The backward pass then averages its gradients over the ranks."""
         return self.__dict__["_dense"](*args, **kwargs)
 
     def no_sync(self) -> AbstractContextManager[None]:
