@@ -23,6 +23,7 @@ from shardwell.communicators.lockstep import Lockstep
 from shardwell.gradients import Gradient
 from shardwell.groups.group import Group
 from shardwell.groups.membership import Deadline
+from shardwell.groups.together import Together
 from shardwell.protocol.errors import CheckpointError, GroupError, InvalidInputError, ShardwellError
 from shardwell.protocol.specs import DenseSpec, SparseSpec
 from shardwell.runtime.threads import uninterrupted
@@ -54,6 +55,8 @@ class _Mark:
 
 
 class Communicator:
+    """One trainer's way to its tables in sync, half-async, async or geo mode; from a `Member`."""
+
     def __init__(
         self, client: Client, group: Group, mode: Mode, **options: Unpack[CommunicatorOptions]
     ) -> None:
@@ -97,7 +100,7 @@ class Communicator:
     async def create_table(
         self, spec: SparseSpec | DenseSpec
     ) -> "SharedSparseTable | SharedDenseTable":
-        """As the client's, but the handle's pushes go through this communicator."""
+        """Create or open a table, with a handle whose pushes go through this communicator."""
         self._check()
         table = await self._delivery.create_table(spec)
         if isinstance(table, SparseTable):
@@ -141,29 +144,26 @@ class Communicator:
         position: Sequence[int] | None = None,
         base: str | None = None,
     ) -> None:
-        """Every rank calls this. The lowest saves, with its metadata, while the others wait.
+        """Save one consistent step. All ranks call it, and the lowest saves, with its metadata.
 
         Each rank's dataset `position` is added to that, in a list by rank named `positions`.
         """
-        saver, failure = min(await self.barrier()), None
+        if position is not None and "positions" in (metadata or {}):
+            raise InvalidInputError("with a position, the metadata's key 'positions' is taken")
+        saver = min(await self.barrier())
         if position is not None:
             own = np.zeros((self._group.size, len(position)), np.int64)
             own[self._group.rank] = position
             met = await self._group._meet("positions", {"own": own}, None, stepping=True)
             metadata = {**(metadata or {}), "positions": met.arrays["own"].tolist()}
-        if self._group.rank == saver:
-            try:
+        detail = f"rank {saver} could not save checkpoint {name!r}: see its error"
+        async with Together(self._who_failed, lambda _: CheckpointError(detail, "store_failed")):
+            if self._group.rank == saver:
                 await self._client.save(name, tables=tables, metadata=metadata, base=base)
-            except ShardwellError as error:
-                failure = error
-        if await self._any(failure is not None):
-            detail = f"rank {saver} could not save checkpoint {name!r}: see its error"
-            raise failure or CheckpointError(detail, "store_failed")
 
-    async def _any(self, own: bool) -> bool:
+    async def _who_failed(self, own: bool) -> list[int]:
         """A save takes what it takes, so this has no limit; if a rank dies, its lease ends it."""
-        met = await self._group._meet("any", {"own": np.array(int(own))}, math.inf, stepping=True)
-        return bool(met.arrays["own"])
+        return await self._group._who_failed(own, math.inf, stepping=True)
 
     def _check(self) -> None:
         if self._failure is not None:

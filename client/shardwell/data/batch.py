@@ -32,7 +32,7 @@ class Slot(Model):
 
 
 class Ragged(NamedTuple):
-    """Instance `i` has `values[offsets[i]:offsets[i + 1]]`: uint64 or float32.
+    """A slot's uint64 or float32 values: instance `i` has `values[offsets[i]:offsets[i + 1]]`.
 
     `weights` go with the values in libsvm and libffm data, and are otherwise None.
     """
@@ -60,13 +60,13 @@ class Batch:
 
     @classmethod
     def of(cls, columns: Mapping[Slot, Ragged], origins: NDArray[np.uint64]) -> "Batch":
-        """From each slot's values, with offsets that start at 0."""
+        # From each slot's values, with offsets that start at 0.
         rows, parts = origins.size, list(columns.values())
         words = [
             each.values.astype(np.float64).view(np.uint64) if slot.type == "float" else each.values
             for slot, each in columns.items()
         ]
-        offsets = _starts(np.concatenate([_NONE, *(np.diff(each.offsets) for each in parts)]))
+        offsets = offsets_of(np.concatenate([_NONE, *(np.diff(each.offsets) for each in parts)]))
         weights = _joined_weights([(each.weights, each.values.size) for each in parts])
         by_slot = cls(
             (), offsets, np.concatenate([_NONE.view(np.uint64), *words]), origins, weights
@@ -92,7 +92,7 @@ class Batch:
             ids = np.concatenate(
                 [np.zeros(len(p), "S1") if p.ids is None else p.ids for p in parts]
             )
-        offsets = _starts(np.concatenate([np.diff(each.offsets) for each in parts]))
+        offsets = offsets_of(np.concatenate([np.diff(each.offsets) for each in parts]))
         origins = np.concatenate([each.origins for each in parts])
         return cls(
             parts[0].slots, offsets, np.concatenate(words), origins, _joined_weights(weights), ids
@@ -113,6 +113,7 @@ class Batch:
 
     @cached_property
     def names(self) -> tuple[str, ...]:
+        """Its slots' names, in order."""
         return tuple(slot.name for slot in self.slots)
 
     def dense(self, name: str, width: int | None = None) -> NDArray[np.float32]:
@@ -148,7 +149,7 @@ class Batch:
         return self.with_slots(tuple(self.slots[column] for column in self.columns(names)))
 
     def with_slots(self, slots: tuple[Slot, ...]) -> "Batch":
-        """A slot that it lacks is empty."""
+        # A slot that it lacks is empty.
         if tuple(slot.name for slot in slots) == self.names:
             return replace(self, slots=slots)
         columns = np.array([self._columns.get(slot.name, EMPTY) for slot in slots], np.int64)
@@ -161,7 +162,7 @@ class Batch:
         return [self._columns[name] for name in names]
 
     def gather(self, cells: NDArray[np.int64], slots: tuple[Slot, ...] | None = None) -> Self:
-        """With these cells in place of its own. Origins and ids stay as they are."""
+        # With these cells in place of its own. Origins and ids stay as they are.
         flat = np.ascontiguousarray(cells, np.int64).reshape(-1)
         offsets = np.empty(flat.size + 1, np.int64)
         _measure(self.offsets, flat, offsets)
@@ -216,7 +217,7 @@ def _row_numbers(rows: slice | ArrayLike, count: int) -> NDArray[np.int64]:
     return numbers.astype(np.int64, copy=False)
 
 
-def _starts(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+def offsets_of(lengths: NDArray[Any]) -> NDArray[np.int64]:
     offsets = np.zeros(lengths.size + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets

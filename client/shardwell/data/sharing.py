@@ -16,11 +16,15 @@ from shardwell.data.batch import Batch, empty_batch
 from shardwell.data.dataset import Dataset
 from shardwell.data.patching import MergeOptions, MergeReport, Policy, require_ids
 from shardwell.groups.group import Group
+from shardwell.groups.together import Together
 from shardwell.hashing import hash_bytes
 from shardwell.protocol.errors import GroupError, InvalidInputError, ShardwellError
 from shardwell.runtime.jit import mix_each
 from shardwell.runtime.threads import in_thread
 
+_VERSION = (
+    1  # of the messages, and of how instances are dealt. Ranks agree on it before any is sent
+)
 _MESSAGE_WORDS = 1 << 18
 Draw = Callable[[Batch], NDArray[np.uint64]]
 
@@ -47,16 +51,10 @@ async def merge_lines(group: Group, dataset: Dataset, options: MergeOptions) -> 
 
 
 async def _everywhere(group: Group, work: Callable[[], Any]) -> Any:
-    """One rank's bad data is an error for all, so that none is left waiting."""
-    result = failure = None
-    try:
-        result = await in_thread(work)
-    except InvalidInputError as error:
-        failure = error
-    failed = await group.sum((np.arange(group.size) == group.rank) & bool(failure), "prepared")
-    if failed.any():
-        raise failure or GroupError(f"ranks {np.flatnonzero(failed).tolist()} have bad data")
-    return result
+    async with Together(
+        group._who_failed, lambda ranks: GroupError(f"ranks {ranks} have bad data")
+    ):
+        return await in_thread(work)
 
 
 async def _exchange(group: Group, dataset: Dataset, draw: Draw) -> None:
@@ -68,12 +66,12 @@ async def _exchange(group: Group, dataset: Dataset, draw: Draw) -> None:
         return draw(dataset.instances) % np.uint64(group.size)
 
     targets, own = await _everywhere(group, destinations), dataset.instances
-    facts = repr((dataset._data_identity, dataset.epoch, dataset.slots)).encode()
+    facts = repr((_VERSION, dataset._data_identity, dataset.epoch, dataset.slots)).encode()
     mine = [xxhash.xxh32_intdigest(facts), 1, len(own), secrets.randbits(32)]
     agreed, ranks, before, nonce = (await group.sum(mine, "exchange")).tolist()
     if ranks != group.size or agreed != group.size * mine[0]:
         raise InvalidInputError(
-            "every rank must take part, with the same files, slots, seed and pass"
+            "every rank must take part, with the same files, slots, seed, pass and release"
         )
     counts = await group.sum(np.bincount(targets.astype(np.int64), minlength=group.size), "counts")
     kind = f"instances-{nonce}"  # so that what a failed exchange left is never read
