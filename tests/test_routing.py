@@ -14,13 +14,14 @@ from shardwell import routing
 def test_shares_are_those_of_plain_python(listed, shards, dim):
     keys = np.array(listed, np.uint64)
     values = np.random.default_rng(0).integers(99, size=(keys.size, dim)).astype("f4")
-    shares, spread = routing.split(keys, shards), np.zeros_like(values)
-    assert list(shares) == sorted({key % shards for key in listed})
-    for shard, share in shares.items():
+    routes = routing.split(keys, shards)
+    assert list(routes.runs) == sorted({key % shards for key in listed})
+    last, sums = routes.combine(values, add=False), routes.combine(values, add=True)
+    for shard, run in routes.runs.items():
         own = [key for key in dict.fromkeys(listed) if key % shards == shard]
-        assert share.keys.tolist() == own
-        assert_array_equal(share.combine(values, add=False), [values[keys == k][-1] for k in own])
-        share.spread(share.combine(values, add=True), spread)
+        assert routes.keys[run].tolist() == own
+        assert_array_equal(last[run], [values[keys == key][-1] for key in own])
+    spread = routes.spread({shard: sums[run].copy() for shard, run in routes.runs.items()}, dim)
     assert spread.tolist() == [values[keys == key].sum(0).tolist() for key in keys]
     strays = [number for number, key in enumerate(listed) if key % shards]
     assert routing.first_stray(keys, 0, shards) == (*strays, -1)[0]

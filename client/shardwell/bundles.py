@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 from shardwell.gradients import Gradient
 from shardwell.network.cluster import read_all, settle, write_all
 from shardwell.protocol.arrays import as_values
-from shardwell.protocol.errors import ClusterError, PartialWriteError
+from shardwell.protocol.errors import PartialWriteError
 from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
 from shardwell.protocol.placement import Place, dense_range
 from shardwell.protocol.requests import Pull, Pulls, Pushes, RowWrite, packed
-from shardwell.routing import Share
-from shardwell.runtime import buffers
+from shardwell.routing import Routing
 from shardwell.runtime.threads import by_size
 
 _TABLES_MAX = 128  # so that a frame's header can name them
@@ -90,45 +89,45 @@ async def _trade(
         await gradients[0].push()
         return []
     connection, work_bytes = items[0].table._connection, sum(map(_size_bytes, items))
-    peers, outs, pushes = connection.cluster.peers, [], defaultdict[int, list[RowWrite]](list)
-    asked = defaultdict[int, list[tuple[Pull, Share | None, NDArray[np.float32]]]](list)
+    peers, pushes = connection.cluster.peers, defaultdict[int, list[RowWrite]](list)
+    # By shard: each pull, the number of what it is for, and the shape of its answer.
+    asked = defaultdict[int, list[tuple[Pull, int, tuple[int, ...]]]](list)
+    routings: dict[int, Routing] = {}
+    answers: list[dict[int, NDArray[Any]]] = [{} for _ in wanted]
 
     def route() -> None:
         for gradient in gradients:
             for shard, push in gradient.by_shard().items():
                 pushes[shard].append(push)
-        for table, keys in wanted:
-            outs.append(
-                out := buffers.empty(
-                    table.spec.shape if keys is None else (keys.size, table.spec.dim), np.float32
-                )
-            )
-            if keys is not None:
-                for shard, share in connection.router.split(keys).items():
-                    asked[shard].append((Pull(**table._address(), keys=share.keys), share, out))
+        for number, (table, keys) in enumerate(wanted):
+            if keys is None:
+                for shard in range(len(peers)):
+                    if held := dense_range(table.spec.size, Place(shard, len(peers))):
+                        asked[shard].append((Pull(**table._address()), number, (len(held),)))
                 continue
-            for shard in range(len(peers)):
-                if held := dense_range(out.size, Place(shard, len(peers))):
-                    asked[shard].append(
-                        (Pull(**table._address()), None, out.reshape(-1)[held.start : held.stop])
-                    )
-
-    def place(shard: int, arrays: dict[str, NDArray[Any]]) -> None:
-        for number, (_, share, out) in enumerate(asked[shard]):
-            rows = as_values(arrays.get(str(number), ()))
-            if rows.shape != (out.shape if share is None else (share.keys.size, out.shape[1])):
-                raise ClusterError(
-                    f"it answered with shape {rows.shape}", None, shard, peers[shard].link.url
-                )
-            np.copyto(out, rows) if share is None else share.spread(rows, out)
+            routings[number] = routing = connection.router.split(keys)
+            for shard, run in routing.runs.items():
+                pull = Pull(**table._address(), keys=routing.keys[run])
+                asked[shard].append((pull, number, (run.stop - run.start, table.spec.dim)))
 
     async def call(shard: int) -> None:
         pulls = [pull for pull, _, _ in asked[shard]]
         request = Pushes.of(pushes[shard], pulls) if shard in pushes else Pulls(*packed(pulls))
-        reply = await connection.call(shard, request)
-        await by_size(work_bytes // len(peers), place, shard, reply.arrays)
+        arrays = (await connection.call(shard, request)).arrays
+        for part, (_, number, shape) in enumerate(asked[shard]):
+            answers[number][shard] = connection.shaped(shard, arrays.get(str(part)), shape)
 
-    await by_size(work_bytes // 2, route)
+    def assemble() -> list[NDArray[np.float32]]:
+        return [
+            routings[number].spread(parts, table.spec.dim)
+            if number in routings
+            else as_values(np.concatenate([parts[shard] for shard in sorted(parts)])).reshape(
+                table.spec.shape
+            )
+            for number, ((table, _), parts) in enumerate(zip(wanted, answers, strict=True))
+        ]
+
+    await by_size(work_bytes, route)
     calls = {shard: call(shard) for shard in sorted({*asked, *pushes})}
     await write_all(calls) if gradients else await read_all(calls)
-    return outs
+    return await by_size(sum(map(_size_bytes, wanted)), assemble)

@@ -1,6 +1,9 @@
 """What a client and its table handles share: the cluster, and the tables opened on it."""
 
 from collections.abc import Iterable
+from typing import Any
+
+from numpy.typing import NDArray
 
 from shardwell.catalog import Catalog, settled_survey, was_loaded
 from shardwell.network.cluster import Cluster
@@ -53,6 +56,13 @@ class Connection:
         except ClusterError as error:
             self._note(error)
             raise
+
+    def shaped(self, shard: int, rows: NDArray[Any] | None, shape: tuple[int, ...]) -> NDArray[Any]:
+        """A shard's answer, if it has the shape that was asked for: kernels will trust it."""
+        if rows is None or rows.shape != shape:
+            detail = f"it answered with shape {getattr(rows, 'shape', None)}, not {shape}"
+            raise ClusterError(detail, None, shard, self.cluster.peers[shard].link.url)
+        return rows
 
     def checked(self, name: str, catalog: Catalog) -> TableStats:
         try:

@@ -1,14 +1,14 @@
-"""Splits a batch of keys by shard, removes repeats, and puts answers back in the caller's order."""
+"""Removes a batch's repeats, splits it by shard, and puts answers back in the caller's order."""
 
-import operator
 import secrets
+from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwell.protocol.arrays import as_values, require_finite
-from shardwell.protocol.placement import Place
 from shardwell.runtime import buffers
 from shardwell.runtime.jit import (
     Bits,
@@ -20,38 +20,38 @@ from shardwell.runtime.jit import (
     KeysOut,
     Matrix,
     MatrixOut,
+    Vector,
     WordsOut,
     inlined,
     kernel,
     mix,
 )
 from shardwell.runtime.recent import RecentBatches
-from shardwell.runtime.simd import (
-    add_floats,
-    address_of,
-    copy_floats,
-    prefetch,
-    prefetch_row,
-    row_address,
-)
+from shardwell.runtime.simd import add_floats, address_of, copy_floats, prefetch, row_address
 
 # Results do not depend on it, and without it chosen keys could make probing quadratic.
 _SALT = np.uint64(secrets.randbits(64))
-_SLOTS_PER_KEY = 4  # at least
 _AHEAD = 16  # items whose cache misses overlap
+_IN_PLACE = np.empty(0, np.int64)
 
 
-class Share(NamedTuple):
-    """Distinct keys in order of first sight. Batch item `positions[i]` is `keys[inverse[i]]`."""
+class Routing(NamedTuple):
+    """A batch's distinct keys: a run for each shard that owns any, in order of first sight.
+
+    Item `i` of the batch is the `inverse[i]`-th key to be seen. With several shards, `places` has
+    each such key's shard in its upper half, and its place in `keys` in the lower.
+    """
 
     keys: NDArray[np.uint64]
-    positions: NDArray[np.int64]
+    runs: dict[int, slice]
     inverse: NDArray[np.int64]
+    places: NDArray[np.int64] = _IN_PLACE
 
     def combine(self, values: NDArray[np.float32], *, add: bool) -> NDArray[np.float32]:
         """One finite row per key: the sum of its rows in the batch, in order, or the last one."""
         combined = buffers.empty((self.keys.size, values.shape[1]), np.float32)
-        _combine(values, self.positions, self.inverse, add, combined)
+        nothing = np.full(values.shape[1], -0.0, np.float32)  # adding to it changes no bit
+        _combine(values, self.inverse, self.places, add, nothing, combined)
         require_finite(combined)
         return combined
 
@@ -62,52 +62,56 @@ class Share(NamedTuple):
             combined[:, 2] = self.combine(counts, add=False)[:, 2]
         return combined
 
-    def spread(self, rows: NDArray[Any], out: NDArray[np.float32]) -> None:
-        """Copy each key's row to all of its places in the batch."""
-        _spread(as_values(rows), self.positions, self.inverse, out)
+    def spread(self, answers: Mapping[int, NDArray[Any]], dim: int) -> NDArray[np.float32]:
+        """The batch's rows, from each shard's. Those must have their run's length and `dim`."""
+        out = buffers.empty((self.inverse.size, dim), np.float32)
+        rows = [as_values(answers[shard]) for shard in self.runs]
+        origins = np.zeros(max(self.runs, default=0) + 1, np.int64)
+        for (shard, run), each in zip(self.runs.items(), rows, strict=True):
+            origins[shard] = _address(each) - 4 * dim * run.start
+        _spread(origins, self.inverse, self.places, out)
+        return out
 
 
-def split(keys: NDArray[np.uint64], shards: int) -> dict[int, Share]:
-    """The share of each shard that owns any of `keys`."""
-    found = buffers.empty(keys.shape, np.uint64)
-    positions, inverse = buffers.empty((2, keys.size), np.int64)
+def distinct(keys: NDArray[np.uint64]) -> Routing:
+    """As for a single shard: item `i` of the batch is `keys[inverse[i]]`."""
+    slots = buffers.empty((1 << (3 * keys.size).bit_length(),), np.uint32)
+    found, inverse = buffers.empty(keys.shape, np.uint64), buffers.empty(keys.shape, np.int64)
+    count = _deduplicate(keys, _SALT, slots, found, inverse)
+    return Routing(found[:count], {0: slice(0, count)} if count else {}, inverse)
+
+
+def split(keys: NDArray[np.uint64], shards: int) -> Routing:
+    seen = distinct(keys)
+    if shards == 1:
+        return seen
+    grouped, places = (
+        buffers.empty(seen.keys.shape, np.uint64),
+        buffers.empty(seen.keys.shape, np.int64),
+    )
     starts = np.zeros(shards + 1, np.int64)
-    _sort_by_shard(keys, starts, inverse, found, positions)
-    edges = starts.tolist()
-    slots = buffers.empty((_slots_for(max(map(operator.sub, edges[1:], edges))),), np.uint32)
-    counts = np.empty(shards, np.int64)
-    _deduplicate(starts, _SALT, slots, found, inverse, counts)
-    return {
-        shard: Share(found[start : start + count], positions[start:stop], inverse[start:stop])
-        for shard, (start, stop, count) in enumerate(
-            zip(edges, edges[1:], counts.tolist(), strict=False)
-        )
-        if count
-    }
+    _group_by_shard(seen.keys, starts, grouped, places)
+    edges = enumerate(pairwise(starts.tolist()))
+    runs = {shard: slice(start, stop) for shard, (start, stop) in edges if start < stop}
+    return Routing(grouped, runs, seen.inverse, places)
 
 
 class Router:
     def __init__(self, shards: int) -> None:
         self._shards = shards
-        self._recent = RecentBatches[dict[int, Share]]()
+        self._recent = RecentBatches[Routing]()
 
-    def split(self, keys: NDArray[np.uint64]) -> dict[int, Share]:
-        shares = self._recent.get(keys)
-        if shares is None:
-            shares = split(keys, self._shards)
-            self._recent.put(keys, shares)
-        return shares
-
-
-def distinct(keys: NDArray[np.uint64], _: object = None) -> Share:
-    return split(keys, 1).get(0) or Share(keys, np.empty(0, np.int64), np.empty(0, np.int64))
+    def split(self, keys: NDArray[np.uint64]) -> Routing:
+        name = self._recent.name(keys)
+        if (routing := self._recent.get(name)) is None:
+            self._recent.put(name, routing := split(keys, self._shards))
+        return routing
 
 
-def owned_by(keys: NDArray[np.uint64], place: Place) -> NDArray[np.bool_]:
+def owners_of(keys: NDArray[np.uint64], shards: int) -> NDArray[np.int64]:
     owners = buffers.empty(keys.shape, np.int64)
-    _find_owners(keys, place.shards, owners)
-    mine: NDArray[np.bool_] = owners == place.shard
-    return mine
+    _find_owners(keys, shards, owners)
+    return owners
 
 
 @kernel
@@ -126,14 +130,6 @@ def first_stray(keys: Keys, shard: Int, shards: Int) -> int:
 
 
 @inlined
-def _slots_for(keys: int) -> int:
-    slots = 8
-    while slots < _SLOTS_PER_KEY * keys:
-        slots *= 2
-    return slots
-
-
-@inlined
 def _owners(keys: Keys, shards: int, owners: IntsOut) -> None:
     if shards & (shards - 1):
         for i in range(keys.size):
@@ -149,68 +145,68 @@ def _find_owners(keys: Keys, shards: Int, owners: IntsOut) -> None:
 
 
 @kernel
-def _sort_by_shard(
-    keys: Keys, starts: IntsOut, owners: IntsOut, sorted_keys: KeysOut, positions: IntsOut
-) -> None:
-    shards = starts.size - 1
-    starts[shards] = keys.size
-    if shards == 1:
-        for i in range(keys.size):
-            sorted_keys[i], positions[i] = keys[i], i
-        return
-    _owners(keys, shards, owners)
+def _address(rows: Matrix) -> int:
+    return address_of(rows)
+
+
+@kernel
+def _deduplicate(keys: Keys, salt: Bits, slots: WordsOut, found: KeysOut, inverse: IntsOut) -> int:
+    """Only a collision is a branch: whether a key is new cannot be predicted."""
+    one, mask, count = np.uint64(1), np.uint64(slots.size - 1), np.uint64(0)
+    for i in range(slots.size):
+        slots[i] = 0
+    for i in range(keys.size):  # until its turn, an item's own cell holds its slot
+        inverse[i] = mix(keys[i] ^ salt) & mask
     for i in range(keys.size):
-        starts[np.uint64(owners[i])] += 1
-    for shard in range(1, shards):
-        starts[shard] += starts[shard - 1]
-    for back in range(keys.size):  # each shard's run fills up from its end
-        item = np.uint64(keys.size - 1 - back)
-        owner = np.uint64(owners[item])
-        at = np.uint64(starts[owner] - 1)
-        starts[owner], sorted_keys[at], positions[at] = at, keys[item], item
-
-
-@kernel
-def _deduplicate(
-    starts: Ints, salt: Bits, slots: WordsOut, all_keys: KeysOut, places: IntsOut, counts: IntsOut
-) -> None:
-    """Move each shard's distinct keys to the front of its run. Only a collision is a branch."""
-    one = np.uint64(1)
-    for shard in range(counts.size):
-        keys, inverse = all_keys[starts[shard] : starts[shard + 1]], places[starts[shard] :]
-        mask, count = np.uint64(_slots_for(keys.size) - 1), np.uint64(0)
-        for i in range(_slots_for(keys.size)):
-            slots[i] = 0
-        for i in range(keys.size):  # until its turn, an item's own cell holds its slot
-            inverse[i] = mix(keys[i] ^ salt) & mask
-        for i in range(keys.size):
-            prefetch(address_of(slots) + 4 * inverse[np.uint64(min(i + _AHEAD, keys.size - 1))])
-            key, slot = keys[i], np.uint64(inverse[i])
-            keys[count] = key  # where an empty slot leads, so that it matches
+        prefetch(address_of(slots) + 4 * inverse[np.uint64(min(i + _AHEAD, keys.size - 1))])
+        key, slot = keys[i], np.uint64(inverse[i])
+        found[count] = key  # where an empty slot leads, so that it matches
+        number = min(np.uint64(slots[slot]) - one, count)
+        while found[number] != key:
+            slot = (slot + one) & mask
             number = min(np.uint64(slots[slot]) - one, count)
-            while keys[number] != key:
-                slot = (slot + one) & mask
-                number = min(np.uint64(slots[slot]) - one, count)
-            slots[slot], inverse[i] = number + one, number
-            count = max(count, number + one)
-        counts[shard] = count
+        slots[slot], inverse[i] = number + one, number
+        count = max(count, number + one)
+    return int(np.int64(count))
 
 
 @kernel
-def _combine(values: Matrix, positions: Ints, inverse: Ints, add: Flag, out: MatrixOut) -> None:
-    seen, dim = 0, out.shape[1]
-    for i in range(positions.size):
-        prefetch_row(values, positions[np.uint64(min(i + _AHEAD, positions.size - 1))])
-        source, target = row_address(values, positions[i]), row_address(out, inverse[i])
-        if add and inverse[i] < seen:
-            add_floats(target, source, dim, np.float32(1))
-        else:
-            copy_floats(target, source, dim)
-            seen += 1
+def _group_by_shard(keys: Keys, starts: IntsOut, grouped: KeysOut, places: IntsOut) -> None:
+    _owners(keys, starts.size - 1, places)
+    for i in range(keys.size):
+        starts[np.uint64(places[i])] += 1
+    for shard in range(1, starts.size):
+        starts[shard] += starts[shard - 1]
+    for back in range(keys.size):  # each run fills up from its end
+        item = np.uint64(keys.size - 1 - back)
+        owner = places[item]
+        at = starts[np.uint64(owner)] - 1
+        starts[np.uint64(owner)], grouped[np.uint64(at)] = at, keys[item]
+        places[item] = owner << 32 | at
+
+
+@inlined
+def _place(places: Ints, number: int) -> int:
+    return places[np.uint64(number)] if places.size else number
 
 
 @kernel
-def _spread(rows: Matrix, positions: Ints, inverse: Ints, out: MatrixOut) -> None:
-    for i in range(positions.size):
-        prefetch_row(out, positions[np.uint64(min(i + _AHEAD, positions.size - 1))])
-        copy_floats(row_address(out, positions[i]), row_address(rows, inverse[i]), out.shape[1])
+def _combine(
+    values: Matrix, inverse: Ints, places: Ints, add: Flag, nothing: Vector, out: MatrixOut
+) -> None:
+    seen = 0
+    for i in range(inverse.size):
+        target = row_address(out, _place(places, inverse[i]) & 0xFFFFFFFF)
+        # Without a branch: all ones if the row is to be added to.
+        keeps = -np.int64(add and inverse[i] < seen)
+        before = int(target & keeps | address_of(nothing) & ~keeps)
+        add_floats(target, before, row_address(values, i), out.shape[1], np.float32(1))
+        seen = max(seen, inverse[i] + 1)
+
+
+@kernel
+def _spread(origins: Ints, inverse: Ints, places: Ints, out: MatrixOut) -> None:
+    for i in range(inverse.size):
+        place = _place(places, inverse[i])
+        source = origins[np.uint64(place >> 32)] + (place & 0xFFFFFFFF) * 4 * out.shape[1]
+        copy_floats(row_address(out, i), source, out.shape[1])

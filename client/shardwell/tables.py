@@ -1,7 +1,7 @@
 """Handles to tables: what a training loop calls."""
 
 import math
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar, Unpack
 
@@ -42,7 +42,7 @@ from shardwell.protocol.requests import (
     Shrink,
 )
 from shardwell.protocol.specs import DenseSpec, SparseSpec
-from shardwell.routing import Share
+from shardwell.routing import Routing
 from shardwell.runtime import buffers
 from shardwell.runtime.threads import by_size
 from shardwell.sightings import Sightings, counts_of
@@ -131,13 +131,8 @@ class _Table(Generic[S]):
         return [slice(start, min(start + step, whole.stop)) for start in whole[::step]]
 
     async def _pull(self, shard: int, request: Pull, shape: tuple[int, ...]) -> NDArray[Any]:
-        values = (await self._connection.call(shard, request)).values
-        if values.shape != shape:  # kernels will trust it
-            url = self._connection.cluster.peers[shard].link.url
-            raise ClusterError(
-                f"it answered with shape {values.shape}, not {shape}", None, shard, url
-            )
-        return values
+        reply = await self._connection.call(shard, request)
+        return self._connection.shaped(shard, reply.values, shape)
 
     async def _write(self, requests: Mapping[int, Sequence[DataWrite[R]]]) -> list[R]:
         calls = {shard: self._write_in_order(shard, each) for shard, each in requests.items()}
@@ -176,30 +171,18 @@ class SparseTable(_Table[SparseSpec]):
             raise InvalidInputError(f"missing must be 'initial' or 'zeros', not {missing!r}")
         keys, dim = as_keys(keys), self.spec.dim + (2 if counts else 0)
         options = {"missing": missing, "select": "counted" if counts else "weights"}
-        out = buffers.empty((keys.size, dim), np.float32)
-
-        async def fetch(shard: int, share: Share) -> None:
-            rows = await self._read(shard, share.keys, (dim,), options)
-            await by_size(share.positions.size * 8 * dim, share.spread, rows, out)
-
-        shares = await self._split(keys)
-        await read_all({shard: fetch(shard, share) for shard, share in shares.items()})
-        return out.reshape(*keys.shape, dim)
+        routing = await self._split(keys)
+        answers = await self._read_all(routing, (dim,), options)
+        rows = await by_size(keys.size * 4 * dim, routing.spread, answers, dim)
+        return rows.reshape(*keys.shape, dim)
 
     async def contains(self, keys: ArrayLike) -> NDArray[np.bool_]:
         """Which keys have a stored row."""
         keys = as_keys(keys)
-        shares = await self._split(keys)
-        answers = await read_all(
-            {
-                shard: self._read(shard, each.keys, (), {"select": "exists"})
-                for shard, each in shares.items()
-            }
-        )
-        out = np.empty(keys.size, np.bool_)
-        for shard, share in shares.items():
-            out[share.positions] = answers[shard][share.inverse]
-        return out.reshape(keys.shape)
+        routing = await self._split(keys)
+        answers = await self._read_all(routing, (), {"select": "exists"})
+        columns = {shard: each.astype(np.float32)[:, None] for shard, each in answers.items()}
+        return routing.spread(columns, 1).reshape(keys.shape).astype(np.bool_)
 
     async def push(
         self,
@@ -222,12 +205,13 @@ class SparseTable(_Table[SparseSpec]):
 
     async def delete(self, keys: ArrayLike) -> int:
         """Forget keys, with their state and counts. Returns how many there were."""
+        routing = await self._split(as_keys(keys))
         requests = {
             shard: [
-                Delete(**self._address(), keys=share.keys[chunk])
-                for chunk in self._chunks(range(share.keys.size), 8)
+                Delete(**self._address(), keys=routing.keys[chunk])
+                for chunk in self._chunks(range(run.start, run.stop), 8)
             ]
-            for shard, share in (await self._split(as_keys(keys))).items()
+            for shard, run in routing.runs.items()
         }
         return sum(reply.rows for reply in await self._write(requests))
 
@@ -249,9 +233,17 @@ class SparseTable(_Table[SparseSpec]):
                 shows, clicks = page.counts.T[[SHOWS, CLICKS]] if page.counts.size else (None, None)
                 yield Page(page.keys, page.widened(self.spec.dim), shows, clicks)
 
-    async def _split(self, keys: NDArray[np.uint64]) -> dict[int, Share]:
+    async def _split(self, keys: NDArray[np.uint64]) -> Routing:
         return await by_size(
             keys.size * _KEY_WORK_BYTES, self._connection.router.split, keys.reshape(-1)
+        )
+
+    def _read_all(
+        self, routing: Routing, row_shape: tuple[int, ...], options: dict[str, Any]
+    ) -> Awaitable[dict[int, NDArray[Any]]]:
+        keys, runs = routing.keys, routing.runs.items()
+        return read_all(
+            {shard: self._read(shard, keys[run], row_shape, options) for shard, run in runs}
         )
 
     async def _read(
@@ -298,13 +290,13 @@ class SparseTable(_Table[SparseSpec]):
         rows, fields = values.reshape(-1, dim), self._address() | options
         if kind is Set:
             require_finite(rows)  # also in rows that a later one replaces
-        writes = {}
-        for shard, share in self._connection.router.split(keys.reshape(-1)).items():
+        routing, writes = self._connection.router.split(keys.reshape(-1)), {}
+        rows = routing.combine(rows, add=kind is Push)
+        counts = None if counts is None else routing.combine_counts(counts)
+        for shard, run in routing.runs.items():
             if counts is not None:
-                fields["counts"] = share.combine_counts(counts)
-            writes[shard] = kind(
-                keys=share.keys, values=share.combine(rows, add=kind is Push), **fields
-            )
+                fields["counts"] = counts[run]
+            writes[shard] = kind(keys=routing.keys[run], values=rows[run], **fields)
         return writes
 
 

@@ -69,7 +69,7 @@ async def read_body(scope: Scope, receive: Receive, size: int) -> memoryview:
 async def parse(
     scope: Scope, body: memoryview, kind: type[requests.Request[Any]], binary: bool
 ) -> requests.Request[Any]:
-    def validated() -> requests.Request[Any]:
+    def validated() -> Any:
         fields = frames.decode(body) if binary else _parse_json(body)
         if kind is requests.CreateTable:
             fields = {"spec": _named(fields, "name", scope["path_params"]["table"])}
@@ -79,12 +79,15 @@ async def parse(
         if (write_id := scope["named"].get(WRITE_ID_HEADER)) and issubclass(kind, requests.Write):
             fields["write_id"] = write_id.decode("latin-1").split(":")
         try:
-            return kind.__pydantic_validator__.validate_python(fields)  # type: ignore[no-any-return]
+            return kind.__pydantic_validator__.validate_python(fields)
         except ValidationError as error:
             raise InvalidInputError(explain(error)) from None
 
     is_halved = _transfer(scope) is not None
-    return await by_size(len(body) * (2 * is_halved if binary else _JSON_COST), validated)
+    request: requests.Request[Any] = await by_size(
+        len(body) * (2 * is_halved if binary else _JSON_COST), validated
+    )
+    return request
 
 
 async def send_reply(scope: Scope, send: Send, reply: Reply, binary: bool) -> None:

@@ -97,8 +97,8 @@ def _time_raw_socket(batches: NDArray[np.uint64], dim: int, shards: int, seconds
     """Ids per second if moving each batch's distinct keys and rows were the only work."""
     counts = []
     for batch in batches:
-        shares = routing.split(batch.reshape(-1), shards)
-        counts.append([shares[each].keys.size if each in shares else 0 for each in range(shards)])
+        keys = routing.distinct(batch.reshape(-1)).keys
+        counts.append(np.bincount(routing.owners_of(keys, shards), minlength=shards).tolist())
     with raw_peers(shards, 64 + batches.shape[1] * SLOTS * (8 + 4 * dim)) as exchange:
         exchange([(0, 0)] * shards)  # the peers have started
         start, steps = time.perf_counter(), 0

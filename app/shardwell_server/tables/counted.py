@@ -25,7 +25,7 @@ from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.optimizers import GradientOptimizer, Optimizer
 from shardwell.protocol.requests import Pull, Push, RowWrite
 from shardwell.protocol.specs import PaddleSpec, Part, Uniform
-from shardwell.routing import Share
+from shardwell.routing import Routing
 from shardwell_server.tables import first_values
 from shardwell_server.tables.index import ABSENT
 from shardwell_server.tables.row_store import read_keys
@@ -103,7 +103,9 @@ class CountedTable(SparseTable):
     def _read_rows(self, keys: Keys, missing: str) -> NDArray[np.float32]:
         return super()._read_rows(keys, "zeros" if self.spec.admission else missing)
 
-    def _write_distinct(self, share: Share, values: NDArray[np.float32], context: RowWrite) -> None:
+    def _write_distinct(
+        self, share: Routing, values: NDArray[np.float32], context: RowWrite
+    ) -> None:
         keys = share.keys
         before, found, counts = self._look_up(keys)
         if not isinstance(context, Push):

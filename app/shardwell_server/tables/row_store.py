@@ -32,7 +32,7 @@ _SPARE_BYTES_MAX = 4 << 20  # of freed rows, kept resident for the next new ones
 Claim = Callable[[int], None]
 
 # Shared by all tables, so that its memory does not grow with their number.
-_recent = RecentBatches[NDArray[np.int64]]()
+recent_lookups = RecentBatches[NDArray[np.int64]]()
 
 
 class Lookup(NamedTuple):
@@ -64,12 +64,12 @@ class RowStore:
         values = buffers.empty((keys.size, columns), np.float32)
         found, absent = self._index.find(keys, self.slab, values)
         if columns and not absent:
-            _recent.put(keys, found, self._numbering)
+            recent_lookups.put(recent_lookups.name(keys, self._numbering), found)
         return Lookup(found, absent, values)
 
     def find_or_add(self, keys: NDArray[np.uint64]) -> NDArray[np.int64]:
         """Each key's row number. Memory is found first, so a failure adds no row."""
-        if (found := _recent.get(keys, self._numbering)) is not None:
+        if (found := recent_lookups.get(recent_lookups.name(keys, self._numbering))) is not None:
             return found
         lookup = self.find(keys)
         if lookup.absent:

@@ -63,13 +63,13 @@ class SparseTable(Table):
         return 0 if context.keys is None else context.keys.size * row_bytes
 
     def owns(self, keys: NDArray[np.uint64]) -> NDArray[np.bool_]:
-        return routing.owned_by(keys, self.place)
+        return np.asarray(routing.owners_of(keys, self.place.shards) == self.place.shard)
 
     def overlaps(self, other: Place) -> bool:
         return (other.shard - self.place.shard) % math.gcd(other.shards, self.place.shards) == 0
 
     def _write_distinct(
-        self, share: routing.Share, values: NDArray[np.float32], context: RowWrite
+        self, share: routing.Routing, values: NDArray[np.float32], context: RowWrite
     ) -> None:
         self._write_rows(share.keys, values, context)
 

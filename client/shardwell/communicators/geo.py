@@ -165,4 +165,4 @@ class Geo(Delivery):
 
 def _distinct(parts: Sequence[Keys]) -> Keys:
     keys = np.concatenate(parts)
-    return distinct(keys, np.arange(keys.size)).keys.copy()
+    return distinct(keys).keys.copy()

@@ -30,7 +30,7 @@ from shardwell.protocol.specs import (
     require_same_rows,
     resizing,
 )
-from shardwell.routing import split
+from shardwell.routing import owners_of
 from shardwell.runtime.threads import in_thread, uninterrupted
 
 
@@ -169,9 +169,10 @@ async def _send(
 
 def _split(chunk: Chunk, spec: Spec, shards: int) -> dict[int, Chunk]:
     if not isinstance(spec, DenseSpec):
-        return {
-            shard: chunk.take(each.positions) for shard, each in split(chunk.keys, shards).items()
-        }
+        owners = owners_of(chunk.keys, shards).astype(np.uint16)  # which sorts in linear time
+        edges = np.cumsum(np.bincount(owners))[:-1]
+        groups = enumerate(np.split(np.argsort(owners, kind="stable"), edges))
+        return {shard: chunk.take(rows) for shard, rows in groups if rows.size}
     starts = chunk.keys * np.uint64(DENSE_BLOCK)
     return {
         shard: chunk.take(mine)

@@ -14,7 +14,7 @@ from shardwell.protocol.limits import FRAME_BYTES_MAX
 from shardwell.runtime import buffers
 
 _READ_BYTES = 16 << 10
-_WRITE_BYTES = 1 << 20  # asyncio copies what the socket does not take at once
+_WRITE_BYTES = 4 << 20  # asyncio copies what the socket does not take at once
 _RESPONSE_BYTES_MAX = 2 * FRAME_BYTES_MAX
 _CONNECTIONS_PER_SHARD_MAX = 32
 

@@ -6,6 +6,7 @@ is its holder's like any other.
 
 import math
 import mmap
+import operator
 import sys
 import weakref
 from collections import defaultdict
@@ -24,6 +25,7 @@ _idle_bytes_max = _POOLED_BYTES_MAX
 
 # Finalizers run on any thread at any moment, so this is only changed by atomic list operations.
 _idle: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
+_lent: dict[int, tuple[object, mmap.mmap]] = {}
 
 
 def map_memory(size_bytes: int) -> mmap.mmap:
@@ -52,7 +54,8 @@ def empty(shape: tuple[int, ...], dtype: type[T]) -> NDArray[T]:
     except IndexError:
         memory = map_memory(size_class)
     array = np.frombuffer(memory, dtype, count)
-    weakref.finalize(array, _recycle, memory).atexit = False
+    watch = weakref.ref(array, _recycle)
+    _lent[id(watch)] = watch, memory
     return array.reshape(shape)
 
 
@@ -65,9 +68,10 @@ def release_idle() -> None:
     _idle.clear()
 
 
-def _recycle(memory: mmap.mmap) -> None:
-    idle_bytes = sum(size * len(spares) for size, spares in _idle.copy().items())
-    if idle_bytes + len(memory) > _idle_bytes_max:
+def _recycle(watch: object) -> None:
+    _, memory = _lent.pop(id(watch))
+    idle = _idle.copy()
+    if sum(map(operator.mul, idle, map(len, idle.values()))) + len(memory) > _idle_bytes_max:
         release_idle()  # or sizes that are no longer asked for would hold the pool for good
     if len(memory) <= _idle_bytes_max:
         _idle[len(memory)].append(memory)

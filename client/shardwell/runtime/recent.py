@@ -1,45 +1,39 @@
 """Remembers work done on the last few batches of keys: a push usually has a recent pull's."""
 
+import secrets
 from collections import deque
 from typing import Generic, TypeVar
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
-
-from shardwell.runtime import buffers
-from shardwell.runtime.jit import Keys, kernel
 
 T = TypeVar("T")
 
 _BATCHES = 4
 _KEYS_MAX = 1 << 18
+_SEED = secrets.randbits(64)
 
 
 class RecentBatches(Generic[T]):
     def __init__(self) -> None:
-        self._entries: deque[tuple[object, NDArray[np.uint64], T]] = deque(maxlen=_BATCHES)
+        self._entries: deque[tuple[object, T]] = deque(maxlen=_BATCHES)
 
-    def get(self, keys: NDArray[np.uint64], owner: object = None) -> T | None:
-        for whose, seen, value in tuple(self._entries):
-            if whose is owner and seen.size == keys.size and _same(seen, keys):
+    def name(self, keys: NDArray[np.uint64], owner: object = None) -> object:
+        """A 128-bit hash stands for the keys: it is quicker than a copy and a comparison."""
+        if keys.size > _KEYS_MAX:
+            return None
+        return xxhash.xxh3_128_intdigest(keys.data, _SEED), keys.size, owner
+
+    def get(self, name: object) -> T | None:
+        for known, value in tuple(self._entries):
+            if known == name:
                 return value
         return None
 
+    def put(self, name: object, value: T) -> None:
+        if name is not None:
+            self._entries.appendleft((name, value))
+
     def clear(self) -> None:
         self._entries.clear()
-
-    def put(self, keys: NDArray[np.uint64], value: T, owner: object = None) -> None:
-        if keys.size <= _KEYS_MAX:
-            seen = buffers.empty(keys.shape, np.uint64)
-            seen[:] = keys  # the caller may reuse its array
-            self._entries.appendleft((owner, seen, value))
-
-
-@kernel
-def _same(left: Keys, right: Keys) -> bool:
-    if left.size and left[0] != right[0]:  # as it nearly always is for another batch
-        return False
-    differences = np.uint64(0)
-    for i in range(left.size):
-        differences |= left[i] ^ right[i]
-    return bool(differences == 0)

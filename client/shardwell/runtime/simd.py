@@ -74,15 +74,17 @@ def copy_floats(_context: Any, target: Any, source: Any, count: Any) -> Any:
 
 
 @intrinsic
-def add_floats(_context: Any, target: Any, source: Any, count: Any, scale: Any) -> Any:
+def add_floats(_context: Any, target: Any, first: Any, second: Any, count: Any, scale: Any) -> Any:
+    """target = first + scale * second"""
+
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        def add(kind: Any, target: Any, source: Any) -> None:
-            term = builder.fmul(_spread(builder, arguments[3], kind), builder.load(source, align=4))
-            builder.store(builder.fadd(builder.load(target, align=4), term), target, align=4)
+        def add(kind: Any, target: Any, first: Any, second: Any) -> None:
+            term = builder.fmul(_spread(builder, arguments[4], kind), builder.load(second, align=4))
+            builder.store(builder.fadd(builder.load(first, align=4), term), target, align=4)
 
-        _along(builder, arguments[:2], arguments[2], add)
+        _along(builder, arguments[:3], arguments[3], add)
 
-    return types.void(types.int64, types.int64, types.int64, types.float32), emit
+    return types.void(*[types.int64] * 4, types.float32), emit
 
 
 @intrinsic
@@ -153,7 +155,7 @@ def prefetch_bytes(start: int, size: int) -> None:
 
 @inlined
 def add_scaled(target: VectorOut, source: Vector, scale: np.float32) -> None:
-    add_floats(address_of(target), address_of(source), source.size, scale)
+    add_floats(address_of(target), address_of(target), address_of(source), source.size, scale)
 
 
 @inlined

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from shardwell.bundles import Wanted
 from shardwell.protocol.arrays import as_keys
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.routing import Share, distinct
+from shardwell.routing import Routing, distinct
 from shardwell.sightings import counts_of
 from shardwell.sync import SyncSharedSparseTable, SyncSparseTable
 from shardwell.torch.courier import Courier, plain
@@ -37,12 +37,12 @@ class Lookup(NamedTuple):
     """Flat ids, and their distinct keys. `padding` is the place of the padding id among those."""
 
     ids: Keys
-    share: Share
+    share: Routing
     padding: int | None
 
     @classmethod
     def of(cls, ids: Keys, padding_id: np.uint64 | None) -> "Lookup":
-        share = distinct(ids, np.arange(ids.size))
+        share = distinct(ids)
         if padding_id is None or not (is_padding := share.keys == padding_id).any():
             return cls(ids, share, None)
         return cls(ids, share, int(is_padding.argmax()))
@@ -159,7 +159,7 @@ class TableModule(torch.nn.Module):
         if self.preloaded is not None:
             held, rows = self.preloaded[0].keys, self.preloaded[1]
             both = np.concatenate([held, lookup.keys])
-            if (share := distinct(both, np.arange(both.size))).keys.size == held.size:
+            if (share := distinct(both)).keys.size == held.size:
                 return lookup, rows[share.inverse[held.size :]]
         wanted = Wanted(plain(self.table), lookup.keys)
         return lookup, Courier.of(self.table).pull([wanted]).result()[0]

@@ -29,7 +29,7 @@ class Pending:
             keys, grads, repeats = np.concatenate([self.keys, keys]), torch.cat([held, grads]), True
             counts = None if self.counts is None else np.concatenate([self.counts, counts])
         if repeats:
-            share = distinct(keys, np.arange(keys.size))
+            share = distinct(keys)
             total = grads.new_zeros((share.keys.size, grads.shape[1]))
             keys, grads = share.keys, total.index_add_(0, torch.from_numpy(share.inverse), grads)
             counts = None if counts is None else share.combine_counts(counts)
