@@ -1,5 +1,6 @@
-"""The PyTorch examples beside themselves on `nn.Embedding`, and the reducer beside stock DDP.
+"""Shardwell beside `nn.Embedding`, and its reducer beside stock DDP.
 
+    python bench/beside_torch.py local
     python bench/beside_torch.py examples DATA_FOLDER
     python bench/beside_torch.py reducer
 
@@ -7,18 +8,24 @@ Each comparison runs in alternating rounds, and prints medians and the range of 
 """
 
 import json
+import os
 import socket
-import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
+import uvloop
+from report import show
 from torch import nn
 
+import shardwell as sw
 import shardwell.torch as swt
+from shardwell_server.benchmark.measure import filled_table, time_steps
+from shardwell_server.benchmark.workload import Workload, draw_batches
 from shardwell_server.launcher import local_cluster
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -30,15 +37,6 @@ def torchrun(*arguments):
         port = probe.getsockname()[1]
     flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     return [sys.executable, "-m", "torch.distributed.run", *flags, *arguments]
-
-
-def show(what, ours, theirs, unit):
-    ratios = [mine / other for mine, other in zip(ours, theirs, strict=True)]
-    print(
-        f"{what}: {statistics.median(ours):,.1f} to {statistics.median(theirs):,.1f} {unit}, "
-        f"ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
-        flush=True,
-    )
 
 
 def examples(data):
@@ -61,6 +59,37 @@ def examples(data):
                 (rate([*command, "--url", cluster.urls[0]]), rate(command)) for _ in range(ROUNDS)
             ]
             show(what, *zip(*rounds, strict=True), "examples/s")
+
+
+async def local():
+    """Lookup and AdaGrad update of 4096 x 26 ids among 2 M, in this process, on one core."""
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    torch.set_num_threads(1)
+    torch.sparse.check_sparse_tensor_invariants.disable()
+    rows = np.arange(2_000_000, dtype=np.uint64)
+    embedding = nn.Embedding(rows.size, 16, sparse=True)
+    optimizer, grads = torch.optim.Adagrad(embedding.parameters()), torch.randn(4096, 26, 16) / 1e3
+
+    def theirs(batches):
+        start = time.perf_counter()
+        for ids in torch.from_numpy(batches.astype(np.int64)):
+            optimizer.zero_grad()
+            embedding(ids).backward(grads)
+            optimizer.step()
+        return batches.size / (time.perf_counter() - start)
+
+    async with (
+        sw.connect("local") as ps,
+        filled_table(ps, 16, rows, optimizer=sw.AdaGrad()) as (table, _),
+    ):
+        for distribution in ("uniform", "zipf"):
+            batches = draw_batches(Workload(4096, 16, distribution), rows)
+            theirs(batches)
+            rounds = [
+                ((await time_steps(table, batches, 2, 1))["ids_per_second"], theirs(batches))
+                for _ in range(5)
+            ]
+            show(distribution, *np.array(rounds).T / 1e6, "M ids/s")
 
 
 def reducer():
@@ -104,6 +133,8 @@ def reducer():
 if __name__ == "__main__":
     if sys.argv[1] == "examples":
         examples(Path(sys.argv[2]))
+    elif sys.argv[1] == "local":
+        uvloop.run(local())
     elif sys.argv[1] == "reducer":
         subprocess.run(torchrun(__file__, "rank"), check=True)
     else:

@@ -37,6 +37,12 @@ def test_real_data(clusters, connect, file, examples, positives, auc_min):
     report = train("--data", needs.public_data(file), "--url", clusters[2].url)
     assert (report["examples"], report["positives"]) == (examples, positives)
     assert report["auc_after_reload"] == report["auc"] >= auc_min
+    if file.startswith("criteo"):
+        for half in ("float16", "bfloat16"):
+            flags = [f"--dtype={half}", f"--transfer={half}", "--url", clusters[2].url]
+            halved = train("--data", needs.public_data(file), *flags)
+            assert halved["auc"] == pytest.approx(report["auc"], abs=0.002)
+            assert halved["bytes_sent"] < 0.8 * report["bytes_sent"]
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,28 @@ What the limit leaves beyond the idle process is split in two. Rows may fill the
 rest is a reserve for requests in flight, saves and recycled buffers.
 """
 
+import asyncio
+import ctypes
 import math
 import mmap
 from pathlib import Path
 
 from shardwell.protocol.errors import MemoryLimitError, UnavailableError
 from shardwell.runtime import buffers
+from shardwell.runtime.threads import in_thread
+from shardwell_server.tables.row_store import recent_lookups
 
 _RESERVE_BYTES_MIN = 512 << 20
 _ALWAYS_ADMITTED_BYTES = 16 << 10  # so that a busy shard can still be asked to save
+_PAUSE_S = 0.5
+_M_ARENA_MAX = -8
+_libc = ctypes.CDLL(None)
+
+
+def use_one_heap() -> None:
+    """glibc gives each thread a heap of its own, whose end it never trims."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def resident_bytes() -> int:
@@ -25,6 +38,7 @@ class Memory:
         self.limit_bytes = limit_bytes
         self.in_flight_bytes = 0
         self._reserve_bytes = 0
+        self._has_worked = False
 
     def set_baseline(self) -> None:
         """Call once the idle process has reached its size."""
@@ -68,9 +82,22 @@ class Memory:
         if over and others > _ALWAYS_ADMITTED_BYTES and size_bytes > _ALWAYS_ADMITTED_BYTES:
             raise UnavailableError(f"it is overloaded: {_mib(others)} are in flight", "busy")
         self.in_flight_bytes += size_bytes
+        self._has_worked |= size_bytes > _ALWAYS_ADMITTED_BYTES
 
     def release(self, size_bytes: int) -> None:
         self.in_flight_bytes -= size_bytes
+
+    async def keep_lean(self) -> None:
+        """Give back what requests left behind, once large ones pause. It runs until cancelled."""
+        is_due = False
+        while True:
+            await asyncio.sleep(_PAUSE_S)
+            if is_due and not self._has_worked:
+                recent_lookups.clear()
+                buffers.release_idle()
+                if hasattr(_libc, "malloc_trim"):
+                    await in_thread(_libc.malloc_trim, 0)
+            is_due, self._has_worked = self._has_worked, False
 
     def _claim(self, size_bytes: int, ceiling: int, refusal: str, code: str | None = None) -> None:
         if resident_bytes() + size_bytes <= ceiling:

@@ -122,6 +122,8 @@ class Node:
 
     async def warm(self) -> None:
         await in_thread(warm_kernels)
+        for kind in (requests.Pull, requests.Push, replies.Rows):  # or the first step would wait
+            kind.model_rebuild()
         self.memory.set_baseline()
         await self._journal.recover()
         if self._follower is not None:
@@ -131,6 +133,7 @@ class Node:
     async def do_duties(self) -> None:
         """Until it is cancelled."""
         duties = [
+            self.memory.keep_lean(),
             self._journal.keep_up(),
             *(each.run() for each in (self._replica, self._follower) if each),
         ]

@@ -5,6 +5,7 @@ import itertools
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import asdict
 from typing import Any
@@ -14,10 +15,12 @@ from numpy.typing import NDArray
 
 import shardwell as sw
 from shardwell import routing
-from shardwell_server.benchmark.raw_socket import raw_peers
+from shardwell_server.benchmark.raw_socket import Exchange, raw_peers
 from shardwell_server.benchmark.workload import SLOTS, Workload, all_keys, draw_batches
 
-_FILL_KEYS = 10_000  # small pushes keep request buffers out of the memory figure
+_FILL_KEYS = 100_000
+_SETTLE_S = 1.2  # after which a shard has given back its request buffers
+IN_FLIGHT = 4  # steps, when they overlap
 _WARM_UP_SHARE = 0.1
 
 
@@ -27,41 +30,49 @@ async def measure(
     keys, results = all_keys(key_count), []
     async with sw.connect(target) as ps:
         for dim, group in itertools.groupby(workloads, lambda workload: workload.dim):
-            async with _filled_table(ps, dim, keys) as (table, memory):
+            async with filled_table(ps, dim, keys) as (table, memory):
                 for workload in group:
                     batches = draw_batches(workload, keys)
-                    ours = await _time_steps(table, batches, seconds, in_flight=1)
-                    overlapped = await _time_steps(table, batches, seconds, in_flight=2)
+                    ours = await time_steps(table, batches, seconds, in_flight=1)
+                    overlapped = await time_steps(table, batches, seconds, in_flight=IN_FLIGHT)
                     ours["overlapped_ids_per_second"] = overlapped["ids_per_second"]
                     limit = _time_raw_socket(batches, dim, ps.num_shards, seconds / 2)
-                    ratio = round(ours["ids_per_second"] / limit, 3)
+                    ratio = round(overlapped["ids_per_second"] / limit, 3)
                     beside = {"raw_socket_ids_per_second": limit, "share_of_raw_socket": ratio}
                     results.append(asdict(workload) | ours | beside | memory)
     return results
 
 
 @asynccontextmanager
-async def _filled_table(
-    ps: sw.Client, dim: int, keys: NDArray[np.uint64]
+async def filled_table(
+    ps: sw.Client, dim: int, keys: NDArray[np.uint64], **settings: Any
 ) -> AsyncIterator[tuple[sw.SparseTable, dict[str, float]]]:
     spec = sw.SparseSpec(f"bench-{secrets.token_hex(4)}", dim, sw.RowWiseAdaGrad(lr=0.05))
-    table = await ps.create_table(spec)
+    table = await ps.create_table(spec.changed(settings))
     try:
-        before = sum(shard.resident_bytes for shard in await ps.shards())
+        before, longest_s = await _resident_bytes(ps), 0.0
+        grads = np.full((min(len(keys), _FILL_KEYS), dim), 1e-3, np.float32)
         for start in range(0, len(keys), _FILL_KEYS):
-            part = keys[start : start + _FILL_KEYS]
-            await table.push(part, np.full((len(part), dim), 1e-3, np.float32))
-        grown = sum(shard.resident_bytes for shard in await ps.shards()) - before
+            part, asked = keys[start : start + _FILL_KEYS], time.perf_counter()
+            await table.push(part, grads[: len(part)])
+            longest_s = max(longest_s, time.perf_counter() - asked)
+        grown = await _resident_bytes(ps) - before
         memory = {
             "bytes_per_row": round((await table.stats()).bytes / len(keys), 1),
             "resident_bytes_per_row": round(grown / len(keys), 1),
+            "longest_fill_ms": round(1000 * longest_s, 1),
         }
         yield table, memory
     finally:
         await ps.drop_table(spec.name)
 
 
-async def _time_steps(
+async def _resident_bytes(ps: sw.Client) -> int:
+    await asyncio.sleep(_SETTLE_S)
+    return sum(shard.resident_bytes for shard in await ps.shards())
+
+
+async def time_steps(
     table: sw.SparseTable, batches: NDArray[np.uint64], seconds: float, in_flight: int
 ) -> dict[str, float]:
     """A step awaits its pull and then its push, so every push is applied inside the window."""
@@ -99,12 +110,19 @@ def _time_raw_socket(batches: NDArray[np.uint64], dim: int, shards: int, seconds
     for batch in batches:
         keys = routing.distinct(batch.reshape(-1)).keys
         counts.append(np.bincount(routing.owners_of(keys, shards), minlength=shards).tolist())
-    with raw_peers(shards, 64 + batches.shape[1] * SLOTS * (8 + 4 * dim)) as exchange:
-        exchange([(0, 0)] * shards)  # the peers have started
+
+    def run(exchange: Exchange) -> float:
         start, steps = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < seconds:
+        while (elapsed := time.perf_counter() - start) < seconds / 2:
             step = counts[steps % len(counts)]
             exchange([(8 * count, 4 * dim * count) for count in step])
             exchange([((8 + 4 * dim) * count, 0) for count in step])
             steps += 1
-    return round(steps * int(batches[0].size) / elapsed)
+        return steps * int(batches[0].size) / elapsed
+
+    size_bytes = 64 + batches.shape[1] * SLOTS * (8 + 4 * dim)
+    with raw_peers(shards, size_bytes) as one, raw_peers(shards, size_bytes) as other:
+        for exchange in (one, other):
+            exchange([(0, 0)] * shards)  # the peers have started
+        with ThreadPoolExecutor(2) as pool:  # the better of one step in flight, and two
+            return round(max(run(one), sum(pool.map(run, (one, other)))))

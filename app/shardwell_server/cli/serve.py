@@ -109,12 +109,13 @@ def serve(
     from shardwell_server.api.access import Tokens
     from shardwell_server.api.tls import Certificate
     from shardwell_server.journal import Durability
-    from shardwell_server.memory import Memory
+    from shardwell_server.memory import Memory, use_one_heap
     from shardwell_server.node import Duties, Node
     from shardwell_server.storage import data_dir as data_dirs
     from shardwell_server.storage.locations import open_store, open_writable_store
     from shardwell_server.storage.schedule import Schedule
 
+    use_one_heap()
     if bool(tls_cert) != bool(tls_key):
         raise typer.BadParameter("--tls-cert and --tls-key go together")
     urls = _peer_urls(shard, shards, peers)

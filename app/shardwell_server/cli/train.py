@@ -15,6 +15,8 @@ from shardwell_server.cli.common import Json, notes, print_json, results, target
 if TYPE_CHECKING:
     from shardwell_server.training.job import Report
 
+_Precision = Literal["float32", "float16", "bfloat16"]
+
 
 def train(
     data: Annotated[
@@ -71,6 +73,8 @@ def train(
     seed: Annotated[
         int, typer.Option(min=0, max=2**63 - 1, help="For first weights and shuffling.")
     ] = 0,
+    dtype: Annotated[_Precision, typer.Option(help="How embeddings are stored.")] = "float32",
+    transfer: Annotated[_Precision, typer.Option(help="How they travel.")] = "float32",
     trainers: Annotated[int, typer.Option(min=1, max=4096, help="Trainer processes.")] = 1,
     mode: Annotated[
         Literal["sync", "half-async", "async", "geo"], typer.Option(help="How they share updates.")
@@ -137,7 +141,9 @@ def train(
     name = name or f"fm-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     given = {"steps_per_round": geo_steps if mode == "geo" else None, "deltas": geo_deltas}
     geo: Any = {option: value for option, value in given.items() if value is not None}
-    settings = Settings(name, epochs, batch, factors, lr, seed, trainers, mode, geo)
+    settings = Settings(
+        name, epochs, batch, factors, lr, seed, trainers, mode, geo, dtype, transfer
+    )
     others = [
         [*sys.argv[1:], f"--rank={other}", f"--launched={group}", f"--save-steps={save_steps}"]
         for other in range(1, trainers if rank is None else 1)

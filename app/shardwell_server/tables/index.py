@@ -50,7 +50,7 @@ POSITIONS = _PARTITIONS << 32
 _LOAD_MAX = 0.8
 _GROWTH = 1.25
 _FIRST_SIZES = 16 * _GROWTH ** (np.arange(_PARTITIONS) / _PARTITIONS)
-_MAPPED_SLOTS_MIN = 2048
+_MAPPED_SLOTS_MIN = 256  # or the allocator would keep what they outgrow
 _AHEAD = 24  # keys whose cache misses overlap
 
 

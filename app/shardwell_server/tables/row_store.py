@@ -26,6 +26,9 @@ from shardwell_server.tables.walk import Walk
 
 PREFETCH_ROWS = 16
 _INDEX_BYTES_PER_ROW = 16  # at most
+# From here on, the unused end of a huge page costs a row under 3 bytes. Until then, rows move
+# to one only once they fill it.
+_LARGE_ROWS = 800_000
 _SPARE_BYTES_MAX = 4 << 20  # of freed rows, kept resident for the next new ones
 
 # Told how many bytes are about to be taken, and raises if they may not be.
@@ -47,6 +50,8 @@ class RowStore:
         self.count = 0
         self.row_bytes = 4 * (KEY_WORDS + columns)
         self._resident_rows = 0
+        self._is_large = False
+        self._gathered_bytes = 0
         self._index = Index(salt)
         self._walks = weakref.WeakSet[Walk]()
         self._numbering = object()  # replaced when rows move
@@ -145,12 +150,20 @@ class RowStore:
         """Prepare an empty store for about this many rows, or refuse at once."""
         self.claim(rows * self.row_bytes)
         self._index.expect(rows)
+        self._is_large = rows >= _LARGE_ROWS
 
     def write(self, found: NDArray[np.int64], column: int, values: NDArray[np.float32]) -> None:
         if values.size:
             _scatter(self.writable(found), found, KEY_WORDS + column, values)
 
     def _reserve(self, rows: int) -> None:
+        written = self.count * self.row_bytes // buffers.HUGE_PAGE_BYTES * buffers.HUGE_PAGE_BYTES
+        if self._gathered_bytes < written and not self._is_large:
+            buffers.gather_huge_pages(self._memory, self._gathered_bytes, written)
+            self._gathered_bytes = written
+        if rows >= _LARGE_ROWS and not self._is_large:
+            self._is_large = True
+            buffers.prefer_huge_pages(self._memory)
         if rows <= len(self.slab):
             return
         if rows > ROWS_PER_SHARD_MAX:
@@ -163,7 +176,8 @@ class RowStore:
         del self.slab
         try:
             self._memory.resize(size_bytes)  # moves page tables, not rows
-            buffers.prefer_huge_pages(self._memory)
+            if self._is_large:
+                buffers.prefer_huge_pages(self._memory)
         except (BufferError, SystemError):  # a view is still held, or the system has no mremap
             larger = buffers.map_memory(size_bytes)
             larger.write(memoryview(self._memory)[: self.row_bytes * self.count])

@@ -65,7 +65,7 @@ class Job:
     async def train(self, target: str | Sequence[str]) -> Report:
         report, settings = self._report, self._settings
         async with (
-            sw.connect(target) as ps,
+            sw.connect(target, transfer=settings.transfer) as ps,
             sw.Member(ps, self._plan.group, self._rank, settings.trainers) as group,
             group.communicator(settings.mode, **settings.geo) as communicator,
         ):
@@ -149,7 +149,7 @@ class Job:
 
     async def reload(self, target: str | Sequence[str]) -> None:
         """Score the saved model again, for the report."""
-        async with sw.connect(target) as ps:
+        async with sw.connect(target, transfer=self._settings.transfer) as ps:
             try:
                 await ps.load(self._settings.name)
             except sw.AccessError as error:

@@ -14,6 +14,7 @@ from shardwell.communicators.communicator import (
 )
 from shardwell.communicators.delivery import Mode
 from shardwell.data import Batch, Dataset, streams
+from shardwell.protocol.halves import Precision
 from shardwell.scores import Scores, log_losses
 from shardwell_server.training.features import Split
 from shardwell_server.training.model import Machine
@@ -32,6 +33,8 @@ class Settings:
     trainers: int
     mode: Mode
     geo: CommunicatorOptions
+    dtype: Precision = "float32"
+    transfer: Precision = "float32"
 
 
 class Stopwatch:
@@ -65,7 +68,8 @@ class Trainer:
         sparse, dense = table_names(settings)
         dim, first = 1 + settings.factors, sw.Normal(0, 0.01)
         create = self._communicator.create_table
-        self._embeddings = await create(sw.SparseSpec(sparse, dim, optimizer, first, settings.seed))
+        spec = sw.SparseSpec(sparse, dim, optimizer, first, settings.seed, dtype=settings.dtype)
+        self._embeddings = await create(spec)
         self._dense = await create(sw.DenseSpec(dense, (1 + split.numbers,), optimizer))
 
     async def train_epoch(self, on_step: Callable[[int, float], Awaitable[None]]) -> float:

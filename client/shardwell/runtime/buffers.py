@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 T = TypeVar("T", bound=np.generic)
 
 HUGE_PAGE_BYTES = 2 << 20
+_MADV_COLLAPSE = 25
 _POOLED_BYTES_MIN = 128 << 10
 _POOLED_BYTES_MAX = 256 << 20
 _idle_bytes_max = _POOLED_BYTES_MAX
@@ -39,6 +40,13 @@ def prefer_huge_pages(memory: mmap.mmap) -> None:
     if sys.platform == "linux" and len(memory) >= 2 * HUGE_PAGE_BYTES:
         with suppress(OSError):  # a kernel built without them
             memory.madvise(mmap.MADV_HUGEPAGE)
+
+
+def gather_huge_pages(memory: mmap.mmap, start: int, stop: int) -> None:
+    """Move this written range to huge pages, as far as it fills them."""
+    if sys.platform == "linux":
+        with suppress(OSError):  # before Linux 6.1, or none is free
+            memory.madvise(_MADV_COLLAPSE, start, stop - start)
 
 
 def empty(shape: tuple[int, ...], dtype: type[T]) -> NDArray[T]:
