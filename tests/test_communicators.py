@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import shardwell as sw
 from shardwell.communicators.channel import Channel
+from shardwell.protocol.specs import GeoSpec
 from shardwell_server.tables import geo
 from support.groups import in_group, new_name
 from support.proxy import proxy_for
@@ -189,7 +190,7 @@ def test_a_background_failure_surfaces_on_the_next_call(connect, ps):
 def test_geo_holds_none_of_a_delta_back(url, deltas, expected):
     def work(_, member):
         with member.communicator("geo", deltas=deltas) as communicator:
-            table = communicator.create_table(sw.GeoSpec("g", 1, sw.SGD(lr=1), sw.Zeros()))
+            table = communicator.create_table(GeoSpec("g", 1, sw.SGD(lr=1), sw.Zeros()))
             table.pull([5])
             member.barrier()
             if member.rank == 0:
@@ -209,7 +210,7 @@ async def test_geo_pulls_only_changed_rows_that_it_holds_and_loses_none(clusters
         sw.Member(ps, new_name(), 0, 1) as member,
         member.communicator("geo") as communicator,
     ):
-        table = await communicator.create_table(sw.GeoSpec("g", 1, sw.SGD(), sw.Zeros()))
+        table = await communicator.create_table(GeoSpec("g", 1, sw.SGD(), sw.Zeros()))
         shared, expected = other.table("g"), np.zeros(1000)
         await table.pull(np.arange(1000))
         shared.push([3, 4, 5000], [[1], [1], [1]])

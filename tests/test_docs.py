@@ -80,3 +80,9 @@ def test_links_lead_somewhere(page):
             "",
             *(re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings),
         ]
+
+
+def test_the_api_reference_is_current():
+    needs.module("torch")
+    written = subprocess.check_output([sys.executable, ROOT / "docs/write_api.py"], text=True)
+    assert written == (ROOT / "docs/api.md").read_text()

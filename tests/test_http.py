@@ -150,6 +150,45 @@ def test_an_oversized_body_is_refused_before_it_is_sent(shard):
     assert_problem(http.post(f"{shard}/v1/tables/t/push", content=chunked), 413, "too_large")
 
 
+@pytest.mark.parametrize("way", ["whole", "in two", "expecting", "chunked"])
+def test_large_bodies_follow_each_other_on_one_connection(clusters, connect, way):
+    table = connect(1).create_table(sw.SparseSpec("t", 64, sw.Sum(), sw.Zeros()))
+    body = frame(keys=np.arange(5000, dtype="u8"), values=np.ones((5000, 64), "f4"))
+    head = f"POST /v1/tables/t/push HTTP/1.1\r\ncontent-type: {FRAME['content-type']}\r\n".encode()
+    if way == "chunked":
+        head, body = (
+            head + b"transfer-encoding: chunked",
+            b"%x\r\n%s\r\n0\r\n\r\n" % (len(body), body),
+        )
+    else:
+        head += b"expect: 100-continue\r\n" * (way == "expecting") + b"content-length: %d" % len(
+            body
+        )
+    last = b"HEAD /v1/tables HTTP/1.1\r\n\r\nGET /healthz HTTP/1.1\r\nconnection: close\r\n\r\n"
+    requests = (head + b"\r\n\r\n" + body) * 3 + last
+    with socket.create_connection(("127.0.0.1", clusters[1].ports[0]), 60) as connection:
+        cut = len(head) + 1000 if way == "in two" else 0
+        connection.sendall(requests[:cut])
+        http.get(f"{clusters[1].url}/healthz")  # by now it has read that much
+        connection.sendall(requests[cut:])
+        with connection.makefile("rb") as stream:
+            assert stream.read().count(b"HTTP/1.1 200") == 5
+    assert (table.pull(np.arange(5000)) == 3).all()
+
+
+def test_a_large_body_that_is_cut_off_changes_nothing(shard, clusters):
+    body = frame(keys=np.arange(0, 200_000, 2, dtype="u8"), values=np.ones((100_000, 2), "f4"))
+    head = f"POST /v1/tables/t/push HTTP/1.1\r\ncontent-type: {FRAME['content-type']}\r\n"
+
+    def in_flight():
+        return "shardwell_in_flight_bytes 0.0" not in http.get(f"{shard}/metrics").text
+
+    with socket.create_connection(("127.0.0.1", clusters[2].ports[0])) as connection:
+        connection.sendall(f"{head}content-length: {len(body)}\r\n\r\n".encode() + body[:-1])
+        wait_for(in_flight)
+    wait_for(lambda: not in_flight(), 10)
+
+
 def test_an_answer_too_big_to_send_is_refused(clusters, connect):
     connect(1).create_table(sw.SparseSpec("t", 65_536))
     body = frame(keys=np.zeros(1_000_000, np.uint64))

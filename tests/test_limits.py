@@ -117,7 +117,10 @@ def test_an_overloaded_shard_says_when_to_retry_and_clients_wait(small, ps):
         response = http.post(f"{small.url}/v1/tables/t/pull", content=body, headers=FRAME)
         assert (response.status_code, response.headers["retry-after"]) == (503, "1")
         assert ps.save("busy").name == "busy"
-        refused = metric(small, 'refusals_total{code="busy"}')
+    wait_for(lambda: not metric(small, "in_flight_bytes"))
+    refused = metric(small, 'refusals_total{code="busy"}')
+    with half_sent(small, head("push", 60 << 20)):
+        wait_for(lambda: metric(small, "in_flight_bytes") == 60 << 20)
         table.push(keys, np.ones((1000, 64)))  # goes through once the other has timed out
     assert 1 <= metric(small, 'refusals_total{code="busy"}') - refused <= 3
     assert (table.stats().rows, metric(small, "in_flight_bytes")) == (1000, 0)
@@ -206,3 +209,12 @@ def test_threads_default_to_the_container_s_cores(tmp_path, cgroup, files, is_li
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert container.cores(tmp_path) == (1 if is_limited else len(psutil.Process().cpu_affinity()))
+
+
+def test_a_row_costs_its_payload_and_24_bytes_once_requests_pause():
+    with Shards(1) as shards, sw.connect_sync(shards.url) as ps:
+        table = ps.create_table(sw.SparseSpec("t", 32, sw.RowWiseAdaGrad()))
+        before = ps.shards()[0].resident_bytes
+        for keys in np.arange(1_100_000).reshape(11, -1):
+            table.push(keys, table.pull(keys))
+        wait_for(lambda: ps.shards()[0].resident_bytes - before < 1_100_000 * (132 + 24), 20, 0.2)

@@ -23,7 +23,7 @@ def test_the_public_names():
         *("ShardwellError", "InvalidInputError", "NotFoundError", "ConflictError"),
         *("ClusterError", "CheckpointError", "UnavailableError", "PartialWriteError"),
         *("AccessError", "MemoryLimitError", "GroupError"),
-        *("Member", "Communicator", "SyncMember", "SyncCommunicator", "GeoSpec", "Scores"),
+        *("Member", "Communicator", "SyncMember", "SyncCommunicator", "Scores"),
         *("Counts", "AdmitByCount", "AdmitByProbability", "AdmitByScore"),
         *("PaddleSGD", "PaddleAdaGrad", "PaddleAdaGradV2", "PaddleStdAdaGrad", "PaddleAdam"),
         *("PaddleSharedAdam", "PaddleDenseAdam", "PaddleD2SumAdam", "PaddleSummary"),

@@ -11,6 +11,8 @@ import shardwell as sw
 import shardwell.paddle as swp
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.placement import Place
+from shardwell.protocol.specs import GeoSpec
+from shardwell_server.storage import entries
 from shardwell_server.storage.data_dir import DataDir
 from support import needs
 from support.faults import Durable, run_faults
@@ -37,7 +39,7 @@ def test_every_kind_of_write_survives_from_the_log_and_from_a_snapshot(tmp_path,
     ):
         ps.import_table("clicks", GOLDEN / "checkpoints/ctr/mode0/000", config=config)
         clicks, dense = ps.table("clicks"), ps.create_table(sw.DenseSpec("d", (200,), sw.Adam()))
-        ps.create_table(sw.GeoSpec("gone", 2)).push([1], [[1, 1]])
+        ps.create_table(GeoSpec("gone", 2)).push([1], [[1, 1]])
         dense.push(rng.random(200))
         ps.save("base")
         clicks.push(range(50), rng.random((50, 8)), clicks=1)
@@ -221,3 +223,11 @@ def test_a_folder_counts_its_whole_log_and_is_nobody_s_copy_until_sealed(tmp_pat
     folder.start_log(7)
     after_a_crash = DataDir(shutil.copytree(folder.path, tmp_path / "second"), Place(0, 1))
     assert list(after_a_crash.recover()) == [] and after_a_crash.copy_id != folder.copy_id
+
+
+def test_the_log_s_kinds_of_record_keep_their_names():
+    assert entries._KINDS.keys() >= {
+        *("Push", "Pushes", "Set", "Delete", "Restore", "LoadRows", "Note", "ShrinkRange"),
+        *("AddPart", "DropPart", "ConfigurePart", "ClearPart"),
+        *("StageImport", "CommitLoad", "DiscardLoad"),
+    }

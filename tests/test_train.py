@@ -185,7 +185,7 @@ def test_a_run_resumes_after_a_setting_is_added_but_not_in_an_older_release():
     later = make_dataclass("Later", [("decay", float, 0.5)], bases=(Settings,), frozen=True)
     assert resuming.saved_position(saved, later(*values), split) == [7]
     with pytest.raises(sw.ConflictError, match="had decay"):
-        resuming.saved_position(saved, later(*values, 0.9), split)
+        resuming.saved_position(saved, later(*values, decay=0.9), split)
     saved.metadata["version"] += 1
     with pytest.raises(sw.CheckpointError, match="newer"):
         resuming.saved_position(saved, Settings(*values), split)

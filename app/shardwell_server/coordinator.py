@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from shardwell.catalog import STATE_PREFIX, Catalog, new_generation, survey
+from shardwell.catalog import Catalog, new_generation, survey
 from shardwell.network.cluster import Cluster
 from shardwell.protocol import replies, requests, shard_requests
 from shardwell.protocol.counts import no_counts
@@ -21,9 +21,9 @@ from shardwell.protocol.errors import (
     PartialWriteError,
     ShardwellError,
 )
-from shardwell.protocol.model import IMPORT_PREFIX
+from shardwell.protocol.model import IMPORT_PREFIX, STATE_PREFIX
 from shardwell.protocol.requests import R
-from shardwell.protocol.specs import differences, other_layout, require_same_rows, resizing
+from shardwell.protocol.spec_changes import differences, other_layout, require_same_rows, resizing
 from shardwell.runtime.threads import in_thread
 from shardwell_server.load_plan import plan_load
 from shardwell_server.storage import checkpoints

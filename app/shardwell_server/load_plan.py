@@ -1,10 +1,11 @@
 """Decides what each table of a checkpoint becomes, or why it cannot be loaded."""
 
-from shardwell.catalog import STATE_PREFIX, Catalog
+from shardwell.catalog import Catalog
 from shardwell.protocol.errors import InvalidInputError, NotFoundError
+from shardwell.protocol.model import STATE_PREFIX
 from shardwell.protocol.requests import Load
 from shardwell.protocol.shard_requests import TableLoad
-from shardwell.protocol.specs import other_layout, require_same_rows, resizing
+from shardwell.protocol.spec_changes import other_layout, require_same_rows, resizing
 from shardwell_server.storage.manifest import Manifest
 
 

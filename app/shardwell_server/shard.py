@@ -26,7 +26,7 @@ from shardwell.protocol.replies import (
     Scanned,
     TablePart,
 )
-from shardwell.protocol.specs import row_contents
+from shardwell.protocol.spec_changes import row_contents
 from shardwell.runtime import buffers
 from shardwell.runtime.threads import by_size, in_thread
 from shardwell_server.guarded_table import LARGE, GuardedTable

@@ -1,6 +1,6 @@
 """A parameter server for embedding tables that outgrow one machine.
 
-The names exported here are the public API. Submodules are internal.
+docs/api.md lists the public API, with that of `shardwell.data`, `.paddle` and `.torch`.
 """
 
 from shardwell.client import Client, connect
@@ -39,7 +39,7 @@ from shardwell.protocol.optimizers import (
     Sum,
 )
 from shardwell.protocol.replies import Checkpoint, ShardInfo, TableStats
-from shardwell.protocol.specs import DenseSpec, GeoSpec, Normal, SparseSpec, Uniform, Zeros
+from shardwell.protocol.specs import DenseSpec, Normal, SparseSpec, Uniform, Zeros
 from shardwell.scores import Scores
 from shardwell.sync import (
     SyncClient,
@@ -69,7 +69,6 @@ __all__ = [
     "DenseSpec",
     "DenseTable",
     "Ftrl",
-    "GeoSpec",
     "GroupError",
     "InvalidInputError",
     "Member",

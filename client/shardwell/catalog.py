@@ -9,7 +9,6 @@ from shardwell.protocol.errors import ClusterError, NotFoundError
 from shardwell.protocol.replies import ShardInfo, TableStats
 from shardwell.protocol.shard_requests import DescribeShard, DigestPart
 
-STATE_PREFIX = "_torch."  # of a table that only carries PyTorch state into or out of a checkpoint
 # Another client's create or load may have reached only some shards so far.
 _SETTLING_PAUSES_S = (0.02, 0.1, 0.4)
 

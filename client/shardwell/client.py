@@ -10,6 +10,7 @@ from typing import Any, Self, Unpack, overload
 from shardwell.catalog import seconds_between, survey
 from shardwell.connection import Connection
 from shardwell.exchange.options import ExportOptions, ImportOptions, Transfer, require_known
+from shardwell.network.link import replica_urls
 from shardwell.options import Dialer, Options
 from shardwell.protocol import requests, shard_requests
 from shardwell.protocol.errors import InvalidInputError, NotFoundError
@@ -30,6 +31,8 @@ def connect(target: str | Sequence[str], **options: Unpack[Options]) -> "Client"
 
 
 class Client:
+    """What `connect` gives."""
+
     def __init__(self, target: str | Sequence[str], **options: Unpack[Options]) -> None:
         self._dialer = Dialer(target, options)
         self._current: Connection | None = None
@@ -54,12 +57,14 @@ class Client:
         await self.close()
 
     async def close(self) -> None:
+        """Close the connections. A `"local"` shard's rows are gone."""
         connection, self._current = self._current, None
         if connection is not None:
             await connection.cluster.close()
 
     @property
     def num_shards(self) -> int:
+        """How many shards the cluster has."""
         return len(self._connection.cluster.peers)
 
     @property
@@ -73,7 +78,10 @@ class Client:
     @overload
     async def create_table(self, spec: DenseSpec) -> DenseTable: ...
     async def create_table(self, spec: SparseSpec | DenseSpec) -> SparseTable | DenseTable:
-        """Create a table, or open the one that has an equal spec: every trainer may call this."""
+        """Create a table, or open the one that has an equal spec: every trainer may call this.
+
+        Another spec is an error that shows the difference.
+        """
         request, connection = requests.CreateTable(spec), self._connection
         catalog = await connection.survey()
         connection.require_not_lost([request.table], catalog)
@@ -91,6 +99,7 @@ class Client:
         return (SparseTable if sparse else DenseTable)(connection, name)
 
     async def tables(self) -> dict[str, TableStats]:
+        """Every table's statistics, by name."""
         return (await self._connection.survey()).tables
 
     async def shards(self) -> Sequence[ShardInfo]:
@@ -117,6 +126,7 @@ class Client:
         """Save tables with their optimizer state. An older `name` is replaced only once whole.
 
         With a `base`, which may be `name`, only the changes since that checkpoint are written.
+        `metadata` is JSON of up to 1 MiB and 32 levels.
         """
         fields: dict[str, Any] = {"tables": tables, "metadata": metadata or {}, "base": base}
         return await self._connection.coordinate(requests.Save(name, **fields))
@@ -194,20 +204,29 @@ class Client:
         return await self._connection.cluster.peers[0].call(requests.VerifyCheckpoint(name))
 
     async def delete_checkpoint(self, name: str) -> None:
+        """Delete it, but for pieces that another checkpoint needs."""
         await self._connection.cluster.peers[0].call(requests.DeleteCheckpoint(name))
 
     async def start_profiler(self) -> None:
+        """Note the time that the shards have spent so far."""
         self._profile_start = await self.shards()
 
     async def stop_profiler(self) -> list[dict[str, dict[str, float]]]:
-        """Seconds since the start, of all clients' requests: by shard, then table, then phase."""
+        """Seconds since the start, of all clients' requests: by shard, then table, then phase.
+
+        Phases are `queue`, `pull`, `push` and so on.
+        """
         start, self._profile_start = self._profile_start, None
         if start is None:
             raise InvalidInputError("the profiler was not started")
         return list(map(seconds_between, start, await self.shards()))
 
     async def stop_shards(self) -> None:
-        """Stop every shard as SIGTERM does. Save first: their rows are lost."""
+        """Stop every shard as SIGTERM does, without saving."""
+        if any(len(replica_urls(peer.link.url)) > 1 for peer in self._connection.cluster.peers):
+            raise InvalidInputError(
+                "backups would take over: stop replicas where they were started"
+            )
         await self._connection.cluster.ask_all(shard_requests.StopShard())
 
     @property

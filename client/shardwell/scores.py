@@ -14,12 +14,16 @@ _LOSS_UNIT = 2.0**-24
 
 
 def log_losses(logits: NDArray[np.float32], labels: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Their mean."""
     losses: NDArray[np.float32] = np.logaddexp(np.float32(0), logits) - labels * logits
     return losses
 
 
 class Scores:
-    """Predictions are counted in even steps of their logit, so rare clicks are ranked as finely."""
+    """AUC and log loss, in a form that ranks can merge.
+
+    Predictions are counted in even steps of their logit, so rare clicks are ranked as finely.
+    """
 
     def __init__(self) -> None:
         self.totals = np.zeros(2 * _BUCKETS + 1, np.int64)  # negatives, positives, then the loss
@@ -31,6 +35,7 @@ class Scores:
         return scores
 
     def add(self, logits: ArrayLike, labels: ArrayLike) -> None:
+        """Count some predictions. A label is 0 or 1."""
         logits, labels = as_values(logits).ravel(), as_values(np.multiply(labels, 1)).ravel()
         if logits.shape != labels.shape or not np.isin(labels, (0, 1)).all():
             raise InvalidInputError("there must be one label, 0 or 1, for each logit")
@@ -43,6 +48,7 @@ class Scores:
 
     @property
     def examples(self) -> int:
+        """How many were counted."""
         return int(self.totals[:-1].sum())
 
     @property

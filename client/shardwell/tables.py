@@ -101,7 +101,10 @@ class _Table(Generic[S]):
         return await table_digest(self._connection.cluster, self.name, generation)
 
     async def configure(self, **settings: Unpack[Settings]) -> None:
-        """Change `lr`, `weight_decay` or `clip_value` for every client's later pushes."""
+        """Change `lr`, `weight_decay` or `clip_value` for every client's later pushes.
+
+        It is safe to repeat, and `create_table` still takes the original spec.
+        """
         await self._connection.coordinate(Configure(**self._address(), **settings))
 
     async def clear(self) -> None:
@@ -165,6 +168,7 @@ class SparseTable(_Table[SparseSpec]):
     ) -> NDArray[np.float32]:
         """Rows of shape `keys.shape + (dim,)`. An unseen key is answered without being stored.
 
+        It gets its first value, or zeros with `missing="zeros"`. The array is yours to keep.
         With `counts`, two more columns come first: the key's shows and clicks.
         """
         if missing not in ("initial", "zeros"):
@@ -306,6 +310,7 @@ class DenseTable(_Table[DenseSpec]):
     _kind = DenseSpec
 
     async def pull(self) -> NDArray[np.float32]:
+        """The weights, in the spec's shape."""
         out = buffers.empty((self.spec.size,), np.float32)
 
         async def fetch(shard: int, chunks: list[slice]) -> None:

@@ -43,6 +43,7 @@ class _BodyReader(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         self._rest = self._rest[nbytes:]
         if not self._rest:
+            self._rest = memoryview(b"")  # even an empty view would keep the body
             self._connection.end_body()
             self.is_whole.set_result(True)
 

@@ -40,7 +40,9 @@ def status(
 async def _show(url: str, watch: bool, digest: bool, as_json: bool) -> bool:
     from shardwell.options import Dialer
 
-    cluster = await Dialer(target(url), {"deadline_s": _DEADLINE_S}).dial()
+    dialer = Dialer(target(url), {"deadline_s": _DEADLINE_S})
+    dialer.limits = dialer.limits.changed({"waits_for_start": False})  # a recovery may take minutes
+    cluster = await dialer.dial()
     try:
         found = await _look(cluster, digest)
         if not watch:

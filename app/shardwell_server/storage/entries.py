@@ -17,6 +17,7 @@ from shardwell.protocol.requests import WriteId
 _MAGIC = b"SWL1"
 _HEAD = struct.Struct("<4sIQQQ")  # magic, bytes of JSON, all bytes, number, checksum of the rest
 _PREFIX_BYTES = 64  # the head, its own checksum and padding
+# The log stores these classes' names and fields, so a rename needs a new version of the format.
 _KINDS: dict[str, type[requests.Record[Any]]] = {
     kind.__name__: kind
     for kind in (vars(requests) | vars(shard_requests)).values()

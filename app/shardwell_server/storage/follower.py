@@ -6,9 +6,9 @@ import time
 from collections import defaultdict
 from datetime import UTC, datetime
 
-from shardwell.catalog import STATE_PREFIX
 from shardwell.protocol import shard_requests
 from shardwell.protocol.errors import ShardwellError
+from shardwell.protocol.model import STATE_PREFIX
 from shardwell.protocol.optimizers import Sum
 from shardwell.protocol.replies import Piece, Standing
 from shardwell.protocol.specs import DenseSpec, PaddleSpec, SparseSpec, Spec, Zeros

@@ -13,7 +13,8 @@ from shardwell.protocol.counts import no_counts
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.placement import DENSE_BLOCK, Place, dense_range
 from shardwell.protocol.requests import Delete, Pull, Push, RowWrite
-from shardwell.protocol.specs import DenseSpec, resizing
+from shardwell.protocol.spec_changes import resizing
+from shardwell.protocol.specs import DenseSpec
 from shardwell_server.tables.table import Table
 
 _FILL_VALUES = DENSE_BLOCK << 16

@@ -19,8 +19,6 @@ T = TypeVar("T", SparseTable, DenseTable)
 
 
 class _SharedTable(Generic[T, S]):
-    """`table` is the plain handle, whose calls go straight to the shards."""
-
     def __init__(self, table: T, communicator: "Communicator") -> None:
         self._communicator = communicator
         self.table: T = table
@@ -32,7 +30,10 @@ class _SharedTable(Generic[T, S]):
 
 
 class SharedSparseTable(_SharedTable[SparseTable, SparseSpec]):
+    """A communicator's handle. Its `table` is the plain one."""
+
     async def pull(self, keys: ArrayLike, *, counts: bool = False) -> NDArray[np.float32]:
+        """As the plain handle's; in geo mode, from this trainer's copy."""
         return await self._communicator._pull(self.table, keys, counts=counts)
 
     async def push(
@@ -50,7 +51,10 @@ class SharedSparseTable(_SharedTable[SparseTable, SparseSpec]):
 
 
 class SharedDenseTable(_SharedTable[DenseTable, DenseSpec]):
+    """A communicator's handle. Its `table` is the plain one."""
+
     async def pull(self) -> NDArray[np.float32]:
+        """As the plain handle's; in geo mode, from this trainer's copy."""
         return await self._communicator._pull(self.table)
 
     async def push(self, grads: ArrayLike, *, lr: float | None = None) -> None:

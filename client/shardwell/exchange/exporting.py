@@ -21,7 +21,8 @@ from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
 from shardwell.protocol.optimizers import Adam, Optimizer, PaddleSGD, Sum
 from shardwell.protocol.placement import DENSE_BLOCK
-from shardwell.protocol.specs import DenseSpec, PaddleSpec, SparseSpec, other_layout, row_contents
+from shardwell.protocol.spec_changes import other_layout, row_contents
+from shardwell.protocol.specs import DenseSpec, PaddleSpec, SparseSpec
 from shardwell.runtime.threads import in_thread
 from shardwell.tables import DenseTable, SparseTable
 

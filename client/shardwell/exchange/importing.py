@@ -22,14 +22,8 @@ from shardwell.protocol.errors import NotFoundError, ShardwellError
 from shardwell.protocol.model import IMPORT_PREFIX
 from shardwell.protocol.placement import DENSE_BLOCK, Place, dense_range
 from shardwell.protocol.replies import TableStats
-from shardwell.protocol.specs import (
-    DenseSpec,
-    Spec,
-    differences,
-    other_layout,
-    require_same_rows,
-    resizing,
-)
+from shardwell.protocol.spec_changes import differences, other_layout, require_same_rows, resizing
+from shardwell.protocol.specs import DenseSpec, Spec
 from shardwell.routing import owners_of
 from shardwell.runtime.threads import in_thread, uninterrupted
 

@@ -21,6 +21,8 @@ _DATA = "_data"
 
 
 class Message(NamedTuple):
+    """What `receive` gives."""
+
     sender: int
     data: bytes
     arrays: dict[str, NDArray[Any]]

@@ -46,12 +46,15 @@ class RemoteWorker:
         self._turn = asyncio.Lock()
 
     async def call(self, stage: str, /, **arrays: ArrayLike) -> dict[str, NDArray[Any]]:
+        """Run a stage there, and return its arrays."""
         return (await self._ask({"do": "call", "stage": stage}, arrays))[1].arrays
 
     async def start_profiler(self) -> None:
+        """Have the worker profile its stages."""
         await self._ask({"do": "start_profiler"}, {})
 
     async def stop_profiler(self) -> StageProfile:
+        """Their `calls` and `seconds` since then, and a `report`."""
         return StageProfile(**(await self._ask({"do": "stop_profiler"}, {}))[0]["profile"])
 
     async def stop(self) -> None:

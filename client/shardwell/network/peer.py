@@ -39,6 +39,7 @@ class Patience(Model):
 
     timeout_s: float = Field(default=10.0, gt=0)
     deadline_s: float = Field(default=30.0, gt=0)
+    waits_for_start: bool = True
 
 
 @dataclass
@@ -114,7 +115,9 @@ class Peer:
                     raise
                 if error.code in ("still_running", "not_primary") or getattr(error, "sent", False):
                     attempts.may_have_arrived = True
-                if error.code in ("still_running", "not_ready"):
+                if error.code == "still_running" or (
+                    error.code == "not_ready" and patience.waits_for_start
+                ):
                     deadline = time.monotonic() + patience.deadline_s
                     backoff_s = _BACKOFF_FIRST_S if error.code == "still_running" else 0.1
                 pause_s = (error.retry_after_s + backoff_s) * random.uniform(1, 1.5)

@@ -11,6 +11,7 @@ from shardwell.protocol.errors import InvalidInputError, explain
 # Names become URL segments and file names, so nothing in one may need quoting.
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$")]
 IMPORT_PREFIX = "_import."  # of a table that an import is filling
+STATE_PREFIX = "_torch."  # of a table that only carries PyTorch state into or out of a checkpoint
 Float32 = Annotated[float, Field(ge=-1e30, le=1e30)]
 
 

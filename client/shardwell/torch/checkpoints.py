@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from shardwell.catalog import STATE_PREFIX
 from shardwell.groups.together import Together
 from shardwell.protocol.errors import AccessError, CheckpointError, InvalidInputError, NotFoundError
+from shardwell.protocol.model import STATE_PREFIX
 from shardwell.protocol.optimizers import Sum
 from shardwell.protocol.requests import Save
 from shardwell.protocol.specs import DenseSpec
