@@ -15,6 +15,7 @@ from fastapi import FastAPI, Response
 from report import show
 
 import shardwell as sw
+from shardwell.network.http import HttpClient
 from shardwell.network.transport import DirectTransport
 from shardwell_server.benchmark.measure import filled_table
 from shardwell_server.benchmark.workload import all_keys
@@ -31,6 +32,7 @@ def serve_empty():
         return Response()
 
     options = {"access_log": False, "proxy_headers": False, "log_level": "error"}
+    options |= {"server_header": False, "date_header": False}
     uvicorn.Server(uvicorn.Config(app, **options)).run([socket.socket(fileno=0)])
 
 
@@ -46,6 +48,10 @@ async def main():
             http = httpx.AsyncClient(transport=transport, trust_env=False)
             await stack.enter_async_context(http)
             calls[name] = lambda _, http=http: http.get(url)
+        bare = await stack.enter_async_context(HttpClient(DirectTransport(), lambda: None))
+        request = httpx.Request("GET", url)
+        calls["our transport and a ready request"] = lambda _: bare.send(request)
+        ways = list(calls)
         for shards in (2, 1):
             urls = stack.enter_context(local_cluster(shards)).urls
             ps = await stack.enter_async_context(sw.connect(urls))
@@ -61,7 +67,7 @@ async def main():
                     taken.append(time.perf_counter() - start)
                 medians[name].append(1000 * np.median(taken))
     for shards in (2, 1):
-        for way in ("our transport", "stock httpx"):
+        for way in ways:
             show(
                 f"{shards} shards, beside the empty route by {way}",
                 medians[shards],

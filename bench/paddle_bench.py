@@ -263,6 +263,7 @@ def train(args):
         trainer.step(part)
         trainer.flush()
     barrier(args, "warm")
+    time.sleep(1.2)  # as for Shardwell
     report["rss_warm"] = rss_bytes(servers)
 
     batches = draw_batches(args, keys, seed=trainer.rank)

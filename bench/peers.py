@@ -4,8 +4,8 @@
     paddle-env/bin/pip install paddlepaddle==2.6.2 "numpy<2" "protobuf<5" setuptools
     python bench/peers.py --paddle-python paddle-env/bin/python --chart docs/peers.svg
 
-It needs redis-server, and matplotlib for the chart. Paddle overlaps its steps on two threads. It
-tries both of its merge limits in a workload's first round, and keeps the better.
+It needs redis-server, and matplotlib for the chart. In a workload's first round Paddle tries
+several numbers of threads and merge limits, and keeps the best.
 """
 
 import argparse
@@ -42,7 +42,7 @@ def paddle(args, *flags):
 
 def throughput(args, workload):
     """M ids a second of each system, by round."""
-    keys, limits, found = all_keys(KEYS), (12, 1), defaultdict(list)
+    keys, settings, found = all_keys(KEYS), [(2, 12), (2, 1), (4, 12)], defaultdict(list)
     flags = [
         f"--batch={workload.batch}",
         f"--dim={workload.dim}",
@@ -51,9 +51,12 @@ def throughput(args, workload):
     for _ in range(args.rounds):
         with local_cluster(2) as cluster:
             (ours,) = uvloop.run(measure(cluster.urls, [workload], KEYS, args.seconds))
-        runs = [paddle(args, *flags, f"--merge-limit={limit}") for limit in limits]
+        runs = [
+            paddle(args, *flags, f"--threads={n}", f"--merge-limit={limit}")
+            for n, limit in settings
+        ]
         theirs = max(runs, key=lambda run: run["ids_per_s"])
-        limits = [theirs["merge_limit"]]
+        settings = [(theirs["threads"], theirs["merge_limit"])]
         redis = redis_bench.measure(keys, draw_batches(workload, keys), workload.dim, args.seconds)
         rates = {
             "Shardwell": ours["overlapped_ids_per_second"],
@@ -64,7 +67,7 @@ def throughput(args, workload):
         }
         for system, rate in rates.items():
             found[system].append(rate / 1e6)
-    print(f"{label(workload)}, with Paddle's merge limit at {limits[0]}")
+    print(f"{label(workload)}, with Paddle's threads and merge limit at {settings[0]}")
     for system, rates in found.items():
         print(f"  {system}: {spread(rates)} M ids/s")
     for own, peer in itertools.product(list(found)[:2], list(found)[2:]):

@@ -54,6 +54,19 @@ def test_a_format_1_checkpoint_opens():
         assert emb.pull(1) == pytest.approx([2 - 4 / 5, 3 - 4 / 5])
 
 
+def test_a_format_1_increment_with_halves_and_counts_opens():
+    with sw.connect_sync("local", checkpoints=ROOT / "tests/formats") as ps:
+        ps.load("version-1-increment")  # 1 and 2 were admitted; then 1 was pushed and 2 deleted
+        table = ps.table("emb")
+        assert (table.spec.dtype, table.stats().rows, table.stats().waiting) == ("bfloat16", 2, 1)
+        assert table.pull([1, 2, 3, 4], counts=True).tolist() == [
+            [3, 0, 2, 4, 6],
+            [0, 0, 0, 0, 0],
+            [1, 0, 0, 0, 0],
+            [2, 0, 1, 2, 3],
+        ]
+
+
 def test_a_load_replaces_rows_unless_it_merges(ps, name):
     table = ps.create_table(sw.SparseSpec("t", 1, sw.Sum(), sw.Zeros()))
     table.push([1, 2], [[1], [2]])

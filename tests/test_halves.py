@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import shardwell as sw
 from shardwell.protocol import halves
-from support.shards import http
+from support.shards import Shards, http
 from support.wire import FRAME, frame, unframe
 
 TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
@@ -49,12 +49,11 @@ def test_a_row_is_its_float32_twin_rounded(ps, dtype, dim, rng):
 
 
 @pytest.mark.parametrize("start", [1.0, -1.0, 0.0])
-@pytest.mark.parametrize("optimizer", [sw.SGD(lr=1), sw.RowWiseAdaGrad(1, initial_accumulator=1)])
+@pytest.mark.parametrize("optimizer", [sw.SGD(lr=1), sw.AdaGrad(lr=1), sw.RowWiseAdaGrad(lr=1)])
 def test_steps_far_below_the_spacing_add_up(connect, dtype, optimizer, start):
     table = connect("local").create_table(sw.SparseSpec("emb", 8, optimizer, dtype=dtype))
     keys, step = np.arange(2000), SPACING[dtype] / 50 if start else 1e-8
-    if not start and optimizer != sw.SGD(lr=1):
-        step = 3e-9  # its square is still a float32
+    table.push(keys, np.ones((2000, 8)))  # after which the accumulator hardly moves, or not at all
     table.set(keys, np.full((2000, 8), start))
     for _ in range(200):
         table.push(keys, np.full((2000, 8), -step))
@@ -129,3 +128,15 @@ def test_halves_on_the_wire(clusters, connect, dtype):
     assert post("push", dtype, values=np.array([[1, -0.5]], TYPES[dtype])).status_code == 200
     values = unframe(post("pull", dtype).content)["values"]
     assert (values.dtype, values.tolist()) == (TYPES[dtype], [[1, -0.5]])
+
+
+def test_a_follower_serves_the_same_halves(tmp_path, dtype):
+    with sw.connect_sync("local", checkpoints=tmp_path) as ps:
+        table = ps.create_table(sw.SparseSpec("emb", 3, dtype=dtype))
+        table.push([1], [[1, 2, 3]])
+        ps.save("prod")
+        with (
+            Shards(1, tmp_path, ["--read-only", "--follow=prod"]) as serving,
+            sw.connect_sync(serving.url) as reader,
+        ):
+            assert_array_equal(reader.table("emb").pull([1, 2]), table.pull([1, 2]))

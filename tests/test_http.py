@@ -164,7 +164,7 @@ def test_large_bodies_follow_each_other_on_one_connection(clusters, connect, way
         head += b"expect: 100-continue\r\n" * (way == "expecting") + b"content-length: %d" % len(
             body
         )
-    last = b"HEAD /v1/tables HTTP/1.1\r\n\r\nGET /healthz HTTP/1.1\r\nconnection: close\r\n\r\n"
+    last = b"HEAD /v1/tables HTTP/1.1\r\n\r\nGET /healthz HTTP/1.1\r\nconnection: close\r\n\r\nmore"
     requests = (head + b"\r\n\r\n" + body) * 3 + last
     with socket.create_connection(("127.0.0.1", clusters[1].ports[0]), 60) as connection:
         cut = len(head) + 1000 if way == "in two" else 0

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
@@ -23,5 +24,8 @@ def test_shares_are_those_of_plain_python(listed, shards, dim):
         assert_array_equal(last[run], [values[keys == key][-1] for key in own])
     spread = routes.spread({shard: sums[run].copy() for shard, run in routes.runs.items()}, dim)
     assert spread.tolist() == [values[keys == key].sum(0).tolist() for key in keys]
+    if listed:
+        with pytest.raises(ValueError, match="shape"):
+            routes.spread({shard: sums[run] for shard, run in routes.runs.items()}, dim + 1)
     strays = [number for number, key in enumerate(listed) if key % shards]
     assert routing.first_stray(keys, 0, shards) == (*strays, -1)[0]

@@ -92,6 +92,8 @@ async def _trade(
     peers, pushes = connection.cluster.peers, defaultdict[int, list[RowWrite]](list)
     # By shard: each pull, the number of what it is for, and the shape of its answer.
     asked = defaultdict[int, list[tuple[Pull, int, tuple[int, ...]]]](list)
+    specs = [each.table.spec for each in wanted]  # the tables may be replaced meanwhile
+    answer_bytes = sum(map(_size_bytes, wanted))
     routings: dict[int, Routing] = {}
     answers: list[dict[int, NDArray[Any]]] = [{} for _ in wanted]
 
@@ -102,13 +104,13 @@ async def _trade(
         for number, (table, keys) in enumerate(wanted):
             if keys is None:
                 for shard in range(len(peers)):
-                    if held := dense_range(table.spec.size, Place(shard, len(peers))):
+                    if held := dense_range(specs[number].size, Place(shard, len(peers))):
                         asked[shard].append((Pull(**table._address()), number, (len(held),)))
                 continue
             routings[number] = routing = connection.router.split(keys)
             for shard, run in routing.runs.items():
                 pull = Pull(**table._address(), keys=routing.keys[run])
-                asked[shard].append((pull, number, (run.stop - run.start, table.spec.dim)))
+                asked[shard].append((pull, number, (run.stop - run.start, specs[number].dim)))
 
     async def call(shard: int) -> None:
         pulls = [pull for pull, _, _ in asked[shard]]
@@ -119,15 +121,13 @@ async def _trade(
 
     def assemble() -> list[NDArray[np.float32]]:
         return [
-            routings[number].spread(parts, table.spec.dim)
+            routings[number].spread(parts, spec.dim)
             if number in routings
-            else as_values(np.concatenate([parts[shard] for shard in sorted(parts)])).reshape(
-                table.spec.shape
-            )
-            for number, ((table, _), parts) in enumerate(zip(wanted, answers, strict=True))
+            else as_values(np.concatenate([parts[n] for n in sorted(parts)])).reshape(spec.shape)
+            for number, (spec, parts) in enumerate(zip(specs, answers, strict=True))
         ]
 
     await by_size(work_bytes, route)
     calls = {shard: call(shard) for shard in sorted({*asked, *pushes})}
     await write_all(calls) if gradients else await read_all(calls)
-    return await by_size(sum(map(_size_bytes, wanted)), assemble)
+    return await by_size(answer_bytes, assemble)

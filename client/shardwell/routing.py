@@ -63,11 +63,13 @@ class Routing(NamedTuple):
         return combined
 
     def spread(self, answers: Mapping[int, NDArray[Any]], dim: int) -> NDArray[np.float32]:
-        """The batch's rows, from each shard's. Those must have their run's length and `dim`."""
+        """The batch's rows, from each shard's."""
         out = buffers.empty((self.inverse.size, dim), np.float32)
         rows = [as_values(answers[shard]) for shard in self.runs]
         origins = np.zeros(max(self.runs, default=0) + 1, np.int64)
         for (shard, run), each in zip(self.runs.items(), rows, strict=True):
+            if each.shape != (run.stop - run.start, dim):  # the kernel would read beyond it
+                raise ValueError(f"shard {shard}'s rows have shape {each.shape}")
             origins[shard] = _address(each) - 4 * dim * run.start
         _spread(origins, self.inverse, self.places, out)
         return out

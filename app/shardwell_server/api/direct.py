@@ -29,6 +29,7 @@ class DirectConnection(HttpToolsProtocol):
         self.transport.set_protocol(self)
         self.on_message_complete()
         self.parser = httptools.HttpRequestParser(self)  # the old one still waits for the body
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
 
 
 class _BodyReader(asyncio.BufferedProtocol):

@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -113,7 +113,7 @@ def _time_raw_socket(batches: NDArray[np.uint64], dim: int, shards: int, seconds
 
     def run(exchange: Exchange) -> float:
         start, steps = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < seconds / 2:
+        while (elapsed := time.perf_counter() - start) < seconds / 3:
             step = counts[steps % len(counts)]
             exchange([(8 * count, 4 * dim * count) for count in step])
             exchange([((8 + 4 * dim) * count, 0) for count in step])
@@ -121,8 +121,8 @@ def _time_raw_socket(batches: NDArray[np.uint64], dim: int, shards: int, seconds
         return steps * int(batches[0].size) / elapsed
 
     size_bytes = 64 + batches.shape[1] * SLOTS * (8 + 4 * dim)
-    with raw_peers(shards, size_bytes) as one, raw_peers(shards, size_bytes) as other:
-        for exchange in (one, other):
+    with ExitStack() as stack, ThreadPoolExecutor(IN_FLIGHT) as pool:
+        exchanges = [stack.enter_context(raw_peers(shards, size_bytes)) for _ in range(IN_FLIGHT)]
+        for exchange in exchanges:
             exchange([(0, 0)] * shards)  # the peers have started
-        with ThreadPoolExecutor(2) as pool:  # the better of one step in flight, and two
-            return round(max(run(one), sum(pool.map(run, (one, other)))))
+        return round(max(sum(pool.map(run, exchanges[:depth])) for depth in (1, 2, IN_FLIGHT)))

@@ -131,4 +131,4 @@ def _served_as(spec: Spec) -> Spec:
     if isinstance(spec, DenseSpec):
         return spec.changed({"optimizer": Sum()})
     initializer = Zeros() if isinstance(spec, PaddleSpec) or spec.admission else spec.initializer
-    return SparseSpec(spec.name, spec.dim, Sum(), initializer, spec.seed)
+    return SparseSpec(spec.name, spec.dim, Sum(), initializer, spec.seed, dtype=spec.dtype)

@@ -2,7 +2,8 @@
 
 An update works on float32 copies, and rounds each weight up or down at random, in proportion, so
 that steps smaller than a half's spacing still add up. The draw is a hash of the seed, the key, the
-new value and the row's optimizer state. An optimizer that has no state gets a count of updates.
+new value and the row's optimizer state. So that no draw comes twice, an update that leaves the
+state as it was rounds its last value up. An optimizer that has no state gets a value for that.
 """
 
 import numpy as np
@@ -29,6 +30,7 @@ from shardwell_server.tables.row_store import PREFETCH_ROWS, read
 from shardwell_server.tables.rules import RULES
 from shardwell_server.tables.tier import Tier
 
+_LARGEST_FLOAT32 = 0x7F7FFFFF
 _COPIES_BYTES_MAX = 256 << 10  # at a time, so that they stay in cache
 
 
@@ -50,7 +52,6 @@ class HalfTier(Tier):
         slab, dim, rule = self.store.writable(found), self.dim, RULES[type(optimizer)]
         is_brain, seed = self.parts[0].dtype == "bfloat16", np.uint64(self.parts[0].seed)
         state = range(dim, dim + len(self.state))
-        is_counted = not (optimizer.state_per_row or optimizer.state_per_weight)
         block = max(1, _COPIES_BYTES_MAX // (4 * state.stop))
 
         def update_some(some: slice) -> None:
@@ -61,7 +62,7 @@ class HalfTier(Tier):
                 here = rows[start : start + block]
                 _copy_out(slab, here, dim, is_brain, copies)
                 run(numbers[: here.size], own_grads[start : start + block])
-                _round_back(copies, here, dim, is_brain, is_counted, seed, slab)
+                _round_back(copies, here, dim, is_brain, seed, slab)
 
         in_parts(found.size, 64 + 16 * state.stop, update_some)
 
@@ -119,7 +120,6 @@ def _round_back(
     found: Ints,
     dim: Int,
     is_brain: Flag,
-    is_counted: Flag,
     seed: Bits,
     slab: MatrixOut,
 ) -> None:
@@ -127,12 +127,12 @@ def _round_back(
     state_words = copies.shape[1] - KEY_WORDS - dim
     for i in range(found.size):
         row, copy = row_address(slab, found[i]), row_address(copies, i)
-        if is_counted:
-            count = copies[i, KEY_WORDS + dim] + np.float32(1)
-            copies[i, KEY_WORDS + dim] = count if count < 2**24 else 0
-        history = np.uint64(0)
+        old, new = uint32_at(row + stored_at), uint32_at(copy + copied_at)
+        history, changes = np.uint64(0), u32(0)
         for j in range(state_words):
-            history += np.uint64(uint32_at(copy + copied_at)[j])
+            history, changes = history + np.uint64(new[j]), u32(changes | old[j] ^ new[j])
+        if changes == 0 and new[state_words - 1] < _LARGEST_FLOAT32:
+            new[state_words - 1] += 1
         draw = u32(mix(mix(uint64_at(row)[0] ^ mix(seed)) + history))
         stored, weights = uint16_at(row + 4 * KEY_WORDS), uint32_at(copy + 4 * KEY_WORDS)
         for j in range(dim):

@@ -1,25 +1,30 @@
 """Handles to tables whose pulls and pushes go through a communicator."""
 
-from typing import TYPE_CHECKING, Generic, TypeVar, Unpack
+from typing import Any, Generic, Protocol, TypeVar, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shardwell.gradients import dense_gradient, sparse_gradient
+from shardwell.gradients import Gradient, dense_gradient, sparse_gradient
 from shardwell.protocol.requests import Part
 from shardwell.protocol.specs import DenseSpec, SparseSpec
 from shardwell.runtime.threads import by_size
 from shardwell.sightings import Sightings
 from shardwell.tables import DenseTable, S, SparseTable
 
-if TYPE_CHECKING:
-    from shardwell.communicators.communicator import Communicator
-
 T = TypeVar("T", SparseTable, DenseTable)
 
 
+class _Carrier(Protocol):
+    async def _pull(
+        self, table: SparseTable | DenseTable, *keys: ArrayLike, **options: Any
+    ) -> NDArray[np.float32]: ...
+
+    async def _push(self, gradient: Gradient) -> None: ...
+
+
 class _SharedTable(Generic[T, S]):
-    def __init__(self, table: T, communicator: "Communicator") -> None:
+    def __init__(self, table: T, communicator: _Carrier) -> None:
         self._communicator = communicator
         self.table: T = table
         self.name: str = table.name
