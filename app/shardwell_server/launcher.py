@@ -8,7 +8,6 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from shardwell.protocol.errors import InvalidInputError
@@ -34,10 +33,21 @@ _NOT_INHERITED = {
 Process = subprocess.Popen[bytes]
 
 
-@dataclass(frozen=True)
 class LocalCluster:
-    urls: list[str]
-    processes: list[Process]
+    def __init__(self, listeners: list[socket.socket], commands: list[list[str]]) -> None:
+        self.urls = [url_of(listener) for listener in listeners]
+        self.processes: list[Process] = []
+        self._ports = [listener.getsockname()[1] for listener in listeners]
+        self._commands = commands
+
+    def start(self, shard: int, listener: socket.socket) -> Process:
+        with listener:
+            flags = [f"--peers={','.join(self.urls)}", f"--launcher-socket={listener.fileno()}"]
+            return _spawn([*self._commands[shard], *flags], listener.fileno())
+
+    def restart(self, shard: int) -> None:
+        self.processes[shard].communicate()
+        self.processes[shard] = self.start(shard, listen(LOOPBACK, self._ports[shard]))
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -72,41 +82,39 @@ def local_cluster(
         listeners = [
             stack.enter_context(listen(LOOPBACK, port and port + n)) for n in range(shards)
         ]
-        urls = [url_of(listener) for listener in listeners]
-        flags += [f"--shards={shards}", f"--peers={','.join(urls)}"]
-        sockets = [listener.fileno() for listener in listeners]
         commands = [
-            ["serve", *flags, f"--shard={shard}", f"--launcher-socket={number}"]
+            ["serve", *flags, f"--shard={shard}", f"--shards={shards}"]
             + ([f"--data-dir={data_dir / f'shard-{shard}'}"] if data_dir else [])
-            for shard, number in enumerate(sockets)
+            for shard in range(shards)
         ]
-        processes = stack.enter_context(children(commands, sockets))
-        for listener in listeners:
-            listener.close()
-        yield LocalCluster(urls, processes)
+        cluster = LocalCluster(listeners, commands)
+        stack.callback(_stop, cluster.processes)
+        for shard, listener in enumerate(listeners):
+            cluster.processes.append(cluster.start(shard, listener))
+        yield cluster
 
 
 @contextmanager
-def children(
-    commands: Sequence[Sequence[str]], files: Sequence[int] = ()
-) -> Iterator[list[Process]]:
-    """Each runs `shardwell` with its arguments, inherits its file, and must `stop_with_parent`."""
+def children(commands: Sequence[Sequence[str]]) -> Iterator[list[Process]]:
     processes: list[Process] = []
     try:
-        for number, arguments in enumerate(commands):
-            processes.append(
-                subprocess.Popen(
-                    [sys.executable, "-P", "-m", "shardwell_server", *arguments],
-                    pass_fds=files[number : number + 1],
-                    env={k: v for k, v in os.environ.items() if k not in _NOT_INHERITED},
-                    stdin=subprocess.PIPE,  # closes if this process dies
-                    stdout=subprocess.DEVNULL,
-                    start_new_session=True,  # Ctrl-C is for this process to act on
-                )
-            )
+        for arguments in commands:
+            processes.append(_spawn(arguments))
         yield processes
     finally:
         _stop(processes)
+
+
+def _spawn(arguments: Sequence[str], *files: int) -> Process:
+    """It runs `shardwell`, inherits the files, and must `stop_with_parent`."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "shardwell_server", *arguments],
+        pass_fds=files,
+        env={name: value for name, value in os.environ.items() if name not in _NOT_INHERITED},
+        stdin=subprocess.PIPE,  # closes if this process dies
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,  # Ctrl-C is for this process to act on
+    )
 
 
 def stop_with_parent() -> None:

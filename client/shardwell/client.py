@@ -7,6 +7,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Self, Unpack, overload
 
+import numpy as np
+
 from shardwell.catalog import seconds_between, survey
 from shardwell.connection import Connection
 from shardwell.exchange.options import ExportOptions, ImportOptions, Transfer, require_known
@@ -128,6 +130,10 @@ class Client:
         With a `base`, which may be `name`, only the changes since that checkpoint are written.
         `metadata` is JSON of up to 1 MiB and 32 levels.
         """
+        if isinstance(metadata, Mapping):  # a loss is usually NumPy's
+            metadata = {
+                k: v.item() if isinstance(v, np.generic) else v for k, v in metadata.items()
+            }
         fields: dict[str, Any] = {"tables": tables, "metadata": metadata or {}, "base": base}
         return await self._connection.coordinate(requests.Save(name, **fields))
 
@@ -182,7 +188,8 @@ class Client:
         """
         require_known(options, ImportOptions)
         importing = await in_thread(import_module, "shardwell.exchange.importing")  # slow to import
-        return await importing.import_table(self._connection, table, Path(path), options)  # type: ignore[no-any-return]
+        source = Path(path).expanduser()
+        return await importing.import_table(self._connection, table, source, options)  # type: ignore[no-any-return]
 
     async def export_table(
         self, table: str, path: str | os.PathLike[str], **options: Unpack[ExportOptions]
@@ -190,7 +197,8 @@ class Client:
         """Write one table on this machine, as Paddle's text parts, safetensors or Parquet."""
         require_known(options, ExportOptions)
         exporting = await in_thread(import_module, "shardwell.exchange.exporting")
-        return await exporting.export_table(await self.table(table), Path(path), options)  # type: ignore[no-any-return]
+        target = Path(path).expanduser()
+        return await exporting.export_table(await self.table(table), target, options)  # type: ignore[no-any-return]
 
     async def checkpoints(self) -> list[Checkpoint]:
         """The checkpoints in the store, oldest first. One that cannot be read is logged instead."""

@@ -6,7 +6,7 @@ from importlib.metadata import entry_points
 from typing import TypedDict
 
 import httpx
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from shardwell.network.cluster import Cluster, locate
 from shardwell.network.credentials import token_source, trusting
@@ -33,6 +33,8 @@ class Options(TypedDict, total=False):
 
 
 class _Limits(Patience):
+    model_config = ConfigDict(title="connect")
+
     request_bytes_max: int = Field(
         default=16 << 20, ge=1, le=FRAME_BYTES_MAX - FRAME_HEADER_BYTES_MAX
     )

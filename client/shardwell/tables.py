@@ -231,6 +231,8 @@ class SparseTable(_Table[SparseSpec]):
 
         Training may go on: a row that is there throughout comes exactly once.
         """
+        if page_rows < 1:
+            raise InvalidInputError(f"page_rows must be at least 1, not {page_rows}")
         async for chunk in self._scan(min(page_rows, KEYS_PER_REQUEST_MAX), state=False):
             for start in range(0, chunk.keys.size if chunk.weights.size else 0, page_rows):
                 page = chunk.take(slice(start, start + page_rows))

@@ -65,7 +65,9 @@ class Gate:
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         operation, error = scope.get("operation", "other"), scope.get("error")
         self._metrics.observe(operation, seconds, error and error.code)
-        if error is not None and error.code != "not_primary":  # which is how clients find it
+        if error is not None and error.code in ("not_ready", "table_not_found"):
+            level = logging.INFO  # as clients wait for a start, or clear away what may be left
+        elif error is not None and error.code != "not_primary":  # which is how clients find it
             level = logging.ERROR if status == 500 else logging.WARNING
         else:
             routine = scope["method"] == "GET" or operation in _ROUTINE

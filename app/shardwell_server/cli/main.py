@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from shardwell_server.cli import bench, checkpoints, exchange, models, serve, status, train
+from shardwell_server.cli import bench, checkpoints, exchange, models, serve, status, train, up
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
     train.train,
-    serve.up,
+    up.up,
     serve.serve,
     status.status,
     models.save,

@@ -1,4 +1,4 @@
-"""`serve` and `up`: run one shard, or a whole cluster on this machine."""
+"""`serve`: run one shard."""
 
 import gc
 import ipaddress
@@ -6,14 +6,13 @@ import logging
 import signal
 import socket
 import sys
-import time
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from shardwell_server.cli.common import notes, results, size, split_urls
+from shardwell_server.cli.common import size, split_urls
 
 
 def _flag(name: str, help: str, **limits: Any) -> Any:
@@ -170,33 +169,6 @@ def serve(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     node = Node(shard, urls or [address], store, memory, http, duties)
     server.run(node, listener, server.Protection(known, certificate, request_timeout))
-
-
-def up(
-    shards: Annotated[int, typer.Option(min=1, max=256, help="How many shards to run.")] = 2,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="The first shard's port.")] = 8470,
-    checkpoints: Checkpoints = "checkpoints",
-    data_dir: DataDir = None,
-) -> None:
-    """Run a cluster on this machine until Ctrl-C."""
-    import shardwell as sw
-    from shardwell_server.launcher import local_cluster
-
-    with local_cluster(shards, checkpoints, port, "warning", data_dir) as cluster:
-        try:
-            sw.connect_sync(cluster.urls).close()
-        except sw.UnavailableError:
-            if all(each.poll() is None for each in cluster.processes):
-                raise
-            raise typer.Exit(1) from None  # the shard has said why
-        results.print(f"{shards} shards are ready at {cluster.urls[0]}")
-        # The others stay up when one dies: they hold rows that may be in no checkpoint.
-        running = dict(enumerate(cluster.processes))
-        while running:
-            time.sleep(0.2)
-            for shard in [shard for shard, each in running.items() if each.poll() is not None]:
-                notes.print(f"shard {shard} ended with status {running.pop(shard).returncode}")
-        raise typer.Exit(1)
 
 
 def _peer_urls(shard: int, shards: int | None, peers: str) -> list[str]:

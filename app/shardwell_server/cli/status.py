@@ -97,6 +97,10 @@ async def _look(cluster: "Cluster", digest: bool) -> Status:
         for shard, info in infos.items()
         if info.standing.role == "primary" and not info.standing.in_step
     ]
+    if failed and tables:
+        found["warnings"].append(
+            "the tables' rows and memory are only those of the shards that answer"
+        )
     for name, table in {} if failed else tables.items():
         if table.spec.kind != "dense" and not table.problem:
             found["warnings"] += _skew(name, table.rows_per_shard)
@@ -158,7 +162,9 @@ def _table_row(name: str, table: Status) -> dict[str, str]:
     spec = table["spec"]
     return {
         "table": name,
-        "shape": f"dim {spec['dim']}" if "dim" in spec else str(tuple(spec["shape"])),
+        "shape": f"dim {spec['dim']} {spec['dtype']}".removesuffix(" float32")
+        if "dim" in spec
+        else str(tuple(spec["shape"])),
         "optimizer": table["optimizer"]["kind"],
         "rows": f"{table['rows']:,}",
         "memory": size(table["bytes"]),

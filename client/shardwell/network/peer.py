@@ -39,7 +39,7 @@ class Patience(Model):
 
     timeout_s: float = Field(default=10.0, gt=0)
     deadline_s: float = Field(default=30.0, gt=0)
-    waits_for_start: bool = True
+    waits_for_start: bool = Field(default=True, repr=False)
 
 
 @dataclass

@@ -203,12 +203,21 @@ def from_problem(problem: Problem) -> ShardwellError:
     return error
 
 
+_ONE_OF_OURS = 'it must be an object such as Adam() or Uniform(); in JSON, one with a "kind"'
+_PLAINER = {
+    "union_tag_not_found": _ONE_OF_OURS,
+    "model_attributes_type": _ONE_OF_OURS,
+    "string_pattern_mismatch": "a name is 1 to 128 letters, digits and _.-, with no . or - first",
+    "extra_forbidden": "there is no such setting",
+}
+
+
 def explain(error: ValidationError) -> str:
     """The first few causes, without the input: that may be megabytes long."""
     causes = [
         (
             ".".join(str(step)[:64] for step in each["loc"]),
-            each["msg"].removeprefix("Value error, "),
+            _PLAINER.get(each["type"], each["msg"]).removeprefix("Value error, "),
         )
         for each in error.errors(include_url=False, include_input=False)[:3]
     ]

@@ -31,7 +31,11 @@ class Model(BaseModel):
         try:
             self.__pydantic_validator__.validate_python(fields, self_instance=self)
         except ValidationError as error:
-            raise InvalidInputError(f"{kind.__name__}: {explain(error)}") from None
+            detail = f"{kind.model_config.get('title') or kind.__name__}: {explain(error)}"
+            if fields.keys() - kind.model_fields.keys():
+                shown = (name for name, field in kind.model_fields.items() if field.repr)
+                detail += f" (there are {', '.join(shown)})"
+            raise InvalidInputError(detail) from None
 
     # Keeps pydantic from calling it for nested models, which would hide where an error is.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
