@@ -1,6 +1,6 @@
 """Redis as a parameter server: MGET, RowWiseAdaGrad in the trainer, then MSET.
 
-It gets every help: no persistence, Shardwell's routing, the better of two and four steps in
+It gets every help: no persistence, Shardwell's routing, the better of two and eight steps in
 flight, and commands built and read as whole arrays, so that no client library loops over keys.
 Overlapped steps may lose updates to each other, which a real server's would not.
 """
@@ -99,10 +99,10 @@ def measure(keys, batches, dim, seconds):
         children = psutil.Process().children()
         return sum(each.memory_info().rss for each in children if each.name() == "redis-server")
 
-    with servers(2) as ports, ExitStack() as stack, ThreadPoolExecutor(4) as pool:
-        trainers, before = [Trainer(stack, ports, dim) for _ in range(4)], resident_bytes()
+    with servers(2) as ports, ExitStack() as stack, ThreadPoolExecutor(8) as pool:
+        trainers, before = [Trainer(stack, ports, dim) for _ in range(8)], resident_bytes()
         for part in np.array_split(keys, 200):
             trainers[0].set(routing.split(part, 2), np.ones((part.size, dim + 1), np.float32))
         time.sleep(1.2)  # as for Shardwell
-        grown, shares = resident_bytes() - before, np.array_split(batches, 4)
-        return max(sum(pool.map(run, trainers[:n], shares)) for n in (2, 4)), grown / keys.size
+        grown, shares = resident_bytes() - before, np.array_split(batches, 8)
+        return max(sum(pool.map(run, trainers[:n], shares)) for n in (2, 8)), grown / keys.size

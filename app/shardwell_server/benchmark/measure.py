@@ -20,7 +20,7 @@ from shardwell_server.benchmark.workload import SLOTS, Workload, all_keys, draw_
 
 _FILL_KEYS = 100_000
 _SETTLE_S = 1.2  # after which a shard has given back its request buffers
-IN_FLIGHT = 4  # steps, when they overlap
+IN_FLIGHT = 8  # steps, when they overlap
 _WARM_UP_SHARE = 0.1
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 T = TypeVar("T")
 
-_BATCHES = 4
+_BATCHES = 12  # more than the steps that a trainer overlaps
 _KEYS_MAX = 1 << 18
 _SEED = secrets.randbits(64)
 
