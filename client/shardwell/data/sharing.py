@@ -22,9 +22,7 @@ from shardwell.protocol.errors import GroupError, InvalidInputError, ShardwellEr
 from shardwell.runtime.jit import mix_each
 from shardwell.runtime.threads import in_thread
 
-_VERSION = (
-    1  # of the messages, and of how instances are dealt. Ranks agree on it before any is sent
-)
+_VERSION = 1  # of the messages, and of how instances are dealt; ranks agree on it first
 _MESSAGE_WORDS = 1 << 18
 Draw = Callable[[Batch], NDArray[np.uint64]]
 
