@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 DATA ?=
+SLOW ?=
 
 .PHONY: install demo test lint bench
 
@@ -16,7 +17,7 @@ demo: install
 	$(BIN)/shardwell train $(if $(DATA),--data "$(DATA)")
 
 test: install
-	$(BIN)/pytest --numprocesses=3
+	$(BIN)/pytest --numprocesses=3 $(if $(SLOW),--slow)
 
 lint: install
 	$(BIN)/ruff check

@@ -106,6 +106,15 @@ def shared_plane(tmp_path_factory):
         yield plane
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked as slow")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("left out: it is slow, and runs with `make test SLOW=1`")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """With several workers each file stays on one, and so do all that may need the image."""

@@ -52,6 +52,8 @@ def run_example(tmp_path_factory):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(run_example, page):
+    if any("import torch" in code for _, code in examples(page)):
+        needs.module("torch")
     for language, code in examples(page):
         if not code.startswith(("make ", "shardwell up")):
             output = run_example(language, code)

@@ -8,6 +8,7 @@ from support import needs
 from support.containers import Containers
 from support.shards import ROOT, status_of, wait_for
 
+pytestmark = pytest.mark.slow
 TRAIN_A_LITTLE = """
 import numpy as np, shardwell as sw
 with sw.connect_sync("local") as ps:

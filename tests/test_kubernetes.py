@@ -15,6 +15,7 @@ from support.containers import Containers
 from support.kubelet import SEARCH, Kubelet
 from support.shards import ROOT, http, status_of, wait_for
 
+pytestmark = pytest.mark.slow
 K8S = ROOT / "k8s"
 OVERLAYS = sorted(path.name for path in (K8S / "overlays").iterdir())
 FOLLOWER = """

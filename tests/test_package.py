@@ -55,6 +55,7 @@ def test_a_trainer_imports_no_server():
     assert not [path for path in sources if "shardwell_server" in path.read_text()]
 
 
+@pytest.mark.slow
 def test_installed_from_a_wheel_and_from_git_it_trains(tmp_path):
     def call(*command, cwd=tmp_path, **options):
         return subprocess.check_output(list(map(str, command)), cwd=cwd, text=True, **options)

@@ -14,6 +14,7 @@ from shardwell_server import coordinator
 from support.faults import Durable, run_faults
 from support.shards import http, status_of
 
+pytestmark = pytest.mark.slow
 SPEC = sw.SparseSpec("t", 4, sw.Sum(), sw.Zeros())
 
 

@@ -22,6 +22,7 @@ import numpy as np
 
 import shardwell as sw
 from support.groups import new_name
+from support.releases import Release
 from support.shards import Forked, free_ports, http, status_of, wait_for
 
 KEYS = 3000
@@ -90,7 +91,15 @@ class Durable:
     """Shards with data folders, each behind a Wire. With a control plane, two replicas each."""
 
     def __init__(
-        self, folder, shards=2, environment=None, flags=(), *, has_log=True, has_wires=True
+        self,
+        folder,
+        shards=2,
+        environment=None,
+        flags=(),
+        *,
+        has_log=True,
+        has_wires=True,
+        release=Release(),
     ):
         self.folder, self.environment = folder, environment
         self.places = list(itertools.product(range(shards), range(2 if environment else 1)))
@@ -113,13 +122,18 @@ class Durable:
         self.flags += [f"--lease={new_name()}"] if environment else []
         self.processes = {}
         for place in self.places:
-            self.start(place)
+            self.start(place, release)
         self.wait_until_whole()
 
-    def start(self, place):
+    def start(self, place, release=Release()):
         own = [f"--shard={place[0]}", f"--replica={place[1]}", f"--port={self.ports[place][1]}"]
         own += [f"--data-dir={self.data(place)}"] if self._has_log else []
-        self.processes[place] = Forked(["serve", *self.flags, *own], self.environment)
+        command = ["serve", *self.flags, *own]
+        self.processes[place] = (
+            release.start("-m", "shardwell_server", *command, environment=self.environment)
+            if release.folder
+            else Forked(command, self.environment)
+        )
 
     def data(self, place):
         return self.folder / "data-{}-{}".format(*place)

@@ -17,12 +17,25 @@ from shardwell.protocol.requests import WriteId
 _MAGIC = b"SWL1"
 _HEAD = struct.Struct("<4sIQQQ")  # magic, bytes of JSON, all bytes, number, checksum of the rest
 _PREFIX_BYTES = 64  # the head, its own checksum and padding
-# The log stores these classes' names and fields, so a rename needs a new version of the format.
+# The log stores these names, and the classes' fields. A class may be renamed, but neither of those.
 _KINDS: dict[str, type[requests.Record[Any]]] = {
-    kind.__name__: kind
-    for kind in (vars(requests) | vars(shard_requests)).values()
-    if isinstance(kind, type) and issubclass(kind, requests.Record)
+    "Push": requests.Push,
+    "Pushes": requests.Pushes,
+    "Set": requests.Set,
+    "Delete": requests.Delete,
+    "Restore": requests.Restore,
+    "AddPart": shard_requests.AddPart,
+    "DropPart": shard_requests.DropPart,
+    "ConfigurePart": shard_requests.ConfigurePart,
+    "ClearPart": shard_requests.ClearPart,
+    "ShrinkRange": shard_requests.ShrinkRange,
+    "LoadRows": shard_requests.LoadRows,
+    "StageImport": shard_requests.StageImport,
+    "CommitLoad": shard_requests.CommitLoad,
+    "DiscardLoad": shard_requests.DiscardLoad,
+    "Note": shard_requests.Note,
 }
+_NAMES = {kind: name for name, kind in _KINDS.items()}
 
 
 class Memo(NamedTuple):
@@ -51,7 +64,7 @@ def encode(entry: Entry) -> list[memoryview]:
         memo[2] = dict(entry.memo.content)
         fields["arrays"] = memo[2].pop("arrays")  # such a memo comes with a Note, which has none
     facts = {
-        "kind": type(entry.record).__name__,
+        "kind": _NAMES[type(entry.record)],
         "write_id": entry.write_id and list(entry.write_id),
         "memo": memo,
         "problem": entry.problem and entry.problem.model_dump(),

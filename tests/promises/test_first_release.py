@@ -1,0 +1,161 @@
+"""What the first release offered keeps working, and what it stored opens."""
+
+import json
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import shardwell as sw
+from support import needs, releases
+from support.faults import Durable
+from support.releases import Release
+from support.shards import ROOT, Shards, wait_for
+
+pytestmark = pytest.mark.slow
+PROGRAMS = Path(__file__).with_name("programs")
+
+
+@pytest.fixture(scope="module")
+def first(pytestconfig):
+    return releases.installed(releases.FIRST, pytestconfig.cache.mkdir("releases"))
+
+
+@pytest.fixture(scope="module")
+def stored(first, tmp_path_factory):
+    """A folder with all that the first release stored in a run, and its digests by stage."""
+    folder = tmp_path_factory.mktemp("first")
+    with Durable(folder, flags=["--snapshot-after=100kB"], release=first) as cluster:
+        stages = json.loads(first.run(PROGRAMS / "trainer.py", cluster.urls[0], folder))
+    assert list(folder.glob("data-0-0/snapshot-*")) and len(stages["end"]) == 17
+    return folder, stages
+
+
+def digests(ps):
+    return {name: ps.table(name).digest() for name in ps.tables()}
+
+
+@pytest.mark.parametrize("client", ["first", "this"])
+def test_either_client_trains_these_shards_to_the_first_release_s_bits(
+    first, stored, tmp_path, client
+):
+    release = first if client == "first" else Release()
+    with Durable(tmp_path) as cluster:
+        stages = json.loads(release.run(PROGRAMS / "trainer.py", cluster.urls[0], tmp_path))
+        assert stages == stored[1]
+        cluster.restart()
+        with sw.connect_sync(cluster.urls) as ps:
+            assert digests(ps) == stages["end"]
+
+
+def test_its_data_folders_open(stored, tmp_path):
+    folder, stages = stored
+    with (
+        Durable(shutil.copytree(folder, tmp_path / "copy")) as cluster,
+        sw.connect_sync(cluster.urls) as ps,
+    ):
+        assert digests(ps) == stages["end"]
+        ps.table("plain").push([1, 2], np.ones((2, 5)))
+        trained = digests(ps)
+        cluster.restart()
+        assert digests(ps) == trained != stages["end"]
+
+
+@pytest.mark.parametrize("checkpoint", ["whole", "changes"])
+def test_its_checkpoints_load(stored, checkpoint):
+    folder, stages = stored
+    with Shards(3, folder / "store") as shards, sw.connect_sync(shards.url) as ps:
+        ps.load(checkpoint)
+        assert digests(ps) == stages[checkpoint]
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "parquet"])
+def test_its_exports_are_imported(stored, suffix):
+    folder, stages = stored
+    with sw.connect_sync("local") as ps:
+        ps.import_table("imported", folder / f"plain.{suffix}")
+        assert digests(ps) == {"imported": stages["end"]["imported"]}
+
+
+def test_its_pytorch_checkpoints_load(first, tmp_path):
+    needs.module("torch")
+    code = """
+import sys, torch, shardwell as sw, shardwell.torch as swt
+with sw.connect_sync("local", checkpoints=sys.argv[1]) as ps:
+    torch.manual_seed(len(sys.argv))
+    table = ps.create_table(sw.SparseSpec("t", 4, sw.Adam(0.1)))
+    model = torch.nn.Sequential(swt.Embedding(table), torch.nn.Linear(4, 1))
+    optimizer = swt.TableOptimizer(model, torch.optim.Adam(model.parameters(), 0.1))
+    objects = {"model": model, "optimizer": optimizer}
+    def step():
+        optimizer.zero_grad()
+        model(torch.arange(5)).square().sum().backward()
+        optimizer.step()
+    if sys.argv[2:]:
+        swt.load(ps, "model", objects)
+    else:
+        step()
+        swt.save(ps, "model", objects)
+    step()
+    print(table.digest(), model[1].weight.tolist())
+"""
+    assert first.run("-c", code, tmp_path) == Release().run("-c", code, tmp_path, "load")
+
+
+def test_its_names_parameters_flags_and_routes_remain(first, tmp_path):
+    needs.module("torch")
+    reference, offers = tmp_path / "api.md", []
+    show = ["git", "-C", ROOT, "show", f"{releases.FIRST}:docs/api.md"]
+    reference.write_bytes(subprocess.check_output(show))
+    modules = ["shardwell", "shardwell.torch", "shardwell.data", "shardwell.paddle"]
+    for number, release in enumerate([first, Release()]):
+        with Durable(tmp_path / str(number), 1, release=release) as cluster:
+            listed = release.run(PROGRAMS / "surface.py", cluster.urls[0], reference, *modules)
+        offers.append(set(json.loads(listed)))
+    assert {
+        "shardwell.SyncSparseTable.push(clicks=)",
+        "shardwell.torch.EmbeddingBag(mode='mean')",
+        "shardwell serve --fsync from SHARDWELL_FSYNC",
+        "post /v1/tables/{table}/pull with missing",
+        "code disk_full is 507",
+    } <= offers[0]
+    assert offers[0] - offers[1] == set()
+
+
+def test_replicas_are_upgraded_one_at_a_time_under_load(first, shared_plane, tmp_path):
+    progress = tmp_path / "progress"
+
+    def steps():
+        return len(progress.read_text().split())
+
+    def replace(place, release, number=signal.SIGTERM):
+        cluster.stop(place, number)
+        cluster.start(place, release)
+        cluster.wait_until_whole()
+        before = steps()
+        wait_for(lambda: steps() > before + 20 or trainer.poll() is not None)
+
+    flags = ["--snapshot-after=2MB", "--lease-seconds=2"]
+    with (
+        Durable(tmp_path, 1, shared_plane.environment, flags, release=first) as cluster,
+        progress.open("w") as output,
+        first.start(
+            PROGRAMS / "counter.py", cluster.urls[0], stdin=subprocess.PIPE, stdout=output
+        ) as trainer,
+    ):
+        wait_for(steps)
+        replace(upgraded := cluster.with_role(0, "backup"), Release())
+        # Each release is in turn the other's backup, and takes over from it.
+        replace(waiting := cluster.with_role(0, "primary"), first, signal.SIGKILL)
+        assert cluster.with_role(0, "primary") == upgraded
+        replace(upgraded, Release())
+        assert cluster.with_role(0, "primary") == waiting
+        replace(waiting, Release())
+        trainer.stdin.close()
+        assert trainer.wait() == 0
+        with sw.connect_sync(cluster.urls) as ps:
+            rows = [ps.table(name).pull(range(500)) for name in ("alone", "synced")]
+            assert set(np.concatenate([*rows, ps.table("dense").pull()], None)) == {steps()}
