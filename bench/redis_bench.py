@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import psutil
 
-from shardwell import routing
+from shardwell.tables import routing
 
 
 @contextmanager

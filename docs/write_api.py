@@ -13,7 +13,7 @@ from shardwell.exchange.options import Transfer
 from shardwell.groups.group import Message
 from shardwell.groups.stages import RemoteWorker
 from shardwell.protocol.replies import Reply
-from shardwell.tables import Page
+from shardwell.tables.handles import Page
 
 INTRODUCTION = """# API reference
 

@@ -11,8 +11,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from shardwell.protocol.errors import InvalidInputError
-from shardwell_server import container
-from shardwell_server.storage.locations import open_writable_store
+from shardwell_server.shard import container
+from shardwell_server.stores.locations import open_writable_store
 
 LOOPBACK = "127.0.0.1"
 

@@ -5,7 +5,7 @@ docs/api.md lists the public API, with that of `shardwell.data`, `.paddle` and `
 
 from shardwell.client import Client, connect
 from shardwell.communicators.communicator import Communicator
-from shardwell.hashing import hash_ids
+from shardwell.groups.scores import Scores
 from shardwell.member import Member
 from shardwell.protocol.counts import AdmitByCount, AdmitByProbability, AdmitByScore, Counts
 from shardwell.protocol.errors import (
@@ -40,7 +40,6 @@ from shardwell.protocol.optimizers import (
 )
 from shardwell.protocol.replies import Checkpoint, ShardInfo, TableStats
 from shardwell.protocol.specs import DenseSpec, Normal, SparseSpec, Uniform, Zeros
-from shardwell.scores import Scores
 from shardwell.sync import (
     SyncClient,
     SyncCommunicator,
@@ -49,7 +48,8 @@ from shardwell.sync import (
     SyncSparseTable,
     connect_sync,
 )
-from shardwell.tables import DenseTable, SparseTable
+from shardwell.tables.handles import DenseTable, SparseTable
+from shardwell.tables.hashing import hash_ids
 
 __all__ = [
     "SGD",

@@ -9,11 +9,11 @@ from typing import Any, Self, Unpack, overload
 
 import numpy as np
 
-from shardwell.catalog import seconds_between, survey
-from shardwell.connection import Connection
+from shardwell.cluster.catalog import seconds_between, survey
+from shardwell.cluster.connection import Connection
+from shardwell.cluster.options import Dialer, Options
 from shardwell.exchange.options import ExportOptions, ImportOptions, Transfer, require_known
 from shardwell.network.link import replica_urls
-from shardwell.options import Dialer, Options
 from shardwell.protocol import requests, shard_requests
 from shardwell.protocol.errors import InvalidInputError, NotFoundError
 from shardwell.protocol.optimizers import Optimizer
@@ -21,7 +21,7 @@ from shardwell.protocol.replies import Checkpoint, ShardInfo, TableStats
 from shardwell.protocol.specs import DenseSpec, SparseSpec
 from shardwell.runtime.jit import warm_kernels
 from shardwell.runtime.threads import in_thread
-from shardwell.tables import DenseTable, SparseTable
+from shardwell.tables.handles import DenseTable, SparseTable
 
 
 def connect(target: str | Sequence[str], **options: Unpack[Options]) -> "Client":

@@ -22,6 +22,7 @@ from typing import (
 import uvloop
 
 from shardwell.client import Client
+from shardwell.cluster.options import Options
 from shardwell.communicators.communicator import (
     Communicator,
     CommunicatorOptions,
@@ -30,10 +31,9 @@ from shardwell.communicators.delivery import Mode
 from shardwell.communicators.handles import SharedDenseTable, SharedSparseTable
 from shardwell.groups.stages import RemoteWorker
 from shardwell.member import Member
-from shardwell.options import Options
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.specs import DenseSpec, SparseSpec
-from shardwell.tables import DenseTable, Page, S, SparseTable
+from shardwell.tables.handles import DenseTable, Page, S, SparseTable
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -10,7 +10,7 @@ from shardwell.protocol.errors import AccessError, InvalidInputError
 from shardwell.protocol.routes import Scope
 
 
-class Tokens:
+class Keyring:
     """A folder with the files `read`, `write` and `admin`, and any more such as `read.next`."""
 
     def __init__(self, folder: Path) -> None:

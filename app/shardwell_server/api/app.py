@@ -18,13 +18,13 @@ from shardwell_server.api import access, codec, problems
 from shardwell_server.api.gate import Gate
 from shardwell_server.api.metrics import Metrics
 from shardwell_server.api.openapi import describe_api
-from shardwell_server.node import Node
+from shardwell_server.node.node import Node
 
 _PATH_BYTES_MAX = 256  # of any route
 _SCRATCH_BYTES_PER_KEY = 64
 
 
-def create_app(node: Node, tokens: access.Tokens | None, metrics: Metrics) -> ASGIApp:
+def create_app(node: Node, tokens: access.Keyring | None, metrics: Metrics) -> ASGIApp:
     app = FastAPI(
         title="Shardwell", version=version("shardwell"), redoc_url=None, redirect_slashes=False
     )

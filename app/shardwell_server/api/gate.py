@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from shardwell.network.http import request_id
 from shardwell.protocol import routes
 from shardwell.protocol.errors import ShardwellError
-from shardwell_server.api.access import Tokens
+from shardwell_server.api.access import Keyring
 from shardwell_server.api.metrics import Metrics
 from shardwell_server.api.problems import problem_response
 
@@ -25,7 +25,7 @@ _log = logging.getLogger("shardwell.requests")
 class Gate:
     """Sets `held` and `named` headers in the scope. Routes set `operation`, refusals `error`."""
 
-    def __init__(self, app: ASGIApp, tokens: Tokens | None, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, tokens: Keyring | None, metrics: Metrics) -> None:
         self._app = app
         self._tokens = tokens
         self._metrics = metrics

@@ -13,12 +13,12 @@ import uvicorn
 from shardwell.network.credentials import RELOAD_EVERY_S
 from shardwell.protocol.errors import ShardwellError
 from shardwell.runtime.threads import in_thread
-from shardwell_server.api.access import Tokens
+from shardwell_server.api.access import Keyring
 from shardwell_server.api.app import create_app
 from shardwell_server.api.connection import limited_connection
 from shardwell_server.api.metrics import Metrics
 from shardwell_server.api.tls import Certificate
-from shardwell_server.node import Node
+from shardwell_server.node.node import Node
 
 _KEEP_ALIVE_S = 300
 _LAST_REQUESTS_S = 30
@@ -28,7 +28,7 @@ _log = logging.getLogger("shardwell")
 
 @dataclass(frozen=True)
 class Protection:
-    tokens: Tokens | None
+    tokens: Keyring | None
     certificate: Certificate | None
     request_timeout_s: float
 
@@ -68,7 +68,7 @@ class _Server(uvicorn.Server):
             os._exit(1)
 
 
-async def _keep_fresh(secret: Tokens | Certificate) -> None:
+async def _keep_fresh(secret: Keyring | Certificate) -> None:
     """Secrets change without a restart, since that would lose the rows."""
     complaint = None
     while True:

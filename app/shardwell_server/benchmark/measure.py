@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import shardwell as sw
-from shardwell import routing
+from shardwell.tables import routing
 from shardwell_server.benchmark.raw_socket import Exchange, raw_peers
 from shardwell_server.benchmark.workload import SLOTS, Workload, all_keys, draw_batches
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from shardwell_server.cli import bench, checkpoints, exchange, models, serve, status, train, up
+from shardwell_server.cli import bench, checkpoints, exchange, serve, status, tables, train, up
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
@@ -15,9 +15,9 @@ for command in (
     up.up,
     serve.serve,
     status.status,
-    models.save,
-    models.load,
-    models.drop,
+    tables.save,
+    tables.load,
+    tables.drop,
     bench.bench,
 ):
     app.command()(command)

@@ -100,19 +100,20 @@ def serve(
     from shardwell.network.http import HttpClient
     from shardwell.network.link import replica_urls
     from shardwell.network.transport import DirectTransport
-    from shardwell.protocol.placement import Place
+    from shardwell.protocol.layout import Place
     from shardwell.protocol.requests import Save
     from shardwell.runtime.threads import use_threads
-    from shardwell_server import container, launcher
+    from shardwell_server import launcher
     from shardwell_server.api import logs, server
-    from shardwell_server.api.access import Tokens
+    from shardwell_server.api.access import Keyring
     from shardwell_server.api.tls import Certificate
-    from shardwell_server.journal import Durability
-    from shardwell_server.memory import Memory, use_one_heap
-    from shardwell_server.node import Duties, Node
-    from shardwell_server.storage import data_dir as data_dirs
-    from shardwell_server.storage.locations import open_store, open_writable_store
-    from shardwell_server.storage.schedule import Schedule
+    from shardwell_server.cluster.schedule import Schedule
+    from shardwell_server.log import data_dir as data_dirs
+    from shardwell_server.log.journal import Durability
+    from shardwell_server.node.node import Duties, Node
+    from shardwell_server.shard import container
+    from shardwell_server.shard.memory import Memory, use_one_heap
+    from shardwell_server.stores.locations import open_store, open_writable_store
 
     use_one_heap()
     if bool(tls_cert) != bool(tls_key):
@@ -151,7 +152,7 @@ def serve(
         _parse_size(max_memory, "--max-memory") if max_memory else container.memory_bytes()
     )
     use_threads(threads or container.cores())
-    known = Tokens(tokens) if tokens else None
+    known = Keyring(tokens) if tokens else None
     certificate = Certificate(tls_cert, tls_key) if tls_cert and tls_key else None
     transport = DirectTransport(trusting(ca) if ca else None)
     http = HttpClient(transport, lambda: known.for_peers if known else None)

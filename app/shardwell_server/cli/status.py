@@ -38,7 +38,7 @@ def status(
 
 
 async def _show(url: str, watch: bool, digest: bool, as_json: bool) -> bool:
-    from shardwell.options import Dialer
+    from shardwell.cluster.options import Dialer
 
     dialer = Dialer(target(url), {"deadline_s": _DEADLINE_S})
     dialer.limits = dialer.limits.changed({"waits_for_start": False})  # a recovery may take minutes
@@ -63,7 +63,7 @@ async def _show(url: str, watch: bool, digest: bool, as_json: bool) -> bool:
 
 
 async def _look(cluster: "Cluster", digest: bool) -> Status:
-    from shardwell.catalog import Catalog, table_digest
+    from shardwell.cluster.catalog import Catalog, table_digest
     from shardwell.network.cluster import settle
     from shardwell.protocol.shard_requests import DescribeShard
 

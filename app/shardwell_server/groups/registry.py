@@ -16,8 +16,8 @@ from shardwell_server.groups.barriers import Barriers
 from shardwell_server.groups.mailboxes import Mailboxes
 from shardwell_server.groups.roster import Roster, Seat
 from shardwell_server.groups.steps import Steps
-from shardwell_server.journal import Journal
-from shardwell_server.storage.entries import Memo
+from shardwell_server.log.entries import Memo
+from shardwell_server.log.journal import Journal
 
 
 class _Group:

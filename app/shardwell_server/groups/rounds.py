@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from shardwell.protocol.replies import Met
-from shardwell_server.sessions import POLL_S, Outcome, start, unwrap
+from shardwell_server.shard.sessions import POLL_S, Outcome, start, unwrap
 
 T = TypeVar("T")
 Remember = Callable[[str, dict[str, Any]], Awaitable[None]]  # under a key, across restarts

@@ -10,8 +10,8 @@ from shardwell.protocol.requests import Push, Pushes
 from shardwell.runtime.threads import by_size
 from shardwell_server.groups.roster import Roster
 from shardwell_server.groups.rounds import Round
-from shardwell_server.journal import Journal
-from shardwell_server.storage.entries import Memo
+from shardwell_server.log.entries import Memo
+from shardwell_server.log.journal import Journal
 
 
 class _Contribution(NamedTuple):

@@ -6,12 +6,12 @@ import logging
 import numpy as np
 
 from shardwell.protocol.errors import ConflictError, InvalidInputError
-from shardwell.protocol.replies import Replica
+from shardwell.protocol.replies import Progress
 from shardwell.protocol.shard_requests import Replicate
 from shardwell.runtime.threads import by_size, in_thread, uninterrupted
-from shardwell_server.journal import Journal
-from shardwell_server.storage import entries
-from shardwell_server.storage.data_dir import DataDir
+from shardwell_server.log import entries
+from shardwell_server.log.data_dir import DataDir
+from shardwell_server.log.journal import Journal
 
 _log = logging.getLogger("shardwell")
 
@@ -36,7 +36,7 @@ class Intake:
             self.stream = None
             await self._settle()
 
-    async def receive(self, request: Replicate) -> Replica:
+    async def receive(self, request: Replicate) -> Progress:
         async with self._turn:
             await self._settle()
             if request.term < self.term:
@@ -45,7 +45,7 @@ class Intake:
             if request.offset == 0 and request.data is not None and request.data.size:
                 await uninterrupted(self._start(request.stream))
             elif request.offset == 0:
-                return Replica(self._folder.copy_id, 0)
+                return Progress(self._folder.copy_id, 0)
             if (request.stream, request.offset) != (
                 self.stream,
                 self._offset,
@@ -56,7 +56,7 @@ class Intake:
             except BaseException:
                 self.stream = None
                 raise
-            return Replica(self._folder.copy_id, self._records)
+            return Progress(self._folder.copy_id, self._records)
 
     async def _start(self, stream: str) -> None:
         self.is_whole = False

@@ -12,7 +12,7 @@ from lightkube.models.meta_v1 import ObjectMeta
 from lightkube.resources.coordination_v1 import Lease
 
 from shardwell.protocol.errors import InvalidInputError, UnavailableError
-from shardwell_server.replication.terms import Terms
+from shardwell_server.replication.lease_state import LeaseState
 
 _IN_STEP = "shardwell/in-step"
 _TIMEOUT_S = 2
@@ -32,7 +32,7 @@ class ShardLease:
                 f"--lease needs a service account or KUBECONFIG: {error}"
             ) from None
 
-    async def read(self) -> Terms | None:
+    async def read(self) -> LeaseState | None:
         async with _reported():
             try:
                 return _terms(await self._client.get(Lease, self._name))
@@ -41,7 +41,7 @@ class ShardLease:
                     raise
                 return None
 
-    async def swap(self, terms: Terms) -> Terms | None:
+    async def swap(self, terms: LeaseState) -> LeaseState | None:
         """None if the Lease is no longer at the version of `terms`."""
         now = datetime.now(UTC)
         lease = Lease(
@@ -76,10 +76,10 @@ class ShardLease:
         await self._client.close()
 
 
-def _terms(lease: Lease) -> Terms:
+def _terms(lease: Lease) -> LeaseState:
     metadata, spec = lease.metadata or ObjectMeta(), lease.spec or LeaseSpec()
     in_step = (metadata.annotations or {}).get(_IN_STEP, "")
-    return Terms(
+    return LeaseState(
         spec.holderIdentity or "", in_step, spec.leaseTransitions or 0, metadata.resourceVersion
     )
 

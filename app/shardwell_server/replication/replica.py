@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 from shardwell.network.link import Link
 from shardwell.protocol import replies, shard_requests
 from shardwell.protocol.errors import ConflictError, ShardwellError, UnavailableError
-from shardwell_server.journal import Journal
-from shardwell_server.replication.feed import Feed
+from shardwell_server.log.data_dir import DataDir
+from shardwell_server.log.journal import Journal
 from shardwell_server.replication.intake import Intake
-from shardwell_server.replication.terms import Terms
-from shardwell_server.storage.data_dir import DataDir
+from shardwell_server.replication.lease_state import LeaseState
+from shardwell_server.replication.stream import Stream
 
 if TYPE_CHECKING:  # it needs the k8s extra
     from shardwell_server.replication.lease import ShardLease
@@ -43,9 +43,9 @@ class Replica:
         self._other = other
         self._on_promotion = on_promotion
         self._intake = Intake(journal, folder)
-        self._terms: Terms | None = None  # as last seen
+        self._terms: LeaseState | None = None  # as last seen
         self._unchanged_since = time.monotonic()
-        self._feed: Feed | None = None
+        self._feed: Stream | None = None
         self._is_alone = False  # only while the Lease is known to say so
         self._is_stopping = False
         self._swapping = asyncio.Lock()
@@ -55,7 +55,7 @@ class Replica:
 
     @property
     def standing(self) -> replies.Standing:
-        terms, feed = self._terms or Terms("", "", 0), self._feed
+        terms, feed = self._terms or LeaseState("", "", 0), self._feed
         if self.is_primary:
             in_step = bool(feed and feed.is_live and terms.in_step == feed.copy_id)
             lag = 0 if in_step else self._journal.number - (feed.records if feed else 0)
@@ -69,10 +69,10 @@ class Replica:
 
     async def answer(
         self, request: shard_requests.Replicate | shard_requests.Nudge
-    ) -> replies.Replica:
+    ) -> replies.Progress:
         if isinstance(request, shard_requests.Nudge):
             self._nudged.set()
-            return replies.Replica(self._folder.copy_id, self._journal.number)
+            return replies.Progress(self._folder.copy_id, self._journal.number)
         if self._terms is None or request.term > self._terms.term:
             # Only the Lease can make it give up what it has.
             self._nudged.set()
@@ -115,7 +115,7 @@ class Replica:
                 await self._renew()
             await asyncio.sleep(0 if self._is_alone else _POLL_S)
 
-    def _lose(self, feed: Feed, error: ShardwellError) -> None:
+    def _lose(self, feed: Stream, error: ShardwellError) -> None:
         feed.is_live = False
         self._complain("backup", f"the backup is out of step: {error}")
 
@@ -128,7 +128,7 @@ class Replica:
                         if feed.is_live:
                             await feed.send([])
                 elif self.is_primary and self._terms and self._is_alone:
-                    self._feed = feed = Feed(self._other, self._terms.term)
+                    self._feed = feed = Stream(self._other, self._terms.term)
                     await feed.catch_up(self._journal, self._folder)
                     self._complain("backup", "")
                     await self._renew()
@@ -182,7 +182,7 @@ class Replica:
             if (self._journal.number, -self._number) > (other.records, self._number - 1):
                 # Other shards remember the terms of a deleted Lease, which this process may not.
                 term = max(self._intake.term, int(time.time()) - _TERMS_EPOCH_S)
-                await self._take_over(Terms("", "", term))
+                await self._take_over(LeaseState("", "", term))
         elif (own == terms.in_step and (has_run_out or not terms.holder)) or (
             own == terms.holder
             and (
@@ -192,14 +192,16 @@ class Replica:
         ):
             await self._take_over(terms)
 
-    async def _take_over(self, terms: Terms) -> None:
+    async def _take_over(self, terms: LeaseState) -> None:
         own = self._folder.copy_id
         await self._intake.fence(terms.term + 1)
         if own != self._folder.copy_id or not self._intake.is_whole:
             return
         async with self._swapping:
             if (
-                swapped := await self._lease.swap(Terms(own, "", terms.term + 1, terms.version))
+                swapped := await self._lease.swap(
+                    LeaseState(own, "", terms.term + 1, terms.version)
+                )
             ) is None:
                 return
             self._on_promotion()

@@ -24,14 +24,14 @@ from shardwell.protocol.counts import (
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.optimizers import GradientOptimizer, Optimizer
 from shardwell.protocol.requests import Pull, Push, RowWrite
-from shardwell.protocol.specs import PaddleSpec, Part, Uniform
-from shardwell.routing import Routing
-from shardwell_server.tables import first_values
-from shardwell_server.tables.index import ABSENT
-from shardwell_server.tables.row_store import read_keys
+from shardwell.protocol.specs import PaddleSpec, Segment, Uniform
+from shardwell.tables.routing import Routing
+from shardwell_server.tables.rows import first_values
+from shardwell_server.tables.rows.index import ABSENT
+from shardwell_server.tables.rows.row_store import read_keys
 from shardwell_server.tables.sparse import SparseTable
 
-_NOWHERE = -1  # in place of a tier's number
+_NOWHERE = -1  # in place of a shelf's number
 _ADMISSION_SEED = 0x5851F42D4C957F2D  # keeps the draws apart from those of first weights
 
 Keys = NDArray[np.uint64]
@@ -65,24 +65,24 @@ class CountedTable(SparseTable):
 
     def shrink(self, settings: Counts, positions: range) -> int:
         evicted = 0
-        for tier in self.tiers:
-            rows = tier.store.rows_at(positions)
-            counts = tier.read_counts(rows)
+        for shelf in self.shelves:
+            rows = shelf.store.rows_at(positions)
+            counts = shelf.read_counts(rows)
             counts[:, : CLICKS + 1] *= settings.decay
             counts[:, IDLE] = np.ceil(counts[:, IDLE]) + PAST_A_SHRINK
-            tier.write_counts(rows, counts)
+            shelf.write_counts(rows, counts)
             goes = np.zeros(rows.size, np.bool_)
             if settings.min_score is not None:
                 goes |= settings.score(counts) < settings.min_score
             if settings.max_idle is not None:
                 goes |= np.floor(counts[:, IDLE]) > settings.max_idle
-            evicted += tier.store.remove(keys := read_keys(tier.store.slab, rows[goes]))
+            evicted += shelf.store.remove(keys := read_keys(shelf.store.slab, rows[goes]))
             self.history.note_deleted(keys)
         return evicted
 
     def restore_weights(self, chunk: Chunk) -> None:
-        tiers, _, counts = self._look_up(chunk.keys)
-        is_new = tiers == _NOWHERE
+        shelves, _, counts = self._look_up(chunk.keys)
+        is_new = shelves == _NOWHERE
         counts[is_new] = chunk.counts[is_new]
         self.restore(chunk._replace(counts=counts) if chunk.weights.size else chunk.take(is_new))
 
@@ -109,7 +109,7 @@ class CountedTable(SparseTable):
         keys = share.keys
         before, found, counts = self._look_up(keys)
         if not isinstance(context, Push):
-            found = self._move(keys, found, before, np.full(keys.size, len(self.tiers) - 1))
+            found = self._move(keys, found, before, np.full(keys.size, len(self.shelves) - 1))
             self.full.write_weights(found, values)
             return
         pushed = share.combine_counts(self._pushed_counts(context))
@@ -117,13 +117,13 @@ class CountedTable(SparseTable):
         updates = self._updates(context, values, pushed[:, SHOWS])
         after = np.maximum(before, self._deserved(keys, counts, before))
         found = self._move(keys, found, before, after)
-        for number, tier in enumerate(self.tiers):
+        for number, shelf in enumerate(self.shelves):
             here = after == number
-            tier.write_counts(*_chosen(here, found, counts))
-            for part, (optimizer, grads) in enumerate(updates[: len(tier.parts)]):
+            shelf.write_counts(*_chosen(here, found, counts))
+            for segment, (optimizer, grads) in enumerate(updates[: len(shelf.segments)]):
                 # As in Paddle, the push that gives a row its embedx does not train that yet.
-                trains = here & (before == number) if part else here
-                tier.update(part, optimizer, *_chosen(trains, found, grads))
+                trains = here & (before == number) if segment else here
+                shelf.update(segment, optimizer, *_chosen(trains, found, grads))
 
     def _count(self, counts: Tallies, pushed: NDArray[np.float32]) -> None:
         counts[:, : CLICKS + 1] += pushed[:, : CLICKS + 1]
@@ -134,11 +134,11 @@ class CountedTable(SparseTable):
     def _updates(
         self, push: Push, grads: NDArray[np.float32], shows: NDArray[np.float32]
     ) -> list[tuple[Optimizer, NDArray[np.float32]]]:
-        """For each part of a row, its optimizer and its gradients."""
+        """For each segment of a row, its optimizer and its gradients."""
         return [_update(self._optimizer_for(push), grads, shows)]
 
     def _deserved(self, keys: Keys, counts: Tallies, before: Numbers) -> Numbers:
-        """The tier that each key's counts have earned it."""
+        """The shelf that each key's counts have earned it."""
         match self.spec.admission:
             case AdmitByCount(count=count):
                 admitted = counts[:, SHOWS] >= count
@@ -146,48 +146,50 @@ class CountedTable(SparseTable):
                 admitted = self._counts.score(counts) >= score
             case AdmitByProbability(probability=probability):
                 # One draw per key, so it does not matter how its shows were cut into pushes.
-                part = Part(1, self.optimizer, Uniform(0, 1), self.spec.seed ^ _ADMISSION_SEED)
+                segment = Segment(
+                    1, self.optimizer, Uniform(0, 1), self.spec.seed ^ _ADMISSION_SEED
+                )
                 draws = np.empty((keys.size, 1), np.float32)
-                first_values.fill(part, keys, draws, np.arange(keys.size))
+                first_values.fill(segment, keys, draws, np.arange(keys.size))
                 admitted = draws[:, 0] > (1 - probability) ** counts[:, SHOWS_EVER]
             case _:
                 return np.zeros(keys.size, np.int64)
         return np.asarray(admitted | (before > 0), np.int64)
 
     def _look_up(self, keys: Keys) -> tuple[Numbers, Numbers, Tallies]:
-        """Each key's tier, its row there and its counts."""
-        tiers, rows = np.full(keys.size, _NOWHERE), np.full(keys.size, ABSENT)
+        """Each key's shelf, its row there and its counts."""
+        shelves, rows = np.full(keys.size, _NOWHERE), np.full(keys.size, ABSENT)
         counts, rest = np.tile(self.full.first_counts, (keys.size, 1)), np.arange(keys.size)
-        for number, tier in reversed(list(enumerate(self.tiers))):
-            found = tier.store.find(keys[rest]).found
+        for number, shelf in reversed(list(enumerate(self.shelves))):
+            found = shelf.store.find(keys[rest]).found
             held = found != ABSENT
             if found.size == keys.size and held.all():
-                return np.full(keys.size, number), found, tier.read_counts(found)
+                return np.full(keys.size, number), found, shelf.read_counts(found)
             here, found, rest = rest[held], found[held], rest[~held]
-            tiers[here], rows[here], counts[here] = number, found, tier.read_counts(found)
-        return tiers, rows, counts
+            shelves[here], rows[here], counts[here] = number, found, shelf.read_counts(found)
+        return shelves, rows, counts
 
     def _move(self, keys: Keys, found: Numbers, before: Numbers, after: Numbers) -> Numbers:
-        """Bring each key to its new tier, with all that it had, and return its row there."""
+        """Bring each key to its new shelf, with all that it had, and return its row there."""
         moves = before != after
         arrivals = [
-            (tier, chosen, tier.store.find(keys[chosen]))
-            for number, tier in enumerate(self.tiers)
+            (shelf, chosen, shelf.store.find(keys[chosen]))
+            for number, shelf in enumerate(self.shelves)
             if (chosen := np.flatnonzero(moves & (after == number))).size
         ]
-        if needed := sum(tier.store.bytes_for(chosen.size) for tier, chosen, _ in arrivals):
+        if needed := sum(shelf.store.bytes_for(chosen.size) for shelf, chosen, _ in arrivals):
             self.claim(needed)
-        for tier, chosen, lookup in arrivals:
-            tier.store.make_room(keys[chosen], lookup)
+        for shelf, chosen, lookup in arrivals:
+            shelf.store.make_room(keys[chosen], lookup)
         rows = found.copy()
-        for tier, chosen, lookup in arrivals:
-            rows[chosen] = tier.rows_of(keys[chosen], lookup)
-            for number, source in enumerate(self.tiers[: self.tiers.index(tier)]):
+        for shelf, chosen, lookup in arrivals:
+            rows[chosen] = shelf.rows_of(keys[chosen], lookup)
+            for number, source in enumerate(self.shelves[: self.shelves.index(shelf)]):
                 from_there = chosen[before[chosen] == number]
-                tier.write(rows[from_there], source.read(found[from_there]))
-        for number, tier in enumerate(self.tiers[:-1]):
-            if tier.store.remove(keys[moves & (before == number)]):  # which renumbers its rows
-                rows[after == number] = tier.store.find(keys[after == number]).found
+                shelf.write(rows[from_there], source.read(found[from_there]))
+        for number, shelf in enumerate(self.shelves[:-1]):
+            if shelf.store.remove(keys[moves & (before == number)]):  # which renumbers its rows
+                rows[after == number] = shelf.store.find(keys[after == number]).found
         return rows
 
 
@@ -198,7 +200,7 @@ class PaddleTable(CountedTable):
         found, absent, weights = self.full.store.find(keys, self.dim)
         if absent and self.dim > 1:
             short = np.flatnonzero(found == ABSENT)
-            weights[short, :1] = self.tiers[-2].store.find(keys[short], 1).values
+            weights[short, :1] = self.shelves[-2].store.find(keys[short], 1).values
         return weights
 
     def _count(self, counts: Tallies, pushed: NDArray[np.float32]) -> None:
@@ -228,11 +230,11 @@ class PaddleTable(CountedTable):
         return embed.changed(changes)
 
     def _deserved(self, keys: Keys, counts: Tallies, before: Numbers) -> Numbers:
-        tiers = super()._deserved(keys, counts, before)
+        shelves = super()._deserved(keys, counts, before)
         grown = self._counts.score(counts) >= self.spec.embedx_threshold
         if self.spec.admission:
-            grown &= tiers > 0
-        return np.where(grown, len(self.tiers) - 1, tiers)
+            grown &= shelves > 0
+        return np.where(grown, len(self.shelves) - 1, shelves)
 
 
 def _update(

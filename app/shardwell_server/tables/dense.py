@@ -11,7 +11,7 @@ from shardwell.protocol.arrays import require_finite
 from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.counts import no_counts
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.protocol.placement import DENSE_BLOCK, Place, dense_range
+from shardwell.protocol.layout import DENSE_BLOCK, Place, dense_range
 from shardwell.protocol.requests import Delete, Pull, Push, RowWrite
 from shardwell.protocol.spec_changes import resizing
 from shardwell.protocol.specs import DenseSpec
@@ -58,7 +58,7 @@ class DenseTable(Table):
             super().restore(chunk)
             return
         resizing(self.spec.changed({"shape": shape}), self.spec)
-        self._tier_for(chunk)
+        self._shelf_for(chunk)
         old = (chunk.keys[:, None].astype(np.int64) * DENSE_BLOCK + np.arange(DENSE_BLOCK)).ravel()
         source = np.flatnonzero((old >= 0) & (old < math.prod(shape)))
         index = np.stack(np.unravel_index(old[source], shape))

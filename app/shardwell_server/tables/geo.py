@@ -6,12 +6,12 @@ from collections import deque
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwell import routing
 from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
 from shardwell.protocol.optimizers import Optimizer, Sum
 from shardwell.protocol.replies import Changed
 from shardwell.protocol.requests import Changes, Delete, Push, RowWrite
+from shardwell.tables import routing
 from shardwell_server.tables.sparse import SparseTable
 
 _LOGGED_WRITES_MAX = 4096

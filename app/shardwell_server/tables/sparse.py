@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwell import routing
 from shardwell.protocol.arrays import as_keys, require_finite, require_shape
 from shardwell.protocol.counts import no_counts
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.protocol.placement import Place
+from shardwell.protocol.layout import Place
 from shardwell.protocol.requests import Delete, Pull, Push, RowWrite
 from shardwell.protocol.specs import SparseSpec
-from shardwell_server.tables.index import ABSENT
+from shardwell.tables import routing
+from shardwell_server.tables.rows.index import ABSENT
 from shardwell_server.tables.table import Table
 
 
@@ -23,7 +23,7 @@ class SparseTable(Table):
     def pull(self, context: Pull) -> NDArray[Any]:
         keys = self._checked_keys(context)
         if context.select == "exists":
-            found = [tier.store.find(keys).found for tier in self.tiers if tier.dim]
+            found = [shelf.store.find(keys).found for shelf in self.shelves if shelf.dim]
             return np.asarray(np.max(found, axis=0) != ABSENT)
         if context.select == "counted":
             raise no_counts(self.spec.name)
@@ -51,7 +51,7 @@ class SparseTable(Table):
 
     def delete(self, context: Delete) -> int:
         keys = self._checked_keys(context)
-        deleted = sum(tier.store.remove(keys) for tier in self.tiers)
+        deleted = sum(shelf.store.remove(keys) for shelf in self.shelves)
         self.history.note_deleted(keys[: keys.size if deleted else 0])
         return deleted
 

@@ -14,20 +14,20 @@ from shardwell.protocol.arrays import require_finite
 from shardwell.protocol.chunks import CHUNK_BYTES, Chunk
 from shardwell.protocol.counts import Counts, no_counts
 from shardwell.protocol.errors import InvalidInputError
+from shardwell.protocol.layout import Place
 from shardwell.protocol.optimizers import Optimizer
-from shardwell.protocol.placement import Place
 from shardwell.protocol.replies import Changed, Scanned, TablePart
 from shardwell.protocol.requests import Changes, Delete, Pull, Push, Restore, RowWrite, Scan
 from shardwell.protocol.specs import Spec
-from shardwell_server.tables.half_tier import HalfTier
-from shardwell_server.tables.history import History
-from shardwell_server.tables.index import POSITIONS
-from shardwell_server.tables.row_store import Claim
-from shardwell_server.tables.tier import Tier
-from shardwell_server.tables.walk import Walk
+from shardwell_server.tables.rows.half_shelf import HalfShelf
+from shardwell_server.tables.rows.history import History
+from shardwell_server.tables.rows.index import POSITIONS
+from shardwell_server.tables.rows.row_store import Claim
+from shardwell_server.tables.rows.shelf import Shelf
+from shardwell_server.tables.rows.walk import Walk
 
 R = TypeVar("R")
-Reader = Callable[[Tier, NDArray[np.int64], NDArray[np.float32]], R]
+Reader = Callable[[Shelf, NDArray[np.int64], NDArray[np.float32]], R]
 
 
 class Table(ABC):
@@ -51,17 +51,17 @@ class Table(ABC):
         self.salt = (
             xxhash.xxh3_64_intdigest(f"{generation}/{spec.name}".encode()) if salt is None else salt
         )
-        parts = spec.parts
+        segments = spec.segments
         fewest = 0 if getattr(spec, "admission", None) else 1
-        self.tiers = [
-            (HalfTier if count and parts[0].dtype != "float32" else Tier)(
-                parts[:count], spec.count_columns, self.salt, claim
+        self.shelves = [
+            (HalfShelf if count and segments[0].dtype != "float32" else Shelf)(
+                segments[:count], spec.count_columns, self.salt, claim
             )
-            for count in range(fewest, len(parts) + 1)
+            for count in range(fewest, len(segments) + 1)
         ]
-        self.full = self.tiers[-1]
+        self.full = self.shelves[-1]
         self.dim = self.full.dim
-        self.history = History([tier.store for tier in self.tiers])
+        self.history = History([shelf.store for shelf in self.shelves])
         self._prepare()
 
     def _prepare(self) -> None:  # noqa: B027
@@ -107,14 +107,14 @@ class Table(ABC):
 
     @property
     def nbytes(self) -> int:
-        return sum(tier.store.nbytes for tier in self.tiers)
+        return sum(shelf.store.nbytes for shelf in self.shelves)
 
     @property
     def keys_held(self) -> int:
-        return sum(tier.store.count for tier in self.tiers)
+        return sum(shelf.store.count for shelf in self.shelves)
 
     def describe(self, seconds: dict[str, float]) -> TablePart:
-        waiting = sum(tier.store.count for tier in self.tiers if not tier.dim)
+        waiting = sum(shelf.store.count for shelf in self.shelves if not shelf.dim)
         rows = self.keys_held - waiting
         short_rows = rows - self.full.store.count
         return TablePart(
@@ -130,15 +130,15 @@ class Table(ABC):
 
     def claim_with(self, claim: Claim) -> None:
         self.claim = claim
-        for tier in self.tiers:
-            tier.store.claim = claim
+        for shelf in self.shelves:
+            shelf.store.claim = claim
 
     def clear(self) -> int:
         """Walks under way go on with the old rows."""
         emptied = type(self)(
             self.spec, self.optimizer, self.generation, self.place, self.claim, self.salt
         )
-        held, self.tiers, self.full = self.keys_held, emptied.tiers, emptied.full
+        held, self.shelves, self.full = self.keys_held, emptied.shelves, emptied.full
         self.history = emptied.history
         return held
 
@@ -147,16 +147,16 @@ class Table(ABC):
     ) -> Iterator[Callable[[], R]]:
         """Steps that `read` the rows as they are now. No write may overlap one, or this."""
 
-        def step(tier: Tier, walk: Walk) -> R:
-            slab, rows = walk.take(tier.store.slab, max(1, CHUNK_BYTES // tier.store.row_bytes))
-            return read(tier, rows, slab)
+        def step(shelf: Shelf, walk: Walk) -> R:
+            slab, rows = walk.take(shelf.store.slab, max(1, CHUNK_BYTES // shelf.store.row_bytes))
+            return read(shelf, rows, slab)
 
-        def steps(walks: list[tuple[Tier, Walk]]) -> Iterator[Callable[[], R]]:
-            for tier, walk in walks:
+        def steps(walks: list[tuple[Shelf, Walk]]) -> Iterator[Callable[[], R]]:
+            for shelf, walk in walks:
                 while not walk.is_over:
-                    yield partial(step, tier, walk)
+                    yield partial(step, shelf, walk)
 
-        return steps([(tier, tier.store.walk(after_epoch, scratch)) for tier in self.tiers])
+        return steps([(shelf, shelf.store.walk(after_epoch, scratch)) for shelf in self.shelves])
 
     def page(self, cursor: int, rows: int) -> range:
         """From `cursor` on, the positions of about this many keys."""
@@ -167,7 +167,8 @@ class Table(ABC):
         if not (positions := self.page(context.cursor, context.rows)):
             raise InvalidInputError(f"no scan has given the cursor {context.cursor}")
         chunks = [
-            tier.read(tier.store.rows_at(positions), state=context.state) for tier in self.tiers
+            shelf.read(shelf.store.rows_at(positions), state=context.state)
+            for shelf in self.shelves
         ]
         arrays = {
             f"{number}.{name}": array
@@ -180,7 +181,7 @@ class Table(ABC):
         chunk = Chunk.of(context.keys, context.weights, context.state, context.counts)
         require_finite(chunk.weights)
         require_finite(chunk.state)
-        self._tier_for(chunk)
+        self._shelf_for(chunk)
         if context.shape is None and not self.owns(chunk.keys).all():
             raise InvalidInputError("some of these rows belong to other shards", "wrong_shard")
         self.restore(chunk, context.shape)
@@ -189,12 +190,12 @@ class Table(ABC):
         """Store the chunk's rows that belong here. `shape` is what dense rows were cut from."""
         if shape is not None:
             raise InvalidInputError(f"table {self.spec.name!r} is sparse: it cannot be resized")
-        tier, mine = self._tier_for(chunk), self.owns(chunk.keys)
+        shelf, mine = self._shelf_for(chunk), self.owns(chunk.keys)
         if not mine.all():
             chunk = chunk.take(mine)
-        tier.write(tier.rows_of(chunk.keys, draw=False), chunk)
-        for other in self.tiers:
-            if other is not tier:
+        shelf.write(shelf.rows_of(chunk.keys, draw=False), chunk)
+        for other in self.shelves:
+            if other is not shelf:
                 other.store.remove(chunk.keys)
 
     def restore_weights(self, chunk: Chunk) -> None:
@@ -203,7 +204,7 @@ class Table(ABC):
 
     def weights_of(self, chunk: Chunk) -> Chunk:
         """What this table can keep of another's rows, without their optimizer state."""
-        width, widths = chunk.weights.shape[1], [tier.dim for tier in self.tiers]
+        width, widths = chunk.weights.shape[1], [shelf.dim for shelf in self.shelves]
         if width not in widths:
             chunk = chunk.take(slice(None if width else 0))
             chunk = chunk._replace(weights=chunk.widened(self.dim))
@@ -211,16 +212,16 @@ class Table(ABC):
             self.spec.count_columns
         )
 
-    def _tier_for(self, chunk: Chunk) -> Tier:
+    def _shelf_for(self, chunk: Chunk) -> Shelf:
         rows = chunk.keys.size
-        for tier in self.tiers:
+        for shelf in self.shelves:
             if (
-                (chunk.keys.shape, chunk.weights.shape) == ((rows,), (rows, tier.dim))
-                and chunk.state.shape in ((rows, 0), (rows, len(tier.state)))
-                and chunk.counts.shape in ((rows, 0), (rows, tier.first_counts.size))
+                (chunk.keys.shape, chunk.weights.shape) == ((rows,), (rows, shelf.dim))
+                and chunk.state.shape in ((rows, 0), (rows, len(shelf.state)))
+                and chunk.counts.shape in ((rows, 0), (rows, shelf.first_counts.size))
                 and [array.dtype.str for array in chunk] == ["<u8", "<f4", "<f4", "<f8"]
             ):
-                return tier
+                return shelf
         shapes = ", ".join(f"{name} {each.shape}" for name, each in chunk._asdict().items())
         raise InvalidInputError(f"{shapes} do not fit table {self.spec.name!r}")
 

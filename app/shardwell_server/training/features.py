@@ -13,8 +13,8 @@ import shardwell as sw
 from shardwell.data import Batch, Ragged, Reader, Slot, streams
 from shardwell.data.batch import one_each
 from shardwell.data.files import bad_data
-from shardwell.hashing import hash_text
 from shardwell.runtime.jit import mix_each
+from shardwell.tables.hashing import hash_text
 from shardwell_server.training.synthetic import SyntheticLog
 
 LABEL, KEYS, NUMBERS = INPUTS = Slot("label", "float"), Slot("keys"), Slot("numbers", "float")

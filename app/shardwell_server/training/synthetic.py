@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwell.data.batch import Batch, Slot, one_each
-from shardwell.hashing import hash_ids
+from shardwell.tables.hashing import hash_ids
 
 _SLOT_SIZES = (2000, 500, 100, 20, 20, 5)
 _FACTORS = 2

@@ -14,8 +14,8 @@ from shardwell.communicators.communicator import (
 )
 from shardwell.communicators.delivery import Mode
 from shardwell.data import Batch, Dataset, streams
+from shardwell.groups.scores import Scores, log_losses
 from shardwell.protocol.halves import Precision
-from shardwell.scores import Scores, log_losses
 from shardwell_server.training.features import Split
 from shardwell_server.training.model import Machine
 

@@ -13,21 +13,21 @@ from typing import Any, Literal, Self, TypedDict, Unpack, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shardwell.bundles import Wanted
 from shardwell.client import Client
 from shardwell.communicators.channel import Channel
 from shardwell.communicators.delivery import Delivery, Mode, Settings
 from shardwell.communicators.geo import Geo
 from shardwell.communicators.handles import SharedDenseTable, SharedSparseTable
 from shardwell.communicators.lockstep import Lockstep
-from shardwell.gradients import Gradient
 from shardwell.groups.group import Group
 from shardwell.groups.membership import Deadline
 from shardwell.groups.together import Together
 from shardwell.protocol.errors import CheckpointError, GroupError, InvalidInputError, ShardwellError
 from shardwell.protocol.specs import DenseSpec, SparseSpec
 from shardwell.runtime.threads import uninterrupted
-from shardwell.tables import DenseTable, SparseTable
+from shardwell.tables.bundles import Wanted
+from shardwell.tables.gradients import Gradient
+from shardwell.tables.handles import DenseTable, SparseTable
 
 _DELIVERIES = {"sync": Lockstep, "half-async": Delivery, "async": Delivery, "geo": Geo}
 

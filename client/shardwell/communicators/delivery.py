@@ -7,16 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from shardwell.bundles import Wanted, pull_all, push_all
 from shardwell.client import Client
-from shardwell.gradients import Gradient, merge
 from shardwell.groups.group import Group
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.group_requests import StopStepping
 from shardwell.protocol.model import Model
 from shardwell.protocol.specs import DenseSpec, GeoSpec, SparseSpec
 from shardwell.runtime.threads import by_size
-from shardwell.tables import DenseTable, SparseTable
+from shardwell.tables.bundles import Wanted, pull_all, push_all
+from shardwell.tables.gradients import Gradient, merge
+from shardwell.tables.handles import DenseTable, SparseTable
 
 Mode = Literal["sync", "half-async", "async", "geo"]
 

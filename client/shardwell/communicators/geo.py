@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwell.bundles import Wanted
 from shardwell.client import Client
 from shardwell.communicators.delivery import Delivery, Settings
-from shardwell.gradients import Gradient
 from shardwell.groups.group import Group
 from shardwell.network.cluster import read_all
 from shardwell.protocol.arrays import as_keys
 from shardwell.protocol.optimizers import Sum
 from shardwell.protocol.requests import Changes
 from shardwell.protocol.specs import DenseSpec, GeoSpec, SparseSpec
-from shardwell.routing import distinct
 from shardwell.runtime.threads import uninterrupted
-from shardwell.tables import DenseTable, SparseTable
+from shardwell.tables.bundles import Wanted
+from shardwell.tables.gradients import Gradient
+from shardwell.tables.handles import DenseTable, SparseTable
+from shardwell.tables.routing import distinct
 
 Keys = NDArray[np.uint64]
 

@@ -5,12 +5,12 @@ from typing import Any, Generic, Protocol, TypeVar, Unpack
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shardwell.gradients import Gradient, dense_gradient, sparse_gradient
-from shardwell.protocol.requests import Part
+from shardwell.protocol.requests import TableAddress
 from shardwell.protocol.specs import DenseSpec, SparseSpec
 from shardwell.runtime.threads import by_size
-from shardwell.sightings import Sightings
-from shardwell.tables import DenseTable, S, SparseTable
+from shardwell.tables.gradients import Gradient, dense_gradient, sparse_gradient
+from shardwell.tables.handles import DenseTable, S, SparseTable
+from shardwell.tables.sightings import Sightings
 
 T = TypeVar("T", SparseTable, DenseTable)
 
@@ -52,7 +52,7 @@ class SharedSparseTable(_SharedTable[SparseTable, SparseSpec]):
         """Queue a copy of the gradients; it waits while the queue is full."""
         size_bytes = getattr(grads, "nbytes", 0)
         gradient = await by_size(size_bytes, sparse_gradient, self.table, keys, grads, seen)
-        await self._communicator._push(gradient._replace(lr=Part(self.name, lr=lr).lr))
+        await self._communicator._push(gradient._replace(lr=TableAddress(self.name, lr=lr).lr))
 
 
 class SharedDenseTable(_SharedTable[DenseTable, DenseSpec]):
@@ -65,4 +65,4 @@ class SharedDenseTable(_SharedTable[DenseTable, DenseSpec]):
     async def push(self, grads: ArrayLike, *, lr: float | None = None) -> None:
         """Queue a copy of the gradient; it waits while the queue is full."""
         gradient = await by_size(getattr(grads, "nbytes", 0), dense_gradient, self.table, grads)
-        await self._communicator._push(gradient._replace(lr=Part(self.name, lr=lr).lr))
+        await self._communicator._push(gradient._replace(lr=TableAddress(self.name, lr=lr).lr))

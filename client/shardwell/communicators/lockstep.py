@@ -5,7 +5,6 @@ from typing import Any
 
 from shardwell.client import Client
 from shardwell.communicators.delivery import Delivery, Settings
-from shardwell.gradients import Gradient, merge
 from shardwell.groups.group import Group
 from shardwell.groups.membership import Deadline
 from shardwell.network.cluster import read_all
@@ -13,6 +12,7 @@ from shardwell.protocol.group_requests import Step
 from shardwell.protocol.replies import Met
 from shardwell.protocol.requests import packed
 from shardwell.runtime.threads import by_size
+from shardwell.tables.gradients import Gradient, merge
 
 
 class Lockstep(Delivery):

@@ -13,8 +13,8 @@ from shardwell.data.formats import Format, Given
 from shardwell.data.layout import Layout, Roles, detect
 from shardwell.data.parquet import line_ids
 from shardwell.data.text import LINE, read_blocks
-from shardwell.hashing import hash_text
 from shardwell.protocol.errors import InvalidInputError
+from shardwell.tables.hashing import hash_text
 
 _LABELS = {"1": 1, "true": 1, "yes": 1, "0": 0, "-1": 0, "false": 0, "no": 0}
 _MISSING = ["", "na", "n/a", "nan", "null", "none", "\\n", "#n/a"]

@@ -19,8 +19,8 @@ from shardwell.data.batch import Batch, Ragged, Slot, offsets_of
 from shardwell.data.files import bad_data, reading
 from shardwell.data.formats import ID_BYTES_MAX, Format, Given, as_given
 from shardwell.data.layout import Roles
-from shardwell.hashing import hash_ids, hash_text
 from shardwell.protocol.errors import InvalidInputError
+from shardwell.tables.hashing import hash_ids, hash_text
 
 FAULTS = (
     pyarrow.ArrowException,

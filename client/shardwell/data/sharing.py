@@ -17,10 +17,10 @@ from shardwell.data.dataset import Dataset
 from shardwell.data.patching import MergeOptions, MergeReport, Policy, require_ids
 from shardwell.groups.group import Group
 from shardwell.groups.together import Together
-from shardwell.hashing import hash_bytes
 from shardwell.protocol.errors import GroupError, InvalidInputError, ShardwellError
 from shardwell.runtime.jit import mix_each
 from shardwell.runtime.threads import in_thread
+from shardwell.tables.hashing import hash_bytes
 
 _VERSION = 1  # of the messages, and of how instances are dealt; ranks agree on it first
 _MESSAGE_WORDS = 1 << 18

@@ -18,13 +18,13 @@ from shardwell.paddle.settings import DENSE_RULES, RULES, DenseSettings, read_se
 from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.counts import CLICKS, SHOWS
 from shardwell.protocol.errors import InvalidInputError
+from shardwell.protocol.layout import DENSE_BLOCK
 from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
 from shardwell.protocol.optimizers import Adam, Optimizer, PaddleSGD, Sum
-from shardwell.protocol.placement import DENSE_BLOCK
 from shardwell.protocol.spec_changes import other_layout, row_contents
 from shardwell.protocol.specs import DenseSpec, PaddleSpec, SparseSpec
 from shardwell.runtime.threads import in_thread
-from shardwell.tables import DenseTable, SparseTable
+from shardwell.tables.handles import DenseTable, SparseTable
 
 _WRITERS = {"safetensors": array_files.write_safetensors, "parquet": array_files.write_parquet}
 _LINES = 1 << 18  # of a dense table, at a time
@@ -128,7 +128,7 @@ class _Export:
         ) == row_contents(spec)
         if not keeps_state:
             names = {kind: name for name, (_, kind) in RULES.items()}
-            rules = " and ".join(names[type(part.optimizer)] for part in target.parts)
+            rules = " and ".join(names[type(segment.optimizer)] for segment in target.segments)
             self.transfer.notes.append(f"wrote the weights with the new state of {rules}")
         if not spec.count_columns:
             self.transfer.notes.append(
@@ -141,8 +141,10 @@ class _Export:
 
         def write(chunk: Chunk) -> None:
             if not keeps_state:
-                parts = target.parts[: 1 if chunk.weights.shape[1] == 1 else 2]
-                state = np.concatenate([part.optimizer.first_state(part.width) for part in parts])
+                parts = target.segments[: 1 if chunk.weights.shape[1] == 1 else 2]
+                state = np.concatenate(
+                    [segment.optimizer.first_state(segment.width) for segment in parts]
+                )
                 chunk = chunk._replace(state=np.tile(state, (chunk.keys.size, 1)))
             lines = layout.to_lines(chunk, self._options.get("rows", "all"))
             writer.add(lines, lines["key"].to_numpy())
@@ -189,6 +191,8 @@ class _Export:
 def _as_paddle(spec: SparseSpec) -> PaddleSpec:
     """The table's own rules if they are Paddle's, or else the rule that has no state."""
     known = [kind for _, kind in RULES.values()]
-    if isinstance(spec, PaddleSpec) and all(type(part.optimizer) in known for part in spec.parts):
+    if isinstance(spec, PaddleSpec) and all(
+        type(segment.optimizer) in known for segment in spec.segments
+    ):
         return spec
     return PaddleSpec(spec.name, spec.dim, PaddleSGD(), embed_optimizer=PaddleSGD())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shardwell.connection import Connection
+from shardwell.cluster.connection import Connection
 from shardwell.data.files import bad_data, reading
 from shardwell.exchange import array_files, paddle_sources
 from shardwell.exchange.options import ImportOptions, Transfer
@@ -19,13 +19,13 @@ from shardwell.paddle.settings import DenseSettings, read_settings
 from shardwell.protocol import requests
 from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.errors import NotFoundError, ShardwellError
+from shardwell.protocol.layout import DENSE_BLOCK, Place, dense_range
 from shardwell.protocol.model import IMPORT_PREFIX
-from shardwell.protocol.placement import DENSE_BLOCK, Place, dense_range
 from shardwell.protocol.replies import TableStats
 from shardwell.protocol.spec_changes import differences, other_layout, require_same_rows, resizing
 from shardwell.protocol.specs import DenseSpec, Spec
-from shardwell.routing import owners_of
 from shardwell.runtime.threads import in_thread, uninterrupted
+from shardwell.tables.routing import owners_of
 
 
 async def import_table(
@@ -135,7 +135,7 @@ async def _send(
                     weights = (
                         chunk.weights
                         if spec.kind in ("paddle", "dense")
-                        else chunk.widened(spec.parts[0].width)
+                        else chunk.widened(spec.segments[0].width)
                     )
                     chunk = Chunk.of(chunk.keys, weights, counts=chunk.counts)
                 chunk = chunk.with_counts(spec.count_columns)

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from shardwell.data.files import bad_data
 from shardwell.exchange.options import ImportOptions
 from shardwell.protocol.chunks import CHUNK_BYTES, Chunk
+from shardwell.protocol.layout import DENSE_BLOCK
 from shardwell.protocol.optimizers import Optimizer
-from shardwell.protocol.placement import DENSE_BLOCK
 from shardwell.protocol.specs import DenseSpec, SparseSpec, Spec
 
 

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shardwell.groups.membership import Deadline, Membership
+from shardwell.groups.scores import Scores
 from shardwell.protocol import group_requests as requests
 from shardwell.protocol.errors import InvalidInputError, ShardwellError
 from shardwell.protocol.replies import Met
-from shardwell.scores import Scores
 
 _DATA = "_data"
 

@@ -64,7 +64,7 @@ class ClusterInfo(Reply):
     peers: list[str]
 
 
-class Replica(Reply):
+class Progress(Reply):
     """`copy_id` names the content of a data folder, and `records` counts what it has logged."""
 
     copy_id: str

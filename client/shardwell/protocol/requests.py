@@ -171,19 +171,21 @@ class Restore(TableWrite[replies.Done]):
 # Several tables in one request. The arrays of part `n` are named `<n>.keys`, `<n>.values`, ...
 
 
-class Part(Model):
+class TableAddress(Model):
     table: Name
     generation: Name | None = None
     lr: NonNegative | None = None  # of a push
 
 
-Parts = Annotated[list[Part], Field(max_length=TABLES_MAX, fail_fast=True)]
+Parts = Annotated[list[TableAddress], Field(max_length=TABLES_MAX, fail_fast=True)]
 
 
 def packed(
     requests: Sequence[Pull | RowWrite], first: int = 0
-) -> tuple[list[Part], dict[str, Any]]:
-    parts = [Part(each.table, each.generation, getattr(each, "lr", None)) for each in requests]
+) -> tuple[list[TableAddress], dict[str, Any]]:
+    parts = [
+        TableAddress(each.table, each.generation, getattr(each, "lr", None)) for each in requests
+    ]
     return parts, {
         f"{number}.{name}": array
         for number, each in enumerate(requests, first)

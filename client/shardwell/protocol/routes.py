@@ -82,10 +82,10 @@ ROUTES: dict[type[requests.Request[Any]], Route] = {
         "POST", "/v1/checkpoints/{name}/verify", replies.Checkpoint, READ
     ),
     shard_requests.Replicate: Route(
-        "POST", "/v1/shard/replicate", replies.Replica, ADMIN, binary=True
+        "POST", "/v1/shard/replicate", replies.Progress, ADMIN, binary=True
     ),
     shard_requests.GetStanding: Route("GET", "/v1/standing", replies.Standing, READ),
-    shard_requests.Nudge: Route("POST", "/v1/shard/nudge", replies.Replica, ADMIN),
+    shard_requests.Nudge: Route("POST", "/v1/shard/nudge", replies.Progress, ADMIN),
     shard_requests.DescribeShard: Route("GET", "/v1/shard", replies.ShardInfo, READ),
     shard_requests.DigestPart: Route("POST", "/v1/shard/digest", replies.Digest, READ),
     shard_requests.StopShard: Route("POST", "/v1/shard/stop", replies.Done, ADMIN),

@@ -159,7 +159,7 @@ class DiscardLoad(Record[replies.Done], Order):
 # Between the two replicas of a shard.
 
 
-class Replicate(Request[replies.Replica]):
+class Replicate(Request[replies.Progress]):
     """The bytes at `offset` of the primary's stream of log entries. Offset 0 starts it anew."""
 
     term: Position
@@ -172,5 +172,5 @@ class GetStanding(Request[replies.Standing]):
     """This process's role, and how far it is. A backup answers too."""
 
 
-class Nudge(Request[replies.Replica]):
+class Nudge(Request[replies.Progress]):
     """Say how far this replica is, and look at the Lease now."""

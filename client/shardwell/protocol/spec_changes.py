@@ -23,10 +23,10 @@ def differences(existing: Model, wanted: Model, prefix: str = "") -> list[str]:
 
 def row_contents(spec: Spec) -> str:
     """Equal for two tables of one layout if either can take the other's whole rows."""
-    optimizers = " and ".join(part.optimizer.kind for part in spec.parts)
+    optimizers = " and ".join(segment.optimizer.kind for segment in spec.segments)
     counts = f", {spec.count_columns} counts" if spec.count_columns else ""
     admission = ", admission" if getattr(spec, "admission", None) else ""
-    dtype = "" if spec.parts[0].dtype == "float32" else f", in {spec.parts[0].dtype}"
+    dtype = "" if spec.segments[0].dtype == "float32" else f", in {spec.segments[0].dtype}"
     return f"{spec.kind} with {optimizers}{counts}{admission}{dtype}"
 
 

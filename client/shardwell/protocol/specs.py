@@ -7,10 +7,10 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from shardwell.protocol.counts import Admission, AdmitByProbability, Counts
 from shardwell.protocol.halves import Precision
+from shardwell.protocol.layout import DENSE_BLOCK
 from shardwell.protocol.limits import DENSE_AXES_MAX, DENSE_VALUES_MAX, DIM_MAX
 from shardwell.protocol.model import Float32, Model, Name
 from shardwell.protocol.optimizers import AdaGrad, Adam, NonNegative, Optimizer, PaddleAdaGrad, Sum
-from shardwell.protocol.placement import DENSE_BLOCK
 
 
 class Zeros(Model):
@@ -46,7 +46,7 @@ Seed = Annotated[int, Field(ge=0, lt=1 << 64)]
 Shape = Annotated[tuple[Annotated[int, Field(ge=1)], ...], Field(max_length=DENSE_AXES_MAX)]
 
 
-class Part(NamedTuple):
+class Segment(NamedTuple):
     """A run of a stored row's weights, with its own optimizer and first values."""
 
     width: int
@@ -82,8 +82,8 @@ class SparseSpec(Model):
         return f"sparse with dim {self.dim}"
 
     @property
-    def parts(self) -> list[Part]:
-        return [Part(self.dim, self.optimizer, self.initializer, self.seed, self.dtype)]
+    def segments(self) -> list[Segment]:
+        return [Segment(self.dim, self.optimizer, self.initializer, self.seed, self.dtype)]
 
     @property
     def count_columns(self) -> int:
@@ -102,8 +102,8 @@ class GeoSpec(SparseSpec):
         return self
 
     @property
-    def parts(self) -> list[Part]:
-        return [Part(self.dim, Sum(), self.initializer, self.seed, self.dtype)]
+    def segments(self) -> list[Segment]:
+        return [Segment(self.dim, Sum(), self.initializer, self.seed, self.dtype)]
 
 
 class PaddleExports(Model):
@@ -133,10 +133,10 @@ class PaddleSpec(SparseSpec):
     exports: PaddleExports = Field(default=PaddleExports(), kw_only=True)
 
     @property
-    def parts(self) -> list[Part]:
+    def segments(self) -> list[Segment]:
         # With the same seed, embed would start as a copy of the first of embedx.
-        embed = Part(1, self.embed_optimizer, self.embed_initializer, self.seed ^ (2**64 - 1))
-        embedx = Part(self.dim - 1, self.optimizer, self.initializer, self.seed)
+        embed = Segment(1, self.embed_optimizer, self.embed_initializer, self.seed ^ (2**64 - 1))
+        embedx = Segment(self.dim - 1, self.optimizer, self.initializer, self.seed)
         return [embed, embedx] if embedx.width else [embed]
 
     @property
@@ -164,8 +164,8 @@ class DenseSpec(Model):
         return f"dense with shape {self.shape}"
 
     @property
-    def parts(self) -> list[Part]:
-        return [Part(DENSE_BLOCK, self.optimizer, self.initializer, self.seed)]
+    def segments(self) -> list[Segment]:
+        return [Segment(DENSE_BLOCK, self.optimizer, self.initializer, self.seed)]
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwell.bundles import Wanted, pull_all, push_all, push_then_pull
 from shardwell.communicators.communicator import Communicator
-from shardwell.gradients import Gradient
 from shardwell.protocol.arrays import require_finite
+from shardwell.tables.bundles import Wanted, pull_all, push_all, push_then_pull
+from shardwell.tables.gradients import Gradient
 
 R = TypeVar("R")
 _couriers = weakref.WeakKeyDictionary[object, "Courier"]()  # by communicator or connection

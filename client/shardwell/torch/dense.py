@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardwell.bundles import Wanted
-from shardwell.gradients import Gradient
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.specs import DenseSpec
 from shardwell.sync import SyncCommunicator
+from shardwell.tables.bundles import Wanted
+from shardwell.tables.gradients import Gradient
 from shardwell.torch.courier import Courier, plain
 
 

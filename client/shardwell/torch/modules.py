@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from torch.nn import functional
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from shardwell.bundles import Wanted
 from shardwell.protocol.arrays import as_keys
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.routing import Routing, distinct
-from shardwell.sightings import counts_of
 from shardwell.sync import SyncSharedSparseTable, SyncSparseTable
+from shardwell.tables.bundles import Wanted
+from shardwell.tables.routing import Routing, distinct
+from shardwell.tables.sightings import counts_of
 from shardwell.torch.courier import Courier, plain
 from shardwell.torch.pending import Keys, Pending
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from shardwell.gradients import Gradient
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.sync import SyncCommunicator
+from shardwell.tables.gradients import Gradient
 from shardwell.torch.averaging import ranks_of
 from shardwell.torch.courier import Courier, by_courier, plain
 from shardwell.torch.dense import DenseParameters

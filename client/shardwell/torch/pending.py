@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardwell.routing import distinct
+from shardwell.tables.routing import distinct
 
 Keys = NDArray[np.uint64]
 

@@ -6,8 +6,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from shardwell.bundles import Wanted
 from shardwell.protocol.errors import InvalidInputError
+from shardwell.tables.bundles import Wanted
 from shardwell.torch.courier import Courier, by_courier, plain
 from shardwell.torch.modules import Lookup, TableModule, flat_ids
 

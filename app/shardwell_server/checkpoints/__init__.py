@@ -1,0 +1,1 @@
+"""Saved models: their manifests and pieces, by name within a store."""

@@ -1,0 +1,1 @@
+"""The order of a shard's writes, and how it outlives the process."""

@@ -1,0 +1,1 @@
+"""A running shard: its parts put together, and what answers each request."""

@@ -1,1 +1,0 @@
-"""Checkpoints and the stores that hold them."""

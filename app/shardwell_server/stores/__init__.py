@@ -1,0 +1,1 @@
+"""Where checkpoints live: a folder or an S3 bucket."""

@@ -1,0 +1,1 @@
+"""How a table keeps and updates its rows. Only `tables` looks in here."""

@@ -1,0 +1,1 @@
+"""Tables as a trainer sees them: handles, and the planner that carries their rows."""

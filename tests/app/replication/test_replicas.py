@@ -1,0 +1,142 @@
+"""Primaries and backups, with their Leases on a real API server."""
+
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import AsyncMock, Mock
+
+import numpy as np
+import pytest
+
+import shardwell as sw
+from shardwell.protocol import requests
+from shardwell_server.cluster import coordinator
+from support.faults import Durable, run_faults
+from support.shards import http, status_of
+
+pytestmark = pytest.mark.slow
+SPEC = sw.SparseSpec("t", 4, sw.Sum(), sw.Zeros())
+
+
+@pytest.fixture
+def pair(shared_plane, tmp_path):
+    with (
+        Durable(tmp_path, 1, shared_plane.environment, ["--lease-seconds=2"]) as cluster,
+        sw.connect_sync(cluster.urls[0]) as ps,
+    ):
+        cluster.table = ps.create_table(SPEC)
+        cluster.push = lambda: cluster.table.push(range(100), np.ones((100, 4)))
+        cluster.pushes = lambda: set(cluster.table.pull(range(100)).flat)
+        cluster.push()
+        yield cluster
+
+
+def test_a_paused_primary_is_replaced_and_can_acknowledge_nothing(pair):
+    old = pair.with_role(0, "primary")
+    term = pair.standing(old)["term"]
+    pair.processes[old].send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor() as pool:
+        late = pool.submit(
+            http.post,
+            f"{pair.direct(old)}/v1/tables/t/push",
+            json={"keys": [0], "values": [[9] * 4]},
+        )
+        pair.push()
+        pair.processes[old].send_signal(signal.SIGCONT)
+        assert late.result().json()["code"] == "not_primary"
+    pair.wait_until_whole()
+    pair.stop(pair.with_role(0, "primary"), signal.SIGTERM)
+    pair.push()
+    assert (pair.standing(old)["role"], pair.standing(old)["term"], pair.pushes()) == (
+        "primary",
+        term + 2,
+        {3},
+    )
+
+
+def test_a_backup_that_is_behind_or_empty_never_takes_over(pair):
+    primary, backup = pair.with_role(0, "primary"), pair.with_role(0, "backup")
+    pair.stop(backup)
+    pair.push()
+    assert not pair.standing(primary)["in_step"]
+    pair.stop(primary)
+    pair.start(backup)
+    with pytest.raises(
+        sw.UnavailableError, match=r"not the shard's primary|cannot connect|closed|reset"
+    ):
+        sw.connect_sync(pair.urls, deadline_s=4)
+    assert status_of(f"{pair.direct(backup)}/readyz") == 503
+    pair.start(primary)
+    pair.wait_until_whole()
+    pair.stop(primary)
+    shutil.rmtree(pair.data(primary))
+    pair.start(primary)
+    assert pair.pushes() == {2}
+    pair.wait_until_whole()
+    assert pair.with_role(0, "primary") == backup
+
+
+def test_only_losing_both_the_backup_and_the_api_server_stops_writes(pair, shared_plane):
+    primary, backup = pair.with_role(0, "primary"), pair.with_role(0, "backup")
+    term = pair.standing(primary)["term"]
+    with ThreadPoolExecutor() as pool:
+        shared_plane.apiserver.send_signal(signal.SIGSTOP)
+        try:
+            pair.push()
+            pair.stop(backup)
+            waiting = pool.submit(pair.push)
+            with pytest.raises(TimeoutError):
+                waiting.result(timeout=2.5)
+            assert pair.pushes() <= {2, 3}
+        finally:
+            shared_plane.apiserver.send_signal(signal.SIGCONT)
+        waiting.result()
+    assert (pair.standing(primary)["term"], pair.pushes()) == (term, {3})
+    assert "shardwell_backup_in_step 0.0" in http.get(f"{pair.direct(primary)}/metrics").text
+
+
+def test_no_fault_loses_or_doubles_a_write(shared_plane, tmp_path):
+    flags = ["--snapshot-after=1MB", "--lease-seconds=2"]
+    with Durable(tmp_path, 2, shared_plane.environment, flags) as cluster:
+        assert run_faults(cluster, 8, seed=2)[:3] == (0, 0, True)
+
+
+def test_a_paused_primary_does_not_carry_out_a_load_that_waited_for_it(pair):
+    with sw.connect_sync(pair.urls) as ps, ThreadPoolExecutor() as pool:
+        ps.save("early")
+        old = pair.with_role(0, "primary")
+        pair.processes[old].send_signal(signal.SIGSTOP)
+        late = pool.submit(http.post, f"{pair.direct(old)}/v1/load", json={"name": "early"})
+        pair.push()
+        pair.processes[old].send_signal(signal.SIGCONT)
+        assert (late.result().json()["code"], pair.pushes()) == ("not_primary", {2})
+
+
+def test_other_shards_obey_shard_0_after_its_lease_was_deleted(shared_plane, tmp_path):
+    with Durable(tmp_path, 2, shared_plane.environment, ["--lease-seconds=2"]) as cluster:
+        cluster.stop(old := cluster.with_role(0, "primary"), signal.SIGTERM)
+        cluster.start(old)
+        cluster.wait_until_whole()
+        with sw.connect_sync(cluster.urls) as ps:
+            ps.create_table(SPEC)  # which tells shard 1 the second term
+        for place in (0, 0), (0, 1):
+            cluster.stop(place)
+        shared_plane.kubectl("delete", "lease", f"{cluster.flags[-1].partition('=')[2]}-0")
+        for place in (0, 0), (0, 1):
+            cluster.start(place)
+        cluster.wait_until_whole()
+        with sw.connect_sync(cluster.urls, deadline_s=5) as ps:
+            ps.drop_table("t")
+
+
+@pytest.mark.anyio
+async def test_the_rollback_of_a_create_carries_the_term(monkeypatch):
+    monkeypatch.setattr(coordinator, "survey", AsyncMock(return_value=Mock(tables={})))
+    cluster = AsyncMock(peers=[AsyncMock(), AsyncMock()])
+    cluster.apply_on_all.side_effect = sw.PartialWriteError.of(
+        [0], {1: sw.MemoryLimitError("full")}
+    )
+    first = coordinator.Coordinator(cluster, None, AsyncMock(return_value=7))
+    with pytest.raises(sw.MemoryLimitError):
+        await first.carry_out(requests.CreateTable(SPEC))
+    assert cluster.peers[0].call.call_args.args[0].term == 7

@@ -1,0 +1,84 @@
+import itertools
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from shardwell.runtime.jit import mix
+from shardwell_server.tables.rows.index import POSITIONS
+from shardwell_server.tables.rows.row_store import RowStore, read_keys
+
+COUNT = 600_000
+PATTERNS = {
+    "sequential": np.arange(COUNT, dtype=np.uint64),
+    "strided": np.arange(COUNT, dtype=np.uint64) * np.uint64(4096),
+    "high bits": np.arange(COUNT, dtype=np.uint64) << np.uint64(44),
+}
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_rows_survive_growth(pattern):
+    keys, store = PATTERNS[pattern], RowStore(1, 7, lambda size: None)
+    for part in np.array_split(np.arange(COUNT), 37):
+        store.write(store.find_or_add(keys[part]), 0, part[:, None].astype("f4"))
+    _, absent, values = store.find(keys, 1)
+    assert (store.count, absent) == (COUNT, 0)
+    assert_array_equal(values[:, 0], np.arange(COUNT))
+    assert_array_equal(read_keys(store.slab, np.arange(COUNT)), keys)
+    assert store.find(~keys)[1] == COUNT
+    assert store.nbytes / COUNT < 4 + 24
+
+
+def unmix(bits):
+    def unshift(z, by):
+        return z ^ z >> by ^ z >> 2 * by
+
+    bits = unshift(bits, 31) * pow(0x94D049BB133111EB, -1, 2**64) % 2**64
+    return unshift(unshift(bits, 27) * pow(0xBF58476D1CE4E5B9, -1, 2**64) % 2**64, 30)
+
+
+def test_keys_with_one_partition_and_tag_stay_apart():
+    store = RowStore(1, 7, lambda size: None)
+    hashes = [0xAB << 56 | middle << 32 | 0xFFFFFFFF for middle in range(300)]
+    keys = np.array([unmix(each) for each in hashes], np.uint64) ^ store._index._salt
+    assert mix(keys ^ store._index._salt).tolist() == hashes
+    assert store.find_or_add(np.tile(keys[:200], 2)).tolist() == [*range(200)] * 2
+    assert store.find(keys)[0].tolist() == [*range(200), *[-1] * 100]
+
+
+def test_growth_copies_when_the_slab_cannot_move():
+    store = RowStore(8, 7, lambda size: None)
+    store.write(store.find_or_add(np.uint64([5])), 0, np.ones((1, 8), "f4"))
+    held = store.slab
+    store.find_or_add(np.arange(10_000, dtype=np.uint64))
+    assert not np.shares_memory(held, store.slab)
+    assert store.find(np.uint64([5, 6]), 8).values.sum(1).tolist() == [8, 0]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_walks_and_scans_meet_each_key_once_while_rows_come_and_go(seed):
+    rng, store, model = np.random.default_rng(seed), RowStore(1, seed, lambda size: None), set()
+
+    def churn():
+        come, go = (rng.integers(9000, size=size).astype("u8") for size in (400, 300))
+        store.write(store.find_or_add(come), 0, come[:, None].astype("f4"))
+        model.update(come.tolist())
+        assert store.remove(go) == len(model & set(go.tolist()))
+        model.difference_update(go.tolist())
+        stayed.intersection_update(model)
+
+    stayed = set()
+    for _ in range(30):
+        churn()
+    walk, at_start, stayed, walked, scanned = store.walk(), sorted(model), set(model), [], []
+    edges = [0, *sorted(rng.integers(POSITIONS, size=40).tolist()), POSITIONS]
+    for start, stop in itertools.pairwise(edges):
+        scanned += read_keys(store.slab, store.rows_at(range(start, stop))).tolist()
+        walked += read_keys(*walk.take(store.slab, 50)).tolist()
+        churn()
+    while not walk.is_over:
+        walked += read_keys(*walk.take(store.slab, 500)).tolist()
+    assert sorted(walked) == at_start
+    assert stayed and stayed <= set(scanned) and len(scanned) == len(set(scanned))
+    every = np.arange(9000, dtype="u8")
+    assert store.find(every, 1).values[:, 0].tolist() == [k * (k in model) for k in range(9000)]
