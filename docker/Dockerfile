@@ -16,7 +16,7 @@ COPY app /source/app
 # hadolint ignore=DL3013
 RUN python3 -m venv /opt/shardwell \
     && pip install --no-cache-dir "/source[s3,k8s]" \
-    && python -c "import shardwell.data; shardwell.connect_sync('local').close()"
+    && python -c "import shardwell.data, shardwell_server.api.server; shardwell.runtime.jit.warm_kernels()"
 
 FROM runtime
 COPY --from=build /opt/shardwell /opt/shardwell

@@ -1,6 +1,8 @@
 import itertools
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -41,7 +43,7 @@ def store(tmp_path_factory):
 @pytest.fixture(scope="session")
 def clusters(store):
     """Clusters of 1, 2 and 3 shards over one store. Tests share them, and leave them running."""
-    sw.connect_sync("local").close()  # compiles the kernels once, for every process
+    subprocess.run([sys.executable, "-m", "support.warm_start"], check=True)  # once, for all
     with Shards(1, store) as one, Shards(2, store) as two, Shards(3, store) as three:
         yield {1: one, 2: two, 3: three}
 

@@ -3,11 +3,13 @@
 import logging
 import os
 from collections.abc import Generator, Mapping, Sequence
+from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Self, Unpack, overload
+from typing import Any, Self, TypedDict, Unpack, overload
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from shardwell.cluster.catalog import seconds_between, survey
 from shardwell.cluster.connection import Connection
@@ -18,10 +20,22 @@ from shardwell.protocol import requests, shard_requests
 from shardwell.protocol.errors import InvalidInputError, NotFoundError
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.replies import Checkpoint, ShardInfo, TableStats
-from shardwell.protocol.specs import DenseSpec, SparseSpec
-from shardwell.runtime.jit import warm_kernels
+from shardwell.protocol.requests import Missing
+from shardwell.protocol.specs import DenseSpec, SparseSpec, Spec
 from shardwell.runtime.threads import in_thread
+from shardwell.tables import inputs
 from shardwell.tables.handles import DenseTable, SparseTable
+from shardwell.tables.planner import Fetch, Planner
+
+Gradients = Mapping[str, tuple[ArrayLike, ArrayLike] | ArrayLike]
+
+
+class PushOptions(TypedDict, total=False):
+    lr: float | Mapping[str, float | None] | None
+    shows: Mapping[str, ArrayLike] | None
+    clicks: Mapping[str, ArrayLike] | None
+    slots: Mapping[str, ArrayLike] | None
+    missing: Missing
 
 
 def connect(target: str | Sequence[str], **options: Unpack[Options]) -> "Client":
@@ -37,19 +51,18 @@ class Client:
 
     def __init__(self, target: str | Sequence[str], **options: Unpack[Options]) -> None:
         self._dialer = Dialer(target, options)
-        self._current: Connection | None = None
+        self._planner: Planner | None = None
         self._profile_start: Sequence[ShardInfo] | None = None
 
     async def __aenter__(self) -> Self:
-        if self._current is None:
+        if self._planner is None:
             cluster = await self._dialer.dial()
             try:
-                await in_thread(warm_kernels)
                 await survey(cluster)
             except BaseException:
                 await cluster.close()
                 raise
-            self._current = Connection(cluster, self._dialer.limits.request_bytes_max)
+            self._planner = Planner(Connection(cluster, self._dialer.limits.request_bytes_max))
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -60,14 +73,14 @@ class Client:
 
     async def close(self) -> None:
         """Close the connections. A `"local"` shard's rows are gone."""
-        connection, self._current = self._current, None
-        if connection is not None:
-            await connection.cluster.close()
+        planner, self._planner = self._planner, None
+        if planner is not None:
+            await planner.connection.cluster.close()
 
     @property
     def num_shards(self) -> int:
         """How many shards the cluster has."""
-        return len(self._connection.cluster.peers)
+        return self._connection.cluster.layout.count
 
     @property
     def traffic(self) -> tuple[int, int]:
@@ -98,7 +111,53 @@ class Client:
         connection = self._connection
         connection.open(requests.GetTable(name).table, await connection.survey())
         sparse = isinstance(connection.opened(name).spec, SparseSpec)
-        return (SparseTable if sparse else DenseTable)(connection, name)
+        return (SparseTable if sparse else DenseTable)(self.planner, name)
+
+    async def pull(
+        self, keys: Mapping[str, ArrayLike | None], *, missing: Missing = "initial"
+    ) -> dict[str, NDArray[np.float32]]:
+        """Rows of several tables, by name, in one request per shard. A dense table's keys are None.
+
+        Each is as the table's own `pull` gives it.
+        """
+        return await self._pull(keys, missing, self.planner.fetch)
+
+    @overload
+    async def push(self, grads: Gradients, **options: Unpack[PushOptions]) -> None: ...
+    @overload
+    async def push(
+        self,
+        grads: Gradients,
+        *,
+        then_pull: Mapping[str, ArrayLike | None],
+        **options: Unpack[PushOptions],
+    ) -> dict[str, NDArray[np.float32]]: ...
+    async def push(
+        self,
+        grads: Gradients,
+        *,
+        then_pull: Mapping[str, ArrayLike | None] | None = None,
+        **options: Unpack[PushOptions],
+    ) -> dict[str, NDArray[np.float32]] | None:
+        """Apply gradients to several tables, by name, in one request per shard.
+
+        A sparse table takes `(keys, grads)`, and a dense one its gradient. `lr`, `shows`, `clicks`
+        and `slots` map names to what the table's own `push` takes; `lr` may also be one for all.
+        With `then_pull` and `missing`, the same requests then do a `pull`, which is returned.
+        """
+        require_known(options, PushOptions)
+        planner, (names, specs) = self.planner, await self._opened(grads)
+        seen = {"shows": options.get("shows"), "clicks": options.get("clicks")}
+        seen["slots"] = options.get("slots")
+        given = inputs.gradients_by_table(specs, grads, options.get("lr"), seen)
+        missing = options.get("missing", "initial")
+        if not given:
+            return None if then_pull is None else await self.pull(then_pull, missing=missing)
+        outgoing = await planner.prepared(planner.connection.plan(names), given)
+        if then_pull is None or then_pull == {}:
+            await planner.push(outgoing)
+            return None if then_pull is None else {}
+        return await self._pull(then_pull, missing, partial(planner.push, outgoing))
 
     async def tables(self) -> dict[str, TableStats]:
         """Every table's statistics, by name."""
@@ -238,10 +297,38 @@ class Client:
         await self._connection.cluster.ask_all(shard_requests.StopShard())
 
     @property
-    def _connection(self) -> Connection:
-        if self._current is None:
+    def planner(self) -> Planner:  # for the rest of the package; it is not public
+        if self._planner is None:
             raise InvalidInputError("the client is closed, or was not opened with `async with`")
-        return self._current
+        return self._planner
+
+    @property
+    def _connection(self) -> Connection:
+        return self.planner.connection
+
+    async def _opened(self, by_name: Mapping[str, object]) -> tuple[tuple[str, ...], list[Spec]]:
+        """Sparse tables first, if they may travel in half precision."""
+        if not isinstance(by_name, Mapping):
+            raise InvalidInputError(
+                f"it takes a mapping by table name, not {type(by_name).__name__}"
+            )
+        connection = self._connection
+        await connection.open_all(by_name)
+        specs = [connection.opened(name).spec for name in by_name]
+        if self._dialer.limits.transfer == "float32":
+            return tuple(by_name), specs
+        specs.sort(key=lambda spec: isinstance(spec, DenseSpec))
+        return tuple(spec.name for spec in specs), specs
+
+    async def _pull(
+        self, keys: Mapping[str, ArrayLike | None], missing: Missing, fetch: Fetch
+    ) -> dict[str, NDArray[np.float32]]:
+        names, specs = await self._opened(keys)
+        wanted = [inputs.wanted(spec, keys[spec.name]) for spec in specs]
+        plan = self._connection.plan(names, "weights", inputs.checked_missing(missing))
+        pulled = await self.planner.pull(plan, wanted, fetch) if names else []
+        # In the caller's order.
+        return dict.fromkeys(keys) | dict(zip(names, pulled, strict=True))  # type: ignore[return-value]
 
     async def _load(self, **fields: Any) -> dict[str, Any]:
         connection = self._connection

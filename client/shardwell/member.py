@@ -36,7 +36,7 @@ class Member(Group):
             raise InvalidInputError(
                 "Member takes a client from connect: with connect_sync, use SyncMember"
             )
-        membership = Membership(client._connection.cluster, name, rank, size, lease_s)
+        membership = Membership(client.planner.connection.cluster, name, rank, size, lease_s)
         super().__init__(membership, rank, size, timeout_s)
         self._client = client
         self._has_communicator = False

@@ -38,17 +38,21 @@ from shardwell.tables.handles import DenseTable, Page, S, SparseTable
 P = ParamSpec("P")
 R = TypeVar("R")
 T = TypeVar("T")
+H = TypeVar("H", SparseTable, DenseTable, SharedSparseTable, SharedDenseTable)
+Shared = TypeVar("Shared", SharedSparseTable, SharedDenseTable)
 
 
-class _LoopThread:
+class LoopThread:
     def __init__(self) -> None:
         self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
         self._loop = self._runner.get_loop()
         self._process = os.getpid()
-        self._thread = threading.Thread(target=self._serve, name="shardwell", daemon=True)
-        self._thread.start()
+        self.thread = threading.Thread(target=self._serve, name="shardwell", daemon=True)
+        self.thread.start()
         self.is_running = True
-        self.before_stop: list[Callable[[], None]] = []  # such as sending a push that waits
+        # Such as sending a push that waits, which no later call of this client may miss.
+        self.before_call: list[Callable[[], None]] = []
+        self.before_stop: list[Callable[[], None]] = []
 
     def start(self, coroutine: Coroutine[Any, Any, R]) -> Future[R]:
         if not self.is_running or os.getpid() != self._process:
@@ -59,9 +63,15 @@ class _LoopThread:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def run(self, coroutine: Coroutine[Any, Any, R]) -> R:
-        if threading.current_thread() is self._thread:  # it would wait for itself
+        if threading.current_thread() is self.thread:  # it would wait for itself
             coroutine.close()
             raise InvalidInputError("a callback cannot use the client that calls it")
+        try:
+            for prepare in self.before_call if os.getpid() == self._process else ():
+                prepare()
+        except BaseException:
+            coroutine.close()
+            raise
         future = self.start(coroutine)
         try:
             return future.result()
@@ -71,7 +81,7 @@ class _LoopThread:
     def stop(self) -> None:
         self.is_running = False
         self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
+        self.thread.join()
 
     def _serve(self) -> None:
         with self._runner:
@@ -79,12 +89,12 @@ class _LoopThread:
 
 
 class _Blocking(Generic[T]):
-    def __init__(self, wrapped: T, thread: _LoopThread) -> None:
-        self._wrapped = wrapped
-        self._thread = thread
+    def __init__(self, wrapped: T, thread: LoopThread) -> None:
+        self.wrapped = wrapped
+        self.thread = thread
 
     def __repr__(self) -> str:
-        return repr(self._wrapped)
+        return repr(self.wrapped)
 
     def __reduce__(self) -> NoReturn:
         raise InvalidInputError(
@@ -100,9 +110,9 @@ def _blocking(
 ) -> Callable[Concatenate[_Blocking[Any], P], R]:
     @functools.wraps(method)
     def call(self: _Blocking[Any], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        result = self._thread.run(method(self._wrapped, *args, **kwargs))
+        result = self.thread.run(method(self.wrapped, *args, **kwargs))
         handle = _HANDLES.get(type(result))
-        return result if handle is None else cast(R, handle(result, self._thread))
+        return result if handle is None else cast(R, handle(result, self.thread))
 
     return call
 
@@ -113,24 +123,24 @@ def _opening(
     return cast(Any, _blocking(method))  # type: ignore[no-any-return]
 
 
-class _SyncHandle(_Blocking[Any], Generic[S]):
+class _SyncHandle(_Blocking[H], Generic[H, S]):
     @property
     def name(self) -> str:
-        return cast(str, self._wrapped.name)
+        return self.wrapped.name
 
     @property
     def spec(self) -> S:
-        return cast(S, self._wrapped.spec)
+        return self.wrapped.spec  # type: ignore[return-value]
 
 
-class _SyncTable(_SyncHandle[S]):
+class _SyncTable(_SyncHandle[H, S]):
     stats = _blocking(SparseTable.stats)
     digest = _blocking(SparseTable.digest)
     configure = _blocking(SparseTable.configure)
     clear = _blocking(SparseTable.clear)
 
 
-class SyncSparseTable(_SyncTable[SparseSpec]):
+class SyncSparseTable(_SyncTable[SparseTable, SparseSpec]):
     pull = _blocking(SparseTable.pull)
     contains = _blocking(SparseTable.contains)
     push = _blocking(SparseTable.push)
@@ -140,16 +150,16 @@ class SyncSparseTable(_SyncTable[SparseSpec]):
 
     def scan(self, page_rows: int = 65_536) -> Iterator[Page]:
         """As `SparseTable.scan`."""
-        pages = self._wrapped.scan(page_rows)
+        pages = self.wrapped.scan(page_rows)
 
         async def following() -> Page | None:
-            return cast(Page | None, await anext(pages, None))
+            return await anext(pages, None)
 
-        while (page := self._thread.run(following())) is not None:
+        while (page := self.thread.run(following())) is not None:
             yield page
 
 
-class SyncDenseTable(_SyncTable[DenseSpec]):
+class SyncDenseTable(_SyncTable[DenseTable, DenseSpec]):
     pull = _blocking(DenseTable.pull)
     push = _blocking(DenseTable.push)
     set = _blocking(DenseTable.set)
@@ -157,26 +167,26 @@ class SyncDenseTable(_SyncTable[DenseSpec]):
 
 class _Context(_Blocking[T]):
     def __enter__(self) -> Self:
-        self._thread.run(cast(Any, self._wrapped).__aenter__())
+        self.thread.run(cast(Any, self.wrapped).__aenter__())
         return self
 
     def __exit__(self, *failure: object) -> None:
-        self._thread.run(cast(Any, self._wrapped).__aexit__(*failure))
+        self.thread.run(cast(Any, self.wrapped).__aexit__(*failure))
 
 
-class _SyncSharedTable(_SyncHandle[S], Generic[S, T]):
+class _SyncSharedTable(_SyncHandle[Shared, S], Generic[Shared, S, T]):
     @property
     def table(self) -> T:
-        plain = self._wrapped.table
-        return cast(T, _HANDLES[type(plain)](plain, self._thread))
+        plain = self.wrapped.table
+        return cast(T, _HANDLES[type(plain)](plain, self.thread))
 
 
-class SyncSharedSparseTable(_SyncSharedTable[SparseSpec, SyncSparseTable]):
+class SyncSharedSparseTable(_SyncSharedTable[SharedSparseTable, SparseSpec, SyncSparseTable]):
     pull = _blocking(SharedSparseTable.pull)
     push = _blocking(SharedSparseTable.push)
 
 
-class SyncSharedDenseTable(_SyncSharedTable[DenseSpec, SyncDenseTable]):
+class SyncSharedDenseTable(_SyncSharedTable[SharedDenseTable, DenseSpec, SyncDenseTable]):
     pull = _blocking(SharedDenseTable.pull)
     push = _blocking(SharedDenseTable.push)
 
@@ -220,14 +230,14 @@ class SyncMember(_Context[Member]):
     ) -> None:
         if not isinstance(client, SyncClient):
             raise InvalidInputError("SyncMember takes a client from connect_sync: else use Member")
-        super().__init__(Member(client._wrapped, name, rank, size, **limits), client._thread)
+        super().__init__(Member(client.wrapped, name, rank, size, **limits), client.thread)
         self.rank, self.size = rank, size
 
     def communicator(self, mode: Mode, **options: Unpack[CommunicatorOptions]) -> SyncCommunicator:
-        return SyncCommunicator(self._wrapped.communicator(mode, **options), self._thread)
+        return SyncCommunicator(self.wrapped.communicator(mode, **options), self.thread)
 
     def worker(self, rank: int) -> SyncRemoteWorker:
-        return SyncRemoteWorker(self._wrapped.worker(rank), self._thread)
+        return SyncRemoteWorker(self.wrapped.worker(rank), self.thread)
 
 
 _HANDLES: dict[type, type[_Blocking[Any]]] = {
@@ -240,6 +250,8 @@ _HANDLES: dict[type, type[_Blocking[Any]]] = {
 
 class SyncClient(_Blocking[Client]):
     table = _opening(Client.table)
+    pull = _blocking(Client.pull)
+    push = _blocking(Client.push)
     tables = _blocking(Client.tables)
     shards = _blocking(Client.shards)
     start_profiler = _blocking(Client.start_profiler)
@@ -265,20 +277,20 @@ class SyncClient(_Blocking[Client]):
 
     @property
     def num_shards(self) -> int:
-        return self._wrapped.num_shards
+        return self.wrapped.num_shards
 
     @property
     def traffic(self) -> tuple[int, int]:
-        return self._wrapped.traffic
+        return self.wrapped.traffic
 
     def close(self) -> None:
-        if self._thread.is_running:
+        if self.thread.is_running:
             try:
-                for finish in self._thread.before_stop:
+                for finish in self.thread.before_stop:
                     finish()
             finally:
-                self._thread.run(self._wrapped.close())
-                self._thread.stop()
+                self.thread.run(self.wrapped.close())
+                self.thread.stop()
 
     def __enter__(self) -> Self:
         return self
@@ -289,7 +301,7 @@ class SyncClient(_Blocking[Client]):
 
 def connect_sync(target: str | Sequence[str], **options: Unpack[Options]) -> SyncClient:
     """As `connect`, but connected at once and blocking. It also works inside a running loop."""
-    client, thread = Client(target, **options), _LoopThread()
+    client, thread = Client(target, **options), LoopThread()
     try:
         thread.run(client.__aenter__())
     except BaseException:

@@ -22,7 +22,7 @@ def test_the_public_names():
         *("TableStats", "ShardInfo", "Checkpoint"),
         *("ShardwellError", "InvalidInputError", "NotFoundError", "ConflictError"),
         *("ClusterError", "CheckpointError", "UnavailableError", "PartialWriteError"),
-        *("AccessError", "MemoryLimitError", "GroupError"),
+        *("AccessError", "MemoryLimitError", "DiskFullError", "GroupError"),
         *("Member", "Communicator", "SyncMember", "SyncCommunicator", "Scores"),
         *("Counts", "AdmitByCount", "AdmitByProbability", "AdmitByScore"),
         *("PaddleSGD", "PaddleAdaGrad", "PaddleAdaGradV2", "PaddleStdAdaGrad", "PaddleAdam"),

@@ -17,6 +17,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -250,8 +251,15 @@ def add_ones(target, rank, keeps_on):
         return added
 
 
+class Outcome(NamedTuple):
+    lost: int
+    doubled: int
+    has_equal_bits: bool
+    longest_pause_s: float
+    injected: Counter
+
+
 def run_faults(cluster, faults, seed):
-    """Writes lost and doubled, whether the bits are equal, the longest pause, and the faults."""
     rng, over, times, injected = random.Random(seed), threading.Event(), [], Counter()
     adders_times = []
 
@@ -292,7 +300,7 @@ def run_faults(cluster, faults, seed):
             table.push(*map(np.concatenate, zip(*merged, strict=True)))
         is_equal &= shared == table.digest()
     lost, doubled = int(-gaps[gaps < 0].sum()), int(gaps[gaps > 0].sum())
-    return lost, doubled, is_equal, float(np.diff(adders_times).max()), injected
+    return Outcome(lost, doubled, is_equal, float(np.diff(adders_times).max()), injected)
 
 
 def _summed(keys, grads):
@@ -314,9 +322,4 @@ if __name__ == "__main__":
                 found = run_faults(
                     cluster, int(sys.argv[1]) // 2, int(sys.argv[2]) if sys.argv[2:] else 0
                 )
-            print(
-                "{}: lost {}, doubled {}, equal bits {}, longest pause {:.1f} s, {}".format(
-                    name, *found
-                ),
-                flush=True,
-            )
+            print(f"{name}: {found}", flush=True)

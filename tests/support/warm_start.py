@@ -2,6 +2,7 @@
 
 import gc
 
+import shardwell_server.api.server  # noqa: F401
 import support.shards  # noqa: F401
 from shardwell.runtime.jit import warm_kernels
 

@@ -46,12 +46,11 @@ class Keyring:
         return scope
 
 
-def require(needed: Scope, held: Scope) -> None:
-    if held < needed:
-        raise AccessError(
-            f"this needs the {needed.name.lower()} scope, and the token has {held.name.lower()}",
-            "forbidden",
-        )
+def forbidden(needed: Scope, held: Scope) -> AccessError:
+    return AccessError(
+        f"this needs the {needed.name.lower()} scope, and the token has {held.name.lower()}",
+        "forbidden",
+    )
 
 
 def _digest(token: str) -> bytes:

@@ -1,109 +1,153 @@
-"""The FastAPI application of one shard."""
+"""The FastAPI application of one shard. It declares every route, and runs under any ASGI server."""
 
-from collections.abc import Callable
-from functools import lru_cache, partial
+from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
 import prometheus_client
-from fastapi import FastAPI, Response
-from fastapi.responses import PlainTextResponse
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse
+from starlette.exceptions import HTTPException
 from starlette.routing import Match
 from starlette.routing import Route as HttpRoute
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shardwell.protocol import requests
-from shardwell.protocol.routes import ROUTES, Route
-from shardwell_server.api import access, codec, problems
+from shardwell.protocol.errors import InvalidInputError, NotFoundError, ShardwellError
+from shardwell.protocol.routes import ROUTES
+from shardwell.runtime import buffers
+from shardwell_server.api import problems
+from shardwell_server.api.call import Call, cut_off, too_large
+from shardwell_server.api.endpoint import Endpoint
 from shardwell_server.api.gate import Gate
-from shardwell_server.api.metrics import Metrics
 from shardwell_server.api.openapi import describe_api
 from shardwell_server.node.node import Node
 
-_PATH_BYTES_MAX = 256  # of any route
-_SCRATCH_BYTES_PER_KEY = 64
+PROBES = ("/healthz", "/readyz")
 
 
-def create_app(node: Node, tokens: access.Keyring | None, metrics: Metrics) -> ASGIApp:
+def create_app(node: Node, gate: Gate) -> FastAPI:
     app = FastAPI(
         title="Shardwell", version=version("shardwell"), redoc_url=None, redirect_slashes=False
     )
-    app.add_middleware(Gate, tokens, metrics)
-    problems.install(app)
-    routes = [
-        HttpRoute(route.path, _Endpoint(node, kind, route), methods=[route.method])
+    app.add_middleware(_Guarded, gate)
+    app.router.routes += [
+        HttpRoute(route.path, _Served(node, kind), methods=[route.method])
         for kind, route in ROUTES.items()
     ]
-    app.router.routes += routes
 
     @app.get("/healthz", tags=["probes"])
     async def healthz() -> dict[str, str]:
         """The process answers."""
         return {"status": "ok"}
 
-    @app.get("/readyz", tags=["probes"])
-    async def readyz() -> dict[str, str]:
+    @app.get("/readyz", tags=["probes"], response_model=dict[str, str])
+    async def readyz() -> Response:
         """The kernels are compiled and the rows recovered; a backup is also in step."""
-        node.require_caught_up()
-        return {"status": "ok"}
+        try:
+            node.require_caught_up()
+        except ShardwellError as error:
+            problem = error.to_problem().model_dump(exclude_none=True)
+            return JSONResponse(problem, problem["status"], media_type=problems.MEDIA_TYPE)
+        return JSONResponse({"status": "ok"})
 
     @app.get("/metrics", tags=["monitoring"], response_class=PlainTextResponse)
     async def show_metrics() -> Response:
         """Prometheus metrics."""
-        content = prometheus_client.generate_latest(metrics.registry)
+        content = prometheus_client.generate_latest(gate.metrics.registry)
         return Response(content, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
 
+    @app.exception_handler(404)
+    async def no_route(*_: object) -> Response:
+        raise NotFoundError("there is no such route: see /docs")
+
+    @app.exception_handler(405)
+    async def no_method(request: Request, error: HTTPException) -> Response:
+        if (call := request.scope.get("call")) is None:  # a probe, which has no gate
+            return Response(status_code=405, headers=error.headers)
+        call.more_headers.append((b"allow", (error.headers or {}).get("Allow", "").encode()))
+        raise InvalidInputError("this route takes another method", "method_not_allowed")
+
     describe_api(app)
-    return _Shortcut(app, routes, partial(Gate, tokens=tokens, metrics=metrics))
+    return app
 
 
-class _Shortcut:
-    """Remembers which route a path leads to: FastAPI's layers take as long as a small pull."""
-
-    def __init__(self, app: FastAPI, routes: list[HttpRoute], gate: Callable[[ASGIApp], Gate]):
-        self._app = app
-        self._routes = routes
-        self._gate = gate
-        self._known = lru_cache(maxsize=4096)(self._match)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"]
-        found = self._known(scope["method"], path) if len(path) < _PATH_BYTES_MAX else None
-        app, scope["path_params"] = found or (self._app, {})
-        await app(scope, receive, send)
-
-    def _match(self, method: str, path: str) -> tuple[ASGIApp, dict[str, str]] | None:
-        for route in self._routes:
+def endpoint_for(app: FastAPI, method: str, path: str) -> Endpoint | None:
+    """What the app would end up calling, if that is a route of the table."""
+    for route in app.router.routes:
+        if isinstance(route, HttpRoute) and isinstance(served := route.app, _Served):
             match, scope = route.matches({"type": "http", "method": method, "path": path})
             if match is Match.FULL:
-                return self._gate(route.app), scope["path_params"]
-        return None
+                return Endpoint(served.node, served.kind, scope["path_params"])
+    return None
 
 
-class _Endpoint:
-    """Decodes, calls and encodes. Its bytes count as in flight until the answer has left."""
+class _Served:
+    def __init__(self, node: Node, kind: type[requests.Request[Any]]) -> None:
+        self.node = node
+        self.kind = kind
 
-    def __init__(self, node: Node, kind: type[requests.Request[Any]], route: Route) -> None:
-        self._node = node
-        self._kind = kind
-        self._route = route
-        self._subjects = {"table", "name"} & {*kind.model_fields, route.parameter}  # for the log
+    async def __call__(self, scope: Scope, *_: object) -> None:
+        await Endpoint(self.node, self.kind, scope["path_params"]).serve(scope["call"])
+
+
+class _Guarded:
+    def __init__(self, app: ASGIApp, gate: Gate) -> None:
+        self._app = app
+        self._gate = gate
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["operation"] = self._kind.__name__
-        access.require(self._route.scope, scope["held"])
-        memory, binary = self._node.memory, codec.speaks_frames(scope, self._route)
-        size_bytes = codec.body_bytes(scope, binary)
-        held_bytes = codec.memory_for(size_bytes, binary)
-        memory.admit(held_bytes)
+        if scope["type"] != "http" or scope["path"] in PROBES:
+            await self._app(scope, receive, send)
+            return
+        scope["call"] = call = _AsgiCall(scope, receive, send)
         try:
-            body = await codec.read_body(scope, receive, size_bytes)
-            request = await codec.parse(scope, body, self._kind, binary)
-            scope["subject"] = {name: getattr(request, name) for name in self._subjects}
-            keys, answer_bytes = self._node.size_up(request)
-            more_bytes = keys * _SCRATCH_BYTES_PER_KEY + codec.memory_for(answer_bytes, binary)
-            memory.admit(more_bytes, held_bytes)
-            held_bytes += more_bytes
-            await codec.send_reply(scope, send, await self._node.send(request), binary)
+            await self._gate.guard(call, partial(self._serve, scope, receive))
         finally:
-            memory.release(held_bytes)
+            del scope["call"]
+
+    async def _serve(self, scope: Scope, receive: Receive, call: "_AsgiCall") -> None:
+        await self._app(scope, receive, call.send)
+
+
+class _AsgiCall(Call):
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, client = dict(scope["headers"]), scope.get("client")
+        size = None if b"transfer-encoding" in headers else int(headers.get(b"content-length", 0))
+        super().__init__(scope["method"], headers, size, client[0] if client else None)
+        self._receive = receive
+        self._send = send
+
+    async def read(self, size: int) -> memoryview:
+        body, filled, more = buffers.flat(size, np.uint8).data, 0, size > 0
+        while more:
+            message = await self._receive()
+            if message["type"] != "http.request":
+                raise cut_off()
+            chunk, more = message["body"], message.get("more_body", False)
+            if filled + len(chunk) > size:
+                raise too_large(size)
+            body[filled : filled + len(chunk)] = chunk
+            filled += len(chunk)
+        # Some servers drop the body of a request that offers an upgrade.
+        if filled != self.size and (
+            self.size is not None or (b"upgrade" in self.headers and not filled)
+        ):
+            raise cut_off()
+        return body[:filled]
+
+    async def answer(self, status: int, media_type: bytes, parts: Sequence[memoryview]) -> None:
+        length = b"%d" % sum(map(len, parts))
+        headers = [(b"content-length", length), (b"content-type", media_type)]
+        await self.send({"type": "http.response.start", "status": status, "headers": headers})
+        for part in parts:
+            await self.send({"type": "http.response.body", "body": bytes(part), "more_body": True})
+        await self.send({"type": "http.response.body"})
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message["headers"] += self.more_headers
+        await self._send(message)

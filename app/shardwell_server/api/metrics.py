@@ -46,6 +46,9 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         node = self._node
+        while node.failures:  # of its own work, which the same alerts watch
+            code, count = node.failures.popitem()
+            self._refusals.labels(code).inc(count)
         info = node.describe()
         gauges = [
             ("shard", "This shard's number.", info.shard),
@@ -81,7 +84,7 @@ class Metrics(Collector):
                 ("serving_lag_seconds", "The age of the checkpoint served.", round(standing.lag_s))
             )
         if info.shard == 0 and standing.role in ("single", "primary"):
-            age_s = time.monotonic() - node.checkpointed_at
+            age_s = time.monotonic() - node.coordinator.checkpointed_at
             meaning = "Time since the last save or load, or else since the start."
             gauges.append(("checkpoint_age_seconds", meaning, round(age_s)))
         for name, meaning, value in gauges:

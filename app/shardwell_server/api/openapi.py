@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel, TypeAdapter
 from pydantic.json_schema import models_json_schema
 
-from shardwell.protocol import frames, requests
+from shardwell.protocol import bundle_frames, frames, requests
 from shardwell.protocol.errors import Problem
 from shardwell.protocol.model import Name
 from shardwell.protocol.replies import ArrayReply
@@ -28,6 +28,14 @@ _FRAME = {
         ),
     }
 }
+_BUNDLES = {
+    "schema": {
+        "type": "string",
+        "format": "binary",
+        "description": "A frame of version 2, with a plan and flat arrays. docs/wire.md has it.",
+    }
+}
+_ROWS = {"schema": {"type": "string", "format": "binary", "description": "Flat float32 rows."}}
 _WRITE_ID = {
     "name": WRITE_ID_HEADER.decode(),
     "in": "header",
@@ -42,7 +50,10 @@ def describe_api(app: FastAPI) -> None:
     @functools.cache
     def document() -> Schema:
         described = probes()
-        models: set[type[BaseModel]] = {Problem, *ROUTES, *(each.reply for each in ROUTES.values())}
+        kinds: set[type | None] = {Problem, *ROUTES, *(each.reply for each in ROUTES.values())}
+        models: list[type[BaseModel]] = [
+            each for each in kinds if each is not None and issubclass(each, BaseModel)
+        ]
         _, definitions = models_json_schema(
             [(model, "validation") for model in sorted(models, key=str)],
             ref_template="#/components/schemas/{model}",
@@ -60,9 +71,10 @@ def describe_api(app: FastAPI) -> None:
 
 def _operation(kind: type[requests.Request[Any]], route: Route, schemas: Schema) -> Schema:
     failure = {problems.MEDIA_TYPE: {"schema": _reference(Problem)}}
-    success: Schema = {"application/json": {"schema": _reference(route.reply)}}
-    if issubclass(route.reply, ArrayReply):
-        success[frames.MEDIA_TYPE] = _FRAME
+    success: Schema = {bundle_frames.ROWS_MEDIA_TYPE: _ROWS}
+    if route.reply is not None:
+        success = {"application/json": {"schema": _reference(route.reply)}}
+        success |= {frames.MEDIA_TYPE: _FRAME} if issubclass(route.reply, ArrayReply) else {}
     slow = issubclass(kind, requests.Write) and not route.binary
     operation: Schema = {
         "operationId": kind.__name__,
@@ -82,8 +94,13 @@ def _operation(kind: type[requests.Request[Any]], route: Route, schemas: Schema)
         operation["parameters"].append(
             {"name": route.parameter, "in": "path", "required": True, "schema": name}
         )
+    if not issubclass(kind, BaseModel):
+        return operation | {
+            "parameters": [],
+            "requestBody": {"content": {frames.MEDIA_TYPE: _BUNDLES}},
+        }
     body = schemas.pop(kind.__name__)
-    if kind is requests.CreateTable:
+    if issubclass(kind, requests.CreateTable):
         specs = ("SparseSpec", "GeoSpec", "PaddleSpec", "DenseSpec")
         body = {"oneOf": [_without(schemas[spec], "name", require="kind") for spec in specs]}
     elif route.parameter:

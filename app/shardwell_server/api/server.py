@@ -7,15 +7,19 @@ import os
 import socket
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import uvicorn
 
 from shardwell.network.credentials import RELOAD_EVERY_S
 from shardwell.protocol.errors import ShardwellError
+from shardwell.runtime.jit import warm_kernels
 from shardwell.runtime.threads import in_thread
 from shardwell_server.api.access import Keyring
-from shardwell_server.api.app import create_app
-from shardwell_server.api.connection import limited_connection
+from shardwell_server.api.app import create_app, endpoint_for
+from shardwell_server.api.connection import Connection, Site
+from shardwell_server.api.gate import Gate
+from shardwell_server.api.heads import Heads
 from shardwell_server.api.metrics import Metrics
 from shardwell_server.api.tls import Certificate
 from shardwell_server.node.node import Node
@@ -42,7 +46,8 @@ class _Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         reloading = [asyncio.create_task(_keep_fresh(each)) for each in self._secrets]
-        await self._node.warm()  # /healthz already answers
+        await in_thread(warm_kernels)  # /healthz already answers
+        await self._node.recover()
         gc.freeze()  # or each full collection would walk the compiler's objects
         gc.enable()
         _log.info("ready")
@@ -54,8 +59,9 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         _log.info("stopping")
-        await self._node.hand_over()
-        await self._node.finish_slow_writes()  # a save needs the port open to its end
+        if self._node.replica is not None:
+            await self._node.replica.hand_over()
+        await self._node.journal.sessions.finish_slow_writes()  # a save needs the port to its end
         await super().shutdown(sockets)
         self.duties.cancel()
         await asyncio.wait([self.duties])
@@ -82,12 +88,15 @@ async def _keep_fresh(secret: Keyring | Certificate) -> None:
             complaint = str(error)
 
 
-def run(node: Node, listener: socket.socket, protection: Protection) -> None:
-    metrics, certificate = Metrics(node), protection.certificate
+def run(node: Node, listener: socket.socket, protection: Protection, *, is_stock: bool) -> None:
+    """If it `is_stock`, uvicorn's own connections take every request to the app."""
+    gate, certificate = Gate(protection.tokens, Metrics(node)), protection.certificate
+    app = create_app(node, gate)
+    site = Site(app, gate, Heads(partial(endpoint_for, app)), protection.request_timeout_s)
     config = uvicorn.Config(
-        create_app(node, protection.tokens, metrics),
+        app,
         loop="uvloop",
-        http=limited_connection(protection.request_timeout_s, metrics.refused),
+        http="httptools" if is_stock else cast(type[asyncio.Protocol], partial(Connection, site)),
         ws="none",
         lifespan="off",
         log_config=None,

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import shardwell as sw
+from shardwell.protocol.layout import Layout
 from shardwell.tables import routing
 from shardwell_server.benchmark.raw_socket import Exchange, raw_peers
 from shardwell_server.benchmark.workload import SLOTS, Workload, all_keys, draw_batches
@@ -109,7 +110,7 @@ def _time_raw_socket(batches: NDArray[np.uint64], dim: int, shards: int, seconds
     counts = []
     for batch in batches:
         keys = routing.distinct(batch.reshape(-1)).keys
-        counts.append(np.bincount(routing.owners_of(keys, shards), minlength=shards).tolist())
+        counts.append(np.bincount(Layout.of_size(shards).owners(keys), minlength=shards).tolist())
 
     def run(exchange: Exchange) -> float:
         start, steps = time.perf_counter(), 0

@@ -8,7 +8,7 @@ import numpy as np
 from shardwell.protocol import frames, shard_requests
 from shardwell.protocol.chunks import CHUNK_BYTES, Chunk
 from shardwell.protocol.errors import CheckpointError, InvalidInputError
-from shardwell.protocol.layout import Place
+from shardwell.protocol.layout import Layout, Place
 from shardwell.protocol.replies import Checkpoint, Piece, SavedPart, SavedPieces
 from shardwell.runtime import buffers
 from shardwell.runtime.threads import in_thread
@@ -16,7 +16,6 @@ from shardwell_server.checkpoints import library
 from shardwell_server.checkpoints.manifest import Manifest, checksum, damaged
 from shardwell_server.log.journal import Journal
 from shardwell_server.stores.store import Store
-from shardwell_server.tables.rows.shelf import Shelf
 from shardwell_server.tables.table import Table
 
 
@@ -37,14 +36,13 @@ async def save(journal: Journal, store: Store, request: shard_requests.SavePart)
         )
 
     # A primary that was replaced may still be writing its own pieces of this save.
-    cuts, attempt = {}, secrets.token_hex(4)
-    async with journal.turn:
-        for name, generation in request.tables.items():
-            guard = journal.shard.find(name, generation)
-            epoch, deleted = guard.table.history.since(request.bases.get(name))
-            chunks = guard.steps("save", guard.table.walk(Shelf.read, epoch, journal.scratch))
-            cuts[name] = SavedPart([], guard.table.keys_held, epoch is not None), deleted, chunks
-            guard.table.history.end_epoch(request.save_id)
+    shard, cuts, attempt = journal.shard, {}, secrets.token_hex(4)
+    async with journal.frozen():
+        tables = {name: shard.find(name, generation) for name, generation in request.tables.items()}
+        for name, table in tables.items():
+            frozen = table.freeze(journal.scratch, request.bases.get(name), request.save_id)
+            chunks = shard.take_steps("save", table, frozen.steps)
+            cuts[name] = SavedPart([], frozen.keys_held, frozen.is_change), frozen.deleted, chunks
     for position, (part, deleted, chunks) in enumerate(cuts.values()):
         stem, pieces = f"table{position}-shard{number}-{attempt}", part.pieces
         for start in range(0, deleted.size, CHUNK_BYTES // 8):
@@ -66,7 +64,6 @@ async def save(journal: Journal, store: Store, request: shard_requests.SavePart)
 async def stage(journal: Journal, store: Store, request: shard_requests.StageLoad) -> None:
     """Build the checkpoint's tables beside the live ones, which are not touched."""
     shard, name = journal.shard, request.name
-    await journal.apply(shard_requests.DiscardLoad(), patient=True)
     manifest = await in_thread(library.read, store, name)
     if manifest.save_id != request.save_id:
         raise CheckpointError(
@@ -74,20 +71,23 @@ async def stage(journal: Journal, store: Store, request: shard_requests.StageLoa
             "during the load, or the shards do not share one store",
             "store_failed",
         )
+    if strangers := [plan.source for plan in request.tables if plan.source not in manifest.tables]:
+        raise InvalidInputError(f"checkpoint {name!r} has no such table {strangers[0]!r}")
+    await journal.commit(shard_requests.DiscardLoad())
     for plan in request.tables:
-        if (saved := manifest.tables.get(plan.source)) is None:
-            raise InvalidInputError(f"checkpoint {name!r} has no such table {plan.source!r}")
-        is_plain = not (saved.spec.count_columns or plan.spec.count_columns)
-        expected = saved.rows // shard.place.shards
+        saved = manifest.tables[plan.source]
+        has_counts = saved.spec.count_columns or plan.spec.count_columns
         add = shard_requests.AddPart(
-            plan.spec, request.generation, plan.optimizer, True, None, expected * is_plain
+            spec=plan.spec,
+            generation=request.generation,
+            optimizer=plan.optimizer,
+            staged=True,
+            expected_rows=0 if has_counts else shard.place.layout.share_of(saved.rows),
         )
-        await journal.apply(add, patient=True)
+        await journal.commit(add)
         shape = None if saved.spec.layout == plan.spec.layout else getattr(saved.spec, "shape", ())
-        table = shard.staged[plan.spec.name].table
+        table = shard.staged[plan.spec.name]
         await take_in(journal, store, name, manifest, saved.pieces, table, plan.weights_only, shape)
-    if request.merge:
-        shard.claim_for_merge(shard.staged.values())
 
 
 async def take_in(
@@ -101,19 +101,20 @@ async def take_in(
     shape: tuple[int, ...] | None = None,
 ) -> None:
     """Apply those of the pieces' rows that belong in this shard's table, live or staged."""
-    is_staged = any(each.table is table for each in journal.shard.staged.values())
+    is_staged = table is journal.shard.staged.get(table.spec.name)
+    saved_by = Layout.of_size(manifest.shards)
 
     def record(piece: Piece) -> shard_requests.LoadRows:
         chunk = read_piece(store, name, manifest, piece)
         if not shape and not (mine := table.owns(chunk.keys)).all():
             chunk = chunk.take(mine)
-        chunk = table.weights_of(chunk) if weights_only and not piece.deleted else chunk
+        chunk = table.without_state(chunk) if weights_only and not piece.deleted else chunk
         return shard_requests.LoadRows(table.spec.name, is_staged, *chunk, shape, piece.deleted)
 
     for piece in pieces:
-        if shape or table.overlaps(Place(piece.shard, manifest.shards)):
+        if shape or table.overlaps(Place(piece.shard, saved_by)):
             try:
-                await journal.apply(await in_thread(record, piece), patient=True)
+                await journal.commit(await in_thread(record, piece))
             except InvalidInputError as error:
                 raise damaged(name, f"in {piece.file}, {error}") from None
 

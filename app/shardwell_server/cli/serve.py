@@ -6,6 +6,7 @@ import logging
 import signal
 import socket
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -93,15 +94,15 @@ def serve(
         _flag("LOG_LEVEL", "At debug, pulls and pushes are logged too.", case_sensitive=False),
     ] = "info",
     launcher_socket: Annotated[int | None, typer.Option(hidden=True)] = None,
+    stock_http: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Run one shard."""
     gc.disable()  # until it is ready: starting makes many objects and little garbage
     from shardwell.network.credentials import trusting
-    from shardwell.network.http import HttpClient
+    from shardwell.network.http import HttpClient, HttpLink
     from shardwell.network.link import replica_urls
     from shardwell.network.transport import DirectTransport
-    from shardwell.protocol.layout import Place
-    from shardwell.protocol.requests import Save
+    from shardwell.protocol.layout import Layout, Place
     from shardwell.runtime.threads import use_threads
     from shardwell_server import launcher
     from shardwell_server.api import logs, server
@@ -109,7 +110,8 @@ def serve(
     from shardwell_server.api.tls import Certificate
     from shardwell_server.cluster.schedule import Schedule
     from shardwell_server.log import data_dir as data_dirs
-    from shardwell_server.log.journal import Durability
+    from shardwell_server.log.disk import Disk
+    from shardwell_server.log.log import Log
     from shardwell_server.node.node import Duties, Node
     from shardwell_server.shard import container
     from shardwell_server.shard.memory import Memory, use_one_heap
@@ -134,19 +136,18 @@ def serve(
     if save_every and not checkpoints:
         raise typer.BadParameter("--save-every needs --checkpoints")
     store = (open_store if follow else open_writable_store)(checkpoints) if checkpoints else None
-    durability = None
+    log_bytes_min = _parse_size(snapshot_after, "--snapshot-after")
+    record_log = None
     if data_dir is not None:
-        folder = data_dirs.DataDir(data_dir, Place(shard, len(urls) or 1))
-        durability = Durability(
-            folder, fsync == "always", _parse_size(snapshot_after, "--snapshot-after")
-        )
-    schedule = Schedule(save_every, Save(save_name).name, keep) if save_every else None
+        folder = data_dirs.DataDir(Disk(data_dir), Place(shard, Layout(0, tuple(urls or [""]))))
+        record_log = Log(folder, syncs_always=fsync == "always")
     duties = Duties(
-        durability,
-        _lease(f"{lease}-{shard}", lease_seconds) if lease else None,
-        replica,
-        schedule,
-        follow,
+        log=record_log,
+        log_bytes_min=log_bytes_min,
+        lease=_lease(f"{lease}-{shard}", lease_seconds) if lease else None,
+        replica=replica,
+        schedule=Schedule(save_every, save_name, keep) if save_every else None,
+        follows=follow,
     )
     memory = Memory(
         _parse_size(max_memory, "--max-memory") if max_memory else container.memory_bytes()
@@ -168,8 +169,10 @@ def serve(
     if known is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         log.warning("without --tokens, anyone who reaches this port can change the model")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    node = Node(shard, urls or [address], store, memory, http, duties)
-    server.run(node, listener, server.Protection(known, certificate, request_timeout))
+    place = Place(shard, Layout(0, tuple(urls or [address])))
+    node = Node(place, store, memory, partial(HttpLink, http), duties)
+    protection = server.Protection(known, certificate, request_timeout)
+    server.run(node, listener, protection, is_stock=stock_http)
 
 
 def _peer_urls(shard: int, shards: int | None, peers: str) -> list[str]:

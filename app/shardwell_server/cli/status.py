@@ -64,7 +64,7 @@ async def _show(url: str, watch: bool, digest: bool, as_json: bool) -> bool:
 
 async def _look(cluster: "Cluster", digest: bool) -> Status:
     from shardwell.cluster.catalog import Catalog, table_digest
-    from shardwell.network.cluster import settle
+    from shardwell.network.fan_out import settle
     from shardwell.protocol.shard_requests import DescribeShard
 
     calls = {shard: peer.call(DescribeShard()) for shard, peer in enumerate(cluster.peers)}

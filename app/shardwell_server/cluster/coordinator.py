@@ -22,7 +22,7 @@ from shardwell.protocol.errors import (
     ShardwellError,
 )
 from shardwell.protocol.model import IMPORT_PREFIX, STATE_PREFIX
-from shardwell.protocol.requests import R
+from shardwell.protocol.requests import R, WriteId
 from shardwell.protocol.spec_changes import differences, other_layout, require_same_rows, resizing
 from shardwell.runtime.threads import in_thread
 from shardwell_server.checkpoints import library
@@ -49,8 +49,11 @@ class Coordinator:
         self._turn = asyncio.Lock()
         self._makers: dict[str, str] = {}  # by table of PyTorch state, the client that created it
 
-    async def carry_out(self, request: requests.ClusterWrite[Any]) -> replies.Reply:
+    async def carry_out(
+        self, request: requests.ClusterWrite[Any], write_id: WriteId | None = None
+    ) -> replies.Reply:
         async with self._turn:
+            self._write_id = write_id
             await self._term()
             match request:
                 case requests.CreateTable():
@@ -74,14 +77,18 @@ class Coordinator:
                     await in_thread(library.delete, self._store(), request.name)
             return replies.Done()
 
+    async def _in_term(self, order: requests.Write[R]) -> requests.Write[R]:
+        assert isinstance(order, shard_requests.Order)
+        return order.changed({"term": await self._term()})
+
     async def _apply_on_all(self, order: requests.Write[R]) -> list[R]:
-        return await self._cluster.apply_on_all(order.changed({"term": await self._term()}))
+        return await self._cluster.apply_on_all(await self._in_term(order))
 
     async def _ask_all(self, order: requests.Write[R]) -> list[R]:
-        return await self._cluster.ask_all(order.changed({"term": await self._term()}))
+        return await self._cluster.ask_all(await self._in_term(order))
 
     async def _create(self, request: requests.CreateTable, catalog: Catalog) -> None:
-        generation = new_generation(loaded=False, token=_token(request))
+        generation = new_generation(loaded=False, token=_token(self._write_id))
         existing = catalog.tables.get(request.table)
         if existing is None or existing.generation == generation:
             try:
@@ -91,8 +98,8 @@ class Coordinator:
                 for shard in error.applied:
                     await self._cluster.peers[shard].call(drop)
                 raise next(iter(error.failed.values())) from None
-            if request.table.startswith(STATE_PREFIX) and request.write_id is not None:
-                self._makers[request.table] = request.write_id.client
+            if request.table.startswith(STATE_PREFIX) and self._write_id is not None:
+                self._makers[request.table] = self._write_id.client
         elif found := differences(catalog.healthy(request.table).spec, request.spec):
             raise ConflictError(
                 f"table {request.table!r} exists with another spec: {'; '.join(found)}"
@@ -106,7 +113,7 @@ class Coordinator:
     async def _free_state(self, request: requests.Save) -> None:
         """Only what the same client created for this save, so that it needs no right to drop."""
         for table in request.tables or ():
-            if request.write_id is not None and self._makers.get(table) == request.write_id.client:
+            if self._write_id is not None and self._makers.get(table) == self._write_id.client:
                 del self._makers[table]
                 with suppress(ShardwellError):  # it must not change the save's outcome
                     await self._apply_on_all(shard_requests.DropPart(table))
@@ -131,7 +138,9 @@ class Coordinator:
             if (counts := getattr(table.spec, "counts", None)) is None:
                 raise no_counts(request.table)
             changes = request.model_dump(exclude={"table", "generation"}, exclude_unset=True)
-            record = shard_requests.ShrinkPart(*address, counts.changed(changes), _token(request))
+            record = shard_requests.ShrinkPart(
+                *address, counts.changed(changes), _token(self._write_id)
+            )
         return replies.Removed(sum(each.rows for each in await self._apply_on_all(record)))
 
     async def _adopt(self, request: requests.Adopt, catalog: Catalog) -> None:
@@ -221,11 +230,11 @@ class Coordinator:
         await self._apply_on_all(commit)
 
 
-def _token(request: requests.Write[Any]) -> str:
+def _token(write_id: WriteId | None) -> str:
     """The same for a write's retry, so that the next coordinator finishes what one began."""
-    if request.write_id is None:
+    if write_id is None:
         return secrets.token_hex(8)
-    return xxhash.xxh3_64_hexdigest(repr(request.write_id[:2]).encode())
+    return xxhash.xxh3_64_hexdigest(repr(write_id[:2]).encode())
 
 
 def _can_extend(base: SavedTable) -> bool:

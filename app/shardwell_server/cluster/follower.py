@@ -72,7 +72,7 @@ class Follower:
             if self._complaint != str(error):
                 _log.error("it serves on what it has, and cannot follow: %s", error)
             self._complaint = str(error)
-            await self._journal.apply(shard_requests.DiscardLoad(), patient=True)
+            await self._journal.commit(shard_requests.DiscardLoad())
 
     def _read_line(self) -> list[tuple[str, Manifest]]:
         """The followed checkpoints, oldest first."""
@@ -98,14 +98,14 @@ class Follower:
         for table, (name, manifest) in sources.items():
             spec, live = _served_as(manifest.tables[table].spec), journal.shard.tables.get(table)
             applied = self._applied.get(table)
-            if live is None or live.table.spec != spec:
+            if live is None or live.spec != spec:
                 applied = None
             if applied == files[table].keys():
                 continue
             self._applied.pop(table, None)  # after a failure, what it holds is unknown
             if live is not None and applied and applied <= files[table].keys():
                 new = [piece for file, piece in files[table].items() if file not in applied]
-                await pieces.take_in(journal, self._store, name, manifest, new, live.table, True)
+                await pieces.take_in(journal, self._store, name, manifest, new, live, True)
                 self._applied[table] = set(files[table])
             else:
                 load = shard_requests.TableLoad(table, spec, spec.optimizer, True)
@@ -113,10 +113,10 @@ class Follower:
         for (name, save_id), loads in whole.items():
             stage = shard_requests.StageLoad(name, save_id, _GENERATION, False, loads)
             await pieces.stage(journal, self._store, stage)
-            await journal.apply(shard_requests.CommitLoad(_GENERATION, False), patient=True)
+            await journal.commit(shard_requests.CommitLoad(_GENERATION, False))
             self._applied |= {load.source: set(files[load.source]) for load in loads}
         for table in journal.shard.tables.keys() - sources.keys():
-            await journal.apply(shard_requests.DropPart(table), patient=True)
+            await journal.commit(shard_requests.DropPart(table))
             self._applied.pop(table, None)
 
 

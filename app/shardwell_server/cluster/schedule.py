@@ -26,6 +26,9 @@ class Schedule:
     name: str
     keep: int
 
+    def __post_init__(self) -> None:
+        requests.Save(self._next_name())  # the time must fit in a name too
+
     async def run(self, coordinator: Peer, is_serving: Callable[[], bool]) -> None:
         while True:
             await asyncio.sleep(self.every_s)
@@ -39,7 +42,7 @@ class Schedule:
     async def _save(self, coordinator: Peer) -> None:
         listed = (await coordinator.call(requests.ListCheckpoints())).checkpoints
         own = [each for each in listed if is_scheduled(each.name, self.name)]
-        name = f"{self.name}-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"[:-3]
+        name = self._next_name()
         saved = await coordinator.call(requests.Save(name, base=own[-1].name if own else None))
         # After every shard has lost its rows, new saves must not push out the last good one.
         largest = max([saved, *own], key=lambda each: sum(each.tables.values()))
@@ -48,3 +51,6 @@ class Schedule:
             if not (is_precious and old is largest):
                 with suppress(NotFoundError):
                     await coordinator.call(requests.DeleteCheckpoint(old.name))
+
+    def _next_name(self) -> str:
+        return f"{self.name}-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"[:-3]

@@ -1,33 +1,75 @@
 """Work on a whole table that takes many turns, so that training goes on in between."""
 
-from shardwell.protocol import shard_requests
+from shardwell.protocol.errors import ClusterError
 from shardwell.protocol.replies import Digest, Removed
+from shardwell.protocol.requests import WriteId
+from shardwell.protocol.shard_requests import (
+    CommitLoad,
+    DigestPart,
+    MergeRange,
+    ShrinkPart,
+    ShrinkRange,
+)
 from shardwell_server.log.entries import Memo
 from shardwell_server.log.journal import Journal
-from shardwell_server.tables.rows.digest import digest_rows
+from shardwell_server.shard import changes
+from shardwell_server.tables.table import ranges_from
 
 _SHRINK_ROWS = 1 << 16  # in one turn
+_MERGE = "merge"
 
 
-async def digest(journal: Journal, request: shard_requests.DigestPart) -> Digest:
-    async with journal.turn:
-        guard = journal.shard.find(request.table, request.generation)
-        walk = guard.table.walk(digest_rows, scratch=journal.scratch)
-    total = sum([term async for term in guard.steps("digest", walk)])
+async def digest(journal: Journal, request: DigestPart) -> Digest:
+    shard = journal.shard
+    async with shard.turns.reading(frozenset([request.table])):
+        table = shard.find(request.table, request.generation)
+        steps = table.digest_steps(journal.scratch)
+    total = sum([term async for term in shard.take_steps("digest", table, steps)])
     return Digest(f"{total % 2**64:016x}")
 
 
-async def shrink(journal: Journal, request: shard_requests.ShrinkPart) -> Removed:
+async def shrink(journal: Journal, request: ShrinkPart) -> Removed:
     """Each step notes how far it came, so that no row decays twice after a restart."""
-    topic, evicted = f"shrink/{request.table}", 0
-    progress = journal.memos.get(topic, {}).get("progress", {})
+    topic, evicted, address = f"shrink/{request.table}", 0, (request.table, request.generation)
+    progress = journal.memos.of(topic).get("progress", {})
     cursor = progress["cursor"] if progress.get("id") == request.id else 0
-    table = journal.shard.find(request.table, request.generation).table
-    while positions := table.page(cursor, _SHRINK_ROWS):
-        cursor = positions.stop
-        step = shard_requests.ShrinkRange(
-            request.table, request.generation, request.counts, positions.start, cursor
-        )
-        memo = Memo(topic, "progress", {"id": request.id, "cursor": cursor})
-        evicted += getattr(await journal.apply(step, patient=True, memo=memo), "rows", 0)
+    # Rows go as it passes, so the length of a step is settled while they are still evenly spread.
+    length = len(journal.shard.find(*address).page(0, _SHRINK_ROWS))
+    for positions in ranges_from(cursor, length):
+        step = ShrinkRange(*address, request.counts, positions.start, positions.stop)
+        memo = Memo(topic, "progress", {"id": request.id, "cursor": positions.stop})
+        removed = await journal.commit(step, memo=memo)
+        assert isinstance(removed, Removed)
+        evicted += removed.rows
     return Removed(evicted)
+
+
+async def commit_load(journal: Journal, request: CommitLoad, write_id: WriteId | None) -> None:
+    """A merge goes in steps. Each notes how far it came, so that it can go on after a restart."""
+    shard, record = journal.shard, request.changed({"is_merged": None})
+    try:
+        for name in changes.tables_to_merge(shard, request):
+            progress = journal.memos.of(_MERGE).get(name)
+            if progress is None or not changes.is_being_merged(shard, name):
+                length = len(shard.staged[name].page(0, changes.MERGED_ROWS))
+                progress = {"cursor": 0, "length": length, "weights_only": request.weights_only}
+            for positions in ranges_from(progress["cursor"], progress["length"]):
+                step = MergeRange(name, request.weights_only, positions.start, positions.stop)
+                memo = Memo(_MERGE, name, progress | {"cursor": positions.stop})
+                await journal.commit(step, memo=memo)
+            record = request.changed({"is_merged": True})
+        await journal.commit(record, write_id, Memo(_MERGE))
+    except ClusterError as error:
+        if error.code != "upgrade_needed":
+            raise
+        # An older backup knows no steps, so the one record does what is left.
+        await journal.commit(request.changed({"is_merged": None}), write_id, Memo(_MERGE))
+
+
+async def finish_merge(journal: Journal) -> None:
+    """One that has begun cannot be undone, so it ends before anything else is staged."""
+    shard = journal.shard
+    for name, progress in list(journal.memos.of(_MERGE).items()):
+        if changes.is_being_merged(shard, name):
+            commit = CommitLoad(shard.staged[name].generation, True, progress["weights_only"])
+            await commit_load(journal, commit, None)

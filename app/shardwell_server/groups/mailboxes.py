@@ -4,7 +4,6 @@ import asyncio
 import itertools
 from collections import deque
 
-from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.group_requests import Receive, Send
 from shardwell.protocol.limits import MAILBOX_BYTES_MAX, MAILBOX_MESSAGES_MAX, MAILBOXES_MAX
 from shardwell.protocol.replies import Received, Sent
@@ -22,8 +21,6 @@ class Mailboxes:
         self._changed = asyncio.Condition()
 
     async def send(self, request: Send) -> Sent:
-        if request.to >= self._roster.size:
-            raise InvalidInputError(f"a group of {self._roster.size} has no rank {request.to}")
         key = request.to, request.type
         size_bytes = sum(array.nbytes for array in request.arrays.values())
 

@@ -9,8 +9,10 @@ from typing import Any
 
 from shardwell.protocol import group_requests as requests
 from shardwell.protocol import replies
+from shardwell.protocol.bundles import StepBundle
 from shardwell.protocol.errors import ClusterError, InvalidInputError
 from shardwell.protocol.limits import GROUPS_MAX
+from shardwell.protocol.requests import array_bytes
 from shardwell.protocol.shard_requests import Note
 from shardwell_server.groups.barriers import Barriers
 from shardwell_server.groups.mailboxes import Mailboxes
@@ -18,13 +20,14 @@ from shardwell_server.groups.roster import Roster, Seat
 from shardwell_server.groups.steps import Steps
 from shardwell_server.log.entries import Memo
 from shardwell_server.log.journal import Journal
+from shardwell_server.shard.memory import GROUPS
 
 
 class _Group:
     def __init__(self, name: str, size: int, journal: Journal) -> None:
         self._journal = journal
         self._topic = _topic(name)
-        memos = journal.memos.get(self._topic, {})
+        memos = journal.memos.of(self._topic)
         self.roster = Roster(name, size)
         for key, memo in memos.items():
             if key.startswith("seat/"):
@@ -63,27 +66,26 @@ class Groups:
         """They are made again from what the journal remembers."""
         self._groups.clear()
 
-    async def answer(self, request: requests.FromMember[Any]) -> replies.Reply:
+    async def answer(
+        self, request: requests.FromMember[Any], piece: StepBundle | None = None
+    ) -> replies.Reply:
+        """A step may come with a `piece` of its gradients."""
         if isinstance(request, requests.Join):
             async with self._joining:
                 return await self._join(request)
         group = self._find(request.group)
-        if group is None and isinstance(request, requests.Leave) and self._journal.folder:
+        if group is None and isinstance(request, requests.Leave) and self._journal.log:
             return replies.Left(0)  # all had left before the restart
         if group is None:
             raise ClusterError(
                 f"it does not know group {request.group!r}: it has restarted", "group_lost"
             )
-        if isinstance(request, requests.Send | requests.Receive):
-            if group.lost_messages:
-                detail = f"it has restarted, and may have lost messages of group {request.group!r}"
-                raise ClusterError(detail, "group_lost")
-            if isinstance(request, requests.Send) and not group.has_messages:
-                await group.remember("messages", {})
-                group.has_messages = True
+        if isinstance(request, requests.Send | requests.Receive) and group.lost_messages:
+            detail = f"it has restarted, and may have lost messages of group {request.group!r}"
+            raise ClusterError(detail, "group_lost")
         seat = group.roster.seat_of(request)
-        if arrays := getattr(request, "arrays", None):
-            self._shard.memory.claim_for_groups(sum(array.nbytes for array in arrays.values()))
+        if held_bytes := array_bytes(request) + (piece.bundle.nbytes if piece else 0):
+            self._shard.memory.require_room(held_bytes, GROUPS)
         match request:
             case requests.Leave():
                 left = group.leave(request)
@@ -96,13 +98,17 @@ class Groups:
             case requests.Meet():
                 return await group.barriers.meet(request)
             case requests.Step():
-                return await group.steps.contribute(request)
+                return await group.steps.contribute(request, piece)
             case requests.StopStepping():
                 seat.is_stepping = False
                 await group.remember_seat(request.rank)
                 group.steps.advance()
                 group.barriers.advance()
             case requests.Send():
+                group.roster.require_rank(request.to)
+                if not group.has_messages:
+                    await group.remember("messages", {})
+                    group.has_messages = True
                 return await group.mailboxes.send(request)
             case requests.Receive():
                 return await group.mailboxes.receive(request)
@@ -110,7 +116,7 @@ class Groups:
 
     def _find(self, name: str) -> _Group | None:
         if name not in self._groups:
-            memos = self._journal.memos.get(_topic(name), {}).values()
+            memos = self._journal.memos.of(_topic(name)).values()
             if size := next((memo["size"] for memo in memos if "size" in memo), None):
                 self._groups[name] = _Group(name, size, self._journal)
         return self._groups.get(name)
@@ -121,8 +127,8 @@ class Groups:
         group = self._find(request.group)
         if group is None or group.roster.is_new_run(request):
             self._make_room()
-            if _topic(request.group) in self._journal.memos:
-                await self._journal.apply(Note(), patient=True, memo=Memo(_topic(request.group)))
+            if self._journal.memos.of(_topic(request.group)):
+                await self._journal.commit(Note(), memo=Memo(_topic(request.group)))
             group = self._groups[request.group] = _Group(request.group, request.size, self._journal)
         if group.roster.admit(request):
             group.barriers.forget(request.rank)

@@ -42,6 +42,10 @@ class Roster:
         is_again = request.rank in self.seats and dead != [request.rank]
         return self.is_deserted and (is_again or request.size != self.size)
 
+    def require_rank(self, rank: int) -> None:
+        if rank >= self.size:
+            raise InvalidInputError(f"a group of {self.size} has no rank {rank}")
+
     def require_company(self, own: int) -> None:
         others = (self.seats.get(rank) for rank in self.expected() if rank != own)
         if all(seat is not None and seat.is_dead for seat in others):

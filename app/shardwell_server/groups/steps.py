@@ -3,33 +3,40 @@
 from functools import partial
 from typing import NamedTuple
 
+from shardwell.protocol.bundles import Bundle, PushBundle, StepBundle
 from shardwell.protocol.errors import GroupError
 from shardwell.protocol.group_requests import Step
+from shardwell.protocol.layout import ONE_SHARD
+from shardwell.protocol.plans import plan_of, planned
 from shardwell.protocol.replies import Met
-from shardwell.protocol.requests import Push, Pushes
+from shardwell.protocol.requests import Record
+from shardwell.protocol.shard_requests import Note
 from shardwell.runtime.threads import by_size
+from shardwell.tables.outgoing import merge, tables_in
 from shardwell_server.groups.roster import Roster
 from shardwell_server.groups.rounds import Round
 from shardwell_server.log.entries import Memo
 from shardwell_server.log.journal import Journal
+from shardwell_server.shard import version_1
 
 
 class _Contribution(NamedTuple):
-    pushes: list[Push]
+    bundles: list[Bundle]
     idle: bool
 
 
 class Steps:
     def __init__(self, roster: Roster, journal: Journal, topic: str) -> None:
-        last = journal.memos.get(topic, {}).get("step", {"number": -1})
+        last = journal.memos.of(topic).get("step", {"number": -1})
         self.number: int = last["number"] + 1  # of the open step
         self._recalled = last
         self._roster = roster
         self._journal = journal
         self._topic = topic
         self._rounds = {self.number: self._new_round()}  # the open one, and the one before
+        self._pieces: dict[int, dict[int, Bundle]] = {}  # by rank, of what has not all come
 
-    async def contribute(self, request: Step) -> Met:
+    async def contribute(self, request: Step, piece: StepBundle | None) -> Met:
         if request.number == self._recalled["number"]:
             return Met(ranks=self._recalled["ranks"], idle=self._recalled["idle"])
         round = self._rounds.get(request.number)
@@ -40,10 +47,17 @@ class Steps:
             if request.is_poll:
                 return Met(missing=[request.rank])
             # One rank's bad gradient is that rank's error, and spoils no step.
-            pushes = await self._journal.shard.checked(request)
+            bundles = await self._checked(request, piece)
             self._roster.seat_of(request)  # it may have been replaced meanwhile
+            if piece is not None and round.is_open:
+                held = self._pieces.setdefault(request.rank, {})
+                held[piece.piece] = piece.bundle
+                if not all(number in held for number in range(piece.pieces)):
+                    return Met(missing=[request.rank])
+                bundles = [held[number] for number in range(piece.pieces)]
             if round.is_open:
-                round.brought.setdefault(request.rank, _Contribution(pushes, request.idle))
+                self._pieces.pop(request.rank, None)
+                round.brought.setdefault(request.rank, _Contribution(bundles, request.idle))
                 self.advance()
         await round.wait_briefly()
         if not round.is_open:
@@ -54,29 +68,45 @@ class Steps:
 
     def forget(self, rank: int) -> None:
         self._rounds[self.number].brought.pop(rank, None)
+        self._pieces.pop(rank, None)
 
     def advance(self) -> None:
         current = self._rounds[self.number]
         if current.close_if_full(self._roster.expected(stepping=True)):
             self.number += 1
+            self._pieces.clear()
             self._rounds = {self.number - 1: current, self.number: self._new_round()}
 
     def _new_round(self) -> Round[_Contribution]:
         return Round(partial(self._apply, self.number))
 
+    async def _checked(self, request: Step, piece: StepBundle | None) -> list[Bundle]:
+        shard = self._journal.shard
+        if piece is None:
+            bundles = [version_1.as_bundle(shard, push) for push in request.unpacked()]
+        else:
+            bundles = [piece.bundle]
+        for bundle in bundles:
+            await by_size(bundle.nbytes, shard.set_for(bundle.plan).check_write, bundle)
+        return bundles
+
     async def _apply(self, number: int, brought: dict[int, _Contribution]) -> Met:
         """As one record, which also says that the step is over."""
-        by_table: dict[str, list[Push]] = {}
-        for contribution in brought.values():
-            for push in contribution.pushes:
-                by_table.setdefault(push.table, []).append(push)
-        merged = []
-        for name, pushes in by_table.items():
-            (table,) = {self._journal.shard.find(name, push.generation).table for push in pushes}
-            merged.append(
-                await by_size(sum(push.values.nbytes for push in pushes), table.merge, pushes)
-            )
         met = Met(ranks=list(brought), idle=all(each.idle for each in brought.values()))
         memo = Memo(self._topic, "step", {"number": number, "ranks": met.ranks, "idle": met.idle})
-        await self._journal.apply(Pushes.of(merged), patient=True, memo=memo)
+        bundles = [each for own in brought.values() for each in own.bundles if each.keys.size]
+        await self._journal.commit(await self._merged(bundles), memo=memo)
         return met
+
+    async def _merged(self, bundles: list[Bundle]) -> Record[object]:
+        if len(bundles) < 2:
+            return PushBundle(bundles[0]) if bundles else Note()
+        shard = self._journal.shard
+        for plan in {bundle.plan for bundle in bundles}:
+            shard.set_for(plan)  # its tables may have been replaced while it waited
+        tables = [shard.tables[name] for name in tables_in(bundles)]
+        plan = plan_of(tuple(planned(table.spec, table.generation) for table in tables))
+        merging = partial(merge, bundles, plan, ONE_SHARD, first_rate=True)
+        merged = await by_size(2 * sum(bundle.nbytes for bundle in bundles), merging)
+        ((_, bundle, _),) = merged.bundles()
+        return PushBundle(bundle)

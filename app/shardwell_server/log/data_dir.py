@@ -1,27 +1,33 @@
-"""The folder of one shard's snapshot and log. Every method blocks; see docs/recovery.md."""
+"""The folder of one shard's snapshot and log. Every method blocks; see docs/recovery.md.
 
-import fcntl
+`snapshot-N` is the state after record N, and `log-N` has the records after N. `synced` says up to
+which record the log has reached the disk. Damage before that stops a start. Beyond it, pages may
+have been lost in any order, so the log ends at the first entry that is not whole.
+"""
+
+import errno
 import logging
-import os
+import re
 import secrets
+import struct
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
 
-import numpy as np
 import orjson
+import xxhash
 
-from shardwell.protocol.errors import InvalidInputError, MemoryLimitError
+from shardwell.protocol.errors import DiskFullError, InvalidInputError
 from shardwell.protocol.layout import Place
-from shardwell.runtime import buffers
-from shardwell_server.log import entries
+from shardwell_server.log.disk import Disk
 from shardwell_server.log.entries import Entry
-from shardwell_server.stores.folder import FolderStore, sync_folder
+from shardwell_server.log.log_files import EntryFile
 
-VERSION = 1
-_IDENTITY, _DRAFT = "shard.json", "snapshot.draft"
-_SEARCHED_BYTES = 16 << 20
+VERSION = 2
+_IDENTITY, _SYNCED, _DRAFT, _SPARE = "shard.json", "synced", "snapshot.draft", "spare"
+_MARK = struct.Struct("<QQ")  # a record's number, and a checksum of that
+_PAGE = memoryview(bytes(4096))
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _REMEDY = (
     "Move the folder away and start again: a replica then copies from its primary, and a lone "
     "shard needs `shardwell load`"
@@ -30,198 +36,296 @@ _log = logging.getLogger("shardwell")
 
 
 class DataDir:
-    """`snapshot-N` is the state after record N, and `log-N` has the records after N."""
-
-    def __init__(self, path: Path, place: Place) -> None:
-        self.path = path
-        self._place = place
-        self._file = self._draft = -1
-        self._size = self._last_start = 0
+    def __init__(self, disk: Disk, place: Place) -> None:
+        self.scratch = disk.scratch
         self.log_bytes = 0  # since the last snapshot's instant
-        self._is_synced = True
+        self.last_file_bytes = 0
+        self.version = VERSION  # that it was found in
+        self._disk = disk
+        self._place = place
+        self._file = self._draft = self._mark = -1
+        self._draft_bytes = self._reused_bytes = self._last_start = 0
+        self._needed: dict[str, str] = {}  # by kind, the newest file that must be there
         self._syncing = threading.Lock()
         try:
-            path.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(path / "lock", os.O_RDWR | os.O_CREAT)
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            disk.claim()
             self.copy_id, self.is_sealed = self._read_identity() or "", True
             if not self.copy_id:
                 self.reset()
                 self.seal()
         except BlockingIOError:
-            raise self._refusal(
-                "another shard is using it. Stop that, or give each its own"
-            ) from None
-        except OSError as error:
-            raise self._refusal(
-                f"{error.strerror}. It must be a folder that can be written"
-            ) from None
+            cause = "another shard is using it. Stop that, or give each its own"
+            raise self._refusal(cause) from None
+        except (OSError, DiskFullError) as error:
+            cause = str(error).rpartition("--data-dir: ")[2]
+            raise self._refusal(f"{cause}. It must be a folder that can be written") from None
 
     def reset(self) -> None:
         """Empty it, under a new id. Until it is sealed, a start empties it again."""
         self.copy_id, self.is_sealed = secrets.token_hex(8), False
-        self._write_identity(None)
-        for file in (*self._numbered("snapshot").values(), *self._numbered("log").values()):
-            file.unlink()
+        with self._writing():
+            self._claim_if_deleted()
+            self._write_identity(None)
+            self.drop_draft()
+            for name in [*self._numbered("snapshot").values(), *self._numbered("log").values()]:
+                self._disk.delete(name)
+            self._disk.delete(_SPARE)  # its old entries could pass for those of the new log
+            self._start_marks(0)
+        self._needed.clear()
         self.start_log(0)
         self.log_bytes = 0
 
     def seal(self) -> None:
-        self._write_identity(self.copy_id)
+        with self._writing():
+            self._write_identity(self.copy_id)
         self.is_sealed = True
 
-    def recover(self) -> Iterator[Entry]:
-        """The last snapshot's entries, then the log's. Afterwards it can be appended to."""
-        (self.path / _DRAFT).unlink(missing_ok=True)
-        snapshots, number = self._numbered("snapshot"), 0
-        if snapshots:
-            number, last = max(snapshots), None
-            for last in self._read(snapshots[number], may_be_torn=False):
-                yield last
-            if last is None or not last.ends_snapshot:
-                raise self._refusal(f"{snapshots[number].name} is cut off. {_REMEDY}")
-        logs = {start: file for start, file in self._numbered("log").items() if start >= number}
-        self._trim(number)
-        for start, file in logs.items() or [(-1, self.path)]:
-            if start != number:
-                raise self._refusal(f"the log after record {number} is missing. {_REMEDY}")
-            for entry in self._read(file, may_be_torn=start == max(logs)):
-                if entry.number != (number := number + 1):
-                    raise self._refusal(f"{file.name} lacks record {number}. {_REMEDY}")
-                yield entry
-            self.log_bytes += file.stat().st_size
-        self._open(logs[max(logs)])
+    def recover(self) -> Iterator[tuple[Entry, bool]]:
+        """The last snapshot's entries, then the log's; each with whether it ends the last file."""
+        self._disk.delete(_DRAFT)
+        number = max(self._numbered("snapshot"), default=None)
+        if number is not None:
+            yield from ((entry, False) for entry in self._read_snapshot(number))
+        number, synced = number or 0, self._read_mark()
+        logs = {start: name for start, name in self._numbered("log").items() if start >= number}
+        if number not in logs:
+            raise self._refusal(f"the log after record {number} is missing. {_REMEDY}")
+        self._trim(number, spare_bytes=0)
+        while True:
+            with EntryFile(self._disk, logs.pop(number)) as file:
+                for entry in file.entries(after=number):
+                    if synced is not None and entry.number > synced:
+                        with suppress(OSError):
+                            file.write_again()
+                    number, self._last_start = entry.number, file.start
+                    yield entry, not logs and file.end == file.size
+                self.log_bytes += file.end
+                if number not in logs:
+                    self._end_log(file, number, synced, later=list(logs.values()))
+                    return
+                self._open(file.name, file.end)
+                self._disk.sync(self._file)
+
+    def drop_last_entry(self) -> None:
+        """The first release logged a record before it knew whether it would refuse it."""
+        self.log_bytes -= self.last_file_bytes - self._last_start
+        self._disk.truncate(self._file, self._last_start)
+        self.last_file_bytes = self._last_start
+
+    def finish_recovery(self, number: int) -> None:
+        with self._writing():
+            self._disk.sync(self._file)
+            self._start_marks(number)
+            if self.version < VERSION:
+                self._write_identity(self.copy_id)
 
     def append(self, parts: Sequence[memoryview]) -> None:
         """All of it, or nothing. It has reached the kernel when this returns."""
-        self._last_start = self._size
-        with self._writing():
-            try:
-                self._size += _write(self._file, parts, self._size)
-            except OSError:
-                os.ftruncate(self._file, self._size)
+        start = self.last_file_bytes
+        end = start + sum(map(len, parts))
+        if end < self._reused_bytes and end // len(_PAGE) != (start - 1) // len(_PAGE):
+            # Or the kernel might first read the old page from the disk, only to keep its end.
+            parts = [*parts, _PAGE[: -end % len(_PAGE)]]
+        try:
+            self._disk.write(self._file, parts, start)
+        except OSError:
+            with self._writing():
+                self._disk.truncate(self._file, start)
+                self._reused_bytes = 0
+                self._disk.delete(_SPARE)
                 raise
-        self._is_synced = False  # only now, or a sync in between would count for this too
-        self.log_bytes += self._size - self._last_start
+        self.last_file_bytes, self.log_bytes = end, self.log_bytes + end - start
 
-    def take_back(self) -> None:
-        """Remove what was appended last."""
-        os.ftruncate(self._file, self._last_start)
-        self.log_bytes -= self._size - self._last_start
-        self._size = self._last_start
-
-    def sync(self) -> None:
+    def sync(self, number: int) -> None:
+        """Every record up to `number` has been appended."""
         with self._syncing, self._writing():
-            if not self._is_synced:
-                self._is_synced = True
-                try:
-                    os.fdatasync(self._file)
-                except OSError:
-                    self._is_synced = False
-                    raise
+            self._disk.sync(self._file)
+            if self._disk.is_deleted(self._file):
+                raise OSError(errno.ENOENT, "its log was deleted")
+            self._write_mark(number)  # it need not be synced: an older one claims less
+
+    def require_present(self) -> None:
+        with self._writing():
+            gone = {_IDENTITY, *self._needed.values()} - set(self._disk.names())
+            # A snapshot may have replaced one meanwhile.
+            if gone := gone & {_IDENTITY, *self._needed.values()}:
+                raise OSError(errno.ENOENT, f"{min(gone)} was deleted")
+
+    def mend(self) -> None:
+        """Put back what a snapshot does not, if the folder was deleted."""
+        with self._writing():
+            if self._claim_if_deleted():
+                self._start_marks(0)
+                self._write_identity(self.copy_id)
 
     def start_log(self, number: int) -> None:
         """Go on in a new file, so that a snapshot of this instant can replace those before it."""
-        self.sync()
+        name = f"log-{number:020d}"
         with self._writing():
-            self._open(self.path / f"log-{number:020d}")
-            sync_folder(self.path)
+            if name not in (names := self._disk.names()) and _SPARE in names:
+                self._disk.rename(_SPARE, name)
+            try:
+                self._disk.close(self._disk.open(name))
+                self._disk.sync_names()
+                self._open(name, 0)
+            except OSError:
+                if name not in names:  # the log goes on in the old file
+                    self._disk.delete(name)
+                raise
 
-    @property
-    def last_file_bytes(self) -> int:
-        return self._size
-
-    def read_log(self, number: int, offset: int, size: int) -> bytes:
-        with (self.path / f"log-{number:020d}").open("rb") as file:
-            return os.pread(file.fileno(), size, offset)
+    def read_log(self, number: int, offset: int, size: int) -> memoryview:
+        with self._writing(), EntryFile(self._disk, f"log-{number:020d}") as file:
+            return file.read(offset, size)
 
     def add_to_snapshot(self, parts: Sequence[memoryview]) -> None:
         with self._writing():
             if self._draft < 0:
-                self._draft = os.open(
-                    self.path / _DRAFT, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644
-                )
-            _write(self._draft, parts, os.fstat(self._draft).st_size)
-            os.fdatasync(self._draft)  # a little at a time, or the log's syncs would wait for all
+                self._disk.delete(_DRAFT)
+                self._draft, self._draft_bytes = self._disk.open(_DRAFT), 0
+            self._disk.write(self._draft, parts, self._draft_bytes)
+            self._draft_bytes += sum(map(len, parts))
+            self._disk.sync(
+                self._draft
+            )  # a little at a time, or the log's syncs would wait for all
 
-    def publish_snapshot(self, number: int) -> None:
+    def publish_snapshot(self, number: int, spare_bytes: int = 0) -> None:
+        """Up to `spare_bytes` of the old log are kept for reuse: fresh pages cost the most."""
         with self._writing():
-            (self.path / _DRAFT).replace(self.path / f"snapshot-{number:020d}")
-            sync_folder(self.path)
-        self.drop_draft()
-        self._trim(number)
-        self.log_bytes = self._size
+            self._disk.rename(_DRAFT, name := f"snapshot-{number:020d}")
+            self._disk.sync_names()
+            self._needed["snapshot"] = name
+            self.drop_draft()
+            self._trim(number, spare_bytes)
+        self.log_bytes = self.last_file_bytes
 
     def drop_draft(self) -> None:
-        if self._draft >= 0:
-            os.close(self._draft)
+        with suppress(OSError):
+            if self._draft >= 0:
+                self._disk.close(self._draft)
+            self._disk.delete(_DRAFT)
         self._draft = -1
-        (self.path / _DRAFT).unlink(missing_ok=True)
 
-    def _trim(self, number: int) -> None:
-        for kind in ("snapshot", "log"):
-            for start, file in self._numbered(kind).items():
-                if start < number:
-                    file.unlink()
+    def _claim_if_deleted(self) -> bool:
+        with suppress(FileNotFoundError):
+            if _IDENTITY in self._disk.names():
+                return False
+        self._disk.claim()
+        return True
 
-    def _open(self, file: Path) -> None:
-        opened = os.open(file, os.O_WRONLY | os.O_CREAT, 0o644)
+    def _read_snapshot(self, number: int) -> Iterator[Entry]:
+        self._needed["snapshot"] = name = f"snapshot-{number:020d}"
+        with EntryFile(self._disk, name) as file:
+            for entry in file.entries():
+                yield entry
+                if entry.ends_snapshot:
+                    return
+            state = "cut off" if file.end == file.size else f"damaged at byte {file.end}"
+            raise self._refusal(f"{name} is {state}. {_REMEDY}")
+
+    def _end_log(self, file: EntryFile, last: int, synced: int | None, later: list[str]) -> None:
+        """It may lack what was not synced, and its very last entry."""
+        is_damaged = bool(later or file.has_later_entry()) if synced is None else last + 1 < synced
+        if is_damaged and file.end == file.size:
+            raise self._refusal(f"the log after record {last} is missing. {_REMEDY}")
+        if is_damaged:
+            raise self._refusal(f"{file.name} is damaged at byte {file.end}. {_REMEDY}")
+        if synced is not None and last < synced:
+            _log.error("record %d, the log's last, was synced but is damaged, and is lost", synced)
+        elif file.end < file.size or later:
+            _log.info("the log ends at record %d, at byte %d of %s", last, file.end, file.name)
+        for name in later:
+            self._disk.delete(name)
+        self._disk.sync_names()
+        self._open(file.name, file.end)
+        # Entries beyond a hole must not come back once the hole is filled.
+        self._disk.truncate(self._file, file.end)
+        self._reused_bytes = 0
+
+    def _trim(self, number: int, spare_bytes: int) -> None:
+        for start, name in self._numbered("snapshot").items():
+            if start < number:
+                self._disk.delete(name)
+        for start, name in self._numbered("log").items():
+            if start < number and spare_bytes and _SPARE not in self._disk.names():
+                self._disk.rename(name, _SPARE)
+                spare = self._disk.open(_SPARE)
+                try:
+                    self._disk.truncate(spare, min(spare_bytes, self._disk.size(spare)))
+                finally:
+                    self._disk.close(spare)
+            elif start < number:
+                self._disk.delete(name)
+
+    def _open(self, name: str, end: int) -> None:
+        opened = self._disk.open(name)
         with self._syncing:
             if self._file >= 0:
-                os.close(self._file)
-            self._file, self._size = opened, os.fstat(opened).st_size
+                self._disk.close(self._file)
+            self._file, self.last_file_bytes = opened, end
+        self._reused_bytes, self._needed["log"] = self._disk.size(opened), name
 
-    def _read(self, file: Path, *, may_be_torn: bool) -> Iterator[Entry]:
-        with file.open("rb", buffering=0) as source:
-            at, end = 0, file.stat().st_size
-            while at < end:
-                size = entries.size_of(memoryview(os.pread(source.fileno(), 64, at))) or 0
-                data = buffers.empty((min(size, end - at),), np.uint8).data
-                os.preadv(source.fileno(), [data], at)
-                if (entry := entries.decode(data)) is None:
-                    break
-                self._last_start = at
-                yield entry
-                at += size
-            if at == end:
-                return
-            later = range(at + max(1, size), end, _SEARCHED_BYTES)
-            blocks = (os.pread(source.fileno(), _SEARCHED_BYTES + 64, start) for start in later)
-            if not may_be_torn or any(True for block in blocks for _ in entries.starts_in(block)):
-                raise self._refusal(f"{file.name} is damaged at byte {at}. {_REMEDY}")
-        _log.warning("cut a torn tail of %d bytes off %s", end - at, file.name)
-        os.truncate(file, at)
+    def _numbered(self, kind: str) -> dict[int, str]:
+        names = [name for name in self._disk.names() if re.fullmatch(rf"{kind}-\d{{20}}", name)]
+        return {int(name[-20:]): name for name in names}
 
-    def _numbered(self, kind: str) -> dict[int, Path]:
-        files = sorted(self.path.glob(f"{kind}-{'[0-9]' * 20}"))
-        return {int(file.name[-20:]): file for file in files}
+    def _read_mark(self) -> int | None:
+        """None if it is not known, as in a folder of version 1."""
+        if self.version < 2 or _SYNCED not in self._disk.names():
+            return None
+        with EntryFile(self._disk, _SYNCED) as file:
+            number, checksum = _MARK.unpack(bytes(file.read(0, _MARK.size)).ljust(_MARK.size))
+        return number if checksum == _checksum(number) else None
+
+    def _start_marks(self, number: int) -> None:
+        with self._syncing:
+            if self._mark >= 0:
+                self._disk.close(self._mark)
+            self._mark = -1
+            self._mark = self._disk.open(_SYNCED)
+            self._write_mark(number)
+            self._disk.sync(self._mark)
+
+    def _write_mark(self, number: int) -> None:
+        self._disk.write(self._mark, [memoryview(_MARK.pack(number, _checksum(number)))], 0)
 
     def _read_identity(self) -> str | None:
-        if not (self.path / _IDENTITY).exists():
+        if _IDENTITY not in self._disk.names():
             if self._numbered("log") or self._numbered("snapshot"):
                 raise self._refusal(f"{_IDENTITY} is missing. {_REMEDY}")
             return None
         try:
-            facts = orjson.loads((self.path / _IDENTITY).read_bytes())
-            if facts["version"] > VERSION:
+            with EntryFile(self._disk, _IDENTITY) as file:
+                facts = orjson.loads(file.read(0, file.size))
+            self.version = facts["version"]
+            if self.version > VERSION:
                 raise self._refusal("it was written by a newer Shardwell. Start that release")
-            owner, copy_id = Place(facts["shard"], facts["shards"]), facts["copy_id"]
+            shard, shards, copy_id = facts["shard"], facts["shards"], facts["copy_id"]
         except (orjson.JSONDecodeError, KeyError, TypeError):
             raise self._refusal(f"{_IDENTITY} is damaged. {_REMEDY}") from None
-        if owner != self._place:
+        if (shard, shards) != (self._place.shard, self._place.layout.count):
             raise self._refusal(
-                f"it belongs to shard {owner.shard} of {owner.shards}, not {self._place.shard} of "
-                f"{self._place.shards}. Give each shard its own folder. To change the count, save "
-                "with the old one, start on empty folders and load"
+                f"it belongs to shard {shard} of {shards}, not {self._place.shard} of "
+                f"{self._place.layout.count}. Give each shard its own folder. To change the count, "
+                "save with the old one, start on empty folders and load"
             )
         return str(copy_id) if copy_id else None
 
     def _write_identity(self, copy_id: str | None) -> None:
-        facts = {"version": VERSION, **self._place._asdict(), "copy_id": copy_id}
-        FolderStore(self.path).put(_IDENTITY, [memoryview(orjson.dumps(facts))])
+        shard, layout = self._place
+        facts = {"version": VERSION, "shard": shard, "shards": layout.count, "copy_id": copy_id}
+        self._disk.delete(draft := f"{_IDENTITY}.draft")
+        file = self._disk.open(draft)
+        try:
+            self._disk.write(file, [memoryview(orjson.dumps(facts))], 0)
+            self._disk.sync(file)
+        finally:
+            self._disk.close(file)
+        self._disk.rename(draft, _IDENTITY)
+        self._disk.sync_names()
+        self.version = VERSION
 
     def _refusal(self, cause: str) -> InvalidInputError:
-        return InvalidInputError(f"--data-dir {self.path} cannot be used: {cause}")
+        return InvalidInputError(f"--data-dir {self._disk.path} cannot be used: {cause}")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -229,13 +333,9 @@ class DataDir:
             yield
         except OSError as error:
             detail = f"it takes no writes while it cannot write to --data-dir: {error.strerror}"
-            raise MemoryLimitError(detail, "disk_full") from error
+            code = "disk_full" if error.errno in _NO_ROOM else "disk_failed"
+            raise DiskFullError(detail, code) from error
 
 
-def _write(file: int, parts: Sequence[memoryview], offset: int) -> int:
-    written = 0
-    for part in [memoryview(b"".join(parts))] if sum(map(len, parts)) < 1 << 16 else parts:
-        while part:
-            count = os.pwrite(file, part, offset + written)
-            part, written = part[count:], written + count
-    return written
+def _checksum(number: int) -> int:
+    return xxhash.xxh3_64_intdigest(number.to_bytes(8, "little"))

@@ -1,238 +1,212 @@
-"""The one order of a shard's writes. Each is logged, applied, replicated and then answered."""
+"""The one order of a shard's writes.
+
+Every record takes the same steps, on a lone shard, a primary, a backup and in a recovery:
+
+1. It waits for its turn at its tables.
+2. It is checked whole, and its memory is reserved. Only here can it be refused.
+3. It gets the next number, and goes to the log and then to the backup.
+4. It is applied, and gives up its turn.
+
+Only the third step is one at a time. Records of different tables overlap in the others, and a
+writer then waits for the disk and the backup together with those that came meanwhile.
+"""
 
 import asyncio
-import logging
-from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
 
-from shardwell.protocol import requests, shard_requests
-from shardwell.protocol.errors import ShardwellError
-from shardwell.protocol.limits import GROUPS_MAX, TABLES_MAX
+from shardwell.protocol.bundles import PushBundle, SetBundle
+from shardwell.protocol.errors import ClusterError, ShardwellError, UnavailableError
 from shardwell.protocol.replies import Done, Removed
-from shardwell.runtime.threads import by_size, in_thread, uninterrupted
+from shardwell.protocol.requests import Record, WriteId
+from shardwell.protocol.shard_requests import CommitLoad, Note
+from shardwell.runtime.threads import by_size, start_now, uninterrupted
 from shardwell_server.log import entries
-from shardwell_server.log.data_dir import DataDir
 from shardwell_server.log.entries import Entry, Memo
-from shardwell_server.shard.guarded_table import take_turn
+from shardwell_server.log.log import Log
+from shardwell_server.log.memos import Memos
+from shardwell_server.shard import changes, version_1
+from shardwell_server.shard.memory import Reservation
 from shardwell_server.shard.sessions import Sessions
-from shardwell_server.shard.shard import HalfAppliedError, Shard
-from shardwell_server.tables.rows.shelf import Shelf
+from shardwell_server.shard.shard import Shard
+from shardwell_server.shard.turns import Turn
 
-_TOPICS_MAX = GROUPS_MAX + TABLES_MAX
-_SESSIONS = "sessions"  # the topic under which a snapshot carries them
-_RETRY_SNAPSHOT_S = 10
-_log = logging.getLogger("shardwell")
+_MEMOS = frozenset(["/memos"])  # records with memos take turns, so that those keep their order
 
 
-@dataclass(frozen=True)
-class Durability:
-    folder: DataDir
-    syncs_always: bool
-    log_bytes_min: int  # a snapshot is taken once the log is longer than this, and than the tables
+class Backup(Protocol):
+    """Where a replica's records go after its own log."""
+
+    @property
+    def reads(self) -> int:
+        """The newest version of entries that may be sent."""
+
+    def require_primary(self) -> None: ...
+
+    def send(self, parts: list[memoryview]) -> None: ...
+
+    async def until_sent(self) -> None:
+        """Until the backup has all that was sent, or the Lease says that there is no backup."""
 
 
 class Journal:
-    def __init__(self, shard: Shard, sessions: Sessions, durability: Durability | None) -> None:
+    def __init__(
+        self, shard: Shard, sessions: Sessions, log: Log | None, backup: Backup | None = None
+    ) -> None:
+        assert log is not None or backup is None, "a replica has a log"
         self.shard = shard
         self.sessions = sessions
-        self.durability = durability
-        self.folder = durability.folder if durability else None
-        self.scratch = durability.folder.path if durability else None  # for what a walk sets aside
+        self.memos = Memos(sessions)
+        self.log = log
+        self.scratch = log.folder.scratch if log else None  # for rows that a save sets aside
         self.number = 0  # of the last record
-        self.memos: OrderedDict[str, dict[str, dict[str, Any]]] = OrderedDict()
-        self.turn = asyncio.Lock()
-        self.snapshot_turn = asyncio.Lock()
-        # A replica's: the first raises unless it may write, the second returns once it may answer.
-        self.require_primary: Callable[[], None] = lambda: None
-        self.replicate: Callable[[list[memoryview]], Awaitable[None]] | None = None
+        self._backup = backup
+        self._lock = asyncio.Lock()
+        self._fault: BaseException | None = None
+        self._has_fault = asyncio.Event()
 
-    async def apply(
-        self, record: requests.Record[Any], *, patient: bool = False, memo: Memo | None = None
+    async def commit(
+        self,
+        record: Record[Any],
+        write_id: WriteId | None = None,
+        memo: Memo | None = None,
+        *,
+        patient: bool = True,
     ) -> Done | Removed:
-        await take_turn(self.turn, "its log", patient=patient)
-        try:
-            self.require_primary()
-            entry = Entry(self.number + 1, record, record.write_id, memo)
-            if self.folder is None:
-                return await self._enact(entry)
-            return await uninterrupted(self._commit(self.folder, entry))
-        finally:
-            self.turn.release()
+        """A write of this shard's own. It returns once that is as safe as the shard promises."""
+        entry = Entry(0, record, write_id, memo)
+        if self.log is None:
+            return await self._enact(entry, self._number, patient=patient, is_replay=False)
+        enacting = self._enact(entry, self._log_own, patient=patient, is_replay=False)
+        reply = await uninterrupted(start_now(enacting))
+        await self.until_safe(is_synced=isinstance(record, CommitLoad))
+        return reply
 
     async def note(self, memo: Memo) -> None:
-        if self.folder is not None:
-            await self.apply(shard_requests.Note(), patient=True, memo=memo)
+        """Remember it across restarts, if there is a log."""
+        if self.log is not None:
+            await self.commit(Note(), memo=memo)
+
+    async def accept(self, entry: Entry, data: memoryview) -> None:
+        """A write of the primary's, which has numbered it and encoded it as `data`."""
+
+        async def log(_: Entry) -> None:
+            assert self.log is not None
+            async with self._lock:
+                await self.log.append(entry.number, [data])
+                self.number = entry.number
+
+        await uninterrupted(start_now(self._enact(entry, log, patient=True, is_replay=True)))
+
+    async def replay(self, entry: Entry, *, was_checked: bool = True) -> None:
+        """An entry of a snapshot, or one that is in the log already."""
+
+        async def count(_: Entry) -> None:
+            self.number = entry.number or self.number
+
+        await self._enact(entry, count, patient=True, is_replay=was_checked)
+
+    async def until_safe(self, *, is_synced: bool = False) -> None:
+        """Until every record so far may be answered."""
+        if self.log is not None and (is_synced or self.log.syncs_always or self.log.is_broken):
+            await self.log.sync()
+        if self._backup is not None:
+            await self._backup.until_sent()
 
     async def confirm_primary(self) -> None:
         """A paused primary does not know that it was replaced, until it tries to write."""
-        if self.replicate is not None:
-            async with self.turn:
-                self.require_primary()
-                await self.replicate([])
+        if self._backup is not None:
+            self._backup.require_primary()
+            self._backup.send([])
+            await self._backup.until_sent()
 
-    async def copy(self, entry: Entry) -> None:
-        """Take in an entry that has been accepted before, here or by the primary."""
-        self.shard.is_copying = True
-        try:
-            await self._enact(entry)
-        finally:
-            self.shard.is_copying = False
+    def frozen(self) -> Turn:
+        """With `async with`: the tables are those after record `number`, and only reads go on."""
+        return self.shard.turns.reading(None)
 
-    async def recover(self) -> None:
-        if self.folder is None:
-            return
-        self.sessions.is_complete, refused = True, None
-        found = self.folder.recover()
-        while entry := await in_thread(next, found, None):
-            if refused is not None:
-                raise refused
+    async def reset(self) -> None:
+        """Forget everything, as a backup does before it copies its primary."""
+        shard = self.shard
+        async with shard.turns.writing(None):
+            assert self.log is not None
+            await self.log.reset()
+            self.memos.clear()
+            self.number = 0
+            tables = [
+                each.pop(name) for each in (shard.tables, shard.staged) for name in list(each)
+            ]
+            await changes.retire(shard, tables)  # type: ignore[arg-type]
+
+    async def watch(self) -> None:
+        """It raises once the tables are no longer what the log says. Only a restart mends that."""
+        await self._has_fault.wait()
+        raise RuntimeError("a record was logged, and could not be applied") from self._fault
+
+    async def _enact(
+        self,
+        entry: Entry,
+        log: Callable[[Entry], Awaitable[None]],
+        *,
+        patient: bool,
+        is_replay: bool,
+    ) -> Done | Removed:
+        kind, room = changes.kind_of(entry.record), Reservation(self.shard.memory, is_replay)
+        names = kind.tables(entry.record)
+        if names is not None and (entry.memo is not None or not names):
+            names |= _MEMOS
+        async with self.shard.turns.writing(names, patient=patient):
+            if self._fault is not None:
+                raise UnavailableError("it is about to restart, after a fault", "not_ready")
             try:
-                await self.copy(entry)
-            except ShardwellError as error:
-                if error.code == "load_too_large" or not entry.number:
-                    raise
-                refused = error  # the last record may have been about to be taken back
-        if refused is not None:
-            await in_thread(self.folder.take_back)
-
-    async def empty(self) -> None:
-        await self.shard.empty()
-        self.sessions.forget_all()
-        self.memos.clear()
-        self.number = 0
-
-    async def keep_up(self) -> None:
-        """Sync each second, and snapshot when the log is long. It runs until it is cancelled."""
-        if self.durability is not None:
-            await asyncio.gather(
-                self._keep_synced(self.durability.folder), self._keep_short(self.durability)
-            )
-
-    def state(self) -> AsyncIterator[Entry]:
-        """Entries that rebuild the shard as it is now. The caller has the turn for this call."""
-        shard, number = self.shard, self.number
-        memos = [Memo(topic, *pair) for topic, held in self.memos.items() for pair in held.items()]
-        memos += [Memo(_SESSIONS, *pair) for pair in self.sessions.remembered().items()]
-        walks = [
-            (
-                shard_requests.AddPart(
-                    table.spec,
-                    table.generation,
-                    table.optimizer,
-                    tables is shard.staged,
-                    table.salt,
-                    table.full.store.count,
-                ),
-                guard.steps(
-                    "snapshot",
-                    table.walk(Shelf.read, scratch=self.scratch),
-                ),
-            )
-            for tables in (shard.tables, shard.staged)
-            for guard in tables.values()
-            if (table := guard.table)
-        ]
-
-        async def produce() -> AsyncIterator[Entry]:
-            for add, chunks in walks:
-                yield Entry(0, add)
-                async for chunk in chunks:
-                    yield Entry(0, shard_requests.LoadRows(add.spec.name, add.staged, *chunk))
-            for memo in memos:
-                yield Entry(0, shard_requests.Note(), memo=memo)
-            yield Entry(number, shard_requests.Note(), ends_snapshot=True)
-
-        return produce()
-
-    async def cut(self, folder: DataDir) -> tuple[int, AsyncIterator[Entry]]:
-        """Start a new file of the log, and give the number and the state that it follows."""
-        await in_thread(folder.sync)  # most of it, before writes have to wait
-        async with self.turn:
-            await in_thread(folder.start_log, self.number)
-            return self.number, self.state()
-
-    async def snapshot(self, folder: DataDir) -> None:
-        async with self.snapshot_turn:
-            if not folder.is_sealed:  # it is receiving one
-                return
-            number, state = await self.cut(folder)
-            try:
-                async for entry in state:
-                    await in_thread(folder.add_to_snapshot, await in_thread(entries.encode, entry))
-                await in_thread(folder.publish_snapshot, number)
-            finally:
-                await in_thread(folder.drop_draft)
-
-    async def log(self, folder: DataDir, parts: list[memoryview], *, sync: bool = False) -> None:
-        await by_size(sum(map(len, parts)), folder.append, parts)
-        if sync or (self.durability and self.durability.syncs_always):
-            try:
-                await in_thread(folder.sync)
-            except ShardwellError:
-                folder.take_back()
-                raise
-
-    async def _commit(self, folder: DataDir, entry: Entry) -> Done | Removed:
-        size_bytes = requests.array_bytes(entry.record)
-        parts = await by_size(size_bytes // 2, entries.encode, entry)
-        await self.log(folder, parts, sync=isinstance(entry.record, shard_requests.CommitLoad))
-        try:
-            reply = await self._enact(entry)
-        except HalfAppliedError as error:
-            folder.take_back()
-            entry = entry._replace(record=error.done, problem=error.to_problem())
-            await self.log(folder, parts := entries.encode(entry))
-            self._remember(entry, Done())
-            if self.replicate is not None:
-                await self.replicate(parts)
-            raise
-        except BaseException:
-            folder.take_back()
-            raise
-        if self.replicate is not None:
-            await self.replicate(parts)
-        return reply
-
-    async def _enact(self, entry: Entry) -> Done | Removed:
-        reply = await self.shard.apply(entry.record)
-        self._remember(entry, reply)
-        return reply
-
-    def _remember(self, entry: Entry, reply: Done | Removed) -> None:
-        self.number = entry.number or self.number
-        if entry.write_id is not None and self.folder is not None:
-            self.sessions.remember(entry.write_id, entry.problem or reply)
-        match entry.memo:
-            case Memo(topic, str(key), dict(content)) if topic == _SESSIONS:
-                self.sessions.recall(key, content)
-            case Memo(topic, str(key), dict(content)):
-                self.memos.setdefault(topic, {})[key] = content
-                self.memos.move_to_end(topic)
-                if len(self.memos) > _TOPICS_MAX:
-                    self.memos.popitem(last=False)
-            case Memo(topic):
-                self.memos.pop(topic, None)
-
-    async def _keep_synced(self, folder: DataDir) -> None:
-        while True:
-            await asyncio.sleep(1)
-            try:
-                await in_thread(folder.sync)
-            except ShardwellError as error:
-                _log.error("%s", error)
-
-    async def _keep_short(self, durability: Durability) -> None:
-        is_due = False
-        while True:
-            await asyncio.sleep(0.1)
-            tables_bytes = sum(each.table.nbytes for each in self.shard.tables.values())
-            if is_due or durability.folder.log_bytes > max(durability.log_bytes_min, tables_bytes):
+                change = await kind.prepare(self.shard, entry.record, room)
+                await log(entry)
                 try:
-                    await self.snapshot(durability.folder)
-                    is_due = False
-                except ShardwellError as error:
-                    _log.error("no snapshot was taken: %s", error)
-                    is_due = True
-                    await asyncio.sleep(_RETRY_SNAPSHOT_S)
+                    reply = await change()
+                except Exception as error:
+                    raise self._not_applied(error) from error
+            finally:
+                room.release()
+            if entry.write_id is not None and self.log is not None:
+                self.sessions.remember(entry.write_id, entry.problem or reply)
+            if entry.memo is not None:
+                self.memos.keep(entry.memo)
+        return reply
+
+    async def _number(self, _: Entry) -> None:
+        self.number += 1
+
+    async def _log_own(self, entry: Entry) -> None:
+        assert self.log is not None
+        while True:
+            version = entries.VERSION if self._backup is None else self._backup.reads
+            stored = entry if version == entries.VERSION else self._in_version_1(entry)
+            work_bytes = entries.array_bytes(entry.record) // 2
+            body = await by_size(work_bytes, entries.encode_body, stored)
+            async with self._lock:
+                if self._backup is not None:
+                    self._backup.require_primary()
+                    if self._backup.reads < version:  # an older backup has come meanwhile
+                        continue
+                await self.log.append(self.number + 1, parts := body.numbered(self.number + 1))
+                self.number += 1
+                if self._backup is not None:
+                    self._backup.send(parts)
+                return
+
+    def _in_version_1(self, entry: Entry) -> Entry:
+        record: Record[Any] | None = entry.record
+        if isinstance(entry.record, PushBundle | SetBundle):
+            record = version_1.as_record(self.shard, entry.record)
+        if record is None or not entries.fits_version_1(entry := entry._replace(record=record)):
+            detail = (
+                "its backup runs an older Shardwell, which cannot take this: upgrade that first"
+            )
+            raise ClusterError(detail, "upgrade_needed")
+        return entry
+
+    def _not_applied(self, error: Exception) -> ShardwellError:
+        if self.log is None:
+            return ShardwellError(f"it failed with {error!r}, and may have applied a part of this")
+        self._fault = error
+        self._has_fault.set()
+        return UnavailableError("it is about to restart, and will then apply this", "not_safe")

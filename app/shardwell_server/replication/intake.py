@@ -1,117 +1,104 @@
-"""The backup's side of replication: it logs what the primary sends, answers, then applies it."""
+"""The backup's side of replication: it cuts the primary's stream into entries for its journal."""
 
 import asyncio
 import logging
 
 import numpy as np
+from numpy.typing import NDArray
 
-from shardwell.protocol.errors import ConflictError, InvalidInputError
+from shardwell.protocol.errors import ConflictError, InvalidInputError, ShardwellError
 from shardwell.protocol.replies import Progress
 from shardwell.protocol.shard_requests import Replicate
+from shardwell.runtime import buffers
 from shardwell.runtime.threads import by_size, in_thread, uninterrupted
 from shardwell_server.log import entries
-from shardwell_server.log.data_dir import DataDir
 from shardwell_server.log.journal import Journal
+from shardwell_server.log.log import Log
+from shardwell_server.log.snapshots import Snapshots
 
 _log = logging.getLogger("shardwell")
 
 
 class Intake:
-    def __init__(self, journal: Journal, folder: DataDir) -> None:
+    def __init__(self, journal: Journal, log: Log, snapshots: Snapshots) -> None:
         self.term = 0  # the lowest that it accepts
         self.stream: str | None = None
-        self.is_whole = True  # whether the tables are all that the folder has
         self._journal = journal
-        self._folder = folder
-        self._offset = self._records = 0
-        self._rest = np.empty(0, np.uint8)  # the start of an entry
-        self._is_in_snapshot = False
+        self._log = log
+        self._snapshots = snapshots
+        self._offset = 0
+        self._begun = np.empty(0, np.uint8)  # an entry that is not all here
+        self._begun_bytes = 0
         self._turn = asyncio.Lock()
-        self._applying: asyncio.Task[None] | None = None
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(self._log.folder.copy_id, self._journal.number, entries.VERSION)
 
     async def fence(self, term: int) -> None:
         """Refuse every earlier term, and finish what was accepted."""
         self.term = max(self.term, term)
         async with self._turn:
             self.stream = None
-            await self._settle()
 
     async def receive(self, request: Replicate) -> Progress:
         async with self._turn:
-            await self._settle()
             if request.term < self.term:
                 raise ConflictError(f"term {request.term} is over", "stale_term")
             self.term = request.term
-            if request.offset == 0 and request.data is not None and request.data.size:
-                await uninterrupted(self._start(request.stream))
-            elif request.offset == 0:
-                return Progress(self._folder.copy_id, 0)
-            if (request.stream, request.offset) != (
-                self.stream,
-                self._offset,
-            ) or request.data is None:
+            data = np.empty(0, np.uint8) if request.data is None else request.data.reshape(-1)
+            if request.offset == 0 and not data.size:
+                return self.progress
+            if request.offset and (request.stream, request.offset) != (self.stream, self._offset):
                 raise ConflictError("it is not at this place of this stream", "stale_term")
             try:
-                await uninterrupted(self._log(request.data.reshape(-1).view(np.uint8)))
-            except BaseException:
+                await uninterrupted(self._take(request, data.view(np.uint8)))
+            except BaseException as error:
                 self.stream = None
+                if isinstance(error, ShardwellError):
+                    _log.error("it cannot keep in step: %s", error)
                 raise
-            return Progress(self._folder.copy_id, self._records)
+            return self.progress
 
-    async def _start(self, stream: str) -> None:
-        self.is_whole = False
-        async with self._journal.snapshot_turn, self._journal.turn:
-            await in_thread(self._folder.drop_draft)
-            await in_thread(self._folder.reset)
-            await self._journal.empty()
-        self.stream, self._offset, self._records = stream, 0, 0
-        self._rest, self._is_in_snapshot = np.empty(0, np.uint8), True
-
-    async def _log(self, data: np.ndarray) -> None:
+    async def _take(self, request: Replicate, data: NDArray[np.uint8]) -> None:
+        if request.offset == 0:
+            self.stream = None
+            async with self._snapshots.turn:
+                await self._journal.reset()
+            self.stream, self._offset, self._begun = request.stream, 0, data[:0].copy()
         self._offset += data.size
-        data = np.concatenate([self._rest, data]) if self._rest.size else data
-        while data.size >= 64:
-            if (size := entries.size_of(data.data)) is None:
-                raise InvalidInputError("the stream is damaged")
-            if size > data.size:
-                break
-            if (entry := await by_size(size // 2, entries.decode, data[:size].data)) is None:
-                raise InvalidInputError("the stream is damaged")
-            await self._settle()
-            await self._journal.turn.acquire()  # until it is applied, so no snapshot falls between
-            try:
-                await self._store(entry, data[:size].data)
-            except BaseException:
-                self._journal.turn.release()
-                raise
-            self._applying, data = asyncio.create_task(self._apply(entry)), data[size:]
-        self._rest = data.copy()
+        while data.size:
+            if not self._begun.size:
+                # Entries and fragments are multiples of the prefix, so that is never cut.
+                if (size := entries.size_of(data.data)) is None:
+                    raise InvalidInputError("the stream is damaged")
+                if size <= data.size:
+                    await self._accept(data[:size].data)
+                    data = data[size:]
+                    continue
+                self._begun, self._begun_bytes = buffers.flat(size, np.uint8), 0
+            more, data = np.split(data, [self._begun.size - self._begun_bytes])
+            self._begun[self._begun_bytes :][: more.size] = more
+            self._begun_bytes += more.size
+            if self._begun_bytes == self._begun.size:
+                whole, self._begun = self._begun, data[:0].copy()
+                await self._accept(whole.data)
+        if self._log.syncs_always:
+            await self._log.sync()
 
-    async def _store(self, entry: entries.Entry, data: memoryview) -> None:
-        folder = self._folder
-        if not self._is_in_snapshot:
-            await self._journal.log(folder, [data])
-        else:
-            await in_thread(folder.add_to_snapshot, [data])
-        if self._is_in_snapshot and entry.ends_snapshot:
+    async def _accept(self, data: memoryview) -> None:
+        if (entry := await by_size(len(data) // 2, entries.decode, data)) is None:
+            raise InvalidInputError("the stream is damaged")
+        folder = self._log.folder
+        if folder.is_sealed:
+            if entry.number != self._journal.number + 1:
+                raise InvalidInputError(f"the stream lacks record {self._journal.number + 1}")
+            await self._journal.accept(entry, data)
+            return
+        await self._journal.replay(entry)
+        await in_thread(folder.add_to_snapshot, [data])
+        if entry.ends_snapshot:
             await in_thread(folder.start_log, entry.number)
             await in_thread(folder.publish_snapshot, entry.number)
+            self._log.start_at(entry.number)
             await in_thread(folder.seal)
-            self._is_in_snapshot, self.is_whole = False, True
-        self._records = entry.number
-
-    async def _apply(self, entry: entries.Entry) -> None:
-        try:
-            await self._journal.copy(entry)
-        finally:
-            self._journal.turn.release()
-
-    async def _settle(self) -> None:
-        applying, self._applying = self._applying, None
-        try:
-            if applying is not None:
-                await uninterrupted(applying)
-        except Exception as error:
-            _log.error("it cannot keep in step: %s", error)
-            self.stream, self.is_whole = None, False
-            raise ConflictError(f"it could not apply a record: {error}", "stale_term") from None

@@ -15,6 +15,7 @@ from shardwell.protocol.errors import InvalidInputError, UnavailableError
 from shardwell_server.replication.lease_state import LeaseState
 
 _IN_STEP = "shardwell/in-step"
+_HANDED_OVER_BY = "shardwell/handed-over-by"
 _TIMEOUT_S = 2
 
 
@@ -35,38 +36,34 @@ class ShardLease:
     async def read(self) -> LeaseState | None:
         async with _reported():
             try:
-                return _terms(await self._client.get(Lease, self._name))
+                return _state_of(await self._client.get(Lease, self._name))
             except ApiError as error:
                 if error.status.code != 404:
                     raise
                 return None
 
-    async def swap(self, terms: LeaseState) -> LeaseState | None:
-        """None if the Lease is no longer at the version of `terms`."""
+    async def swap(self, state: LeaseState) -> LeaseState | None:
+        """None if the Lease is no longer at the version of `state`."""
         now = datetime.now(UTC)
+        now = now.replace(microsecond=now.microsecond or 1)  # the format needs a fraction
         lease = Lease(
             metadata=ObjectMeta(
                 name=self._name,
-                resourceVersion=terms.version,
+                resourceVersion=state.version,
                 labels={"app.kubernetes.io/name": "shardwell"},
-                annotations={_IN_STEP: terms.in_step},
+                annotations={_IN_STEP: state.in_step, _HANDED_OVER_BY: state.handed_over_by},
             ),
             spec=LeaseSpec(
-                holderIdentity=terms.holder,
+                holderIdentity=state.holder,
                 leaseDurationSeconds=self.duration_s,
-                leaseTransitions=terms.term,
-                renewTime=now.replace(
-                    microsecond=now.microsecond or 1
-                ),  # the format needs a fraction
+                leaseTransitions=state.term,
+                renewTime=now,
             ),
         )
         async with _reported():
             try:
-                return _terms(
-                    await (
-                        self._client.replace(lease) if terms.version else self._client.create(lease)
-                    )
-                )
+                write = self._client.replace if state.version else self._client.create
+                return _state_of(await write(lease))
             except ApiError as error:
                 if error.status.code not in (404, 409):
                     raise
@@ -76,11 +73,15 @@ class ShardLease:
         await self._client.close()
 
 
-def _terms(lease: Lease) -> LeaseState:
+def _state_of(lease: Lease) -> LeaseState:
     metadata, spec = lease.metadata or ObjectMeta(), lease.spec or LeaseSpec()
-    in_step = (metadata.annotations or {}).get(_IN_STEP, "")
+    annotations = metadata.annotations or {}
     return LeaseState(
-        spec.holderIdentity or "", in_step, spec.leaseTransitions or 0, metadata.resourceVersion
+        holder=spec.holderIdentity or "",
+        in_step=annotations.get(_IN_STEP, ""),
+        term=spec.leaseTransitions or 0,
+        version=metadata.resourceVersion,
+        handed_over_by=annotations.get(_HANDED_OVER_BY, ""),
     )
 
 

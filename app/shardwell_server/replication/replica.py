@@ -1,4 +1,7 @@
-"""One of a shard's two processes. docs/recovery.md has the rules that it follows."""
+"""One of a shard's two processes: it keeps the Lease, and as the primary also a backup.
+
+`failover` decides when it takes over. docs/recovery.md has the rules that it follows.
+"""
 
 import asyncio
 import logging
@@ -6,19 +9,19 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from shardwell.network.link import Link
-from shardwell.protocol import replies, shard_requests
-from shardwell.protocol.errors import ConflictError, ShardwellError, UnavailableError
-from shardwell_server.log.data_dir import DataDir
+from shardwell.protocol import replies
+from shardwell.protocol.errors import ConflictError, ShardwellError
+from shardwell.protocol.shard_requests import Nudge, Replicate
 from shardwell_server.log.journal import Journal
+from shardwell_server.log.log import Log
+from shardwell_server.log.snapshots import Snapshots
+from shardwell_server.replication.failover import Decision, Standby, decide, founds_the_lease
 from shardwell_server.replication.intake import Intake
-from shardwell_server.replication.lease_state import LeaseState
+from shardwell_server.replication.lease_state import Lease, LeaseState
+from shardwell_server.replication.outflow import Outflow
 from shardwell_server.replication.stream import Stream
-
-if TYPE_CHECKING:  # it needs the k8s extra
-    from shardwell_server.replication.lease import ShardLease
 
 _POLL_S = 0.5
 _TERMS_EPOCH_S = 1_735_689_600  # 2025, since a Lease holds its term in 31 bits
@@ -29,186 +32,185 @@ class Replica:
     def __init__(
         self,
         number: int,
+        *,
         journal: Journal,
-        folder: DataDir,
-        lease: "ShardLease",
+        log: Log,
+        snapshots: Snapshots,
+        outflow: Outflow,
+        lease: Lease,
         other: Link,
         on_promotion: Callable[[], None],
     ) -> None:
-        self.is_primary = False
         self._number = number
         self._journal = journal
-        self._folder = folder
+        self._folder = log.folder
+        self._snapshots = snapshots
+        self._outflow = outflow
         self._lease = lease
         self._other = other
         self._on_promotion = on_promotion
-        self._intake = Intake(journal, folder)
-        self._terms: LeaseState | None = None  # as last seen
-        self._unchanged_since = time.monotonic()
-        self._feed: Stream | None = None
-        self._is_alone = False  # only while the Lease is known to say so
+        self._intake = Intake(journal, log, snapshots)
+        self._seen: LeaseState | None = None
+        self._unchanged_since = 0.0
         self._is_stopping = False
         self._swapping = asyncio.Lock()
         self._nudged = asyncio.Event()
         self._complaints: dict[str, str] = {}
-        journal.require_primary, journal.replicate = self.require_primary, self._replicate
+
+    @property
+    def term(self) -> int | None:
+        """While it is the primary."""
+        return self._seen.term if self._outflow.is_primary and self._seen else None
 
     @property
     def standing(self) -> replies.Standing:
-        terms, feed = self._terms or LeaseState("", "", 0), self._feed
-        if self.is_primary:
-            in_step = bool(feed and feed.is_live and terms.in_step == feed.copy_id)
-            lag = 0 if in_step else self._journal.number - (feed.records if feed else 0)
-            return replies.Standing("primary", self._number, terms.term, in_step, max(0, lag))
-        in_step = self._intake.stream is not None and terms.in_step == self._folder.copy_id
-        return replies.Standing("backup", self._number, terms.term, in_step)
+        seen, stream = self._seen or LeaseState("", "", 0), self._outflow.stream
+        if self._outflow.is_primary:
+            in_step = bool(stream and stream.is_in_step and seen.in_step == stream.copy_id)
+            lag = 0 if in_step else self._journal.number - (stream.records if stream else 0)
+            return replies.Standing("primary", self._number, seen.term, in_step, max(0, lag))
+        in_step = self._intake.stream is not None and seen.in_step == self._folder.copy_id
+        return replies.Standing("backup", self._number, seen.term, in_step)
 
-    def require_primary(self) -> None:
-        if not self.is_primary:
-            raise UnavailableError("this replica is not the shard's primary", "not_primary")
+    def nudge(self) -> replies.Progress:
+        self._nudged.set()
+        return self._intake.progress
 
-    async def answer(
-        self, request: shard_requests.Replicate | shard_requests.Nudge
-    ) -> replies.Progress:
-        if isinstance(request, shard_requests.Nudge):
-            self._nudged.set()
-            return replies.Progress(self._folder.copy_id, self._journal.number)
-        if self._terms is None or request.term > self._terms.term:
+    async def receive(self, request: Replicate) -> replies.Progress:
+        if self._seen is None or request.term > self._seen.term:
             # Only the Lease can make it give up what it has.
             self._nudged.set()
             raise ConflictError(f"it has not seen term {request.term} yet", "stale_term")
-        if self.is_primary or request.term < self._terms.term:
+        if self._outflow.is_primary or request.term < self._seen.term:
             raise ConflictError(f"term {request.term} is over", "stale_term")
         return await self._intake.receive(request)
 
     async def run(self) -> None:
+        self._unchanged_since = _now()
         await asyncio.gather(self._keep_lease(), self._keep_backup())
 
     async def hand_over(self) -> None:
         """Before it stops. Without a backup in step it stays the holder, for its next start."""
         self._is_stopping = True
-        if self.standing.role == "primary" and self.standing.in_step:
-            async with self._journal.turn:
-                if not self.standing.in_step:
-                    return
+        with suppress(ShardwellError, TimeoutError):
+            if self.standing.role != "primary" or not self.standing.in_step:
+                return
+            async with asyncio.timeout(5), self._journal.frozen():
+                await self._journal.confirm_primary()
                 async with self._swapping:
-                    self.is_primary = False
-            with suppress(ShardwellError, TimeoutError):
-                async with self._swapping, asyncio.timeout(3):
-                    if self._terms and await self._lease.swap(replace(self._terms, holder="")):
-                        await self._other.send(shard_requests.Nudge())
+                    if self.standing.role != "primary" or not self.standing.in_step:
+                        return
+                    self._step_down()
+            async with self._swapping, asyncio.timeout(3):
+                assert self._seen is not None
+                offer = replace(self._seen, holder="", handed_over_by=self._folder.copy_id)
+                if await self._lease.swap(offer):
+                    await self._other.send(Nudge())
 
     async def close(self) -> None:
         await self._lease.close()
 
-    async def _replicate(self, parts: list[memoryview]) -> None:
-        """A write is answered once the backup has it, or the Lease says that there is none."""
-        if (feed := self._feed) is not None and feed.is_live:
-            try:
-                await feed.send(parts)
-                return
-            except ShardwellError as error:
-                self._lose(feed, error)
-        while not self._is_alone:
-            self.require_primary()
-            with suppress(UnavailableError):
-                await self._renew()
-            await asyncio.sleep(0 if self._is_alone else _POLL_S)
-
-    def _lose(self, feed: Stream, error: ShardwellError) -> None:
-        feed.is_live = False
-        self._complain("backup", f"the backup is out of step: {error}")
-
     async def _keep_backup(self) -> None:
+        outflow = self._outflow
         while True:
-            feed = self._feed
-            try:
-                if self.is_primary and feed is not None and feed.is_live:
-                    async with self._journal.turn:
-                        if feed.is_live:
-                            await feed.send([])
-                elif self.is_primary and self._terms and self._is_alone:
-                    self._feed = feed = Stream(self._other, self._terms.term)
-                    await feed.catch_up(self._journal, self._folder)
+            if outflow.is_primary and outflow.is_alone and self._seen is not None:
+                outflow.stream = stream = Stream(self._other, self._seen.term)
+                try:
+                    await stream.catch_up(self._journal, self._snapshots, self._folder)
                     self._complain("backup", "")
-                    await self._renew()
-                    await asyncio.wait_for(self._other.send(shard_requests.Nudge()), 1)
-            except ShardwellError as error:
-                if feed is not None:
-                    self._lose(feed, error)
-            except TimeoutError:
-                pass
+                    self._nudged.set()  # to have the Lease name it
+                    outflow.changed()
+                    await stream.carry(outflow.changed)
+                except ShardwellError as error:
+                    self._complain("backup", f"the backup is out of step: {error}")
+                if stream.is_live:
+                    self._nudged.set()  # writes wait until the Lease says so
+                outflow.stream = None
+                outflow.changed()
             await asyncio.sleep(_POLL_S)
 
     async def _keep_lease(self) -> None:
         while True:
             self._nudged.clear()
             try:
-                await (self._renew() if self.is_primary else self._watch())
+                await (self._renew() if self._outflow.is_primary else self._watch())
                 self._complain("lease", "")
             except (ShardwellError, TimeoutError) as error:
-                self._unchanged_since = time.monotonic()  # its holder may have been renewing it
+                self._unchanged_since = _now()  # its holder may have been renewing it
                 self._complain("lease", str(error))
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._nudged.wait(), _POLL_S)
+                async with asyncio.timeout(_POLL_S):
+                    await self._nudged.wait()
 
     async def _renew(self) -> None:
         """Also records whether the backup is in step, and finds out if another has taken over."""
+        outflow, is_news = self._outflow, False
         async with self._swapping:
-            while self.is_primary and (terms := self._terms) is not None:
-                feed = self._feed
-                in_step = feed.copy_id if feed is not None and feed.is_live else ""
-                self._is_alone = self._is_alone and not in_step  # even if the swap's answer is lost
-                if swapped := await self._lease.swap(replace(terms, in_step=in_step)):
-                    self._terms, self._is_alone = swapped, not in_step
-                    return
-                self._terms = seen = await self._lease.read() or replace(terms, version=None)
-                if (seen.holder, seen.term) != (terms.holder, terms.term):
-                    _log.warning("it is no longer the primary: term %d is over", terms.term)
-                    self.is_primary = self._is_alone = False
-                    self._feed, self._unchanged_since = None, time.monotonic()
+            while outflow.is_primary and (held := self._seen) is not None:
+                stream = outflow.stream
+                in_step = stream.copy_id if stream is not None and stream.is_in_step else ""
+                outflow.is_alone &= not in_step  # even if the swap's answer is lost
+                if swapped := await self._lease.swap(replace(held, in_step=in_step)):
+                    is_news = in_step not in ("", held.in_step)
+                    self._seen, outflow.is_alone = swapped, not in_step
+                    outflow.changed()
+                    break
+                self._seen = seen = await self._lease.read() or replace(held, version=None)
+                if (seen.holder, seen.term) != (held.holder, held.term):
+                    _log.warning("it is no longer the primary: term %d is over", held.term)
+                    self._step_down()
+        if is_news:
+            with suppress(ShardwellError, TimeoutError):
+                await asyncio.wait_for(self._other.send(Nudge()), _POLL_S)
+
+    def _step_down(self) -> None:
+        outflow = self._outflow
+        if outflow.stream is not None:
+            outflow.stream.is_live = False
+        outflow.is_primary = outflow.is_alone = False
+        outflow.stream, self._unchanged_since = None, _now()
+        outflow.changed()
 
     async def _watch(self) -> None:
-        terms, own = await self._lease.read(), self._folder.copy_id
-        if terms != self._terms:
-            self._terms, self._unchanged_since = terms, time.monotonic()
-        has_run_out = time.monotonic() - self._unchanged_since > self._lease.duration_s
-        if terms is not None and terms.holder not in ("", own) and not has_run_out:
-            self._intake.term = terms.term  # a takeover that failed must not shut it out for good
-        if self._is_stopping or not self._intake.is_whole:
-            return
-        if terms is None:  # the replica that has more starts it
-            other = await asyncio.wait_for(self._other.send(shard_requests.Nudge()), 2)
-            if (self._journal.number, -self._number) > (other.records, self._number - 1):
-                # Other shards remember the terms of a deleted Lease, which this process may not.
-                term = max(self._intake.term, int(time.time()) - _TERMS_EPOCH_S)
-                await self._take_over(LeaseState("", "", term))
-        elif (own == terms.in_step and (has_run_out or not terms.holder)) or (
-            own == terms.holder
-            and (
-                not terms.in_step
-                or time.monotonic() - self._unchanged_since > self._lease.duration_s + 2
-            )
-        ):
-            await self._take_over(terms)
+        if (lease := await self._lease.read()) != self._seen:
+            self._seen, self._unchanged_since = lease, _now()
+        state = Standby(
+            copy_id=self._folder.copy_id,
+            is_whole=self._folder.is_sealed,
+            is_stopping=self._is_stopping,
+            unchanged_since=self._unchanged_since,
+            lease_s=self._lease.duration_s,
+        )
+        match decide(state, lease, _now()), lease:
+            case Decision.FOLLOW, LeaseState(term=term):
+                self._intake.term = term  # a takeover that failed must not shut it out for good
+            case Decision.TAKE_OVER, LeaseState() as held:
+                await self._take_over(held)
+            case Decision.COMPARE, _:
+                other = await asyncio.wait_for(self._other.send(Nudge()), 2)
+                if founds_the_lease(self._journal.number, self._number, other.records):
+                    # Other shards remember the terms of a deleted Lease, which this may not.
+                    term = max(self._intake.term, int(time.time()) - _TERMS_EPOCH_S)
+                    await self._take_over(LeaseState("", "", term))
 
-    async def _take_over(self, terms: LeaseState) -> None:
-        own = self._folder.copy_id
-        await self._intake.fence(terms.term + 1)
-        if own != self._folder.copy_id or not self._intake.is_whole:
+    async def _take_over(self, lease: LeaseState) -> None:
+        own, outflow = self._folder.copy_id, self._outflow
+        await self._intake.fence(lease.term + 1)
+        if own != self._folder.copy_id or not self._folder.is_sealed:
             return
         async with self._swapping:
-            if (
-                swapped := await self._lease.swap(
-                    LeaseState(own, "", terms.term + 1, terms.version)
-                )
-            ) is None:
+            swapped = await self._lease.swap(LeaseState(own, "", lease.term + 1, lease.version))
+            if swapped is None:
                 return
+            self._seen, outflow.is_alone, outflow.is_primary = swapped, True, True
             self._on_promotion()
-            self._terms, self._feed, self._is_alone, self.is_primary = swapped, None, True, True
         _log.warning("it is the primary of term %d", swapped.term)
 
     def _complain(self, subject: str, complaint: str) -> None:
         if complaint and not self._complaints.get(subject):
             _log.warning("%s", complaint)
         self._complaints[subject] = complaint
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()

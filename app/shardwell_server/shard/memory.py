@@ -6,20 +6,44 @@ rest is a reserve for requests in flight, saves and recycled buffers.
 
 import asyncio
 import ctypes
+import functools
 import math
 import mmap
-from pathlib import Path
+import os
+import threading
+import time
+from typing import NamedTuple
 
 from shardwell.protocol.errors import MemoryLimitError, UnavailableError
 from shardwell.runtime import buffers
 from shardwell.runtime.threads import in_thread
-from shardwell_server.tables.rows.row_store import recent_lookups
+from shardwell_server.tables.table_set import forget_lookups
 
 _RESERVE_BYTES_MIN = 512 << 20
 _ALWAYS_ADMITTED_BYTES = 16 << 10  # so that a busy shard can still be asked to save
 _PAUSE_S = 0.5
 _M_ARENA_MAX = -8
 _libc = ctypes.CDLL(None)
+
+
+class Use(NamedTuple):
+    """What memory is wanted for, and how much of the reserve that may take."""
+
+    share_of_reserve: float
+    refusal: str
+    code: str = "out_of_memory"
+
+
+ROWS = Use(0, "new rows are refused; stored ones still train and save. Add memory or shards")
+# With part of the reserve, so that what a full shard saved fits an empty one.
+LOAD = Use(
+    0.25,
+    "the checkpoint does not fit beside the live tables. Drop those first, or add memory",
+    "load_too_large",
+)
+GROUPS = Use(0.5, "it has no room to hold this for the group")
+# More than any record had when it was accepted, so that what was accepted can be replayed.
+REPLAY = Use(0.75, "what it has logged does not fit. Give it more memory", "load_too_large")
 
 
 def use_one_heap() -> None:
@@ -29,8 +53,13 @@ def use_one_heap() -> None:
 
 
 def resident_bytes() -> int:
-    """Every push of a new key asks, and psutil takes ten times as long."""
-    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    """Every push of a new key asks, so the file stays open."""
+    return int(os.pread(_own_sizes(os.getpid()), 256, 0).split()[1]) * mmap.PAGESIZE
+
+
+@functools.cache
+def _own_sizes(process: int) -> int:
+    return os.open("/proc/self/statm", os.O_RDONLY)
 
 
 class Memory:
@@ -39,6 +68,8 @@ class Memory:
         self.in_flight_bytes = 0
         self._reserve_bytes = 0
         self._has_worked = False
+        self._promised_bytes = 0  # to records that are prepared and not yet applied
+        self._promising = threading.Lock()
 
     def set_baseline(self) -> None:
         """Call once the idle process has reached its size."""
@@ -56,24 +87,27 @@ class Memory:
         """The resident size beyond which new rows are refused."""
         return self.limit_bytes - self._reserve_bytes
 
-    def claim_for_rows(self, size_bytes: int) -> None:
-        self._claim(
-            size_bytes,
-            self.rows_limit_bytes,
-            "new rows are refused; stored ones still train and save. Add memory or shards",
-        )
+    def promise(self, size_bytes: int, use: Use) -> None:
+        """Refuse, unless this much fits. Until it is `kept`, it counts as resident."""
+        with self._promising:
+            self.require_room(size_bytes, use)
+            self._promised_bytes += size_bytes
 
-    def claim_for_load(self, size_bytes: int) -> None:
-        # With part of the reserve, so that what a full shard saved fits an empty one.
-        ceiling = self.rows_limit_bytes + self._reserve_bytes // 4
-        refusal = (
-            "the checkpoint does not fit beside the live tables. Drop those first, or add memory"
-        )
-        self._claim(size_bytes, ceiling, refusal, "load_too_large")
+    def kept(self, size_bytes: int) -> None:
+        with self._promising:
+            self._promised_bytes -= size_bytes
 
-    def claim_for_groups(self, size_bytes: int) -> None:
-        ceiling = self.rows_limit_bytes + self._reserve_bytes // 2
-        self._claim(size_bytes, ceiling, "it has no room to hold this for the group")
+    def require_room(self, size_bytes: int, use: Use) -> None:
+        ceiling = self.rows_limit_bytes + int(self._reserve_bytes * use.share_of_reserve)
+        if resident_bytes() + self._promised_bytes + size_bytes <= ceiling:
+            return
+        buffers.release_idle()
+        if (used := resident_bytes() + self._promised_bytes) + size_bytes > ceiling:
+            raise MemoryLimitError(
+                f"{use.refusal}. It uses {_mib(used)}, needs {_mib(size_bytes)} more, and keeps "
+                f"{_mib(self.limit_bytes - ceiling)} of its {_mib(self.limit_bytes)} in reserve",
+                use.code,
+            )
 
     def admit(self, size_bytes: int, held_bytes: int = 0) -> None:
         """Count more bytes in flight, for a request that holds some already. One always fits."""
@@ -93,22 +127,42 @@ class Memory:
         while True:
             await asyncio.sleep(_PAUSE_S)
             if is_due and not self._has_worked:
-                recent_lookups.clear()
+                forget_lookups()
                 buffers.release_idle()
                 if hasattr(_libc, "malloc_trim"):
                     await in_thread(_libc.malloc_trim, 0)
             is_due, self._has_worked = self._has_worked, False
 
-    def _claim(self, size_bytes: int, ceiling: int, refusal: str, code: str | None = None) -> None:
-        if resident_bytes() + size_bytes <= ceiling:
-            return
-        buffers.release_idle()
-        if (resident := resident_bytes()) + size_bytes > ceiling:
-            raise MemoryLimitError(
-                f"{refusal}. It uses {_mib(resident)}, needs {_mib(size_bytes)} more, and keeps "
-                f"{_mib(self.limit_bytes - ceiling)} of its {_mib(self.limit_bytes)} in reserve",
-                code,
-            )
+
+class Reservation:
+    """The memory that one record has been promised, from its check until it is applied."""
+
+    __slots__ = ("_bytes", "_is_replay", "_memory", "asked_at")
+
+    def __init__(self, memory: Memory | None, is_replay: bool) -> None:
+        self.asked_at = time.perf_counter()
+        self._memory = memory
+        self._is_replay = is_replay
+        self._bytes = 0
+
+    def for_rows(self, size_bytes: int) -> None:
+        self._take(size_bytes, ROWS)
+
+    def for_load(self, size_bytes: int) -> None:
+        self._take(size_bytes, LOAD)
+
+    def spent(self) -> "Reservation":
+        """One that refuses nothing, for preparing again what this has covered."""
+        return Reservation(None, self._is_replay)
+
+    def release(self) -> None:
+        if self._bytes and self._memory is not None:
+            self._memory.kept(self._bytes)
+
+    def _take(self, size_bytes: int, use: Use) -> None:
+        if self._memory is not None:
+            self._memory.promise(size_bytes, REPLAY if self._is_replay else use)
+            self._bytes += size_bytes
 
 
 def _mib(size_bytes: int) -> str:

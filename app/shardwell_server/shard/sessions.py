@@ -24,6 +24,7 @@ from shardwell.protocol.errors import (
 )
 from shardwell.protocol.replies import Done, Removed, Reply
 from shardwell.protocol.requests import WriteId
+from shardwell.runtime.threads import start_now
 
 SESSIONS_MAX = 16_384  # beyond this, the least recently used is forgotten
 _OUTCOMES_MAX = 16_384
@@ -31,7 +32,9 @@ _OUTCOMES_MAX = 16_384
 POLL_S = 0.25
 
 # A refusal is kept as a document: the exception would keep the request's arrays alive.
-Outcome = asyncio.Task[Reply | Problem]
+Outcome = asyncio.Future[Reply | Problem]
+# These are not kept, since a retry may fare better. One that was applied is found in `logged`.
+_PASSING = ("busy", "not_primary", "not_ready", "not_safe")
 
 
 @dataclass
@@ -41,11 +44,14 @@ class _Session:
     logged: dict[int, Reply | Problem] = field(default_factory=dict)
 
     def raise_floor(self, floor: int) -> None:
-        if floor > self.floor:
-            self.floor = floor
+        if floor == self.floor + 1:  # as it is for a trainer that awaits each write
+            self.outcomes.pop(self.floor, None)
+            self.logged.pop(self.floor, None)
+        elif floor > self.floor:
             for kept in (self.outcomes, self.logged):
                 for sequence in [each for each in kept if each < floor]:
                     del kept[sequence]
+        self.floor = max(self.floor, floor)
 
 
 class Sessions:
@@ -55,7 +61,9 @@ class Sessions:
         self.is_complete = False  # whether every client that has written is known
 
     def open(self, client: str) -> None:
-        self._sessions.setdefault(client, _Session())
+        if client in self._sessions:
+            return
+        self._sessions[client] = _Session()
         if len(self._sessions) > SESSIONS_MAX:
             self._sessions.popitem(last=False)
             self.is_complete = False
@@ -92,30 +100,37 @@ class Sessions:
         self._sessions.clear()
 
     async def once(
-        self, write_id: WriteId | None, work: Callable[[], Awaitable[Reply]], *, slow: bool
+        self,
+        write_id: WriteId | None,
+        work: Callable[[], Awaitable[Reply]],
+        *,
+        slow: bool,
+        until_safe: Callable[[], Awaitable[None]] | None = None,
     ) -> Reply:
-        """Start `work` unless it has been, and wait for it. It goes on if the caller leaves."""
+        """Start `work` unless it has been, and wait for it. It goes on if the caller leaves.
+
+        A write that the log has already is answered after `until_safe`.
+        """
         if write_id is None:
             outcome, outcomes = self._start(work, slow), {}
         else:
-            outcomes = self._outcomes(write_id)
-            if write_id.sequence not in outcomes:
-                if (
-                    logged := self._sessions[write_id.client].logged.get(write_id.sequence)
-                ) is not None:
+            session = self._session_of(write_id)
+            outcomes, sequence = session.outcomes, write_id.sequence
+            if sequence not in outcomes:
+                if (logged := session.logged.get(sequence)) is not None:
+                    if until_safe is not None:
+                        await until_safe()
                     return unwrap(logged)
-                outcomes[write_id.sequence] = self._start(work, slow)
-            outcome = outcomes[write_id.sequence]
-        if slow and write_id:
-            await asyncio.wait([outcome], timeout=POLL_S)
-        else:
-            await asyncio.shield(outcome)
+                outcomes[sequence] = self._start(work, slow)
+            outcome = outcomes[sequence]
+        if not outcome.done():
+            await asyncio.wait([outcome], timeout=POLL_S if slow and write_id else None)
         if not outcome.done():
             raise UnavailableError("still at work: send it again for the result", "still_running")
         result = outcome.result()
-        is_busy = isinstance(result, Problem) and result.code in ("busy", "not_primary")
-        if write_id and is_busy and outcomes.get(write_id.sequence) is outcome:
-            del outcomes[write_id.sequence]  # it never had its turn, so a retry may
+        is_passing = isinstance(result, Problem) and result.code in _PASSING
+        if is_passing and write_id and outcomes.get(write_id.sequence) is outcome:
+            del outcomes[write_id.sequence]
         return unwrap(result)
 
     async def finish_slow_writes(self) -> None:
@@ -128,12 +143,13 @@ class Sessions:
         await asyncio.gather(*self._running, return_exceptions=True)
 
     def _start(self, work: Callable[[], Awaitable[Reply]], slow: bool) -> Outcome:
-        outcome = start(work)
-        self._running[outcome] = slow
-        outcome.add_done_callback(self._running.pop)
+        outcome = start(work) if slow else start_now(_settle(work))
+        if not outcome.done():
+            self._running[outcome] = slow
+            outcome.add_done_callback(self._running.pop)
         return outcome
 
-    def _outcomes(self, write_id: WriteId) -> dict[int, Outcome]:
+    def _session_of(self, write_id: WriteId) -> _Session:
         if self.is_complete:
             self.open(write_id.client)
         session = self._sessions.get(write_id.client)
@@ -149,7 +165,7 @@ class Sessions:
         session.raise_floor(write_id.floor)
         if len(session.outcomes) >= _OUTCOMES_MAX and write_id.sequence not in session.outcomes:
             raise UnavailableError(f"this client has {_OUTCOMES_MAX} writes unanswered", "busy")
-        return session.outcomes
+        return session
 
 
 def start(work: Callable[[], Awaitable[Reply]]) -> Outcome:

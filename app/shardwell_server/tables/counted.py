@@ -1,17 +1,20 @@
 """The sparse table whose keys have counts, which decide how much of a row each one gets."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwell.protocol.arrays import require_finite
+from shardwell.protocol.bundles import Floats
 from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.counts import (
     CLICKS,
     DELTA_SCORE,
     IDLE,
     NO_SLOT,
+    ONE_SHOW,
     PAST_A_SHRINK,
     SHOWS,
     SHOWS_EVER,
@@ -21,49 +24,66 @@ from shardwell.protocol.counts import (
     AdmitByScore,
     Counts,
 )
-from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.optimizers import GradientOptimizer, Optimizer
-from shardwell.protocol.requests import Pull, Push, RowWrite
-from shardwell.protocol.specs import PaddleSpec, Segment, Uniform
-from shardwell.tables.routing import Routing
+from shardwell.protocol.requests import Missing, Select
+from shardwell.protocol.specs import PaddleSpec, Segment, SparseSpec, Uniform
+from shardwell_server.tables.row_table import RowTable
 from shardwell_server.tables.rows import first_values
 from shardwell_server.tables.rows.index import ABSENT
-from shardwell_server.tables.rows.row_store import read_keys
-from shardwell_server.tables.sparse import SparseTable
+from shardwell_server.tables.table import Apply, Claim, Keys
 
 _NOWHERE = -1  # in place of a shelf's number
 _ADMISSION_SEED = 0x5851F42D4C957F2D  # keeps the draws apart from those of first weights
 
-Keys = NDArray[np.uint64]
 Numbers = NDArray[np.int64]
 Tallies = NDArray[np.float64]  # a row of counts for each key
 
 
-class CountedTable(SparseTable):
+class CountedTable(RowTable):
+    spec: SparseSpec
+
     @property
     def _counts(self) -> Counts:
         return self.spec.counts or Counts()
 
-    def pull(self, context: Pull) -> NDArray[Any]:
-        if context.select != "counted":
-            return super().pull(context)
-        keys = self._checked_keys(context)
+    def read(self, keys: Keys, select: Select, missing: Missing) -> Floats:
+        if select != "counted":
+            return super().read(keys, select, missing)
         counts = self._look_up(keys)[2][:, : CLICKS + 1].astype(np.float32)
-        return np.concatenate([counts, self._read_rows(keys, context.missing)], axis=1)
+        return np.concatenate([counts, self._read_weights(keys, missing)], axis=1)
 
-    def work_bytes(self, context: Pull | RowWrite) -> int:
-        return 4 * super().work_bytes(context)  # for the counts
+    def prepare_push(
+        self, keys: Keys, grads: Floats, counts: Floats | None, lr: float | None, claim: Claim
+    ) -> Apply:
+        pushed = np.tile(ONE_SHOW, (keys.size, 1)) if counts is None else counts
+        before, found, tallies = self._look_up(keys)
+        self._count(tallies, pushed)
+        updates = self._updates(lr, grads, pushed[:, SHOWS])
+        after = np.maximum(before, self._deserved(keys, tallies, before))
+        move = self._prepare_move(keys, found, before, after, claim)
 
-    def check(self, context: RowWrite) -> None:
-        super().check(context)
-        if isinstance(context, Push):
-            self._pushed_counts(context)
+        def push() -> None:
+            rows = move()
+            for number, shelf in enumerate(self.shelves):
+                here = after == number
+                shelf.write_counts(*_chosen(here, rows, tallies))
+                for segment, (optimizer, own) in enumerate(updates[: len(shelf.segments)]):
+                    # As in Paddle, the push that gives a row its embedx does not train that yet.
+                    trains = here & (before == number) if segment else here
+                    shelf.update(segment, optimizer, *_chosen(trains, rows, own))
 
-    def merge(self, pushes: list[Push]) -> Push:
-        counts = np.concatenate([self._pushed_counts(push) for push in pushes])
-        return super().merge(pushes).changed({"counts": counts})
+        return push
 
-    def shrink(self, settings: Counts, positions: range) -> int:
+    def prepare_set(self, keys: Keys, rows: Floats, claim: Claim) -> Apply:
+        before, found, _ = self._look_up(keys)
+        widest = np.full(keys.size, len(self.shelves) - 1)
+        move = self._prepare_move(keys, found, before, widest, claim)
+        return lambda: self.full.write_weights(move(), rows)
+
+    def prepare_shrink(self, settings: Counts, positions: range) -> Apply:
+        return lambda: self._shrink(settings, positions)
+
+    def _shrink(self, settings: Counts, positions: range) -> int:
         evicted = 0
         for shelf in self.shelves:
             rows = shelf.store.rows_at(positions)
@@ -76,54 +96,18 @@ class CountedTable(SparseTable):
                 goes |= settings.score(counts) < settings.min_score
             if settings.max_idle is not None:
                 goes |= np.floor(counts[:, IDLE]) > settings.max_idle
-            evicted += shelf.store.remove(keys := read_keys(shelf.store.slab, rows[goes]))
-            self.history.note_deleted(keys)
+            self.history.note_deleted(keys := shelf.remove(rows[goes]))
+            evicted += keys.size
         return evicted
 
-    def restore_weights(self, chunk: Chunk) -> None:
+    def _keeping_counts(self, chunk: Chunk) -> Chunk:
         shelves, _, counts = self._look_up(chunk.keys)
         is_new = shelves == _NOWHERE
         counts[is_new] = chunk.counts[is_new]
-        self.restore(chunk._replace(counts=counts) if chunk.weights.size else chunk.take(is_new))
+        return chunk._replace(counts=counts) if chunk.weights.size else chunk.take(is_new)
 
-    def _pushed_counts(self, push: Push) -> NDArray[np.float32]:
-        """Shows, clicks and the slot for each key; by default one show."""
-        rows = np.size(push.keys)  # type: ignore[arg-type]
-        counts = np.tile(np.float32([1, 0, NO_SLOT]), (rows, 1))  # type: ignore[arg-type]
-        if (given := push.counts) is not None and rows:
-            if given.shape not in ((rows, 2), (rows, 3)):
-                raise InvalidInputError(
-                    "counts must be [shows, clicks] for each key, or with a slot"
-                )
-            if not ((given[:, :2] >= 0).all() and (np.abs(given) < 1e15).all()):
-                raise InvalidInputError("shows and clicks must be from 0 to 1e15")
-            counts[:, : given.shape[1]] = given
-        return counts
-
-    def _read_rows(self, keys: Keys, missing: str) -> NDArray[np.float32]:
-        return super()._read_rows(keys, "zeros" if self.spec.admission else missing)
-
-    def _write_distinct(
-        self, share: Routing, values: NDArray[np.float32], context: RowWrite
-    ) -> None:
-        keys = share.keys
-        before, found, counts = self._look_up(keys)
-        if not isinstance(context, Push):
-            found = self._move(keys, found, before, np.full(keys.size, len(self.shelves) - 1))
-            self.full.write_weights(found, values)
-            return
-        pushed = share.combine_counts(self._pushed_counts(context))
-        self._count(counts, pushed)
-        updates = self._updates(context, values, pushed[:, SHOWS])
-        after = np.maximum(before, self._deserved(keys, counts, before))
-        found = self._move(keys, found, before, after)
-        for number, shelf in enumerate(self.shelves):
-            here = after == number
-            shelf.write_counts(*_chosen(here, found, counts))
-            for segment, (optimizer, grads) in enumerate(updates[: len(shelf.segments)]):
-                # As in Paddle, the push that gives a row its embedx does not train that yet.
-                trains = here & (before == number) if segment else here
-                shelf.update(segment, optimizer, *_chosen(trains, found, grads))
+    def _read_weights(self, keys: Keys, missing: Missing) -> Floats:
+        return super()._read_weights(keys, "zeros" if self.spec.admission else missing)
 
     def _count(self, counts: Tallies, pushed: NDArray[np.float32]) -> None:
         counts[:, : CLICKS + 1] += pushed[:, : CLICKS + 1]
@@ -132,10 +116,10 @@ class CountedTable(SparseTable):
             counts[:, SHOWS_EVER] += pushed[:, SHOWS]
 
     def _updates(
-        self, push: Push, grads: NDArray[np.float32], shows: NDArray[np.float32]
+        self, lr: float | None, grads: NDArray[np.float32], shows: NDArray[np.float32]
     ) -> list[tuple[Optimizer, NDArray[np.float32]]]:
         """For each segment of a row, its optimizer and its gradients."""
-        return [_update(self._optimizer_for(push), grads, shows)]
+        return [_update(self._optimizer_for(lr), grads, shows)]
 
     def _deserved(self, keys: Keys, counts: Tallies, before: Numbers) -> Numbers:
         """The shelf that each key's counts have earned it."""
@@ -169,34 +153,36 @@ class CountedTable(SparseTable):
             shelves[here], rows[here], counts[here] = number, found, shelf.read_counts(found)
         return shelves, rows, counts
 
-    def _move(self, keys: Keys, found: Numbers, before: Numbers, after: Numbers) -> Numbers:
-        """Bring each key to its new shelf, with all that it had, and return its row there."""
+    def _prepare_move(
+        self, keys: Keys, found: Numbers, before: Numbers, after: Numbers, claim: Claim
+    ) -> Callable[[], Numbers]:
+        """The move brings each key to its new shelf, with all that it had, and gives its row."""
         moves = before != after
         arrivals = [
-            (shelf, chosen, shelf.store.find(keys[chosen]))
+            (shelf, chosen, shelf.store.reserve(keys[chosen], claim))
             for number, shelf in enumerate(self.shelves)
             if (chosen := np.flatnonzero(moves & (after == number))).size
         ]
-        if needed := sum(shelf.store.bytes_for(chosen.size) for shelf, chosen, _ in arrivals):
-            self.claim(needed)
-        for shelf, chosen, lookup in arrivals:
-            shelf.store.make_room(keys[chosen], lookup)
-        rows = found.copy()
-        for shelf, chosen, lookup in arrivals:
-            rows[chosen] = shelf.rows_of(keys[chosen], lookup)
-            for number, source in enumerate(self.shelves[: self.shelves.index(shelf)]):
-                from_there = chosen[before[chosen] == number]
-                shelf.write(rows[from_there], source.read(found[from_there]))
-        for number, shelf in enumerate(self.shelves[:-1]):
-            if shelf.store.remove(keys[moves & (before == number)]):  # which renumbers its rows
-                rows[after == number] = shelf.store.find(keys[after == number]).found
-        return rows
+
+        def move() -> Numbers:
+            rows = found.copy()
+            for shelf, chosen, reserved in arrivals:
+                rows[chosen] = shelf.rows_of(keys[chosen], reserved)
+                for number, source in enumerate(self.shelves[: self.shelves.index(shelf)]):
+                    from_there = chosen[before[chosen] == number]
+                    shelf.write(rows[from_there], source.read(found[from_there]))
+            for number, shelf in enumerate(self.shelves[:-1]):
+                if shelf.store.remove(keys[moves & (before == number)]):  # which renumbers its rows
+                    rows[after == number] = shelf.store.find(keys[after == number]).found
+            return rows
+
+        return move
 
 
 class PaddleTable(CountedTable):
     spec: PaddleSpec
 
-    def _read_rows(self, keys: Keys, missing: str) -> NDArray[np.float32]:
+    def _read_weights(self, keys: Keys, missing: Missing) -> NDArray[np.float32]:
         found, absent, weights = self.full.store.find(keys, self.dim)
         if absent and self.dim > 1:
             short = np.flatnonzero(found == ABSENT)
@@ -209,9 +195,9 @@ class PaddleTable(CountedTable):
         np.copyto(counts[:, SLOT], pushed[:, 2], where=pushed[:, 2] != NO_SLOT)
 
     def _updates(
-        self, push: Push, grads: NDArray[np.float32], shows: NDArray[np.float32]
+        self, lr: float | None, grads: NDArray[np.float32], shows: NDArray[np.float32]
     ) -> list[tuple[Optimizer, NDArray[np.float32]]]:
-        embedx = self._optimizer_for(push)
+        embedx = self._optimizer_for(lr)
         optimizers = [self._embed_optimizer(embedx), embedx]
         scale = shows if self.spec.show_scale else None
         return [

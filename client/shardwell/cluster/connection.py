@@ -1,25 +1,29 @@
 """What a client and its table handles share: the cluster, and the tables opened on it."""
 
 from collections.abc import Iterable
-from typing import Any
-
-from numpy.typing import NDArray
 
 from shardwell.cluster.catalog import Catalog, settled_survey, was_loaded
 from shardwell.network.cluster import Cluster
-from shardwell.protocol.errors import ClusterError, NotFoundError, Problem, from_problem
+from shardwell.protocol.errors import (
+    ClusterError,
+    NotFoundError,
+    Problem,
+    ShardwellError,
+    from_problem,
+)
+from shardwell.protocol.plans import PLANNED_TABLES_MAX, Plan, planned
 from shardwell.protocol.replies import TableStats
-from shardwell.protocol.requests import ClusterWrite, R, Request, Save
-from shardwell.tables.routing import Router
+from shardwell.protocol.requests import ClusterWrite, Missing, R, Request, Save, Select
+from shardwell.runtime.cache import Cache
 
 
 class Connection:
     def __init__(self, cluster: Cluster, request_bytes_max: int) -> None:
         self.cluster = cluster
         self.request_bytes_max = request_bytes_max
-        self.router = Router(len(cluster.peers))
         self._opened: dict[str, tuple[TableStats, list[str]]] = {}
         self._broken: dict[str, Problem] = {}
+        self._plans = Cache[object, Plan](PLANNED_TABLES_MAX)
 
     async def survey(self) -> Catalog:
         return await settled_survey(self.cluster)
@@ -34,6 +38,30 @@ class Connection:
         """Make this client's handles refer to the table that now has this name."""
         self._opened[name] = self.checked(name, catalog), catalog.boots
         self._broken.pop(name, None)
+        self._plans.clear()
+
+    async def open_all(self, names: Iterable[str]) -> None:
+        """Open those that this client has not."""
+        if unknown := [name for name in names if name not in self._opened]:
+            catalog = await self.survey()
+            for name in unknown:
+                self.open(name, catalog)
+
+    def plan(
+        self,
+        names: tuple[str, ...],
+        select: Select = "weights",
+        missing: Missing | tuple[Missing, ...] = "initial",
+    ) -> Plan:
+        """For these tables as they were opened. `missing` is for all of them, or for each."""
+        if (plan := self._plans.get((names, select, missing))) is not None:
+            return plan
+        each_missing = (missing,) * len(names) if isinstance(missing, str) else missing
+        tables = [
+            planned(self.opened(name).spec, self.generation(name), select, own)
+            for name, own in zip(names, each_missing, strict=True)
+        ]
+        return self._plans.keep((names, select, missing), Plan(tables), len(names))
 
     def opened(self, name: str) -> TableStats:
         if name not in self._opened:
@@ -47,6 +75,7 @@ class Connection:
         return self.opened(name).generation
 
     def forget(self, name: str) -> bool:
+        self._plans.clear()
         return self._opened.pop(name, None) is not None
 
     async def call(self, shard: int, request: Request[R]) -> R:
@@ -54,27 +83,21 @@ class Connection:
         try:
             return await self.cluster.peers[shard].call(request)
         except ClusterError as error:
-            self._note(error)
+            self.note(error)
             raise
-
-    def shaped(self, shard: int, rows: NDArray[Any] | None, shape: tuple[int, ...]) -> NDArray[Any]:
-        """A shard's answer, if it has the shape that was asked for: kernels will trust it."""
-        if rows is None or rows.shape != shape:
-            detail = f"it answered with shape {getattr(rows, 'shape', None)}, not {shape}"
-            raise ClusterError(detail, None, shard, self.cluster.peers[shard].link.url)
-        return rows
 
     def checked(self, name: str, catalog: Catalog) -> TableStats:
         try:
             self.require_not_lost([name], catalog)
             return catalog.healthy(name)
         except ClusterError as error:
-            self._note(error)
+            self.note(error)
             raise
 
-    def _note(self, error: ClusterError) -> None:
-        if error.table is not None:
+    def note(self, error: ShardwellError) -> None:
+        if isinstance(error, ClusterError) and error.table is not None:
             self._broken[error.table] = error.to_problem()
+            self._plans.clear()
 
     def require_not_lost(self, names: Iterable[str] | None, catalog: Catalog) -> None:
         """When every shard restarted they all agree, and only a client can know better."""

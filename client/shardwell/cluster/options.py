@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import entry_points
 from typing import TypedDict
 
@@ -10,7 +11,7 @@ from pydantic import ConfigDict, Field
 
 from shardwell.network.cluster import Cluster, locate
 from shardwell.network.credentials import token_source, trusting
-from shardwell.network.http import HttpClient
+from shardwell.network.http import HttpClient, HttpLink
 from shardwell.network.peer import Patience
 from shardwell.network.transport import DirectTransport
 from shardwell.protocol.errors import InvalidInputError
@@ -71,7 +72,8 @@ class Dialer:
         transport = self._transport or DirectTransport(trusting(self._ca) if self._ca else None)
         http = HttpClient(transport, token, self.limits.transfer)
         try:
-            return Cluster(await locate(self._target, http, self.limits), self.limits)
+            links = await locate(self._target, http, self.limits)
+            return Cluster(links, self.limits, partial(HttpLink, http))
         except BaseException:
             await http.aclose()
             raise

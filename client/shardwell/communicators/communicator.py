@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypedDict, Unpack, overload
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
 from shardwell.client import Client
 from shardwell.communicators.channel import Channel
@@ -22,12 +21,13 @@ from shardwell.communicators.lockstep import Lockstep
 from shardwell.groups.group import Group
 from shardwell.groups.membership import Deadline
 from shardwell.groups.together import Together
+from shardwell.protocol.bundles import Floats
 from shardwell.protocol.errors import CheckpointError, GroupError, InvalidInputError, ShardwellError
 from shardwell.protocol.specs import DenseSpec, SparseSpec
 from shardwell.runtime.threads import uninterrupted
-from shardwell.tables.bundles import Wanted
-from shardwell.tables.gradients import Gradient
-from shardwell.tables.handles import DenseTable, SparseTable
+from shardwell.tables.handles import SparseTable
+from shardwell.tables.outgoing import Outgoing
+from shardwell.tables.routing import Routing
 
 _DELIVERIES = {"sync": Lockstep, "half-async": Delivery, "async": Delivery, "geo": Geo}
 
@@ -60,18 +60,18 @@ class Communicator:
     def __init__(
         self, client: Client, group: Group, mode: Mode, **options: Unpack[CommunicatorOptions]
     ) -> None:
-        self._settings = Settings(mode, **options)
-        self._client = client
-        self._group = group
-        self._channel = Channel[Gradient | _Mark](self._settings.queue_max)
+        self.settings = Settings(mode, **options)
+        self.client = client
+        self.group = group
+        self._channel = Channel[Outgoing | _Mark](self.settings.queue_max)
         self._sender: asyncio.Task[None] | None = None
         self._failure: BaseException | None = None
-        self._workers, self._arrived, self._steps = self._settings.workers, 0, 0
+        self._workers, self._arrived, self._steps = self.settings.workers, 0, 0
         self._step_mark = _Mark(is_step=True)
         self._marks: list[_Mark] = []  # that are not done yet
 
     async def __aenter__(self) -> Self:
-        self._delivery = _DELIVERIES[self._settings.mode](self._client, self._group, self._settings)
+        self._delivery = _DELIVERIES[self.settings.mode](self.client, self.group, self.settings)
         self._sender = asyncio.create_task(self._send_forever())
         return self
 
@@ -81,7 +81,7 @@ class Communicator:
             if error is None:
                 await self.flush()
                 failed = False
-            elif isinstance(error, Exception) and self._settings.mode != "sync":
+            elif isinstance(error, Exception) and self.settings.mode != "sync":
                 await self._flush_despite(error)
         finally:
             sender, self._sender = self._sender, None
@@ -105,16 +105,17 @@ class Communicator:
         table = await self._delivery.create_table(spec)
         if isinstance(table, SparseTable):
             return SharedSparseTable(table, self)
-        return SharedDenseTable(table, self)
+        assert isinstance(spec, DenseSpec)
+        return SharedDenseTable(table, self, spec)
 
     async def step(self) -> None:
         """End a step. In sync and half-async mode, wait until its gradients are applied."""
         self._check()
-        if self._settings.mode in ("sync", "half-async"):
+        if self.settings.mode in ("sync", "half-async"):
             await self._step_together()
-        elif self._settings.mode == "geo":
+        elif self.settings.mode == "geo":
             self._steps += 1
-            if self._steps % self._settings.steps_per_round == 0:
+            if self._steps % self.settings.steps_per_round == 0:
                 await self.flush()
 
     async def worker_done(self) -> None:
@@ -122,7 +123,7 @@ class Communicator:
         self._check()
         self._workers -= 1
         await self._release_workers()
-        self._workers = self._workers or self._settings.workers  # for the next pass
+        self._workers = self._workers or self.settings.workers  # for the next pass
 
     async def flush(self) -> None:
         """Return once everything pushed so far is applied on the shards."""
@@ -152,18 +153,29 @@ class Communicator:
             raise InvalidInputError("with a position, the metadata's key 'positions' is taken")
         saver = min(await self.barrier())
         if position is not None:
-            own = np.zeros((self._group.size, len(position)), np.int64)
-            own[self._group.rank] = position
-            met = await self._group._meet("positions", {"own": own}, None, stepping=True)
+            own = np.zeros((self.group.size, len(position)), np.int64)
+            own[self.group.rank] = position
+            met = await self.group.meet("positions", {"own": own}, None, stepping=True)
             metadata = {**(metadata or {}), "positions": met.arrays["own"].tolist()}
         detail = f"rank {saver} could not save checkpoint {name!r}: see its error"
-        async with Together(self._who_failed, lambda _: CheckpointError(detail, "store_failed")):
-            if self._group.rank == saver:
-                await self._client.save(name, tables=tables, metadata=metadata, base=base)
+        async with Together(self.who_failed, lambda _: CheckpointError(detail, "store_failed")):
+            if self.group.rank == saver:
+                await self.client.save(name, tables=tables, metadata=metadata, base=base)
 
-    async def _who_failed(self, own: bool) -> list[int]:
-        """A save takes what it takes, so this has no limit; if a rank dies, its lease ends it."""
-        return await self._group._who_failed(own, math.inf, stepping=True)
+    # The next three serve handles and PyTorch, and are not public.
+
+    async def who_failed(self, own: bool) -> list[int]:
+        # A save takes what it takes, so this has no limit. If a rank dies, its lease ends it.
+        return await self.group.who_failed(own, math.inf, stepping=True)
+
+    async def fetch(self, routing: Routing) -> Floats:
+        self._check()
+        return await self._delivery.fetch(routing)
+
+    async def enqueue(self, push: Outgoing) -> None:
+        self._check()
+        if (queued := await self._delivery.accept(push)) is not None:
+            await self._put(queued)
 
     def _check(self) -> None:
         if self._failure is not None:
@@ -171,22 +183,7 @@ class Communicator:
         if self._sender is None:
             raise InvalidInputError("the communicator is closed, or was not entered")
 
-    async def _pull(
-        self, table: SparseTable | DenseTable, *keys: ArrayLike, **options: Any
-    ) -> NDArray[np.float32]:
-        self._check()
-        return await self._delivery.pull(table, *keys, **options)
-
-    async def _pull_all(self, wanted: Sequence[Wanted]) -> list[NDArray[np.float32]]:
-        self._check()
-        return await self._delivery.pull_all(wanted)
-
-    async def _push(self, gradient: Gradient) -> None:
-        self._check()
-        if (queued := await self._delivery.accept(gradient)) is not None:
-            await self._put(queued)
-
-    async def _put(self, item: Gradient | _Mark) -> None:
+    async def _put(self, item: Outgoing | _Mark) -> None:
         self._check()
         await self._channel.put(item)
 
@@ -198,7 +195,7 @@ class Communicator:
                 error.add_note(f"Queued gradients were not delivered either: {failure}")
 
     async def _step_together(self) -> None:
-        mark, deadline = self._step_mark, Deadline(self._group.timeout_s)
+        mark, deadline = self._step_mark, Deadline(self.group.timeout_s)
         self._arrived += 1
         try:
             await self._release_workers()
@@ -224,14 +221,14 @@ class Communicator:
             raise mark.error
 
     async def _send_forever(self) -> None:
-        settings, held = self._settings, list[Gradient]()
+        settings, held = self.settings, list[Outgoing]()
         eager = settings.mode == "async"
         age_s = settings.age_max_s if eager else 0
         while batch := await self._channel.get_batch(
             settings.queue_max, age_s, lambda item: isinstance(item, _Mark)
         ):
             for item in batch:
-                if isinstance(item, Gradient):
+                if isinstance(item, Outgoing):
                     held.append(item)
                 else:
                     item.finish(await self._deliver(held, item.is_step))
@@ -241,7 +238,7 @@ class Communicator:
                 await self._deliver(held, is_step=False)
                 held = []
 
-    async def _deliver(self, gradients: list[Gradient], is_step: bool) -> BaseException | None:
+    async def _deliver(self, gradients: list[Outgoing], is_step: bool) -> BaseException | None:
         if self._failure is None:
             try:
                 await self._delivery.deliver(gradients, is_step=is_step)

@@ -1,22 +1,20 @@
 """How queued gradients reach the shards. This plain way serves half-async and async mode."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field
 
 from shardwell.client import Client
 from shardwell.groups.group import Group
+from shardwell.protocol.bundles import Floats
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.group_requests import StopStepping
 from shardwell.protocol.model import Model
 from shardwell.protocol.specs import DenseSpec, GeoSpec, SparseSpec
 from shardwell.runtime.threads import by_size
-from shardwell.tables.bundles import Wanted, pull_all, push_all
-from shardwell.tables.gradients import Gradient, merge
 from shardwell.tables.handles import DenseTable, SparseTable
+from shardwell.tables.outgoing import Outgoing
+from shardwell.tables.routing import Routing
 
 Mode = Literal["sync", "half-async", "async", "geo"]
 
@@ -33,6 +31,7 @@ class Settings(Model):
 class Delivery:
     def __init__(self, client: Client, group: Group, settings: Settings) -> None:
         self._client = client
+        self._planner = client.planner
         self._group = group
         self._settings = settings
 
@@ -41,26 +40,26 @@ class Delivery:
             raise InvalidInputError(f"a GeoSpec is for geo mode, not {self._settings.mode}")
         return await self._client.create_table(spec)
 
-    async def pull(self, table: Any, *keys: Any, **options: Any) -> NDArray[np.float32]:
-        return await table.pull(*keys, **options)  # type: ignore[no-any-return]
+    async def fetch(self, routing: Routing) -> Floats:
+        return await self._planner.fetch(routing)
 
-    async def pull_all(self, wanted: Sequence[Wanted]) -> list[NDArray[np.float32]]:
-        return await pull_all(wanted)
-
-    async def accept(self, gradient: Gradient) -> Gradient | None:
+    async def accept(self, push: Outgoing) -> Outgoing | None:
         """What to queue for a push."""
-        return gradient
+        return push
 
-    async def deliver(self, gradients: list[Gradient], *, is_step: bool) -> None:
-        await push_all(
-            await by_size(sum(each.values.nbytes for each in gradients), merge, gradients)
-        )
+    async def deliver(self, pushes: list[Outgoing], *, is_step: bool) -> None:
+        if (merged := await self._merged(pushes)) is not None:
+            await self._planner.push(merged)
 
     async def meet(self) -> list[int]:
         """After a flush: return, with the ranks, once all have flushed and see the same tables."""
-        return (await self._group._meet("communicator", {}, None, stepping=True)).ranks
+        return (await self._group.meet("communicator", {}, None, stepping=True)).ranks
 
     async def close(self, *, failed: bool) -> None:
         if not failed:
-            membership = self._group._membership
+            membership = self._group.membership
             await membership.cluster.ask_all(StopStepping(**membership.address))
+
+    async def _merged(self, pushes: list[Outgoing]) -> Outgoing | None:
+        work_bytes = sum(2 * each.values.nbytes for each in pushes)
+        return await by_size(work_bytes, self._planner.merged, pushes)

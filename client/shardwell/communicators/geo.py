@@ -1,12 +1,11 @@
 """Geo mode: train a local copy of the rows in use, and trade differences every few steps.
 
-A copy is two tables of an in-process shard: `live`, which is trained, and `base`, its value at
-the last round. A round sends all of `live - base`, so nothing is held back for later.
+A copy is a table in each of two in-process shards: `live`, which is trained, and `base`, its value
+at the last round. A round sends all of `live - base`, so nothing is held back for later.
 """
 
 import asyncio
-from collections.abc import Sequence
-from typing import Any
+import math
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,77 +13,93 @@ from numpy.typing import NDArray
 from shardwell.client import Client
 from shardwell.communicators.delivery import Delivery, Settings
 from shardwell.groups.group import Group
-from shardwell.network.cluster import read_all
+from shardwell.network.fan_out import read_all
 from shardwell.protocol.arrays import as_keys
+from shardwell.protocol.bundles import Floats
+from shardwell.protocol.counts import no_counts
 from shardwell.protocol.optimizers import Sum
 from shardwell.protocol.requests import Changes
 from shardwell.protocol.specs import DenseSpec, GeoSpec, SparseSpec
 from shardwell.runtime.threads import uninterrupted
-from shardwell.tables.bundles import Wanted
-from shardwell.tables.gradients import Gradient
 from shardwell.tables.handles import DenseTable, SparseTable
-from shardwell.tables.routing import distinct
+from shardwell.tables.inputs import Given, Keys
+from shardwell.tables.outgoing import Outgoing
+from shardwell.tables.planner import Planner
+from shardwell.tables.routing import Routing, distinct, put_runs, take_runs
 
-Keys = NDArray[np.uint64]
+_NO_KEYS = np.empty(0, np.uint64)
 
 
-class _DenseCopy:
-    def __init__(self, remote: Any, live: Any, base: Any) -> None:
-        self.remote, self.live, self.base = remote, live, base
-        self._touched: list[Any] = []  # the keys of each push since the last round
+class _Rows:
+    """One table by its flat keys, which for a dense one are the numbers of its blocks."""
 
-    async def hold(self, *keys: Keys) -> None:
-        """Have the rows here."""
+    def __init__(self, planner: Planner, name: str) -> None:
+        self.planner = planner
+        self.names = (name,)
 
-    async def train(self, *keys_and_grads: NDArray[Any], lr: float | None) -> None:
-        await self.hold(*keys_and_grads[:-1])
-        await self.live.push(*keys_and_grads, lr=lr)
-        self._touched.append(keys_and_grads[:-1])
+    async def pull(self, keys: Keys) -> Floats:
+        plan = self.planner.connection.plan(self.names)
+        rows = await self.planner.fetch_in_order(plan, np.array([keys.size]), keys)
+        return rows.reshape(-1, plan.tables[0].width)
+
+    async def contains(self, keys: Keys) -> NDArray[np.bool_]:
+        plan = self.planner.connection.plan(self.names, "exists")
+        return await self.planner.fetch_in_order(plan, np.array([keys.size]), keys) > 0
+
+    async def push(self, keys: Keys, rows: Floats, rate: float = math.nan) -> None:
+        await self.planner.push(await self._prepared(Given(keys, rows, None, rate), add=True))
+
+    async def set(self, keys: Keys, rows: Floats) -> None:
+        await self.planner.set(await self._prepared(Given(keys, rows), add=False))
+
+    async def _prepared(self, given: Given, *, add: bool) -> Outgoing:
+        plan = self.planner.connection.plan(self.names)
+        return await self.planner.prepared(plan, [given], add=add)
+
+
+class _Copy:
+    def __init__(self, remote: _Rows, live: _Rows, base: _Rows, blocks: int) -> None:
+        self._remote, self._live, self._base = remote, live, base
+        self._is_dense = blocks > 0
+        self._held = [np.arange(blocks, dtype=np.uint64)]
+        self._touched: list[Keys] = []  # the keys of each push since the last round
+        self._versions: dict[int, int] = {}  # by shard: every change up to it has been fetched
+        self._versions_of: object = None
+
+    async def pull(self, keys: Keys, *, zeros: bool) -> Floats:
+        await self._hold(keys)
+        rows = await self._live.pull(keys)
+        if zeros:  # a row that is held here need not have been stored there
+            is_stored = await self._remote.contains(keys)
+            rows[~is_stored & ~np.isin(keys, np.concatenate([_NO_KEYS, *self._touched]))] = 0
+        return rows
+
+    async def train(self, keys: Keys, grads: Floats, rate: float) -> None:
+        await self._hold(keys)
+        await self._live.push(keys, grads, rate)
+        self._touched.append(keys)
 
     async def send(self, scale: float) -> None:
         if self._touched:
-            keys = [_distinct(parts) for parts in zip(*self._touched, strict=True)]
-            await self._send_delta(scale, *keys)
+            keys = distinct(np.concatenate(self._touched)).keys
+            rows = await self._live.pull(keys)
+            await self._remote.push(keys, (rows - await self._base.pull(keys)) * np.float32(scale))
+            await self._base.set(keys, rows)
             self._touched = []
 
     async def receive(self) -> None:
-        await self._fetch()
-
-    async def _send_delta(self, scale: float, *keys: Keys) -> None:
-        rows = await self.live.pull(*keys)
-        await self.remote.push(*keys, (rows - await self.base.pull(*keys)) * np.float32(scale))
-        await self.base.set(*keys, rows)
-
-    async def _fetch(self, *keys: Keys) -> None:
-        """Take the shards' values, and keep on top what was trained here and is not sent yet."""
-        theirs = await self.remote.pull(*keys)
-        unsent = await self.live.pull(*keys) - await self.base.pull(*keys)
-        await self.live.set(*keys, theirs + unsent)
-        await self.base.set(*keys, theirs)
-
-
-class _SparseCopy(_DenseCopy):
-    def __init__(self, remote: Any, live: Any, base: Any) -> None:
-        super().__init__(remote, live, base)
-        self._held: list[Keys] = [np.empty(0, np.uint64)]
-        self._versions: dict[int, int] = {}  # by shard: every change up to it has been fetched
-        self._address = None
-
-    async def hold(self, *keys: Keys) -> None:
-        new = keys[0][~await self.live.contains(keys[0])]
-        if new.size:
-            self._held.append(_distinct([new]))
-            await self._fetch(self._held[-1])
-
-    async def receive(self) -> None:
         """The versions move last, so a lost reply or a failure loses no change."""
-        address, peers = self.remote._address(), self.remote._connection.cluster.peers
-        if address != self._address:  # it was loaded, and counts its versions anew
-            self._address, self._versions = address, {}
+        if self._is_dense:
+            await self._fetch(self._held[0])
+            return
+        connection, (name,) = self._remote.planner.connection, self._remote.names
+        generation, layout = connection.generation(name), connection.cluster.layout
+        if (generation, layout) != self._versions_of:  # it counts its versions anew
+            self._versions_of, self._versions = (generation, layout), {}
         replies = await read_all(
             {
-                shard: peer.call(Changes(**address, since=self._versions.get(shard)))
-                for shard, peer in enumerate(peers)
+                shard: peer.call(Changes(name, generation, self._versions.get(shard)))
+                for shard, peer in enumerate(connection.cluster.peers)
             }
         )
         if any(reply.keys is None for reply in replies.values()):
@@ -92,60 +107,77 @@ class _SparseCopy(_DenseCopy):
             self._held = [changed]
         else:
             changed = np.concatenate([as_keys(reply.keys) for reply in replies.values()])
-            changed = changed[await self.live.contains(changed)]
+            changed = changed[await self._live.contains(changed)]
         await self._fetch(changed)
         self._versions = {shard: reply.version for shard, reply in replies.items()}
+
+    async def _hold(self, keys: Keys) -> None:
+        """Have the rows of these distinct keys here."""
+        if not self._is_dense and (new := keys[~await self._live.contains(keys)]).size:
+            self._held.append(new)
+            await self._fetch(new)
+
+    async def _fetch(self, keys: Keys) -> None:
+        """Take the shards' values, and keep on top what was trained here and is not sent yet."""
+        theirs = await self._remote.pull(keys)
+        unsent = await self._live.pull(keys) - await self._base.pull(keys)
+        await self._live.set(keys, theirs + unsent)
+        await self._base.set(keys, theirs)
 
 
 class Geo(Delivery):
     def __init__(self, client: Client, group: Group, settings: Settings) -> None:
         super().__init__(client, group, settings)
-        self._local = Client("local")
-        self._copies: dict[str, _DenseCopy] = {}
+        self._live, self._base = Client("local"), Client("local")
+        self._copies: dict[str, _Copy] = {}
         self._turn = asyncio.Lock()
 
     async def create_table(self, spec: SparseSpec | DenseSpec) -> SparseTable | DenseTable:
-        fields = {
-            name: value
-            for name, value in spec
-            if name in SparseSpec.model_fields and name != "kind"
-        }
-        sparse = isinstance(spec, SparseSpec)
-        shared = GeoSpec(**fields) if sparse else spec.changed({"optimizer": Sum()})
-        remote = await self._client.create_table(shared)
+        own: SparseSpec | DenseSpec = spec
+        if isinstance(spec, SparseSpec):
+            fields = {
+                name: getattr(spec, name) for name in SparseSpec.model_fields.keys() - {"kind"}
+            }
+            own, shared = SparseSpec(**fields), GeoSpec(**fields)
+            remote: SparseTable | DenseTable = await self._client.create_table(shared)
+        else:
+            remote = await self._client.create_table(spec.changed({"optimizer": Sum()}))
         async with self._turn:
             if spec.name not in self._copies:
-                await self._local
-                own, number = SparseSpec(**fields) if sparse else spec, len(self._copies)
-                live = await self._local.create_table(own.changed({"name": f"live-{number}"}))
-                still = {"name": f"base-{number}", "optimizer": Sum()}
-                base = await self._local.create_table(own.changed(still))
-                copy = (_SparseCopy if sparse else _DenseCopy)(remote, live, base)
+                await (await self._live).create_table(own)
+                await (await self._base).create_table(own.changed({"optimizer": Sum()}))
+                clients = self._client, self._live, self._base
+                remote_rows, live, base = (_Rows(each.planner, spec.name) for each in clients)
+                copy = _Copy(remote_rows, live, base, own.blocks if own.kind == "dense" else 0)
                 await copy.receive()
                 self._copies[spec.name] = copy
         return remote
 
-    async def pull(self, table: Any, *keys: Any, **options: Any) -> NDArray[np.float32]:
-        copy = self._copies[table.name]
+    async def fetch(self, routing: Routing) -> Floats:
+        rows = np.empty(routing.words, np.float32)
         async with self._turn:
-            # Cut off between its two tables, a copy would send a fetched row back as a delta.
-            await uninterrupted(copy.hold(*(as_keys(each).reshape(-1) for each in keys)))
-            return await super().pull(copy.live, *keys, **options)
+            for table, (keys, words) in zip(routing.plan.tables, routing.by_table(), strict=True):
+                if table.select == "counted":
+                    raise no_counts(table.table)
+                # Cut off between its two tables, a copy would send a fetched row back as a delta.
+                pulling = self._copies[table.table].pull(keys, zeros=table.missing == "zeros")
+                put_runs(rows, words, await uninterrupted(pulling))
+        return rows
 
-    async def pull_all(self, wanted: Sequence[Wanted]) -> list[NDArray[np.float32]]:
-        return [await self.pull(each.table, *each.arguments) for each in wanted]
-
-    async def accept(self, gradient: Gradient) -> None:
-        """Trains the copy at once, so only the rounds are queued."""
+    async def accept(self, push: Outgoing) -> None:
+        """Trains the copies at once, so only the rounds are queued."""
+        routing = push.routing
         async with self._turn:
-            await uninterrupted(
-                self._copies[gradient.table.name].train(*gradient.arguments, lr=gradient.lr)
-            )
+            for number, (keys, words) in enumerate(routing.by_table()):
+                table = routing.plan.tables[number]
+                rate = math.nan if push.rates is None else push.rates[number]
+                grads = take_runs(push.values, words, table.width)
+                await uninterrupted(self._copies[table.table].train(keys, grads, rate))
 
-    async def deliver(self, gradients: list[Gradient], *, is_step: bool) -> None:
+    async def deliver(self, pushes: list[Outgoing], *, is_step: bool) -> None:
         scale = 1 / self._group.size if self._settings.deltas == "mean" else 1
 
-        async def trade(copy: _DenseCopy) -> None:
+        async def trade(copy: _Copy) -> None:
             await copy.send(scale)
             await copy.receive()
 
@@ -159,10 +191,6 @@ class Geo(Delivery):
         return ranks
 
     async def close(self, *, failed: bool) -> None:
-        await self._local.close()
+        await self._live.close()
+        await self._base.close()
         await super().close(failed=failed)
-
-
-def _distinct(parts: Sequence[Keys]) -> Keys:
-    keys = np.concatenate(parts)
-    return distinct(keys).keys.copy()

@@ -1,31 +1,32 @@
 """Handles to tables whose pulls and pushes go through a communicator."""
 
-from typing import Any, Generic, Protocol, TypeVar, Unpack
+from typing import Generic, Protocol, TypeVar, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shardwell.protocol.requests import TableAddress
+from shardwell.protocol.bundles import Floats
 from shardwell.protocol.specs import DenseSpec, SparseSpec
-from shardwell.runtime.threads import by_size
-from shardwell.tables.gradients import Gradient, dense_gradient, sparse_gradient
+from shardwell.tables import inputs
 from shardwell.tables.handles import DenseTable, S, SparseTable
+from shardwell.tables.outgoing import Outgoing
+from shardwell.tables.routing import Routing
 from shardwell.tables.sightings import Sightings
 
 T = TypeVar("T", SparseTable, DenseTable)
 
 
-class _Carrier(Protocol):
-    async def _pull(
-        self, table: SparseTable | DenseTable, *keys: ArrayLike, **options: Any
-    ) -> NDArray[np.float32]: ...
+class Carrier(Protocol):
+    """What a handle needs of its communicator."""
 
-    async def _push(self, gradient: Gradient) -> None: ...
+    async def fetch(self, routing: Routing) -> Floats: ...
+
+    async def enqueue(self, push: Outgoing) -> None: ...
 
 
 class _SharedTable(Generic[T, S]):
-    def __init__(self, table: T, communicator: _Carrier) -> None:
-        self._communicator = communicator
+    def __init__(self, table: T, carrier: Carrier) -> None:
+        self.carrier = carrier
         self.table: T = table
         self.name: str = table.name
 
@@ -33,13 +34,18 @@ class _SharedTable(Generic[T, S]):
     def spec(self) -> S:
         return self.table.spec  # type: ignore[return-value]
 
+    async def _push(self, given: inputs.Given) -> None:
+        planner = self.table.planner
+        plan = planner.connection.plan((self.name,))
+        await self.carrier.enqueue(await planner.prepared(plan, [given]))
+
 
 class SharedSparseTable(_SharedTable[SparseTable, SparseSpec]):
     """A communicator's handle. Its `table` is the plain one."""
 
     async def pull(self, keys: ArrayLike, *, counts: bool = False) -> NDArray[np.float32]:
         """As the plain handle's; in geo mode, from this trainer's copy."""
-        return await self._communicator._pull(self.table, keys, counts=counts)
+        return await self.table.read(keys, self.carrier.fetch, "counted" if counts else "weights")
 
     async def push(
         self,
@@ -50,19 +56,22 @@ class SharedSparseTable(_SharedTable[SparseTable, SparseSpec]):
         **seen: Unpack[Sightings],
     ) -> None:
         """Queue a copy of the gradients; it waits while the queue is full."""
-        size_bytes = getattr(grads, "nbytes", 0)
-        gradient = await by_size(size_bytes, sparse_gradient, self.table, keys, grads, seen)
-        await self._communicator._push(gradient._replace(lr=TableAddress(self.name, lr=lr).lr))
+        rate = inputs.rate_for(self.spec.optimizer, lr, self.name)
+        await self._push(inputs.sparse_rows(self.spec, keys, grads, rate, seen))
 
 
 class SharedDenseTable(_SharedTable[DenseTable, DenseSpec]):
     """A communicator's handle. Its `table` is the plain one."""
 
+    def __init__(self, table: DenseTable, carrier: Carrier, given: DenseSpec) -> None:
+        super().__init__(table, carrier)
+        self._optimizer = given.optimizer  # in geo mode, the table's own is Sum
+
     async def pull(self) -> NDArray[np.float32]:
         """As the plain handle's; in geo mode, from this trainer's copy."""
-        return await self._communicator._pull(self.table)
+        return await self.table.read(None, self.carrier.fetch)
 
     async def push(self, grads: ArrayLike, *, lr: float | None = None) -> None:
         """Queue a copy of the gradient; it waits while the queue is full."""
-        gradient = await by_size(getattr(grads, "nbytes", 0), dense_gradient, self.table, grads)
-        await self._communicator._push(gradient._replace(lr=TableAddress(self.name, lr=lr).lr))
+        rate = inputs.rate_for(self._optimizer, lr, self.name)
+        await self._push(inputs.dense_rows(self.spec, grads, rate))

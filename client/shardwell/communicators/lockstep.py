@@ -1,41 +1,46 @@
 """Sync mode: every rank sends every shard a numbered contribution to each step."""
 
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardwell.client import Client
 from shardwell.communicators.delivery import Delivery, Settings
 from shardwell.groups.group import Group
 from shardwell.groups.membership import Deadline
-from shardwell.network.cluster import read_all
+from shardwell.network.fan_out import read_all
+from shardwell.network.peer import Peer
+from shardwell.protocol.bundles import Bundle, StepBundle
 from shardwell.protocol.group_requests import Step
 from shardwell.protocol.replies import Met
-from shardwell.protocol.requests import packed
-from shardwell.runtime.threads import by_size
-from shardwell.tables.gradients import Gradient, merge
+from shardwell.tables.outgoing import Outgoing
+
+
+class _Contribution(NamedTuple):
+    step: Step
+    pieces: list[Bundle]
 
 
 class Lockstep(Delivery):
     def __init__(self, client: Client, group: Group, settings: Settings) -> None:
         super().__init__(client, group, settings)
-        self._membership = group._membership
+        self._membership = group.membership
         self._number = max(self._membership.steps)
         self._is_retry = False
         self._is_meeting = False  # whether the last step queued is an idle one, and not over
         self._last_reply = Met()
         # By shard, what it has not applied yet. A rank that died may have left some a step behind.
         self._unapplied = [
-            deque(self._step(number) for number in range(reached, self._number))
+            deque(_Contribution(self._step(number), []) for number in range(reached, self._number))
             for reached in self._membership.steps
         ]
 
-    async def deliver(self, gradients: list[Gradient], *, is_step: bool) -> None:
+    async def deliver(self, pushes: list[Outgoing], *, is_step: bool) -> None:
         """After an error that names a rank, calling again waits for that same step."""
-        if self._is_meeting and not (gradients or is_step):
+        if self._is_meeting and not (pushes or is_step):
             return  # a barrier is being called again, and needs that step's result
         self._is_meeting = False
-        if gradients or (is_step and not self._is_retry):
-            self._queue(await by_size(_size(gradients), self._contributions, gradients))
+        if pushes or (is_step and not self._is_retry):
+            self._queue(self._step(self._number), await self._merged(pushes))
         self._is_retry = True
         await self._exchange()
         self._is_retry = False
@@ -44,7 +49,7 @@ class Lockstep(Delivery):
         """Contributes nothing until all do, so that a rank with more data can finish it."""
         while True:
             if not self._is_meeting:
-                self._queue([self._step(self._number, idle=True)] * len(self._unapplied))
+                self._queue(self._step(self._number, idle=True), None)
             self._is_meeting = True
             await self._exchange()
             self._is_meeting = False
@@ -54,36 +59,38 @@ class Lockstep(Delivery):
     def _step(self, number: int, **fields: Any) -> Step:
         return Step(**self._membership.address, number=number, **fields)
 
-    def _contributions(self, gradients: list[Gradient]) -> list[Step]:
-        split = [gradient.by_shard() for gradient in merge(gradients)]
-        steps = []
-        for shard in range(len(self._unapplied)):
-            pushes, arrays = packed([each[shard] for each in split if shard in each])
-            steps.append(self._step(self._number, pushes=pushes, arrays=arrays))
-        return steps
-
-    def _queue(self, steps: list[Step]) -> None:
-        for queue, step in zip(self._unapplied, steps, strict=True):
-            queue.append(step)
+    def _queue(self, step: Step, merged: Outgoing | None) -> None:
+        bundles = merged.bundles() if merged else ()
+        pieces = {shard: self._planner.cut(bundle) for shard, bundle, _ in bundles}
+        for shard, queue in enumerate(self._unapplied):
+            queue.append(_Contribution(step, pieces.get(shard, [])))
         self._number += 1
 
     async def _exchange(self) -> None:
-        await read_all({shard: self._send(shard) for shard in range(len(self._unapplied))})
+        shards = self._membership.cluster.layout.shards
+        await read_all({shard: self._send_all(shard) for shard in shards})
 
-    async def _send(self, shard: int) -> None:
+    async def _send_all(self, shard: int) -> None:
         peer, queue = self._membership.cluster.peers[shard], self._unapplied[shard]
         while queue:
-            deadline, number = Deadline(self._group.timeout_s), queue[0].number
-            reply = await peer.call(queue[0])
+            deadline, number = Deadline(self._group.timeout_s), queue[0].step.number
+            reply = await _send(peer, queue[0])
             while reply.missing:
                 if deadline.has_passed:
                     raise deadline.error(f"ranks {reply.missing} at sync step {number}")
-                is_lost = self._group.rank in reply.missing  # in a restart
-                reply = await peer.call(queue[0] if is_lost else self._step(number, is_poll=True))
+                if self._group.rank in reply.missing:  # it was lost in a restart
+                    reply = await _send(peer, queue[0])
+                else:
+                    reply = await peer.call(self._step(number, is_poll=True))
             queue.popleft()
             if shard == 0:
                 self._last_reply = reply
 
 
-def _size(gradients: list[Gradient]) -> int:
-    return sum(2 * each.values.nbytes for each in gradients)
+async def _send(peer: Peer, contribution: _Contribution) -> Met:
+    step, pieces = contribution
+    replies = [
+        await peer.call(StepBundle(piece, step, number, len(pieces)))
+        for number, piece in enumerate(pieces)
+    ]
+    return replies[-1] if replies else await peer.call(step)

@@ -62,7 +62,7 @@ class Dataset:
         self.epoch = 0  # passes that have ended
         self._files = [(source, path) for source in self._sources for path in source.files]
         self._sizes = [_size(path) for _, path in self._files]
-        self._memory: Batch | None = None
+        self.in_memory: Batch | None = None
         self._done = self._order = 0
         self._resumes = False
 
@@ -73,8 +73,8 @@ class Dataset:
 
     def load(self) -> Self:
         """Read this trainer's share into memory, unless it is there."""
-        if self._memory is None:
-            self._memory = Batch.join(
+        if self.in_memory is None:
+            self.in_memory = Batch.join(
                 [empty_batch(self.slots), *self._stream(self._share(), self.slots)]
             )
         return self
@@ -83,8 +83,8 @@ class Dataset:
     def instances(self) -> Batch:
         """This trainer's share, loaded."""
         self.load()
-        assert self._memory is not None
-        return self._memory
+        assert self.in_memory is not None
+        return self.in_memory
 
     def merge(self, **policy: Unpack[MergeOptions]) -> MergeReport:
         """Join the slots of instances that share a line id. A group merges across trainers."""
@@ -92,7 +92,7 @@ class Dataset:
             raise InvalidInputError(
                 "partners may be with other trainers: use the group's merge_lines"
             )
-        report = self._merge(policy)
+        report = self.merge_quietly(policy)
         report.log(logging.getLogger("shardwell"))
         return report
 
@@ -110,7 +110,7 @@ class Dataset:
         chosen = tuple(
             by_name[name] for name in known_names(by_name if slots is None else slots, by_name)
         )
-        order = _fingerprint(shuffle, None if self._memory is None else len(self._memory))
+        order = _fingerprint(shuffle, None if self.in_memory is None else len(self.in_memory))
         if self._resumes and self._done and order != self._order:
             raise InvalidInputError(
                 "the position is from a pass in another order: load, merge and shuffle as before"
@@ -139,10 +139,10 @@ class Dataset:
         rng = np.random.default_rng([self.seed, self.epoch + 1, self.rank])
         numbers = self._share()
         window = min(self._settings.window, _WINDOW_CELLS_MAX // max(1, len(self.slots)))
-        if self._memory is None:
+        if self.in_memory is None:
             stream = self._stream(rng.permutation(numbers).tolist() if shuffle else numbers, slots)
         else:
-            stream, window = iter([self._memory]), max(1, len(self._memory))
+            stream, window = iter([self.in_memory]), max(1, len(self.in_memory))
         stream = streams.shuffled(stream, window, rng) if shuffle else stream
         identity = self._identity
         for batch in streams.batched(streams.between(stream, self._done), size):
@@ -151,13 +151,13 @@ class Dataset:
             yield replace(batch.with_slots(slots), position=position)
         self.epoch, self._done = self.epoch + 1, 0
 
-    def _merge(self, policy: MergeOptions) -> MergeReport:
+    def merge_quietly(self, policy: MergeOptions) -> MergeReport:
         files = Files(
             [path for _, path in self._files],
             np.array([source is self._sources[0] for source, _ in self._files]),
             np.array([getattr(source, "format", "") == "multislot" for source, _ in self._files]),
         )
-        self._memory, report = merge(self.instances, files, policy)
+        self.in_memory, report = merge(self.instances, files, policy)
         return report
 
     def _share(self) -> list[int]:
@@ -181,14 +181,14 @@ class Dataset:
                 yield replace(block, origins=block.origins | np.uint64(number << LINE_BITS))
 
     @cached_property
-    def _data_identity(self) -> int:
+    def data_identity(self) -> int:
         """The same for every trainer of one dataset."""
         names = [(path.name, _start_of(path)) for _, path in self._files]
         return _fingerprint(names, self._sizes, self.size, self.seed, self._settings.window)
 
     @property
     def _identity(self) -> int:
-        return _fingerprint(self._data_identity, self.rank)
+        return _fingerprint(self.data_identity, self.rank)
 
 
 def _fingerprint(*facts: object) -> int:

@@ -38,9 +38,9 @@ async def merge_lines(group: Group, dataset: Dataset, options: MergeOptions) -> 
     await _exchange(group, dataset, lambda batch: hash_bytes(require_ids(batch)))
     before = dataset.instances
     try:
-        own = await _everywhere(group, partial(dataset._merge, options))
+        own = await _everywhere(group, partial(dataset.merge_quietly, options))
     except ShardwellError:
-        dataset._memory = before
+        dataset.in_memory = before
         raise
     report = MergeReport(*(await group.sum(astuple(own)[:-1], "merged")).tolist())
     report.examples = own.examples
@@ -49,9 +49,7 @@ async def merge_lines(group: Group, dataset: Dataset, options: MergeOptions) -> 
 
 
 async def _everywhere(group: Group, work: Callable[[], Any]) -> Any:
-    async with Together(
-        group._who_failed, lambda ranks: GroupError(f"ranks {ranks} have bad data")
-    ):
+    async with Together(group.who_failed, lambda ranks: GroupError(f"ranks {ranks} have bad data")):
         return await in_thread(work)
 
 
@@ -64,7 +62,7 @@ async def _exchange(group: Group, dataset: Dataset, draw: Draw) -> None:
         return draw(dataset.instances) % np.uint64(group.size)
 
     targets, own = await _everywhere(group, destinations), dataset.instances
-    facts = repr((_VERSION, dataset._data_identity, dataset.epoch, dataset.slots)).encode()
+    facts = repr((_VERSION, dataset.data_identity, dataset.epoch, dataset.slots)).encode()
     mine = [xxhash.xxh32_intdigest(facts), 1, len(own), secrets.randbits(32)]
     agreed, ranks, before, nonce = (await group.sum(mine, "exchange")).tolist()
     if ranks != group.size or agreed != group.size * mine[0]:
@@ -106,7 +104,7 @@ async def _exchange(group: Group, dataset: Dataset, draw: Draw) -> None:
         await asyncio.gather(*tasks, return_exceptions=True)
     if (after := await group.sum(len(received), "exchanged")) != before:
         raise GroupError(f"the ranks had {before} instances, and would now have {after}")
-    dataset._memory = received
+    dataset.in_memory = received
 
 
 def _messages(batch: Batch, rows: NDArray[np.int64]) -> Iterator[dict[str, NDArray[Any]]]:

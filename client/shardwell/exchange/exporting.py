@@ -176,7 +176,7 @@ class _Export:
 
     async def _chunks(self, *, state: bool) -> AsyncIterator[Chunk]:
         done = waiting = 0
-        async for chunk in self._table._scan(KEYS_PER_REQUEST_MAX, state=state):
+        async for chunk in self._table.chunks(KEYS_PER_REQUEST_MAX, state=state):
             if not chunk.weights.size:
                 waiting += chunk.keys.size
                 continue

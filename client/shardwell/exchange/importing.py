@@ -13,19 +13,18 @@ from shardwell.data.files import bad_data, reading
 from shardwell.exchange import array_files, paddle_sources
 from shardwell.exchange.options import ImportOptions, Transfer
 from shardwell.exchange.source import Request, Source
-from shardwell.network.cluster import read_all
+from shardwell.network.fan_out import read_all
 from shardwell.paddle.parts import is_part
 from shardwell.paddle.settings import DenseSettings, read_settings
 from shardwell.protocol import requests
 from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.errors import NotFoundError, ShardwellError
-from shardwell.protocol.layout import DENSE_BLOCK, Place, dense_range
+from shardwell.protocol.layout import Layout
 from shardwell.protocol.model import IMPORT_PREFIX
 from shardwell.protocol.replies import TableStats
 from shardwell.protocol.spec_changes import differences, other_layout, require_same_rows, resizing
 from shardwell.protocol.specs import DenseSpec, Spec
 from shardwell.runtime.threads import in_thread, uninterrupted
-from shardwell.tables.routing import owners_of
 
 
 async def import_table(
@@ -124,7 +123,7 @@ async def _keep_settings(connection: Connection, name: str, live: TableStats) ->
 async def _send(
     connection: Connection, request: Request, source: Source, spec: Spec, generation: str
 ) -> int:
-    peers, rows = connection.cluster.peers, 0
+    peers, layout, rows = connection.cluster.peers, connection.cluster.layout, 0
     is_resized = spec.layout != source.spec.layout
     shape = getattr(source.spec, "shape", None) if is_resized else None
 
@@ -139,11 +138,7 @@ async def _send(
                     )
                     chunk = Chunk.of(chunk.keys, weights, counts=chunk.counts)
                 chunk = chunk.with_counts(spec.count_columns)
-                yield (
-                    dict.fromkeys(range(len(peers)), chunk)
-                    if shape
-                    else _split(chunk, spec, len(peers))
-                )
+                yield dict.fromkeys(layout.shards, chunk) if shape else _split(chunk, spec, layout)
 
     restore = partial(requests.Restore, spec.name, generation=generation, shape=shape)
     following = partial(next, shares(), None)
@@ -161,16 +156,9 @@ async def _send(
     return rows
 
 
-def _split(chunk: Chunk, spec: Spec, shards: int) -> dict[int, Chunk]:
-    if not isinstance(spec, DenseSpec):
-        owners = owners_of(chunk.keys, shards).astype(np.uint16)  # which sorts in linear time
-        edges = np.cumsum(np.bincount(owners))[:-1]
-        groups = enumerate(np.split(np.argsort(owners, kind="stable"), edges))
-        return {shard: chunk.take(rows) for shard, rows in groups if rows.size}
-    starts = chunk.keys * np.uint64(DENSE_BLOCK)
-    return {
-        shard: chunk.take(mine)
-        for shard in range(shards)
-        if (held := dense_range(spec.size, Place(shard, shards)))
-        and (mine := (starts >= held.start) & (starts < held.stop)).any()
-    }
+def _split(chunk: Chunk, spec: Spec, layout: Layout) -> dict[int, Chunk]:
+    blocks = spec.blocks if isinstance(spec, DenseSpec) else 0
+    owners = layout.owners(chunk.keys, blocks).astype(np.uint16)  # which sorts in linear time
+    edges = np.cumsum(np.bincount(owners))[:-1]
+    groups = enumerate(np.split(np.argsort(owners, kind="stable"), edges))
+    return {shard: chunk.take(rows) for shard, rows in groups if rows.size}

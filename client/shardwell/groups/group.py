@@ -35,20 +35,20 @@ class Group:
         self.rank = rank
         self.size = size
         self.timeout_s = timeout_s
-        self._membership = membership
+        self.membership = membership
         self._tickets = itertools.count()
         self._turns: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def __aenter__(self) -> Self:
-        await self._membership.join()
+        await self.membership.join()
         return self
 
     async def __aexit__(self, kind: object, *_: object) -> None:
-        await self._membership.leave(failed=kind is not None)
+        await self.membership.leave(failed=kind is not None)
 
     async def barrier(self, name: str = "barrier", *, timeout_s: float | None = None) -> list[int]:
         """Wait for every rank that has not left, and return those ranks. A name can be reused."""
-        return (await self._meet(name, {}, timeout_s)).ranks
+        return (await self.meet(name, {}, timeout_s)).ranks
 
     async def sum(
         self, values: ArrayLike, name: str = "sum", *, timeout_s: float | None = None
@@ -58,7 +58,7 @@ class Group:
         if array.dtype.kind not in "biuf":
             raise InvalidInputError(f"only numbers can be summed, not {array.dtype}")
         wide = array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
-        return (await self._meet(name, {"values": wide}, timeout_s)).arrays["values"].copy()
+        return (await self.meet(name, {"values": wide}, timeout_s)).arrays["values"].copy()
 
     async def merge(self, scores: Scores, *, timeout_s: float | None = None) -> Scores:
         """A barrier that returns exactly the scores of all ranks' examples together."""
@@ -77,10 +77,10 @@ class Group:
         if not isinstance(data, bytes) or _DATA in (arrays or ()):
             raise InvalidInputError(f"data must be bytes, and no array may be named {_DATA}")
         content: dict[str, Any] = {**(arrays or {}), _DATA: np.frombuffer(data, np.uint8)}
-        request = requests.Send(**self._membership.address, to=to, type=type, arrays=content)
-        deadline, peers = self._deadline(timeout_s), self._membership.cluster.peers
+        request = requests.Send(**self.membership.address, to=to, type=type, arrays=content)
+        deadline = self._deadline(timeout_s)
         async with self._turns[to, type]:
-            while not (await peers[to % len(peers)].call(request)).accepted:
+            while not (await self.membership.home_of(to).call(request)).accepted:
                 if deadline.has_passed:
                     raise deadline.error(f"rank {to} to make room for a {type!r} message")
 
@@ -92,34 +92,33 @@ class Group:
         With `watch`, only those ranks count, and their leaving is an error too. With an empty
         one, the only error is that no other rank remains.
         """
-        deadline, peers = self._deadline(timeout_s), self._membership.cluster.peers
-        fields: dict[str, Any] = self._membership.address | {"type": type, "watch": watch}
+        deadline = self._deadline(timeout_s)
+        fields: dict[str, Any] = self.membership.address | {"type": type, "watch": watch}
         async with self._turns[type]:
-            request = requests.Receive(**fields, after=self._membership.received.get(type, 0))
-            while (reply := await peers[self.rank % len(peers)].call(request)).sender is None:
+            request = requests.Receive(**fields, after=self.membership.received.get(type, 0))
+            while (reply := await self.membership.home_of(self.rank).call(request)).sender is None:
                 if deadline.has_passed:
                     raise deadline.error(f"a {type!r} message")
-            self._membership.received[type] = reply.number
+            self.membership.received[type] = reply.number
         arrays = dict(reply.arrays)
         return Message(reply.sender, bytes(arrays.pop(_DATA, b"")), arrays)
 
-    async def _who_failed(
+    # The next two serve the rest of the package, and are not public.
+
+    async def who_failed(
         self, own: bool, timeout_s: float | None = None, *, stepping: bool = False
     ) -> list[int]:
         flags = np.zeros(self.size, np.int64)
         flags[self.rank] = own
-        met = await self._meet("failed", {"flags": flags}, timeout_s, stepping=stepping)
+        met = await self.meet("failed", {"flags": flags}, timeout_s, stepping=stepping)
         return np.flatnonzero(met.arrays["flags"]).tolist()
 
-    def _deadline(self, timeout_s: float | None) -> Deadline:
-        return Deadline(self.timeout_s if timeout_s is None else timeout_s)
-
-    async def _meet(
+    async def meet(
         self, name: str, arrays: dict[str, Any], timeout_s: float | None, *, stepping: bool = False
     ) -> Met:
-        peer, deadline = self._membership.cluster.peers[0], self._deadline(timeout_s)
+        peer, deadline = self.membership.cluster.peers[0], self._deadline(timeout_s)
         fields: dict[str, Any] = {"name": name, "ticket": next(self._tickets), "stepping": stepping}
-        meet = partial(requests.Meet, **self._membership.address, **fields)
+        meet = partial(requests.Meet, **self.membership.address, **fields)
         try:
             reply = await peer.call(meet(arrays=arrays))
             while reply.missing and not deadline.has_passed:
@@ -132,3 +131,6 @@ class Group:
         if reply.missing and (reply := await peer.call(meet(give_up=True))).missing:
             raise deadline.error(f"ranks {reply.missing} at barrier {name!r}")
         return reply
+
+    def _deadline(self, timeout_s: float | None) -> Deadline:
+        return Deadline(self.timeout_s if timeout_s is None else timeout_s)

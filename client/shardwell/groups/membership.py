@@ -7,7 +7,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from shardwell.network.cluster import Cluster, settle
+from shardwell.network.cluster import Cluster
+from shardwell.network.fan_out import settle
 from shardwell.network.peer import Peer
 from shardwell.protocol import group_requests as requests
 from shardwell.protocol.errors import GroupError, InvalidInputError, ShardwellError
@@ -27,6 +28,10 @@ class Membership:
         if not self._heartbeats:
             raise InvalidInputError("the group was left, or was not entered with `async with`")
         return self._address
+
+    def home_of(self, rank: int) -> Peer:
+        """The shard that has a rank's mailboxes."""
+        return self.cluster.peers[self.cluster.layout.home_of(rank)]
 
     async def join(self) -> None:
         if self.steps:
@@ -48,7 +53,7 @@ class Membership:
             raise GroupError(f"this rank left with {unread} messages unread", "unread_messages")
 
     async def _beat(self, peer: Peer) -> None:
-        has_mailboxes = peer.shard == self._join.rank % len(self.cluster.peers)
+        has_mailboxes = peer is self.home_of(self._join.rank)
         while True:
             await asyncio.sleep(self._join.lease_s / 4)
             read = dict(self.received) if has_mailboxes else {}

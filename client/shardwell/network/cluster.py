@@ -1,28 +1,28 @@
 """All the shards of one cluster: finding them, and calling them at once."""
 
-import asyncio
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import TypeVar
 
+from shardwell.network.fan_out import read_all, write_all
 from shardwell.network.http import HttpClient, HttpLink
 from shardwell.network.link import Link, replica_urls
 from shardwell.network.peer import Patience, Peer
-from shardwell.protocol.errors import (
-    ClusterError,
-    InvalidInputError,
-    PartialWriteError,
-    ShardwellError,
-)
+from shardwell.protocol.errors import ClusterError, InvalidInputError
+from shardwell.protocol.layout import Layout
 from shardwell.protocol.replies import ClusterInfo
 from shardwell.protocol.requests import GetCluster, R, Request, Write
 
-T = TypeVar("T")
-
 
 class Cluster:
-    def __init__(self, links: Sequence[Link], patience: Patience) -> None:
+    """`peers` are in the order of the `layout`'s shards. `dial` gives a link to a new one."""
+
+    def __init__(
+        self, links: Sequence[Link], patience: Patience, dial: Callable[[str], Link] | None = None
+    ) -> None:
+        self.layout = Layout(0, tuple(link.url for link in links))
         self.peers = [Peer(link, shard, patience) for shard, link in enumerate(links)]
+        self._patience = patience
+        self._dial = dial
 
     async def ask_all(self, request: Request[R]) -> list[R]:
         """Every shard's reply, or the first shard's error once all have ended."""
@@ -32,48 +32,23 @@ class Cluster:
     async def apply_on_all(self, record: Write[R]) -> list[R]:
         return await write_all({shard: peer.call(record) for shard, peer in enumerate(self.peers)})
 
+    async def relocate(self, stale: Layout) -> None:
+        """Take the layout that shard 0 has now, since a shard has refused the `stale` one."""
+        urls = tuple((await self.peers[0].call(GetCluster())).peers)
+        if self.layout is not stale:  # another call has done it meanwhile
+            return
+        if urls == stale.peers or self._dial is None:
+            raise ClusterError("a shard says that the cluster was resized, and shard 0 does not")
+        known = {(peer.shard, peer.link.url): peer for peer in self.peers}
+        self.peers = [
+            known.get((shard, url)) or Peer(self._dial(url), shard, self._patience)
+            for shard, url in enumerate(urls)
+        ]
+        self.layout = Layout(stale.epoch + 1, urls)
+
     async def close(self) -> None:
         for peer in self.peers:
             await peer.link.close()
-
-
-async def settle(
-    calls: Mapping[int, Awaitable[T]],
-) -> tuple[dict[int, T], dict[int, ShardwellError]]:
-    """Run one call per shard to its end, concurrently. Cancelling ends them all."""
-    answered: dict[int, T] = {}
-    failed: dict[int, ShardwellError] = {}
-    if len(calls) == 1:  # which needs no task
-        ((shard, call),) = calls.items()
-        try:
-            return {shard: await call}, failed
-        except ShardwellError as error:
-            return answered, {shard: error}
-    outcomes = await asyncio.gather(*calls.values(), return_exceptions=True)
-    for shard, outcome in zip(calls, outcomes, strict=True):
-        if isinstance(outcome, ShardwellError):
-            failed[shard] = outcome
-        elif isinstance(outcome, BaseException):
-            raise outcome
-        else:
-            answered[shard] = outcome
-    return answered, failed
-
-
-async def read_all(calls: Mapping[int, Awaitable[T]]) -> dict[int, T]:
-    answered, failed = await settle(calls)
-    if failed:
-        raise next(iter(failed.values()))
-    return answered
-
-
-async def write_all(calls: Mapping[int, Awaitable[T]]) -> list[T]:
-    answered, failed = await settle(calls)
-    if failed and (answered or any(isinstance(e, PartialWriteError) for e in failed.values())):
-        raise PartialWriteError.of(list(answered), failed)
-    if failed:
-        raise next(iter(failed.values()))
-    return list(answered.values())
 
 
 async def locate(target: str | Sequence[str], http: HttpClient, patience: Patience) -> list[Link]:

@@ -13,9 +13,17 @@ import orjson
 from pydantic import ValidationError
 
 from shardwell.network.link import NoReplyError, NotSentError, replica_urls
-from shardwell.network.transport import BufferStream, read_body
-from shardwell.protocol import frames
-from shardwell.protocol.arrays import for_transfer
+from shardwell.network.transport import (
+    Answer,
+    BufferStream,
+    Connection,
+    DirectTransport,
+    Pool,
+    head_of,
+    read_answer,
+)
+from shardwell.protocol import bundle_frames, frames
+from shardwell.protocol.bundles import BundleRequest, PullBundle, PushBundle, SetBundle
 from shardwell.protocol.errors import (
     AccessError,
     ClusterError,
@@ -27,20 +35,12 @@ from shardwell.protocol.errors import (
 )
 from shardwell.protocol.halves import Precision
 from shardwell.protocol.limits import FRAME_BYTES_MAX
-from shardwell.protocol.requests import (
-    CarriesPushes,
-    CreateTable,
-    Pull,
-    Pulls,
-    Push,
-    R,
-    Request,
-    array_bytes,
-    fields_of,
-)
+from shardwell.protocol.model import Model
+from shardwell.protocol.requests import CreateTable, R, Request, WriteId, fields_of
 from shardwell.protocol.routes import (
     REQUEST_ID_HEADER,
     ROUTES,
+    TERM_HEADER,
     TRANSFER_HEADER,
     WRITE_ID_HEADER,
     Route,
@@ -48,8 +48,10 @@ from shardwell.protocol.routes import (
 from shardwell.runtime.threads import by_size
 
 _FRAME_TYPE = frames.MEDIA_TYPE.encode()
+_ROWS_TYPE = bundle_frames.ROWS_MEDIA_TYPE.encode()
+_NOTHING = memoryview(b"")
 _SERVING = ("busy", "still_running")
-_GATEWAY_STATUSES = (429, 502, 503, 504)
+_GATEWAY_STATUSES = (408, 429, 502, 503, 504)
 
 # Set on a shard while it serves a request, so that its calls to other shards carry the same id.
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
@@ -65,6 +67,7 @@ class HttpClient(httpx.AsyncClient):
         super().__init__(transport=transport, timeout=None, trust_env=False)
         self.token = token
         self.transfer = transfer
+        self.direct = transport if isinstance(transport, DirectTransport) else None
         self._deliver = transport.handle_async_request
 
     async def send(self, request: httpx.Request, **_: Any) -> httpx.Response:
@@ -98,99 +101,199 @@ class HttpLink:
         self.bytes_sent = self.bytes_received = 0
         self._replicas = replica_urls(self.url)
         self._current = 0
+        self._term = 0  # the latest that a primary has answered in
+        self._templates: dict[object, tuple[Pool, bytes]] = {}
 
-    async def send(self, request: Request[R]) -> R:
-        """After a replica has failed to serve, the next attempt goes to the other."""
-        tried = self._current
-        try:
-            return await self._send(request, self._replicas[tried])
-        except (UnavailableError, asyncio.CancelledError) as error:
-            is_serving = getattr(error, "url", None) or getattr(error, "code", "") in _SERVING
-            if not is_serving:
-                self._current = (tried + 1) % len(self._replicas)
-            raise
-
-    async def _send(self, request: Request[R], replica: str) -> R:
-        route, transfer = ROUTES[type(request)], self._http.transfer
-        if transfer == "float32" or not _moves_rows(request):
-            sent = self._encode(request, route, replica)
+    async def send(self, request: Request[R], write_id: WriteId | None = None) -> R:
+        tried, route = self._current, ROUTES[type(request)]
+        if isinstance(request, BundleRequest) and (transfer := self._http.transfer) != "float32":
+            work_bytes = request.bundle.nbytes
+            parts = await by_size(work_bytes, bundle_frames.encode, request, write_id, transfer)
+            sent = self._wrapped(route, "", parts, [(TRANSFER_HEADER, transfer.encode())])
+        elif isinstance(request, BundleRequest):
+            sent = self._wrapped(route, "", bundle_frames.encode(request, write_id), [])
         else:
-            sent = await by_size(
-                array_bytes(request), self._encode, request, route, replica, transfer
-            )
-        self.bytes_sent += cast(BufferStream, sent.stream).size_bytes
+            assert isinstance(request, Model)
+            sent = self._encode(request, route, write_id)
         try:
-            response = await self._http.send(sent)
-            body = await read_body(response)
-        except httpx.ConnectError as error:
-            if isinstance(error.__cause__, ssl.SSLCertVerificationError):
-                detail = f"its certificate is not trusted: {error.__cause__.verify_message}"
-                raise AccessError(f"{detail}. Name its CA in SHARDWELL_CA", "untrusted") from error
-            raise NotSentError(f"cannot connect: {error}") from error
+            outcome: Answer | httpx.HTTPError = await read_answer(await self._http.send(sent))
         except httpx.HTTPError as error:
-            raise NoReplyError(str(error) or type(error).__name__) from error
-        self.bytes_received += len(body)
-        return cast(R, self._decode(response, body, route))
+            outcome = error
+        except asyncio.CancelledError:
+            self._pass_over(tried)
+            raise
+        work_bytes = 2 * len(outcome.body) if isinstance(outcome, Answer) else 0
+        reply = await by_size(work_bytes, self._conclude, request, tried, outcome)
+        if isinstance(reply, ShardwellError):
+            raise reply
+        return reply
+
+    def start(
+        self,
+        request: Request[R],
+        write_id: WriteId | None,
+        on_end: Callable[[R | ShardwellError], None],
+    ) -> Callable[[], None] | None:
+        """The lane for rows: a ready-made head goes out on an open connection."""
+        http, tried = self._http, self._current
+        if not isinstance(request, PullBundle | PushBundle) or http.transfer != "float32":
+            return None
+        key = type(request), tried, http.token()
+        pool, head = self._templates.get(key) or self._template(key, ROUTES[type(request)])
+        if pool is None or (connection := pool.take_idle()) is None:
+            return None
+        parts = bundle_frames.encode(request, write_id)
+        self.bytes_sent += (size := sum(map(len, parts)))
+        connection.start(
+            [memoryview(head % size), *parts],
+            size,
+            _NOTHING if request.into is None else request.into.data.cast("B"),
+            lambda outcome: on_end(self._conclude(cast(Request[R], request), tried, outcome)),
+        )
+        return functools.partial(self._give_up, connection, tried)
 
     async def close(self) -> None:
         await self._http.aclose()
 
-    def _encode(
-        self, request: Request[Any], route: Route, replica: str, transfer: str | None = None
-    ) -> httpx.Request:
-        fields = fields_of(request) if route.binary else _json_fields(request)
-        name = fields.pop(route.parameter, "")
-        url, host = _locate(replica, route.path, name)
+    def _give_up(self, connection: Connection, tried: int) -> None:
+        connection.abandon()
+        self._pass_over(tried)
+
+    def _pass_over(self, tried: int) -> None:
+        """After a replica has failed to serve, the next attempt goes to the other."""
+        self._current = (tried + 1) % len(self._replicas)
+
+    def _template(self, key: object, route: Route) -> tuple[Any, Any]:
+        if self._http.direct is None:
+            return None, None
+        url, headers = self._address(route, "")
+        head = head_of(route.method, url, [*headers, (b"content-type", _FRAME_TYPE)])
+        template = head[:-2].replace(b"%", b"%%") + b"content-length: %d\r\n\r\n"
+        self._templates[key] = self._http.direct.pool(url), template
+        return self._templates[key]
+
+    def _address(self, route: Route, name: str) -> tuple[httpx.URL, list[tuple[bytes, bytes]]]:
+        url, host = _locate(self._replicas[self._current], route.path, name)
         headers = [(b"host", host)]
         if token := self._http.token():
             headers.append((b"authorization", f"Bearer {token}".encode()))
-        if own_id := request_id.get():
-            headers.append((REQUEST_ID_HEADER, own_id.encode()))
-        if write_id := vars(request).get("write_id"):
-            headers.append((WRITE_ID_HEADER, "{}:{}:{}".format(*write_id).encode()))
-        if transfer:
-            headers.append((TRANSFER_HEADER, transfer.encode()))
-            fields = {
-                name: for_transfer(value, transfer) if name.endswith("values") else value
-                for name, value in frames.flattened(fields).items()
-            }
+        return url, headers
+
+    def _encode(self, request: Model, route: Route, write_id: WriteId | None) -> httpx.Request:
+        fields = fields_of(request) if route.binary else _json_fields(request)
+        name = fields.pop(route.parameter, "")
+        headers = [(WRITE_ID_HEADER, "{}:{}:{}".format(*write_id).encode())] if write_id else []
         if route.binary:
-            body, media_type = BufferStream(frames.encode(fields)), _FRAME_TYPE
-        else:
-            parts = [memoryview(orjson.dumps(fields))] if route.has_body else []
-            body, media_type = BufferStream(parts), b"application/json"
+            return self._wrapped(route, name, frames.encode(fields), headers)
+        parts = [memoryview(orjson.dumps(fields))] if route.has_body else []
+        return self._wrapped(route, name, parts, headers)
+
+    def _wrapped(
+        self, route: Route, name: str, parts: list[memoryview], more: list[tuple[bytes, bytes]]
+    ) -> httpx.Request:
+        body, (url, headers) = BufferStream(parts), self._address(route, name)
         if body.size_bytes > FRAME_BYTES_MAX:
             raise InvalidInputError(f"a request is limited to {FRAME_BYTES_MAX} bytes", "too_large")
+        headers += more
+        if own_id := request_id.get():
+            headers.append((REQUEST_ID_HEADER, own_id.encode()))
         if body.size_bytes:
+            media_type = _FRAME_TYPE if route.binary else b"application/json"
             headers += (b"content-type", media_type), (b"content-length", b"%d" % body.size_bytes)
+        self.bytes_sent += body.size_bytes
         return httpx.Request(route.method, url, headers=headers, stream=body)
 
-    def _decode(self, response: httpx.Response, body: memoryview, route: Route) -> object:
-        status, validator = response.status_code, route.reply.__pydantic_validator__
+    def _conclude(
+        self, request: Request[R], tried: int, outcome: Answer | httpx.HTTPError
+    ) -> R | ShardwellError:
+        """The reply, or the error to raise."""
+        try:
+            if not isinstance(outcome, Answer):
+                raise _translated(outcome) from outcome
+            self.bytes_received += len(outcome.body)
+            if (term := outcome.headers.get(TERM_HEADER)) is not None:
+                self._require_current(term)
+            if outcome.status != 200:
+                raise self._refusal(request, outcome)
+            if isinstance(request, PullBundle | PushBundle | SetBundle):
+                return cast(R, self._rows(request, outcome))
+            return cast(R, self._reply(ROUTES[type(request)], outcome.body))
+        except ShardwellError as error:
+            if isinstance(error, UnavailableError) and not (error.url or error.code in _SERVING):
+                self._pass_over(tried)
+            return error
+
+    def _require_current(self, term: bytes) -> None:
+        """A primary that was paused or cut off may answer before it learns that it was replaced."""
+        if not term.isdigit():
+            raise self._not_a_shard(200)
+        if int(term) < self._term:
+            raise UnavailableError("this replica is no longer the shard's primary", "not_primary")
+        self._term = int(term)
+
+    def _rows(self, request: PullBundle | PushBundle | SetBundle, answer: Answer) -> object:
+        into, body = None if isinstance(request, SetBundle) else request.into, answer.body
+        if answer.headers.get(b"content-type") != _ROWS_TYPE:
+            raise self._not_a_shard(200)
+        if into is None or cast(object, body.obj) is into:
+            return into
+        transfer = self._http.transfer
+        least = into.nbytes if transfer == "float32" else into.nbytes // 2
+        if not least <= len(body) <= into.nbytes or len(body) % 2:
+            detail = f"it answered with {len(body)} bytes of rows, not {into.nbytes}"
+            raise ClusterError(detail, url=self.url)
+        bundle_frames.widen_into(into, body, transfer)
+        return into
+
+    def _reply(self, route: Route, body: memoryview) -> object:
+        assert route.reply is not None
+        validator = route.reply.__pydantic_validator__
         try:  # A newer shard may say more.
-            if status == 200 and frames.is_frame(body):
+            if frames.is_frame(body):
                 return validator.validate_python(frames.decode(body), extra="ignore")
-            if status == 200:
-                return validator.validate_json(bytes(body), extra="ignore")
-            error = from_problem(Problem.model_validate_json(bytes(body)))
+            return validator.validate_json(bytes(body), extra="ignore")
         except (ValidationError, ShardwellError):
-            if status not in _GATEWAY_STATUSES:
-                raise ClusterError(
-                    f"the answer (status {status}) is not a Shardwell shard's", url=self.url
-                ) from None
-            error = NoReplyError(f"a proxy answered with status {status}")
-        if (seconds := response.headers.get("retry-after", "")).isdecimal():
+            raise self._not_a_shard(200) from None
+
+    def _refusal(self, request: Request[Any], answer: Answer) -> ShardwellError:
+        try:
+            error = from_problem(Problem.model_validate_json(bytes(answer.body)))
+        except ValidationError:
+            error = self._from_a_proxy(answer.status)
+        if error.code == "not_found" and isinstance(request, BundleRequest):
+            detail = "it runs an older Shardwell than this client: upgrade the shards first"
+            return ClusterError(detail, "upgrade_needed")
+        if (seconds := answer.headers.get(b"retry-after", b"")).isdigit():
             error.retry_after_s = float(seconds)
-        raise error
+        return error
+
+    def _from_a_proxy(self, status: int) -> ShardwellError:
+        if status == 413:
+            return InvalidInputError(
+                "a proxy refused the request as too large: raise its limit on bodies (nginx's is "
+                "client_max_body_size), or connect with a lower request_bytes_max",
+                "too_large",
+            )
+        if status in _GATEWAY_STATUSES:
+            return NoReplyError(f"a proxy answered with status {status}")
+        return self._not_a_shard(status)
+
+    def _not_a_shard(self, status: int) -> ClusterError:
+        return ClusterError(
+            f"the answer (status {status}) is not a Shardwell shard's", url=self.url
+        )
 
 
-def _moves_rows(request: Request[Any]) -> bool:
-    if isinstance(request, Pull):
-        return request.select == "weights"  # counts must stay exact
-    return isinstance(request, (Push, Pulls, CarriesPushes))
+def _translated(error: httpx.HTTPError) -> ShardwellError:
+    if not isinstance(error, httpx.ConnectError):
+        return NoReplyError(str(error) or type(error).__name__)
+    if isinstance(error.__cause__, ssl.SSLCertVerificationError):
+        detail = f"its certificate is not trusted: {error.__cause__.verify_message}"
+        return AccessError(f"{detail}. Name its CA in SHARDWELL_CA", "untrusted")
+    return NotSentError(f"cannot connect: {error}")
 
 
-def _json_fields(request: Request[Any]) -> dict[str, Any]:
+def _json_fields(request: Model) -> dict[str, Any]:
     if isinstance(request, CreateTable):
         return {"table": request.table, **request.spec.model_dump(mode="json")}
     return request.model_dump(mode="json", exclude=vars(request).keys() - request.model_fields_set)

@@ -1,9 +1,10 @@
 """The narrow interface to one shard: one attempt at one request."""
 
+from collections.abc import Callable
 from typing import Protocol
 
-from shardwell.protocol.errors import UnavailableError
-from shardwell.protocol.requests import R, Request
+from shardwell.protocol.errors import ShardwellError, UnavailableError
+from shardwell.protocol.requests import R, Request, WriteId
 
 
 class NoReplyError(UnavailableError):
@@ -22,7 +23,15 @@ class Link(Protocol):
     bytes_received: int
     lossy: bool  # whether an answer can fail to arrive, so that waiting needs a limit
 
-    async def send(self, request: Request[R]) -> R: ...
+    async def send(self, request: Request[R], write_id: WriteId | None = None) -> R: ...
+
+    def start(
+        self,
+        request: Request[R],
+        write_id: WriteId | None,
+        on_end: Callable[[R | ShardwellError], None],
+    ) -> Callable[[], None] | None:
+        """As `send`, with no task. It gives a way to give up, or None if it cannot send at once."""
 
     async def close(self) -> None: ...
 

@@ -3,10 +3,10 @@
 import asyncio
 import random
 import secrets
-import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf
-from typing import cast
+from typing import Generic
 
 from pydantic import Field
 
@@ -29,6 +29,14 @@ _BACKOFF_FIRST_S = 0.01
 _BACKOFF_MAX_S = 1.0
 # For as long as a failover may take, a shard's other replica is tried sooner.
 _FAILOVER_S, _HASTY_TIMEOUT_S, _HASTY_BACKOFF_S = 10.0, 3.0, 0.1
+_MAY_BE_APPLIED = ("still_running", "not_primary", "not_safe")
+_ALWAYS_THE_SHARD = {
+    *UnavailableError.statuses,
+    "unknown_client",
+    "unauthorized",
+    "untrusted",
+    "internal",
+}
 
 
 class Patience(Model):
@@ -43,113 +51,152 @@ class Patience(Model):
 
 
 @dataclass
-class _Session:
+class Session:
+    """One run of write ids. A shard that has forgotten it gets a new one in its place."""
+
     client: str = field(default_factory=lambda: secrets.token_hex(16))
     next_sequence: int = 0
     unanswered: dict[int, None] = field(default_factory=dict)  # ordered, so the first is lowest
     is_open: bool = False
 
-
-@dataclass
-class _Attempts:
-    may_have_arrived: bool = False
+    def next_id(self) -> WriteId:
+        sequence = self.next_sequence
+        self.next_sequence, self.unanswered[sequence] = sequence + 1, None
+        return WriteId(self.client, sequence, next(iter(self.unanswered)))
 
 
 class Peer:
     def __init__(self, link: Link, shard: int | None, patience: Patience) -> None:
         self.link = link
         self.shard = shard
-        self._patience = patience
-        self._hasty_s = _FAILOVER_S if len(replica_urls(link.url)) > 1 else 0
+        self.patience = patience
+        self.hasty_s = _FAILOVER_S if len(replica_urls(link.url)) > 1 else 0
+        self.first_timeout_s = min(
+            patience.timeout_s, patience.deadline_s, _HASTY_TIMEOUT_S if self.hasty_s else inf
+        )
         # Row writes are numbered apart, or a long save would hold their floor down.
-        self._sessions = {True: _Session(), False: _Session()}
+        self.for_rows, self.for_others = Session(), Session()
 
     async def call(self, request: Request[R]) -> R:
+        return await Call(self, request).finish()
+
+    def forget(self, session: Session) -> None:
+        if self.for_rows is session:
+            self.for_rows = Session()
+        elif self.for_others is session:
+            self.for_others = Session()
+
+
+class Call(Generic[R]):
+    """All attempts at one request. They go to one shard, since only it knows the write id."""
+
+    __slots__ = ("_may_have_arrived", "_peer", "_request", "_session", "_write_id", "give_up")
+
+    def __init__(self, peer: Peer, request: Request[R]) -> None:
+        self._peer = peer
+        self._request = request
+        self._write_id: WriteId | None = None
+        self._may_have_arrived = False
+        self.give_up: Callable[[], None] | None = None  # the attempt that `start` made
+
+    def start(self, on_end: Callable[[R | ShardwellError], None]) -> bool:
+        """Make the first attempt now, if that needs no wait. Then `finish` or `end` must follow."""
+        if isinstance(self._request, DataWrite):
+            self._session = self._peer.for_rows
+            if not self._session.is_open:
+                return False
+            self._write_id = self._session.next_id()
+        self.give_up = self._peer.link.start(self._request, self._write_id, on_end)
+        return self.give_up is not None
+
+    async def finish(self, failure: ShardwellError | None = None, spent_s: float = 0) -> R:
+        """Try until there is an answer. `failure` is what came of `start`, `spent_s` ago."""
+        request, peer = self._request, self._peer
         try:
             if isinstance(request, Write):
-                return cast(R, await self._write(request))
-            return await self._retry(request, _Attempts())
+                return await self._write(failure, spent_s, may_reopen=True)
+            return await self._retry(failure, spent_s)
         except ShardwellError as error:
             about_cluster = isinstance(request, ClusterWrite | ListCheckpoints | VerifyCheckpoint)
             about_cluster = about_cluster or isinstance(error, GroupError)
             if error.shard is None and (not about_cluster or error.code in _ALWAYS_THE_SHARD):
-                error.shard, error.url = self.shard, self.link.url
+                error.shard, error.url = peer.shard, peer.link.url
             raise
+        finally:
+            self.end()
 
-    async def _write(self, request: Write[R], *, may_reopen: bool = True) -> R:
-        lane = isinstance(request, DataWrite)
-        session = self._sessions[lane]
-        if not session.is_open:
-            await self._retry(OpenSession(session.client), _Attempts())
-            session.is_open = True
-        sequence = session.next_sequence
-        session.next_sequence += 1
-        session.unanswered[sequence] = None
-        write_id = WriteId(session.client, sequence, floor=next(iter(session.unanswered)))
-        attempts = _Attempts()
+    def end(self) -> None:
+        """The shard need no longer remember the outcome."""
+        if self._write_id is not None:
+            del self._session.unanswered[self._write_id.sequence]
+            self._write_id = None
+
+    async def _write(self, failure: ShardwellError | None, spent_s: float, may_reopen: bool) -> R:
+        peer = self._peer
+        if self._write_id is None:
+            is_rows = isinstance(self._request, DataWrite)
+            self._session = peer.for_rows if is_rows else peer.for_others
+            if not self._session.is_open:
+                await peer.call(OpenSession(self._session.client))
+                self._session.is_open = True
+            self._write_id = self._session.next_id()
         try:
-            return await self._retry(request.model_copy(update={"write_id": write_id}), attempts)
+            return await self._retry(failure, spent_s)
         except ClusterError as error:
             if error.code != "unknown_client" or error.url is not None:
                 raise
-            if self._sessions[lane] is session:
-                self._sessions[lane] = _Session()
-            if attempts.may_have_arrived or not may_reopen:
+            peer.forget(self._session)
+            if self._may_have_arrived or not may_reopen:
                 raise
-        finally:
-            del session.unanswered[sequence]
-        return await self._write(request, may_reopen=False)
+        self.end()
+        return await self._write(None, 0, may_reopen=False)
 
-    async def _retry(self, request: Request[R], attempts: _Attempts) -> R:
-        patience, now, backoff_s = self._patience, time.monotonic(), _BACKOFF_FIRST_S
-        deadline, hasty_until = now + patience.deadline_s, now + self._hasty_s
+    async def _retry(self, failure: ShardwellError | None, spent_s: float) -> R:
+        patience, clock = self._peer.patience, asyncio.get_running_loop().time
+        began, backoff_s = clock() - spent_s, _BACKOFF_FIRST_S
+        deadline, hasty_until = began + patience.deadline_s, began + self._peer.hasty_s
         while True:
-            is_hasty = now < hasty_until
-            timeout_s = min(
-                patience.timeout_s, deadline - now, _HASTY_TIMEOUT_S if is_hasty else inf
-            )
+            is_hasty = (now := clock()) < hasty_until
             try:
-                return await self._attempt(request, timeout_s)
+                if failure is not None:
+                    raise failure
+                return await self._attempt(
+                    min(patience.timeout_s, deadline - now, _HASTY_TIMEOUT_S if is_hasty else inf)
+                )
             except UnavailableError as error:
+                failure = None
                 if error.url is not None:  # the shard has already given up on one of its peers
                     raise
-                if error.code in ("still_running", "not_primary") or getattr(error, "sent", False):
-                    attempts.may_have_arrived = True
+                is_sent = isinstance(error, NoReplyError) and error.sent
+                self._may_have_arrived |= is_sent or error.code in _MAY_BE_APPLIED
                 if error.code == "still_running" or (
                     error.code == "not_ready" and patience.waits_for_start
                 ):
-                    deadline = time.monotonic() + patience.deadline_s
+                    deadline = clock() + patience.deadline_s
                     backoff_s = _BACKOFF_FIRST_S if error.code == "still_running" else 0.1
                 pause_s = (error.retry_after_s + backoff_s) * random.uniform(1, 1.5)
-                if time.monotonic() + pause_s >= deadline:
-                    raise self._given_up(error, request, attempts) from error
+                if clock() + pause_s >= deadline:
+                    raise self._given_up(error) from error
             await asyncio.sleep(pause_s)
-            now = time.monotonic()
             backoff_s = min(2 * backoff_s, _HASTY_BACKOFF_S if is_hasty else _BACKOFF_MAX_S)
 
-    async def _attempt(self, request: Request[R], timeout_s: float) -> R:
-        if not self.link.lossy:
-            return await self.link.send(request)
+    async def _attempt(self, timeout_s: float) -> R:
+        link = self._peer.link
+        if not link.lossy:
+            return await link.send(self._request, self._write_id)
         try:
             async with asyncio.timeout(timeout_s):
-                return await self.link.send(request)
+                return await link.send(self._request, self._write_id)
         except TimeoutError:
-            raise NoReplyError("no reply in time") from None
+            raise no_reply_in_time() from None
 
-    def _given_up(
-        self, last: UnavailableError, request: Request[R], attempts: _Attempts
-    ) -> UnavailableError:
-        detail = f"gave up within {self._patience.deadline_s:g} s: {last.detail}"
-        if isinstance(request, Write):
-            known = "may or may not have been" if attempts.may_have_arrived else "was not"
+    def _given_up(self, last: UnavailableError) -> UnavailableError:
+        detail = f"gave up within {self._peer.patience.deadline_s:g} s: {last.detail}"
+        if isinstance(self._request, Write):
+            known = "may or may not have been" if self._may_have_arrived else "was not"
             detail += f"; the write {known} applied there"
         return UnavailableError(detail, last.code)
 
 
-_ALWAYS_THE_SHARD = {
-    *UnavailableError.statuses,
-    "unknown_client",
-    "unauthorized",
-    "untrusted",
-    "internal",
-}
+def no_reply_in_time() -> NoReplyError:
+    return NoReplyError("no reply in time")

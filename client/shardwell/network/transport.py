@@ -2,14 +2,16 @@
 
 import asyncio
 import ssl
-from collections import defaultdict
-from collections.abc import AsyncIterator
-from typing import cast
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from typing import NamedTuple, cast
 
 import httptools
 import httpx
 import numpy as np
 
+from shardwell.network.addresses import connect_to_any
 from shardwell.protocol.limits import FRAME_BYTES_MAX
 from shardwell.runtime import buffers
 
@@ -17,6 +19,7 @@ _READ_BYTES = 16 << 10
 _WRITE_BYTES = 4 << 20  # asyncio copies what the socket does not take at once
 _RESPONSE_BYTES_MAX = 2 * FRAME_BYTES_MAX
 _CONNECTIONS_PER_SHARD_MAX = 32
+_NOTHING = memoryview(b"")
 
 
 class BufferStream(httpx.AsyncByteStream):
@@ -29,198 +32,263 @@ class BufferStream(httpx.AsyncByteStream):
             yield cast(bytes, part)
 
 
-async def read_body(response: httpx.Response) -> memoryview:
+class Answer(NamedTuple):
+    status: int
+    headers: dict[bytes, bytes]  # by their names in lower case
+    body: memoryview
+
+
+async def read_answer(response: httpx.Response) -> Answer:
     stream = response.stream
-    if isinstance(stream, BufferStream) and len(stream.parts) == 1:
-        return stream.parts[0]
-    return memoryview(await response.aread())
+    body = stream.parts[0] if isinstance(stream, BufferStream) else await response.aread()
+    headers = {name.lower(): value for name, value in response.headers.raw}
+    return Answer(response.status_code, headers, memoryview(body))
 
 
-class _Exchange:
-    """One response as it arrives. httptools calls the `on_` methods."""
-
-    def __init__(self) -> None:
-        self.parser = httptools.HttpResponseParser(self)
-        self.response: asyncio.Future[httpx.Response | httpx.TransportError]
-        self.response = asyncio.get_running_loop().create_future()
-        self.unfilled = memoryview(b"")  # the rest of a body of known length
-        self.keep_alive = False
-        self._headers: list[tuple[bytes, bytes]] = []
-        self._parts: list[memoryview] = []
-        self._length: int | None = None
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers.append((name, value))
-        if name.lower() == b"content-length":
-            self._length = int(value)
-
-    def on_headers_complete(self) -> None:
-        self.keep_alive = self.parser.should_keep_alive()
-        if self._length:
-            if self._length > _RESPONSE_BYTES_MAX:
-                raise ValueError("the response is too large")
-            self.unfilled = buffers.empty((self._length,), np.uint8).data
-            self._parts.append(self.unfilled)
-
-    def on_body(self, body: bytes) -> None:
-        if self._length is None:
-            self._parts.append(memoryview(body))
-        else:
-            self.unfilled[: len(body)] = body
-            self.unfilled = self.unfilled[len(body) :]
-
-    def on_message_complete(self) -> None:
-        status, stream = self.parser.get_status_code(), BufferStream(self._parts)
-        self.finish(httpx.Response(status, headers=self._headers, stream=stream))
-
-    def finish(self, outcome: httpx.Response | httpx.TransportError) -> None:
-        if not self.response.done():
-            self.response.set_result(outcome)
+OnEnd = Callable[[Answer | httpx.TransportError], None]
 
 
-class _Connection(asyncio.BufferedProtocol):
+class Connection(asyncio.BufferedProtocol):
+    """It carries one exchange at a time, then returns to its pool. httptools calls `on_...`."""
+
     transport: asyncio.Transport
 
-    def __init__(self) -> None:
-        self._inbox = memoryview(bytearray(_READ_BYTES))
-        self._exchange: _Exchange | None = None
-        self._writable = asyncio.Event()
-        self._writable.set()
+    def __init__(self, pool: "Pool") -> None:
         self.closed = asyncio.Event()
+        self.on_end: OnEnd | None = None  # while an exchange is under way
+        self._pool = pool
+        self._inbox = memoryview(bytearray(_READ_BYTES))
+        self._parser = httptools.HttpResponseParser(self)
+        self._unsent: deque[memoryview] = deque()
+        self._is_paused = self._keeps_alive = self._is_complete = False
+        self._status = 0  # until the head of the final answer has come
+        self._headers: dict[bytes, bytes] = {}
+        self._into = self._body = self._unfilled = _NOTHING
+        self._chunks: bytearray | None = None  # of a body whose length is not given
 
-    async def exchange(self, request: httpx.Request) -> httpx.Response:
-        exchange = self._exchange = _Exchange()
-        reusable = False
-        try:
-            sent_all = await self._send(request, exchange)
-            outcome = await exchange.response
-            if isinstance(outcome, httpx.TransportError):
-                raise outcome
-            reusable = (
-                sent_all and exchange.keep_alive and not self.transport.get_write_buffer_size()
-            )
-            return outcome
-        finally:
-            self._exchange = None
-            vars(exchange).clear()  # its cycle with the parser would keep the body alive
-            if not reusable:
-                self.transport.abort()
+    def start(self, parts: list[memoryview], size: int, into: memoryview, on_end: OnEnd) -> None:
+        """Send a request of about `size` bytes. A good answer that just fits goes to `into`."""
+        self.on_end, self._into = on_end, into
+        if size <= _WRITE_BYTES:
+            self.transport.writelines(parts)
+            return
+        self._unsent += (
+            part[start : start + _WRITE_BYTES]
+            for part in parts
+            for start in range(0, len(part), _WRITE_BYTES)
+        )
+        self._write_more()
 
-    async def _send(self, request: httpx.Request, exchange: _Exchange) -> bool:
-        """False if an answer came, or the connection closed, before all was sent."""
-        lines = [b"%s %s HTTP/1.1" % (request.method.encode(), request.url.raw_path)]
-        lines += [b"%s: %s" % header for header in request.headers.raw]
-        head, body = memoryview(b"\r\n".join([*lines, b"", b""])), request.stream
-        if not isinstance(body, BufferStream):
-            body = BufferStream([memoryview(await request.aread())])
-        if body.size_bytes <= _WRITE_BYTES and not self.transport.is_closing():
-            self.transport.writelines([head, *body.parts])
-            return True
-        batches = [[head]]  # one system call each
-        for part in body.parts:
-            for start in range(0, len(part), _WRITE_BYTES):
-                if sum(map(len, batches[-1])) >= _WRITE_BYTES:
-                    batches.append([])
-                batches[-1].append(part[start : start + _WRITE_BYTES])
-        for batch in batches:
-            await self._writable.wait()
-            if exchange.response.done() or self.transport.is_closing():
-                return False
-            self.transport.writelines(batch)
-        return True
+    def abandon(self) -> None:
+        """Give the exchange up. `on_end` is not called."""
+        if self.on_end is not None:
+            self._release(is_reusable=False)
+            self._pool.drop_idle()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return (self._exchange and self._exchange.unfilled) or self._inbox
+        return self._unfilled or self._inbox
 
     def buffer_updated(self, nbytes: int) -> None:
-        exchange = self._exchange
-        if exchange is None:
+        if self.on_end is None:
             self.transport.abort()
-            return
-        if exchange.unfilled:
-            exchange.unfilled = exchange.unfilled[nbytes:]
-            if not exchange.unfilled:
-                exchange.on_message_complete()
+        elif self._unfilled:
+            self._unfilled = self._unfilled[nbytes:]
+            if not self._unfilled:
+                self._parser = httptools.HttpResponseParser(self)  # the old one awaits the body
+                self._finish()
         else:
             try:
-                exchange.parser.feed_data(self._inbox[:nbytes])
+                self._parser.feed_data(self._inbox[:nbytes])
             except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-                exchange.finish(httpx.RemoteProtocolError(f"the reply is not HTTP: {error}"))
-        if exchange.response.done():
-            self._writable.set()  # a refusal may come before the request has all been sent
+                self._fail(httpx.RemoteProtocolError(f"the reply is not HTTP: {error}"))
+            if self._is_complete:
+                self._finish()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._exchange is not None:
-            self._exchange.finish(httpx.ReadError(str(exc or "the connection was closed")))
-        self._writable.set()
+        ends_by_closing = self._chunks is not None and b"transfer-encoding" not in self._headers
+        if ends_by_closing and exc is None:
+            self._finish()
+        else:
+            self._fail(httpx.ReadError(str(exc or "the connection was closed")))
+        self._pool.connections.discard(self)
         self.closed.set()
 
     def pause_writing(self) -> None:
-        self._writable.clear()
+        self._is_paused = True
 
     def resume_writing(self) -> None:
-        self._writable.set()
+        self._is_paused = False
+        asyncio.get_running_loop().call_soon(self._write_more)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        if self._status:
+            raise ValueError("a second answer follows the first")
+        if (status := self._parser.get_status_code()) < 200:  # the real answer is yet to come
+            self._headers = {}
+            return
+        self._status, self._keeps_alive = status, self._parser.should_keep_alive()
+        if (length := int(self._headers.get(b"content-length", -1))) < 0:
+            self._chunks = bytearray()
+        elif length == len(self._into) and status == 200:
+            self._body = self._unfilled = self._into
+        elif length <= _RESPONSE_BYTES_MAX:
+            self._body = self._unfilled = buffers.flat(length, np.uint8).data
+        else:
+            raise ValueError("the response is too large")
+
+    def on_body(self, body: bytes) -> None:
+        if self._chunks is not None:
+            self._chunks += body
+        else:
+            self._unfilled[: len(body)] = body
+            self._unfilled = self._unfilled[len(body) :]
+
+    def on_message_complete(self) -> None:
+        self._is_complete = self._status > 0
+
+    def _write_more(self) -> None:
+        while self._unsent and not self._is_paused and not self.transport.is_closing():
+            batch = [self._unsent.popleft()]  # one system call
+            while self._unsent and sum(map(len, batch)) < _WRITE_BYTES:
+                batch.append(self._unsent.popleft())
+            self.transport.writelines(batch)
+
+    def _finish(self) -> None:
+        body = self._body if self._chunks is None else memoryview(self._chunks)
+        on_end, answer = self.on_end, Answer(self._status, self._headers, body)
+        if on_end is not None:
+            # A refusal may come before the request has all been sent.
+            is_sent = not self._unsent and not self.transport.get_write_buffer_size()
+            self._release(is_reusable=self._keeps_alive and is_sent)
+            on_end(answer)
+
+    def _fail(self, error: httpx.TransportError) -> None:
+        if (on_end := self.on_end) is not None:
+            self.abandon()
+            on_end(error)
+
+    def _release(self, *, is_reusable: bool) -> None:
+        self.on_end = self._chunks = None
+        self._into = self._body = self._unfilled = _NOTHING
+        self._status, self._headers, self._is_complete = 0, {}, False
+        if not is_reusable or self._pool.is_closed:
+            self._unsent.clear()
+            self.transport.abort()
+        self._pool.places.put_nowait(self)
+
+
+class Pool:
+    """The connections to one process. A name is looked up again for each new one."""
+
+    def __init__(self, url: httpx.URL, tls: ssl.SSLContext | None) -> None:
+        self.is_closed = False
+        self.connections: set[Connection] = set()
+        # A place is free for a new connection if it has none, or one that has closed.
+        self.places = asyncio.LifoQueue[Connection | None]()
+        for _ in range(_CONNECTIONS_PER_SHARD_MAX):
+            self.places.put_nowait(None)
+        self._address = url.raw_host.decode(), url.port or (443 if tls else 80)
+        self._tls = tls
+
+    def take_idle(self) -> Connection | None:
+        try:
+            connection = self.places.get_nowait()
+        except asyncio.QueueEmpty:
+            return None
+        if connection is not None and not connection.transport.is_closing():
+            return connection
+        self.places.put_nowait(None)
+        return None
+
+    async def take(self) -> Connection:
+        connection = await self.places.get()
+        if connection is not None and not connection.transport.is_closing():
+            return connection
+        try:
+            return await self._connect()
+        except BaseException:
+            self.places.put_nowait(None)
+            raise
+
+    def drop_idle(self) -> None:
+        """They lead to a process that may be gone, or have a new address."""
+        for connection in self.connections:
+            if connection.on_end is None:
+                connection.transport.abort()
+
+    async def close(self) -> None:
+        self.is_closed = True
+        self.drop_idle()
+        for connection in [each for each in self.connections if each.on_end is None]:
+            await connection.closed.wait()
+
+    async def _connect(self) -> Connection:
+        try:
+            _, connection = await asyncio.get_running_loop().create_connection(
+                lambda: Connection(self),
+                sock=await connect_to_any(*self._address),
+                ssl=self._tls,
+                server_hostname=self._address[0] if self._tls else None,
+            )
+        except OSError as error:
+            raise httpx.ConnectError(str(error) or type(error).__name__) from error
+        if connection.transport.is_closing():
+            raise httpx.ConnectError("the connection was closed at once")
+        self.connections.add(connection)
+        return connection
 
 
 class DirectTransport(httpx.AsyncBaseTransport):
-    """Keeps connections open, and looks a name up again for each new one.
+    """It keeps connections open.
 
     It has no timeouts of its own: callers cancel, and a cancelled exchange closes its connection.
     """
 
     def __init__(self, tls: ssl.SSLContext | None = None) -> None:
         self._tls = tls
-        self._idle: defaultdict[object, list[_Connection]] = defaultdict(list)
-        self._turns: defaultdict[object, asyncio.Semaphore] = defaultdict(
-            lambda: asyncio.Semaphore(_CONNECTIONS_PER_SHARD_MAX)
-        )
-        self._closed = False
+        self._pools: dict[object, Pool] = {}
+
+    def pool(self, url: httpx.URL) -> Pool:
+        if (origin := (url.scheme, url.raw_host, url.port)) not in self._pools:
+            if url.scheme == "https" and self._tls is None:
+                self._tls = ssl.create_default_context()
+            self._pools[origin] = Pool(url, self._tls if url.scheme == "https" else None)
+        return self._pools[origin]
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        origin = request.url.scheme, request.url.raw_host, request.url.port
-        idle = self._idle[origin]
-        async with self._turns[origin]:
-            while idle and idle[-1].transport.is_closing():
-                idle.pop()
-            connection = idle.pop() if idle else await self._connect(request.url)
-            try:
-                response = await connection.exchange(request)
-            except (httpx.TransportError, asyncio.CancelledError):
-                # They lead to the same process, which may be gone or have a new address.
-                while idle:
-                    idle.pop().transport.abort()
-                raise
-            idle.append(connection)
-            if self._closed:
-                await _close(idle)
-            return response
+        body = request.stream
+        if not isinstance(body, BufferStream):
+            body = BufferStream([memoryview(await request.aread())])
+        head = head_of(request.method, request.url, request.headers.raw)
+        ended: asyncio.Future[Answer | httpx.TransportError] = asyncio.Future()
+
+        def on_end(outcome: Answer | httpx.TransportError) -> None:
+            with suppress(asyncio.InvalidStateError):  # it has just been cancelled
+                ended.set_result(outcome)
+
+        connection = await self.pool(request.url).take()
+        try:
+            connection.start([memoryview(head), *body.parts], body.size_bytes, _NOTHING, on_end)
+            outcome = await ended
+        finally:
+            if connection.on_end is on_end:
+                connection.abandon()
+        if isinstance(outcome, httpx.TransportError):
+            raise outcome
+        headers = list(outcome.headers.items())
+        return httpx.Response(outcome.status, headers=headers, stream=BufferStream([outcome.body]))
 
     async def aclose(self) -> None:
-        self._closed = True
-        for idle in list(self._idle.values()):
-            await _close(idle)
-
-    async def _connect(self, url: httpx.URL) -> _Connection:
-        secure = url.scheme == "https"
-        if secure and self._tls is None:
-            self._tls = ssl.create_default_context()
-        try:
-            _, connection = await asyncio.get_running_loop().create_connection(
-                _Connection,
-                url.raw_host.decode(),
-                url.port or (443 if secure else 80),
-                ssl=self._tls if secure else None,
-            )
-        except OSError as error:
-            raise httpx.ConnectError(str(error) or type(error).__name__) from error
-        return connection
+        for pool in list(self._pools.values()):
+            await pool.close()
 
 
-async def _close(connections: list[_Connection]) -> None:
-    while connections:
-        connection = connections.pop()
-        connection.transport.abort()
-        await connection.closed.wait()
+def head_of(method: str, url: httpx.URL, headers: list[tuple[bytes, bytes]]) -> bytes:
+    lines = [b"%s %s HTTP/1.1" % (method.encode(), url.raw_path)]
+    return b"\r\n".join([*lines, *(b"%s: %s" % header for header in headers), b"", b""])

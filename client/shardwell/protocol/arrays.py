@@ -11,7 +11,8 @@ from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.halves import HALVES, LARGEST_BITS, narrow, widen
 from shardwell.protocol.limits import ARRAY_AXES_MAX
 from shardwell.protocol.model import Name
-from shardwell.runtime.jit import Words, kernel
+from shardwell.runtime.jit import Vector, kernel
+from shardwell.runtime.simd import address_of, uint32_at
 
 DTYPES = {
     name: np.dtype(name)
@@ -72,7 +73,7 @@ def for_transfer(rows: Any, precision: str) -> Any:
     """Sparse rows in half precision, unless one is too large for it. Other arrays stay."""
     if rows.dtype != _VALUE or rows.ndim != 2:
         return rows
-    fits = _largest_magnitude(rows.reshape(-1).view(np.uint32)) <= LARGEST_BITS[precision]
+    fits = _largest_magnitude(rows.reshape(-1)) <= LARGEST_BITS[precision]
     return narrow(rows, precision) if fits else rows
 
 
@@ -92,19 +93,29 @@ def require_shape(values: NDArray[np.float32], shape: tuple[int, ...], table: st
         )
 
 
-def require_finite(values: NDArray[np.float32]) -> None:
-    if _largest_magnitude(values.reshape(-1).view(np.uint32)) >= 0x7F800000:
-        raise InvalidInputError(
-            "values hold NaN or infinity, or a repeated key's sum overflows float32"
-        )
+def is_finite(values: NDArray[np.float32]) -> bool:
+    return _largest_magnitude(values.reshape(-1)) < 0x7F800000
+
+
+def require_finite(values: NDArray[np.float32], table: str | None = None) -> None:
+    if not is_finite(values):
+        raise not_finite(table)
+
+
+def not_finite(table: str | None) -> InvalidInputError:
+    whose = f" for table {table!r}" if table else ""
+    return InvalidInputError(
+        f"values{whose} hold NaN or infinity, or a repeated key's sum overflows float32"
+    )
 
 
 @kernel
-def _largest_magnitude(words: Words) -> np.uint32:
-    largest = np.uint32(0)
-    for i in range(words.size):
+def _largest_magnitude(values: Vector) -> int:
+    """As bits, among which NaN and infinity are the largest."""
+    largest, words = np.uint32(0), uint32_at(address_of(values))
+    for i in range(values.size):
         largest = max(largest, np.uint32(words[i] & 0x7FFFFFFF))
-    return largest
+    return int(largest)
 
 
 def _is_plain(array: NDArray[Any]) -> bool:

@@ -17,6 +17,7 @@ SHOWS_EVER = -1  # one more, which does not decay, for admission by probability
 PAST_A_SHRINK = 0.5
 NO_SLOT = -1
 FIRST_COUNTS = np.array([0.0, 0.0, 0.0, 0.0, NO_SLOT, 0.0])
+ONE_SHOW = np.array([1, 0, NO_SLOT], np.float32)  # what a push counts for a key by default
 COUNT_MAX = 2**24  # in one push, where counts are float32
 
 Fraction = Annotated[float, Field(ge=0, le=1)]

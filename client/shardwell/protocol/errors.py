@@ -114,6 +114,8 @@ class ClusterError(ShardwellError):
         "unknown_client": 409,
         "load_not_staged": 409,
         "group_lost": 409,
+        "resized": 409,
+        "upgrade_needed": 409,
     }
 
 
@@ -145,9 +147,15 @@ class CheckpointError(ShardwellError):
 
 
 class MemoryLimitError(ShardwellError):
-    """A shard has no room for new rows, or for its log. Nothing changed on it."""
+    """A shard has no room for new rows. Nothing changed on it."""
 
-    statuses: ClassVar = {"out_of_memory": 507, "load_too_large": 507, "disk_full": 507}
+    statuses: ClassVar[Mapping[str, int]] = {"out_of_memory": 507, "load_too_large": 507}
+
+
+class DiskFullError(MemoryLimitError):
+    """A shard cannot write to its data folder, so it takes no writes. Nothing changed on it."""
+
+    statuses: ClassVar = {"disk_full": 507, "disk_failed": 507}
 
 
 class UnavailableError(ShardwellError):
@@ -158,6 +166,7 @@ class UnavailableError(ShardwellError):
         "busy": 503,
         "not_ready": 503,
         "not_primary": 503,
+        "not_safe": 503,
         "request_timeout": 408,
         "still_running": 202,
     }
@@ -191,7 +200,11 @@ class PartialWriteError(ShardwellError):
         return self.detail
 
 
-_FAMILY: list[type[ShardwellError]] = [ShardwellError, *ShardwellError.__subclasses__()]
+_FAMILY: list[type[ShardwellError]] = [
+    ShardwellError,
+    *ShardwellError.__subclasses__(),
+    DiskFullError,
+]
 _KINDS = {code: kind for kind in _FAMILY for code in kind.statuses}
 STATUSES = {code: kind.statuses[code] for code, kind in _KINDS.items()}
 

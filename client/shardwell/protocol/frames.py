@@ -16,7 +16,7 @@ from shardwell.protocol.limits import ARRAY_AXES_MAX, FRAME_HEADER_BYTES_MAX
 MEDIA_TYPE = "application/vnd.shardwell.frame"
 VERSION = 1
 
-_MAGIC = b"SHWL"
+MAGIC = b"SHWL"
 _PREFIX = struct.Struct("<4sII")  # magic, version, header bytes
 _ALIGNMENT = 64
 _PADDING = memoryview(bytes(_ALIGNMENT))
@@ -57,7 +57,7 @@ def encode(content: Mapping[str, Any]) -> list[memoryview]:
             fields[name] = value
     header = orjson.dumps({"fields": fields, "arrays": described}, default=dict)  # nested models
     header += b" " * (-(_PREFIX.size + len(header)) % _ALIGNMENT)
-    parts = [memoryview(_PREFIX.pack(_MAGIC, VERSION, len(header)) + header)]
+    parts = [memoryview(_PREFIX.pack(MAGIC, VERSION, len(header)) + header)]
     size = 0
     for array in arrays:
         if size % _ALIGNMENT:
@@ -76,52 +76,68 @@ def flattened(content: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def is_frame(body: memoryview) -> bool:
-    return len(body) >= _PREFIX.size and body[: len(_MAGIC)] == _MAGIC
+    return len(body) >= _PREFIX.size and body[: len(MAGIC)] == MAGIC
 
 
-def decode(frame: memoryview) -> dict[str, Any]:
-    """A frame's fields and arrays by name. The arrays are views of `frame`."""
-    header, offset = _read_header(frame)
+def decode(frame: memoryview, *, is_stored: bool = False) -> dict[str, Any]:
+    """A frame's fields and arrays by name. The arrays are views of `frame`.
+
+    What a shard has stored is read whatever the size of its header.
+    """
+    header, offset = _read_header(frame, is_stored)
     content, named = header.fields.copy(), dict[str, Any]()
     for entry in header.arrays:
         name, dtype, shape = entry.name, DTYPES.get(entry.dtype), entry.shape
         if dtype is None or math.prod(filter(None, shape)) >= 1 << 31:
-            raise _malformed(f"array {name!r} has an unknown dtype or too large a shape")
+            raise malformed(f"array {name!r} has an unknown dtype or too large a shape")
         offset += -offset % _ALIGNMENT
         end = offset + math.prod(shape) * dtype.itemsize
         if end > len(frame):
-            raise _malformed(f"array {name!r} ends at byte {end}, of {len(frame)}")
+            raise malformed(f"array {name!r} ends at byte {end}, of {len(frame)}")
         field, slash, inner = name.partition("/")
         holder, key = (named, inner) if slash and field == _NAMED else (content, name)
         if key in holder:
-            raise _malformed(f"{name!r} is given twice")
+            raise malformed(f"{name!r} is given twice")
         holder[key] = np.frombuffer(frame[offset:end], dtype).reshape(shape)
         offset = end
     if offset != len(frame):
-        raise _malformed(f"{len(frame) - offset} bytes follow its last array")
+        raise malformed(f"{len(frame) - offset} bytes follow its last array")
     if named:
         content[_NAMED] = named
     return content
 
 
-def _read_header(frame: memoryview) -> tuple[_Header, int]:
+def fits_the_wire(parts: list[memoryview]) -> bool:
+    """Whether `decode` takes the header of this encoded frame."""
+    return len(parts[0]) - _PREFIX.size <= FRAME_HEADER_BYTES_MAX
+
+
+def version_of(frame: memoryview) -> int:
     if not is_frame(frame):
-        raise _malformed(f"it does not start with {_MAGIC.decode()}, a version and a length")
-    _, version, header_bytes = _PREFIX.unpack_from(frame)
-    if version != VERSION:
+        raise malformed(f"it does not start with {MAGIC.decode()}, a version and a length")
+    return int(_PREFIX.unpack_from(frame)[1])
+
+
+def require_version(frame: memoryview, expected: int) -> None:
+    if (version := version_of(frame)) != expected:
         raise InvalidInputError(
-            f"the frame has version {version}; this release reads {VERSION}", "unsupported_version"
+            f"the frame has version {version}; this route reads {expected}", "unsupported_version"
         )
-    end = _PREFIX.size + header_bytes
-    if header_bytes > FRAME_HEADER_BYTES_MAX or end > len(frame):
-        raise _malformed(
-            f"its header of {header_bytes} bytes is cut off or over {FRAME_HEADER_BYTES_MAX}"
-        )
+
+
+def _read_header(frame: memoryview, is_stored: bool) -> tuple[_Header, int]:
+    require_version(frame, VERSION)
+    header_bytes = _PREFIX.unpack_from(frame)[2]
+    if (end := _PREFIX.size + header_bytes) > len(frame):
+        raise malformed(f"its header of {header_bytes} bytes is cut off")
+    if header_bytes > FRAME_HEADER_BYTES_MAX and not is_stored:
+        detail = f"a frame's header is limited to {FRAME_HEADER_BYTES_MAX} bytes: send fewer arrays"
+        raise InvalidInputError(detail, "too_large")
     try:
         return _parse_header(bytes(frame[_PREFIX.size : end])), end
     except ValidationError as error:
-        raise _malformed(f"in its header, {explain(error)}") from None
+        raise malformed(f"in its header, {explain(error)}") from None
 
 
-def _malformed(cause: str) -> InvalidInputError:
+def malformed(cause: str) -> InvalidInputError:
     return InvalidInputError(f"the frame is malformed: {cause}", "malformed_body")

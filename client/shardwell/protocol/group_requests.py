@@ -10,13 +10,13 @@ from pydantic import Field
 from shardwell.protocol import replies
 from shardwell.protocol.arrays import NamedArrays
 from shardwell.protocol.limits import GROUP_SIZE_MAX
-from shardwell.protocol.model import Name
+from shardwell.protocol.model import Model, Name
 from shardwell.protocol.requests import CarriesPushes, Position, R, Request, Write
 
 Rank = Annotated[int, Field(ge=0, lt=GROUP_SIZE_MAX)]
 
 
-class FromMember(Request[R]):
+class FromMember(Model, Request[R]):
     """`member` is new for each process that takes the rank."""
 
     group: Name
@@ -51,9 +51,7 @@ class Meet(FromMember[replies.Met]):
     ticket: Position
     stepping: bool = False  # wait only for the ranks that have not stopped stepping
     give_up: bool = False
-    is_poll: bool = (
-        False  # if the shard does not know the ticket, it says that this rank is missing
-    )
+    is_poll: bool = False  # if the shard lacks the ticket, it says that this rank is missing
     arrays: NamedArrays = Field(default_factory=dict)
 
 

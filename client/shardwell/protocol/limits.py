@@ -2,6 +2,7 @@
 
 FRAME_BYTES_MAX = 64 << 20
 FRAME_HEADER_BYTES_MAX = 64 << 10
+PLAN_BYTES_MAX = 512 << 10  # enough for the most tables, with the longest names
 JSON_BYTES_MAX = 4 << 20
 METADATA_BYTES_MAX = 1 << 20
 METADATA_DEPTH_MAX = 32

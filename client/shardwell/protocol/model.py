@@ -15,6 +15,11 @@ STATE_PREFIX = "_torch."  # of a table that only carries PyTorch state into or o
 Float32 = Annotated[float, Field(ge=-1e30, le=1e30)]
 
 
+def is_temporary(table: str) -> bool:
+    """Such a table is only passing through. Whole saves and loads, and serving, leave it out."""
+    return table.startswith((IMPORT_PREFIX, STATE_PREFIX))
+
+
 @dataclass_transform(field_specifiers=(Field,))
 class Model(BaseModel):
     """An immutable pydantic model that takes positional arguments and raises our errors."""

@@ -1,11 +1,14 @@
 """What each optimizer takes. The arithmetic is in the shard's update rules."""
 
-from typing import Annotated, ClassVar, Literal, Self
+import math
+from contextlib import suppress
+from typing import Annotated, ClassVar, Literal, Self, SupportsFloat
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
+from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.model import Float32, Model
 
 NonNegative = Annotated[float, Field(ge=0, le=1e30)]
@@ -208,3 +211,20 @@ Optimizer = Annotated[
     | PaddleSummary,
     Field(discriminator="kind"),
 ]
+RATE_MAX = 1e30
+
+
+def least_rate(optimizer: Optimizer) -> float:
+    """The lowest `lr` that a push may give. It is infinite if the optimizer has none."""
+    if isinstance(optimizer, Ftrl):
+        return 1e-30
+    return 0.0 if isinstance(optimizer, GradientOptimizer) else math.inf
+
+
+def checked_rate(optimizer: Optimizer, lr: SupportsFloat, table: str) -> float:
+    if (least := least_rate(optimizer)) == math.inf:
+        raise InvalidInputError(f"table {table!r} takes no lr: {type(optimizer).__name__} has none")
+    with suppress(TypeError, ValueError):
+        if least <= (rate := float(lr)) <= RATE_MAX:
+            return rate
+    raise InvalidInputError(f"lr for table {table!r} must be a number from {least:g} to 1e30")

@@ -65,10 +65,14 @@ class ClusterInfo(Reply):
 
 
 class Progress(Reply):
-    """`copy_id` names the content of a data folder, and `records` counts what it has logged."""
+    """`copy_id` names the content of a data folder, and `records` counts what it has logged.
+
+    `reads` is the newest version of the log's entries that it can read.
+    """
 
     copy_id: str
     records: int
+    reads: int = 1
 
 
 class Standing(Reply):

@@ -7,7 +7,6 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 from pydantic import AfterValidator, Field, JsonValue, PlainValidator, WithJsonSchema
-from pydantic.json_schema import SkipJsonSchema
 
 from shardwell.protocol import replies
 from shardwell.protocol.arrays import NamedArrays, as_counts, as_keys, as_values
@@ -22,7 +21,7 @@ from shardwell.protocol.model import Float32, Model, Name
 from shardwell.protocol.optimizers import NonNegative, Optimizer, Positive
 from shardwell.protocol.specs import Shape, Spec
 
-R = TypeVar("R", bound=replies.Reply, covariant=True)
+R = TypeVar("R", covariant=True)
 
 
 def _check_metadata(metadata: dict[str, JsonValue]) -> dict[str, JsonValue]:
@@ -56,6 +55,8 @@ ValueArray = Annotated[
 CountArray = Annotated[
     NDArray[np.float64], PlainValidator(as_counts), WithJsonSchema({"type": "array"})
 ]
+Missing = Literal["initial", "zeros"]
+Select = Literal["weights", "exists", "counted"]
 Position = Annotated[int, Field(ge=0, lt=1 << 63)]
 Names = Annotated[list[Name], Field(min_length=1, max_length=TABLES_MAX, fail_fast=True)]
 
@@ -68,25 +69,33 @@ class WriteId(NamedTuple):
     floor: Position
 
 
-class Request(Model, Generic[R]):
-    pass
+class Request(Generic[R]):
+    __slots__ = ()
 
 
 class Write(Request[R]):
-    """Carried out once, however often it is sent with the same `write_id`."""
+    """Carried out once, however often it is sent with the same write id."""
 
-    write_id: SkipJsonSchema[WriteId | None] = Field(default=None, kw_only=True, exclude=True)
+    __slots__ = ()
 
 
 class Record(Write[R]):
     """A change to one shard's tables. There is no other way to change them."""
 
+    __slots__ = ()
 
-class GetCluster(Request[replies.ClusterInfo]):
+
+class DataWrite(Record[R]):
+    """A change to some rows, which is quick and comes straight from a client."""
+
+    __slots__ = ()
+
+
+class GetCluster(Model, Request[replies.ClusterInfo]):
     """This shard's number, the count, and every shard's URL."""
 
 
-class OpenSession(Request[replies.Done]):
+class OpenSession(Model, Request[replies.Done]):
     """Start remembering which of a client's writes this shard has applied."""
 
     client: Name
@@ -96,7 +105,7 @@ class OpenSession(Request[replies.Done]):
 # that this shard holds.
 
 
-class Pull(Request[replies.Rows]):
+class Pull(Model, Request[replies.Rows]):
     """Read rows of this shard. Nothing is stored."""
 
     table: Name
@@ -104,11 +113,11 @@ class Pull(Request[replies.Rows]):
     keys: KeyArray | None = None
     start: Position | None = None
     stop: Position | None = None
-    missing: Literal["initial", "zeros"] = "initial"
-    select: Literal["weights", "exists", "counted"] = "weights"
+    missing: Missing = "initial"
+    select: Select = "weights"
 
 
-class Changes(Request[replies.Changed]):
+class Changes(Model, Request[replies.Changed]):
     """The keys of a geo table that were written on this shard after version `since`."""
 
     table: Name
@@ -116,7 +125,7 @@ class Changes(Request[replies.Changed]):
     since: Position | None = None
 
 
-class Scan(Request[replies.Scanned]):
+class Scan(Model, Request[replies.Scanned]):
     """A page of about `rows` of this shard's rows, with optimizer state if that is asked for."""
 
     table: Name
@@ -126,11 +135,7 @@ class Scan(Request[replies.Scanned]):
     state: bool = False
 
 
-class DataWrite(Record[R]):
-    """A change to some rows, which is quick and comes straight from a client."""
-
-
-class TableWrite(DataWrite[R]):
+class TableWrite(Model, DataWrite[R]):
     table: Name
     generation: Name | None = Field(default=None, kw_only=True)
 
@@ -177,32 +182,18 @@ class TableAddress(Model):
     lr: NonNegative | None = None  # of a push
 
 
-Parts = Annotated[list[TableAddress], Field(max_length=TABLES_MAX, fail_fast=True)]
+TableAddresses = Annotated[list[TableAddress], Field(max_length=TABLES_MAX, fail_fast=True)]
 
 
-def packed(
-    requests: Sequence[Pull | RowWrite], first: int = 0
-) -> tuple[list[TableAddress], dict[str, Any]]:
-    parts = [
-        TableAddress(each.table, each.generation, getattr(each, "lr", None)) for each in requests
-    ]
-    return parts, {
-        f"{number}.{name}": array
-        for number, each in enumerate(requests, first)
-        for name, array in vars(each).items()
-        if isinstance(array, np.ndarray)
-    }
-
-
-class Pulls(Request[replies.Pulled]):
+class Pulls(Model, Request[replies.Pulled]):
     """Read rows of several tables; of a dense one, all that this shard holds."""
 
-    pulls: Parts
+    pulls: TableAddresses
     arrays: NamedArrays = Field(default_factory=dict)
 
 
 class CarriesPushes(Model):
-    pushes: Parts = Field(default_factory=list, kw_only=True)
+    pushes: TableAddresses = Field(default_factory=list, kw_only=True)
     arrays: NamedArrays = Field(default_factory=dict, kw_only=True)
 
     def unpacked(self) -> list[Push]:
@@ -216,67 +207,69 @@ class CarriesPushes(Model):
         ]
 
 
-class Pushes(DataWrite[replies.Pulled], CarriesPushes):
+class Pushes(CarriesPushes, DataWrite[replies.Pulled]):
     """Apply gradients to several tables on this shard, all checked first. Then answer `pulls`.
 
     Those are numbered on from the pushes.
     """
 
-    pulls: Parts = Field(default_factory=list, kw_only=True)
+    pulls: TableAddresses = Field(default_factory=list, kw_only=True)
 
     @classmethod
-    def of(cls, pushes: Sequence[RowWrite], pulls: Sequence[Pull] = ()) -> Self:
-        (pushed, first), (pulled, then) = packed(pushes), packed(pulls, len(pushes))
-        return cls(pushes=pushed, pulls=pulled, arrays=first | then)
+    def of(cls, pushes: Sequence[Push]) -> Self:
+        arrays = {
+            f"{number}.{name}": array
+            for number, push in enumerate(pushes)
+            for name, array in push
+            if isinstance(array, np.ndarray)
+        }
+        addresses = [TableAddress(push.table, push.generation, push.lr) for push in pushes]
+        return cls(pushes=addresses, arrays=arrays)
 
 
-def pulls_in(request: Request[Any]) -> list[Pull]:
-    if isinstance(request, Pull):
-        return [request]
-    if not isinstance(request, Pulls | Pushes):
-        return []
+def pulls_in(request: Pulls | Pushes) -> list[Pull]:
+    first = len(request.pushes) if isinstance(request, Pushes) else 0
     return [
-        Pull(part.table, part.generation, request.arrays.get(f"{number}.keys"))
-        for number, part in enumerate(request.pulls, len(getattr(request, "pushes", ())))
+        Pull(address.table, address.generation, request.arrays.get(f"{number}.keys"))
+        for number, address in enumerate(request.pulls, first)
     ]
 
 
-def array_bytes(request: Request[Any]) -> int:
+def array_bytes(request: Model) -> int:
     values = [*vars(request).values(), *vars(request).get("arrays", {}).values()]
     return sum(each.nbytes for each in values if isinstance(each, np.ndarray))
 
 
-def keys_in(request: Request[Any]) -> int:
+def keys_in(request: Model) -> int:
     if isinstance(request, (Pulls, CarriesPushes)):
         return sum(each.size for name, each in request.arrays.items() if name.endswith("keys"))
     keys = vars(request).get("keys")
     return 0 if keys is None else int(keys.size)
 
 
-def fields_of(request: Request[Any]) -> dict[str, Any]:
+def fields_of(request: Model) -> dict[str, Any]:
     """What a frame holds of a request."""
-    fields = vars(request).items()
-    return {name: value for name, value in fields if value is not None and name != "write_id"}
+    return {name: value for name, value in vars(request).items() if value is not None}
 
 
 # The whole cluster, asked of any shard.
 
 
-class ListTables(Request[replies.Tables]):
+class ListTables(Model, Request[replies.Tables]):
     """Every table's spec and statistics."""
 
 
-class GetTable(Request[replies.TableStats]):
+class GetTable(Model, Request[replies.TableStats]):
     """One table's spec and statistics."""
 
     table: Name
 
 
-class ListCheckpoints(Request[replies.Checkpoints]):
+class ListCheckpoints(Model, Request[replies.Checkpoints]):
     """The checkpoints in the store."""
 
 
-class ClusterWrite(Write[R]):
+class ClusterWrite(Model, Write[R]):
     """Shard 0 carries these out, one at a time."""
 
 
@@ -334,7 +327,7 @@ class Save(ClusterWrite[replies.Checkpoint]):
     base: Name | None = None  # a checkpoint, since which only the changes are written
 
 
-class VerifyCheckpoint(Write[replies.Checkpoint]):
+class VerifyCheckpoint(Model, Write[replies.Checkpoint]):
     """Read every piece that a checkpoint needs, and check it."""
 
     name: Name

@@ -3,10 +3,11 @@
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from shardwell.protocol import group_requests, replies, requests, shard_requests
+from shardwell.protocol import bundles, group_requests, replies, requests, shard_requests
 
 WRITE_ID_HEADER = b"shardwell-write-id"
 REQUEST_ID_HEADER = b"x-request-id"
+TERM_HEADER = b"shardwell-term"
 TRANSFER_HEADER = b"shardwell-transfer"
 
 
@@ -24,9 +25,10 @@ READ, WRITE, ADMIN = Scope
 class Route(NamedTuple):
     method: str
     path: str
-    reply: type[replies.Reply]
+    reply: type[replies.Reply] | None  # None for bare rows
     scope: Scope
     binary: bool = False
+    is_routine: bool = False  # so frequent that it is logged only at the level debug
 
     @property
     def parameter(self) -> str:
@@ -39,33 +41,55 @@ class Route(NamedTuple):
 
 
 ROUTES: dict[type[requests.Request[Any]], Route] = {
-    requests.Pull: Route("POST", "/v1/tables/{table}/pull", replies.Rows, READ, binary=True),
-    requests.Push: Route("POST", "/v1/tables/{table}/push", replies.Done, WRITE, binary=True),
-    requests.Pulls: Route("POST", "/v1/pull", replies.Pulled, READ, binary=True),
-    requests.Pushes: Route("POST", "/v1/push", replies.Pulled, WRITE, binary=True),
-    requests.Set: Route("POST", "/v1/tables/{table}/set", replies.Done, WRITE, binary=True),
-    requests.Changes: Route(
-        "POST", "/v1/tables/{table}/changes", replies.Changed, READ, binary=True
+    bundles.PullBundle: Route("POST", "/v2/pull", None, READ, binary=True, is_routine=True),
+    bundles.PushBundle: Route("POST", "/v2/push", None, WRITE, binary=True, is_routine=True),
+    bundles.SetBundle: Route("POST", "/v2/set", None, WRITE, binary=True, is_routine=True),
+    bundles.StepBundle: Route("POST", "/v2/step", replies.Met, WRITE, binary=True, is_routine=True),
+    requests.Pull: Route(
+        "POST", "/v1/tables/{table}/pull", replies.Rows, READ, binary=True, is_routine=True
     ),
-    requests.Scan: Route("POST", "/v1/tables/{table}/scan", replies.Scanned, READ, binary=True),
+    requests.Push: Route(
+        "POST", "/v1/tables/{table}/push", replies.Done, WRITE, binary=True, is_routine=True
+    ),
+    requests.Pulls: Route("POST", "/v1/pull", replies.Pulled, READ, binary=True, is_routine=True),
+    requests.Pushes: Route("POST", "/v1/push", replies.Pulled, WRITE, binary=True, is_routine=True),
+    requests.Set: Route(
+        "POST", "/v1/tables/{table}/set", replies.Done, WRITE, binary=True, is_routine=True
+    ),
+    requests.Changes: Route(
+        "POST", "/v1/tables/{table}/changes", replies.Changed, READ, binary=True, is_routine=True
+    ),
+    requests.Scan: Route(
+        "POST", "/v1/tables/{table}/scan", replies.Scanned, READ, binary=True, is_routine=True
+    ),
     requests.Delete: Route(
         "POST", "/v1/tables/{table}/delete", replies.Removed, WRITE, binary=True
     ),
-    requests.Restore: Route("POST", "/v1/tables/{table}/restore", replies.Done, WRITE, binary=True),
-    group_requests.Step: Route("POST", "/v1/groups/{group}/step", replies.Met, WRITE, binary=True),
-    group_requests.Meet: Route("POST", "/v1/groups/{group}/meet", replies.Met, WRITE, binary=True),
-    group_requests.Send: Route("POST", "/v1/groups/{group}/send", replies.Sent, WRITE, binary=True),
+    requests.Restore: Route(
+        "POST", "/v1/tables/{table}/restore", replies.Done, WRITE, binary=True, is_routine=True
+    ),
+    group_requests.Step: Route(
+        "POST", "/v1/groups/{group}/step", replies.Met, WRITE, binary=True, is_routine=True
+    ),
+    group_requests.Meet: Route(
+        "POST", "/v1/groups/{group}/meet", replies.Met, WRITE, binary=True, is_routine=True
+    ),
+    group_requests.Send: Route(
+        "POST", "/v1/groups/{group}/send", replies.Sent, WRITE, binary=True, is_routine=True
+    ),
     group_requests.Receive: Route(
-        "POST", "/v1/groups/{group}/receive", replies.Received, WRITE, binary=True
+        "POST", "/v1/groups/{group}/receive", replies.Received, WRITE, binary=True, is_routine=True
     ),
     group_requests.Join: Route("POST", "/v1/groups/{group}/join", replies.Joined, WRITE),
-    group_requests.Heartbeat: Route("POST", "/v1/groups/{group}/heartbeat", replies.Done, WRITE),
+    group_requests.Heartbeat: Route(
+        "POST", "/v1/groups/{group}/heartbeat", replies.Done, WRITE, is_routine=True
+    ),
     group_requests.StopStepping: Route(
         "POST", "/v1/groups/{group}/stop-stepping", replies.Done, WRITE
     ),
     group_requests.Leave: Route("POST", "/v1/groups/{group}/leave", replies.Left, WRITE),
     requests.GetCluster: Route("GET", "/v1/cluster", replies.ClusterInfo, READ),
-    requests.OpenSession: Route("PUT", "/v1/clients/{client}", replies.Done, READ),
+    requests.OpenSession: Route("PUT", "/v1/clients/{client}", replies.Done, READ, is_routine=True),
     requests.ListTables: Route("GET", "/v1/tables", replies.Tables, READ),
     requests.GetTable: Route("GET", "/v1/tables/{table}", replies.TableStats, READ),
     requests.CreateTable: Route("PUT", "/v1/tables/{table}", replies.Done, WRITE),
@@ -82,10 +106,12 @@ ROUTES: dict[type[requests.Request[Any]], Route] = {
         "POST", "/v1/checkpoints/{name}/verify", replies.Checkpoint, READ
     ),
     shard_requests.Replicate: Route(
-        "POST", "/v1/shard/replicate", replies.Progress, ADMIN, binary=True
+        "POST", "/v1/shard/replicate", replies.Progress, ADMIN, binary=True, is_routine=True
     ),
     shard_requests.GetStanding: Route("GET", "/v1/standing", replies.Standing, READ),
-    shard_requests.Nudge: Route("POST", "/v1/shard/nudge", replies.Progress, ADMIN),
+    shard_requests.Nudge: Route(
+        "POST", "/v1/shard/nudge", replies.Progress, ADMIN, is_routine=True
+    ),
     shard_requests.DescribeShard: Route("GET", "/v1/shard", replies.ShardInfo, READ),
     shard_requests.DigestPart: Route("POST", "/v1/shard/digest", replies.Digest, READ),
     shard_requests.StopShard: Route("POST", "/v1/shard/stop", replies.Done, ADMIN),

@@ -23,22 +23,22 @@ class Order(Model):
     term: Position | None = Field(default=None, kw_only=True)
 
 
-class DescribeShard(Request[replies.ShardInfo]):
+class DescribeShard(Model, Request[replies.ShardInfo]):
     """This shard's memory, and its share of each table."""
 
 
-class DigestPart(Write[replies.Digest]):
+class DigestPart(Model, Write[replies.Digest]):
     """This shard's term of a table's digest. It changes nothing; a write id lets it be polled."""
 
     table: Name
     generation: Name | None = None
 
 
-class StopShard(Request[replies.Done]):
+class StopShard(Model, Request[replies.Done]):
     """Stop this shard as SIGTERM does. It does not save."""
 
 
-class AddPart(Record[replies.Done], Order):
+class AddPart(Order, Record[replies.Done]):
     """Create this shard's share of a table, or if `staged`, that of a load."""
 
     spec: Spec
@@ -49,7 +49,7 @@ class AddPart(Record[replies.Done], Order):
     expected_rows: Annotated[int, Field(ge=0, le=ROWS_PER_SHARD_MAX)] = 0
 
 
-class LoadRows(Record[replies.Done]):
+class LoadRows(Model, Record[replies.Done]):
     """Rows of a checkpoint or a snapshot, bit for bit. No route takes it."""
 
     table: Name
@@ -62,17 +62,17 @@ class LoadRows(Record[replies.Done]):
     deleted: bool = False  # then it is only keys, which go
 
 
-class Note(Record[replies.Done]):
+class Note(Model, Record[replies.Done]):
     """It changes no table: it only carries what a shard is to remember. No route takes it."""
 
 
-class DropPart(Record[replies.Done], Order):
+class DropPart(Order, Record[replies.Done]):
     """Remove this shard's share of a table."""
 
     table: Name
 
 
-class ConfigurePart(Record[replies.Done], Order):
+class ConfigurePart(Order, Record[replies.Done]):
     """Change the optimizer's settings on this shard."""
 
     table: Name
@@ -80,7 +80,7 @@ class ConfigurePart(Record[replies.Done], Order):
     optimizer: Optimizer
 
 
-class ShrinkPart(Write[replies.Removed], Order):
+class ShrinkPart(Order, Write[replies.Removed]):
     """Decay and evict on this shard. With the `id` of one that was cut off, it finishes that."""
 
     table: Name
@@ -89,7 +89,7 @@ class ShrinkPart(Write[replies.Removed], Order):
     id: Name
 
 
-class ShrinkRange(Record[replies.Removed]):
+class ShrinkRange(Model, Record[replies.Removed]):
     """One step of a shrink: the keys at these positions. No route takes it."""
 
     table: Name
@@ -99,14 +99,14 @@ class ShrinkRange(Record[replies.Removed]):
     stop: Position
 
 
-class ClearPart(Record[replies.Removed], Order):
+class ClearPart(Order, Record[replies.Removed]):
     """Empty this shard's share of a table."""
 
     table: Name
     generation: Name
 
 
-class SavePart(Write[replies.SavedPieces], Order):
+class SavePart(Order, Write[replies.SavedPieces]):
     """Write this shard's pieces of a checkpoint. `tables` maps names to generations."""
 
     name: Name
@@ -124,7 +124,7 @@ class TableLoad(Model):
     weights_only: bool
 
 
-class StageLoad(Write[replies.Done], Order):
+class StageLoad(Order, Write[replies.Done]):
     """Read and verify this shard's rows of a checkpoint, beside the live tables."""
 
     name: Name
@@ -134,7 +134,7 @@ class StageLoad(Write[replies.Done], Order):
     tables: Annotated[list[TableLoad], Field(max_length=TABLES_MAX, fail_fast=True)]
 
 
-class StageImport(Record[replies.Done], Order):
+class StageImport(Order, Record[replies.Done]):
     """Take the table that an import filled out of service, and hold it as a staged load."""
 
     table: Name
@@ -144,22 +144,35 @@ class StageImport(Record[replies.Done], Order):
     merge: bool
 
 
-class CommitLoad(Record[replies.Done], Order):
+class MergeRange(Model, Record[replies.Done]):
+    """One step of a merge: the staged keys at these positions move to the live table.
+
+    No route takes it.
+    """
+
+    table: Name
+    weights_only: bool
+    start: Position
+    stop: Position
+
+
+class CommitLoad(Order, Record[replies.Done]):
     """Put the staged tables in service."""
 
     generation: Name
     merge: bool
     weights_only: bool = False  # a merge then keeps the live rows' counts
+    is_merged: bool | None = None  # whether steps have done that already
 
 
-class DiscardLoad(Record[replies.Done], Order):
+class DiscardLoad(Order, Record[replies.Done]):
     """Free the staged tables."""
 
 
 # Between the two replicas of a shard.
 
 
-class Replicate(Request[replies.Progress]):
+class Replicate(Model, Request[replies.Progress]):
     """The bytes at `offset` of the primary's stream of log entries. Offset 0 starts it anew."""
 
     term: Position
@@ -168,9 +181,9 @@ class Replicate(Request[replies.Progress]):
     data: PlainArray | None = None
 
 
-class GetStanding(Request[replies.Standing]):
+class GetStanding(Model, Request[replies.Standing]):
     """This process's role, and how far it is. A backup answers too."""
 
 
-class Nudge(Request[replies.Progress]):
+class Nudge(Model, Request[replies.Progress]):
     """Say how far this replica is, and look at the Lease now."""

@@ -78,6 +78,11 @@ class SparseSpec(Model):
         return Counts() if counts is None and info.data.get("admission") else counts
 
     @property
+    def applied_optimizer(self) -> Optimizer:
+        """The one that shards apply."""
+        return self.optimizer
+
+    @property
     def layout(self) -> str:
         return f"sparse with dim {self.dim}"
 
@@ -100,6 +105,10 @@ class GeoSpec(SparseSpec):
         if self.counts is not None:
             raise ValueError("geo mode trades only weights, so it has no counts or admission")
         return self
+
+    @property
+    def applied_optimizer(self) -> Optimizer:
+        return Sum()
 
     @property
     def segments(self) -> list[Segment]:
@@ -158,6 +167,14 @@ class DenseSpec(Model):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.size // DENSE_BLOCK)
+
+    @property
+    def applied_optimizer(self) -> Optimizer:
+        return self.optimizer
 
     @property
     def layout(self) -> str:

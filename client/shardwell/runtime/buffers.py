@@ -50,12 +50,15 @@ def gather_huge_pages(memory: mmap.mmap, start: int, stop: int) -> None:
 
 
 def empty(shape: tuple[int, ...], dtype: type[T]) -> NDArray[T]:
-    count = math.prod(shape)
+    return flat(math.prod(shape), dtype).reshape(shape)
+
+
+def flat(count: int, dtype: type[T]) -> NDArray[T]:
     if count < _POOLED_BYTES_MIN // 8:
-        return np.empty(shape, dtype)
+        return np.empty(count, dtype)
     size_bytes = count * np.dtype(dtype).itemsize
     if not _POOLED_BYTES_MIN <= size_bytes <= _POOLED_BYTES_MAX:
-        return np.empty(shape, dtype)
+        return np.empty(count, dtype)
     size_class = 1 << (size_bytes - 1).bit_length()
     try:
         memory = _idle[size_class].pop()
@@ -64,7 +67,7 @@ def empty(shape: tuple[int, ...], dtype: type[T]) -> NDArray[T]:
     array = np.frombuffer(memory, dtype, count)
     watch = weakref.ref(array, _recycle)
     _lent[id(watch)] = watch, memory
-    return array.reshape(shape)
+    return array
 
 
 def limit_idle(size_bytes: int) -> None:

@@ -5,6 +5,7 @@ the GIL, allocate nothing and check no bounds: their callers validate first.
 """
 
 import inspect
+import logging
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +16,7 @@ import numba
 import numpy as np
 import xxhash
 from numba import types
+from numba.core import event
 from numba.core.caching import InTreeCacheLocator
 from numba.extending import register_jitable
 from numpy.typing import NDArray
@@ -36,6 +38,9 @@ Keys = Annotated[NDArray[np.uint64], _read(types.uint64)]
 KeysOut = Annotated[NDArray[np.uint64], types.uint64[::1]]
 Ints = Annotated[NDArray[np.int64], _read(types.int64)]
 IntsOut = Annotated[NDArray[np.int64], types.int64[::1]]
+IntRows = Annotated[NDArray[np.int64], _read(types.int64, 2)]
+IntRowsOut = Annotated[NDArray[np.int64], types.int64[:, ::1]]
+DoubleRows = Annotated[NDArray[np.float64], _read(types.float64, 2)]
 Doubles = Annotated[NDArray[np.float64], _read(types.float64)]
 DoublesOut = Annotated[NDArray[np.float64], types.float64[::1]]
 Vector = Annotated[NDArray[np.float32], _read(types.float32)]
@@ -54,6 +59,25 @@ _helper_files: dict[int, str] = {}
 _compiling = threading.Lock()
 
 
+class _Announcer(event.Listener):  # type: ignore[misc]
+    """Numba tells it only of a real compile, not of a kernel that is read from the cache."""
+
+    has_spoken = False
+
+    def on_start(self, _: object) -> None:
+        if not self.has_spoken:
+            self.has_spoken = True
+            logging.getLogger("shardwell").warning(
+                "Shardwell is compiling its kernels. That takes some seconds, and is done only once"
+            )
+
+    def on_end(self, _: object) -> None:
+        pass
+
+
+_announcer = _Announcer()
+
+
 class Kernel(Generic[P, R]):
     """A function that is compiled, or read from the disk cache, on first use."""
 
@@ -62,11 +86,11 @@ class Kernel(Generic[P, R]):
         self._compiled: Callable[P, R] | None = None
         _kernels.append(self)
 
-    def __call__(self, *args: P.args, **_: P.kwargs) -> R:
-        return (self._compiled or self.compile())(*args)  # type: ignore[call-arg]
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return (self._compiled or self.compile())(*args, **kwargs)
 
     def compile(self) -> Callable[P, R]:
-        with _compiling:
+        with _compiling, event.install_listener("numba:compile", _announcer):
             if self._compiled is None:
                 parameters = inspect.signature(self._function).parameters.values()
                 signature = tuple(each.annotation.__metadata__[0] for each in parameters)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 T = TypeVar("T")
 
 _BATCHES = 12  # more than the steps that a trainer overlaps
+KEYS_MIN = 512  # fewer are worked out again as quickly as they are recognised
 _KEYS_MAX = 1 << 18
 _SEED = secrets.randbits(64)
 
@@ -19,11 +20,11 @@ class RecentBatches(Generic[T]):
     def __init__(self) -> None:
         self._entries: deque[tuple[object, T]] = deque(maxlen=_BATCHES)
 
-    def name(self, keys: NDArray[np.uint64], owner: object = None) -> object:
+    def name(self, keys: NDArray[np.uint64], context: object) -> object:
         """A 128-bit hash stands for the keys: it is quicker than a copy and a comparison."""
         if keys.size > _KEYS_MAX:
             return None
-        return xxhash.xxh3_128_intdigest(keys.data, _SEED), keys.size, owner
+        return xxhash.xxh3_128_intdigest(keys.data, _SEED), context
 
     def get(self, name: object) -> T | None:
         for known, value in tuple(self._entries):

@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numpy.typing import NDArray
 
-from shardwell.runtime.jit import Matrix, Vector, VectorOut, inlined, intrinsic
+from shardwell.runtime.jit import Matrix, Vector, VectorOut, inlined, intrinsic, kernel
 
 LANES = 8
 _WORD, _FLOAT = ir.IntType(32), ir.FloatType()
@@ -41,7 +41,9 @@ def _pointer_to(kind: Any) -> Any:
     return intrinsic(pointer)
 
 
-uint16_at, uint32_at, uint64_at = map(_pointer_to, (types.uint16, types.uint32, types.uint64))
+uint8_at, uint16_at = _pointer_to(types.uint8), _pointer_to(types.uint16)
+uint32_at, uint64_at = _pointer_to(types.uint32), _pointer_to(types.uint64)
+int64_at, float32_at = _pointer_to(types.int64), _pointer_to(types.float32)
 
 
 @intrinsic
@@ -130,6 +132,35 @@ def _spread(builder: Any, value: Any, kind: Any) -> Any:
 @inlined
 def address_of(array: NDArray[Any]) -> int:
     return int(np.int64(array.ctypes.data))
+
+
+@kernel
+def start_of(floats: Vector) -> int:
+    """`address_of` for Python, where NumPy's own ways take several times as long."""
+    return address_of(floats)
+
+
+@intrinsic
+def floats_at(_context: Any, address: Any, count: Any) -> Any:
+    """A vector that owns no memory."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, four = context.make_array(signature.return_type)(context, builder), ir.IntType(64)(4)
+        data = builder.inttoptr(arguments[0], array.data.type)
+        shape = [arguments[1]]
+        context.populate_array(
+            array, data=data, shape=shape, strides=[four], itemsize=four, meminfo=None
+        )
+        return builder.load(array._getpointer())
+
+    return types.float32[::1](types.int64, types.int64), emit
+
+
+@inlined
+def zero_floats(address: int, count: int) -> None:
+    floats = float32_at(address)
+    for j in range(count):
+        floats[j] = 0
 
 
 @inlined

@@ -1,10 +1,11 @@
 """How blocking work leaves the event loop, and how a large kernel call is shared out."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from typing import TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
 
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
@@ -26,6 +27,8 @@ async def in_thread(function: Callable[[*Args], R], *args: *Args) -> R:
 async def uninterrupted(work: Awaitable[R]) -> R:
     """A cancelled caller waits for the work to end, and so keeps its locks."""
     future = asyncio.ensure_future(work)
+    if future.done():
+        return future.result()
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:
@@ -36,13 +39,44 @@ async def uninterrupted(work: Awaitable[R]) -> R:
         raise
 
 
+def start_now(work: Coroutine[Any, Any, R]) -> asyncio.Future[R]:
+    """As `create_task`, but it runs at once, and gets a task only if it has to wait.
+
+    Until it first waits it has no task of its own, so it must not use `asyncio.timeout` there.
+    """
+    try:
+        awaited = work.send(None)
+    except StopIteration as end:
+        future = asyncio.get_running_loop().create_future()
+        future.set_result(end.value)
+        return future
+    return asyncio.ensure_future(resume(work, awaited))
+
+
+async def resume(work: Coroutine[Any, Any, R], awaited: object) -> R:
+    """Go on with a coroutine that was started by hand, and has yielded `awaited`."""
+
+    @types.coroutine
+    def relay(awaited: object) -> Generator[Any, None, R]:
+        try:
+            while True:
+                try:
+                    yield awaited
+                except BaseException as error:
+                    awaited = work.throw(error)
+                else:
+                    awaited = work.send(None)
+        except StopIteration as end:
+            result: R = end.value
+            return result
+
+    return await relay(awaited)
+
+
 async def by_size(work_bytes: int, function: Callable[[*Args], R], *args: *Args) -> R:
     """Run small work at once and large work in a thread."""
-    return function(*args) if is_small(work_bytes) else await in_thread(function, *args)
-
-
-def is_small(work_bytes: int) -> bool:
-    return work_bytes <= (_INLINE_BYTES_MAX if _threads == 1 else _INLINE_BYTES_MAX_WITH_CORES)
+    inline_bytes_max = _INLINE_BYTES_MAX if _threads == 1 else _INLINE_BYTES_MAX_WITH_CORES
+    return function(*args) if work_bytes <= inline_bytes_max else await in_thread(function, *args)
 
 
 def use_threads(count: int) -> None:
@@ -51,14 +85,16 @@ def use_threads(count: int) -> None:
     _threads, _helpers = count, ThreadPoolExecutor(max(1, count - 1), "kernels")
 
 
-def in_parts(items: int, item_bytes: int, work: Callable[[slice], R]) -> list[R]:
-    """Run `work` on runs of the items side by side. No item's outcome may depend on another's."""
-    count = min(_threads, items * item_bytes // _PART_BYTES_MIN)
-    if count < 2:
-        return [work(slice(None))]
-    own, *rest = (slice(items * n // count, items * (n + 1) // count) for n in range(count))
-    others = [_helpers.submit(work, part) for part in rest]
+def in_parts(items: int, work_bytes: int, work: Callable[..., R], *args: object) -> list[R]:
+    """Call `work(start, stop, *args)` on runs of the items, side by side.
+
+    No item's outcome may depend on another's.
+    """
+    if _threads == 1 or (count := min(_threads, work_bytes // _PART_BYTES_MIN)) < 2:
+        return [work(0, items, *args)]
+    own, *rest = ((items * n // count, items * (n + 1) // count) for n in range(count))
+    others = [_helpers.submit(work, *run, *args) for run in rest]
     try:
-        return [work(own), *(each.result() for each in others)]
+        return [work(*own, *args), *(each.result() for each in others)]
     finally:
         wait(others)

@@ -1,170 +1,219 @@
-"""Removes a batch's repeats, splits it by shard, and puts answers back in the caller's order."""
+"""Removes the repeats from a plan's keys, groups them by shard, and moves rows to and fro.
+
+The caller's keys are items. Their distinct keys are grouped by shard and then by table, and so are
+the flat rows that are sent or received. One kernel call serves any number of tables.
+"""
 
 import secrets
-from collections.abc import Mapping
-from itertools import pairwise
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwell.protocol.arrays import as_values, require_finite
+from shardwell.protocol.bundles import COUNT_COLUMNS, Bundle, Floats
+from shardwell.protocol.layout import ONE_SHARD, Layout, owner_of
+from shardwell.protocol.plans import Plan, PlannedTable
 from shardwell.runtime import buffers
 from shardwell.runtime.jit import (
     Bits,
     Flag,
-    Int,
+    IntRows,
+    IntRowsOut,
     Ints,
     IntsOut,
     Keys,
     KeysOut,
-    Matrix,
-    MatrixOut,
     Vector,
+    VectorOut,
     WordsOut,
     inlined,
     kernel,
     mix,
 )
-from shardwell.runtime.recent import RecentBatches
-from shardwell.runtime.simd import add_floats, address_of, copy_floats, prefetch, row_address
+from shardwell.runtime.simd import (
+    add_floats,
+    address_of,
+    copy_floats,
+    prefetch,
+    start_of,
+    zero_floats,
+)
 
+# Where the caller's rows are. For each run of items: how many, the width of their rows, the
+# address of the first row, and the bytes from one to the next.
+Runs = NDArray[np.int64]
+
+LEFT_OUT = -1  # in `inverse`, for an item that has no key, such as padding
 # Results do not depend on it, and without it chosen keys could make probing quadratic.
 _SALT = np.uint64(secrets.randbits(64))
 _AHEAD = 16  # items whose cache misses overlap
-_IN_PLACE = np.empty(0, np.int64)
+_ONE_COLUMN = Plan([PlannedTable("keys", None, 1)])
 
 
-class Routing(NamedTuple):
-    """A batch's distinct keys: a run for each shard that owns any, in order of first sight.
+@dataclass(slots=True)
+class Routing:
+    """Item `i` has the `inverse[i]`-th key to be seen.
 
-    Item `i` of the batch is the `inverse[i]`-th key to be seen. With several shards, `places` has
-    each such key's shard in its upper half, and its place in `keys` in the lower.
+    The `n`-th key to be seen is `keys[places[n]]`, and its row starts at word `offsets[n]`.
+    `sizes` counts the keys by shard and table. `edges` has each shard's first key and first word.
     """
 
+    plan: Plan
+    layout: Layout
     keys: NDArray[np.uint64]
-    runs: dict[int, slice]
+    sizes: NDArray[np.int64]
+    edges: list[list[int]]
     inverse: NDArray[np.int64]
-    places: NDArray[np.int64] = _IN_PLACE
+    places: NDArray[np.int64]
+    offsets: NDArray[np.int64]
+    _word_runs: list[list[slice]] | None = None
 
-    def combine(self, values: NDArray[np.float32], *, add: bool) -> NDArray[np.float32]:
-        """One finite row per key: the sum of its rows in the batch, in order, or the last one."""
-        combined = buffers.empty((self.keys.size, values.shape[1]), np.float32)
-        nothing = np.full(values.shape[1], -0.0, np.float32)  # adding to it changes no bit
-        _combine(values, self.inverse, self.places, add, nothing, combined)
-        require_finite(combined)
-        return combined
+    @property
+    def words(self) -> int:
+        return self.edges[-1][1]
 
-    def combine_counts(self, counts: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Shows and clicks are summed, and a key's last slot wins."""
-        combined = self.combine(counts, add=True)
-        if counts.shape[1] > 2:
-            combined[:, 2] = self.combine(counts, add=False)[:, 2]
-        return combined
+    def bundles(
+        self,
+        values: Floats | None = None,
+        counts: Floats | None = None,
+        rates: NDArray[np.float64] | None = None,
+    ) -> Iterator[tuple[int, Bundle, slice]]:
+        """For each shard that owns any key: its number, its bundle and its run of the words."""
+        key = word = 0
+        for shard, (key_end, word_end) in enumerate(self.edges[1:]):
+            if key < key_end:
+                words = slice(word, word_end)
+                bundle = Bundle(
+                    self.plan, self.sizes[shard], self.keys[key:key_end], word_end - word
+                )
+                if values is not None:
+                    bundle.values, bundle.rates = values[words], rates
+                    bundle.counts = None if counts is None else counts[key:key_end]
+                yield shard, bundle, words
+            key, word = key_end, word_end
 
-    def spread(self, answers: Mapping[int, NDArray[Any]], dim: int) -> NDArray[np.float32]:
-        """The batch's rows, from each shard's."""
-        out = buffers.empty((self.inverse.size, dim), np.float32)
-        rows = [as_values(answers[shard]) for shard in self.runs]
-        origins = np.zeros(max(self.runs, default=0) + 1, np.int64)
-        for (shard, run), each in zip(self.runs.items(), rows, strict=True):
-            if each.shape != (run.stop - run.start, dim):  # the kernel would read beyond it
-                raise ValueError(f"shard {shard}'s rows have shape {each.shape}")
-            origins[shard] = _address(each) - 4 * dim * run.start
-        _spread(origins, self.inverse, self.places, out)
-        return out
+    def by_table(self) -> list[tuple[NDArray[np.uint64], list[slice]]]:
+        """Each table's distinct keys, and the runs of the flat rows that are theirs."""
+        key_runs = _runs_by_table(self.sizes)
+        keys = [
+            np.concatenate([self.keys[:0], *(self.keys[run] for run in own)]) for own in key_runs
+        ]
+        return list(zip(keys, self.word_runs(), strict=True))
+
+    def word_runs(self) -> list[list[slice]]:
+        if self._word_runs is None:
+            self._word_runs = _runs_by_table(self.sizes * self.plan.widths)
+        return self._word_runs
+
+    def spread(self, rows: Floats, runs: Runs) -> None:
+        """Copy each item's row from the flat `rows` to where `runs` say."""
+        assert rows.size == self.edges[-1][1], "the kernel would read beyond the rows"
+        spread(rows, self.inverse, self.offsets, runs)
+
+    def combine(self, runs: Runs, *, add: bool) -> Floats:
+        """Flat rows, one for each key: the sum of its items' rows, in order, or the last one."""
+        rows = buffers.flat(self.edges[-1][1], np.float32)
+        combine(runs, self.inverse, self.offsets, add, rows)
+        return rows
+
+    def combine_counts(self, counts: Floats) -> Floats:
+        """From a row for each item. Shows and clicks are summed, and a key's last slot wins."""
+        assert counts.shape == (self.inverse.size, COUNT_COLUMNS)
+        runs, offsets = runs_of([counts]), COUNT_COLUMNS * self.places[: self.keys.size]
+        sums, last = np.empty((2, self.keys.size, COUNT_COLUMNS), np.float32)
+        combine(runs, self.inverse, offsets, True, sums.reshape(-1))
+        combine(runs, self.inverse, offsets, False, last.reshape(-1))
+        sums[:, -1] = last[:, -1]
+        return sums
+
+
+def route(
+    plan: Plan, sizes: NDArray[np.int64], keys: NDArray[np.uint64], layout: Layout
+) -> Routing:
+    """Table `n` has the next `sizes[n]` of the flat keys."""
+    items, flat = keys.size, buffers.flat
+    slots = flat(1 << (3 * items).bit_length(), np.uint32)
+    seen, grouped = flat(items, np.uint64), flat(items, np.uint64)
+    inverse, places, offsets = flat(items, np.int64), flat(items, np.int64), flat(items, np.int64)
+    counts = np.zeros((layout.count, sizes.size), np.int64)
+    edges = np.zeros((layout.count + 1, 2), np.int64)
+    found = _route(
+        keys, sizes, plan.widths, plan.blocks, _SALT, slots, seen,
+        grouped, counts, edges, inverse, places, offsets,
+    )  # fmt: skip
+    assert found >= 0, "the sizes do not add up, or a block is beyond its table"
+    return Routing(plan, layout, grouped[:found], counts, edges.tolist(), inverse, places, offsets)
 
 
 def distinct(keys: NDArray[np.uint64]) -> Routing:
-    """As for a single shard: item `i` of the batch is `keys[inverse[i]]`."""
-    slots = buffers.empty((1 << (3 * keys.size).bit_length(),), np.uint32)
-    found, inverse = buffers.empty(keys.shape, np.uint64), buffers.empty(keys.shape, np.int64)
-    count = _deduplicate(keys, _SALT, slots, found, inverse)
-    return Routing(found[:count], {0: slice(0, count)} if count else {}, inverse)
+    """As for one table on one shard: item `i` is `keys[inverse[i]]`."""
+    return route(_ONE_COLUMN, np.array([keys.size]), keys, ONE_SHARD)
 
 
-def split(keys: NDArray[np.uint64], shards: int) -> Routing:
-    seen = distinct(keys)
-    if shards == 1:
-        return seen
-    grouped, places = (
-        buffers.empty(seen.keys.shape, np.uint64),
-        buffers.empty(seen.keys.shape, np.int64),
-    )
-    starts = np.zeros(shards + 1, np.int64)
-    _group_by_shard(seen.keys, starts, grouped, places)
-    edges = enumerate(pairwise(starts.tolist()))
-    runs = {shard: slice(start, stop) for shard, (start, stop) in edges if start < stop}
-    return Routing(grouped, runs, seen.inverse, places)
+def take_runs(rows: Floats, runs: list[slice], width: int) -> Floats:
+    """One table's rows, by what `by_table` gives."""
+    return np.concatenate([rows[:0], *(rows[run] for run in runs)]).reshape(-1, width)
 
 
-class Router:
-    def __init__(self, shards: int) -> None:
-        self._shards = shards
-        self._recent = RecentBatches[Routing]()
-
-    def split(self, keys: NDArray[np.uint64]) -> Routing:
-        name = self._recent.name(keys)
-        if (routing := self._recent.get(name)) is None:
-            self._recent.put(name, routing := split(keys, self._shards))
-        return routing
+def put_runs(rows: Floats, runs: list[slice], own: Floats) -> None:
+    rest = own.reshape(-1)
+    for run in runs:
+        rows[run], rest = np.split(rest, [run.stop - run.start])
 
 
-def owners_of(keys: NDArray[np.uint64], shards: int) -> NDArray[np.int64]:
-    owners = buffers.empty(keys.shape, np.int64)
-    _find_owners(keys, shards, owners)
-    return owners
+def has_repeats(sizes: NDArray[np.int64], keys: NDArray[np.uint64]) -> bool:
+    """Whether any table has a key twice."""
+    slots = buffers.flat(1 << (3 * keys.size).bit_length(), np.uint32)
+    return _has_repeats(keys, sizes, _SALT, slots)
 
 
-@kernel
-def first_stray(keys: Keys, shard: Int, shards: Int) -> int:
-    """Where the first key of another shard is, or -1."""
-    strays = np.uint64(0)
-    if shards & (shards - 1) == 0:  # the usual case, at the speed of vectors
-        for i in range(keys.size):
-            strays |= (keys[i] & np.uint64(shards - 1)) ^ np.uint64(shard)
-        if strays == 0:
-            return -1
-    for i in range(keys.size):
-        if keys[i] % np.uint64(shards) != np.uint64(shard):
-            return i
-    return -1
+def runs_of(arrays: Sequence[Floats]) -> Runs:
+    """For plain matrices with a row for each item. They must outlive the runs' use."""
+    runs = [(*each.shape, start_of(each.reshape(-1)), 4 * each.shape[1]) for each in arrays]
+    return np.array(runs, np.int64).reshape(-1, 4)
+
+
+def flat_runs(rows: Floats, sizes: NDArray[np.int64], widths: NDArray[np.int64]) -> Runs:
+    """For tables whose rows follow each other."""
+    words = sizes * widths
+    return np.stack([sizes, widths, start_of(rows) + 4 * (words.cumsum() - words), 4 * widths], 1)
+
+
+def _runs_by_table(lengths: NDArray[np.int64]) -> list[list[slice]]:
+    """From the lengths of runs that are in order of shard, and then of table."""
+    ends = lengths.cumsum().reshape(lengths.shape)
+    return [
+        [slice(end - length, end) for end, length in zip(*own, strict=True) if length]
+        for own in zip(ends.T.tolist(), lengths.T.tolist(), strict=True)
+    ]
 
 
 @inlined
-def _owners(keys: Keys, shards: int, owners: IntsOut) -> None:
-    if shards & (shards - 1):
-        for i in range(keys.size):
-            owners[i] = keys[i] % np.uint64(shards)
-    else:  # a power of two needs no division
-        for i in range(keys.size):
-            owners[i] = keys[i] & np.uint64(shards - 1)
+def _cleared(slots: WordsOut, items: int) -> np.uint64:
+    """Empty enough slots for one table's items, and give their mask. Few stay in cache."""
+    size = 1
+    while size <= 3 * items:
+        size *= 2
+    for slot in range(size):
+        slots[slot] = 0
+    return np.uint64(size - 1)
 
 
-@kernel
-def _find_owners(keys: Keys, shards: Int, owners: IntsOut) -> None:
-    _owners(keys, shards, owners)
-
-
-@kernel
-def _address(rows: Matrix) -> int:
-    return address_of(rows)
-
-
-@kernel
-def _deduplicate(keys: Keys, salt: Bits, slots: WordsOut, found: KeysOut, inverse: IntsOut) -> int:
+@inlined
+def _deduplicate(
+    keys: Keys, salt: np.uint64, slots: WordsOut, seen: KeysOut, before: int, inverse: IntsOut
+) -> int:
     """Only a collision is a branch: whether a key is new cannot be predicted."""
-    one, mask, count = np.uint64(1), np.uint64(slots.size - 1), np.uint64(0)
-    for i in range(slots.size):
-        slots[i] = 0
+    one, mask, count = np.uint64(1), _cleared(slots, keys.size), np.uint64(before)
     for i in range(keys.size):  # until its turn, an item's own cell holds its slot
         inverse[i] = mix(keys[i] ^ salt) & mask
     for i in range(keys.size):
         prefetch(address_of(slots) + 4 * inverse[np.uint64(min(i + _AHEAD, keys.size - 1))])
         key, slot = keys[i], np.uint64(inverse[i])
-        found[count] = key  # where an empty slot leads, so that it matches
+        seen[count] = key  # where an empty slot leads, so that it matches
         number = min(np.uint64(slots[slot]) - one, count)
-        while found[number] != key:
+        while seen[number] != key:
             slot = (slot + one) & mask
             number = min(np.uint64(slots[slot]) - one, count)
         slots[slot], inverse[i] = number + one, number
@@ -173,42 +222,99 @@ def _deduplicate(keys: Keys, salt: Bits, slots: WordsOut, found: KeysOut, invers
 
 
 @kernel
-def _group_by_shard(keys: Keys, starts: IntsOut, grouped: KeysOut, places: IntsOut) -> None:
-    _owners(keys, starts.size - 1, places)
-    for i in range(keys.size):
-        starts[np.uint64(places[i])] += 1
-    for shard in range(1, starts.size):
-        starts[shard] += starts[shard - 1]
-    for back in range(keys.size):  # each run fills up from its end
-        item = np.uint64(keys.size - 1 - back)
-        owner = places[item]
-        at = starts[np.uint64(owner)] - 1
-        starts[np.uint64(owner)], grouped[np.uint64(at)] = at, keys[item]
-        places[item] = owner << 32 | at
-
-
-@inlined
-def _place(places: Ints, number: int) -> int:
-    return places[np.uint64(number)] if places.size else number
+def _route(
+    keys: Keys,
+    sizes: Ints,
+    widths: Ints,
+    blocks: Ints,
+    salt: Bits,
+    slots: WordsOut,
+    seen: KeysOut,
+    grouped: KeysOut,
+    counts: IntRowsOut,
+    edges: IntRowsOut,
+    inverse: IntsOut,
+    places: IntsOut,
+    offsets: IntsOut,
+) -> int:
+    """Returns the number of distinct keys, or -1 for input that it cannot place."""
+    shards, item, found = counts.shape[0], 0, 0
+    for table in range(sizes.size):
+        before, end = found, item + sizes[table]
+        if not item <= end <= keys.size:
+            return -1
+        found = _deduplicate(keys[item:end], salt, slots, seen, before, inverse[item:end])
+        for n in range(np.uint64(before), np.uint64(found)):
+            places[n] = owner = owner_of(seen[n], shards, blocks[table])
+            if owner == shards:
+                return -1
+            counts[np.uint64(owner), table] += 1
+        item = end
+    # Until the keys are placed, a shard's edge is one row down, and serves as its cursor.
+    key = word = 0
+    for shard in range(shards):
+        edges[shard + 1, 0], edges[shard + 1, 1] = key, word
+        for table in range(sizes.size):
+            key, word = key + counts[shard, table], word + counts[shard, table] * widths[table]
+    before = 0
+    for table in range(sizes.size):
+        end, width = before, widths[table]
+        for shard in range(shards):
+            end += counts[shard, table]
+        for n in range(np.uint64(before), np.uint64(end)):
+            cursor = np.uint64(places[n] + 1)
+            key, word = edges[cursor, 0], edges[cursor, 1]
+            grouped[np.uint64(key)], places[n], offsets[n] = seen[n], key, word
+            edges[cursor, 0], edges[cursor, 1] = key + 1, word + width
+        before = end
+    return found if item == keys.size else -1
 
 
 @kernel
-def _combine(
-    values: Matrix, inverse: Ints, places: Ints, add: Flag, nothing: Vector, out: MatrixOut
-) -> None:
-    seen = 0
-    for i in range(inverse.size):
-        target = row_address(out, _place(places, inverse[i]) & 0xFFFFFFFF)
-        # Without a branch: all ones if the row is to be added to.
-        keeps = -np.int64(add and inverse[i] < seen)
-        before = int(target & keeps | address_of(nothing) & ~keeps)
-        add_floats(target, before, row_address(values, i), out.shape[1], np.float32(1))
-        seen = max(seen, inverse[i] + 1)
+def _has_repeats(keys: Keys, sizes: Ints, salt: Bits, slots: WordsOut) -> bool:
+    one, start = np.uint64(1), 0
+    for table in range(sizes.size):
+        mask = _cleared(slots, sizes[table])
+        for i in range(np.uint64(start), np.uint64(start + sizes[table])):
+            slot = mix(keys[i] ^ salt) & mask
+            while slots[slot]:
+                if keys[np.uint64(slots[slot]) - one] == keys[i]:
+                    return True
+                slot = (slot + one) & mask
+            slots[slot] = i + one
+        start += sizes[table]
+    return False
 
 
 @kernel
-def _spread(origins: Ints, inverse: Ints, places: Ints, out: MatrixOut) -> None:
-    for i in range(inverse.size):
-        place = _place(places, inverse[i])
-        source = origins[np.uint64(place >> 32)] + (place & 0xFFFFFFFF) * 4 * out.shape[1]
-        copy_floats(row_address(out, i), source, out.shape[1])
+def combine(runs: IntRows, inverse: Ints, offsets: Ints, add: Flag, rows: VectorOut) -> None:
+    item = seen = 0
+    for run in range(runs.shape[0]):
+        count, width, source, stride = runs[run, 0], runs[run, 1], runs[run, 2], runs[run, 3]
+        for i in range(np.uint64(item), np.uint64(item + count)):
+            number = inverse[i]
+            if number != LEFT_OUT:
+                target = address_of(rows) + 4 * offsets[np.uint64(number)]
+                # Whether a key is new cannot be predicted, so that is no branch. A new one's row
+                # is its item's plus nought times the same, which has the item's bits.
+                keeps = -np.int64(add and number < seen)
+                first = int(target & keeps | source & ~keeps)
+                add_floats(target, first, source, width, np.float32(-keeps))
+                seen = max(seen, number + 1)
+            source += stride
+        item += count
+
+
+@kernel
+def spread(rows: Vector, inverse: Ints, offsets: Ints, runs: IntRows) -> None:
+    item = 0
+    for run in range(runs.shape[0]):
+        count, width, target, stride = runs[run, 0], runs[run, 1], runs[run, 2], runs[run, 3]
+        for i in range(np.uint64(item), np.uint64(item + count)):
+            number = inverse[i]
+            if number == LEFT_OUT:
+                zero_floats(target, width)
+            else:
+                copy_floats(target, address_of(rows) + 4 * offsets[np.uint64(number)], width)
+            target += stride
+        item += count

@@ -1,6 +1,7 @@
 """PyTorch modules whose rows live in tables, and a reducer for sparse gradients."""
 
 from shardwell.torch.checkpoints import load, save
+from shardwell.torch.collection import EmbeddingCollection
 from shardwell.torch.modules import Embedding, EmbeddingBag
 from shardwell.torch.optimizer import TableOptimizer
 from shardwell.torch.prefetching import Prefetcher, preload
@@ -10,6 +11,7 @@ __all__ = [
     "DataParallel",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingCollection",
     "Prefetcher",
     "TableOptimizer",
     "load",

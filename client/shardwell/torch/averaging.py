@@ -1,84 +1,111 @@
-"""Averages tables' gradients over the ranks of `torch.distributed`.
+"""Averages an optimizer's tables' gradients over the ranks of `torch.distributed`.
 
 Each key's gradients go to one rank, which pushes their mean. So the optimizer sees what it would
 see on the joined batch, and a rank's traffic does not grow with the number of ranks.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
-from shardwell.runtime.jit import mix_each
-from shardwell.torch.pending import Pending
+from shardwell.protocol.errors import InvalidInputError
+from shardwell.tables.routing import take_runs
+from shardwell.torch.courier import Courier
+from shardwell.torch.gradients import Share, as_one_push
+from shardwell.torch.ranks import Ranks, ranks_of
+from shardwell.torch.table_module import TableModule
 
-_KEY_WORDS, _COUNT_WORDS = 2, 3
 
+class Averaging:
+    """`tables` has the modules of each table. With none, or with one rank, it does nothing."""
 
-class Ranks:
-    def __init__(self, group: Any) -> None:
-        self._group = group
-        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        self._is_on_cpu = "gloo" in dist.get_backend_config(group)
-
-    def sum(self, value: float, operation: Any = dist.ReduceOp.SUM) -> float:
-        """It is also a barrier."""
-        total = torch.tensor([value], dtype=torch.float64, device=self._device)
-        dist.all_reduce(total, operation, self._group)
-        return float(total)
-
-    def average(self, tables: Sequence[tuple[Pending, Any]]) -> None:
-        """Each is a table's gradient and its spec."""
-        widths = np.array([_KEY_WORDS + s.dim + _COUNT_WORDS * bool(s.counts) for _, s in tables])
-        sent = np.zeros((self.size, len(tables)), np.int64)
-        parts: list[list[Any]] = [[np.empty(0, np.float32)] for _ in range(self.size)]
-        for number, (pending, _) in enumerate(tables):
-            if (grads := pending.carrier.grad) is not None:
-                columns = [
-                    pending.keys.view(np.float32).reshape(-1, _KEY_WORDS),
-                    grads.numpy(),
-                    pending.counts,
-                ]
-                rows = np.concatenate([each for each in columns if each is not None], axis=1)
-                owners = mix_each(pending.keys) % np.uint64(self.size)
-                for rank in range(self.size):
-                    parts[rank].append(rows.compress(owners == rank, axis=0).reshape(-1))
-                    sent[rank, number] = parts[rank][-1].size
-        received = self._trade(sent.reshape(-1), [len(tables)] * self.size).reshape(sent.shape)
-        payload = np.concatenate([part for own in parts for part in own])
-        words = self._trade(payload, sent.sum(1).tolist(), received.sum(1).tolist())
-        pieces = np.split(words, np.cumsum(received.reshape(-1))[:-1])
-        for number, (pending, spec) in enumerate(tables):
-            rows = np.concatenate(pieces[number :: len(tables)]).reshape(-1, widths[number])
-            keys, values, counts = np.split(rows, [_KEY_WORDS, _KEY_WORDS + spec.dim], axis=1)
-            pending.clear()
-            pending.add(
-                np.ascontiguousarray(keys).reshape(-1).view(np.uint64),
-                torch.from_numpy(values / np.float32(self.size)),
-                np.ascontiguousarray(counts) if spec.counts else None,
-                repeats=True,
-            )
+    def __init__(self, model: torch.nn.Module, tables: Sequence[list[TableModule]]) -> None:
+        self.is_due = True  # whether a backward pass may have come since the last mean
+        self.is_joinable = False  # whether a rank that has run out of data will answer for it
+        self.is_finite = True  # the last mean
+        self._model = weakref.ref(model)
+        self._tables = tables
+        self._ddp: Any = lambda: None
+        self._ranks: Ranks | None = None
 
     @property
-    def _device(self) -> torch.device:
-        return (
-            torch.device("cpu")
-            if self._is_on_cpu
-            else torch.device("cuda", torch.cuda.current_device())
+    def ranks(self) -> Ranks | None:
+        if self._ranks is None and self._tables:
+            self._ranks = ranks_of(self._model(), getattr(self._ddp(), "process_group", None))
+        return self._ranks
+
+    @property
+    def is_synced(self) -> bool:
+        """On a rank that has run out of data: whether the others' last backward took a mean."""
+        return bool(getattr(self._ddp(), "require_forward_param_sync", True))
+
+    def follow(self, ddp: torch.nn.Module) -> bool:
+        """Use the group of the model's wrapper. False if there is nothing to average."""
+        if self._ddp() is not ddp:
+            self._ddp, self._ranks = weakref.ref(ddp), None
+        return self.ranks is not None
+
+    def run(self, *, has_data: bool = True) -> None:
+        """Every rank calls this at the same point."""
+        if not self.is_due or (ranks := self.ranks) is None:
+            return
+        takers, divisor = self._takers(ranks, has_data)
+        self.is_due, self.is_finite = False, True
+        by_courier: dict[Courier, list[list[TableModule]]] = {}
+        for modules in self._tables:
+            by_courier.setdefault(modules[0].slot.courier, []).append(modules)
+        for courier, tables in by_courier.items():
+            self._average(ranks, courier, tables, takers, divisor)
+
+    def _takers(self, ranks: Ranks, has_data: bool) -> tuple[list[int], int]:
+        """The ranks that still step, and what a sum is divided by."""
+        ddp = self._ddp()
+        if ddp is None or not ddp._join_config.enable:
+            return list(range(ranks.size)), ranks.size
+        if not self.is_joinable:
+            raise InvalidInputError(
+                "ranks that run out of data must also answer for the tables: use the model's "
+                "join(), or give Join the TableOptimizer after the model"
+            )
+        takers = np.flatnonzero(ranks.gather([has_data])).tolist()
+        return takers, ranks.size if ddp._divide_by_initial_world_size else len(takers)
+
+    def _average(
+        self,
+        ranks: Ranks,
+        courier: Courier,
+        tables: list[list[TableModule]],
+        takers: list[int],
+        divisor: int,
+    ) -> None:
+        planner, gradients = courier.planner, [m.slot.gradient for each in tables for m in each]
+        plan = planner.connection.plan(tuple(modules[0].slot.name for modules in tables))
+        for gradient in gradients:
+            if gradient.is_spent:
+                gradient.clear()
+        local = [share for each in gradients for share in each.take(local_only=True)]
+        mean = ranks.average(
+            as_one_push(local, planner),
+            plan,
+            planner.connection.cluster.layout,
+            has_counts=any(modules[0].table.spec.counts for modules in tables),
+            takers=takers,
+            divisor=divisor,
         )
-
-    def _trade(self, values: Any, sent: list[int], received: list[int] | None = None) -> Any:
-        given = torch.from_numpy(values).to(self._device)
-        taken = given.new_empty(sum(received or sent))
-        dist.all_to_all_single(taken, given, received or sent, sent, self._group)
-        return taken.cpu().numpy()
-
-
-def ranks_of(model: Any = None) -> Ranks | None:
-    """Of the group that wraps `model`, or else the default one, if there is more than one rank."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return None
-    ranks = Ranks(getattr(model, "process_group", None))
-    return ranks if ranks.size > 1 else None
+        rows = []
+        for gradient in gradients:
+            gradient.local, gradient.is_spread, gradient.norms = [], True, torch.zeros(3)
+        for number, modules in enumerate(tables):
+            first = modules[0].slot.gradient
+            first.averaged += [] if mean is None else [Share(mean, number)]
+            first.gather()
+            shares = [(push.values, push.routing.word_runs()[n]) for push, n in first.take()]
+            rows.append(take_runs(*shares[0], 1) if shares else np.empty(0, np.float32))
+        for modules, norms in zip(tables, ranks.norms(rows), strict=True):
+            self.is_finite &= bool(np.isfinite(norms).all())
+            modules[0].slot.gradient.norms = torch.from_numpy(norms).float()
+            if norms[0] != 0 or modules[0].slot.gradient.take():
+                modules[0].slot.show_gradient(modules[0].anchor)  # though only others used it

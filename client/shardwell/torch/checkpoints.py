@@ -16,10 +16,10 @@ from shardwell.protocol.requests import Save
 from shardwell.protocol.specs import DenseSpec
 from shardwell.sync import SyncClient
 from shardwell.torch import state
-from shardwell.torch.averaging import ranks_of
 from shardwell.torch.courier import Courier
-from shardwell.torch.modules import TableModule
 from shardwell.torch.optimizer import TableOptimizer
+from shardwell.torch.ranks import ranks_of
+from shardwell.torch.table_module import TableModule
 
 
 def save(
@@ -43,7 +43,7 @@ def save(
             ps.create_table(DenseSpec(table, floats.shape, Sum())).set(floats)
             ps.save(name, tables=[*team.tables, table], metadata=metadata, base=base)
         finally:
-            ps._wrapped._connection.forget(table)
+            ps.wrapped.planner.connection.forget(table)
             with suppress(AccessError, NotFoundError):
                 if table in ps.tables():  # a save that reached shard 0 has freed it
                     ps.drop_table(table)
@@ -102,10 +102,12 @@ class _Team:
         models = [each for each in objects.values() if isinstance(each, torch.nn.Module)]
         optimizers = [each for each in objects.values() if isinstance(each, TableOptimizer)]
         modules = [m for model in models for m in model.modules() if isinstance(m, TableModule)]
-        modules += [m for each in optimizers for users in each._tables.values() for m in users]
-        handles: list[Any] = [module.table for module in modules]
-        self._dense = [each._dense for each in optimizers if each._dense]
-        handles += [table for dense in self._dense for table in dense.tables]
+        modules += [module for each in optimizers for module in each.table_modules]
+        self._dense = [each.dense_tables for each in optimizers if each.dense_tables]
+        handles = [
+            *(module.table for module in modules),
+            *(table for dense in self._dense for table in dense.tables),
+        ]
         self.tables = list(dict.fromkeys(handle.name for handle in handles))
         couriers = list(dict.fromkeys(map(Courier.of, handles)))
         for courier in couriers:
@@ -113,7 +115,7 @@ class _Team:
             if courier.has_dense and not self._dense:
                 raise InvalidInputError("dense parameters are in tables: give their optimizer too")
         for module in modules:
-            module.preloaded = None
+            module.slot.preloaded = None
         self._shared = next((each for each in couriers if each.communicator), None)
         self._ranks = None if self._shared else ranks_of(next(iter(models), None))
 
@@ -123,7 +125,7 @@ class _Team:
             ranks = self._shared.run(communicator.barrier())
             for dense in self._dense:
                 dense.pull()
-            return min(ranks) == communicator._group.rank
+            return min(ranks) == communicator.group.rank
         self._who_failed(False)
         return self._ranks is None or self._ranks.rank == 0
 
@@ -136,5 +138,5 @@ class _Team:
 
     def _who_failed(self, own: bool) -> list[int]:
         if self._shared is not None and (communicator := self._shared.communicator):
-            return self._shared.run(communicator._who_failed(own))
-        return [0] if self._ranks is not None and self._ranks.sum(own) else []
+            return self._shared.run(communicator.who_failed(own))
+        return [0] if self._ranks is not None and self._ranks.gather([own]).any() else []

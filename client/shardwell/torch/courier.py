@@ -2,115 +2,137 @@
 
 import asyncio
 import weakref
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Coroutine
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from shardwell.communicators.communicator import Communicator
-from shardwell.protocol.arrays import require_finite
-from shardwell.tables.bundles import Wanted, pull_all, push_all, push_then_pull
-from shardwell.tables.gradients import Gradient
+from shardwell.communicators.handles import SharedDenseTable, SharedSparseTable
+from shardwell.protocol.bundles import Floats
+from shardwell.sync import (
+    LoopThread,
+    SyncCommunicator,
+    SyncSharedDenseTable,
+    SyncSharedSparseTable,
+    SyncSparseTable,
+)
+from shardwell.tables.outgoing import Outgoing
+from shardwell.tables.planner import Planner
+from shardwell.tables.routing import Routing
 
 R = TypeVar("R")
-_couriers = weakref.WeakKeyDictionary[object, "Courier"]()  # by communicator or connection
+Handle = SyncSparseTable | SyncSharedSparseTable | SyncSharedDenseTable | SyncCommunicator
+_couriers = weakref.WeakKeyDictionary[object, "Courier"]()  # by communicator or planner
 
 
 class Courier:
     """Each errand starts when the one before has ended, so a pull sees every earlier push."""
 
-    def __init__(self, thread: Any, communicator: Communicator | None) -> None:
-        self._communicator = communicator and weakref.ref(communicator)  # or it would never go
+    def __init__(self, thread: LoopThread, planner: Planner, shared: Communicator | None) -> None:
         self.has_dense = False  # whether it carries a model's dense parameters
         self.overlaps = 0  # prefetchers at work; while there is one, a step does not wait
+        self.steps = 0
+        self.other_calls = 0  # that its client has made, any of which may have changed rows
+        self.watchers = weakref.WeakKeyDictionary[object, list[Routing]]()  # told of each push
+        # Weak, or neither would ever go.
+        self._planner = weakref.ref(planner)
+        self._communicator = shared and weakref.ref(shared)
         self._thread = thread
         self._turn = asyncio.Lock()
-        if communicator is None:
-            thread.before_stop.append(self.settle)
-        self._held: Sequence[Gradient] = ()
+        self._held: Outgoing | None = None
         self._pushing: Future[Any] | None = None
+        thread.before_call.append(self._before_other_call)
+        if shared is None:
+            thread.before_stop.append(self.settle)
+
+    @staticmethod
+    def of(handle: Handle) -> "Courier":
+        wrapped, shared = handle.wrapped, None
+        if isinstance(wrapped, Communicator):
+            planner, shared = wrapped.client.planner, wrapped
+        elif isinstance(wrapped, SharedSparseTable | SharedDenseTable):
+            assert isinstance(wrapped.carrier, Communicator)
+            planner, shared = wrapped.table.planner, wrapped.carrier
+        else:
+            planner = wrapped.planner
+        if (owner := shared or planner) not in _couriers:
+            _couriers[owner] = Courier(handle.thread, planner, shared)
+        return _couriers[owner]
+
+    @property
+    def planner(self) -> Planner:
+        planner = self._planner()
+        assert planner is not None, "the handles that lead here keep it"
+        return planner
 
     @property
     def communicator(self) -> Communicator | None:
         return self._communicator() if self._communicator else None
 
-    @staticmethod
-    def of(handle: Any) -> "Courier":
-        """For a blocking handle to a table or a communicator."""
-        wrapped = handle._wrapped
-        communicator = (
-            wrapped
-            if isinstance(wrapped, Communicator)
-            else getattr(wrapped, "_communicator", None)
-        )
-        owner = communicator or wrapped._connection
-        return _couriers.get(owner) or _couriers.setdefault(
-            owner, Courier(handle._thread, communicator)
-        )
-
-    def pull(self, wanted: Sequence[Wanted]) -> Future[list[NDArray[np.float32]]]:
-        if self._held:
-            held, self._held = self._held, ()
-            self._pushing = pulling = self._start(push_then_pull(held, wanted))
+    def pull(self, routing: Routing) -> Future[Floats]:
+        if self._held is not None:
+            held, self._held = self._held, None
+            self._pushing = pulling = self._start(self.planner.push(held, routing))
             return pulling
-        return self._start((self.communicator._pull_all if self.communicator else pull_all)(wanted))
+        return self._start((self.communicator or self.planner).fetch(routing))
 
-    def push(self, gradients: Sequence[Gradient]) -> None:
-        """It returns at once: `settle` waits."""
+    def push(self, pushes: list[Outgoing]) -> None:
+        """A step's. It returns at once: `settle` waits. Only a communicator takes more than one."""
         self.settle()
-        if self.overlaps and self.communicator is None:
-            self._held = gradients  # the prefetcher's next pull takes them along
-        else:
-            self._pushing = self._start(self._step(gradients))
+        self.steps += bool(pushes)
+        for written in self.watchers.values() if self.watchers else ():
+            written += (each.routing for each in pushes)
+        if (communicator := self.communicator) is not None:
+            self._pushing = self._start(_take_step(communicator, pushes))
+        elif pushes:
+            (self._held,) = pushes  # a prefetcher's next pull takes it along
+            if not self.overlaps:
+                self.send()
+
+    def send(self) -> None:
+        """The push that is held, if one is."""
+        if self._held is not None:
+            held, self._held = self._held, None
+            self._pushing = self._start(self.planner.push(held))
 
     def wait(self) -> None:
         """For the last push. Its error is kept for `settle`."""
-        if self._held:
-            self.pull(())
-        wait(filter(None, [self._pushing]))
+        self.send()
+        if self._pushing is not None:
+            wait([self._pushing])
 
     def settle(self) -> None:
         """Wait for the last push, and raise its error."""
-        self.wait()
-        pushing, self._pushing = self._pushing, None
-        if pushing is not None:
-            pushing.result()
+        self.send()
+        if (pushing := self._pushing) is not None:
+            try:
+                pushing.result()
+            finally:
+                if pushing.done():  # else it was Ctrl-C
+                    self._pushing = None
 
     def run(self, errand: Coroutine[Any, Any, R]) -> R:
+        self.send()
         return self._start(errand).result()
 
-    def _start(self, errand: Coroutine[Any, Any, R]) -> Future[R]:
-        async def in_turn() -> R:
-            async with self._turn:
-                return await errand
+    def _before_other_call(self) -> None:
+        self.other_calls += 1
+        if self._thread.is_running:
+            self.settle()
 
+    def _start(self, errand: Coroutine[Any, Any, R]) -> Future[R]:
         try:
-            return self._thread.start(in_turn())  # type: ignore[no-any-return]
+            return self._thread.start(self._in_turn(errand))
         except BaseException:
             errand.close()
             raise
 
-    async def _step(self, gradients: Sequence[Gradient]) -> None:
-        if self.communicator is None:
-            await push_all(gradients)
-            return
-        for gradient in gradients:
-            require_finite(gradient.values)
-        for gradient in gradients:
-            await self.communicator._push(gradient)
-        await self.communicator.step()
+    async def _in_turn(self, errand: Coroutine[Any, Any, R]) -> R:
+        async with self._turn:
+            return await errand
 
 
-def plain(handle: Any) -> Any:
-    """The async handle that goes straight to the shards."""
-    return getattr(handle._wrapped, "table", handle._wrapped)
-
-
-def by_courier(items: Iterable[tuple[Any, R]]) -> dict[Courier, list[R]]:
-    """From pairs of a handle and anything."""
-    grouped: dict[Courier, list[R]] = {}
-    for handle, item in items:
-        grouped.setdefault(Courier.of(handle), []).append(item)
-    return grouped
+async def _take_step(communicator: Communicator, pushes: list[Outgoing]) -> None:
+    for push in pushes:
+        await communicator.enqueue(push)
+    await communicator.step()

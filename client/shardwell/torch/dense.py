@@ -1,16 +1,15 @@
 """A model's dense parameters, each in a dense table that a communicator trains."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
+from shardwell.protocol.bundles import Floats
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.specs import DenseSpec
 from shardwell.sync import SyncCommunicator
-from shardwell.tables.bundles import Wanted
-from shardwell.tables.gradients import Gradient
-from shardwell.torch.courier import Courier, plain
+from shardwell.tables import inputs
+from shardwell.tables.outgoing import Outgoing
+from shardwell.torch.courier import Courier
 
 
 class DenseParameters:
@@ -25,8 +24,8 @@ class DenseParameters:
         self.courier.has_dense = True
         self.optimizer = optimizer
         self.parameters = list(parameters.values())
-        existing = self.courier.run(communicator._wrapped._client.tables())
-        is_first = min(communicator.barrier()) == communicator._wrapped._group.rank
+        existing = self.courier.run(communicator.wrapped.client.tables())
+        is_first = min(communicator.barrier()) == communicator.wrapped.group.rank
         self.tables = []
         for name, parameter in parameters.items():
             self.tables.append(
@@ -37,19 +36,27 @@ class DenseParameters:
         communicator.barrier()
         self.pull()
 
-    def gradients(self, lr: float | None) -> list[Gradient]:
-        return [
-            Gradient(plain(table), None, _as_array(parameter.grad), lr=lr)
-            for table, parameter in zip(self.tables, self.parameters, strict=True)
-            if parameter.grad is not None
-        ]
+    def gradients(self, lr: float | None) -> list[Outgoing]:
+        """As one push, if there are any."""
+        names, given, planner = [], [], self.courier.planner
+        for table, parameter in zip(self.tables, self.parameters, strict=True):
+            if parameter.grad is not None:
+                rate = inputs.rate_for(self.optimizer, lr, table.name)
+                names.append(table.name)
+                given.append(inputs.dense_rows(table.spec, _as_array(parameter.grad), rate))
+        return [planner.outgoing(planner.connection.plan(tuple(names)), given)] if names else []
 
     def pull(self) -> None:
-        pulled = self.courier.pull([Wanted(plain(table)) for table in self.tables]).result()
+        planner, communicator = self.courier.planner, self.courier.communicator
+        if not self.tables or communicator is None:
+            return
+        plan = planner.connection.plan(tuple(table.name for table in self.tables))
+        wanted = [inputs.wanted(table.spec, None) for table in self.tables]
+        pulled = self.courier.run(planner.pull(plan, wanted, communicator.fetch))
         with torch.no_grad():
             for parameter, weights in zip(self.parameters, pulled, strict=True):
                 parameter.copy_(torch.from_numpy(weights))
 
 
-def _as_array(tensor: torch.Tensor) -> Any:
-    return np.array(tensor.detach().to_dense().float().cpu().numpy(), order="C")
+def _as_array(tensor: torch.Tensor) -> Floats:
+    return np.asarray(tensor.detach().to_dense().float().cpu().numpy(), order="C")

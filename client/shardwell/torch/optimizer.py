@@ -1,24 +1,29 @@
 """The optimizer whose step pushes."""
 
 import math
+import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
+from torch.distributed.algorithms.join import Joinable, JoinHook
 
+from shardwell.protocol.arrays import not_finite
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.protocol.optimizers import Optimizer
-from shardwell.sync import SyncCommunicator
-from shardwell.tables.gradients import Gradient
-from shardwell.torch.averaging import ranks_of
-from shardwell.torch.courier import Courier, by_courier, plain
+from shardwell.protocol.optimizers import GradientOptimizer, Optimizer, checked_rate
+from shardwell.sync import SyncCommunicator, SyncSparseTable
+from shardwell.tables.outgoing import Outgoing
+from shardwell.torch import ddp  # noqa: F401
+from shardwell.torch.averaging import Averaging
+from shardwell.torch.courier import Courier
 from shardwell.torch.dense import DenseParameters
-from shardwell.torch.modules import TableModule
+from shardwell.torch.gradients import Share, as_one_push
+from shardwell.torch.table_module import OwnOptimizer, TableModule
 
 
-class TableOptimizer(torch.optim.Optimizer):
+class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
     """Its `step` pushes the gradients of the model's tables, each of which is a parameter group.
 
     `dense` trains the other parameters in the same step. It is a PyTorch optimizer, whose groups
@@ -26,8 +31,6 @@ class TableOptimizer(torch.optim.Optimizer):
     `communicator`, named `prefix` plus its own name.
     Under `torch.distributed`, gradients are averaged over the ranks unless `average` is false.
     """
-
-    _step_supports_amp_scaling = True  # so that every rank steps, even to skip
 
     def __init__(
         self,
@@ -42,51 +45,42 @@ class TableOptimizer(torch.optim.Optimizer):
             raise InvalidInputError(
                 "TableOptimizer takes the model itself, and an optimizer that is built"
             )
-        modules = [each for each in model.modules() if isinstance(each, TableModule)]
-        self._modules = modules
+        self.table_modules = [each for each in model.modules() if isinstance(each, TableModule)]
         self._tables: dict[tuple[Courier, str], list[TableModule]] = {}
-        for module in modules:
-            module.has_optimizer = True
-            self._tables.setdefault((Courier.of(module.table), module.table.name), []).append(
-                module
-            )
-        anchors = {module.anchor for module in modules}
+        for module in self.table_modules:
+            self._tables.setdefault((module.slot.courier, module.slot.name), []).append(module)
+        anchors = {module.anchor for module in self.table_modules}
         self._others = {
             name: each for name, each in model.named_parameters() if each not in anchors
         }
-        groups = [
-            {
-                "params": [each for m in users for each in (m.pending.carrier, m.anchor)],
-                "lr": getattr(_in_force(users[0].table), "lr", 0.0),
-                "table": name,
-            }
-            for (_, name), users in self._tables.items()
-        ]
+        groups = self._table_groups()
         self._torch_dense = dense if isinstance(dense, torch.optim.Optimizer) else None
-        self._dense: DenseParameters | None = None
+        self.dense_tables: DenseParameters | None = None
         if dense is not None and not isinstance(dense, torch.optim.Optimizer):
             if communicator is None:
                 raise InvalidInputError("dense parameters in tables need communicator=")
             named = {prefix + name: each for name, each in self._others.items()}
-            self._dense = DenseParameters(named, dense, communicator)
-            groups.append({"params": self._dense.parameters, "lr": getattr(dense, "lr", 0.0)})
+            self.dense_tables = DenseParameters(named, dense, communicator)
+            groups.append({"params": self.dense_tables.parameters, "lr": getattr(dense, "lr", 0.0)})
         if not groups:
             raise InvalidInputError("the model has no Shardwell Embedding or EmbeddingBag")
         super().__init__(groups, dict(self._torch_dense.defaults) if self._torch_dense else {})
+        Joinable.__init__(self)
         self._own_groups = list(self.param_groups)
         self._link_groups()
-        self._couriers = list(
-            dict.fromkeys(
-                [
-                    *(courier for courier, _ in self._tables),
-                    *([Courier.of(communicator)] if communicator else []),
-                ]
-            )
-        )
+        shared = [Courier.of(communicator)] if communicator else []
+        self._couriers = list(dict.fromkeys([*(courier for courier, _ in self._tables), *shared]))
         is_shared = any(courier.communicator for courier in self._couriers)
-        self._ranks = ranks_of(model) if average and not is_shared else None
+        # A communicator's ranks all step, even one whose scaler skips, so it must leave that to us.
+        self._step_supports_amp_scaling = is_shared
         self._averages = average
-        self._reduced_at: int | None = None  # the modules' count of backward passes
+        tables = list(self._tables.values())
+        self.averaging = Averaging(model, tables if average and not is_shared else [])
+        self._rates: dict[Courier, tuple[object, Any]] = {}
+        for modules in tables:
+            tied = [module.slot.gradient for module in modules]
+            for module in modules:
+                module.slot.optimizer, module.slot.gradient.tied = weakref.ref(self), tied
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters to the PyTorch optimizer that was given as `dense`."""
@@ -98,62 +92,78 @@ class TableOptimizer(torch.optim.Optimizer):
             self._torch_dense.add_param_group(param_group)
             self._link_groups()
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the tables' gradients and the dense ones."""
         self._link_groups()
-        self._drop_gradients()
-        super().zero_grad(set_to_none)
+        self.averaging.is_due = True
+        for module in self.table_modules:
+            module.slot.gradient.clear()
+        if not set_to_none:
+            super().zero_grad(set_to_none)
+            return
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
-        """As PyTorch's, over the model's dense and table gradients together."""
-        dense = [each.grad for each in self._others.values() if each.grad is not None]
-        dense = [each.coalesce().values() if each.is_sparse else each for each in dense]
-        rows = [
-            grad for users in self._reduce() if (grad := users[0].pending.carrier.grad) is not None
-        ]
+        """As PyTorch's, over the model's dense and table gradients together, for any norm."""
+        self._drop_what_was_zeroed()
+        self.averaging.run()
+        grads = [each.grad for each in self._others.values() if each.grad is not None]
+        dense = [each.coalesce().values() if each.is_sparse else each for each in grads]
+        gradients = [(own[0].slot.gradient, own[0].anchor) for own in self._tables.values()]
+        rows = [gradient.lend(anchor) for gradient, anchor in gradients]
         theirs, ours = (
-            torch.nn.utils.get_total_norm([g for g in each if g.numel()], norm_type).double().cpu()
+            float(torch.nn.utils.get_total_norm([g for g in each if g.numel()], norm_type))
             for each in (dense, rows)
         )
-        if self._ranks is not None and math.isinf(norm_type):
-            ours = ours.fill_(self._ranks.sum(float(ours), dist.ReduceOp.MAX))
-        elif self._ranks is not None:
-            ours = ours.fill_(self._ranks.sum(float(ours**norm_type))) ** (1 / norm_type)
-        total: torch.Tensor = torch.linalg.vector_norm(
-            torch.stack([theirs, ours]), norm_type
-        ).float()
+        if self.averaging.ranks is not None:
+            ours = self.averaging.ranks.norm(ours, norm_type)
+        total = torch.linalg.vector_norm(
+            torch.tensor([theirs, ours], dtype=torch.float64), norm_type
+        )
         factor = float(torch.clamp(max_norm / (total + 1e-6), max=1.0))
-        for grad in (
-            *(each.grad for each in self._others.values() if each.grad is not None),
-            *rows,
-        ):
-            grad.mul_(factor)
-        return total
+        norms = [gradient.norms for gradient, _ in gradients if gradient.norms is not None]
+        for each in (*grads, *rows, *norms):
+            each.mul_(factor)
+        result: torch.Tensor = total.float()
+        return result
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Push and step `dense`. Without a `Prefetcher`, all ranks' pushes are then applied."""
+        """Push and step `dense`. Without a `Prefetcher`, all ranks' pushes are then applied.
+
+        If a table's gradient is not finite, it raises an error, and nothing has changed.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        is_skipped = bool(getattr(self, "found_inf", False))  # a GradScaler sets this
         try:
-            is_skipped = bool(getattr(self, "found_inf", False))  # a GradScaler sets these two
-            if (scale := getattr(self, "grad_scale", None)) is not None and not is_skipped:
-                for grad in {p.grad for g in self.param_groups for p in g["params"]} - {None}:
-                    grad.mul_(1 / float(scale))
             for courier in self._couriers:
                 courier.settle()
-            self._push(self._reduce(), is_skipped)
+            self._drop_what_was_zeroed()
+            self.averaging.run()
+            if is_skipped:
+                pushes: dict[Courier, list[Outgoing]] = {each: [] for each in self._couriers}
+            else:
+                self._unscale()
+                pushes = self._pushes()
         finally:
-            self._drop_gradients()
-            for module in self._modules:
-                module.preloaded = None
+            self.averaging.is_due = True
+            for module in self.table_modules:
+                slot = module.slot
+                slot.gradient.is_spent, slot.preloaded, slot.was_stepped = True, None, False
+        for courier, own in pushes.items():
+            courier.push(own)
         if self._torch_dense is not None and not is_skipped:
-            self._torch_dense.step()
-        if self._dense is not None:
-            self._dense.pull()
-        if waited_for := [each for each in self._couriers if not each.overlaps]:
-            self._settle(waited_for)
+            self._step_dense(self._torch_dense)
+        if self.dense_tables is not None:
+            self.dense_tables.pull()
+        self._wait_for_pushes()
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -180,77 +190,142 @@ class TableOptimizer(torch.optim.Optimizer):
             group.update(settings)
         self._link_groups()
 
+    # The next three let it take part in `torch.distributed.algorithms.Join`.
+
+    def join_hook(self, **_: Any) -> JoinHook:
+        self.averaging.is_joinable = True
+        return _Shadow(self)
+
+    @property
+    def join_device(self) -> torch.device:
+        ranks = self.averaging.ranks
+        return ranks.device if ranks else torch.device("cpu")
+
+    @property
+    def join_process_group(self) -> Any:
+        ranks = self.averaging.ranks
+        return (ranks and ranks.group) or torch.distributed.group.WORLD
+
+    def _table_groups(self) -> list[dict[str, Any]]:
+        """Each starts with the rate that is in force on the shards."""
+        groups, in_force = [], {}
+        for (courier, name), modules in self._tables.items():
+            connection = courier.planner.connection
+            if courier not in in_force:
+                in_force[courier] = courier.run(connection.survey())
+            optimizer = connection.checked(name, in_force[courier]).optimizer
+            anchors = [module.anchor for module in modules]
+            groups.append({"params": anchors, "lr": getattr(optimizer, "lr", 0.0), "table": name})
+        return groups
+
     def _link_groups(self) -> None:
         self.param_groups = [*self._own_groups, *getattr(self._torch_dense, "param_groups", ())]
 
-    def _drop_gradients(self) -> None:
-        self._reduced_at = None
-        for module in self._modules:
-            module.pending.clear()
+    def _drop_what_was_zeroed(self) -> None:
+        for group, modules in zip(self._own_groups, self._tables.values(), strict=False):
+            for anchor, module in zip(group["params"], modules, strict=True):
+                module.slot.drop_if_zeroed(anchor, is_step=True)
 
-    def _reduce(self) -> list[list[TableModule]]:
-        """Leave each table's whole gradient, or this rank's keys of it, with its first module."""
-        if self._reduced_at == (backwards := sum(each.backwards for each in self._modules)):
-            return list(self._tables.values())
-        for first, *others in self._tables.values():
-            for module in (first, *others):
-                module._drop_if_zeroed(is_step=True)
-            for module in others:
-                if (grads := module.pending.carrier.grad) is not None:
-                    first.pending.add(module.pending.keys, grads, module.pending.counts)
-                    module.pending.clear()
-        if self._ranks is not None:
-            self._ranks.average(
-                [(users[0].pending, users[0].table.spec) for users in self._tables.values()]
+    def _unscale(self) -> None:
+        """For a GradScaler that has left it to the step."""
+        if (scale := getattr(self, "grad_scale", None)) is None:
+            return
+        anchors = {module.anchor for module in self.table_modules}
+        for parameter in {p for group in self.param_groups for p in group["params"]} - anchors:
+            if parameter.grad is not None:
+                parameter.grad.mul_(1 / float(scale))
+        for first, *_ in self._tables.values():
+            if not first.slot.gradient.is_unscaled:
+                first.slot.gradient.lend(first.anchor).mul_(1 / float(scale))
+
+    def _pushes(self) -> dict[Courier, list[Outgoing]]:
+        """All are checked before any is sent."""
+        shares: dict[Courier, list[Share]] = {each: [] for each in self._couriers}
+        for (courier, name), modules in self._tables.items():
+            first = modules[0].slot.gradient
+            if first.norms is not None and not first.norms.isfinite().all():
+                raise not_finite(name)  # on every rank, though one alone may hold the key
+            shares[courier] += first.take()
+            for module in modules[1:]:
+                shares[courier] += module.slot.gradient.take()
+                if module.slot.gradient.changes > first.changes:
+                    _warn_of_tied_change(name)
+        pushes: dict[Courier, list[Outgoing]] = {}
+        for courier, own in shares.items():
+            pushes[courier] = []
+            if own and (push := as_one_push(own, courier.planner)) is not None:
+                push.require_finite()
+                push.rates = self._rates_for(courier, push.routing.plan.order)
+                pushes[courier].append(push)
+        if (dense := self.dense_tables) is not None:
+            has_rate = isinstance(dense.optimizer, GradientOptimizer)
+            pushes[dense.courier] += dense.gradients(
+                self._own_groups[-1]["lr"] if has_rate else None
             )
-        self._reduced_at = backwards
-        return list(self._tables.values())
+        for courier, own_pushes in pushes.items():
+            shared = courier.communicator
+            if shared is not None and shared.settings.mode == "sync" and self._averages:
+                for push in own_pushes:
+                    push.values /= np.float32(shared.group.size)
+        return pushes
 
-    def _push(self, tables: list[list[TableModule]], is_skipped: bool) -> None:
-        pairs = []
-        for (module, *_), group in zip(tables, self._own_groups, strict=False):
-            table, pending = module.table, module.pending
-            if pending.carrier.grad is not None and pending.keys.size:
-                rate = _rate(table.spec.optimizer, group)
-                pairs.append(
-                    (
-                        table,
-                        Gradient(
-                            plain(table),
-                            pending.keys,
-                            pending.carrier.grad.numpy(),
-                            pending.counts,
-                            rate,
-                        ),
-                    )
-                )
-        gradients = by_courier(pairs)
-        if self._dense is not None and self._dense.tables:
-            rate = _rate(self._dense.optimizer, self._own_groups[-1])
-            gradients.setdefault(self._dense.courier, []).extend(self._dense.gradients(rate))
-        for courier in self._couriers:
-            own = [] if is_skipped else gradients.get(courier, [])
-            if (
-                (shared := courier.communicator)
-                and shared._settings.mode == "sync"
-                and self._averages
-            ):
-                for gradient in own:
-                    np.divide(gradient.values, shared._group.size, out=gradient.values)
-            courier.push(own)
+    def _rates_for(self, courier: Courier, names: tuple[str, ...]) -> Any:
+        asked = names, [float(group["lr"]) for group in self._own_groups]
+        if (known := self._rates.get(courier)) is None or known[0] != asked:
+            rates = {}
+            for ((own, name), modules), rate in zip(self._tables.items(), asked[1], strict=False):
+                if own is courier:
+                    table = modules[0].table
+                    is_direct = isinstance(table, SyncSparseTable)
+                    optimizer = table.spec.applied_optimizer if is_direct else table.spec.optimizer
+                    has_rate = isinstance(optimizer, GradientOptimizer)
+                    rates[name] = checked_rate(optimizer, rate, name) if has_rate else math.nan
+            self._rates[courier] = known = asked, np.array([rates[name] for name in names])
+        return known[1]
 
-    def _settle(self, couriers: list[Courier]) -> None:
+    def _step_dense(self, dense: torch.optim.Optimizer) -> None:
+        """If it holds the anchors, it passes them over."""
+        anchors = [each for group in self._own_groups for each in group["params"]]
+        grads = [anchor.grad for anchor in anchors]
+        for anchor in anchors:
+            anchor.grad = None
         try:
-            for courier in couriers:
+            dense.step()
+        finally:
+            for anchor, grad in zip(anchors, grads, strict=True):
+                anchor.grad = grad
+
+    def _wait_for_pushes(self) -> None:
+        ranks = self.averaging.ranks
+        waited_for = [each for each in self._couriers if not each.overlaps]
+        try:
+            for courier in waited_for:
                 courier.settle()
         finally:
-            if self._ranks is not None:
-                self._ranks.sum(0)
+            if ranks is not None and (waited_for or self.averaging.is_joinable):
+                ranks.gather([0])
 
 
-def _in_force(table: Any) -> Any:
-    return getattr(table, "table", table).stats().optimizer
+class _Shadow(JoinHook):
+    """On a rank that has run out of data, it answers the others' mean and the end of their step."""
+
+    def __init__(self, optimizer: TableOptimizer) -> None:
+        self._optimizer = optimizer
+
+    def main_hook(self) -> None:
+        averaging = self._optimizer.averaging
+        if averaging.ranks is not None and averaging.is_synced:
+            for module in self._optimizer.table_modules:
+                module.slot.gradient.clear()
+            averaging.is_due = True
+            averaging.run(has_data=False)
+            if averaging.is_finite:  # else they skip the step
+                averaging.ranks.gather([0])
 
 
-def _rate(optimizer: Optimizer, group: dict[str, Any]) -> float | None:
-    return float(group["lr"]) if hasattr(optimizer, "lr") else None
+def _warn_of_tied_change(table: str) -> None:
+    warnings.warn(
+        f"several modules share table {table!r}, and its gradient was changed through a later one "
+        "but not the first, which holds it. Give the tool the parameters of all of them",
+        stacklevel=5,
+    )

@@ -1,98 +1,156 @@
 """Pulls for many modules at once, now or a batch ahead."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from shardwell.protocol.bundles import Floats
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.tables.bundles import Wanted
-from shardwell.torch.courier import Courier, by_courier, plain
-from shardwell.torch.modules import Lookup, TableModule, flat_ids
+from shardwell.torch import patching
+from shardwell.torch.collection import EmbeddingCollection
+from shardwell.torch.courier import Courier
+from shardwell.torch.lookups import Lookup, Preloaded, Roster, flat_ids
+from shardwell.torch.ranks import is_distributed
+from shardwell.torch.table_module import TableModule
 
 B = TypeVar("B")
-Ids = Mapping[
-    TableModule, Any
-]  # a tensor for each module, or a tuple if it is called more than once
+# For a module a tensor, or a tuple if it is called more than once. For a collection, its call's.
+Ids = Mapping[TableModule | EmbeddingCollection, Any]
+
+_PRELOADED_FOR_S = 10
 
 
 def preload(ids: Ids) -> None:
-    """Pull these modules' ids in one request per shard, for their calls until the next step."""
-    _Pull(ids).deliver()
+    """Pull these modules' ids in one request per shard, for their next calls.
+
+    The rows serve as many ids as were given, until the next step and for 10 seconds at most.
+    """
+    for pull in [_Pull(lookup) for lookup in _lookups(ids)]:
+        preloaded = pull.deliver(is_exact=True)
+        preloaded.ids_left = list(preloaded.lookup.sizes)
+        preloaded.until = time.monotonic() + _PRELOADED_FOR_S
 
 
 class Prefetcher(Generic[B]):
     """Yields `batches`. While one is trained, the last push and the next one's pull are under way.
 
     `ids` gives what `preload` takes for a batch. Its rows lack the push of the step just before it,
-    and under `torch.distributed` perhaps other ranks' of the step before that.
+    and under `torch.distributed` perhaps other ranks' of the step before that. With `exact` they
+    lack nothing of this trainer's, so that results have the bits that they have without it.
     """
 
-    def __init__(self, batches: Iterable[B], ids: Callable[[B], Ids]) -> None:
+    def __init__(
+        self, batches: Iterable[B], ids: Callable[[B], Ids], *, exact: bool = False
+    ) -> None:
         self._batches = batches
         self._ids = ids
+        self._is_exact = exact
 
     def __len__(self) -> int:
         return len(self._batches)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[B]:
         couriers: set[Courier] = set()
-        pulls = ((batch, _Pull(self._ids(batch))) for batch in self._batches)
-        following, pull = next(pulls, None), None
+        batches, pulls = iter(self._batches), list[_Pull]()
+        following = self._read(batches)
         try:
             while following is not None:
-                batch, pull = following
-                following = next(pulls, None)
-                pull.deliver()
-                for courier in pull.couriers.keys() - couriers:
-                    couriers.add(courier)
-                    courier.overlaps += 1
+                (batch, pulls), following = following, None
+                if self._is_exact:  # the last push carries their patches, and so must go first
+                    for pull in pulls:
+                        pull.catch_up()
+                following = self._read(batches)
+                for pull in pulls:
+                    pull.deliver(self._is_exact)
+                    if pull.is_early and pull.courier not in couriers:
+                        couriers.add(pull.courier)
+                        pull.courier.overlaps += 1
+                for courier in couriers:
+                    courier.send()
                 yield batch
-                pull.withdraw()
+                _withdraw(pulls)
             for courier in couriers:
                 courier.settle()
         finally:  # after a `break` nothing can be raised here, so the next step does that
-            if pull is not None:
-                pull.withdraw()
+            _withdraw(pulls)
             for courier in couriers:
                 courier.overlaps -= 1
                 courier.wait()
-            if following is not None:
-                following[1].wait()
+            for pull in following[1] if following else ():
+                pull.wait()
+
+    def _read(self, batches: Iterator[B]) -> tuple[B, list["_Pull"]] | None:
+        for batch in batches:
+            return batch, [_Pull(each, self._is_exact) for each in _lookups(self._ids(batch))]
+        return None
 
 
 class _Pull:
-    def __init__(self, ids: Ids) -> None:
-        if not isinstance(ids, Mapping) or not all(isinstance(each, TableModule) for each in ids):
-            raise InvalidInputError("ids must map Embedding and EmbeddingBag modules to tensors")
-        self._generations = {module: plain(module.table)._address() for module in ids}
-        self.couriers = by_courier(
-            (module.table, (module, _lookup(module, own))) for module, own in ids.items()
-        )
-        self._futures = [
-            courier.pull([Wanted(plain(module.table), lookup.keys) for module, lookup in lookups])
-            for courier, lookups in self.couriers.items()
-        ]
+    def __init__(self, lookup: Lookup, is_exact: bool = False) -> None:
+        self.lookup = lookup
+        self.courier = courier = lookup.roster.courier
+        # Only a lone trainer knows every key that was written, so others pull after the step.
+        self.is_early = not (is_exact and (courier.communicator or is_distributed()))
+        self._other_calls = courier.other_calls
+        self._rows: Future[Floats] | None = courier.pull(lookup.routing) if self.is_early else None
+        self._patch: patching.Patch | None = None
+        if is_exact and self.is_early:
+            courier.watchers[self] = []
+
+    def catch_up(self) -> None:
+        """Ask again for the rows that may have changed since it was sent."""
+        courier, lookup = self.courier, self.lookup
+        written = courier.watchers.pop(self, None)
+        if written is None or self._other_calls != courier.other_calls:
+            self.lookup = lookup = Lookup(lookup.roster, lookup.ids, lookup.sizes)
+            self._other_calls, self._rows = courier.other_calls, courier.pull(lookup.routing)
+        elif written:
+            self._patch = patching.Patch(lookup.routing, written, courier)
 
     def wait(self) -> None:
-        wait(self._futures)
+        wait([self._rows] if self._rows else [])
 
-    def deliver(self) -> None:
-        for lookups, future in zip(self.couriers.values(), self._futures, strict=True):
-            for (module, lookup), rows in zip(lookups, future.result(), strict=True):
-                is_current = plain(module.table)._address() == self._generations[module]
-                module.preloaded = (lookup, rows) if is_current else None  # else it was loaded
+    def deliver(self, is_exact: bool) -> Preloaded:
+        assert self._rows is not None
+        rows = self._rows.result()
+        if self._patch is not None:
+            self._patch.apply(rows)
+        preloaded = Preloaded(self.lookup, rows, self._other_calls if is_exact else None)
+        for slot in self.lookup.roster.slots:
+            slot.preloaded = preloaded
+        return preloaded
 
-    def withdraw(self) -> None:
-        for module, _ in (pair for lookups in self.couriers.values() for pair in lookups):
-            module.preloaded = None
+
+def _withdraw(pulls: list[_Pull]) -> None:
+    for pull in pulls:
+        for slot in pull.lookup.roster.slots:
+            slot.preloaded = None
 
 
-def _lookup(module: TableModule, ids: Any) -> Lookup:
-    flat = (
-        np.concatenate([flat_ids(each) for each in ids])
-        if isinstance(ids, tuple)
-        else flat_ids(ids)
-    )
-    return Lookup.of(flat, module.padding_key)
+def _lookups(ids: Ids) -> list[Lookup]:
+    """One for each client or communicator."""
+    kinds = TableModule, EmbeddingCollection
+    if not isinstance(ids, Mapping) or not all(isinstance(each, kinds) for each in ids):
+        raise InvalidInputError("ids must map Shardwell's modules and collections to their ids")
+    by_courier: dict[Courier, list[tuple[TableModule, Any]]] = {}
+    for module, own in ids.items():
+        if isinstance(module, TableModule):
+            flat = np.concatenate(list(map(flat_ids, own))) if isinstance(own, tuple) else own
+            by_courier.setdefault(module.slot.courier, []).append((module, flat))
+            continue
+        names, features = module.features(own)
+        if not names:
+            continue
+        roster = module.roster_for(names)
+        ordered = [features[number].ids for number in roster.order]
+        if len(ids) == 1:
+            return [Lookup.of(roster, ordered)]
+        by_courier.setdefault(roster.courier, []).extend(zip(roster.modules, ordered, strict=True))
+    lookups = []
+    for pairs in by_courier.values():
+        roster = Roster([module for module, _ in pairs])
+        lookups.append(Lookup.of(roster, [pairs[number][1] for number in roster.order]))
+    return lookups

@@ -136,25 +136,25 @@ class _Tied(torch.nn.Module):
             return outputs
         self.zero.grad = None
         self._on_backward(zero := self.zero.view(()))
-        _each_float(floats.append, outputs)
+        each_float(floats.append, outputs)
         if not floats:
             raise InvalidInputError(
                 "the module must return tensors, alone or in lists, tuples, dicts or dataclasses"
             )
         is_trained = any(each.requires_grad for each in floats)
-        return _each_float(
+        return each_float(
             lambda each: each + zero.to(each) if each.requires_grad or not is_trained else each,
             outputs,
         )
 
 
-def _each_float(change: Callable[[torch.Tensor], Any], outputs: Any) -> Any:
+def each_float(change: Callable[[torch.Tensor], Any], outputs: Any) -> Any:
     def visit(leaf: Any) -> Any:
         if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
             copied = copy.copy(leaf)
             for field in dataclasses.fields(leaf):
                 object.__setattr__(
-                    copied, field.name, _each_float(change, getattr(leaf, field.name))
+                    copied, field.name, each_float(change, getattr(leaf, field.name))
                 )
             return copied
         return change(leaf) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() else leaf

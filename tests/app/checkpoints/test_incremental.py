@@ -12,6 +12,7 @@ import shardwell as sw
 from shardwell_server.cluster.follower import Follower
 from shardwell_server.stores.folder import FolderStore
 from shardwell_server.tables.rows.row_store import RowStore
+from support.rows import rows_for
 from support.shards import Shards, run, wait_for
 
 SPEC = sw.SparseSpec("t", 8, sw.Adam(), admission=sw.AdmitByCount(2), counts=sw.Counts(max_idle=1))
@@ -36,8 +37,8 @@ async def test_a_shard_s_part_is_one_instant_of_all_its_tables(clusters, connect
 
 
 def test_rows_that_change_during_a_walk_wait_on_disk(tmp_path):
-    store, keys = RowStore(254, 1, lambda size: None), np.arange(100_000, dtype="u8")
-    found, ones = store.find_or_add(keys), np.ones((1000, 254), "f4")
+    store, keys = RowStore(254, 1), np.arange(100_000, dtype="u8")
+    found, ones = rows_for(store, keys), np.ones((1000, 254), "f4")
     walk, seen = store.walk(scratch=tmp_path), []
     tracemalloc.start()
     for some in np.split(found, 100):

@@ -10,10 +10,11 @@ import pytest
 import shardwell as sw
 import shardwell.paddle as swp
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.protocol.layout import Place
+from shardwell.protocol.layout import ONE_SHARD, Place
 from shardwell.protocol.specs import GeoSpec
 from shardwell_server.log import entries
 from shardwell_server.log.data_dir import DataDir
+from shardwell_server.log.disk import Disk
 from support import needs
 from support.faults import Durable, run_faults
 from support.golden import GOLDEN, recorded
@@ -22,6 +23,10 @@ from support.shards import ROOT, Shards, http, run, wait_for
 
 ONES = sw.SparseSpec("t", 64, sw.Sum(), sw.Zeros())
 FIRST = (0, 0)
+
+
+def folder_at(path):
+    return DataDir(Disk(path), Place(0, ONE_SHARD))
 
 
 def state(ps):
@@ -86,13 +91,13 @@ def test_a_push_is_remembered_across_a_restart_and_the_folder_stays_small(tmp_pa
 @pytest.fixture(scope="module")
 def folder_of_three_pushes(tmp_path_factory):
     with (
-        Durable(tmp_path_factory.mktemp("three"), 1) as cluster,
+        Durable(tmp_path_factory.mktemp("three"), 1, flags=["--fsync=always"]) as cluster,
         sw.connect_sync(cluster.urls) as ps,
     ):
         for _ in range(3):
             ps.create_table(ONES).push(range(9), np.ones((9, 64)))
         with pytest.raises(InvalidInputError, match="another shard is using it"):
-            DataDir(cluster.data(FIRST), Place(0, 1))
+            folder_at(cluster.data(FIRST))
     return cluster.data(FIRST)
 
 
@@ -185,7 +190,10 @@ def test_a_barrier_survives_a_restart_and_messages_fail_loudly(tmp_path):
 
 def test_no_fault_loses_or_doubles_a_write(tmp_path):
     with Durable(tmp_path, flags=["--snapshot-after=1MB"]) as cluster:
-        assert run_faults(cluster, 12, seed=1)[:3] == (0, 0, True)
+        outcome = run_faults(cluster, 12, seed=1)
+    assert outcome.lost == 0
+    assert outcome.doubled == 0
+    assert outcome.has_equal_bits
 
 
 def test_a_shrink_that_is_asked_for_twice_decays_each_row_once(tmp_path):
@@ -214,14 +222,14 @@ def test_a_shrink_that_is_asked_for_twice_decays_each_row_once(tmp_path):
 
 
 def test_a_folder_counts_its_whole_log_and_is_nobody_s_copy_until_sealed(tmp_path):
-    folder = DataDir(tmp_path / "first", Place(0, 1))
+    folder = folder_at(tmp_path / "first")
     for number in (1, 2):
         folder.append([memoryview(bytes(100))])
         folder.start_log(number)  # as a catch-up does, which may then fail
     assert folder.log_bytes == 200
     folder.reset()
     folder.start_log(7)
-    after_a_crash = DataDir(shutil.copytree(folder.path, tmp_path / "second"), Place(0, 1))
+    after_a_crash = folder_at(shutil.copytree(tmp_path / "first", tmp_path / "second"))
     assert list(after_a_crash.recover()) == [] and after_a_crash.copy_id != folder.copy_id
 
 

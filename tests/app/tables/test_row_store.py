@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 from shardwell.runtime.jit import mix
 from shardwell_server.tables.rows.index import POSITIONS
 from shardwell_server.tables.rows.row_store import RowStore, read_keys
+from support.rows import rows_for
 
 COUNT = 600_000
 PATTERNS = {
@@ -18,9 +19,9 @@ PATTERNS = {
 
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_rows_survive_growth(pattern):
-    keys, store = PATTERNS[pattern], RowStore(1, 7, lambda size: None)
+    keys, store = PATTERNS[pattern], RowStore(1, 7)
     for part in np.array_split(np.arange(COUNT), 37):
-        store.write(store.find_or_add(keys[part]), 0, part[:, None].astype("f4"))
+        store.write(rows_for(store, keys[part]), 0, part[:, None].astype("f4"))
     _, absent, values = store.find(keys, 1)
     assert (store.count, absent) == (COUNT, 0)
     assert_array_equal(values[:, 0], np.arange(COUNT))
@@ -38,30 +39,30 @@ def unmix(bits):
 
 
 def test_keys_with_one_partition_and_tag_stay_apart():
-    store = RowStore(1, 7, lambda size: None)
+    store = RowStore(1, 7)
     hashes = [0xAB << 56 | middle << 32 | 0xFFFFFFFF for middle in range(300)]
-    keys = np.array([unmix(each) for each in hashes], np.uint64) ^ store._index._salt
-    assert mix(keys ^ store._index._salt).tolist() == hashes
-    assert store.find_or_add(np.tile(keys[:200], 2)).tolist() == [*range(200)] * 2
+    keys = np.array([unmix(each) for each in hashes], np.uint64) ^ np.uint64(7)
+    assert mix(keys ^ np.uint64(7)).tolist() == hashes
+    assert rows_for(store, np.tile(keys[:200], 2)).tolist() == [*range(200)] * 2
     assert store.find(keys)[0].tolist() == [*range(200), *[-1] * 100]
 
 
 def test_growth_copies_when_the_slab_cannot_move():
-    store = RowStore(8, 7, lambda size: None)
-    store.write(store.find_or_add(np.uint64([5])), 0, np.ones((1, 8), "f4"))
+    store = RowStore(8, 7)
+    store.write(rows_for(store, np.uint64([5])), 0, np.ones((1, 8), "f4"))
     held = store.slab
-    store.find_or_add(np.arange(10_000, dtype=np.uint64))
+    rows_for(store, np.arange(10_000, dtype=np.uint64))
     assert not np.shares_memory(held, store.slab)
     assert store.find(np.uint64([5, 6]), 8).values.sum(1).tolist() == [8, 0]
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_walks_and_scans_meet_each_key_once_while_rows_come_and_go(seed):
-    rng, store, model = np.random.default_rng(seed), RowStore(1, seed, lambda size: None), set()
+    rng, store, model = np.random.default_rng(seed), RowStore(1, seed), set()
 
     def churn():
         come, go = (rng.integers(9000, size=size).astype("u8") for size in (400, 300))
-        store.write(store.find_or_add(come), 0, come[:, None].astype("f4"))
+        store.write(rows_for(store, come), 0, come[:, None].astype("f4"))
         model.update(come.tolist())
         assert store.remove(go) == len(model & set(go.tolist()))
         model.difference_update(go.tolist())

@@ -283,10 +283,10 @@ def test_a_barrier_may_be_called_again_and_a_save_skips_who_has_finished(url, na
         with member.communicator(mode) as communicator:
             communicator.create_table(COUNTS)
             if member.rank == 0:
-                member._wrapped.timeout_s = 0.1
+                member.wrapped.timeout_s = 0.1
                 with pytest.raises(sw.GroupError, match=r"ranks \[1\]"):
                     communicator.barrier()
-                member._wrapped.timeout_s = 30
+                member.wrapped.timeout_s = 30
                 timed_out.set()
             timed_out.wait(30)
             assert communicator.barrier() == [0, 1]

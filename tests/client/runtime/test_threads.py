@@ -28,16 +28,16 @@ def test_results_have_the_same_bits_on_any_number_of_threads(rng):
 def test_parts_run_side_by_side_and_all_end_before_a_failure_is_raised():
     together, ended = threading.Barrier(3, timeout=30), []
 
-    def work(some):
+    def work(start, stop):
         together.wait()
-        if some.start == 0:
+        if start == 0:
             raise ValueError
-        ended.append(some)
+        ended.append((start, stop))
 
     threads.use_threads(3)
     try:
         with pytest.raises(ValueError):
-            threads.in_parts(10, 1 << 20, work)
+            threads.in_parts(10, 1 << 30, work)
     finally:
         threads.use_threads(1)
-    assert sorted(ended, key=lambda some: some.start) == [slice(3, 6), slice(6, 10)]
+    assert sorted(ended) == [(3, 6), (6, 10)]

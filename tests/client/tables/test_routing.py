@@ -4,28 +4,42 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from shardwell.tables import routing
+from shardwell.protocol.layout import Layout, Place
+from shardwell.protocol.plans import Plan, PlannedTable
+from shardwell.tables.routing import has_repeats, route, runs_of
+
+KEYS = st.lists(st.integers(0, 40) | st.integers(0, 2**64 - 1), max_size=200)
 
 
 @given(
-    st.lists(st.integers(0, 40) | st.integers(0, 2**64 - 1), max_size=200),
+    st.lists(st.tuples(KEYS, st.integers(1, 19)), min_size=1, max_size=4),
     st.sampled_from([1, 2, 3, 16, 64, 100]),
-    st.integers(1, 19),
 )
-def test_shares_are_those_of_plain_python(listed, shards, dim):
-    keys = np.array(listed, np.uint64)
-    values = np.random.default_rng(0).integers(99, size=(keys.size, dim)).astype("f4")
-    routes = routing.split(keys, shards)
-    assert list(routes.runs) == sorted({key % shards for key in listed})
-    last, sums = routes.combine(values, add=False), routes.combine(values, add=True)
-    for shard, run in routes.runs.items():
-        own = [key for key in dict.fromkeys(listed) if key % shards == shard]
-        assert routes.keys[run].tolist() == own
-        assert_array_equal(last[run], [values[keys == key][-1] for key in own])
-    spread = routes.spread({shard: sums[run].copy() for shard, run in routes.runs.items()}, dim)
-    assert spread.tolist() == [values[keys == key].sum(0).tolist() for key in keys]
-    if listed:
-        with pytest.raises(ValueError, match="shape"):
-            routes.spread({shard: sums[run] for shard, run in routes.runs.items()}, dim + 1)
-    strays = [number for number, key in enumerate(listed) if key % shards]
-    assert routing.first_stray(keys, 0, shards) == (*strays, -1)[0]
+def test_shares_are_those_of_plain_python(tables, shards):
+    rng, layout = np.random.default_rng(0), Layout.of_size(shards)
+    plan = Plan([PlannedTable(f"t{n}", None, dim) for n, (_, dim) in enumerate(tables)])
+    keys = [np.array(listed, np.uint64) for listed, _ in tables]
+    values = [rng.integers(99, size=(len(listed), dim)).astype("f4") for listed, dim in tables]
+    sizes, flat = np.array(list(map(len, keys))), np.concatenate(keys)
+    routing = route(plan, sizes, flat, layout)
+    last, sums = (routing.combine(runs_of(values), add=add) for add in (False, True))
+
+    bundles = {shard: bundle for shard, bundle, _ in routing.bundles(last)}
+    assert list(bundles) == sorted({key % shards for key in flat.tolist()})
+    for shard, bundle in bundles.items():
+        for (table, run, words), listed, rows in zip(bundle.spans(), keys, values, strict=True):
+            own = [key for key in dict.fromkeys(listed.tolist()) if key % shards == shard]
+            assert bundle.keys[run].tolist() == own
+            expected = np.reshape([rows[listed == key][-1] for key in own], (-1, table.width))
+            assert_array_equal(bundle.values[words].reshape(-1, table.width), expected)
+        assert not has_repeats(bundle.sizes, bundle.keys)
+    assert has_repeats(sizes, flat) == (routing.keys.size < flat.size)
+
+    spread = [np.empty_like(each) for each in values]
+    routing.spread(sums, runs_of(spread))
+    for listed, rows, found in zip(keys, values, spread, strict=True):
+        assert found.tolist() == [rows[listed == key].sum(0).tolist() for key in listed]
+    with pytest.raises(AssertionError, match="beyond the rows"):
+        routing.spread(np.append(sums, np.float32(0)), runs_of(spread))
+    strays = [number for number, key in enumerate(flat.tolist()) if key % shards]
+    assert Place(0, layout).first_stray(flat, sizes, plan.blocks) == (*strays, -1)[0]

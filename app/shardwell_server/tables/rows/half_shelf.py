@@ -25,9 +25,10 @@ from shardwell.runtime.simd import (
 )
 from shardwell.runtime.threads import in_parts
 from shardwell_server.tables.rows import first_values
-from shardwell_server.tables.rows.index import ABSENT, KEY_WORDS
+from shardwell_server.tables.rows.card import KEY_WORDS, card_of
+from shardwell_server.tables.rows.index import ABSENT
 from shardwell_server.tables.rows.row_store import PREFETCH_ROWS, read
-from shardwell_server.tables.rows.rules import RULES
+from shardwell_server.tables.rows.rules import Target, Updater
 from shardwell_server.tables.rows.shelf import Shelf
 
 _LARGEST_FLOAT32 = 0x7F7FFFFF
@@ -53,22 +54,23 @@ class HalfShelf(Shelf):
         found: NDArray[np.int64],
         grads: NDArray[np.float32],
     ) -> None:
-        slab, dim, rule = self.store.writable(found), self.dim, RULES[type(optimizer)]
+        slab, dim = self.store.writable(found), self.dim
         is_brain, seed = self.segments[0].dtype == "bfloat16", np.uint64(self.segments[0].seed)
         state = range(dim, dim + len(self.state))
         block = max(1, _COPIES_BYTES_MAX // (4 * state.stop))
 
-        def update_some(some: slice) -> None:
-            copies = np.empty((block, KEY_WORDS + state.stop), np.float32)
-            run = rule.bound(optimizer, copies, 0, state)
-            numbers, rows, own_grads = np.arange(block), found[some], grads[some]
-            for start in range(0, rows.size, block):
-                here = rows[start : start + block]
+        def update_some(start: int, stop: int) -> None:
+            copies = np.empty((min(block, stop - start), KEY_WORDS + state.stop), np.float32)
+            card, numbers = card_of(copies), np.arange(len(copies))
+            updater = Updater([Target(card.ctypes.data, optimizer, 0, state)], np.array([dim]))
+            for first in range(start, stop, block):
+                run = slice(first, min(first + block, stop))
+                here, own_grads = found[run], grads[run].reshape(-1)
                 _copy_out(slab, here, dim, is_brain, copies)
-                run(numbers[: here.size], own_grads[start : start + block])
+                updater.run_some(0, here.size, np.array([here.size]), numbers, own_grads)
                 _round_back(copies, here, dim, is_brain, seed, slab)
 
-        in_parts(found.size, 64 + 16 * state.stop, update_some)
+        in_parts(found.size, found.size * (64 + 16 * state.stop), update_some)
 
     def _words_for(self, weights: int) -> int:
         return -(-weights // 2)

@@ -59,4 +59,3 @@ class History:
         self._ended, self._deleted, self._deleted_keys = {}, {}, 0
         for store in self._stores:
             store.epoch = 0
-            store.forget_stamps()

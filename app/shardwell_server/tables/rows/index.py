@@ -16,15 +16,12 @@ from numpy.typing import NDArray
 
 from shardwell.runtime import buffers
 from shardwell.runtime.jit import (
-    Bits,
     Int,
     Ints,
     IntsOut,
     Keys,
     KeysOut,
-    MatrixOut,
-    Words,
-    WordsOut,
+    VectorOut,
     inlined,
     kernel,
     mix,
@@ -34,89 +31,69 @@ from shardwell.runtime.simd import (
     address_of,
     copy_floats,
     first_with_high_word,
+    int64_at,
     prefetch,
     prefetch_bytes,
-    row_address,
     uint64_at,
+    zero_floats,
 )
-from shardwell.runtime.threads import in_parts
+from shardwell_server.tables.rows.card import (
+    COUNT,
+    KEY_WORDS,
+    PARTITION_BITS,
+    PARTITIONS,
+    SALT,
+    SLAB,
+    SLOTS,
+    USED,
+    WANTED,
+    WORDS,
+)
 
-KEY_WORDS = 2  # a row starts with its key, as two 32-bit words
 ABSENT = -1
+POSITIONS = PARTITIONS << 32
 
-_PARTITION_BITS = 8
-_PARTITIONS = 1 << _PARTITION_BITS
-POSITIONS = _PARTITIONS << 32
 _LOAD_MAX = 0.8
 _GROWTH = 1.25
-_FIRST_SIZES = 16 * _GROWTH ** (np.arange(_PARTITIONS) / _PARTITIONS)
+_FIRST_SIZES = 16 * _GROWTH ** (np.arange(PARTITIONS) / PARTITIONS)
 _MAPPED_SLOTS_MIN = 256  # or the allocator would keep what they outgrow
 _AHEAD = 24  # keys whose cache misses overlap
 
 
 class Index:
-    def __init__(self, salt: int) -> None:
+    """It owns the partitions, and keeps the card's account of them."""
+
+    def __init__(self, card: NDArray[np.int64], salt: int) -> None:
         # Results do not depend on it, and without it chosen keys could make probing quadratic.
-        self._salt = np.uint64(salt)
-        self._sizes = _FIRST_SIZES.astype(np.int64)
-        self._used = np.zeros(_PARTITIONS, np.int64)
-        self._partitions = [_zeroed_slots(size) for size in self._sizes]
-        self._addresses = np.array([each.ctypes.data for each in self._partitions], np.int64)
+        card.view(np.uint64)[SALT] = salt
+        self._card = card.ctypes.data
+        self._addresses, self._sizes = card[SLOTS:USED:2], card[SLOTS + 1 : USED : 2]
+        self._used, self._wanted = card[USED:WANTED], card[WANTED:]
+        self._sizes[:] = _FIRST_SIZES
+        self._partitions = [_zeroed_slots(size) for size in self._sizes.tolist()]
+        self._addresses[:] = [each.ctypes.data for each in self._partitions]
 
     @property
     def nbytes(self) -> int:
         return 8 * int(self._sizes.sum())
 
-    def find(
-        self, keys: NDArray[np.uint64], slab: NDArray[np.float32], out: NDArray[np.float32]
-    ) -> tuple[NDArray[np.int64], int]:
-        """Each key's row number or ABSENT, and how many are absent.
-
-        While a row is in cache its first columns are copied to `out`, which may have none.
-        """
-        found = buffers.empty(keys.shape, np.int64)
-        words = slab.reshape(-1).view(np.uint32)
-        table = self._addresses, self._sizes, self._salt, words, slab.shape[1]
-
-        def find_some(some: slice) -> int:
-            return _find(*table, keys[some], found[some], out[some])
-
-        return found, sum(in_parts(keys.size, 128 + out.strides[0], find_some))
-
-    def make_room(self, keys: NDArray[np.uint64], found: NDArray[np.int64]) -> None:
-        """Grow the partitions that the absent keys would overfill."""
-        needed = self._used.copy()
-        _count_absent(self._salt, keys, found, needed)
-        self._grow(needed)
+    def make_room(self) -> None:
+        """Grow the partitions that the keys last given to `count_absent` would overfill."""
+        self._grow(self._wanted)
 
     def expect(self, rows: int) -> None:
         """Grow once, in place of many times, for about this many rows in all."""
-        self._grow(np.full(_PARTITIONS, rows // _PARTITIONS))
+        self._grow(np.full(PARTITIONS, rows // PARTITIONS))
 
-    def insert(
-        self,
-        keys: NDArray[np.uint64],
-        found: NDArray[np.int64],
-        slab: NDArray[np.float32],
-        count: int,
-    ) -> int:
-        """Give absent keys the rows from `count` on, update `found`, and return the new count."""
-        words = slab.reshape(-1).view(np.uint32)
-        table = self._addresses, self._sizes, self._used, self._salt, words, slab.shape[1]
-        return _insert(*table, count, keys, found)
-
-    def remove(self, keys: NDArray[np.uint64], slab: NDArray[np.float32], count: int) -> int:
-        """Fill each key's row with the last one, zero that, and return the new count."""
-        words = slab.reshape(-1).view(np.uint32)
-        table = self._addresses, self._sizes, self._used, self._salt, words, slab.shape[1]
-        return _remove(*table, count, keys)
+    def remove(self, keys: NDArray[np.uint64]) -> None:
+        """Fill each key's row with the last one, and zero that."""
+        _remove(self._card, keys)
 
     def rows_at(self, positions: range) -> NDArray[np.int64]:
         """The rows whose keys have these positions."""
         partitions = slice(positions.start >> 32, ((positions.stop - 1) >> 32) + 1)
-        found = buffers.empty((int(self._used[partitions].sum()),), np.int64)
-        count = _rows_at(self._addresses, self._sizes, positions.start, positions.stop, found)
-        return found[:count]
+        found = buffers.flat(int(self._used[partitions].sum()), np.int64)
+        return found[: _rows_at(self._card, positions.start, positions.stop, found)]
 
     def _grow(self, needed: NDArray[np.int64]) -> None:
         for partition in np.flatnonzero(needed > _LOAD_MAX * self._sizes):
@@ -137,15 +114,16 @@ def _zeroed_slots(size: int) -> NDArray[np.uint64]:
 
 
 @inlined
-def key_of(rows: Words, start: int) -> np.uint64:
-    return np.uint64(rows[start]) | (np.uint64(rows[start + 1]) << np.uint64(32))
+def row_at(card: int, row: int) -> int:
+    """The address of a row, where its key is."""
+    return int(int64_at(card)[SLAB] + 4 * int64_at(card)[WORDS] * row)
 
 
 @inlined
-def _hash(key: np.uint64, salt: np.uint64) -> tuple[np.uint64, np.uint64]:
+def _locate(card: int, key: np.uint64) -> tuple[int, np.uint64]:
     """The key's partition and tag."""
-    bits = mix(key ^ salt)
-    return bits >> np.uint64(64 - _PARTITION_BITS), bits & np.uint64(0xFFFFFFFF)
+    bits = mix(key ^ uint64_at(card)[SALT])
+    return int(np.int64(bits >> np.uint64(64 - PARTITION_BITS))), bits & np.uint64(0xFFFFFFFF)
 
 
 @inlined
@@ -160,109 +138,119 @@ def _row_of(slot: np.uint64) -> int:
 
 
 @inlined
-def _next_match(slots: Keys, size: int, tag: np.uint64, at: int) -> int:
-    """From `at` on, the first slot that is empty or has this tag."""
-    while slots[at] != 0 and slots[at] >> np.uint64(32) != tag:
+def _home_address(card: int, key: np.uint64) -> int:
+    partition, tag = _locate(card, key)
+    facts = int64_at(card)
+    return int(facts[SLOTS + 2 * partition] + 8 * _home(tag, facts[SLOTS + 2 * partition + 1]))
+
+
+@inlined
+def _probe(card: int, key: np.uint64) -> int:
+    """The address of the slot that holds `key`, or of the empty one that would."""
+    partition, tag = _locate(card, key)
+    start, size = int64_at(card)[SLOTS + 2 * partition], int64_at(card)[SLOTS + 2 * partition + 1]
+    at = _home(tag, size)
+    while uint64_at(start)[at]:
+        slot = uint64_at(start)[at]
+        if slot >> np.uint64(32) == tag and uint64_at(row_at(card, _row_of(slot)))[0] == key:
+            break
         at = at + 1 if at + 1 < size else 0
-    return at
+    return int(start + 8 * at)
 
 
 @inlined
-def _probe(slots: Keys, size: int, tag: np.uint64, key: np.uint64, rows: Words, width: int) -> int:
-    """The slot that holds `key`, or the empty one that would."""
-    at = _next_match(slots, size, tag, _home(tag, size))
-    while slots[at] != 0 and key_of(rows, _row_of(slots[at]) * width) != key:
-        at = _next_match(slots, size, tag, at + 1 if at + 1 < size else 0)
-    return at
-
-
-@inlined
-def _prefetch_slot(addresses: Ints, sizes: Ints, salt: np.uint64, key: np.uint64) -> None:
-    partition, tag = _hash(key, salt)
-    prefetch(addresses[partition] + 8 * _home(tag, sizes[partition]))
-
-
-@kernel
-def _find(
-    addresses: Ints,
-    sizes: Ints,
-    salt: Bits,
-    rows: Words,
-    width: Int,
-    keys: Keys,
-    found: IntsOut,
-    out: MatrixOut,
-) -> int:
+def _find_in(card: int, keys: Keys, found: IntsOut, out: int, columns: int) -> int:
     """Three stages, each some keys ahead of the next: fetch the slots, the row, then compare.
 
     The second takes the first of a vector of slots that has the tag. That needs no branch, and is
     seldom wrong.
     """
-    absent = 0
-    base, columns, low = address_of(rows), out.shape[1], np.uint64(0xFFFFFFFF)
+    absent, salt = 0, uint64_at(card)[SALT]
+    slab, row_bytes = int64_at(card)[SLAB], 4 * int64_at(card)[WORDS]
     for lead in range(keys.size + 2 * _AHEAD):
         if lead < keys.size:
-            partition, tag = _hash(keys[lead], salt)
-            found[lead] = home = addresses[partition] + 8 * _home(tag, sizes[partition])
+            found[lead] = home = _home_address(card, keys[lead])
             prefetch(home)
         if _AHEAD <= lead < keys.size + _AHEAD:
             i = np.uint64(lead - _AHEAD)
-            lane = first_with_high_word(found[i], mix(keys[i] ^ salt) & low)
-            slots = uint64_at(found[i])
+            tag = mix(keys[i] ^ salt) & np.uint64(0xFFFFFFFF)
+            lane, slots = first_with_high_word(found[i], tag), uint64_at(found[i])
             if lane == LANES and slots[LANES - 1] != 0:  # the line is full, so try the next
-                lane += first_with_high_word(found[i] + 8 * LANES, mix(keys[i] ^ salt) & low)
+                lane += first_with_high_word(found[i] + 8 * LANES, tag)
             found[i] = _row_of(slots[lane])
-            prefetch_bytes(base + 4 * width * found[i], 4 * (KEY_WORDS + columns))
+            prefetch_bytes(slab + row_bytes * found[i], 4 * (KEY_WORDS + columns))
         if lead >= 2 * _AHEAD:
             i = np.uint64(lead - 2 * _AHEAD)
             row = found[i]
-            if row == ABSENT or uint64_at(base + 4 * width * row)[0] != keys[i]:
-                partition, tag = _hash(keys[i], salt)
-                slots, size = uint64_at(addresses[partition]), sizes[partition]
-                found[i] = row = _row_of(slots[_probe(slots, size, tag, keys[i], rows, width)])
+            if row == ABSENT or uint64_at(slab + row_bytes * row)[0] != keys[i]:
+                found[i] = row = _row_of(uint64_at(_probe(card, keys[i]))[0])
             if row == ABSENT:
                 absent += 1
-                out[i] = 0
+                zero_floats(out, columns)
             else:
-                source = base + 4 * (width * row + KEY_WORDS)
-                copy_floats(row_address(out, lead - 2 * _AHEAD), source, columns)
+                copy_floats(out, slab + row_bytes * row + 4 * KEY_WORDS, columns)
+            out += 4 * columns
     return absent
 
 
 @kernel
-def _count_absent(salt: Bits, keys: Keys, found: Ints, counts: IntsOut) -> None:
-    for i in range(keys.size):
-        if found[i] == ABSENT:
-            counts[_hash(keys[i], salt)[0]] += 1
-
-
-@kernel
-def _insert(
-    addresses: Ints,
+def find(
+    start: Int,
+    stop: Int,
+    cards: Ints,
     sizes: Ints,
-    used: IntsOut,
-    salt: Bits,
-    rows: WordsOut,
-    width: Int,
-    count: Int,
+    widths: Ints,
     keys: Keys,
     found: IntsOut,
+    out: VectorOut,
 ) -> int:
+    """For the keys from `start` to `stop`: each one's row number or ABSENT, and how many are that.
+
+    While a row is in cache, its first `widths` columns go to the flat `out`, unless that is empty.
+    """
+    absent = first = word = 0
+    for table in range(cards.size):
+        low, high = max(first, start), min(first + sizes[table], stop)
+        width = widths[table] if out.size else 0
+        if cards[table] and low < high:
+            target = address_of(out) + 4 * (word + (low - first) * width)
+            absent += _find_in(cards[table], keys[low:high], found[low:high], target, width)
+        first, word = first + sizes[table], word + sizes[table] * width
+    return absent
+
+
+@inlined
+def count_absent(card: int, keys: Keys, found: Ints) -> tuple[int, bool]:
+    """How many keys are absent, and whether they would overfill a partition."""
+    facts, absent, is_crowded = int64_at(card), 0, False
+    for i in range(keys.size):
+        if found[i] == ABSENT:
+            if not absent:
+                for partition in range(PARTITIONS):
+                    facts[WANTED + partition] = facts[USED + partition]
+            absent += 1
+            partition = _locate(card, keys[i])[0]
+            facts[WANTED + partition] += 1
+            is_crowded |= facts[WANTED + partition] > _LOAD_MAX * facts[SLOTS + 2 * partition + 1]
+    return absent, is_crowded
+
+
+@inlined
+def insert(card: int, keys: Keys, found: IntsOut) -> None:
+    """Give absent keys the rows after the last, and update `found`. There must be room."""
+    facts = int64_at(card)
     for i in range(keys.size):
         if i + _AHEAD < keys.size and found[i + _AHEAD] == ABSENT:
-            _prefetch_slot(addresses, sizes, salt, keys[i + _AHEAD])
+            prefetch(_home_address(card, keys[i + _AHEAD]))
         if found[i] == ABSENT:
-            partition, tag = _hash(keys[i], salt)
-            slots = uint64_at(addresses[partition])
-            at = _probe(slots, sizes[partition], tag, keys[i], rows, width)
-            if slots[at] == 0:
-                rows[count * width] = keys[i] & np.uint64(0xFFFFFFFF)
-                rows[count * width + 1] = keys[i] >> np.uint64(32)
-                count += 1
-                slots[at] = (tag << np.uint64(32)) | np.uint64(count)
-                used[partition] += 1
-            found[i] = _row_of(slots[at])
-    return count
+            slot = uint64_at(_probe(card, keys[i]))
+            if slot[0] == 0:
+                partition, tag = _locate(card, keys[i])
+                uint64_at(row_at(card, facts[COUNT]))[0] = keys[i]
+                facts[COUNT] += 1
+                facts[USED + partition] += 1
+                slot[0] = (tag << np.uint64(32)) | np.uint64(facts[COUNT])
+            found[i] = _row_of(slot[0])
 
 
 @inlined
@@ -278,45 +266,34 @@ def _vacate(slots: KeysOut, size: int, hole: int) -> None:
 
 
 @kernel
-def _remove(
-    addresses: Ints,
-    sizes: Ints,
-    used: IntsOut,
-    salt: Bits,
-    rows: WordsOut,
-    width: Int,
-    count: Int,
-    keys: Keys,
-) -> int:
+def _remove(card: Int, keys: Keys) -> None:
+    facts = int64_at(card)
     for i in range(keys.size):
-        if i + _AHEAD < keys.size and count > _AHEAD:
-            _prefetch_slot(addresses, sizes, salt, keys[i + _AHEAD])
-            _prefetch_slot(addresses, sizes, salt, key_of(rows, (count - _AHEAD) * width))
-        partition, tag = _hash(keys[i], salt)
-        slots = uint64_at(addresses[partition])
-        at = _probe(slots, sizes[partition], tag, keys[i], rows, width)
-        if slots[at] == 0:
+        if i + _AHEAD < keys.size and facts[COUNT] > _AHEAD:
+            prefetch(_home_address(card, keys[i + _AHEAD]))
+            prefetch(_home_address(card, uint64_at(row_at(card, facts[COUNT] - _AHEAD))[0]))
+        address = _probe(card, keys[i])
+        row = _row_of(uint64_at(address)[0])
+        if row == ABSENT:
             continue
-        row, count = _row_of(slots[at]), count - 1
-        _vacate(slots, sizes[partition], at)
-        used[partition] -= 1
-        if row != count:
-            last = key_of(rows, count * width)
-            partition, tag = _hash(last, salt)
-            slots = uint64_at(addresses[partition])
-            at = _probe(slots, sizes[partition], tag, last, rows, width)
-            slots[at] = (tag << np.uint64(32)) | np.uint64(row + 1)
-        for j in range(width):
-            rows[row * width + j] = rows[count * width + j]
-            rows[count * width + j] = 0
-    return count
+        partition = _locate(card, keys[i])[0]
+        start, size = facts[SLOTS + 2 * partition], facts[SLOTS + 2 * partition + 1]
+        _vacate(uint64_at(start), size, (address - start) // 8)
+        facts[USED + partition] -= 1
+        facts[COUNT] -= 1
+        last = row_at(card, facts[COUNT])
+        if row != facts[COUNT]:
+            slot = uint64_at(_probe(card, uint64_at(last)[0]))
+            slot[0] = (slot[0] >> np.uint64(32) << np.uint64(32)) | np.uint64(row + 1)
+            copy_floats(row_at(card, row), last, facts[WORDS])
+        zero_floats(last, facts[WORDS])
 
 
 @kernel
-def _rows_at(addresses: Ints, sizes: Ints, start: Int, stop: Int, found: IntsOut) -> int:
-    count = 0
+def _rows_at(card: Int, start: Int, stop: Int, found: IntsOut) -> int:
+    facts, count = int64_at(card), 0
     for partition in range(start >> 32, ((stop - 1) >> 32) + 1):
-        slots, size = uint64_at(addresses[partition]), sizes[partition]
+        slots, size = uint64_at(facts[SLOTS + 2 * partition]), facts[SLOTS + 2 * partition + 1]
         low = np.uint64(max(start - (partition << 32), 0))
         high = np.uint64(min(stop - (partition << 32), 1 << 32) - 1)
         first, last = _home(low, size), _home(high, size)

@@ -5,9 +5,9 @@ To add an optimizer, write its spec and a rule here. A rule changes one row's `w
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import float32 as f32
@@ -15,42 +15,103 @@ from numpy.typing import NDArray
 
 from shardwell.protocol import optimizers
 from shardwell.runtime.jit import (
+    DoubleRows,
     Doubles,
+    Int,
+    IntRows,
     Ints,
-    Matrix,
-    MatrixOut,
     Vector,
     VectorOut,
     inlined,
     kernel,
 )
-from shardwell.runtime.simd import add_scaled, prefetch_row, sum_of_squares
-from shardwell_server.tables.rows.index import KEY_WORDS
+from shardwell.runtime.simd import (
+    add_scaled,
+    address_of,
+    floats_at,
+    int64_at,
+    prefetch_bytes,
+    sum_of_squares,
+)
+from shardwell.runtime.threads import in_parts
+from shardwell_server.tables.rows.card import KEY_WORDS, SLAB, WORDS
 from shardwell_server.tables.rows.row_store import PREFETCH_ROWS
 
 Step = Callable[[VectorOut, VectorOut, Vector, float, Doubles], None]
+_SETTINGS = 8  # the rate, the decay and the clip, then at most five of the rule's own
+_OWN_RATES = np.empty(0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rule:
     numbers: Callable[[Any], tuple[float, ...]]
     loop: Callable[..., None]
 
-    def bound(
-        self, optimizer: optimizers.Optimizer, slab: NDArray[f32], weights_at: int, state: range
-    ) -> Callable[[NDArray[np.int64], NDArray[f32]], None]:
-        """A function of distinct rows and their gradients. `weights_at` and `state` are columns."""
-        common = (0.0, 0.0, math.inf)
-        if isinstance(optimizer, optimizers.GradientOptimizer):
-            common = (optimizer.lr, optimizer.weight_decay, optimizer.clip_value or math.inf)
-        settings = np.array([*common, *self.numbers(optimizer)])
-        columns = np.array([KEY_WORDS + each for each in (weights_at, state.start, state.stop)])
-        return lambda found, grads: self.loop(
-            slab, found, grads, columns, settings, np.empty(grads.shape[1], f32)
-        )
+
+class Target(NamedTuple):
+    """What to update in a store's rows. `weights_at` and `state` are columns."""
+
+    card: int
+    optimizer: optimizers.Optimizer
+    weights_at: int
+    state: range
 
 
 RULES: dict[type, Rule] = {}
+
+
+class Updater:
+    """Applies gradients to several stores' rows, in one kernel call for each rule among them.
+
+    `widths` are those of the gradients. A table with no target is passed over.
+    """
+
+    def __init__(self, targets: Sequence[Target | None], widths: NDArray[np.int64]) -> None:
+        self._settings = np.zeros((len(targets), _SETTINGS))
+        self._jobs: dict[Rule, NDArray[np.int64]] = {}
+        self._widths = widths
+        self._widest = int(widths.max(initial=0))
+        for number, target in enumerate(targets):
+            if target is not None:
+                card, optimizer, weights_at, state = target
+                rule = RULES[type(optimizer)]
+                if rule not in self._jobs:
+                    self._jobs[rule] = np.zeros((len(targets), 4), np.int64)
+                self._jobs[rule][number] = card, weights_at, state.start, len(state)
+                settings = *_common(optimizer), *rule.numbers(optimizer)
+                self._settings[number, : len(settings)] = settings
+
+    def run(
+        self,
+        sizes: NDArray[np.int64],
+        found: NDArray[np.int64],
+        grads: NDArray[f32],
+        rates: NDArray[np.float64] | None = None,
+    ) -> None:
+        """`found` are distinct within a table, and `grads` flat."""
+        work_bytes = 64 * found.size + 3 * grads.nbytes
+        in_parts(found.size, work_bytes, self.run_some, sizes, found, grads, rates)
+
+    def run_some(
+        self,
+        start: int,
+        stop: int,
+        sizes: NDArray[np.int64],
+        found: NDArray[np.int64],
+        grads: NDArray[f32],
+        rates: NDArray[np.float64] | None = None,
+    ) -> None:
+        scratch, rates = np.empty(self._widest, f32), _OWN_RATES if rates is None else rates
+        for rule, jobs in self._jobs.items():
+            rule.loop(
+                start, stop, jobs, self._settings, rates, sizes, self._widths, found, grads, scratch
+            )
+
+
+def _common(optimizer: optimizers.Optimizer) -> tuple[float, float, float]:
+    if isinstance(optimizer, optimizers.GradientOptimizer):
+        return optimizer.lr, optimizer.weight_decay, optimizer.clip_value or math.inf
+    return 0.0, 0.0, math.inf
 
 
 def rule(
@@ -60,25 +121,43 @@ def rule(
         inlined(step)
 
         def loop(
-            slab: MatrixOut,
+            start: Int,
+            stop: Int,
+            jobs: IntRows,
+            settings: DoubleRows,
+            rates: Doubles,
+            sizes: Ints,
+            widths: Ints,
             found: Ints,
-            grads: Matrix,
-            columns: Ints,
-            settings: Doubles,
+            grads: Vector,
             scratch: VectorOut,
         ) -> None:
-            lr, decay, clip, own = settings[0], f32(settings[1]), f32(settings[2]), settings[3:]
-            first, state_start, state_stop = columns[0], columns[1], columns[2]
-            for i in range(found.size):
-                if i + PREFETCH_ROWS < found.size:
-                    prefetch_row(slab, found[i + PREFETCH_ROWS])
-                row, grad = slab[found[i]], grads[i]
-                weights = row[first : first + grad.size]
-                if decay != 0 or clip != math.inf:
-                    for j in range(grad.size):
-                        scratch[j] = min(max(grad[j], -clip), clip) + decay * weights[j]
-                    grad = scratch
-                step(weights, row[state_start:state_stop], grad, lr, own)
+            first, source = 0, address_of(grads)
+            for table in range(sizes.size):
+                low, high = max(first, start), min(first + sizes[table], stop)
+                card, width = jobs[table, 0], widths[table]
+                if card and low < high:
+                    slab, row_bytes = int64_at(card)[SLAB], 4 * int64_at(card)[WORDS]
+                    weights_at = 4 * (KEY_WORDS + jobs[table, 1])
+                    state_at, state_words = 4 * (KEY_WORDS + jobs[table, 2]), jobs[table, 3]
+                    is_given = rates.size > 0 and not math.isnan(rates[table])
+                    lr, own = rates[table] if is_given else settings[table, 0], settings[table, 3:]
+                    decay, clip = f32(settings[table, 1]), f32(settings[table, 2])
+                    for i in range(low, min(low + PREFETCH_ROWS, high)):
+                        prefetch_bytes(slab + row_bytes * found[i], row_bytes)
+                    for i in range(low, high):
+                        if i + PREFETCH_ROWS < high:
+                            ahead = found[np.uint64(i + PREFETCH_ROWS)]
+                            prefetch_bytes(slab + row_bytes * ahead, row_bytes)
+                        row = slab + row_bytes * found[np.uint64(i)]
+                        weights = floats_at(row + weights_at, width)
+                        grad = floats_at(source + 4 * width * (i - first), width)
+                        if decay != 0 or clip != math.inf:
+                            for j in range(width):
+                                scratch[j] = min(max(grad[j], -clip), clip) + decay * weights[j]
+                            grad = scratch[:width]
+                        step(weights, floats_at(row + state_at, state_words), grad, lr, own)
+                first, source = first + sizes[table], source + 4 * width * sizes[table]
 
         loop.__qualname__ = f"loop{step.__name__}"  # a cache file of its own
         RULES[spec] = Rule(numbers, kernel(loop))

@@ -15,23 +15,21 @@ from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.counts import FIRST_COUNTS
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.specs import Segment
-from shardwell.runtime.threads import in_parts
 from shardwell_server.tables.rows import (
     first_values,
     paddle_rules,  # noqa: F401
 )
-from shardwell_server.tables.rows.index import ABSENT, KEY_WORDS
-from shardwell_server.tables.rows.row_store import Claim, Found, RowStore, read, read_keys
-from shardwell_server.tables.rows.rules import RULES
+from shardwell_server.tables.rows.card import KEY_WORDS
+from shardwell_server.tables.rows.index import ABSENT
+from shardwell_server.tables.rows.row_store import Found, RowStore, read, read_keys
+from shardwell_server.tables.rows.rules import Target, Updater
 
 # In float32, adding one show would stop working at 2**24.
 _COUNT_TYPES = (np.float64, np.float64, *[np.float32] * 4)
 
 
 class Shelf:
-    def __init__(
-        self, segments: Sequence[Segment], count_columns: int, salt: int, claim: Claim
-    ) -> None:
+    def __init__(self, segments: Sequence[Segment], count_columns: int, salt: int) -> None:
         self.segments = segments
         self.first_counts = FIRST_COUNTS[:count_columns]
         states = [self._first_state(segment) for segment in segments]
@@ -42,20 +40,17 @@ class Shelf:
         self.state = range(words, words + sum(map(len, self._states)))
         self._packed = np.dtype([("", kind) for kind in _COUNT_TYPES[:count_columns]])
         self._counts = range(self.state.stop, self.state.stop + self._packed.itemsize // 4)
-        self._blank = np.concatenate([*states, self._pack(self.first_counts[None])[0]])
-        self.store = RowStore(self._counts.stop, salt, claim)
+        self.blank = np.concatenate([*states, self._pack(self.first_counts[None])[0]])
+        self.store = RowStore(self._counts.stop, salt)
 
     def rows_of(
-        self, keys: NDArray[np.uint64], lookup: Found | None = None, *, draw: bool = True
+        self, keys: NDArray[np.uint64], reserved: Found, *, draw: bool = True
     ) -> NDArray[np.int64]:
-        """Each key's row number. A new row has its first state and, if `draw`, first weights.
-
-        With a `lookup`, the store must have made room for it.
-        """
+        """Each key's row number. A new row has its first state and, if `draw`, first weights."""
         store, before = self.store, self.store.count
-        found = store.find_or_add(keys) if lookup is None else store.add(keys, lookup)
-        if store.count > before and self._blank.any():
-            store.slab[before : store.count, KEY_WORDS + self.state.start :] = self._blank
+        found = store.add(keys, reserved)
+        if store.count > before and self.blank.any():
+            store.slab[before : store.count, KEY_WORDS + self.state.start :] = self.blank
         if store.count > before and draw:
             new = np.arange(before, store.count)
             self._draw(read_keys(store.slab, new), new)
@@ -79,11 +74,13 @@ class Shelf:
         found: NDArray[np.int64],
         grads: NDArray[np.float32],
     ) -> None:
-        at, state = self.weights[segment].start, self._states[segment]
-        run = RULES[type(optimizer)].bound(optimizer, self.store.writable(found), at, state)
-        in_parts(
-            found.size, 64 + 2 * self.store.row_bytes, lambda some: run(found[some], grads[some])
-        )
+        self.store.writable(found)
+        updater = Updater([self.target(segment, optimizer)], np.array([grads.shape[1]]))
+        updater.run(np.array([found.size]), found, grads.reshape(-1))
+
+    def target(self, segment: int, optimizer: Optimizer) -> Target:
+        card = int(self.store.cards[0])
+        return Target(card, optimizer, self.weights[segment].start, self._states[segment])
 
     def read(
         self,
@@ -105,6 +102,11 @@ class Shelf:
         self.write_weights(found, chunk.weights)
         self.store.write(found, self.state.start, chunk.state)
         self.write_counts(found, chunk.counts)
+
+    def remove(self, found: NDArray[np.int64]) -> NDArray[np.uint64]:
+        """Returns their keys."""
+        self.store.remove(keys := read_keys(self.store.slab, found))
+        return keys
 
     def read_counts(self, found: NDArray[np.int64]) -> NDArray[np.float64]:
         return self._unpack(read(self.store.slab, found, self._counts))

@@ -1,0 +1,45 @@
+"""What a shard remembers besides its tables: small documents, under keys of topics."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from shardwell.protocol.limits import GROUPS_MAX, TABLES_MAX
+from shardwell_server.log.entries import Memo
+from shardwell_server.shard.sessions import Sessions
+
+_TOPICS_MAX = GROUPS_MAX + TABLES_MAX  # beyond this, the one that changed longest ago goes
+_SESSIONS = "sessions"  # the topic under which a snapshot carries them
+
+
+class Memos:
+    """They change only with the records that carry them."""
+
+    def __init__(self, sessions: Sessions) -> None:
+        self._sessions = sessions
+        self._topics: OrderedDict[str, dict[str, dict[str, Any]]] = OrderedDict()
+
+    def of(self, topic: str) -> Mapping[str, dict[str, Any]]:
+        return self._topics.get(topic, {})
+
+    def keep(self, memo: Memo) -> None:
+        topic, key, content = memo
+        if key is None or content is None:
+            self._topics.pop(topic, None)
+        elif topic == _SESSIONS:
+            self._sessions.recall(key, content)
+        else:
+            self._topics.setdefault(topic, {})[key] = content
+            self._topics.move_to_end(topic)
+            if len(self._topics) > _TOPICS_MAX:
+                # A topic with a slash is one of many; the others are the shard's own, and stay.
+                del self._topics[next(each for each in self._topics if "/" in each)]
+
+    def __iter__(self) -> Iterator[Memo]:
+        """Those that would bring all of it back, the sessions included."""
+        for topic, held in [*self._topics.items(), (_SESSIONS, self._sessions.remembered())]:
+            yield from (Memo(topic, key, content) for key, content in held.items())
+
+    def clear(self) -> None:
+        self._topics.clear()
+        self._sessions.forget_all()

@@ -1,0 +1,285 @@
+"""What a shard does with each kind of request, whether it came by HTTP or from this process."""
+
+from collections.abc import Awaitable, Callable
+from enum import Enum, auto
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from shardwell.cluster.catalog import settled_survey
+from shardwell.protocol import group_requests, replies, requests, shard_requests
+from shardwell.protocol.bundles import Floats, PullBundle, PushBundle, SetBundle, StepBundle
+from shardwell.protocol.errors import InvalidInputError, PartialWriteError, ShardwellError
+from shardwell.protocol.requests import DataWrite, Request, Write, WriteId
+from shardwell.protocol.routes import READ, ROUTES
+from shardwell.runtime.threads import in_thread
+from shardwell_server.checkpoints import library, pieces
+from shardwell_server.cluster import table_jobs
+from shardwell_server.replication.replica import Replica
+from shardwell_server.shard.changes import DONE
+from shardwell_server.shard.version_1 import Asked
+
+if TYPE_CHECKING:
+    from shardwell_server.node.node import Node
+
+Id = WriteId | None
+Answer = Callable[["Node", Any, Id], Awaitable[Any]]
+_NO_ROWS = np.empty(0, np.float32)
+
+
+class Pace(Enum):
+    AT_ONCE = auto()  # a read, or a write whose handler sees to it that it is done once
+    QUICK = auto()  # done once, and waited for
+    SLOW = auto()  # done once, and polled
+
+
+class Handler(NamedTuple):
+    answer: Answer
+    pace: Pace
+    writes: bool  # so a cluster that only serves refuses it
+    is_for_any_replica: bool
+
+
+HANDLERS: dict[type, Handler] = {}
+
+
+def _handles(
+    *kinds: type[Request[Any]], pace: Pace | None = None, any_replica: bool = False
+) -> Callable[[Answer], Answer]:
+    def register(answer: Answer) -> Answer:
+        for kind in kinds:
+            usual = Pace.QUICK if issubclass(kind, DataWrite) else Pace.SLOW
+            own = pace or (usual if issubclass(kind, Write) else Pace.AT_ONCE)
+            writes = ROUTES[kind].scope > READ and kind is not shard_requests.StopShard
+            HANDLERS[kind] = Handler(answer, own, writes, any_replica)
+        return answer
+
+    return register
+
+
+# Rows.
+
+
+@_handles(PullBundle)
+def _pull(node: "Node", request: PullBundle, _: Id) -> Awaitable[Floats]:
+    return node.shard.pull(request.bundle, request.into)
+
+
+@_handles(PushBundle, SetBundle, pace=Pace.AT_ONCE)
+async def _write(node: "Node", request: PushBundle | SetBundle, write_id: Id) -> Floats:
+    """Rows are too large to remember for a retry, so they are read after each attempt."""
+    commit = partial(node.journal.commit, request, write_id, patient=False)
+    if isinstance(request, SetBundle) or (pull := request.then_pull) is None:
+        await node.once(write_id, commit, slow=False)
+        return _NO_ROWS
+
+    def check_and_commit() -> Awaitable[replies.Reply]:
+        node.shard.set_for(pull.plan).check_keys(pull)
+        return commit()
+
+    await node.once(write_id, check_and_commit, slow=False)
+    try:
+        return await node.shard.pull(pull, request.into, patient=True)
+    except ShardwellError as error:
+        raise _pushed_but_not_pulled(error) from error
+
+
+@_handles(requests.Pull)
+async def _pull_one(node: "Node", request: requests.Pull, _: Id) -> replies.Rows:
+    asked = Asked(node.shard, request)
+    return replies.Rows(values=asked.answer(await node.shard.pull(asked.bundle)))
+
+
+@_handles(requests.Pulls)
+async def _pull_several(node: "Node", request: requests.Pulls, _: Id) -> replies.Pulled:
+    return await _answer_pulls(node, request, patient=False)
+
+
+@_handles(requests.Pushes, pace=Pace.AT_ONCE)
+async def _push_several(node: "Node", request: requests.Pushes, write_id: Id) -> replies.Pulled:
+    def check_and_commit() -> Awaitable[replies.Reply]:
+        for pull in requests.pulls_in(request):
+            bundle = Asked(node.shard, pull).bundle
+            node.shard.set_for(bundle.plan).check_keys(bundle)
+        return node.journal.commit(request, write_id, patient=False)
+
+    await node.once(write_id, check_and_commit, slow=False)
+    try:
+        return await _answer_pulls(node, request, patient=True)
+    except ShardwellError as error:
+        raise _pushed_but_not_pulled(error) from error
+
+
+@_handles(requests.Push, requests.Set, requests.Delete, requests.Restore)
+@_handles(shard_requests.AddPart, shard_requests.DropPart)
+@_handles(shard_requests.ConfigurePart, shard_requests.ClearPart)
+def _commit(node: "Node", record: requests.Record[Any], write_id: Id) -> Awaitable[replies.Reply]:
+    return node.journal.commit(record, write_id, patient=False)
+
+
+@_handles(requests.Changes)
+def _changes(node: "Node", request: requests.Changes, _: Id) -> Awaitable[replies.Changed]:
+    address = request.table, request.generation
+    return node.shard.read("changes", *address, lambda table: table.changes(request.since))
+
+
+@_handles(requests.Scan)
+def _scan(node: "Node", request: requests.Scan, _: Id) -> Awaitable[replies.Scanned]:
+    address = request.table, request.generation
+    return node.shard.read("scan", *address, lambda table: table.scan(request))
+
+
+# Groups.
+
+
+@_handles(group_requests.Send, pace=Pace.QUICK)
+@_handles(group_requests.Join, group_requests.Heartbeat, group_requests.Leave)
+@_handles(group_requests.Meet, group_requests.Receive)
+@_handles(group_requests.Step, group_requests.StopStepping)
+def _group(node: "Node", request: group_requests.FromMember[Any], _: Id) -> Awaitable[object]:
+    return node.groups.answer(request)
+
+
+@_handles(StepBundle)
+def _step(node: "Node", request: StepBundle, _: Id) -> Awaitable[object]:
+    return node.groups.answer(request.step, request)
+
+
+# The cluster.
+
+
+@_handles(requests.CreateTable, requests.DropTable, requests.Configure, requests.Clear)
+@_handles(requests.Shrink, requests.Adopt)
+@_handles(requests.Save, requests.Load, requests.DeleteCheckpoint)
+def _coordinate(node: "Node", request: requests.ClusterWrite[Any], write_id: Id) -> Awaitable[Any]:
+    if node.shard.place.shard == 0:
+        return node.coordinator.carry_out(request, write_id)
+    return node.cluster.peers[0].call(request)
+
+
+@_handles(requests.GetCluster, any_replica=True)
+async def _cluster(node: "Node", *_: object) -> replies.ClusterInfo:
+    shard, layout = node.shard.place
+    return replies.ClusterInfo(shard, layout.count, list(layout.peers))
+
+
+@_handles(requests.ListTables, any_replica=True)
+async def _tables(node: "Node", *_: object) -> replies.Tables:
+    return replies.Tables((await settled_survey(node.cluster)).tables)
+
+
+@_handles(requests.GetTable, any_replica=True)
+async def _table(node: "Node", request: requests.GetTable, _: Id) -> replies.TableStats:
+    return (await settled_survey(node.cluster)).known(request.table)
+
+
+@_handles(requests.ListCheckpoints, any_replica=True)
+async def _checkpoints(node: "Node", *_: object) -> replies.Checkpoints:
+    return await in_thread(library.list_all, node.store)
+
+
+@_handles(requests.VerifyCheckpoint)
+async def _verify(node: "Node", request: requests.VerifyCheckpoint, _: Id) -> replies.Checkpoint:
+    return await in_thread(pieces.verify, node.store, request.name)
+
+
+# This shard.
+
+
+@_handles(requests.OpenSession)
+async def _open_session(node: "Node", request: requests.OpenSession, _: Id) -> replies.Done:
+    node.journal.sessions.open(request.client)
+    return DONE
+
+
+@_handles(shard_requests.DescribeShard)
+async def _describe(node: "Node", *_: object) -> replies.ShardInfo:
+    return node.describe()
+
+
+@_handles(shard_requests.GetStanding, any_replica=True)
+async def _standing(node: "Node", *_: object) -> replies.Standing:
+    return node.standing
+
+
+@_handles(shard_requests.StopShard, any_replica=True)
+async def _stop(node: "Node", *_: object) -> replies.Done:
+    node.on_stop()
+    return DONE
+
+
+@_handles(shard_requests.DigestPart)
+def _digest(node: "Node", request: shard_requests.DigestPart, _: Id) -> Awaitable[replies.Digest]:
+    return table_jobs.digest(node.journal, request)
+
+
+@_handles(shard_requests.SavePart)
+def _save(node: "Node", request: shard_requests.SavePart, _: Id) -> Awaitable[replies.SavedPieces]:
+    return pieces.save(node.journal, node.store, request)
+
+
+@_handles(shard_requests.ShrinkPart)
+async def _shrink(node: "Node", request: shard_requests.ShrinkPart, _: Id) -> replies.Removed:
+    async with node.long_job:
+        return await table_jobs.shrink(node.journal, request)
+
+
+@_handles(shard_requests.StageLoad)
+async def _stage(node: "Node", request: shard_requests.StageLoad, _: Id) -> replies.Done:
+    async with node.long_job:
+        await table_jobs.finish_merge(node.journal)
+        await pieces.stage(node.journal, node.store, request)
+    return DONE
+
+
+@_handles(shard_requests.StageImport, shard_requests.DiscardLoad)
+async def _restage(node: "Node", record: requests.Record[Any], write_id: Id) -> replies.Reply:
+    async with node.long_job:
+        await table_jobs.finish_merge(node.journal)
+        return await node.journal.commit(record, write_id)
+
+
+@_handles(shard_requests.CommitLoad)
+async def _commit_load(node: "Node", request: shard_requests.CommitLoad, write_id: Id) -> object:
+    async with node.long_job:
+        shard = node.shard
+        # It may have finished a merge by itself, after a restart.
+        if shard.staged or request.generation not in {t.generation for t in shard.tables.values()}:
+            await table_jobs.commit_load(node.journal, request, write_id)
+    await node.journal.until_safe()
+    return DONE
+
+
+# The other replica.
+
+
+@_handles(shard_requests.Replicate, any_replica=True)
+def _replicate(node: "Node", request: shard_requests.Replicate, _: Id) -> Awaitable[object]:
+    return _replica_of(node).receive(request)
+
+
+@_handles(shard_requests.Nudge, any_replica=True)
+async def _nudge(node: "Node", *_: object) -> replies.Progress:
+    return _replica_of(node).nudge()
+
+
+def _replica_of(node: "Node") -> Replica:
+    if node.replica is None:
+        raise InvalidInputError("this shard has no replicas")
+    return node.replica
+
+
+async def _answer_pulls(
+    node: "Node", request: requests.Pulls | requests.Pushes, *, patient: bool
+) -> replies.Pulled:
+    every = [Asked(node.shard, pull) for pull in requests.pulls_in(request)]
+    rows = [each.answer(await node.shard.pull(each.bundle, patient=patient)) for each in every]
+    return replies.Pulled({str(number): each for number, each in enumerate(rows)})
+
+
+def _pushed_but_not_pulled(cause: ShardwellError) -> PartialWriteError:
+    return PartialWriteError(f"the push was applied, but the pull after it failed: {cause}")
+
+
+assert HANDLERS.keys() == ROUTES.keys(), "every route has a handler"

@@ -1,0 +1,33 @@
+"""From a spec to a table of its kind."""
+
+from shardwell.protocol.layout import Place
+from shardwell.protocol.optimizers import Optimizer
+from shardwell.protocol.specs import Spec
+from shardwell_server.tables.counted import CountedTable, PaddleTable
+from shardwell_server.tables.dense import DenseTable
+from shardwell_server.tables.geo import GeoTable
+from shardwell_server.tables.row_table import RowTable
+from shardwell_server.tables.table import Claim, Table
+
+_KINDS: dict[str, type[RowTable]] = {
+    "sparse": RowTable,
+    "geo": GeoTable,
+    "paddle": PaddleTable,
+    "dense": DenseTable,
+}
+
+
+def make_table(
+    spec: Spec,
+    optimizer: Optimizer,
+    generation: str,
+    place: Place,
+    claim: Claim,
+    *,
+    salt: int | None = None,
+    expected_rows: int = 0,
+) -> Table:
+    kind = CountedTable if spec.kind == "sparse" and spec.counts else _KINDS[spec.kind]
+    table = kind(spec, optimizer, generation, place, salt)
+    table.start(expected_rows, claim)
+    return table

@@ -1,0 +1,244 @@
+"""What all kinds of table share: rows on shelves, one for each width of row."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from shardwell.protocol.bundles import Floats
+from shardwell.protocol.chunks import CHUNK_BYTES, Chunk
+from shardwell.protocol.counts import Counts, no_counts
+from shardwell.protocol.errors import InvalidInputError
+from shardwell.protocol.layout import Place
+from shardwell.protocol.optimizers import Optimizer
+from shardwell.protocol.replies import Changed, Scanned, TablePart
+from shardwell.protocol.requests import Missing, Scan, Select
+from shardwell.protocol.specs import SparseSpec, Spec
+from shardwell_server.tables.rows.digest import digest_rows
+from shardwell_server.tables.rows.half_shelf import HalfShelf
+from shardwell_server.tables.rows.history import History
+from shardwell_server.tables.rows.index import ABSENT, POSITIONS
+from shardwell_server.tables.rows.shelf import Shelf
+from shardwell_server.tables.rows.walk import Walk
+from shardwell_server.tables.table import Apply, Claim, Frozen, Keys, Table, no_limit
+
+R = TypeVar("R")
+Reader = Callable[[Shelf, NDArray[np.int64], Floats], R]
+
+
+class RowTable:
+    """As it is, it is the plain sparse table. See `Table` for what each method must do."""
+
+    blocks = 0  # a dense table's
+
+    def __init__(
+        self, spec: Spec, optimizer: Optimizer, generation: str, place: Place, salt: int | None
+    ) -> None:
+        self.spec = spec
+        self.optimizer = optimizer
+        self.generation = generation
+        self.place = place
+        name = f"{generation}/{spec.name}".encode()
+        self.salt = xxhash.xxh3_64_intdigest(name) if salt is None else salt
+        self.seconds: dict[str, float] = defaultdict(float)
+        segments = spec.segments
+        fewest = 0 if isinstance(spec, SparseSpec) and spec.admission else 1
+        self.shelves = [
+            (HalfShelf if count and segments[0].dtype != "float32" else Shelf)(
+                segments[:count], spec.count_columns, self.salt
+            )
+            for count in range(fewest, len(segments) + 1)
+        ]
+        self.full = self.shelves[-1]
+        self.dim = self.full.dim
+        self.history = History([shelf.store for shelf in self.shelves])
+
+    def start(self, expected_rows: int, claim: Claim) -> None:
+        """Get ready for about this many rows, or refuse at once."""
+        if expected_rows:
+            self.full.store.expect(expected_rows, claim)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether reading and training it are no more than reading and training its one shelf."""
+        return type(self.full) is Shelf and not self.spec.count_columns
+
+    @property
+    def nbytes(self) -> int:
+        return sum(shelf.store.nbytes for shelf in self.shelves)
+
+    @property
+    def keys_held(self) -> int:
+        return sum(shelf.store.count for shelf in self.shelves)
+
+    def describe(self) -> TablePart:
+        waiting = sum(shelf.store.count for shelf in self.shelves if not shelf.dim)
+        rows = self.keys_held - waiting
+        return TablePart(
+            spec=self.spec,
+            optimizer=self.optimizer,
+            generation=self.generation,
+            rows=rows,
+            bytes=self.nbytes,
+            seconds=self.seconds,
+            waiting=waiting,
+            short_rows=rows - self.full.store.count,
+        )
+
+    def read(self, keys: Keys, select: Select, missing: Missing) -> Floats:
+        if select == "counted":
+            raise no_counts(self.spec.name)
+        if select == "weights":
+            return self._read_weights(keys, missing)
+        found = [shelf.store.find(keys).found for shelf in self.shelves if shelf.dim]
+        return np.asarray(np.max(found, axis=0) != ABSENT, np.float32)
+
+    def scan(self, request: Scan) -> Scanned:
+        if not (positions := self.page(request.cursor, request.rows)):
+            raise InvalidInputError(f"no scan has given the cursor {request.cursor}")
+        arrays = {
+            f"{number}.{name}": array
+            for number, chunk in enumerate(self.chunks_at(positions, state=request.state))
+            for name, array in chunk._asdict().items()
+        }
+        return Scanned(positions.stop if positions.stop < POSITIONS else None, arrays)
+
+    def chunks_at(self, positions: range, *, state: bool) -> list[Chunk]:
+        return [shelf.read(shelf.store.rows_at(positions), state=state) for shelf in self.shelves]
+
+    def changes(self, since: int | None) -> Changed:
+        raise InvalidInputError(f"table {self.spec.name!r} is not a geo table")
+
+    def page(self, cursor: int, rows: int) -> range:
+        rows = min(rows, max(1, CHUNK_BYTES // self.full.store.row_bytes))
+        return range(cursor, min(POSITIONS, cursor + POSITIONS * rows // max(1, self.keys_held)))
+
+    def freeze(self, scratch: Path | None, base: str | None = None, save: str = "") -> Frozen:
+        epoch, deleted = self.history.since(base)
+        frozen = Frozen(
+            self.keys_held, epoch is not None, deleted, self._walk(_whole, scratch, epoch)
+        )
+        if save:
+            self.history.end_epoch(save)
+        return frozen
+
+    def digest_steps(self, scratch: Path | None) -> Iterator[Callable[[], int]]:
+        return self._walk(digest_rows, scratch, None)
+
+    def owns(self, keys: Keys) -> NDArray[np.bool_]:
+        return self.place.owns(keys, self.blocks)
+
+    def overlaps(self, other: Place) -> bool:
+        return self.place.overlaps(other, self.blocks)
+
+    def without_state(self, chunk: Chunk) -> Chunk:
+        width, widths = chunk.weights.shape[1], [shelf.dim for shelf in self.shelves]
+        if width not in widths:
+            chunk = chunk.take(slice(None if width else 0))
+            chunk = chunk._replace(weights=chunk.widened(self.dim))
+        bare = Chunk.of(chunk.keys, chunk.weights, counts=chunk.counts)
+        return bare.with_counts(self.spec.count_columns)
+
+    def prepare_push(
+        self, keys: Keys, grads: Floats, counts: Floats | None, lr: float | None, claim: Claim
+    ) -> Apply:
+        shelf, optimizer = self.full, self._optimizer_for(lr)
+        reserved = shelf.store.reserve(keys, claim)
+        return lambda: shelf.update(0, optimizer, shelf.rows_of(keys, reserved), grads)
+
+    def prepare_set(self, keys: Keys, rows: Floats, claim: Claim) -> Apply:
+        shelf = self.full
+        reserved = shelf.store.reserve(keys, claim)
+        return lambda: shelf.write_weights(shelf.rows_of(keys, reserved, draw=False), rows)
+
+    def prepare_delete(self, keys: Keys) -> Apply:
+        def delete() -> int:
+            deleted = sum(shelf.store.remove(keys) for shelf in self.shelves)
+            self.history.note_deleted(keys[: keys.size if deleted else 0])
+            return deleted
+
+        return delete
+
+    def prepare_shrink(self, settings: Counts, positions: range) -> Apply:
+        raise no_counts(self.spec.name)
+
+    def prepare_restore(self, chunk: Chunk, shape: tuple[int, ...] | None, claim: Claim) -> Apply:
+        if shape is not None:
+            raise InvalidInputError(f"table {self.spec.name!r} is sparse: it cannot be resized")
+        shelf, mine = self._shelf_for(chunk), self.owns(chunk.keys)
+        own = chunk if mine.all() else chunk.take(mine)
+        reserved = shelf.store.reserve(own.keys, claim)
+
+        def restore() -> None:
+            shelf.write(shelf.rows_of(own.keys, reserved, draw=False), own)
+            for other in self.shelves:
+                if other is not shelf:
+                    other.store.remove(own.keys)
+
+        return restore
+
+    def prepare_merge(self, source: Table, positions: range, weights_only: bool) -> Apply:
+        """Rows leave the source as they arrive here, so a merge needs next to no more memory."""
+        assert isinstance(source, RowTable)
+        chunks = source.chunks_at(positions, state=True)
+        if weights_only:
+            chunks = list(map(self._keeping_counts, chunks))
+        for chunk in chunks:
+            self.prepare_restore(chunk, None, no_limit)
+
+        def merge() -> None:
+            for chunk in chunks:  # prepared again, since one may renumber another's rows
+                self.prepare_restore(chunk, None, no_limit)()
+            source.give_up(positions)
+
+        return merge
+
+    def give_up(self, positions: range) -> None:
+        for shelf in self.shelves:
+            shelf.remove(shelf.store.rows_at(positions))
+
+    def _keeping_counts(self, chunk: Chunk) -> Chunk:
+        return chunk
+
+    def _walk(
+        self, read: Reader[R], scratch: Path | None, after_epoch: int | None
+    ) -> Iterator[Callable[[], R]]:
+        def step(shelf: Shelf, walk: Walk) -> R:
+            slab, rows = walk.take(shelf.store.slab, max(1, CHUNK_BYTES // shelf.store.row_bytes))
+            return read(shelf, rows, slab)
+
+        def steps(walks: list[tuple[Shelf, Walk]]) -> Iterator[Callable[[], R]]:
+            while walks:  # one that is over is dropped, so that writes need no longer tell it
+                shelf, walk = walks.pop(0)
+                while not walk.is_over:
+                    yield partial(step, shelf, walk)
+
+        return steps([(shelf, shelf.store.walk(after_epoch, scratch)) for shelf in self.shelves])
+
+    def _shelf_for(self, chunk: Chunk) -> Shelf:
+        rows = chunk.keys.size
+        for shelf in self.shelves:
+            if (
+                (chunk.keys.shape, chunk.weights.shape) == ((rows,), (rows, shelf.dim))
+                and chunk.state.shape in ((rows, 0), (rows, len(shelf.state)))
+                and chunk.counts.shape in ((rows, 0), (rows, shelf.first_counts.size))
+                and [array.dtype.str for array in chunk] == ["<u8", "<f4", "<f4", "<f8"]
+            ):
+                return shelf
+        shapes = ", ".join(f"{name} {each.shape}" for name, each in chunk._asdict().items())
+        raise InvalidInputError(f"{shapes} do not fit table {self.spec.name!r}")
+
+    def _read_weights(self, keys: Keys, missing: Missing) -> Floats:
+        return self.full.weights_of(keys, draw=missing == "initial")
+
+    def _optimizer_for(self, lr: float | None) -> Optimizer:
+        return self.optimizer if lr is None else self.optimizer.changed({"lr": lr})
+
+
+def _whole(shelf: Shelf, rows: NDArray[np.int64], slab: Floats) -> Chunk:
+    return shelf.read(rows, slab)

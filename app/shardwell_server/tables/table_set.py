@@ -1,0 +1,149 @@
+"""A plan's tables on this shard, which check, answer and prepare its bundles as one."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardwell.protocol.arrays import is_finite, require_finite
+from shardwell.protocol.bundles import Bundle, Floats
+from shardwell.protocol.counts import no_counts
+from shardwell.protocol.errors import ClusterError, InvalidInputError
+from shardwell.protocol.layout import ONE_SHARD, Place
+from shardwell.protocol.optimizers import RATE_MAX, checked_rate, least_rate
+from shardwell.protocol.plans import Plan, planned
+from shardwell.runtime import buffers
+from shardwell.tables.outgoing import merge
+from shardwell.tables.routing import has_repeats
+from shardwell_server.tables.row_table import RowTable
+from shardwell_server.tables.rows.plain_shelves import PlainShelves, recent_lookups
+from shardwell_server.tables.table import Apply, Claim, Table
+
+_COUNT_MAX = 1e15
+
+
+class TableSet:
+    """It is good until one of its tables is replaced or configured."""
+
+    def __init__(self, plan: Plan, tables: Sequence[Table], place: Place) -> None:
+        for wanted, table in zip(plan.tables, tables, strict=True):
+            if wanted.select == "counted" and not table.spec.count_columns:
+                raise no_counts(wanted.table)
+            if planned(table.spec, wanted.generation, wanted.select, wanted.missing) != wanted:
+                detail = f"table {wanted.table!r} is {table.spec.layout}, not as the plan says"
+                raise ClusterError(detail, "table_replaced")
+        self._plan = plan
+        self._tables = tables
+        self._place = place
+        members = [
+            (table.full, table.optimizer)
+            if isinstance(table, RowTable) and table.is_plain and wanted.select == "weights"
+            else None
+            for wanted, table in zip(plan.tables, tables, strict=True)
+        ]
+        self._plain = PlainShelves(plan, members) if any(members) else None
+        self._others = {number for number, member in enumerate(members) if member is None}
+        self._is_writable = len(plan.names) == len(tables) and all(
+            each.select == "weights" for each in plan.tables
+        )
+        self._least_rates = np.array([least_rate(each.spec.applied_optimizer) for each in tables])
+        self._good_rates = b""  # most pushes have those of the last
+        self._cost = 4 if any(each.spec.count_columns for each in tables) else 1
+        self._keys_served = np.zeros(len(tables), np.int64)
+        self._seconds = defaultdict[str, float](float)
+
+    def work_bytes(self, bundle: Bundle) -> int:
+        """The size of a copy that takes about as long as a pull or a push."""
+        return self._cost * (160 * bundle.keys.size + 8 * bundle.words)
+
+    def check_keys(self, bundle: Bundle) -> None:
+        place, keys = self._place, bundle.keys
+        if (stray := place.first_stray(keys, bundle.sizes, self._plan.blocks)) >= 0:
+            table = self._plan.tables[np.searchsorted(bundle.sizes.cumsum(), stray, "right")]
+            owner = place.layout.owners(keys[stray : stray + 1], table.blocks)[0]
+            raise InvalidInputError(
+                f"key {keys[stray]} of table {table.table!r} belongs to shard {owner} of "
+                f"{place.layout.count}, not {place.shard}",
+                "wrong_shard",
+            )
+
+    def check_write(self, bundle: Bundle) -> None:
+        """It reads no rows, so it needs no turn."""
+        assert bundle.values is not None
+        if not self._is_writable:
+            raise InvalidInputError("a write names each table once, and selects its weights")
+        self.check_keys(bundle)
+        if not is_finite(bundle.values):
+            for table, _, words in bundle.spans():
+                require_finite(bundle.values[words], table.table)
+        if (counts := bundle.counts) is not None and not (
+            (counts[:, :2] >= 0).all() and (np.abs(counts) < _COUNT_MAX).all()
+        ):
+            raise InvalidInputError("shows and clicks must be from 0 to 1e15")
+        if (rates := bundle.rates) is not None and rates.tobytes() != self._good_rates:
+            for number in np.flatnonzero((rates < self._least_rates) | (rates > RATE_MAX)).tolist():
+                spec = self._tables[number].spec
+                checked_rate(spec.applied_optimizer, rates[number], spec.name)
+            self._good_rates = rates.tobytes()
+
+    def read(self, bundle: Bundle, out: Floats | None = None) -> Floats:
+        self.check_keys(bundle)
+        if out is None:
+            out = buffers.flat(bundle.words, np.float32)
+        assert out.size == bundle.words, "the kernel would write beyond it"
+        if self._plain is not None:
+            self._plain.read(bundle, out)
+        for number, (wanted, keys, words) in enumerate(bundle.spans() if self._others else ()):
+            if number in self._others and keys.start < keys.stop:
+                rows = self._tables[number].read(bundle.keys[keys], wanted.select, wanted.missing)
+                out[words] = rows.reshape(-1)
+        return out
+
+    def prepare(self, bundle: Bundle, is_push: bool, claim: Claim) -> Apply:
+        """All of the write, or none. A repeated key's gradients are summed; else its last wins."""
+        self.check_write(bundle)
+        if has_repeats(bundle.sizes, bundle.keys):
+            merged = merge([bundle], self._plan, ONE_SHARD, add=is_push, first_rate=True)
+            merged.require_finite()
+            ((_, bundle, _),) = merged.bundles()
+        values, steps = bundle.values, list[Apply]()
+        assert values is not None
+        if is_push and self._plain is not None:
+            steps.append(self._plain.prepare_push(bundle, values, claim))
+            if not self._others:
+                return steps[0]
+        for number, (wanted, run, words) in enumerate(bundle.spans()):
+            table, keys = self._tables[number], bundle.keys[run]
+            rows = values[words].reshape(-1, wanted.width)
+            if keys.size and not is_push:
+                steps.append(table.prepare_set(keys, rows, claim))
+            elif keys.size and number in self._others:
+                counts = None if bundle.counts is None else bundle.counts[run]
+                steps.append(table.prepare_push(keys, rows, counts, bundle.rate_of(number), claim))
+
+        def apply() -> None:
+            for step in steps:
+                step()
+
+        return apply
+
+    def note(self, bundle: Bundle, phase: str, seconds: float, waited_s: float) -> None:
+        self._seconds[phase] += seconds
+        self._seconds["queue"] += waited_s
+        if len(self._tables) > 1:
+            self._keys_served += bundle.sizes
+
+    def pass_on_seconds(self) -> None:
+        """Share the time that was noted among the tables, by their numbers of keys."""
+        if self._seconds:
+            total = self._keys_served.sum()
+            shares = self._keys_served / total if total else np.ones(len(self._tables))
+            for table, share in zip(self._tables, shares.tolist(), strict=True):
+                for phase, seconds in self._seconds.items():
+                    table.seconds[phase] += share * seconds
+            self._seconds.clear()
+            self._keys_served[:] = 0
+
+
+def forget_lookups() -> None:
+    recent_lookups.clear()

@@ -1,0 +1,253 @@
+"""Carries rows between a caller and the shards: it routes, cuts, sends, retries and assembles.
+
+It is the only way there, for one table or many, and for handles, communicators and PyTorch alike.
+A shard's share is retried at that shard, which alone knows if it was applied. Once the shard says
+that it never will be, because the cluster was resized, the share is routed anew.
+"""
+
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwell.cluster.connection import Connection
+from shardwell.network.fan_out import FanOut, write_error
+from shardwell.protocol.arrays import require_finite
+from shardwell.protocol.bundle_frames import overhead_bytes
+from shardwell.protocol.bundles import (
+    COUNT_COLUMNS,
+    KEY_BYTES,
+    Bundle,
+    Floats,
+    PullBundle,
+    PushBundle,
+    SetBundle,
+)
+from shardwell.protocol.counts import ONE_SHOW
+from shardwell.protocol.layout import Layout
+from shardwell.protocol.limits import FRAME_BYTES_MAX, KEYS_PER_REQUEST_MAX
+from shardwell.protocol.plans import Plan
+from shardwell.protocol.replies import Removed
+from shardwell.protocol.requests import Delete, Request, Write
+from shardwell.runtime import buffers
+from shardwell.runtime.recent import KEYS_MIN, RecentBatches
+from shardwell.runtime.simd import start_of
+from shardwell.runtime.threads import by_size
+from shardwell.tables.inputs import Given, Keys, Wanted
+from shardwell.tables.outgoing import Outgoing, merge, tables_in
+from shardwell.tables.routing import Routing, flat_runs, route, runs_of
+
+Fetch = Callable[[Routing], Awaitable[Floats]]
+Queues = dict[int, list[Request[Any]]]
+
+KEY_WORK_BYTES = 64  # routing a key costs about as much as copying this much
+_NO_ROWS = np.empty(0, np.float32)
+
+
+class Planner:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self._cluster = connection.cluster
+        self._recent = RecentBatches[Routing]()
+
+    def route(self, plan: Plan, keys: Sequence[Keys]) -> Routing:
+        """From each table's flat keys."""
+        sizes = [each.size for each in keys]
+        if len(keys) == 1:
+            return self.route_flat(plan, sizes, keys[0])
+        joined = np.concatenate(keys, out=buffers.flat(sum(sizes), np.uint64))
+        return self.route_flat(plan, sizes, joined)
+
+    def route_flat(self, plan: Plan, sizes: list[int], keys: Keys) -> Routing:
+        """A push usually has the keys of a recent pull, whose routing it then reuses."""
+        if keys.size < KEYS_MIN:
+            return self.route_anew(plan, sizes, keys)
+        name = self._recent.name(keys, (plan, self._cluster.layout.epoch, sizes))
+        if (routing := self._recent.get(name)) is None:
+            self._recent.put(name, routing := self.route_anew(plan, sizes, keys))
+        return routing
+
+    def route_anew(self, plan: Plan, sizes: list[int], keys: Keys) -> Routing:
+        return route(plan, np.array(sizes, np.int64), keys, self._cluster.layout)
+
+    def is_current(self, routing: Routing) -> bool:
+        """Whether a push can go as it was routed: to distinct tables that are as they were."""
+        plan = routing.plan
+        is_same = self.connection.plan(plan.order).addresses == plan.addresses
+        return (
+            is_same
+            and len(plan.names) == len(plan.order)
+            and routing.layout is self._cluster.layout
+        )
+
+    def outgoing(self, plan: Plan, given: Sequence[Given], *, add: bool = True) -> Outgoing:
+        """A checked copy of each table's rows: gradients to `add` up, or weights to set."""
+        keys, values, counts, rates = zip(*given, strict=True)
+        routing = self.route(plan, keys)
+        outgoing = Outgoing(routing, routing.combine(runs_of(values), add=add))
+        outgoing.require_finite()
+        if not add:  # also in rows that a later one replaces
+            for table, rows in zip(plan.tables, values, strict=True):
+                require_finite(rows, table.table)
+        if any(each is not None for each in counts):
+            filled = [
+                np.broadcast_to(ONE_SHOW, (own.size, COUNT_COLUMNS)) if each is None else each
+                for own, each in zip(keys, counts, strict=True)
+            ]
+            outgoing.counts = routing.combine_counts(np.concatenate(filled))
+        if not all(map(math.isnan, rates)):
+            outgoing.rates = np.array(rates)
+        return outgoing
+
+    async def prepared(self, plan: Plan, given: Sequence[Given], *, add: bool = True) -> Outgoing:
+        """As `outgoing`, off the event loop if it is large."""
+        work_bytes = sum([each.values.nbytes + KEY_WORK_BYTES * each.keys.size for each in given])
+        return await by_size(work_bytes, lambda: self.outgoing(plan, given, add=add))
+
+    def merged(self, pushes: Sequence[Outgoing]) -> Outgoing | None:
+        """Several pushes as one, to the tables that now have their names. The last rate holds."""
+        if len(pushes) == 1 and self.is_current(pushes[0].routing):
+            return pushes[0]
+        if not (bundles := [bundle for each in pushes for _, bundle, _ in each.bundles()]):
+            return None
+        plan, layout = self.connection.plan(tables_in(bundles)), self._cluster.layout
+        merged = merge(bundles, plan, layout, first_rate=False)
+        merged.require_finite()
+        return merged
+
+    async def pull(self, plan: Plan, wanted: Sequence[Wanted], fetch: Fetch) -> list[Floats]:
+        """Each table's rows, in the caller's order and shape. `fetch` gets the distinct ones."""
+        keys = [each.keys for each in wanted]
+        items = sum(map(len, keys))
+        routing = await by_size(KEY_WORK_BYTES * items, self.route, plan, keys)
+        rows = await fetch(routing)
+        work_bytes = rows.nbytes * items // (routing.keys.size or 1)
+        return await by_size(work_bytes, _assemble, routing, rows, wanted)
+
+    async def fetch(self, routing: Routing) -> Floats:
+        """The flat rows of a routing's keys."""
+        rows, queues = buffers.flat(routing.words, np.float32), Queues()
+        for shard, bundle, words in routing.bundles():
+            queues[shard] = self._pulls(bundle, rows[words])
+        await self._deliver(routing.layout, queues)
+        return rows
+
+    async def fetch_in_order(self, plan: Plan, sizes: NDArray[np.int64], keys: Keys) -> Floats:
+        """Flat rows, one for each of the flat keys."""
+        out = buffers.flat(int(sizes @ plan.widths), np.float32)
+        work_bytes = KEY_WORK_BYTES * keys.size
+        routing = await by_size(work_bytes, self.route_flat, plan, sizes.tolist(), keys)
+        rows = await self.fetch(routing)
+        await by_size(out.nbytes, routing.spread, rows, flat_runs(out, sizes, plan.widths))
+        return out
+
+    async def push(self, outgoing: Outgoing, then: Routing | None = None) -> Floats:
+        """With `then`, it returns those keys' flat rows as they are after the push."""
+        queues: Queues = {}
+        for shard, bundle, _ in outgoing.bundles():
+            queues[shard] = [PushBundle(piece) for piece in self.cut(bundle)]
+        if then is None or then.layout is not outgoing.routing.layout:
+            await self._deliver(outgoing.routing.layout, queues)
+            return _NO_ROWS if then is None else await self.fetch(then)
+        rows = buffers.flat(then.words, np.float32)
+        for shard, bundle, words in then.bundles():
+            queue = queues.setdefault(shard, [])
+            if queue and isinstance(last := queue[-1], PushBundle) and self._fit(last, bundle):
+                last.then_pull, last.into = bundle, rows[words]
+            else:
+                queue += self._pulls(bundle, rows[words])
+        await self._deliver(then.layout, queues)
+        return rows
+
+    async def set(self, outgoing: Outgoing) -> None:
+        queues: Queues = {}
+        for shard, bundle, _ in outgoing.bundles():
+            queues[shard] = [SetBundle(piece) for piece in self.cut(bundle)]
+        await self._deliver(outgoing.routing.layout, queues)
+
+    async def delete(self, name: str, keys: Keys) -> int:
+        plan, queues = self.connection.plan((name,), "exists"), Queues()
+        routing = await by_size(KEY_WORK_BYTES * keys.size, self.route, plan, [keys])
+        for shard, bundle, _ in routing.bundles():
+            queues[shard] = [
+                Delete(name, piece.keys, generation=plan.tables[0].generation)
+                for piece in self.cut(bundle)
+            ]
+        return sum(reply.rows for reply in await self._deliver(routing.layout, queues))
+
+    def cut(self, bundle: Bundle) -> list[Bundle]:
+        """Into as few pieces as the limits on a request allow."""
+        bytes_max = self.connection.request_bytes_max
+        if bundle.nbytes > bytes_max // 2 or bundle.keys.size > KEYS_PER_REQUEST_MAX:
+            bytes_max = min(bytes_max, FRAME_BYTES_MAX - overhead_bytes(bundle.plan))
+            return list(bundle.cut(KEYS_PER_REQUEST_MAX, bytes_max))
+        return [bundle]
+
+    def _pulls(self, bundle: Bundle, into: Floats) -> list[Request[Any]]:
+        pulls: list[Request[Any]] = []
+        for piece in self.cut(bundle):
+            pulls.append(PullBundle(piece, into[: piece.words]))
+            into = into[piece.words :]
+        return pulls
+
+    def _fit(self, push: PushBundle, pull: Bundle) -> bool:
+        """Whether one request can carry both."""
+        sent = push.bundle.nbytes + KEY_BYTES * pull.keys.size
+        overhead = overhead_bytes(push.bundle.plan) + overhead_bytes(pull.plan)
+        bytes_max = min(self.connection.request_bytes_max, FRAME_BYTES_MAX - overhead)
+        keys = push.bundle.keys.size + pull.keys.size
+        return max(sent, pull.nbytes) <= bytes_max and keys <= KEYS_PER_REQUEST_MAX
+
+    async def _deliver(self, layout: Layout, queues: Queues) -> list[Any]:
+        """The replies, in no order. `layout` is what the requests were routed by."""
+        writing = [shard for shard, queue in queues.items() if isinstance(queue[0], Write)]
+        fan_out = FanOut(queues)
+        if layout is self._cluster.layout:
+            if not (failed := await fan_out.run(self._cluster.peers)):
+                return fan_out.replies
+            failed = {shard: error for shard, error in failed.items() if error.code != "resized"}
+            for error in failed.values():
+                self.connection.note(error)
+            if failed:
+                raise write_error([shard for shard in writing if not queues[shard]], failed)
+            await self._cluster.relocate(layout)
+        unanswered = [request for queue in queues.values() for request in queue]
+        return fan_out.replies + [await self._send_again(request) for request in unanswered]
+
+    async def _send_again(self, request: Request[Any]) -> object:
+        layout = self._cluster.layout
+        if isinstance(request, Delete):
+            return Removed(await self.delete(request.table, request.keys))
+        assert isinstance(request, PullBundle | PushBundle | SetBundle)
+        bundle: Bundle | None = request.bundle
+        if isinstance(request, PushBundle | SetBundle):
+            again = merge([request.bundle], request.bundle.plan, layout, first_rate=True)
+            if isinstance(request, SetBundle):
+                return await self.set(again)  # type: ignore[func-returns-value]
+            await self.push(again)
+            bundle = request.then_pull
+        if bundle is not None and request.into is not None:
+            request.into[:] = await self.fetch_in_order(bundle.plan, bundle.sizes, bundle.keys)
+        return None
+
+
+def _assemble(routing: Routing, rows: Floats, wanted: Sequence[Wanted]) -> list[Floats]:
+    tables = routing.plan.tables
+    if len(tables) == 1 and tables[0].blocks:  # whose blocks are in order already
+        return [rows[: math.prod(wanted[0].shape)].reshape(wanted[0].shape)]
+    words = [each.keys.size * table.width for each, table in zip(wanted, tables, strict=True)]
+    out = buffers.flat(sum(words), np.float32)
+    results: list[NDArray[np.float32]] = []
+    runs: list[int] = []
+    address, at = start_of(out), 0
+    for (keys, shape), table, count in zip(wanted, tables, words, strict=True):
+        if table.blocks:
+            results.append(out[at : at + math.prod(shape)].reshape(shape))
+        else:
+            results.append(out[at : at + count].reshape(*shape, table.width))
+        runs += keys.size, table.width, address + 4 * at, 4 * table.width
+        at += count
+    routing.spread(rows, np.array(runs).reshape(-1, 4))
+    return results

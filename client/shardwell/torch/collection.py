@@ -1,0 +1,81 @@
+"""`EmbeddingCollection`: all of a model's features in one lookup."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from shardwell.protocol.errors import InvalidInputError
+from shardwell.torch.embed import embed
+from shardwell.torch.features import Feature
+from shardwell.torch.lookups import Roster
+from shardwell.torch.modules import Embedding, EmbeddingBag
+
+Member = Embedding | EmbeddingBag
+
+
+class EmbeddingCollection(torch.nn.ModuleDict):
+    """`Embedding` and `EmbeddingBag` modules by feature name, looked up in one request per shard.
+
+    Features may share a module or a table.
+    """
+
+    def __init__(self, modules: Mapping[str, Member]) -> None:
+        if not isinstance(modules, Mapping) or not modules:
+            raise InvalidInputError("a collection takes a mapping from feature names to modules")
+        super().__init__()
+        for name, module in modules.items():
+            if not isinstance(name, str) or not name or "." in name:
+                raise InvalidInputError(
+                    f"a feature's name must be text without a dot, not {name!r}"
+                )
+            self._modules[name] = module  # `add_module` would refuse names such as "items"
+        self._rosters: dict[tuple[Any, ...], Roster] = {}
+        self.roster_for(list(modules))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(
+        self, ids: Mapping[str, Any], *, joined: bool = False, clicks: Any = None
+    ) -> dict[str, torch.Tensor] | torch.Tensor:
+        """Each feature's rows, by name, as its module gives them. A bag may take a tuple.
+
+        That is `(ids, offsets)` or `(ids, offsets, weights)`. With `joined`, the answer is one
+        tensor of shape (batch, sum of dims), in the collection's order. `clicks` maps names to
+        what their modules take. Without `joined`, features may be left out.
+        """
+        names, features = self.features(ids, clicks, every=joined)
+        rows: Any = embed(self.roster_for(names), features, joined=joined) if names else []
+        return rows if joined else dict(zip(names, rows, strict=True))
+
+    def features(
+        self, ids: Mapping[str, Any], clicks: Any = None, *, every: bool = False
+    ) -> tuple[list[str], list[Feature]]:
+        members: dict[str, Any] = self._modules
+        for what, given in (("ids", ids), ("clicks", {} if clicks is None else clicks)):
+            if not isinstance(given, Mapping):
+                raise InvalidInputError(f"a collection takes its {what} as a mapping by feature")
+            if strangers := given.keys() - members.keys():
+                raise InvalidInputError(f"the collection has no feature {strangers.pop()!r}")
+        names = list(members) if len(ids) == len(members) else [n for n in members if n in ids]
+        if every and len(names) < len(members):
+            raise InvalidInputError(f"joined=True also needs {min(members.keys() - ids.keys())!r}")
+        clicks, features = clicks or {}, []
+        try:
+            for name in names:
+                features.append(members[name].feature(ids[name], clicks.get(name)))
+        except InvalidInputError as error:
+            raise InvalidInputError(f"feature {name!r}: {error}") from None
+        return names, features
+
+    def roster_for(self, names: list[str]) -> Roster:
+        members: tuple[Any, ...] = tuple(map(self._modules.__getitem__, names))
+        if (roster := self._rosters.get(members)) is None:
+            if not all(isinstance(each, Member) for each in members):
+                raise InvalidInputError("a collection holds Shardwell's Embedding and EmbeddingBag")
+            if len(self._rosters) > len(self):  # features that come and go must not fill memory
+                self._rosters.clear()
+            roster = self._rosters[members] = Roster(members)
+        return roster
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_rosters": {}}

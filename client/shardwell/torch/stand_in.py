@@ -1,0 +1,168 @@
+"""An anchor's `grad`. PyTorch's tools see only parameters, so through this they reach the rows.
+
+It has the anchor's shape. Any call on it is made on the rows' gradient instead, so clipping,
+unscaling, zeroing and logging work as on an `nn.Embedding`, and cost nothing unless they are used.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
+
+from shardwell.protocol.errors import InvalidInputError
+from shardwell.torch.gradients import NORM_TYPES, RowGradient
+
+# These are about the tensor itself, and not its values.
+_OWN = {"__get__", "__set__", "__hash__", "__len__", "__repr__", "__format__", "requires_grad_"}
+_OWN |= {"detach_", "dim", "size", "numel", "stride", "is_floating_point", "is_complex", "type"}
+_OWN |= {"is_contiguous", "element_size", "data_ptr", "untyped_storage", "get_device"}
+_UNSCALING = "amp_foreach_non_finite_check_and_unscale"
+_SCALINGS = {"mul", "multiply", "div", "divide", "true_divide", "__imul", "__itruediv", _UNSCALING}
+# Like scalings, these leave a zero as it is, so the rows without a gradient need not be there.
+_CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max", "nan_to_num", "neg", "sign"}
+_NORMS = {"norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm"}
+
+
+class _InOptimizer(threading.local):
+    """Another optimizer's step treats the anchor as the small parameter that it seems."""
+
+    is_stepping = False
+
+
+other_optimizer = _InOptimizer()
+
+
+class StandIn(torch.Tensor):
+    gradient: RowGradient
+    table: str
+
+    @classmethod
+    def of(cls, anchor: torch.Tensor, gradient: RowGradient, table: str) -> Self:
+        stand_in = torch.zeros_like(anchor, requires_grad=False).as_subclass(cls)
+        stand_in.gradient, stand_in.table = gradient, table
+        return stand_in
+
+    @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_function__(
+        cls, func: Callable[..., Any], _: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            is_data = name == "__get__" and func.__self__ is torch.Tensor.data  # type: ignore[attr-defined]
+            if is_data or name == "detach":
+                return args[0]
+            if name in _OWN or other_optimizer.is_stepping:
+                return func(*args, **kwargs)
+            if name == "to" and (moved := func(*args, **kwargs)) is args[0]:
+                return moved
+            if name == "all_reduce":
+                return _all_reduce(func, *args, **kwargs)
+            if _is_in_place(name) and (ours := _stand_ins(args[0])):
+                return _change(func, name, ours, args, kwargs)
+            if isinstance(kwargs.get("out"), StandIn):
+                raise _unsupported(kwargs["out"], f"{name}(out=)")
+            order = _order_of(args, kwargs) if name in _NORMS else 2
+            args, kwargs = tree_map_only(StandIn, lambda each: _read(each, order), (args, kwargs))
+            return func(*args, **kwargs)
+
+
+def _is_in_place(name: str) -> bool:
+    is_operator = name.startswith("__i") and name not in ("__iter__", "__int__", "__index__")
+    return is_operator or name == "__setitem__" or (name.endswith("_") and name[-2:] != "__")
+
+
+def _stand_ins(target: object) -> list[StandIn]:
+    return [each for each in _listed(target) if isinstance(each, StandIn)]
+
+
+def _listed(target: Any) -> list[Any]:
+    return list(target) if isinstance(target, list | tuple) else [target]
+
+
+def _order_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
+    order = args[1] if len(args) > 1 else kwargs.get("ord", kwargs.get("p"))
+    return 2 if order is None or order == "fro" else float(order)
+
+
+def _read(stand_in: StandIn, order: float) -> torch.Tensor:
+    gradient = stand_in.gradient
+    if gradient.is_zeroed:
+        return stand_in.new_zeros(1)
+    if not gradient.is_spread:
+        return gradient.lend(stand_in)
+    if gradient.norms is None or order not in NORM_TYPES:
+        raise InvalidInputError(
+            f"the gradient of table {stand_in.table!r} is spread over the ranks, which know only "
+            "its norms of type 1, 2 and inf, until it is clamped. Use the TableOptimizer's "
+            "clip_grad_norm_, on every rank"
+        )
+    return gradient.norms[NORM_TYPES.index(order), None].to(stand_in.device)
+
+
+def _change(
+    func: Callable[..., Any], name: str, ours: list[StandIn], args: tuple[Any, ...], kwargs: Any
+) -> Any:
+    verb, (target, *rest) = name.removeprefix("_foreach_").rstrip("_"), args
+    verb = _UNSCALING if verb.endswith(_UNSCALING) else verb
+    if verb == "zero" or (verb == "fill" and rest == [0]):
+        for each in ours:
+            each.gradient.is_zeroed = True
+        return func(*args, **kwargs)
+    if verb not in _SCALINGS | _CLAMPS:
+        raise _unsupported(ours[0], name)
+    # An anchor may be in two optimizers, but its rows are unscaled once.
+    is_unscaling = verb == _UNSCALING and float(rest[1]) != 1
+
+    def in_place_of(each: torch.Tensor, *, norms: bool) -> torch.Tensor:
+        if not isinstance(each, StandIn):
+            return each.new_zeros(1) if norms else each
+        gradient = each.gradient
+        if norms and gradient.norms is not None:
+            gradient.norms = gradient.norms.to(each.device)
+        own = gradient.norms if norms else gradient.lend(each)
+        if own is None or gradient.is_zeroed:
+            return each.new_zeros(1)
+        return own.clone() if is_unscaling and gradient.is_unscaled else own
+
+    for norms in (False, True) if verb in _SCALINGS else (False,):
+        if not norms or any(each.gradient.norms is not None for each in ours):
+            real = [in_place_of(each, norms=norms) for each in _listed(target)]
+            func(real if isinstance(target, list | tuple) else real[0], *rest, **kwargs)
+    for each in ours:
+        gradient = each.gradient
+        gradient.is_unscaled |= is_unscaling
+        gradient.changes += verb != _UNSCALING
+        if gradient.norms is not None:
+            gradient.norms = gradient.norms.abs() if verb in _SCALINGS else None
+    return None if isinstance(target, list | tuple) else target
+
+
+def _all_reduce(func: Callable[..., Any], tensor: StandIn, *args: Any, **kwargs: Any) -> Any:
+    """The step takes the mean over the ranks, so a sum only has to multiply."""
+    operation = args[0] if args else kwargs.get("op", dist.ReduceOp.SUM)
+    if operation == dist.ReduceOp.SUM:
+        group = args[1] if len(args) > 1 else kwargs.get("group")
+        _change(torch.Tensor.mul_, "mul_", [tensor], (tensor, dist.get_world_size(group)), {})
+    elif operation != dist.ReduceOp.AVG:
+        raise _unsupported(tensor, "all_reduce")
+    return func(tensor.new_zeros(1), *args, **kwargs)
+
+
+def _unsupported(stand_in: StandIn, what: str) -> InvalidInputError:
+    return InvalidInputError(
+        f"{what} cannot be done to the gradient of table {stand_in.table!r}, which has only the "
+        "rows that were used. It can be scaled, clamped and zeroed. Else leave out its anchor"
+    )
+
+
+def warn_if_replaced(table: str) -> None:
+    warnings.warn(
+        f"the anchor of table {table!r} was given another grad, which does not reach the rows. "
+        "Change it in place, or leave it as it is",
+        stacklevel=4,
+    )

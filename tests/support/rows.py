@@ -1,0 +1,6 @@
+from shardwell_server.tables.table import no_limit
+
+
+def rows_for(store, keys):
+    """The keys' row numbers in a RowStore, which gets any that it lacks."""
+    return store.add(keys, store.reserve(keys, no_limit))
