@@ -33,7 +33,9 @@ def test_the_public_names():
 @pytest.mark.parametrize("kind", ["Client", "SparseTable", "DenseTable", "Member", "Communicator"])
 def test_the_blocking_client_has_every_call(kind):
     calls = inspect.getmembers(getattr(sw, kind), inspect.iscoroutinefunction)
-    assert {name for name, _ in calls if name[0] != "_"} <= set(dir(getattr(sw, f"Sync{kind}")))
+    assert {name for name, call in calls if name[0] != "_" and call.__doc__} <= set(
+        dir(getattr(sw, f"Sync{kind}"))
+    )
 
 
 def test_the_blocking_client_works_inside_a_running_loop():

@@ -1,5 +1,6 @@
 """What a shard does with each kind of request, whether it came by HTTP or from this process."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from enum import Enum, auto
 from functools import partial
@@ -134,6 +135,10 @@ def _scan(node: "Node", request: requests.Scan, _: Id) -> Awaitable[replies.Scan
 
 
 @_handles(group_requests.Send, pace=Pace.QUICK)
+def _send(node: "Node", request: group_requests.Send, _: Id) -> Awaitable[object]:
+    return asyncio.create_task(node.groups.answer(request))  # its timeouts need one of its own
+
+
 @_handles(group_requests.Join, group_requests.Heartbeat, group_requests.Leave)
 @_handles(group_requests.Meet, group_requests.Receive)
 @_handles(group_requests.Step, group_requests.StopStepping)

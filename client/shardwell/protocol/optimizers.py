@@ -223,7 +223,9 @@ def least_rate(optimizer: Optimizer) -> float:
 
 def checked_rate(optimizer: Optimizer, lr: SupportsFloat, table: str) -> float:
     if (least := least_rate(optimizer)) == math.inf:
-        raise InvalidInputError(f"table {table!r} takes no lr: {type(optimizer).__name__} has none")
+        raise InvalidInputError(
+            f"{type(optimizer).__name__}: lr is not a setting of it, in table {table!r}"
+        )
     with suppress(TypeError, ValueError):
         if least <= (rate := float(lr)) <= RATE_MAX:
             return rate

@@ -26,7 +26,7 @@ class Share(NamedTuple):
 class RowGradient:
     """What backward passes have left for one module, with one summed row for each key of each.
 
-    Modules that share a table are `tied`, and tools find their whole gradient with the first.
+    Modules that share a table are `tied`, and tools find their whole gradient with its `holder`.
     """
 
     def __init__(self, planner: Planner) -> None:
@@ -45,6 +45,11 @@ class RowGradient:
         self.changes = 0  # that tools have made through this module's anchor
         self._lent: tuple[Share, torch.Tensor] | None = None
 
+    @property
+    def holder(self) -> "RowGradient":
+        """The first of the tied ones that has any of it."""
+        return next((each for each in self.tied if each.local or each.averaged), self.tied[0])
+
     def take(self, *, local_only: bool = False) -> list[Share]:
         """Its shares, with whatever tools have done to them."""
         if self._lent is not None:
@@ -58,8 +63,10 @@ class RowGradient:
         if self._lent is not None:
             return self._lent[1]
         dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
+        if self is not self.holder:
+            return like.new_zeros(1, dtype=dtype)
         self.gather()
-        if self is not self.tied[0] or not (shares := self.take()):
+        if not (shares := self.take()):
             return like.new_zeros(1, dtype=dtype)
         (share,) = shares
         width = int(share.push.routing.plan.widths[share.number])
@@ -73,8 +80,8 @@ class RowGradient:
         return rows
 
     def gather(self) -> None:
-        """Leave the first of the tied modules with all that they have, as one share."""
-        first, shares = self.tied[0], [share for each in self.tied for share in each.take()]
+        """Leave the holder with all that the tied ones have, as one share."""
+        first, shares = self.holder, [share for each in self.tied for share in each.take()]
         is_averaged = bool(first.averaged)
         if len(shares) > 1 and (push := as_one_push(shares, self._planner)) is not None:
             shares = [Share(push, 0)]

@@ -49,7 +49,8 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         self._tables: dict[tuple[Courier, str], list[TableModule]] = {}
         for module in self.table_modules:
             self._tables.setdefault((module.slot.courier, module.slot.name), []).append(module)
-        anchors = {module.anchor for module in self.table_modules}
+        self._anchors = [module.anchor for module in self.table_modules]
+        anchors, self._dense_size = set(self._anchors), 0
         self._others = {
             name: each for name, each in model.named_parameters() if each not in anchors
         }
@@ -113,7 +114,7 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         self.averaging.run()
         grads = [each.grad for each in self._others.values() if each.grad is not None]
         dense = [each.coalesce().values() if each.is_sparse else each for each in grads]
-        gradients = [(own[0].slot.gradient, own[0].anchor) for own in self._tables.values()]
+        gradients = [(own[0].slot.gradient.holder, own[0].anchor) for own in self._tables.values()]
         rows = [gradient.lend(anchor) for gradient, anchor in gradients]
         theirs, ours = (
             float(torch.nn.utils.get_total_norm([g for g in each if g.numel()], norm_type))
@@ -219,24 +220,29 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         return groups
 
     def _link_groups(self) -> None:
-        self.param_groups = [*self._own_groups, *getattr(self._torch_dense, "param_groups", ())]
+        """An anchor that `dense` holds is left to it, or a tool would meet it twice."""
+        theirs = getattr(self._torch_dense, "param_groups", [])
+        if (size := sum([len(group["params"]) for group in theirs])) != self._dense_size:
+            self._dense_size, held = size, {each for group in theirs for each in group["params"]}
+            for group in self._own_groups[: len(self._tables)]:
+                group["params"] = [each for each in group["params"] if each not in held]
+        self.param_groups = [*self._own_groups, *theirs]
 
     def _drop_what_was_zeroed(self) -> None:
-        for group, modules in zip(self._own_groups, self._tables.values(), strict=False):
-            for anchor, module in zip(group["params"], modules, strict=True):
-                module.slot.drop_if_zeroed(anchor, is_step=True)
+        for module, anchor in zip(self.table_modules, self._anchors, strict=True):
+            module.slot.drop_if_zeroed(anchor, is_step=True)
 
     def _unscale(self) -> None:
         """For a GradScaler that has left it to the step."""
         if (scale := getattr(self, "grad_scale", None)) is None:
             return
-        anchors = {module.anchor for module in self.table_modules}
+        anchors = set(self._anchors)
         for parameter in {p for group in self.param_groups for p in group["params"]} - anchors:
             if parameter.grad is not None:
                 parameter.grad.mul_(1 / float(scale))
         for first, *_ in self._tables.values():
-            if not first.slot.gradient.is_unscaled:
-                first.slot.gradient.lend(first.anchor).mul_(1 / float(scale))
+            if not (holder := first.slot.gradient.holder).is_unscaled:
+                holder.lend(first.anchor).mul_(1 / float(scale))
 
     def _pushes(self) -> dict[Courier, list[Outgoing]]:
         """All are checked before any is sent."""
@@ -248,7 +254,7 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
             shares[courier] += first.take()
             for module in modules[1:]:
                 shares[courier] += module.slot.gradient.take()
-                if module.slot.gradient.changes > first.changes:
+                if module.slot.gradient.changes > first.holder.changes:
                     _warn_of_tied_change(name)
         pushes: dict[Courier, list[Outgoing]] = {}
         for courier, own in shares.items():
@@ -285,7 +291,7 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
 
     def _step_dense(self, dense: torch.optim.Optimizer) -> None:
         """If it holds the anchors, it passes them over."""
-        anchors = [each for group in self._own_groups for each in group["params"]]
+        anchors = self._anchors
         grads = [anchor.grad for anchor in anchors]
         for anchor in anchors:
             anchor.grad = None

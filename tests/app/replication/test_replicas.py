@@ -98,7 +98,10 @@ def test_only_losing_both_the_backup_and_the_api_server_stops_writes(pair, share
 def test_no_fault_loses_or_doubles_a_write(shared_plane, tmp_path):
     flags = ["--snapshot-after=1MB", "--lease-seconds=2"]
     with Durable(tmp_path, 2, shared_plane.environment, flags) as cluster:
-        assert run_faults(cluster, 8, seed=2)[:3] == (0, 0, True)
+        outcome = run_faults(cluster, 8, seed=2)
+    assert outcome.lost == 0
+    assert outcome.doubled == 0
+    assert outcome.has_equal_bits
 
 
 def test_a_paused_primary_does_not_carry_out_a_load_that_waited_for_it(pair):
