@@ -54,8 +54,12 @@ class LoopThread:
         self.before_call: list[Callable[[], None]] = []
         self.before_stop: list[Callable[[], None]] = []
 
+    @property
+    def is_usable(self) -> bool:
+        return self.is_running and os.getpid() == self._process
+
     def start(self, coroutine: Coroutine[Any, Any, R]) -> Future[R]:
-        if not self.is_running or os.getpid() != self._process:
+        if not self.is_usable:
             coroutine.close()
             raise InvalidInputError(
                 "the client is closed, or belongs to the process that this one was forked from"

@@ -52,7 +52,15 @@ def test_the_blocking_client_works_inside_a_running_loop():
 def test_a_trainer_imports_no_server():
     code = "import sys, shardwell; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert {"fastapi", "uvicorn", "shardwell_server", "torch", "polars"}.isdisjoint(modules)
+    assert {
+        "fastapi",
+        "uvicorn",
+        "shardwell_server",
+        "torch",
+        "polars",
+        "pyarrow",
+        "pandas",
+    }.isdisjoint(modules)
     sources = (ROOT / "client").rglob("*.py")
     assert not [path for path in sources if "shardwell_server" in path.read_text()]
 

@@ -13,6 +13,7 @@ import uvicorn
 
 from shardwell.network.credentials import RELOAD_EVERY_S
 from shardwell.protocol.errors import ShardwellError
+from shardwell.protocol.halves import dtype_named
 from shardwell.runtime.jit import warm_kernels
 from shardwell.runtime.threads import in_thread
 from shardwell_server.api.access import Keyring
@@ -47,6 +48,7 @@ class _Server(uvicorn.Server):
     async def main_loop(self) -> None:
         reloading = [asyncio.create_task(_keep_fresh(each)) for each in self._secrets]
         await in_thread(warm_kernels)  # /healthz already answers
+        await in_thread(dtype_named, "bfloat16")
         await self._node.recover()
         gc.freeze()  # or each full collection would walk the compiler's objects
         gc.enable()

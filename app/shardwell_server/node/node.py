@@ -194,6 +194,8 @@ class Node:
     def start(self, *_: object) -> None:
         """As a link, it has no quicker way than `send`."""
 
+    pull_here = start
+
     def once(
         self, write_id: WriteId | None, work: Callable[[], Awaitable[Any]], *, slow: bool
     ) -> Awaitable[replies.Reply]:

@@ -152,6 +152,26 @@ class HttpLink:
         )
         return functools.partial(self._give_up, connection, tried)
 
+    def pull_here(self, request: PullBundle, timeout_s: float) -> Callable[[], bool] | None:
+        http, into = self._http, request.into
+        key = PullBundle, self._current, http.token()
+        pool, head = self._templates.get(key) or self._template(key, ROUTES[PullBundle])
+        if pool is None or into is None or http.transfer != "float32":
+            return None
+        if (connection := pool.take_blocking(timeout_s)) is None:
+            return None
+        parts = bundle_frames.encode(request)
+        self.bytes_sent += (size := sum(map(len, parts)))
+        connection.send([memoryview(head % size), *parts])
+
+        def finish() -> bool:
+            if not connection.receive(body := into.data.cast("B")):
+                return False
+            pool.blocking.append(connection)
+            return self._conclude(request, key[1], Answer(200, connection.headers, body)) is into
+
+        return finish
+
     async def close(self) -> None:
         await self._http.aclose()
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from shardwell.protocol.bundles import PullBundle
 from shardwell.protocol.errors import ShardwellError, UnavailableError
 from shardwell.protocol.requests import R, Request, WriteId
 
@@ -32,6 +33,12 @@ class Link(Protocol):
         on_end: Callable[[R | ShardwellError], None],
     ) -> Callable[[], None] | None:
         """As `send`, with no task. It gives a way to give up, or None if it cannot send at once."""
+
+    def pull_here(self, request: PullBundle, timeout_s: float) -> Callable[[], bool] | None:
+        """Send it from a thread that has no event loop, if that can be done.
+
+        It gives a call that waits, and says whether the rows came. Both may raise OSError.
+        """
 
     async def close(self) -> None: ...
 

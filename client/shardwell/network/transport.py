@@ -12,6 +12,7 @@ import httpx
 import numpy as np
 
 from shardwell.network.addresses import connect_to_any
+from shardwell.network.blocking import BlockingConnection
 from shardwell.protocol.limits import FRAME_BYTES_MAX
 from shardwell.runtime import buffers
 
@@ -195,6 +196,15 @@ class Pool:
             self.places.put_nowait(None)
         self._address = url.raw_host.decode(), url.port or (443 if tls else 80)
         self._tls = tls
+        self.blocking: list[BlockingConnection] = []  # that are idle; any thread may take one
+        self._reached: tuple[int, object] | None = None  # the family and address that last worked
+
+    def take_blocking(self, timeout_s: float) -> BlockingConnection | None:
+        """None with TLS, or while the usual connections have not reached the shard."""
+        with suppress(IndexError):
+            return self.blocking.pop()
+        reached = self._reached
+        return None if reached is None else BlockingConnection(*reached, timeout_s)
 
     def take_idle(self) -> Connection | None:
         try:
@@ -218,6 +228,8 @@ class Pool:
 
     def drop_idle(self) -> None:
         """They lead to a process that may be gone, or have a new address."""
+        self._reached = None
+        self.blocking.clear()
         for connection in self.connections:
             if connection.on_end is None:
                 connection.transport.abort()
@@ -230,9 +242,10 @@ class Pool:
 
     async def _connect(self) -> Connection:
         try:
+            sock = await connect_to_any(*self._address)
             _, connection = await asyncio.get_running_loop().create_connection(
                 lambda: Connection(self),
-                sock=await connect_to_any(*self._address),
+                sock=sock,
                 ssl=self._tls,
                 server_hostname=self._address[0] if self._tls else None,
             )
@@ -241,6 +254,8 @@ class Pool:
         if connection.transport.is_closing():
             raise httpx.ConnectError("the connection was closed at once")
         self.connections.add(connection)
+        if self._tls is None:
+            self._reached = sock.family, connection.transport.get_extra_info("peername")
         return connection
 
 

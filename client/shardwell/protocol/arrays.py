@@ -8,30 +8,27 @@ from pydantic import PlainValidator, WithJsonSchema
 
 from shardwell.protocol.counts import IDLE
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.protocol.halves import HALVES, LARGEST_BITS, narrow, widen
+from shardwell.protocol.halves import HALVES, LARGEST_BITS, dtype_named, narrow, widen
 from shardwell.protocol.limits import ARRAY_AXES_MAX
 from shardwell.protocol.model import Name
 from shardwell.runtime.jit import Vector, kernel
 from shardwell.runtime.simd import address_of, uint32_at
 
 DTYPES = {
-    name: np.dtype(name)
-    for name in (
-        *("bool", "float16", "float32", "float64"),
-        *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-    )
-} | HALVES
-_NATIVE = set(DTYPES.values())
-_KEY, _VALUE = DTYPES["uint64"], DTYPES["float32"]
+    *("bool", "float32", "float64", *HALVES),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+}
+NAMES = {np.dtype(name): name for name in DTYPES - {"bfloat16"}}  # quicker than `dtype.name`
+_KEY, _SIGNED_KEY, _VALUE = map(np.dtype, ("uint64", "int64", "float32"))
 
 
 def as_plain_array(given: object) -> NDArray[Any]:
     array = _as_array("values", given, None)
-    if array.dtype in _NATIVE and array.ndim <= ARRAY_AXES_MAX and _is_plain(array):
+    if array.dtype in NAMES and array.ndim <= ARRAY_AXES_MAX and _is_plain(array):
         return array
     if array.dtype.name not in DTYPES or array.ndim > ARRAY_AXES_MAX:
         raise InvalidInputError(f"it must be numbers or booleans, on at most {ARRAY_AXES_MAX} axes")
-    return np.require(array, DTYPES[array.dtype.name], ("C", "A"))
+    return np.require(array, dtype_named(array.dtype.name), ("C", "A"))
 
 
 PlainArray = Annotated[
@@ -42,8 +39,8 @@ NamedArrays = dict[Name, PlainArray]
 
 def as_keys(keys: object) -> NDArray[np.uint64]:
     """Integers of any shape as uint64. A negative one means the same 64 bits."""
-    if type(keys) is np.ndarray and keys.dtype == _KEY and _is_plain(keys):
-        return keys
+    if type(keys) is np.ndarray and keys.dtype in (_KEY, _SIGNED_KEY) and _is_plain(keys):
+        return keys.view(_KEY)
     # Left to itself, NumPy turns a list that holds both -1 and 2**63 into floats.
     array = _as_array("keys", keys, object if isinstance(keys, list | tuple | int) else None)
     if array.size == 0:
@@ -61,7 +58,7 @@ def as_values(values: object) -> NDArray[np.float32]:
     array = _as_array("values", values, None)
     if array.dtype == _VALUE and _is_plain(array):
         return array
-    if array.dtype in HALVES.values():
+    if array.dtype.name in HALVES and array.dtype.isnative:
         return widen(np.require(array, None, ("C", "A")))
     if array.dtype.kind not in "fiu":
         raise InvalidInputError(f"values must be real numbers, not {array.dtype}")

@@ -20,7 +20,7 @@ from shardwell.protocol.bundles import (
     StepBundle,
 )
 from shardwell.protocol.group_requests import Step
-from shardwell.protocol.halves import HALVES, widen
+from shardwell.protocol.halves import dtype_named, widen
 from shardwell.protocol.limits import FRAME_HEADER_BYTES_MAX
 from shardwell.protocol.plans import Plan, read_plan
 from shardwell.protocol.requests import WriteId, fields_of
@@ -107,7 +107,7 @@ def in_halves(rows: Floats, bundle: Bundle, transfer: str) -> list[NDArray[Any]]
 def widen_into(rows: Floats, body: memoryview, transfer: str) -> None:
     """The reverse of `in_halves`. The body's length says how many words are halves."""
     if halved := (rows.nbytes - len(body)) // 2:
-        rows[:halved] = widen(np.frombuffer(body, HALVES[transfer], halved))
+        rows[:halved] = widen(np.frombuffer(body, dtype_named(transfer), halved))
     rows[halved:] = np.frombuffer(body[2 * halved :], _FLOAT32)
 
 

@@ -9,8 +9,9 @@ import numpy as np
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from shardwell.protocol.arrays import DTYPES
+from shardwell.protocol.arrays import DTYPES, NAMES
 from shardwell.protocol.errors import InvalidInputError, explain
+from shardwell.protocol.halves import dtype_named
 from shardwell.protocol.limits import ARRAY_AXES_MAX, FRAME_HEADER_BYTES_MAX
 
 MEDIA_TYPE = "application/vnd.shardwell.frame"
@@ -20,7 +21,6 @@ MAGIC = b"SHWL"
 _PREFIX = struct.Struct("<4sII")  # magic, version, header bytes
 _ALIGNMENT = 64
 _PADDING = memoryview(bytes(_ALIGNMENT))
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _NAMED = "arrays"  # the field whose entries travel as arrays named "arrays/<name>"
 
 
@@ -51,7 +51,11 @@ def encode(content: Mapping[str, Any]) -> list[memoryview]:
         if isinstance(value, np.ndarray):
             arrays.append(value)
             described.append(
-                {"name": name, "dtype": _DTYPE_NAMES[value.dtype], "shape": value.shape}
+                {
+                    "name": name,
+                    "dtype": NAMES.get(value.dtype) or value.dtype.name,
+                    "shape": value.shape,
+                }
             )
         else:
             fields[name] = value
@@ -87,7 +91,8 @@ def decode(frame: memoryview, *, is_stored: bool = False) -> dict[str, Any]:
     header, offset = _read_header(frame, is_stored)
     content, named = header.fields.copy(), dict[str, Any]()
     for entry in header.arrays:
-        name, dtype, shape = entry.name, DTYPES.get(entry.dtype), entry.shape
+        name, shape = entry.name, entry.shape
+        dtype = dtype_named(entry.dtype) if entry.dtype in DTYPES else None
         if dtype is None or math.prod(filter(None, shape)) >= 1 << 31:
             raise malformed(f"array {name!r} has an unknown dtype or too large a shape")
         offset += -offset % _ALIGNMENT

@@ -1,8 +1,8 @@
 """float16 and bfloat16, to and from float32. NumPy's own casts neither vectorise nor dither."""
 
+import functools
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 from numpy import uint32 as u32
 from numpy.typing import NDArray
@@ -11,18 +11,22 @@ from shardwell.runtime import buffers
 from shardwell.runtime.jit import Flag, Shorts, ShortsOut, Words, WordsOut, inlined, kernel
 
 Precision = Literal["float32", "float16", "bfloat16"]
-HALVES: dict[str, np.dtype[Any]] = {
-    "float16": np.dtype(np.float16),
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-}
+HALVES = ("float16", "bfloat16")
 LARGEST_BITS = {"float16": 0x477FE000, "bfloat16": 0x7F7F0000}  # as float32: 65504 and 3.39e38
+
+
+@functools.cache
+def dtype_named(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401  (it teaches NumPy the name, and takes half a second)
+    return np.dtype(name)
 
 
 def narrow(values: NDArray[np.float32], precision: str) -> NDArray[Any]:
     """To the nearest, ties to even. A finite value stays finite: it stops at the largest."""
     halves = buffers.empty(values.shape, np.uint16)
     _narrow(values.reshape(-1).view(u32), precision == "bfloat16", halves.reshape(-1))
-    return halves.view(HALVES[precision])
+    return halves.view(dtype_named(precision))
 
 
 def widen(halves: NDArray[Any]) -> NDArray[np.float32]:

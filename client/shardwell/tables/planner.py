@@ -43,6 +43,8 @@ Fetch = Callable[[Routing], Awaitable[Floats]]
 Queues = dict[int, list[Request[Any]]]
 
 KEY_WORK_BYTES = 64  # routing a key costs about as much as copying this much
+_HERE_BYTES_MAX = 2 << 20  # beyond this, one shard's answer should not wait for another's
+_HERE_SHARE_OF_TIMEOUT = 0.1
 _NO_ROWS = np.empty(0, np.float32)
 
 
@@ -133,6 +135,25 @@ class Planner:
             queues[shard] = self._pulls(bundle, rows[words])
         await self._deliver(routing.layout, queues)
         return rows
+
+    def fetch_here(self, routing: Routing) -> Floats | None:
+        """One blocking attempt at `fetch`, for a thread with no event loop. None if it fails."""
+        cluster, rows, waits = self._cluster, buffers.flat(routing.words, np.float32), []
+        peers = cluster.peers
+        if routing.layout is not cluster.layout or rows.nbytes > _HERE_BYTES_MAX:
+            return None
+        try:
+            for shard, bundle, words in routing.bundles():
+                peer, request = peers[shard], PullBundle(bundle, rows[words])
+                if bundle.nbytes > self.connection.request_bytes_max:
+                    return None
+                timeout_s = peer.first_timeout_s * _HERE_SHARE_OF_TIMEOUT
+                if (wait := peer.link.pull_here(request, timeout_s)) is None:
+                    return None
+                waits.append(wait)
+            return rows if all(wait() for wait in waits) else None
+        except OSError:
+            return None
 
     async def fetch_in_order(self, plan: Plan, sizes: NDArray[np.int64], keys: Keys) -> Floats:
         """Flat rows, one for each of the flat keys."""

@@ -293,6 +293,7 @@ def combine(runs: IntRows, inverse: Ints, offsets: Ints, add: Flag, rows: Vector
         count, width, source, stride = runs[run, 0], runs[run, 1], runs[run, 2], runs[run, 3]
         for i in range(np.uint64(item), np.uint64(item + count)):
             number = inverse[i]
+            prefetch(source + _AHEAD * stride)  # the hardware follows no long stride
             if number != LEFT_OUT:
                 target = address_of(rows) + 4 * offsets[np.uint64(number)]
                 # Whether a key is new cannot be predicted, so that is no branch. A new one's row

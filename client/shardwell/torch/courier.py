@@ -76,6 +76,11 @@ class Courier:
             return pulling
         return self._start((self.communicator or self.planner).fetch(routing))
 
+    def pull_now(self, routing: Routing) -> Floats:
+        is_direct = self._communicator is None and self._held is None and self._pushing is None
+        rows = self.planner.fetch_here(routing) if is_direct and self._thread.is_usable else None
+        return self.pull(routing).result() if rows is None else rows
+
     def push(self, pushes: list[Outgoing]) -> None:
         """A step's. It returns at once: `settle` waits. Only a communicator takes more than one."""
         self.settle()

@@ -182,7 +182,7 @@ def rows_for(lookup: Lookup) -> tuple[Lookup, Pulled]:
     if preloaded is not None and (served := preloaded.serve(lookup)) is not None:
         return served
     routing = lookup.routing
-    rows = lookup.roster.courier.pull(routing).result()
+    rows = lookup.roster.courier.pull_now(routing)
     return lookup, Pulled(rows, routing.inverse, routing.offsets)
 
 

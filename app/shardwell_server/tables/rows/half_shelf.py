@@ -97,7 +97,7 @@ class HalfShelf(Shelf):
         return halves.narrow(even, self.segments[0].dtype).view(np.float32)
 
     def _unpacked_weights(self, words: NDArray[np.float32]) -> NDArray[np.float32]:
-        weights = halves.widen(words.view(halves.HALVES[self.segments[0].dtype]))
+        weights = halves.widen(words.view(halves.dtype_named(self.segments[0].dtype)))
         return np.ascontiguousarray(weights[:, : self.dim])
 
 

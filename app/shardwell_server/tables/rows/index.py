@@ -107,9 +107,10 @@ class Index:
 
 
 def _zeroed_slots(size: int) -> NDArray[np.uint64]:
-    """Zeros follow the last, so that two lines of slots can be read from any."""
+    """They start at a cache line. Zeros follow, so that two lines can be read from any slot."""
     if size < _MAPPED_SLOTS_MIN:
-        return np.zeros(size + 2 * LANES, np.uint64)[:size]
+        slots = np.zeros(size + 3 * LANES, np.uint64)
+        return slots[-slots.ctypes.data // 8 % LANES :][:size]
     return np.frombuffer(buffers.map_memory(8 * (size + 2 * LANES)), np.uint64, size)
 
 
@@ -167,6 +168,8 @@ def _find_in(card: int, keys: Keys, found: IntsOut, out: int, columns: int) -> i
     """
     absent, salt = 0, uint64_at(card)[SALT]
     slab, row_bytes = int64_at(card)[SLAB], 4 * int64_at(card)[WORDS]
+    for line in range(PARTITIONS // 4 if keys.size > _AHEAD else 0):
+        prefetch(card + 8 * SLOTS + 64 * line)
     for lead in range(keys.size + 2 * _AHEAD):
         if lead < keys.size:
             found[lead] = home = _home_address(card, keys[lead])
