@@ -48,6 +48,14 @@ def clusters(store):
         yield {1: one, 2: two, 3: three}
 
 
+@pytest.fixture(scope="module", params=["own", "stock"])
+def either_server(request, store):
+    """As `clusters`, under the shard's own HTTP connections and then under uvicorn's."""
+    flags = ["--stock-http"] * (request.param == "stock")
+    with Shards(1, store, flags) as one, Shards(2, store, flags) as two:
+        yield {1: one, 2: two}
+
+
 @pytest.fixture
 def connect(clusters, store):
     """Opens "local" or a shared cluster by its size, and drops its tables afterwards."""
@@ -115,6 +123,8 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("left out: it is slow, and runs with `make test SLOW=1`")
+    if item.get_closest_marker("cuda") and not needs.module("torch").cuda.is_available():
+        pytest.skip("left out: needs a GPU")
 
 
 @pytest.hookimpl(tryfirst=True)

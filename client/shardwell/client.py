@@ -98,7 +98,7 @@ class Client:
         Another spec is an error that shows the difference.
         """
         request, connection = requests.CreateTable(spec), self._connection
-        catalog = await connection.survey()
+        catalog = await connection.survey(request.table, explains=False)
         connection.require_not_lost([request.table], catalog)
         existing = catalog.tables.get(request.table)
         # Opening needs no turn with shard 0, which may be busy with a long save.
@@ -109,7 +109,7 @@ class Client:
     async def table(self, name: str) -> SparseTable | DenseTable:
         """Open a table that exists."""
         connection = self._connection
-        connection.open(requests.GetTable(name).table, await connection.survey())
+        connection.open(name, await connection.survey(requests.GetTable(name).table))
         sparse = isinstance(connection.opened(name).spec, SparseSpec)
         return (SparseTable if sparse else DenseTable)(self.planner, name)
 
@@ -145,7 +145,8 @@ class Client:
         and `slots` map names to what the table's own `push` takes; `lr` may also be one for all.
         With `then_pull` and `missing`, the same requests then do a `pull`, which is returned.
         """
-        require_known(options, PushOptions)
+        if unknown := options.keys() - PushOptions.__optional_keys__:
+            raise InvalidInputError(f"push takes no option {min(unknown)!r}")
         planner, (names, specs) = self.planner, await self._opened(grads)
         seen = {"shows": options.get("shows"), "clicks": options.get("clicks")}
         seen["slots"] = options.get("slots")

@@ -13,7 +13,7 @@ import shardwell as sw
 from support import needs, releases
 from support.faults import Durable
 from support.releases import Release
-from support.shards import ROOT, Shards, wait_for
+from support.shards import ROOT, Shards, http, wait_for
 
 pytestmark = pytest.mark.slow
 PROGRAMS = Path(__file__).with_name("programs")
@@ -62,6 +62,44 @@ def test_its_data_folders_open(stored, tmp_path):
         trained = digests(ps)
         cluster.restart()
         assert digests(ps) == trained != stages["end"]
+
+
+def test_a_folder_that_it_could_not_read_itself_opens(first, tmp_path):
+    arrays = {f"{n}.keys": [n] for n in range(500)} | {f"{n}.values": [[1]] for n in range(500)}
+    with Durable(tmp_path, 1, release=first) as cluster:
+        spec = {"kind": "sparse", "dim": 1, "optimizer": {"kind": "sum"}}
+        spec["initializer"] = {"kind": "zeros"}
+        http.put(f"{cluster.urls[0]}/v1/tables/t", json=spec).raise_for_status()
+        body = {"pushes": [{"table": "t"}] * 500, "arrays": arrays}
+        http.post(f"{cluster.urls[0]}/v1/push", json=body).raise_for_status()
+    with Durable(tmp_path, 1) as cluster, sw.connect_sync(cluster.urls) as ps:
+        assert ps.table("t").pull(range(501))[:, 0].tolist() == [1] * 500 + [0]
+
+
+def test_a_push_that_it_logged_and_was_about_to_refuse_is_dropped(first, tmp_path):
+    code = """
+import sys, numpy as np, shardwell as sw
+with sw.connect_sync(sys.argv[1], request_bytes_max=60 << 20) as ps:
+    table = ps.create_table(sw.SparseSpec("t", 64, sw.Adam()))
+    table.push([0], np.ones((1, 64)))
+    table.push(np.arange(200_000), np.ones((200_000, 64)))
+"""
+    with Durable(tmp_path, 1, release=first) as cluster:
+        first.run("-c", code, cluster.urls[0])
+    # With less memory, the last record is one that would have been refused.
+    with (
+        Durable(tmp_path, 1, flags=["--max-memory=350Mi"]) as cluster,
+        sw.connect_sync(cluster.urls) as ps,
+    ):
+        assert ps.table("t").stats().rows == 1
+
+
+def test_this_client_says_to_upgrade_its_shards_first(first, tmp_path):
+    with Durable(tmp_path, 1, release=first) as cluster, sw.connect_sync(cluster.urls) as ps:
+        table = ps.create_table(sw.SparseSpec("t", 1))
+        for call in (lambda: table.pull([1]), lambda: table.push([1], [[1]])):
+            with pytest.raises(sw.ClusterError, match="upgrade the shards first"):
+                call()
 
 
 @pytest.mark.parametrize("checkpoint", ["whole", "changes"])

@@ -59,6 +59,13 @@ def status_of(url, client=http):
         return None
 
 
+def requests_seen(url):
+    """How many pulls and pushes a shard has answered."""
+    lines = http.get(f"{url}/metrics").text.splitlines()
+    counts = [each for each in lines if each.startswith("shardwell_request_seconds_count")]
+    return sum(float(each.split()[-1]) for each in counts if 'operation="Pu' in each)
+
+
 def run(*arguments, check=True, code=None, timeout=None, **options):
     """The `shardwell` command, or some Python `code`, to its end."""
     with tempfile.TemporaryDirectory() as folder:

@@ -27,3 +27,21 @@ def unframe(body):
         arrays[entry["name"]] = array.reshape(entry["shape"])
         offset += array.nbytes
     return arrays
+
+
+def bundle(*tables, rates=None):
+    """From a (name, width, keys) for each table, with its rows as a fourth item for a write."""
+    plan = json.dumps([[name, None, width] for name, width, *_ in tables]).encode()
+    plan += b" " * (-len(plan) % 8)
+    keys = np.concatenate([np.array(table[2], "<u8") for table in tables])
+    values = b"".join(np.array(table[3], "<f4").tobytes() for table in tables if table[3:])
+    flags = (len(tables[0]) > 3) | 4 * (rates is not None)
+    body = struct.pack("<IIQQ", len(plan), flags, keys.size, 0) + plan
+    body += np.array([len(table[2]) for table in tables], "<i8").tobytes() + keys.tobytes()
+    body += np.array(rates or [], "<f8").tobytes() + values
+    return body + bytes(-len(body) % 8)
+
+
+def frame_2(*bundles, client="", number=0, floor=0):
+    head = struct.pack("<4sI32sQQQ", b"SHWL", 2, client.encode(), number, floor, 0)
+    return head + b"".join(bundles)

@@ -57,7 +57,7 @@ class Coordinator:
             await self._term()
             match request:
                 case requests.CreateTable():
-                    await self._create(request, await survey(self._cluster))
+                    await self._create(request, await survey(self._cluster, request.table))
                 case requests.DropTable():
                     await self._drop(request, await survey(self._cluster))
                 case requests.Configure():

@@ -176,7 +176,7 @@ async def _tables(node: "Node", *_: object) -> replies.Tables:
 
 @_handles(requests.GetTable, any_replica=True)
 async def _table(node: "Node", request: requests.GetTable, _: Id) -> replies.TableStats:
-    return (await settled_survey(node.cluster)).known(request.table)
+    return (await settled_survey(node.cluster, request.table)).known(request.table)
 
 
 @_handles(requests.ListCheckpoints, any_replica=True)
@@ -201,6 +201,11 @@ async def _open_session(node: "Node", request: requests.OpenSession, _: Id) -> r
 @_handles(shard_requests.DescribeShard)
 async def _describe(node: "Node", *_: object) -> replies.ShardInfo:
     return node.describe()
+
+
+@_handles(shard_requests.DescribePart)
+async def _describe_one(node: "Node", request: shard_requests.DescribePart, _: Id) -> object:
+    return node.describe(request.table)
 
 
 @_handles(shard_requests.GetStanding, any_replica=True)

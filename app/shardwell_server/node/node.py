@@ -152,7 +152,7 @@ class Node:
     def count_failure(self, code: str) -> None:
         self.failures[code] += 1
 
-    def describe(self) -> replies.ShardInfo:
+    def describe(self, only: str | None = None) -> replies.ShardInfo:
         shard, layout = self.shard.place
         return replies.ShardInfo(
             shard=shard,
@@ -163,7 +163,7 @@ class Node:
             limit_bytes=self.memory.rows_limit_bytes,
             keys_pulled=self.shard.keys_pulled,
             keys_pushed=self.shard.keys_pushed,
-            tables=self.shard.describe(),
+            tables=self.shard.describe(only),
             standing=self.standing,
         )
 

@@ -29,10 +29,11 @@ class Shard:
         self._sets: dict[Plan, TableSet] = {}
         self._planned_tables = 0
 
-    def describe(self) -> dict[str, TablePart]:
+    def describe(self, only: str | None = None) -> dict[str, TablePart]:
         for each in self._sets.values():
             each.pass_on_seconds()
-        return {name: table.describe() for name, table in self.tables.items()}
+        names = self.tables if only is None else self.tables.keys() & {only}
+        return {name: self.tables[name].describe() for name in names}
 
     def find(self, name: str, generation: str | None) -> Table:
         table = self.tables.get(name)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from shardwell.network.cluster import Cluster, check_one_cluster
 from shardwell.protocol.errors import ClusterError, NotFoundError
 from shardwell.protocol.replies import ShardInfo, TableStats
-from shardwell.protocol.shard_requests import DescribeShard, DigestPart
+from shardwell.protocol.shard_requests import DescribePart, DescribeShard, DigestPart
 
 # Another client's create or load may have reached only some shards so far.
 _SETTLING_PAUSES_S = (0.02, 0.1, 0.4)
@@ -74,9 +74,12 @@ class Catalog:
         )
 
 
-async def survey(cluster: Cluster) -> Catalog:
-    """What the shards hold now."""
-    shards = await cluster.ask_all(DescribeShard())
+async def survey(cluster: Cluster, only: str | None = None) -> Catalog:
+    """What the shards hold now. It is quicker for `only` one table."""
+    try:
+        shards = await cluster.ask_all(DescribeShard() if only is None else DescribePart(only))
+    except NotFoundError:  # a shard of the first release has no such route
+        shards = await cluster.ask_all(DescribeShard())
     urls = [peer.link.url for peer in cluster.peers]
     check_one_cluster(urls, shards)
     for expected, shard in enumerate(shards):
@@ -87,14 +90,18 @@ async def survey(cluster: Cluster) -> Catalog:
     return Catalog(shards)
 
 
-async def settled_survey(cluster: Cluster) -> Catalog:
+async def settled_survey(
+    cluster: Cluster, only: str | None = None, *, explains: bool = True
+) -> Catalog:
     """As `survey`, but a disagreement is given a moment to pass."""
     for pause_s in _SETTLING_PAUSES_S:
-        catalog = await survey(cluster)
+        catalog = await survey(cluster, only)
+        if only is not None and only not in catalog.tables and explains:
+            return await survey(cluster)  # whose error names those that there are
         if not any(table.problem for table in catalog.tables.values()):
             return catalog
         await asyncio.sleep(pause_s)
-    return await survey(cluster)
+    return await survey(cluster, only)
 
 
 async def table_digest(cluster: Cluster, name: str, generation: str) -> str:

@@ -25,11 +25,12 @@ class Connection:
         self._broken: dict[str, Problem] = {}
         self._plans = Cache[object, Plan](PLANNED_TABLES_MAX)
 
-    async def survey(self) -> Catalog:
-        return await settled_survey(self.cluster)
+    async def survey(self, only: str | None = None, *, explains: bool = True) -> Catalog:
+        return await settled_survey(self.cluster, only, explains=explains)
 
     async def coordinate(self, request: ClusterWrite[R]) -> R:
-        catalog = await self.survey()  # also names a dead shard within this client's deadline
+        # This also names a dead shard within this client's deadline.
+        catalog = await self.survey(request.subject, explains=False)
         if isinstance(request, Save):
             self.require_not_lost(request.tables, catalog)
         return await self.cluster.peers[0].call(request)

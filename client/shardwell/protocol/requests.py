@@ -272,6 +272,19 @@ class ListCheckpoints(Model, Request[replies.Checkpoints]):
 class ClusterWrite(Model, Write[R]):
     """Shard 0 carries these out, one at a time."""
 
+    @property
+    def subject(self) -> str | None:
+        """The one table that it concerns, if it concerns no other."""
+        return None
+
+
+class TableChange(ClusterWrite[R]):
+    table: Name
+
+    @property
+    def subject(self) -> str:
+        return self.table
+
 
 class CreateTable(ClusterWrite[replies.Done]):
     """Create a table on every shard, unless one with an equal spec exists."""
@@ -282,37 +295,34 @@ class CreateTable(ClusterWrite[replies.Done]):
     def table(self) -> str:
         return self.spec.name
 
+    subject = table
 
-class DropTable(ClusterWrite[replies.Done]):
+
+class DropTable(TableChange[replies.Done]):
     """Remove a table from every shard."""
 
-    table: Name
 
-
-class Configure(ClusterWrite[replies.Done]):
+class Configure(TableChange[replies.Done]):
     """Change the settings that are given. A `clip_value` of null turns clipping off."""
 
-    table: Name
     generation: Name | None = None
     lr: NonNegative | None = None
     weight_decay: NonNegative | None = None
     clip_value: Positive | None = None
 
 
-class Shrink(ClusterWrite[replies.Removed]):
+class Shrink(TableChange[replies.Removed]):
     """Decay counts, then evict. A setting that is given holds for this call; null turns it off."""
 
-    table: Name
     generation: Name | None = None
     decay: Fraction = 1.0
     min_score: Float32 | None = None
     max_idle: Periods | None = None
 
 
-class Clear(ClusterWrite[replies.Removed]):
+class Clear(TableChange[replies.Removed]):
     """Make a table as it was when it was created."""
 
-    table: Name
     generation: Name | None = None
 
 

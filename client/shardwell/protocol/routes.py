@@ -113,6 +113,7 @@ ROUTES: dict[type[requests.Request[Any]], Route] = {
         "POST", "/v1/shard/nudge", replies.Progress, ADMIN, is_routine=True
     ),
     shard_requests.DescribeShard: Route("GET", "/v1/shard", replies.ShardInfo, READ),
+    shard_requests.DescribePart: Route("GET", "/v1/shard/tables/{table}", replies.ShardInfo, READ),
     shard_requests.DigestPart: Route("POST", "/v1/shard/digest", replies.Digest, READ),
     shard_requests.StopShard: Route("POST", "/v1/shard/stop", replies.Done, ADMIN),
     shard_requests.AddPart: Route("POST", "/v1/shard/add", replies.Done, ADMIN),

@@ -27,6 +27,12 @@ class DescribeShard(Model, Request[replies.ShardInfo]):
     """This shard's memory, and its share of each table."""
 
 
+class DescribePart(Model, Request[replies.ShardInfo]):
+    """As `GET /v1/shard`, but of its tables only this one, if it has it."""
+
+    table: Name
+
+
 class DigestPart(Model, Write[replies.Digest]):
     """This shard's term of a table's digest. It changes nothing; a write id lets it be polled."""
 

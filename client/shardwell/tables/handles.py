@@ -64,7 +64,7 @@ class _Table(Generic[S]):
 
     async def stats(self) -> TableStats:
         """Rows, bytes and the settings in force, over all shards."""
-        return self._connection.checked(self.name, await self._connection.survey())
+        return self._connection.checked(self.name, await self._connection.survey(self.name))
 
     async def digest(self) -> str:
         """A fingerprint of every key, weight and optimizer state, on any number of shards."""

@@ -13,9 +13,12 @@ import shardwell as sw
 from shardwell.protocol import frames
 from shardwell.protocol.routes import ROUTES
 from support.shards import Shards, http
-from support.wire import FRAME, frame
+from support.wire import FRAME, bundle, frame, frame_2
 
-FUZZED = [route for route in ROUTES.values() if route.path != "/v1/shard/stop"]  # it would work
+# A stop would work, and the routes of version 2 take no JSON.
+FUZZED = [
+    route for route in ROUTES.values() if not route.path.startswith(("/v1/shard/stop", "/v2"))
+]
 SPECS = [sw.SparseSpec("t", 2, sw.Adam()), sw.DenseSpec("d", (3,), sw.Adam())]
 
 
@@ -156,5 +159,21 @@ def test_no_frame_fails_a_shard(shard, attempt):
     def check(table, verb, body):
         url = f"{shard.url}/v1/tables/{table}/{verb}"
         attempt(lambda: http.post(url, content=body, headers=FRAME))
+
+    check()
+
+
+def test_no_frame_of_version_2_fails_a_shard(shard, attempt):
+    pull = bundle(("t", 2, [1, 9]))
+    push = bundle(("t", 2, [1, 1, 9], np.ones((3, 2))), rates=[0.1])
+    valid = {"pull": frame_2(pull), "push": frame_2(push, pull), "set": frame_2(push)}
+    words = st.sampled_from([0, 1, 2, 3, 8, 2**31, 2**32 - 1])
+
+    @settings(max_examples=400, phases=[Phase.generate])
+    @given(st.sampled_from([*valid, "step"]), st.integers(0, 70), words, st.integers(0, 2))
+    def check(verb, at, word, removed):
+        body = valid.get(verb, valid["set"])
+        body = body[: 4 * at] + struct.pack("<I", word) + body[4 * (at + removed) :]
+        attempt(lambda: http.post(f"{shard.url}/v2/{verb}", content=body, headers=FRAME))
 
     check()

@@ -20,6 +20,11 @@ KEYS, VALUES = np.uint64([2, 4]), np.float32([[1, 2], [3, 4]])
 PUSH = frame(keys=KEYS, values=VALUES)
 
 
+@pytest.fixture(scope="module")
+def clusters(either_server):
+    return either_server
+
+
 @pytest.fixture
 def shard(clusters, connect):
     """Shard 0 of 2, with a sparse and a dense table. The test must leave both unchanged."""
