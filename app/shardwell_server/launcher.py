@@ -12,7 +12,7 @@ from pathlib import Path
 
 from shardwell.protocol.errors import InvalidInputError
 from shardwell_server.shard import container
-from shardwell_server.stores.locations import open_writable_store
+from shardwell_server.stores.locations import require_writable
 
 LOOPBACK = "127.0.0.1"
 
@@ -26,6 +26,8 @@ _NOT_INHERITED = {
         "SAVE_EVERY",
         "READ_ONLY",
         "FOLLOW",
+        "CHANNEL",
+        "PUBLISH",
         "TLS_CERT",
         "TLS_KEY",
     )
@@ -51,9 +53,12 @@ class LocalCluster:
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """`::` is every address of both families, or on a machine with no IPv6, of IPv4."""
+    is_both = host == "::" and socket.has_dualstack_ipv6()
+    host = "0.0.0.0" if host == "::" and not is_both else host
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family)
+        return socket.create_server((host, port), family=family, dualstack_ipv6=is_both)
     except (OSError, OverflowError) as error:
         raise InvalidInputError(f"cannot listen on {host}, port {port}: {error}") from None
 
@@ -76,7 +81,8 @@ def local_cluster(
     threads = os.environ.get("SHARDWELL_THREADS") or max(1, container.cores() // shards)
     flags = [f"--log-level={log_level}", f"--max-memory={share_bytes}", f"--threads={threads}"]
     if store:
-        open_writable_store(store)
+        if data_dir is None or not any(data_dir.glob("shard-*")):  # a restart needs no store
+            require_writable(store)
         flags.append(f"--checkpoints={store}")
     with ExitStack() as stack:
         listeners = [

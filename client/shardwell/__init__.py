@@ -8,6 +8,7 @@ from shardwell.communicators.communicator import Communicator
 from shardwell.groups.scores import Scores
 from shardwell.member import Member
 from shardwell.protocol.counts import AdmitByCount, AdmitByProbability, AdmitByScore, Counts
+from shardwell.protocol.description import Description
 from shardwell.protocol.errors import (
     AccessError,
     CheckpointError,
@@ -26,6 +27,7 @@ from shardwell.protocol.optimizers import (
     SGD,
     AdaGrad,
     Adam,
+    AdamW,
     Ftrl,
     PaddleAdaGrad,
     PaddleAdaGradV2,
@@ -39,7 +41,7 @@ from shardwell.protocol.optimizers import (
     RowWiseAdaGrad,
     Sum,
 )
-from shardwell.protocol.replies import Checkpoint, ShardInfo, TableStats
+from shardwell.protocol.replies import Checkpoint, Release, ShardInfo, TableStats
 from shardwell.protocol.specs import DenseSpec, Normal, SparseSpec, Uniform, Zeros
 from shardwell.sync import (
     SyncClient,
@@ -57,6 +59,7 @@ __all__ = [
     "AccessError",
     "AdaGrad",
     "Adam",
+    "AdamW",
     "AdmitByCount",
     "AdmitByProbability",
     "AdmitByScore",
@@ -69,6 +72,7 @@ __all__ = [
     "Counts",
     "DenseSpec",
     "DenseTable",
+    "Description",
     "DiskFullError",
     "Ftrl",
     "GroupError",
@@ -87,6 +91,7 @@ __all__ = [
     "PaddleStdAdaGrad",
     "PaddleSummary",
     "PartialWriteError",
+    "Release",
     "RowWiseAdaGrad",
     "Scores",
     "ShardInfo",

@@ -11,16 +11,21 @@ from typing import Any, Self, TypedDict, Unpack, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from shardwell.cluster import attachments as attached
 from shardwell.cluster.catalog import seconds_between, survey
 from shardwell.cluster.connection import Connection
 from shardwell.cluster.options import Dialer, Options
 from shardwell.exchange.options import ExportOptions, ImportOptions, Transfer, require_known
 from shardwell.network.link import replica_urls
 from shardwell.protocol import requests, shard_requests
-from shardwell.protocol.errors import InvalidInputError, NotFoundError
+from shardwell.protocol.arrays import from_tensor
+from shardwell.protocol.errors import ClusterError, InvalidInputError, NotFoundError
+from shardwell.protocol.limits import METADATA_DEPTH_MAX
+from shardwell.protocol.model import EVERY_NAMESPACE, checkpoint_in
 from shardwell.protocol.optimizers import Optimizer
-from shardwell.protocol.replies import Checkpoint, ShardInfo, TableStats
+from shardwell.protocol.replies import Checkpoint, Release, ShardInfo, TableStats
 from shardwell.protocol.requests import Missing
+from shardwell.protocol.spec_changes import require_same_spec
 from shardwell.protocol.specs import DenseSpec, SparseSpec, Spec
 from shardwell.runtime.threads import in_thread
 from shardwell.tables import inputs
@@ -54,11 +59,24 @@ class Client:
         self._planner: Planner | None = None
         self._profile_start: Sequence[ShardInfo] | None = None
 
+    def __repr__(self) -> str:
+        if self._planner is None:
+            return "<Client: closed>"
+        namespace = f", namespace {self.namespace!r}" if self.namespace else ""
+        url = self._connection.cluster.layout.peers[0]
+        return f"<Client: {self.num_shards} shards at {url}{namespace}>"
+
     async def __aenter__(self) -> Self:
         if self._planner is None:
             cluster = await self._dialer.dial()
             try:
-                await survey(cluster)
+                if (await survey(cluster)).speaks < 2 and self._dialer.namespace not in (
+                    "",
+                    EVERY_NAMESPACE,
+                ):
+                    raise ClusterError(
+                        "namespaces need newer shards: upgrade the shards first", "upgrade_needed"
+                    )
             except BaseException:
                 await cluster.close()
                 raise
@@ -83,6 +101,16 @@ class Client:
         return self._connection.cluster.layout.count
 
     @property
+    def namespace(self) -> str:
+        """That of its tables, groups, checkpoints and channels. The default one is empty."""
+        return self._dialer.namespace
+
+    @property
+    def version(self) -> str | None:
+        """On a read-only cluster, the checkpoint that the last pull was answered from."""
+        return checkpoint_in(self.planner.version)
+
+    @property
     def traffic(self) -> tuple[int, int]:
         """The bytes of the bodies that this client has sent and received."""
         links = [peer.link for peer in self._connection.cluster.peers]
@@ -102,7 +130,10 @@ class Client:
         connection.require_not_lost([request.table], catalog)
         existing = catalog.tables.get(request.table)
         # Opening needs no turn with shard 0, which may be busy with a long save.
-        if existing is None or existing.problem or existing.spec != spec:
+        part = catalog.shards[0].tables.get(request.table)
+        if part is not None and part.saved_spec is not None:  # the cluster only serves it
+            require_same_spec(part.saved_spec, spec)
+        elif existing is None or existing.problem or existing.spec != spec:
             await connection.coordinate(request)
         return await self.table(request.table)
 
@@ -184,18 +215,31 @@ class Client:
         tables: Sequence[str] | None = None,
         metadata: Mapping[str, Any] | None = None,
         base: str | None = None,
+        attachments: Mapping[str, bytes] | None = None,
     ) -> Checkpoint:
         """Save tables with their optimizer state. An older `name` is replaced only once whole.
 
         With a `base`, which may be `name`, only the changes since that checkpoint are written.
-        `metadata` is JSON of up to 1 MiB and 32 levels.
+        `metadata` is JSON of up to 1 MiB and 32 levels. `attachments` are kept as they are.
         """
-        if isinstance(metadata, Mapping):  # a loss is usually NumPy's
-            metadata = {
-                k: v.item() if isinstance(v, np.generic) else v for k, v in metadata.items()
-            }
-        fields: dict[str, Any] = {"tables": tables, "metadata": metadata or {}, "base": base}
-        return await self._connection.coordinate(requests.Save(name, **fields))
+        fields: dict[str, Any] = {
+            "tables": tables,
+            "metadata": _plain(metadata or {}),
+            "base": base,
+        }
+        if attachments:
+            requests.Save(name, metadata=fields["metadata"], base=base)  # before the upload
+            fields["attachments"] = await attached.upload(
+                self._connection.cluster, name, attachments
+            )
+        saved = await self._connection.coordinate(requests.Save(name, **fields))
+        if saved.warning is not None:
+            logging.getLogger("shardwell").warning("%s", saved.warning)
+        return saved
+
+    async def attachment(self, checkpoint: str, name: str) -> bytes:
+        """One of the `attachments` that a checkpoint was saved with."""
+        return await attached.download(self._connection.cluster, checkpoint, name)
 
     async def load(
         self,
@@ -275,6 +319,28 @@ class Client:
         """Delete it, but for pieces that another checkpoint needs."""
         await self._connection.cluster.peers[0].call(requests.DeleteCheckpoint(name))
 
+    async def prune(self, pattern: str, *, keep: int, dry_run: bool = False) -> list[str]:
+        """Delete the checkpoints that match a pattern such as `day-*`, but the newest `keep`.
+
+        It returns their names. A channel's last two releases stay, and so does the last checkpoint
+        of a model that none of the kept ones was trained on from.
+        """
+        request = requests.Prune(pattern, keep, dry_run)
+        return (await self._connection.cluster.peers[0].call(request)).names
+
+    async def publish(self, name: str, channel: str = "prod") -> Release:
+        """Verify a checkpoint, and have every cluster that serves the channel serve it."""
+        return await self._connection.cluster.peers[0].call(requests.Publish(channel, name))
+
+    async def rollback(self, channel: str = "prod") -> Release:
+        """Withdraw the channel's last release, and return the one before, which is then served."""
+        return await self._connection.cluster.peers[0].call(requests.Rollback(channel))
+
+    async def releases(self, channel: str = "prod") -> list[Release]:
+        """The channel's releases, oldest first. The last is in force."""
+        request = requests.ListReleases(channel)
+        return (await self._connection.cluster.peers[0].call(request)).releases
+
     async def start_profiler(self) -> None:
         """Note the time that the shards have spent so far."""
         self._profile_start = await self.shards()
@@ -340,3 +406,13 @@ class Client:
         for name, resized in loaded.resized.items():
             logging.getLogger("shardwell").warning("table %r was %s", name, resized)
         return loaded.metadata
+
+
+def _plain(value: Any, depth: int = METADATA_DEPTH_MAX) -> Any:
+    """A loss is usually NumPy's or PyTorch's."""
+    if depth and isinstance(value, Mapping):
+        return {key: _plain(each, depth - 1) for key, each in value.items()}
+    if depth and isinstance(value, list | tuple):
+        return [_plain(each, depth - 1) for each in value]
+    value = from_tensor(value)
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value

@@ -140,6 +140,7 @@ class _SyncHandle(_Blocking[H], Generic[H, S]):
 class _SyncTable(_SyncHandle[H, S]):
     stats = _blocking(SparseTable.stats)
     digest = _blocking(SparseTable.digest)
+    describe = _blocking(SparseTable.describe)
     configure = _blocking(SparseTable.configure)
     clear = _blocking(SparseTable.clear)
 
@@ -270,6 +271,11 @@ class SyncClient(_Blocking[Client]):
     checkpoints = _blocking(Client.checkpoints)
     verify_checkpoint = _blocking(Client.verify_checkpoint)
     delete_checkpoint = _blocking(Client.delete_checkpoint)
+    attachment = _blocking(Client.attachment)
+    prune = _blocking(Client.prune)
+    publish = _blocking(Client.publish)
+    rollback = _blocking(Client.rollback)
+    releases = _blocking(Client.releases)
 
     @overload
     def create_table(self, spec: SparseSpec) -> SyncSparseTable: ...
@@ -282,6 +288,14 @@ class SyncClient(_Blocking[Client]):
     @property
     def num_shards(self) -> int:
         return self.wrapped.num_shards
+
+    @property
+    def namespace(self) -> str:
+        return self.wrapped.namespace
+
+    @property
+    def version(self) -> str | None:
+        return self.wrapped.version
 
     @property
     def traffic(self) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """HTTP bodies to requests, and replies to HTTP bodies."""
 
 import functools
+import re
 from collections.abc import Awaitable
 from typing import Any, cast
 
@@ -9,15 +10,15 @@ import orjson
 from pydantic import TypeAdapter, ValidationError
 
 from shardwell.protocol import bundle_frames, frames, requests
-from shardwell.protocol.arrays import for_transfer
+from shardwell.protocol.arrays import for_transfer, keys_from_the_wire
 from shardwell.protocol.bundles import PullBundle, PushBundle
 from shardwell.protocol.errors import InvalidInputError, explain
 from shardwell.protocol.halves import HALVES
 from shardwell.protocol.limits import JSON_BYTES_MAX
-from shardwell.protocol.model import Model
+from shardwell.protocol.model import Model, checked_namespace
 from shardwell.protocol.replies import ArrayReply, Pulled, Reply, Rows
 from shardwell.protocol.requests import Request, WriteId
-from shardwell.protocol.routes import TRANSFER_HEADER, WRITE_ID_HEADER
+from shardwell.protocol.routes import NAMESPACE_HEADER, TRANSFER_HEADER, WRITE_ID_HEADER
 from shardwell.runtime.threads import by_size
 from shardwell_server.api.call import Call
 
@@ -38,6 +39,16 @@ def transfer_of(call: Call) -> str | None:
     if (precision := asked.decode("latin-1")) not in HALVES:
         raise InvalidInputError("Shardwell-Transfer must be float32, float16 or bfloat16")
     return precision
+
+
+def namespace_of(call: Call) -> str:
+    named = call.headers.get(NAMESPACE_HEADER)
+    return _checked_namespace(named) if named else ""
+
+
+@functools.lru_cache(maxsize=1024)
+def _checked_namespace(named: bytes) -> str:
+    return checked_namespace(named.decode("latin-1"))
 
 
 def parse(
@@ -66,7 +77,7 @@ async def encode(
     assert isinstance(reply, Reply)
     if not isinstance(reply, ArrayReply):
         return b"application/json", [memoryview(reply.__pydantic_serializer__.to_json(reply))]
-    content = vars(reply)
+    content = {name: each for name, each in reply if each is not None or name != "version"}
     if not is_binary:
         return b"application/json", [memoryview(await _as_json(content))]
     parts = frames.encode(content)
@@ -79,6 +90,10 @@ def _validated(
     call: Call, body: memoryview, kind: type[Model], params: dict[str, str], is_binary: bool
 ) -> tuple[Any, WriteId | None]:
     fields = frames.decode(body) if is_binary else _parse_json(body)
+    if not is_binary and issubclass(kind, requests.Pulls | requests.CarriesPushes):
+        _read_keys_of_parts(fields)
+    if not is_binary and b"sec-fetch-mode" in call.headers:  # which every `fetch` sends
+        _refuse_rounded_numbers(body)
     if kind is requests.CreateTable:
         fields = {"spec": _named(fields, "name", params["table"])}
     else:
@@ -104,7 +119,12 @@ def _write_ids() -> TypeAdapter[WriteId]:
 
 def _in_halves(content: dict[str, Any], transfer: str) -> list[memoryview]:
     arrays = frames.flattened(content).items()
-    return frames.encode({name: for_transfer(array, transfer) for name, array in arrays})
+    return frames.encode(
+        {
+            name: for_transfer(each, transfer) if isinstance(each, np.ndarray) else each
+            for name, each in arrays
+        }
+    )
 
 
 async def _as_json(content: dict[str, Any]) -> bytes:
@@ -112,9 +132,23 @@ async def _as_json(content: dict[str, Any]) -> bytes:
     if (size_bytes := sum(each.nbytes for each in arrays)) > JSON_BYTES_MAX:
         detail = f"a JSON answer is limited to {JSON_BYTES_MAX} bytes of arrays: ask for less"
         raise InvalidInputError(detail, "too_large")
+    if not all(np.isfinite(each).all() for each in arrays):
+        content = await by_size(_JSON_COST * 16 * size_bytes, _with_words, content)
     # Arrays with no axes, or of bfloat16, are the ones that orjson leaves to `default`.
     dump = functools.partial(orjson.dumps, content, np.ndarray.tolist, orjson.OPT_SERIALIZE_NUMPY)
     return await by_size(_JSON_COST * size_bytes, dump)
+
+
+def _with_words(content: Any) -> Any:
+    """JSON has no number for these, and `null` would pass for zero in many languages."""
+    if isinstance(content, dict):
+        return {name: _with_words(each) for name, each in content.items()}
+    if not isinstance(content, np.ndarray) or np.isfinite(content).all():
+        return content
+    words = content.astype(object)
+    for word, where in (("NaN", np.isnan), ("Infinity", np.isposinf), ("-Infinity", np.isneginf)):
+        words[where(content)] = word
+    return words.tolist()
 
 
 def _parse_json(body: memoryview) -> dict[str, Any]:
@@ -125,6 +159,23 @@ def _parse_json(body: memoryview) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise InvalidInputError("the body must be a JSON object", "malformed_body")
     return fields
+
+
+def _read_keys_of_parts(fields: dict[str, Any]) -> None:
+    """As plain arrays, strings would be refused, and large numbers beside small ones rounded."""
+    if isinstance(arrays := fields.get("arrays"), dict):
+        arrays |= {
+            name: keys_from_the_wire(arrays[name]) for name in arrays if name.endswith(".keys")
+        }
+
+
+def _refuse_rounded_numbers(body: memoryview) -> None:
+    listed = re.findall(rb'(?:keys|ids)"\s*:\s*\[([^\]]*)', bytes(body))
+    numbers = re.findall(rb"(?:^|,)\s*-?([0-9]{16,20})(?=\s*(?:,|$))", b",".join(listed))
+    if max(map(int, numbers), default=0) >= 1 << 53:
+        raise InvalidInputError(
+            "JavaScript rounds numbers from 2**53 on: send such keys as strings"
+        )
 
 
 def _named(fields: dict[str, Any], field: str, from_path: str) -> dict[str, Any]:

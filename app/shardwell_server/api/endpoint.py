@@ -8,9 +8,11 @@ from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.group_requests import Step
 from shardwell.protocol.limits import FRAME_BYTES_MAX, JSON_BYTES_MAX, KEYS_PER_REQUEST_MAX
 from shardwell.protocol.model import Model
-from shardwell.protocol.routes import ROUTES, TERM_HEADER
+from shardwell.protocol.plans import planned
+from shardwell.protocol.routes import ROUTES, TERM_HEADER, VERSION_HEADER
 from shardwell_server.api import access, codec
 from shardwell_server.api.call import Call, too_large
+from shardwell_server.node import namespaces
 from shardwell_server.node.node import Node
 from shardwell_server.shard.version_1 import Asked
 
@@ -50,13 +52,19 @@ class Endpoint:
         try:
             body = await call.read(size)
             request, write_id = await codec.parse(call, body, self._kind, self._params, is_binary)
-            call.subject = request
+            namespace = codec.namespace_of(call)
+            call.subject = request = namespaces.inward(request, namespace)
             # All that could refuse it comes before the call, so that a refusal changes nothing.
             keys, answer_bytes = self._size_up(request, limit)
             more_bytes = keys * _SCRATCH_BYTES_PER_KEY + answer_bytes * cost
             memory.admit(more_bytes, held_bytes)
             held_bytes += more_bytes
-            reply = await node.send(request, write_id)
+            if node.follower is None or not isinstance(request, bundles.PullBundle):
+                reply = namespaces.outward(await node.send(request, write_id), namespace)
+            else:
+                request.version = call.headers.get(VERSION_HEADER, b"").decode("latin-1") or None
+                reply = await node.send(request)
+                call.more_headers.append((VERSION_HEADER, (request.version or "").encode()))
             await call.answer(200, *await codec.encode(request, reply, is_binary, transfer))
         finally:
             memory.release(held_bytes)
@@ -72,7 +80,7 @@ class Endpoint:
             answer_bytes = 0 if pull is None else 4 * pull.words
         else:
             assert isinstance(request, Model)
-            keys, answer_bytes = requests.keys_in(request), self._answer_bytes(request)
+            keys, answer_bytes = requests.keys_in(request), self._answer_bytes(request, limit_bytes)
         if keys > KEYS_PER_REQUEST_MAX and not isinstance(request, Step):
             detail = f"a request is limited to {KEYS_PER_REQUEST_MAX} keys"
             raise InvalidInputError(detail, "too_large")
@@ -81,10 +89,15 @@ class Endpoint:
             raise InvalidInputError(detail, "too_large")
         return keys, answer_bytes
 
-    def _answer_bytes(self, request: requests.Request[Any]) -> int:
+    def _answer_bytes(self, request: requests.Request[Any], limit_bytes: int) -> int:
         self._node.handler_for(request)  # or a backup might say that it lacks the table
         if isinstance(request, requests.Scan):
             return min(CHUNK_BYTES // 2, 1024 * request.rows)
+        if isinstance(request, requests.Lookup):
+            spec = self._node.shard.served(request.table, None).spec
+            return requests.keys_in(request) * 4 * planned(spec, None).width
+        if isinstance(request, requests.ReadAttachment):
+            return min(CHUNK_BYTES, limit_bytes)
         pulls = [request] if isinstance(request, requests.Pull) else []
         if isinstance(request, requests.Pulls | requests.Pushes):
             pulls = requests.pulls_in(request)

@@ -87,14 +87,26 @@ class Metrics(Collector):
             age_s = time.monotonic() - node.coordinator.checkpointed_at
             meaning = "Time since the last save or load, or else since the start."
             gauges.append(("checkpoint_age_seconds", meaning, round(age_s)))
+            pending = len(node.coordinator.intents.pending)
+            gauges.append(
+                ("pending_changes", "Changes to the cluster that are under way.", pending)
+            )
         for name, meaning, value in gauges:
             yield GaugeMetricFamily(f"shardwell_{name}", meaning, value)
         rows = GaugeMetricFamily("shardwell_table_rows", "Stored rows.", labels=["table", "kind"])
         size = GaugeMetricFamily("shardwell_table_bytes", "Rows and index.", labels=["table"])
+        pulled, missing = (
+            CounterMetricFamily(f"shardwell_table_keys_{name}", meaning, labels=["table"])
+            for name, meaning in (("pulled", "Keys pulled."), ("missing", "Of those, with no row."))
+        )
         for name, part in info.tables.items():
+            pulled.add_metric([name], part.pulled)
+            missing.add_metric([name], part.pulled_missing)
             rows.add_metric([name, part.spec.kind], part.rows)
             size.add_metric([name], part.bytes)
         keys = CounterMetricFamily("shardwell_keys", "Keys served.", labels=["operation"])
         keys.add_metric(["pull"], info.keys_pulled)
         keys.add_metric(["push"], info.keys_pushed)
-        yield from (rows, size, keys)
+        meaning = "Scheduled saves that failed."
+        failed = CounterMetricFamily("shardwell_failed_saves", meaning, node.failed_saves)
+        yield from (rows, size, keys, failed, pulled, missing)

@@ -1,8 +1,8 @@
-"""Checkpoints by name within a store. Every method blocks.
+"""Checkpoints by name within a store. Every function blocks.
 
 Each save writes to a folder of its own, `<name>/<save id>/`, and then replaces
 `<name>/manifest.json`. Until that moment the name means the earlier save, whole.
-An incremental one also names pieces in older folders, which stay for as long as any manifest does.
+An incremental one also names older folders, which stay for as long as any manifest does.
 """
 
 import re
@@ -12,23 +12,25 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from shardwell.protocol.errors import CheckpointError, NotFoundError, ShardwellError
+from shardwell.protocol.model import SAVE_ID, is_name
 from shardwell.protocol.replies import Checkpoints
 from shardwell_server.checkpoints import manifest as manifests
 from shardwell_server.checkpoints.manifest import Manifest
 from shardwell_server.stores.store import Store
 
-_SAVE_ID = re.compile(r"save-(?P<started>\d+)-[0-9a-f-]+")
+INDEX = "index.json"
+_CHANGED = ".changed"
 _ABANDONED_AFTER_S = 3600
 
 
-def new_save_id() -> str:
-    return f"save-{int(time.time())}-{secrets.token_hex(6)}"
+def names(store: Store) -> list[str]:
+    """Of the folders that could be checkpoints."""
+    return list(filter(is_name, store.folders("")))
 
 
 def read(store: Store, name: str) -> Manifest:
-    content = store.get(_manifest_key(name))
-    if content is not None:
-        return manifests.decode(name, bytes(content))
+    if (manifest := _find(store, name)) is not None:
+        return manifest
     detail = f"there is no checkpoint {name!r}"
     if _saves(store, name):
         detail += ": a save of that name began, but has no manifest and so never finished"
@@ -42,63 +44,39 @@ def read_all(
     found, unreadable = {}, {}
     for name in names:
         try:
-            found[name] = read(store, name)
-        except NotFoundError:
-            continue
+            if (manifest := _find(store, name)) is not None:
+                found[name] = manifest
         except CheckpointError as error:
             unreadable[name] = error
     return dict(sorted(found.items(), key=lambda each: each[1].created)), unreadable
 
 
 def list_all(store: Store) -> Checkpoints:
-    found, unreadable = read_all(store, store.folders(""))
-    summaries = [manifest.summary(name) for name, manifest in found.items()]
-    return Checkpoints(summaries, {name: error.detail for name, error in unreadable.items()})
+    summaries, causes = [], dict[str, str]()
+    for name in names(store):  # one at a time, since a manifest may take megabytes
+        found, unreadable = read_all(store, [name])
+        summaries += [manifest.summary(name) for manifest in found.values()]
+        causes |= {own: error.detail for own, error in unreadable.items()}
+    return Checkpoints(sorted(summaries, key=lambda each: each.created), causes)
 
 
-def absent_piece(store: Store, name: str, manifest: Manifest) -> str | None:
-    """The first piece that is missing or has the wrong size."""
-    files = {folder: store.files(folder) for folder in manifest.folders(name)}
-    for piece in manifest.pieces:
-        file = files[manifest.folder_of(name, piece)].get(piece.file)
-        if file is None or file.size != piece.bytes:
-            return "/".join([*(piece.folder or ()), piece.file])
-    return None
-
-
-def require_pieces(store: Store, name: str, manifest: Manifest) -> None:
-    if piece := absent_piece(store, name, manifest):
-        raise CheckpointError(
-            f"checkpoint {name!r} was not saved: shard 0 cannot see the piece {piece}. "
-            "All shards must share one checkpoint store",
-            "store_failed",
-        )
-
-
-def publish(store: Store, name: str, manifest: Manifest) -> None:
-    replaced = _folders_of(store, name)
-    store.put(_manifest_key(name), [memoryview(manifests.encode(manifest))])
-    with suppress(CheckpointError):  # the save has succeeded, and the next will try again
-        _delete_unneeded(store, replaced - manifest.folders(name))
-
-
-def prepare(store: Store, name: str) -> None:
-    """Delete what crashed saves left, but nothing that another cluster may still be writing."""
+def replaced_by_a_save(store: Store, name: str) -> Manifest | None:
+    """It refuses a name that may not be replaced. A damaged checkpoint may be."""
     try:
-        current = read(store, name).folders(name)
-    except NotFoundError:
-        current = set()
+        return _find(store, name)
     except CheckpointError as error:
         if error.code != "checkpoint_damaged":
             raise
-        return  # it may be replaced, but which folder it needs is unknown
-    abandoned = set()
-    for save in _saves(store, name):
-        if (folder := f"{name}/{save[0]}") not in current:
-            written = [file.modified for file in store.files(folder).values()]
-            if time.time() - max([int(save["started"]), *written]) > _ABANDONED_AFTER_S:
-                abandoned.add(folder)
-    _delete_unneeded(store, abandoned)
+        return None
+
+
+def put(store: Store, name: str, manifest: Manifest, version: int = manifests.VERSION) -> None:
+    replaced = _folders_of(store, name)
+    store.put(f"{name}/{manifest.save_id}/{INDEX}", [memoryview(manifest.index())])
+    store.put(_manifest_key(name), [memoryview(manifests.encode(manifest, version))])
+    with suppress(CheckpointError):  # the save has succeeded, and a sweep will try again
+        _note_change(store)
+        _delete_unneeded(store, replaced - manifest.folders(name))
 
 
 def delete(store: Store, name: str) -> None:
@@ -108,24 +86,61 @@ def delete(store: Store, name: str) -> None:
         read(store, name)
     folders = _folders_of(store, name) | {f"{name}/{save[0]}" for save in saves}
     store.delete(_manifest_key(name))
+    with suppress(CheckpointError):  # deleting must work on a full disk
+        _note_change(store)
     _delete_unneeded(store, folders)
 
 
+def sweep(store: Store, names: Iterable[str]) -> None:
+    """Delete what crashed saves left, but nothing that another cluster may still be writing."""
+    old, now = set(), time.time()
+    for name in names:
+        saves = [each for each in _saves(store, name) if now - int(each[1]) > _ABANDONED_AFTER_S]
+        with suppress(CheckpointError):  # which folders it needs is then unknown
+            needed = manifest.folders(name) if saves and (manifest := _find(store, name)) else ()
+            old |= {f"{name}/{save[0]}" for save in saves}.difference(needed)
+    for folder in _unneeded(store, old):
+        if all(now - file.modified > _ABANDONED_AFTER_S for file in store.files(folder).values()):
+            _delete_folder(store, folder)
+
+
+def last_change(store: Store) -> bytes | None:
+    """It differs after any checkpoint has come or gone, so that followers need list nothing."""
+    content = store.get(_CHANGED)
+    return None if content is None else bytes(content)
+
+
+def _note_change(store: Store) -> None:
+    store.put(_CHANGED, [memoryview(secrets.token_hex(8).encode())])
+
+
+def _find(store: Store, name: str) -> Manifest | None:
+    content = store.get(_manifest_key(name))
+    return None if content is None else manifests.decode(name, bytes(content))
+
+
 def _delete_unneeded(store: Store, folders: set[str]) -> None:
-    if not folders:
-        return
-    # By their text, so that a damaged or newer manifest keeps what it names too.
-    texts = {name: bytes(store.get(_manifest_key(name)) or b"") for name in store.folders("")}
-    for name, _, save_id in (folder.partition("/") for folder in folders):
+    for folder in _unneeded(store, folders):
+        _delete_folder(store, folder)
+
+
+def _unneeded(store: Store, folders: set[str]) -> list[str]:
+    """By the manifests' text, so that a damaged or newer one keeps what it names too."""
+    left = {tuple(folder.split("/")) for folder in folders}
+    left = {(name, save_id) for name, save_id in left if SAVE_ID.fullmatch(save_id)}
+    for holder in names(store) if left else ():
+        text = bytes(store.get(_manifest_key(holder)) or b"").decode(errors="replace")
         # A copy of a checkpoint under another name has the same id, but its own folder.
-        mention = re.compile(rf'"{re.escape(name)}",\s*"{re.escape(save_id)}"'.encode())
-        is_needed = save_id.encode() in texts.get(name, b"") or any(
-            map(mention.search, texts.values())
-        )
-        if _SAVE_ID.fullmatch(save_id) and not is_needed:
-            store.delete(f"{name}/{save_id}")
-            if not store.folders(name) and not store.files(name):
-                store.delete(name)
+        left -= set(re.findall(r'"([^"]+)",\s*(?:"save_id":\s*)?"(save-[^"]+)"', text))
+        left = {(name, save_id) for name, save_id in left if name != holder or save_id not in text}
+    return sorted(map("/".join, left))
+
+
+def _delete_folder(store: Store, folder: str) -> None:
+    store.delete(folder)
+    name = folder.partition("/")[0]
+    if not store.folders(name) and not store.files(name):
+        store.delete(name)
 
 
 def _manifest_key(name: str) -> str:
@@ -133,7 +148,7 @@ def _manifest_key(name: str) -> str:
 
 
 def _saves(store: Store, name: str) -> list[re.Match[str]]:
-    return list(filter(None, map(_SAVE_ID.fullmatch, store.folders(name))))
+    return list(filter(None, map(SAVE_ID.fullmatch, store.folders(name))))
 
 
 def _folders_of(store: Store, name: str) -> set[str]:

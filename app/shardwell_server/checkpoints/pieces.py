@@ -1,22 +1,24 @@
 """One shard's rows into a checkpoint's pieces, and back, a piece at a time."""
 
 import secrets
+from collections.abc import AsyncIterator
 from typing import Any
 
 import numpy as np
 
 from shardwell.protocol import frames, shard_requests
 from shardwell.protocol.chunks import CHUNK_BYTES, Chunk
+from shardwell.protocol.counts import Counts
 from shardwell.protocol.errors import CheckpointError, InvalidInputError
 from shardwell.protocol.layout import Layout, Place
-from shardwell.protocol.replies import Checkpoint, Piece, SavedPart, SavedPieces
+from shardwell.protocol.replies import Piece, SavedPart, SavedPieces
 from shardwell.runtime import buffers
 from shardwell.runtime.threads import in_thread
-from shardwell_server.checkpoints import library
-from shardwell_server.checkpoints.manifest import Manifest, checksum, damaged
+from shardwell_server.checkpoints.contents import Contents, Written
+from shardwell_server.checkpoints.manifest import checksum, damaged
 from shardwell_server.log.journal import Journal
 from shardwell_server.stores.store import Store
-from shardwell_server.tables.table import Table
+from shardwell_server.tables.table import STEP_ROWS, Since, Table, ranges_from
 
 
 async def save(journal: Journal, store: Store, request: shard_requests.SavePart) -> SavedPieces:
@@ -40,9 +42,12 @@ async def save(journal: Journal, store: Store, request: shard_requests.SavePart)
     async with journal.frozen():
         tables = {name: shard.find(name, generation) for name, generation in request.tables.items()}
         for name, table in tables.items():
-            frozen = table.freeze(journal.scratch, request.bases.get(name), request.save_id)
+            base = request.bases.get(name)
+            frozen = table.freeze(journal.scratch, base, request.save_id, request.takes_decays)
             chunks = shard.take_steps("save", table, frozen.steps)
-            cuts[name] = SavedPart([], frozen.keys_held, frozen.is_change), frozen.deleted, chunks
+            since = frozen.since or Since([], [], [])
+            part = SavedPart([], frozen.keys_held, bool(frozen.since), since.decays, since.saves)
+            cuts[name] = part, np.concatenate([np.empty(0, np.uint64), *since.deleted]), chunks
     for position, (part, deleted, chunks) in enumerate(cuts.values()):
         stem, pieces = f"table{position}-shard{number}-{attempt}", part.pieces
         for start in range(0, deleted.size, CHUNK_BYTES // 8):
@@ -64,14 +69,16 @@ async def save(journal: Journal, store: Store, request: shard_requests.SavePart)
 async def stage(journal: Journal, store: Store, request: shard_requests.StageLoad) -> None:
     """Build the checkpoint's tables beside the live ones, which are not touched."""
     shard, name = journal.shard, request.name
-    manifest = await in_thread(library.read, store, name)
+    contents = await in_thread(Contents.of, store, name)
+    manifest = contents.manifest
     if manifest.save_id != request.save_id:
         raise CheckpointError(
             f"checkpoint {name!r} is not the one that shard 0 read: it was replaced "
             "during the load, or the shards do not share one store",
             "store_failed",
         )
-    if strangers := [plan.source for plan in request.tables if plan.source not in manifest.tables]:
+    sources = [plan.source for plan in request.tables]
+    if strangers := [source for source in sources if source not in manifest.tables]:
         raise InvalidInputError(f"checkpoint {name!r} has no such table {strangers[0]!r}")
     await journal.commit(shard_requests.DiscardLoad())
     for plan in request.tables:
@@ -84,59 +91,56 @@ async def stage(journal: Journal, store: Store, request: shard_requests.StageLoa
             staged=True,
             expected_rows=0 if has_counts else shard.place.layout.share_of(saved.rows),
         )
-        await journal.commit(add)
-        shape = None if saved.spec.layout == plan.spec.layout else getattr(saved.spec, "shape", ())
-        table = shard.staged[plan.spec.name]
-        await take_in(journal, store, name, manifest, saved.pieces, table, plan.weights_only, shape)
+        await journal.commit(add, is_synced=False)
+    for number in range(len(manifest.layers) + 1):
+        save = await in_thread(contents.save_at, number, sources)
+        for plan in (plan for plan in request.tables if plan.source in save.deltas):
+            spec, table = manifest.tables[plan.source].spec, shard.staged[plan.spec.name]
+            shape = None if spec.layout == plan.spec.layout else getattr(spec, "shape", ())
+            for decay in save.deltas[plan.source].decays if table.spec.count_columns else ():
+                await _decay(journal, table, decay)
+            async for chunk, piece in rows_for(
+                table, contents, save, plan.source, plan.weights_only, is_reshaped=bool(shape)
+            ):
+                try:
+                    rows = shard_requests.LoadRows(
+                        plan.spec.name, True, *chunk, shape, piece.deleted
+                    )
+                    await journal.commit(rows)
+                except InvalidInputError as error:
+                    raise damaged(name, f"in {piece.file}, {error}") from None
+    await journal.until_safe(is_synced=True)  # or a power cut could leave a part to be committed
 
 
-async def take_in(
-    journal: Journal,
-    store: Store,
-    name: str,
-    manifest: Manifest,
-    pieces: list[Piece],
+async def rows_for(
     table: Table,
+    contents: Contents,
+    save: Written,
+    source: str,
     weights_only: bool,
-    shape: tuple[int, ...] | None = None,
-) -> None:
-    """Apply those of the pieces' rows that belong in this shard's table, live or staged."""
-    is_staged = table is journal.shard.staged.get(table.spec.name)
-    saved_by = Layout.of_size(manifest.shards)
+    *,
+    is_reshaped: bool = False,
+) -> AsyncIterator[tuple[Chunk, Piece]]:
+    """Of the pieces that one save wrote of `source`, the rows that belong in this shard's table."""
+    saved_by = Layout.of_size(contents.manifest.shards)
 
-    def record(piece: Piece) -> shard_requests.LoadRows:
-        chunk = read_piece(store, name, manifest, piece)
-        if not shape and not (mine := table.owns(chunk.keys)).all():
+    def read(piece: Piece) -> Chunk:
+        chunk = contents.rows(save.folder, piece)
+        if not is_reshaped and not (mine := table.owns(chunk.keys)).all():
             chunk = chunk.take(mine)
-        chunk = table.without_state(chunk) if weights_only and not piece.deleted else chunk
-        return shard_requests.LoadRows(table.spec.name, is_staged, *chunk, shape, piece.deleted)
+        return table.without_state(chunk) if weights_only and not piece.deleted else chunk
 
-    for piece in pieces:
-        if shape or table.overlaps(Place(piece.shard, saved_by)):
-            try:
-                await journal.commit(await in_thread(record, piece))
-            except InvalidInputError as error:
-                raise damaged(name, f"in {piece.file}, {error}") from None
+    for piece in save.deltas[source].pieces:
+        if is_reshaped or table.overlaps(Place(piece.shard, saved_by)):
+            yield await in_thread(read, piece), piece
 
 
-def verify(store: Store, name: str) -> Checkpoint:
-    manifest = library.read(store, name)
-    for piece in manifest.pieces:
-        read_piece(store, name, manifest, piece)
-    return manifest.summary(name)
-
-
-def read_piece(store: Store, name: str, manifest: Manifest, piece: Piece) -> Chunk:
-    content = store.get(f"{manifest.folder_of(name, piece)}/{piece.file}")
-    file = "/".join([*(piece.folder or ()), piece.file])
-    if content is None:
-        raise damaged(name, f"{file} is missing")
-    if checksum([content]) != piece.checksum:
-        raise damaged(name, f"{file} does not match its checksum")
-    try:
-        arrays = {each: np.asarray(array) for each, array in frames.decode(content).items()}
-        if piece.deleted:
-            arrays["weights"] = np.empty((arrays["keys"].size, 0), np.float32)
-        return Chunk.of(**arrays)
-    except (InvalidInputError, TypeError, KeyError) as error:
-        raise damaged(name, f"{file} cannot be read: {error}") from None
+async def _decay(journal: Journal, table: Table, decay: float) -> None:
+    """As a shrink did. What that evicted is among the save's deleted keys."""
+    address = table.spec.name, table.generation
+    for positions in ranges_from(0, len(table.page(0, STEP_ROWS))):
+        await journal.commit(
+            shard_requests.ShrinkRange(
+                *address, Counts(decay), positions.start, positions.stop, True
+            )
+        )

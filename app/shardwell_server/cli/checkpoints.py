@@ -1,27 +1,33 @@
 """`checkpoints list`, `verify` and `delete`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich import box
 from rich.table import Table
 
-from shardwell_server.cli.common import DEFAULT_URL, Json, Url, print_json, results, size, target
-
-if TYPE_CHECKING:
-    import shardwell as sw
+from shardwell_server.cli.common import (
+    DEFAULT_URL,
+    Json,
+    Namespace,
+    Store,
+    Url,
+    connect,
+    print_json,
+    results,
+    size,
+)
 
 app = typer.Typer(no_args_is_help=True, help="List, verify and delete checkpoints.")
 Names = Annotated[list[str], typer.Argument(help="The checkpoints' names.")]
-Store = Annotated[
-    str | None, typer.Option("--checkpoints", help="A store to open here, in place of a cluster's.")
-]
 
 
 @app.command("list")
-def list_all(url: Url = DEFAULT_URL, store: Store = None, as_json: Json = False) -> None:
+def list_all(
+    url: Url = DEFAULT_URL, store: Store = None, namespace: Namespace = "", as_json: Json = False
+) -> None:
     """Show the checkpoints, oldest first."""
-    with _connect(url, store) as ps:
+    with connect(url, store) as ps:
         found = ps.checkpoints()
     if as_json:
         print_json({"checkpoints": [each.model_dump(mode="json") for each in found]})
@@ -38,23 +44,21 @@ def list_all(url: Url = DEFAULT_URL, store: Store = None, as_json: Json = False)
 
 
 @app.command()
-def verify(names: Names, url: Url = DEFAULT_URL, store: Store = None) -> None:
+def verify(
+    names: Names, url: Url = DEFAULT_URL, store: Store = None, namespace: Namespace = ""
+) -> None:
     """Read every piece that they need, and check it."""
-    with _connect(url, store) as ps:
+    with connect(url, store) as ps:
         for name in names:
             results.print(f"{ps.verify_checkpoint(name).name} is whole")
 
 
 @app.command()
-def delete(names: Names, url: Url = DEFAULT_URL, store: Store = None) -> None:
+def delete(
+    names: Names, url: Url = DEFAULT_URL, store: Store = None, namespace: Namespace = ""
+) -> None:
     """Delete them. Pieces that another checkpoint needs stay until that one goes."""
-    with _connect(url, store) as ps:
+    with connect(url, store) as ps:
         for name in names:
             ps.delete_checkpoint(name)
             results.print(f"deleted {name}")
-
-
-def _connect(url: str, store: str | None) -> "sw.SyncClient":
-    import shardwell as sw
-
-    return sw.connect_sync("local", checkpoints=store) if store else sw.connect_sync(target(url))

@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from rich import progress as bars
 
-from shardwell_server.cli.common import DEFAULT_URL, Json, Url, notes, print_json, results, target
+from shardwell_server.cli.common import (
+    DEFAULT_URL,
+    Json,
+    Namespace,
+    Url,
+    notes,
+    print_json,
+    results,
+    target,
+)
 
 if TYPE_CHECKING:
     from shardwell.exchange.options import Progress, Transfer
@@ -25,6 +34,7 @@ def import_table(
     table: Table,
     config: Config = None,
     url: Url = DEFAULT_URL,
+    namespace: Namespace = "",
     variable: Annotated[
         str | None, typer.Option(help="Which array to take.", show_default="the table's name")
     ] = None,
@@ -76,6 +86,7 @@ def export_table(
     path: Annotated[Path, typer.Argument(help="The file, or for Paddle the folder, to write.")],
     table: Table,
     url: Url = DEFAULT_URL,
+    namespace: Namespace = "",
     format: Annotated[
         Literal["paddle", "safetensors", "parquet"] | None,
         typer.Option(help="What to write.", show_default="by the suffix; with none, paddle"),

@@ -7,7 +7,18 @@ from typing import Annotated
 
 import typer
 
-from shardwell_server.cli import bench, checkpoints, exchange, serve, status, tables, train, up
+from shardwell_server.cli import (
+    bench,
+    checkpoints,
+    exchange,
+    inspect,
+    releases,
+    serve,
+    status,
+    tables,
+    train,
+    up,
+)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
@@ -18,6 +29,11 @@ for command in (
     tables.save,
     tables.load,
     tables.drop,
+    inspect.inspect,
+    releases.publish,
+    releases.rollback,
+    releases.releases,
+    releases.prune,
     bench.bench,
 ):
     app.command()(command)

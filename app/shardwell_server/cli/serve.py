@@ -63,7 +63,14 @@ def serve(
     ] = None,
     save_name: Annotated[str, _flag("SAVE_NAME", "Of scheduled saves, less the time.")] = "auto",
     keep: Annotated[int, _flag("KEEP", "How many scheduled saves stay.", min=1)] = 5,
-    read_only: Annotated[bool, _flag("READ_ONLY", "Serve only; it goes with --follow.")] = False,
+    publish: Annotated[
+        str | None, _flag("PUBLISH", "A channel to which scheduled saves are published.")
+    ] = None,
+    read_only: Annotated[
+        bool, _flag("READ_ONLY", "Serve only; it goes with --channel or --follow.")
+    ] = False,
+    channel: Annotated[str | None, _flag("CHANNEL", "The channel whose release is served.")] = None,
+    namespace: Annotated[str, _flag("NAMESPACE", "That of --channel or --follow.")] = "",
     follow: Annotated[
         str | None, _flag("FOLLOW", "The checkpoint, or the scheduled saves, to serve.")
     ] = None,
@@ -89,6 +96,12 @@ def serve(
     request_timeout: Annotated[
         float, _flag("REQUEST_TIMEOUT", "Seconds in which a request must arrive.", min=0.1)
     ] = 30,
+    deadline: Annotated[
+        float, _flag("DEADLINE", "Seconds for which another shard is waited for.", min=0.1)
+    ] = 30,
+    store_deadline: Annotated[
+        float, _flag("STORE_DEADLINE", "Seconds for which a request to S3 is retried.", min=1)
+    ] = 270,
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"],
         _flag("LOG_LEVEL", "At debug, pulls and pushes are logged too.", case_sensitive=False),
@@ -101,8 +114,11 @@ def serve(
     from shardwell.network.credentials import trusting
     from shardwell.network.http import HttpClient, HttpLink
     from shardwell.network.link import replica_urls
+    from shardwell.network.peer import Patience
     from shardwell.network.transport import DirectTransport
+    from shardwell.protocol import requests
     from shardwell.protocol.layout import Layout, Place
+    from shardwell.protocol.model import EVERY_NAMESPACE, checked_namespace, qualified
     from shardwell.runtime.threads import use_threads
     from shardwell_server import launcher
     from shardwell_server.api import logs, server
@@ -113,17 +129,22 @@ def serve(
     from shardwell_server.log.disk import Disk
     from shardwell_server.log.log import Log
     from shardwell_server.node.node import Duties, Node
+    from shardwell_server.serving import targets
     from shardwell_server.shard import container
     from shardwell_server.shard.memory import Memory, use_one_heap
-    from shardwell_server.stores.locations import open_store, open_writable_store
+    from shardwell_server.stores.locations import open_store, require_writable
 
     use_one_heap()
+    container.allow_most_files()
     if bool(tls_cert) != bool(tls_key):
         raise typer.BadParameter("--tls-cert and --tls-key go together")
     urls = _peer_urls(shard, shards, peers)
-    if read_only != bool(follow) or (follow and (data_dir or save_every or not checkpoints)):
+    if bool(follow) + bool(channel) != read_only or (
+        read_only and (data_dir or save_every or not checkpoints)
+    ):
         raise typer.BadParameter(
-            "--read-only and --follow go with --checkpoints, and with no --data-dir or --save-every"
+            "--read-only goes with --checkpoints and one of --channel and --follow, "
+            "and with no --data-dir or --save-every"
         )
     if (
         {len(replica_urls(url)) for url in urls or [""]} != {2 if lease else 1}
@@ -135,7 +156,17 @@ def serve(
         )
     if save_every and not checkpoints:
         raise typer.BadParameter("--save-every needs --checkpoints")
-    store = (open_store if follow else open_writable_store)(checkpoints) if checkpoints else None
+    if publish and not save_every:
+        raise typer.BadParameter("--publish needs --save-every")
+    store = open_store(checkpoints, store_deadline) if checkpoints else None
+    # A store that is full or away must not turn a restart into an outage.
+    is_restart = data_dir is not None and (lease or (data_dir / "shard.json").exists())
+    if checkpoints and not read_only and not is_restart:
+        require_writable(checkpoints)
+    served = None
+    if store is not None and (name := channel or follow):
+        name = requests.ListReleases(qualified(name, checked_namespace(namespace))).channel
+        served = targets.Published(store, name) if channel else targets.Followed(store, name)
     log_bytes_min = _parse_size(snapshot_after, "--snapshot-after")
     record_log = None
     if data_dir is not None:
@@ -146,8 +177,10 @@ def serve(
         log_bytes_min=log_bytes_min,
         lease=_lease(f"{lease}-{shard}", lease_seconds) if lease else None,
         replica=replica,
-        schedule=Schedule(save_every, save_name, keep) if save_every else None,
-        follows=follow,
+        schedule=Schedule(save_every, save_name, keep, publish) if save_every else None,
+        serves=served,
+        namespace=namespace,
+        patience=Patience(deadline_s=deadline),
     )
     memory = Memory(
         _parse_size(max_memory, "--max-memory") if max_memory else container.memory_bytes()
@@ -156,7 +189,9 @@ def serve(
     known = Keyring(tokens) if tokens else None
     certificate = Certificate(tls_cert, tls_key) if tls_cert and tls_key else None
     transport = DirectTransport(trusting(ca) if ca else None)
-    http = HttpClient(transport, lambda: known.for_peers if known else None)
+    http = HttpClient(
+        transport, lambda: known.for_peers if known else None, namespace=EVERY_NAMESPACE
+    )
     if launcher_socket is None:
         listener = launcher.listen(host, port)
     else:

@@ -28,19 +28,20 @@ def status(
     digest: Annotated[
         bool, typer.Option("--digest", help="Read every row, and show each table's digest.")
     ] = False,
+    namespace: Annotated[str, typer.Option(help="Only its tables.", show_default="all")] = "*",
     as_json: Json = False,
 ) -> None:
     """Show shards and tables. Exits with 1 if a shard is down or a table refuses service."""
     if watch and digest:
         raise typer.BadParameter("--digest reads every row, so it does not go with --watch")
-    if not asyncio.run(_show(url, watch, digest, as_json)):
+    if not asyncio.run(_show(url, namespace, watch, digest, as_json)):
         raise typer.Exit(1)
 
 
-async def _show(url: str, watch: bool, digest: bool, as_json: bool) -> bool:
+async def _show(url: str, namespace: str, watch: bool, digest: bool, as_json: bool) -> bool:
     from shardwell.cluster.options import Dialer
 
-    dialer = Dialer(target(url), {"deadline_s": _DEADLINE_S})
+    dialer = Dialer(target(url), {"deadline_s": _DEADLINE_S, "namespace": namespace})
     dialer.limits = dialer.limits.changed({"waits_for_start": False})  # a recovery may take minutes
     cluster = await dialer.dial()
     try:

@@ -4,7 +4,16 @@ from typing import Annotated
 
 import typer
 
-from shardwell_server.cli.common import DEFAULT_URL, Json, Url, print_json, results, size, target
+from shardwell_server.cli.common import (
+    DEFAULT_URL,
+    Json,
+    Namespace,
+    Url,
+    connect,
+    print_json,
+    results,
+    size,
+)
 
 CheckpointName = Annotated[str, typer.Argument(help="The checkpoint's name in the store.")]
 Tables = Annotated[
@@ -17,12 +26,11 @@ def save(
     url: Url = DEFAULT_URL,
     tables: Tables = None,
     base: Annotated[str | None, typer.Option(help="Write only the changes since this one.")] = None,
+    namespace: Namespace = "",
     as_json: Json = False,
 ) -> None:
     """Save the cluster's tables as a checkpoint."""
-    import shardwell as sw
-
-    with sw.connect_sync(target(url)) as ps:
+    with connect(url) as ps:
         saved = ps.save(name, tables=tables, base=base)
     if as_json:
         print_json(saved.model_dump(mode="json"))
@@ -40,12 +48,11 @@ def load(
     resize: Annotated[
         bool, typer.Option("--resize", help="Fit the weights to live dense tables' shapes.")
     ] = False,
+    namespace: Namespace = "",
     as_json: Json = False,
 ) -> None:
     """Load a checkpoint, which may come from any number of shards."""
-    import shardwell as sw
-
-    with sw.connect_sync(target(url)) as ps:
+    with connect(url) as ps:
         metadata = ps.load(name, tables=tables, merge=merge, resize=resize)
         shards = ps.num_shards
     if as_json:
@@ -55,12 +62,12 @@ def load(
 
 
 def drop(
-    tables: Annotated[list[str], typer.Argument(help="The tables' names.")], url: Url = DEFAULT_URL
+    tables: Annotated[list[str], typer.Argument(help="The tables' names.")],
+    url: Url = DEFAULT_URL,
+    namespace: Namespace = "",
 ) -> None:
     """Remove tables from every shard. Checkpoints keep theirs."""
-    import shardwell as sw
-
-    with sw.connect_sync(target(url)) as ps:
+    with connect(url) as ps:
         for table in tables:
             ps.drop_table(table)
             results.print(f"dropped {table}")

@@ -1,258 +1,275 @@
 """Changes to the whole cluster. Shard 0 makes them, one at a time, so that no two race."""
 
 import asyncio
+import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Any
 
 import xxhash
 
-from shardwell.cluster.catalog import Catalog, new_generation, survey
-from shardwell.network.cluster import Cluster
+from shardwell.cluster.catalog import Catalog, new_generation
 from shardwell.protocol import replies, requests, shard_requests
 from shardwell.protocol.counts import no_counts
-from shardwell.protocol.errors import (
-    CheckpointError,
-    ConflictError,
-    InvalidInputError,
-    PartialWriteError,
-    ShardwellError,
+from shardwell.protocol.errors import InvalidInputError, ShardwellError
+from shardwell.protocol.model import IMPORT_PREFIX, STATE_PREFIX, is_temporary, split_name
+from shardwell.protocol.requests import WriteId
+from shardwell.protocol.spec_changes import (
+    other_layout,
+    require_same_rows,
+    require_same_spec,
+    resizing,
 )
-from shardwell.protocol.model import IMPORT_PREFIX, STATE_PREFIX
-from shardwell.protocol.requests import R, WriteId
-from shardwell.protocol.spec_changes import differences, other_layout, require_same_rows, resizing
 from shardwell.runtime.threads import in_thread
-from shardwell_server.checkpoints import library
-from shardwell_server.checkpoints.manifest import Manifest, SavedTable, damaged
+from shardwell_server.checkpoints import channels, library
+from shardwell_server.checkpoints.contents import Contents
+from shardwell_server.checkpoints.manifest import damaged
+from shardwell_server.cluster import releases
+from shardwell_server.cluster.intents import Intent, Intents, Outcome, order_in, stored
 from shardwell_server.cluster.load_plan import plan_load
+from shardwell_server.cluster.orders import Orders
+from shardwell_server.cluster.origins import Origins
+from shardwell_server.cluster.saves import Saves
+from shardwell_server.log.journal import Journal
 from shardwell_server.stores.store import Store
 
-_LAYERS_MAX = 100
-_ROWS_ALWAYS = 1 << 16
+_STAGED = "/staged"  # the subject of loads and imports, since a shard stages one at a time
+_LOOK_EVERY_S = 0.2
+_RETRY_AFTER_S = 1
+_log = logging.getLogger("shardwell")
 
 
 class Coordinator:
-    def __init__(
-        self,
-        cluster: Cluster,
-        store: Callable[[], Store],
-        term: Callable[[], Awaitable[int | None]],
-    ) -> None:
-        """`term` raises unless this process is still the primary."""
-        self._term = term
-        self._cluster = cluster
-        self._store = store
+    def __init__(self, journal: Journal, orders: Orders, store: Callable[[], Store]) -> None:
+        self.is_due = True  # whether something may be half done, or a table lost
         self.checkpointed_at = time.monotonic()
+        self._orders = orders
+        self._store = store
+        self.origins = Origins(journal)
+        self.intents = Intents(journal, orders)
+        self.saves = Saves(orders, self.origins, store)
         self._turn = asyncio.Lock()
-        self._makers: dict[str, str] = {}  # by table of PyTorch state, the client that created it
+        self._has_fenced = True  # perhaps, in an earlier process
+        self._makers: dict[str, str] = {}  # by temporary table, the client that created it
 
     async def carry_out(
         self, request: requests.ClusterWrite[Any], write_id: WriteId | None = None
     ) -> replies.Reply:
+        if isinstance(request, requests.Publish):
+            contents = await in_thread(releases.verified, self._store(), request)
         async with self._turn:
-            self._write_id = write_id
-            await self._term()
+            await self._orders.confirm()
             match request:
-                case requests.CreateTable():
-                    await self._create(request, await survey(self._cluster, request.table))
-                case requests.DropTable():
-                    await self._drop(request, await survey(self._cluster))
-                case requests.Configure():
-                    await self._configure(request, await survey(self._cluster))
-                case requests.Shrink() | requests.Clear():
-                    return await self._remove_rows(request, await survey(self._cluster))
-                case requests.Adopt():
-                    await self._adopt(request, await survey(self._cluster))
-                case requests.Save():
-                    try:
-                        return await self._save(request, await survey(self._cluster))
-                    finally:
-                        await self._free_state(request)
-                case requests.Load():
-                    return await self._load(request, await survey(self._cluster))
                 case requests.DeleteCheckpoint():
-                    await in_thread(library.delete, self._store(), request.name)
-            return replies.Done()
-
-    async def _in_term(self, order: requests.Write[R]) -> requests.Write[R]:
-        assert isinstance(order, shard_requests.Order)
-        return order.changed({"term": await self._term()})
-
-    async def _apply_on_all(self, order: requests.Write[R]) -> list[R]:
-        return await self._cluster.apply_on_all(await self._in_term(order))
-
-    async def _ask_all(self, order: requests.Write[R]) -> list[R]:
-        return await self._cluster.ask_all(await self._in_term(order))
-
-    async def _create(self, request: requests.CreateTable, catalog: Catalog) -> None:
-        generation = new_generation(loaded=False, token=_token(self._write_id))
-        existing = catalog.tables.get(request.table)
-        if existing is None or existing.generation == generation:
+                    await in_thread(releases.delete, self._store(), request.name)
+                    return replies.Done()
+                case requests.Prune():
+                    return await in_thread(releases.prune, self._store(), request)
+                case requests.Publish():
+                    return await in_thread(releases.publish, contents, request, _token(write_id))
+                case requests.Rollback():
+                    address = self._store(), request.channel
+                    return await in_thread(channels.roll_back, *address, _token(write_id))
+            if isinstance(request, requests.Save):
+                return await self._save(request, write_id)
             try:
-                await self._apply_on_all(shard_requests.AddPart(request.spec, generation))
-            except PartialWriteError as error:  # one shard is out of memory, say
-                drop = shard_requests.DropPart(request.table, term=await self._term())
-                for shard in error.applied:
-                    await self._cluster.peers[shard].call(drop)
-                raise next(iter(error.failed.values())) from None
-            if request.table.startswith(STATE_PREFIX) and self._write_id is not None:
-                self._makers[request.table] = self._write_id.client
-        elif found := differences(catalog.healthy(request.table).spec, request.spec):
-            raise ConflictError(
-                f"table {request.table!r} exists with another spec: {'; '.join(found)}"
-            )
+                reply = await self._change(request, _token(write_id))
+            except ShardwellError:
+                self.is_due |= bool(self.intents.pending)
+                raise
+            if write_id is not None:
+                self._note_maker(request, write_id)
+            if isinstance(request, requests.Load):
+                self.checkpointed_at = time.monotonic()
+                if "metadata" not in reply:  # which is too large to be recorded
+                    manifest = await in_thread(library.read, self._store(), request.name)
+                    reply = reply | {"metadata": manifest.metadata}
+                return replies.Loaded(**reply)
+            return replies.Removed(**reply) if reply else replies.Done()
 
-    async def _drop(self, request: requests.DropTable, catalog: Catalog) -> None:
-        catalog.known(request.table)
-        self._makers.pop(request.table, None)
-        await self._apply_on_all(shard_requests.DropPart(request.table))
+    async def keep_whole(self, is_primary: Callable[[], bool]) -> None:
+        """Until it is cancelled: finish or undo what is half done, and fence what is lost."""
+        complaint = ""
+        while True:
+            if self.is_due and is_primary():
+                try:
+                    await self._orders.survey()  # it may take long, which no change need wait for
+                    async with self._turn:
+                        self.is_due = False
+                        await self._reconcile()
+                    complaint = ""
+                except ShardwellError as error:
+                    if str(error) != complaint and self.intents.pending:
+                        _log.warning("a change cannot be finished yet: %s", error)
+                    self.is_due, complaint = True, str(error)
+                    await asyncio.sleep(_RETRY_AFTER_S)
+            self.is_due |= not is_primary()
+            await asyncio.sleep(_LOOK_EVERY_S)
 
-    async def _free_state(self, request: requests.Save) -> None:
-        """Only what the same client created for this save, so that it needs no right to drop."""
-        for table in request.tables or ():
-            if self._write_id is not None and self._makers.get(table) == self._write_id.client:
-                del self._makers[table]
-                with suppress(ShardwellError):  # it must not change the save's outcome
-                    await self._apply_on_all(shard_requests.DropPart(table))
+    async def _reconcile(self) -> None:
+        try:
+            await self.intents.finish()
+        finally:
+            catalog = await self._fence()
+        if any(shard.staged for shard in catalog.shards):  # by a load that nobody remembers
+            await self._orders.to_all(shard_requests.DiscardLoad())
 
-    async def _configure(self, request: requests.Configure, catalog: Catalog) -> None:
-        table = catalog.healthy(request.table)
-        changes = request.model_dump(exclude={"table", "generation"}, exclude_unset=True)
-        optimizer = table.optimizer.changed(changes)
-        await self._apply_on_all(
-            shard_requests.ConfigurePart(
-                request.table, request.generation or table.generation, optimizer
-            )
-        )
+    async def _fence(self) -> Catalog:
+        catalog = await self._orders.survey()
+        if catalog.speaks > 1 and (catalog.faults or self._has_fenced):
+            self._has_fenced = True
+            problems = {table: error.to_problem() for table, error in catalog.faults.items()}
+            generations = {table: catalog.generations_of(table) for table in problems}
+            await self._orders.to_all(shard_requests.Fence(problems, generations))
+            self._has_fenced = bool(problems)
+        return catalog
 
-    async def _remove_rows(
-        self, request: requests.Shrink | requests.Clear, catalog: Catalog
-    ) -> replies.Removed:
-        table = catalog.healthy(request.table)
-        address = request.table, request.generation or table.generation
-        record: requests.Write[replies.Removed] = shard_requests.ClearPart(*address)
-        if isinstance(request, requests.Shrink):
-            if (counts := getattr(table.spec, "counts", None)) is None:
-                raise no_counts(request.table)
-            changes = request.model_dump(exclude={"table", "generation"}, exclude_unset=True)
-            record = shard_requests.ShrinkPart(
-                *address, counts.changed(changes), _token(self._write_id)
-            )
-        return replies.Removed(sum(each.rows for each in await self._apply_on_all(record)))
+    async def _change(self, request: requests.ClusterWrite[Any], token: str) -> dict[str, Any]:
+        """The fields of its reply."""
+        subject = request.subject
+        catalog = await self._orders.survey(subject)
+        if self.intents.pending:
+            await self.intents.finish(None if subject is None else [subject])
+            await self._fence()
+            catalog = await self._orders.survey(subject)
+        if (reply := self.intents.reply_to(token)) is not None:
+            return reply
+        if isinstance(request, requests.Load):
+            return await self._load(request, token, catalog)
+        if isinstance(request, requests.Adopt):
+            intent: Intent | None = await self._adopt(request, token, catalog)
+        elif isinstance(request, requests.CreateTable):
+            intent = _create(request, token, catalog)
+        else:
+            assert isinstance(request, requests.TableChange)
+            if request.table not in catalog.tables:
+                catalog = await self._orders.survey()  # for an error that names those there are
+            intent = Intent(token, [request.table], stored(_order_for(request, token, catalog)))
+        return {} if intent is None else await self.intents.carry_out(intent)
 
-    async def _adopt(self, request: requests.Adopt, catalog: Catalog) -> None:
+    async def _save(self, request: requests.Save, write_id: WriteId | None) -> replies.Checkpoint:
+        try:
+            catalog = await self._orders.survey()
+            # A table that is half dropped or half created must not stop the others' saves.
+            lasts = [order_in(each.last) for each in self.intents.pending if each.last]
+            going = {each.table for each in lasts if isinstance(each, shard_requests.DropPart)}
+            going |= {each.subjects[0] for each in self.intents.pending if each.last is None}
+            every = [
+                name
+                for name in catalog.tables
+                if split_name(name)[1] == split_name(request.name)[1]
+                and not (is_temporary(name) or name in going)
+            ]
+            names = every if request.tables is None else request.tables
+            saved = await self.saves.save(request, names, catalog)
+            self.checkpointed_at = time.monotonic()
+            return saved
+        finally:
+            # Only what the same client created for this save, so that it needs no right to drop.
+            for table in request.tables or ():
+                if write_id is not None and self._makers.get(table) == write_id.client:
+                    del self._makers[table]
+                    with suppress(ShardwellError):  # it must not change the save's outcome
+                        await self._change(requests.DropTable(table), _token(None))
+
+    def _note_maker(self, request: requests.ClusterWrite[Any], write_id: WriteId) -> None:
+        table, has_changed = request.subject or "", self.intents.reply_to(_token(write_id))
+        if table.startswith(STATE_PREFIX) and has_changed is not None:
+            self._makers.pop(table, None)
+            if isinstance(request, requests.CreateTable):
+                self._makers[table] = write_id.client
+
+    async def _adopt(self, request: requests.Adopt, token: str, catalog: Catalog) -> Intent:
         spec, live = catalog.healthy(request.table).spec, catalog.tables.get(request.into)
         if not request.table.startswith(IMPORT_PREFIX):
             raise InvalidInputError(f"table {request.table!r} was not filled by an import")
+        if isinstance(request, requests.AdoptIfNew) and live and (live.rows or live.waiting):
+            return Intent(token, [request.table], stored(shard_requests.DropPart(request.table)))
         if live is not None and live.spec.layout != spec.layout:
             raise other_layout(live.spec, spec, "the import")
+        generation = new_generation(secrets.token_hex(8), loaded=True)
         if live is not None and request.merge:
             require_same_rows(catalog.healthy(request.into).spec, spec)
-        generation = new_generation(loaded=True)
+            origin = self.origins.of(request.into, catalog)
+            await self.origins.note(generation, {request.into: (origin, "")}, catalog)
         fields = request.table, request.generation, request.into, generation, request.merge
-        commit = shard_requests.CommitLoad(generation, request.merge, request.weights_only)
-        await self._stage_and_commit(shard_requests.StageImport(*fields), commit)
-
-    async def _save(self, request: requests.Save, catalog: Catalog) -> replies.Checkpoint:
-        store, name = self._store(), request.name
-        passing = IMPORT_PREFIX, STATE_PREFIX
-        names = request.tables or [n for n in catalog.tables if not n.startswith(passing)]
-        tables = {table: catalog.healthy(table) for table in names}
-        if not tables:  # as after a restart of every shard, when it would replace a good model
-            raise ConflictError("the cluster has no tables to save", "nothing_to_save")
-        await in_thread(library.prepare, store, name)
-        base = await in_thread(library.read, store, request.base) if request.base else None
-        save_id = library.new_save_id()
-        generations = {table: stats.generation for table, stats in tables.items()}
-        bases = {
-            table: base.save_id
-            for table in tables
-            if base and table in base.tables and _can_extend(base.tables[table])
-        }
-        try:
-            parts = await self._ask_all(shard_requests.SavePart(name, save_id, generations, bases))
-            saved = {
-                table: SavedTable(
-                    stats.spec,
-                    stats.optimizer,
-                    _pieces(table, parts, request.base, base),
-                    sum(part.tables[table].rows for part in parts),
-                )
-                for table, stats in tables.items()
-            }
-            root = (base.root or request.base) if base else None
-            manifest = Manifest(
-                save_id, datetime.now(UTC), len(parts), saved, request.metadata, request.base, root
-            )
-            await in_thread(library.require_pieces, store, name, manifest)
-        except ShardwellError:
-            with suppress(CheckpointError):
-                await in_thread(store.delete, f"{name}/{save_id}")
-            raise
-        # The pieces stay if this fails: a store may yet carry out a write that timed out.
-        await self._term()
-        await in_thread(library.publish, store, name, manifest)
-        self.checkpointed_at = time.monotonic()
-        return manifest.summary(name)
-
-    async def _load(self, request: requests.Load, catalog: Catalog) -> replies.Loaded:
-        store, name = self._store(), request.name
-        manifest = await in_thread(library.read, store, name)
-        plans = plan_load(request, manifest, catalog)
-        needed = manifest.changed({"tables": {p.source: manifest.tables[p.source] for p in plans}})
-        if piece := await in_thread(library.absent_piece, store, name, needed):
-            raise damaged(name, f"{piece} is missing or has the wrong size")
-        generation = new_generation(loaded=True)
-        stage = shard_requests.StageLoad(name, manifest.save_id, generation, request.merge, plans)
-        await self._stage_and_commit(
-            stage, shard_requests.CommitLoad(generation, request.merge, request.weights_only)
+        return Intent(
+            id=token,
+            subjects=[request.into, request.table, _STAGED],
+            trial=stored(shard_requests.StageImport(*fields)),
+            last=stored(shard_requests.CommitLoad(generation, request.merge, request.weights_only)),
+            undo=stored(shard_requests.DiscardLoad()),
         )
-        self.checkpointed_at = time.monotonic()
+
+    async def _load(self, request: requests.Load, token: str, catalog: Catalog) -> dict[str, Any]:
+        name, generation = request.name, new_generation(secrets.token_hex(8), loaded=True)
+        contents = await in_thread(Contents.of, self._store(), name)
+        manifest = contents.manifest
+        plans = plan_load(request, manifest, catalog)
+        await in_thread(_require_pieces, contents, [plan.source for plan in plans])
+        origins = {
+            plan.spec.name: (manifest.origin_of(plan.source), manifest.tables[plan.source].stamp)
+            for plan in plans
+        }
         resized = {
             plan.spec.name: resizing(saved, plan.spec)
             for plan in plans
             if (saved := manifest.tables[plan.source].spec).layout != plan.spec.layout
         }
-        return replies.Loaded([plan.spec.name for plan in plans], manifest.metadata, resized)
+        if request.merge:
+            origins |= {
+                t: (self.origins.of(t, catalog), "") for t in origins.keys() & catalog.tables
+            }
+        await self.origins.note(generation, origins, catalog)
+        stage = shard_requests.StageLoad(name, manifest.save_id, generation, request.merge, plans)
+        intent = Intent(
+            id=token,
+            subjects=[*origins, _STAGED],
+            trial=stored(stage),
+            last=stored(shard_requests.CommitLoad(generation, request.merge, request.weights_only)),
+            undo=stored(shard_requests.DiscardLoad()),
+            resumes=False,  # its client may have given up, and training gone on
+            outcome=Outcome({"tables": list(origins), "resized": resized}),
+        )
+        return await self.intents.carry_out(intent) | {"metadata": manifest.metadata}
 
-    async def _stage_and_commit(
-        self, stage: requests.Write[replies.Done], commit: shard_requests.CommitLoad
-    ) -> None:
-        try:
-            await self._ask_all(stage)
-        except ShardwellError:
-            with suppress(ShardwellError):
-                await self._ask_all(shard_requests.DiscardLoad())
-            raise
-        await self._apply_on_all(commit)
+
+def _create(request: requests.CreateTable, token: str, catalog: Catalog) -> Intent | None:
+    if request.table not in catalog.tables:
+        add = shard_requests.AddPart(request.spec, new_generation(token, loaded=False))
+        drop = shard_requests.DropPart(request.table)
+        return Intent(token, [request.table], trial=stored(add), undo=stored(drop))
+    require_same_spec(catalog.healthy(request.table).spec, request.spec)
+    return None
+
+
+def _order_for(request: requests.TableChange[Any], token: str, catalog: Catalog) -> Any:
+    if isinstance(request, requests.DropTable):
+        catalog.known(request.table)
+        return shard_requests.DropPart(request.table)
+    assert isinstance(request, requests.Configure | requests.Shrink | requests.Clear)
+    table = catalog.healthy(request.table)
+    address = request.table, request.generation or table.generation
+    changes = request.model_dump(exclude={"table", "generation"}, exclude_unset=True)
+    if isinstance(request, requests.Configure):
+        return shard_requests.ConfigurePart(*address, table.optimizer.changed(changes))
+    if isinstance(request, requests.Clear):
+        return shard_requests.ClearPart(*address, token if catalog.speaks > 1 else None)
+    if (counts := getattr(table.spec, "counts", None)) is None:
+        raise no_counts(request.table)
+    return shard_requests.ShrinkPart(*address, counts.changed(changes), token)
+
+
+def _require_pieces(contents: Contents, tables: list[str]) -> None:
+    for save in contents.saves(tables):
+        if piece := contents.absent_piece(save.folder, save.pieces):
+            raise damaged(contents.name, f"{piece} is missing or has the wrong size")
 
 
 def _token(write_id: WriteId | None) -> str:
-    """The same for a write's retry, so that the next coordinator finishes what one began."""
+    """The same for a write's retry, so that the next coordinator knows what became of it."""
     if write_id is None:
         return secrets.token_hex(8)
     return xxhash.xxh3_64_hexdigest(repr(write_id[:2]).encode())
-
-
-def _can_extend(base: SavedTable) -> bool:
-    """A long line of changes would be slower to load than the table itself."""
-    layers = len({piece.folder for piece in base.pieces})
-    return (
-        layers < _LAYERS_MAX
-        and sum(piece.rows for piece in base.pieces) <= 4 * base.rows + _ROWS_ALWAYS
-    )
-
-
-def _pieces(
-    table: str, parts: list[replies.SavedPieces], name: str | None, base: Manifest | None
-) -> list[replies.Piece]:
-    """A shard that knew its changes has the base's pieces before its own."""
-    inherited = [
-        piece.changed({"folder": piece.folder or (name, base.save_id)})
-        for piece in (base.tables[table].pieces if base and table in base.tables else ())
-        if base and len(parts) == base.shards and parts[piece.shard].tables[table].is_change
-    ]
-    return [*inherited, *(piece for part in parts for piece in part.tables[table].pieces)]

@@ -2,7 +2,7 @@
 
 from shardwell.cluster.catalog import Catalog
 from shardwell.protocol.errors import InvalidInputError, NotFoundError
-from shardwell.protocol.model import STATE_PREFIX
+from shardwell.protocol.model import is_temporary, qualified
 from shardwell.protocol.requests import Load
 from shardwell.protocol.shard_requests import TableLoad
 from shardwell.protocol.spec_changes import other_layout, require_same_rows, resizing
@@ -10,7 +10,7 @@ from shardwell_server.checkpoints.manifest import Manifest
 
 
 def plan_load(request: Load, manifest: Manifest, catalog: Catalog) -> list[TableLoad]:
-    every = (table for table in manifest.tables if not table.startswith(STATE_PREFIX))
+    every = (table for table in manifest.tables if not is_temporary(table))
     sources = list(dict.fromkeys(request.tables or every))
     if len(sources) != 1 and (request.into or request.optimizer):
         raise InvalidInputError("into and optimizer need exactly one table")
@@ -25,7 +25,7 @@ def _plan_table(source: str, request: Load, manifest: Manifest, catalog: Catalog
             f"(tables: {', '.join(list(manifest.tables)[:20])})",
             "table_not_found",
         )
-    name = request.into or source
+    name = request.into or qualified(source, request.namespace)
     weights_only = request.weights_only or request.optimizer is not None
     spec, optimizer = saved.spec.changed({"name": name}), saved.optimizer
 

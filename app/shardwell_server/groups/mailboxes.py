@@ -65,5 +65,10 @@ class Mailboxes:
             if not box:
                 self._boxes.pop((rank, type), None)
 
+    def clear(self) -> bool:
+        """Whether there was any message."""
+        had_any, self._boxes = bool(self._boxes), {}
+        return had_any
+
     def unread(self, rank: int) -> int:
         return sum(len(box) for (owner, _), box in self._boxes.items() if owner == rank)

@@ -22,6 +22,8 @@ from shardwell_server.log.entries import Memo
 from shardwell_server.log.journal import Journal
 from shardwell_server.shard.memory import GROUPS
 
+_IDLE_LOOKS_MAX = 20  # counted, not timed: after a pause of the shard, all members seem dead
+
 
 class _Group:
     def __init__(self, name: str, size: int, journal: Journal) -> None:
@@ -35,6 +37,8 @@ class _Group:
         self.barriers = Barriers(self.roster, self.remember, memos)
         self.steps = Steps(self.roster, journal, self._topic)
         self.mailboxes = Mailboxes(self.roster)
+        self.holds_arrays = False
+        self.idle_looks = 0
         self.lost_messages = self.has_messages = "messages" in memos
 
     async def remember(self, key: str, content: dict[str, Any]) -> None:
@@ -44,6 +48,14 @@ class _Group:
         seat, size = self.roster.seats[rank], self.roster.size
         memo = {"rank": rank, "size": size, "seat": asdict(seat), "is_alive": not seat.is_dead}
         await self.remember(f"seat/{rank}", memo)
+
+    def release(self) -> None:
+        """A rank that does come back is asked for its gradients again, and told of lost mail."""
+        self.lost_messages |= self.mailboxes.clear()
+        for rank in self.roster.seats:
+            self.steps.forget(rank)
+            self.barriers.forget(rank)
+        self.holds_arrays = False
 
     def leave(self, request: requests.Leave) -> replies.Left:
         seat = self.roster.seat_of(request)
@@ -66,6 +78,14 @@ class Groups:
         """They are made again from what the journal remembers."""
         self._groups.clear()
 
+    def release_deserted(self) -> None:
+        """Free the gradients and messages of groups whose members have all gone."""
+        for group in self._groups.values():
+            is_idle = group.holds_arrays and group.roster.is_abandoned
+            group.idle_looks = group.idle_looks + 1 if is_idle else 0
+            if group.idle_looks > _IDLE_LOOKS_MAX:
+                group.release()
+
     async def answer(
         self, request: requests.FromMember[Any], piece: StepBundle | None = None
     ) -> replies.Reply:
@@ -81,11 +101,13 @@ class Groups:
                 f"it does not know group {request.group!r}: it has restarted", "group_lost"
             )
         if isinstance(request, requests.Send | requests.Receive) and group.lost_messages:
-            detail = f"it has restarted, and may have lost messages of group {request.group!r}"
+            detail = f"it may have lost messages of group {request.group!r}: it has restarted, "
+            detail += "or no rank was left"
             raise ClusterError(detail, "group_lost")
         seat = group.roster.seat_of(request)
         if held_bytes := array_bytes(request) + (piece.bundle.nbytes if piece else 0):
             self._shard.memory.require_room(held_bytes, GROUPS)
+            group.holds_arrays = True
         match request:
             case requests.Leave():
                 left = group.leave(request)

@@ -31,6 +31,12 @@ class Roster:
     def is_deserted(self) -> bool:
         return all(seat.has_left or seat.is_dead for seat in self.seats.values())
 
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether it is deserted, and not only by ranks that have left others their work."""
+        is_awaited = len(self.seats) < self.size and not any(s.is_dead for s in self.seats.values())
+        return self.is_deserted and not is_awaited
+
     def recall(self, rank: int, seat: Seat, *, is_alive: bool) -> None:
         """After a restart, a member has a whole lease in which to be heard from."""
         seat.alive_until = time.monotonic() + seat.lease_s if is_alive else 0

@@ -112,6 +112,7 @@ def fits_version_1(entry: Entry) -> bool:
     """Whether the first release can read it."""
     record = entry.record
     is_new = isinstance(record, shard_requests.CommitLoad) and record.is_merged is not None
+    is_new |= isinstance(record, shard_requests.ShrinkRange) and record.staged is not None
     is_known = _NAMES[type(record)] in _FIRST_KINDS and not is_new
     return is_known and frames.fits_the_wire(_frame_of(entry))
 

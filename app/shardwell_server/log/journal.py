@@ -19,7 +19,7 @@ from shardwell.protocol.bundles import PushBundle, SetBundle
 from shardwell.protocol.errors import ClusterError, ShardwellError, UnavailableError
 from shardwell.protocol.replies import Done, Removed
 from shardwell.protocol.requests import Record, WriteId
-from shardwell.protocol.shard_requests import CommitLoad, Note
+from shardwell.protocol.shard_requests import Note, Order
 from shardwell.runtime.threads import by_size, start_now, uninterrupted
 from shardwell_server.log import entries
 from shardwell_server.log.entries import Entry, Memo
@@ -72,20 +72,25 @@ class Journal:
         memo: Memo | None = None,
         *,
         patient: bool = True,
+        is_synced: bool | None = None,
     ) -> Done | Removed:
-        """A write of this shard's own. It returns once that is as safe as the shard promises."""
+        """A write of this shard's own. It returns once that is as safe as the shard promises.
+
+        By default, only an order from shard 0 waits for the disk whatever `--fsync` says.
+        """
         entry = Entry(0, record, write_id, memo)
         if self.log is None:
             return await self._enact(entry, self._number, patient=patient, is_replay=False)
         enacting = self._enact(entry, self._log_own, patient=patient, is_replay=False)
         reply = await uninterrupted(start_now(enacting))
-        await self.until_safe(is_synced=isinstance(record, CommitLoad))
+        await self.until_safe(
+            is_synced=isinstance(record, Order) if is_synced is None else is_synced
+        )
         return reply
 
     async def note(self, memo: Memo) -> None:
-        """Remember it across restarts, if there is a log."""
-        if self.log is not None:
-            await self.commit(Note(), memo=memo)
+        """Remember it, and with a log across restarts."""
+        await self.commit(Note(), memo=memo)
 
     async def accept(self, entry: Entry, data: memoryview) -> None:
         """A write of the primary's, which has numbered it and encoded it as `data`."""
@@ -131,6 +136,7 @@ class Journal:
             assert self.log is not None
             await self.log.reset()
             self.memos.clear()
+            shard.fence({}, {})
             self.number = 0
             tables = [
                 each.pop(name) for each in (shard.tables, shard.staged) for name in list(each)

@@ -8,7 +8,8 @@ from shardwell.protocol.limits import GROUPS_MAX, TABLES_MAX
 from shardwell_server.log.entries import Memo
 from shardwell_server.shard.sessions import Sessions
 
-_TOPICS_MAX = GROUPS_MAX + TABLES_MAX  # beyond this, the one that changed longest ago goes
+# Topics such as "group/a" and "group/b" are a family, whose least recent goes beyond this many.
+_FAMILY_MAX = max(GROUPS_MAX, 2 * TABLES_MAX)
 _SESSIONS = "sessions"  # the topic under which a snapshot carries them
 
 
@@ -29,11 +30,17 @@ class Memos:
         elif topic == _SESSIONS:
             self._sessions.recall(key, content)
         else:
+            is_new = topic not in self._topics
             self._topics.setdefault(topic, {})[key] = content
             self._topics.move_to_end(topic)
-            if len(self._topics) > _TOPICS_MAX:
-                # A topic with a slash is one of many; the others are the shard's own, and stay.
-                del self._topics[next(each for each in self._topics if "/" in each)]
+            family = self.family(topic.partition("/")[0]) if is_new else []
+            if len(family) > _FAMILY_MAX:
+                del self._topics[family[0]]
+
+    def family(self, name: str) -> list[str]:
+        """Its topics, the least recent first."""
+        prefix = f"{name}/"
+        return [topic for topic in self._topics if topic.startswith(prefix)]
 
     def __iter__(self) -> Iterator[Memo]:
         """Those that would bring all of it back, the sessions included."""

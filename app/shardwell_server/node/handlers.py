@@ -7,16 +7,20 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardwell.cluster.catalog import settled_survey
 from shardwell.protocol import group_requests, replies, requests, shard_requests
 from shardwell.protocol.bundles import Floats, PullBundle, PushBundle, SetBundle, StepBundle
 from shardwell.protocol.errors import InvalidInputError, PartialWriteError, ShardwellError
+from shardwell.protocol.model import checkpoint_in
 from shardwell.protocol.requests import DataWrite, Request, Write, WriteId
 from shardwell.protocol.routes import READ, ROUTES
 from shardwell.runtime.threads import in_thread
-from shardwell_server.checkpoints import library, pieces
+from shardwell_server.checkpoints import attachments, channels, library, pieces
+from shardwell_server.checkpoints.contents import Contents
 from shardwell_server.cluster import table_jobs
+from shardwell_server.node import lookups
 from shardwell_server.replication.replica import Replica
 from shardwell_server.shard.changes import DONE
 from shardwell_server.shard.version_1 import Asked
@@ -64,7 +68,9 @@ def _handles(
 
 @_handles(PullBundle)
 def _pull(node: "Node", request: PullBundle, _: Id) -> Awaitable[Floats]:
-    return node.shard.pull(request.bundle, request.into)
+    if node.follower is None:
+        return node.shard.pull(request.bundle, request.into)
+    return node.follower.versions.pull(request)
 
 
 @_handles(PushBundle, SetBundle, pace=Pace.AT_ONCE)
@@ -88,8 +94,18 @@ async def _write(node: "Node", request: PushBundle | SetBundle, write_id: Id) ->
 
 @_handles(requests.Pull)
 async def _pull_one(node: "Node", request: requests.Pull, _: Id) -> replies.Rows:
-    asked = Asked(node.shard, request)
-    return replies.Rows(values=asked.answer(await node.shard.pull(asked.bundle)))
+    (rows,), version = await _answer(node, [request], patient=False)
+    return replies.Rows(rows, version)
+
+
+@_handles(requests.Lookup)
+def _look_up(node: "Node", request: requests.Lookup, _: Id) -> Awaitable[replies.LookedUp]:
+    return lookups.look_up(node.shard, node.planner, request)
+
+
+@_handles(requests.DescribeRows)
+def _describe_rows(node: "Node", request: requests.DescribeRows, _: Id) -> Awaitable[object]:
+    return table_jobs.describe(node.shard, request)
 
 
 @_handles(requests.Pulls)
@@ -114,7 +130,7 @@ async def _push_several(node: "Node", request: requests.Pushes, write_id: Id) ->
 
 @_handles(requests.Push, requests.Set, requests.Delete, requests.Restore)
 @_handles(shard_requests.AddPart, shard_requests.DropPart)
-@_handles(shard_requests.ConfigurePart, shard_requests.ClearPart)
+@_handles(shard_requests.ConfigurePart)
 def _commit(node: "Node", record: requests.Record[Any], write_id: Id) -> Awaitable[replies.Reply]:
     return node.journal.commit(record, write_id, patient=False)
 
@@ -155,8 +171,9 @@ def _step(node: "Node", request: StepBundle, _: Id) -> Awaitable[object]:
 
 
 @_handles(requests.CreateTable, requests.DropTable, requests.Configure, requests.Clear)
-@_handles(requests.Shrink, requests.Adopt)
+@_handles(requests.Shrink, requests.Adopt, requests.AdoptIfNew)
 @_handles(requests.Save, requests.Load, requests.DeleteCheckpoint)
+@_handles(requests.Prune, requests.Publish, requests.Rollback)
 def _coordinate(node: "Node", request: requests.ClusterWrite[Any], write_id: Id) -> Awaitable[Any]:
     if node.shard.place.shard == 0:
         return node.coordinator.carry_out(request, write_id)
@@ -184,9 +201,34 @@ async def _checkpoints(node: "Node", *_: object) -> replies.Checkpoints:
     return await in_thread(library.list_all, node.store)
 
 
+@_handles(requests.ListReleases, any_replica=True)
+async def _releases(node: "Node", request: requests.ListReleases, _: Id) -> replies.Releases:
+    channel = await in_thread(channels.read, node.store, request.channel)
+    return replies.Releases(channel.releases, channel.is_held)
+
+
 @_handles(requests.VerifyCheckpoint)
 async def _verify(node: "Node", request: requests.VerifyCheckpoint, _: Id) -> replies.Checkpoint:
-    return await in_thread(pieces.verify, node.store, request.name)
+    contents = await in_thread(Contents.of, node.store, request.name)
+    await in_thread(contents.verify)
+    return contents.manifest.summary(request.name)
+
+
+@_handles(requests.Attach)
+async def _attach(node: "Node", request: requests.Attach, _: Id) -> replies.Piece:
+    return await in_thread(attachments.put, node.store, request)
+
+
+@_handles(requests.ReadAttachment, any_replica=True)
+async def _attachment(node: "Node", request: requests.ReadAttachment, _: Id) -> replies.Attached:
+    contents = await in_thread(Contents.of, node.store, request.name)
+    return await in_thread(attachments.read, contents, request)
+
+
+@_handles(shard_requests.Reconcile)
+async def _reconcile(node: "Node", *_: object) -> replies.Done:
+    node.coordinator.is_due = True
+    return DONE
 
 
 # This shard.
@@ -229,6 +271,18 @@ def _save(node: "Node", request: shard_requests.SavePart, _: Id) -> Awaitable[re
     return pieces.save(node.journal, node.store, request)
 
 
+@_handles(shard_requests.Fence, pace=Pace.QUICK)
+async def _fence(node: "Node", request: shard_requests.Fence, _: Id) -> replies.Done:
+    node.shard.fence(request.problems, request.generations)
+    return DONE
+
+
+@_handles(shard_requests.ClearPart)
+async def _clear(node: "Node", request: shard_requests.ClearPart, write_id: Id) -> replies.Removed:
+    async with node.long_job:
+        return await table_jobs.clear(node.journal, request, write_id)
+
+
 @_handles(shard_requests.ShrinkPart)
 async def _shrink(node: "Node", request: shard_requests.ShrinkPart, _: Id) -> replies.Removed:
     async with node.long_job:
@@ -257,7 +311,7 @@ async def _commit_load(node: "Node", request: shard_requests.CommitLoad, write_i
         # It may have finished a merge by itself, after a restart.
         if shard.staged or request.generation not in {t.generation for t in shard.tables.values()}:
             await table_jobs.commit_load(node.journal, request, write_id)
-    await node.journal.until_safe()
+    await node.journal.until_safe(is_synced=True)
     return DONE
 
 
@@ -283,9 +337,20 @@ def _replica_of(node: "Node") -> Replica:
 async def _answer_pulls(
     node: "Node", request: requests.Pulls | requests.Pushes, *, patient: bool
 ) -> replies.Pulled:
-    every = [Asked(node.shard, pull) for pull in requests.pulls_in(request)]
-    rows = [each.answer(await node.shard.pull(each.bundle, patient=patient)) for each in every]
-    return replies.Pulled({str(number): each for number, each in enumerate(rows)})
+    rows, version = await _answer(node, requests.pulls_in(request), patient=patient)
+    return replies.Pulled({str(number): each for number, each in enumerate(rows)}, version)
+
+
+async def _answer(
+    node: "Node", pulls: list[requests.Pull], *, patient: bool
+) -> tuple[list[NDArray[Any]], str | None]:
+    """Pulls of version 1, and the checkpoint that a read-only shard has answered them from."""
+    every = [Asked(node.shard, pull) for pull in pulls]
+    if node.follower is None:
+        return [a.answer(await node.shard.pull(a.bundle, patient=patient)) for a in every], None
+    versions, held = node.follower.versions, node.follower.versions.current.id
+    rows = [each.answer(await versions.pull(PullBundle(each.bundle, None, held))) for each in every]
+    return rows, checkpoint_in(held)
 
 
 def _pushed_but_not_pulled(cause: ShardwellError) -> PartialWriteError:

@@ -4,11 +4,12 @@ import asyncio
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
 
+from shardwell.cluster.connection import Connection
 from shardwell.network.cluster import Cluster
 from shardwell.network.link import Link, replica_urls
 from shardwell.network.peer import Patience
@@ -22,10 +23,11 @@ from shardwell.protocol.errors import (
 )
 from shardwell.protocol.layout import Place
 from shardwell.protocol.requests import R, Request, WriteId
-from shardwell.protocol.shard_requests import Order
+from shardwell.protocol.shard_requests import SPEAKS, Order, Reconcile
+from shardwell.tables.planner import Planner
 from shardwell_server.cluster import table_jobs
 from shardwell_server.cluster.coordinator import Coordinator
-from shardwell_server.cluster.follower import Follower
+from shardwell_server.cluster.orders import Orders
 from shardwell_server.cluster.schedule import Schedule
 from shardwell_server.groups.registry import Groups
 from shardwell_server.log.journal import Journal
@@ -36,12 +38,16 @@ from shardwell_server.node.handlers import HANDLERS, Handler, Pace
 from shardwell_server.replication.lease_state import Lease
 from shardwell_server.replication.outflow import Outflow
 from shardwell_server.replication.replica import Replica
+from shardwell_server.serving.follower import Follower
+from shardwell_server.serving.targets import Targets
 from shardwell_server.shard.memory import Memory, resident_bytes
 from shardwell_server.shard.sessions import Sessions
 from shardwell_server.shard.shard import Shard
 from shardwell_server.stores.store import Store
 
 _LOOK_EVERY_S = 0.2
+_LOOKUP_BYTES_MAX = 16 << 20  # in one request to another shard
+_REPORT_EVERY_S = 10
 _log = logging.getLogger("shardwell")
 
 
@@ -54,11 +60,13 @@ class Duties:
     lease: Lease | None = None
     replica: int = 0
     schedule: Schedule | None = None
-    follows: str | None = None
+    serves: Targets | None = None  # if it is read-only
+    namespace: str = ""  # of what it serves
+    patience: Patience = field(default_factory=Patience)  # with the other shards
 
 
 class Node:
-    """It is also the Link through which it, or a local client, reaches itself."""
+    """It is also the Link through which it reaches itself."""
 
     lossy = False
     bytes_sent = bytes_received = 0
@@ -75,6 +83,7 @@ class Node:
         self.is_ready = False
         self.memory = memory
         self.failures = Counter[str]()  # of its own work, by code
+        self.failed_saves = 0  # that were scheduled
         self.on_stop: Callable[[], None] = _cannot_stop
         self.long_job = asyncio.Lock()  # a new coordinator may ask for one that is still running
         self.shard = Shard(place, memory)
@@ -101,15 +110,17 @@ class Node:
                     other=dial(replica_urls(self.url)[1 - duties.replica]),
                     on_promotion=self.groups.forget_all,
                 )
-        self._follower = (
-            Follower(self.journal, self.store, duties.follows) if duties.follows else None
+        self.follower = (
+            Follower(self.journal, duties.serves, duties.namespace) if duties.serves else None
         )
         self._links = [
             self if number == place.shard and self.replica is None else dial(url)
             for number, url in enumerate(place.layout.peers)
         ]
-        self.cluster = Cluster(self._links, Patience())
-        self.coordinator = Coordinator(self.cluster, lambda: self.store, self._own_term)
+        self.cluster = Cluster(self._links, duties.patience)
+        self.planner = Planner(Connection(self.cluster, _LOOKUP_BYTES_MAX))
+        orders = Orders(self.cluster, self._own_term)
+        self.coordinator = Coordinator(self.journal, orders, lambda: self.store)
 
     @property
     def store(self) -> Store:
@@ -127,7 +138,7 @@ class Node:
 
     @property
     def standing(self) -> replies.Standing:
-        duty, log = self.replica or self._follower, self._duties.log
+        duty, log = self.replica or self.follower, self._duties.log
         own = {"records": self.journal.number, "log_bytes": log.folder.log_bytes if log else None}
         return (duty.standing if duty else replies.Standing()).changed(own)
 
@@ -135,25 +146,49 @@ class Node:
         self.memory.set_baseline()
         if self._duties.log is not None:
             await recover(self.journal, self._duties.log)
-        if self._follower is not None:
-            await self._follower.catch_up()
+        if self.follower is not None:
+            await self.follower.catch_up()
         self.is_ready = True
 
     async def do_duties(self) -> None:
         """Until it is cancelled."""
-        duties = [self.memory.keep_lean(), self.journal.watch(), self._tidy_up()]
+        duties = [self.memory.keep_lean(), self.journal.watch(), self._tidy_up(), self._report()]
         if self._duties.log is not None and self._snapshots is not None:
             duties += self._duties.log.keep_synced(), self._snapshots.keep_log_short()
-        duties += (each.run() for each in (self.replica, self._follower) if each)
-        if (schedule := self._duties.schedule) is not None and self.shard.place.shard == 0:
-            duties.append(schedule.run(self.cluster.peers[0], lambda: self.is_primary))
+        duties += (each.run() for each in (self.replica, self.follower) if each)
+        if self.shard.place.shard == 0 and self.follower is None:
+            duties += self._coordinate()
         await asyncio.gather(*duties)
+
+    def _coordinate(self) -> list[Coroutine[Any, Any, None]]:
+        def is_primary() -> bool:
+            return self.is_primary
+
+        def on_failed_save(code: str) -> None:
+            self.failed_saves += 1
+            self.count_failure(code)
+
+        coordinator, schedule = self.coordinator, self._duties.schedule
+        duties = [
+            coordinator.keep_whole(is_primary),
+            coordinator.saves.keep_checking(self.count_failure),
+        ]
+        if schedule is not None:
+            duties.append(schedule.run(self.cluster.peers[0], is_primary, on_failed_save))
+        return duties
 
     def count_failure(self, code: str) -> None:
         self.failures[code] += 1
 
     def describe(self, only: str | None = None) -> replies.ShardInfo:
-        shard, layout = self.shard.place
+        (shard, layout), tables = self.shard.place, self.shard.describe(only)
+        for name, part in tables.items():
+            known = self.follower.facts_of(name) if self.follower else {}
+            if cleared := table_jobs.last_clear(self.journal, name):
+                known["cleared"] = cleared
+            if stamp := self.coordinator.origins.loaded_stamp(name, part.generation):
+                known["loaded_stamp"] = stamp
+            tables[name] = part.model_copy(update=known) if known else part
         return replies.ShardInfo(
             shard=shard,
             shards=layout.count,
@@ -163,8 +198,11 @@ class Node:
             limit_bytes=self.memory.rows_limit_bytes,
             keys_pulled=self.shard.keys_pulled,
             keys_pushed=self.shard.keys_pushed,
-            tables=self.shard.describe(only),
+            tables=tables,
             standing=self.standing,
+            speaks=SPEAKS,
+            obeys=self._coordinator_term,
+            staged=next((table.generation for table in self.shard.staged.values()), None),
         )
 
     def require_caught_up(self) -> None:
@@ -180,7 +218,7 @@ class Node:
             self._require_ready()
         if self._outflow is not None and not handler.is_for_any_replica:
             self._outflow.require_primary()
-        if self._follower is not None and handler.writes:
+        if self.follower is not None and handler.writes:
             raise ConflictError("this cluster only serves: it takes no writes", "read_only")
         return handler
 
@@ -222,6 +260,7 @@ class Node:
     async def _tidy_up(self) -> None:
         """Finish what a restart or a failover has cut off."""
         while True:
+            self.groups.release_deserted()
             try:
                 if self.is_primary and self.shard.staged and not self.long_job.locked():
                     async with self.long_job:
@@ -230,6 +269,19 @@ class Node:
                 _log.error("a merge that was cut off cannot be finished yet: %s", error)
                 await asyncio.sleep(1)
             await asyncio.sleep(_LOOK_EVERY_S)
+
+    async def _report(self) -> None:
+        """Ask shard 0 to look, after a start and for as long as a staged load lies idle."""
+        is_due = self.follower is None
+        while True:
+            if is_due and self.is_primary:
+                try:
+                    await self.cluster.peers[0].call(Reconcile())
+                    is_due = False
+                except ShardwellError as error:
+                    is_due = error.code != "upgrade_needed"
+            await asyncio.sleep(_LOOK_EVERY_S if is_due else _REPORT_EVERY_S)
+            is_due |= bool(self.shard.staged) and not (self.long_job.locked() or self.follower)
 
     async def _own_term(self) -> int | None:
         await self.journal.confirm_primary()

@@ -30,14 +30,13 @@ from shardwell_server.shard.memory import Reservation
 from shardwell_server.shard.shard import Shard, timed
 from shardwell_server.shard.turns import STAGED, Names
 from shardwell_server.tables.kinds import make_table
-from shardwell_server.tables.table import Apply, Table, ranges_from
+from shardwell_server.tables.table import STEP_ROWS, Apply, Table, ranges_from
 
 K = TypeVar("K", bound=requests.Record[Any])
 Change = Callable[[], Awaitable[Done | Removed]]
 Prepare = Callable[[Shard, K, Reservation], Awaitable[Change]]
 
 DONE = Done()
-MERGED_ROWS = 1 << 16  # in one step
 _CATALOG = frozenset(["/catalog"])  # for records that count the tables
 
 
@@ -175,9 +174,13 @@ async def _restore(shard: Shard, record: requests.Restore, room: Reservation) ->
     return _in_thread(table, "take_in", await timed(table, "take_in", prepare))
 
 
-@_prepares(shard_requests.ShrinkRange, tables=lambda record: _own(record.table))
+@_prepares(
+    shard_requests.ShrinkRange,
+    tables=lambda record: STAGED if record.staged else _own(record.table),
+)
 async def _shrink(shard: Shard, record: shard_requests.ShrinkRange, _: Reservation) -> Change:
-    table = _to_write(shard, record.table, record.generation)
+    address = record.table, record.generation
+    table = _staged(shard, record.table) if record.staged else _to_write(shard, *address)
     apply = table.prepare_shrink(record.counts, range(record.start, record.stop))
     return _in_thread(table, "shrink", apply)
 
@@ -274,6 +277,8 @@ async def _drop(shard: Shard, record: shard_requests.DropPart, _: Reservation) -
 
 @_prepares(shard_requests.StageImport, tables=lambda record: _CATALOG | STAGED | _own(record.table))
 async def _stage_import(shard: Shard, record: shard_requests.StageImport, _: Reservation) -> Change:
+    if any(each.generation == record.new_generation for each in shard.staged.values()):
+        return _nothing  # an import that was cut off is being finished
     table = _to_write(shard, record.table, record.generation)
     require_room_for(shard, record.into)
 
@@ -319,6 +324,7 @@ async def _commit(shard: Shard, record: shard_requests.CommitLoad, _: Reservatio
             else:
                 replaced.append(shard.tables.get(name))
                 shard.tables[name] = shard.staged.pop(name)
+                shard.tables[name].enter_service()
         return await retire(shard, replaced)
 
     return change
@@ -352,7 +358,7 @@ def require_room_for(shard: Shard, name: str) -> None:
 
 
 def _merge_whole(loaded: Table, live: Table, record: shard_requests.CommitLoad) -> None:
-    for positions in ranges_from(0, len(loaded.page(0, MERGED_ROWS))):
+    for positions in ranges_from(0, len(loaded.page(0, STEP_ROWS))):
         live.prepare_merge(loaded, positions, record.weights_only)()
 
 

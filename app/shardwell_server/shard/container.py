@@ -1,6 +1,7 @@
 """What this process may use: the tightest limit of its control groups, or else the machine's."""
 
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -36,3 +37,9 @@ def _groups(root: Path, controller: str) -> Iterator[Path]:
                 own = Path(group.lstrip("/"))
                 for each in (own, *own.parents):
                     yield root / "sys/fs/cgroup" / controllers / each
+
+
+def allow_most_files() -> None:
+    """Each connection takes one, and the usual soft limit is 1,024."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TypeVar
 
 from shardwell.protocol.bundles import Bundle, Floats
-from shardwell.protocol.errors import ClusterError, NotFoundError
+from shardwell.protocol.errors import ClusterError, NotFoundError, Problem, from_problem
 from shardwell.protocol.layout import Place
 from shardwell.protocol.plans import PLANNED_TABLES_MAX, Plan
 from shardwell.protocol.replies import TablePart
@@ -28,6 +28,7 @@ class Shard:
         self.staged: dict[str, Table] = {}  # of at most one load
         self._sets: dict[Plan, TableSet] = {}
         self._planned_tables = 0
+        self._fenced: dict[tuple[str, str], Problem] = {}  # by name and generation
 
     def describe(self, only: str | None = None) -> dict[str, TablePart]:
         for each in self._sets.values():
@@ -53,10 +54,25 @@ class Shard:
             )
         return table
 
+    def fence(self, problems: dict[str, Problem], generations: dict[str, list[str]]) -> None:
+        self._fenced = {
+            (name, generation): problem
+            for name, problem in problems.items()
+            for generation in generations.get(name, ())
+        }
+        self.forget_sets()
+
+    def served(self, name: str, generation: str | None) -> Table:
+        """As `find`, but for a client, who may not use a table that another shard has lost."""
+        table = self.find(name, generation)
+        if (problem := self._fenced.get((name, table.generation))) is not None:
+            raise from_problem(problem)
+        return table
+
     def set_for(self, plan: Plan) -> TableSet:
         if (known := self._sets.get(plan)) is not None:
             return known
-        tables = [self.find(each.table, each.generation) for each in plan.tables]
+        tables = [self.served(each.table, each.generation) for each in plan.tables]
         if self._planned_tables > PLANNED_TABLES_MAX:
             self.forget_sets()
         self._sets[plan] = TableSet(plan, tables, self.place)
@@ -72,11 +88,17 @@ class Shard:
     async def pull(
         self, bundle: Bundle, into: Floats | None = None, *, patient: bool = False
     ) -> Floats:
-        asked = time.perf_counter()
+        asked_at = time.perf_counter()
         async with self.turns.reading(bundle.plan.names, patient=patient):
-            tables, started = self.set_for(bundle.plan), time.perf_counter()
-            rows = await by_size(tables.work_bytes(bundle), tables.read, bundle, into)
-            tables.note(bundle, "pull", time.perf_counter() - started, started - asked)
+            return await self.read_rows(self.set_for(bundle.plan), bundle, into, asked_at)
+
+    async def read_rows(
+        self, tables: TableSet, bundle: Bundle, into: Floats | None, asked_at: float
+    ) -> Floats:
+        """The caller has the tables' turn."""
+        started = time.perf_counter()
+        rows = await by_size(tables.work_bytes(bundle), tables.read, bundle, into)
+        tables.note(bundle, "pull", time.perf_counter() - started, started - asked_at)
         self.keys_pulled += bundle.keys.size
         return rows
 
@@ -84,7 +106,7 @@ class Shard:
         self, phase: str, name: str, generation: str | None, work: Callable[[Table], R]
     ) -> R:
         async with self.turns.reading(frozenset([name]), patient=False):
-            table = self.find(name, generation)
+            table = self.served(name, generation)
             return await timed(table, phase, lambda: work(table))
 
     async def take_steps(

@@ -51,7 +51,13 @@ class FolderStore:
 
     def folders(self, folder: str) -> list[str]:
         with _reported("list", folder):
-            return [path.name for path in self._entries(folder) if path.is_dir()]
+            # One that may not be entered, such as lost+found, is not ours.
+            entries = self._entries(folder)
+            return [
+                each.name
+                for each in entries
+                if each.is_dir() and os.access(each, os.R_OK | os.X_OK)
+            ]
 
     def delete(self, key: str) -> None:
         path = self._root / key

@@ -8,26 +8,29 @@ from shardwell.protocol.errors import CheckpointError, InvalidInputError
 from shardwell_server.stores.folder import FolderStore
 from shardwell_server.stores.store import Store
 
+# S3 takes a signed request for 15 minutes, and temporary credentials may end after 5.
+DEADLINE_S = 270.0
+_PROBE_DEADLINE_S = 10
 
-def open_store(location: str | os.PathLike[str]) -> Store:
+
+def open_store(location: str | os.PathLike[str], deadline_s: float = DEADLINE_S) -> Store:
     url = os.fspath(location)
     if url.startswith("s3://"):
         try:
             from shardwell_server.stores.s3 import S3Store
         except ModuleNotFoundError:
             raise InvalidInputError("an s3:// store needs Shardwell's s3 extra") from None
-        return S3Store(url)
+        return S3Store(url, deadline_s)
     if "://" in url:
         raise InvalidInputError("the checkpoint store must be a folder or s3://bucket/prefix")
     return FolderStore(Path(location))
 
 
-def open_writable_store(location: str) -> Store:
+def require_writable(location: str) -> None:
     """Finds a fault now: at the first save, a restart to mend it would lose the rows."""
-    store, probe = open_store(location), f".probe-{secrets.token_hex(6)}"
+    store, probe = open_store(location, _PROBE_DEADLINE_S), f".probe-{secrets.token_hex(6)}"
     try:
         store.put(probe, [memoryview(b"probe")])
         store.delete(probe)
     except CheckpointError as error:
         raise CheckpointError(f"{location} is not usable: {error}", "store_failed") from error
-    return store

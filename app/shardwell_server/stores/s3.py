@@ -12,14 +12,26 @@ from shardwell.protocol.errors import CheckpointError
 from shardwell.runtime import buffers
 from shardwell_server.stores.store import File
 
-_RETRY_FOR = timedelta(seconds=20)
+_RETRIES_MAX = 1000  # so that only the time counts
+_PAUSE_MAX = timedelta(seconds=10)
 
 
 class S3Store:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, deadline_s: float) -> None:
+        """A request that fails, or stalls for 30 s, is sent again, until the deadline."""
+        deadline = timedelta(seconds=deadline_s)
         with _reported("open", url):
             self._bucket = obstore.S3Store.from_url(
-                url.rstrip("/"), retry_config={"retry_timeout": _RETRY_FOR, "max_retries": 6}
+                url.rstrip("/"),
+                retry_config={
+                    "retry_timeout": deadline,
+                    "max_retries": _RETRIES_MAX,
+                    "backoff": {
+                        "init_backoff": timedelta(seconds=0.1),
+                        "max_backoff": min(_PAUSE_MAX, deadline / 4),
+                        "base": 2,
+                    },
+                },
             )
 
     def put(self, key: str, parts: Sequence[memoryview]) -> None:

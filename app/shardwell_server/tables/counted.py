@@ -85,12 +85,14 @@ class CountedTable(RowTable):
 
     def _shrink(self, settings: Counts, positions: range) -> int:
         evicted = 0
+        self.history.note_shrink(settings.decay, positions)
         for shelf in self.shelves:
             rows = shelf.store.rows_at(positions)
             counts = shelf.read_counts(rows)
             counts[:, : CLICKS + 1] *= settings.decay
             counts[:, IDLE] = np.ceil(counts[:, IDLE]) + PAST_A_SHRINK
-            shelf.write_counts(rows, counts)
+            with shelf.store.unstamped():
+                shelf.write_counts(rows, counts)
             goes = np.zeros(rows.size, np.bool_)
             if settings.min_score is not None:
                 goes |= settings.score(counts) < settings.min_score

@@ -7,12 +7,13 @@ import numpy as np
 
 from shardwell.protocol.bundles import Floats
 from shardwell.protocol.chunks import Chunk
+from shardwell.protocol.errors import MemoryLimitError
 from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
 from shardwell.protocol.optimizers import Optimizer, Sum
 from shardwell.protocol.replies import Changed
 from shardwell.tables.routing import distinct
 from shardwell_server.tables.row_table import RowTable
-from shardwell_server.tables.table import Apply, Claim, Keys
+from shardwell_server.tables.table import Apply, Claim, Keys, no_limit
 
 _LOGGED_WRITES_MAX = 4096
 
@@ -41,27 +42,34 @@ class GeoTable(RowTable):
     def prepare_push(
         self, keys: Keys, grads: Floats, counts: Floats | None, lr: float | None, claim: Claim
     ) -> Apply:
-        return self._noting(keys, super().prepare_push(keys, grads, counts, lr, claim))
+        return self._noting(keys, super().prepare_push(keys, grads, counts, lr, claim), claim)
 
     def prepare_set(self, keys: Keys, rows: Floats, claim: Claim) -> Apply:
-        return self._noting(keys, super().prepare_set(keys, rows, claim))
+        return self._noting(keys, super().prepare_set(keys, rows, claim), claim)
 
     def prepare_delete(self, keys: Keys) -> Apply:
-        return self._noting(keys, super().prepare_delete(keys))
+        return self._noting(keys, super().prepare_delete(keys), no_limit)
 
     def prepare_restore(self, chunk: Chunk, shape: tuple[int, ...] | None, claim: Claim) -> Apply:
-        return self._noting(chunk.keys, super().prepare_restore(chunk, shape, claim))
+        return self._noting(chunk.keys, super().prepare_restore(chunk, shape, claim), claim)
 
     def _optimizer_for(self, lr: float | None) -> Optimizer:
         assert lr is None, "a rate is refused before it gets here"
         return Sum()
 
-    def _noting(self, keys: Keys, apply: Apply) -> Apply:
+    def _noting(self, keys: Keys, apply: Apply, claim: Claim) -> Apply:
+        """On a full shard the log does not grow, and trainers fetch more instead."""
+        try:
+            claim(keys.nbytes)
+            keys_max = KEYS_PER_REQUEST_MAX
+        except MemoryLimitError:
+            keys_max = self._logged_keys
+
         def apply_and_note() -> int | None:
             self._version += 1
             self._log.append(keys.copy())
             self._logged_keys += keys.size
-            while self._logged_keys > KEYS_PER_REQUEST_MAX or len(self._log) > _LOGGED_WRITES_MAX:
+            while self._logged_keys > keys_max or len(self._log) > _LOGGED_WRITES_MAX:
                 self._logged_keys -= self._log.popleft().size
             return apply()
 

@@ -56,6 +56,7 @@ class RowTable:
         ]
         self.full = self.shelves[-1]
         self.dim = self.full.dim
+        self._changes_at_start = 0
         self.history = History([shelf.store for shelf in self.shelves])
 
     def start(self, expected_rows: int, claim: Claim) -> None:
@@ -76,9 +77,16 @@ class RowTable:
     def keys_held(self) -> int:
         return sum(shelf.store.count for shelf in self.shelves)
 
+    @property
+    def _changes(self) -> int:
+        return sum(shelf.store.changes for shelf in self.shelves)
+
+    def enter_service(self) -> None:
+        self._changes_at_start = self._changes
+
     def describe(self) -> TablePart:
         waiting = sum(shelf.store.count for shelf in self.shelves if not shelf.dim)
-        rows = self.keys_held - waiting
+        rows, pulled = self.keys_held - waiting, [shelf.store.pulled for shelf in self.shelves]
         return TablePart(
             spec=self.spec,
             optimizer=self.optimizer,
@@ -88,6 +96,9 @@ class RowTable:
             seconds=self.seconds,
             waiting=waiting,
             short_rows=rows - self.full.store.count,
+            changes=self._changes - self._changes_at_start,
+            pulled=pulled[-1][0],
+            pulled_missing=pulled[-1][0] - sum(asked - lacked for asked, lacked in pulled),
         )
 
     def read(self, keys: Keys, select: Select, missing: Missing) -> Floats:
@@ -118,11 +129,17 @@ class RowTable:
         rows = min(rows, max(1, CHUNK_BYTES // self.full.store.row_bytes))
         return range(cursor, min(POSITIONS, cursor + POSITIONS * rows // max(1, self.keys_held)))
 
-    def freeze(self, scratch: Path | None, base: str | None = None, save: str = "") -> Frozen:
-        epoch, deleted = self.history.since(base)
-        frozen = Frozen(
-            self.keys_held, epoch is not None, deleted, self._walk(_whole, scratch, epoch)
-        )
+    def freeze(
+        self,
+        scratch: Path | None,
+        base: str | None = None,
+        save: str = "",
+        takes_decays: bool = True,
+    ) -> Frozen:
+        epoch, since = self.history.since(base)
+        if since is not None and since.decays and not takes_decays:
+            epoch = since = None
+        frozen = Frozen(self.keys_held, since, self._walk(_whole, scratch, epoch))
         if save:
             self.history.end_epoch(save)
         return frozen

@@ -15,24 +15,24 @@ from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.replies import Changed, Scanned, TablePart
 from shardwell.protocol.requests import Missing, Scan, Select
 from shardwell.protocol.specs import Spec
+from shardwell_server.tables.rows.history import Since as Since
 from shardwell_server.tables.rows.index import POSITIONS
 
 Keys = NDArray[np.uint64]
-Claim = Callable[
-    [int], None
-]  # told how many bytes are about to be taken; raises if they may not be
+STEP_ROWS = 1 << 16  # of a long job, in one turn
+# Told how many bytes are about to be taken, and raises if they may not be.
+Claim = Callable[[int], None]
 Apply = Callable[[], int | None]  # makes a prepared change, and may say how many keys went
 
 
 class Frozen(NamedTuple):
     """A table at one instant. Each of the `steps` reads some of its rows, whatever came since.
 
-    If `is_change`, those are only the rows that changed, and `deleted` has the keys that went.
+    With `since`, those are only the rows that changed after a save.
     """
 
     keys_held: int
-    is_change: bool
-    deleted: Keys
+    since: Since | None
     steps: Iterator[Callable[[], Chunk]]
 
 
@@ -60,18 +60,30 @@ class Table(Protocol):
     @property
     def keys_held(self) -> int: ...
 
+    def enter_service(self) -> None:
+        """A load has filled it. Its `changes` are counted from here."""
+
     def describe(self) -> TablePart: ...
 
     def read(self, keys: Keys, select: Select, missing: Missing) -> Floats: ...
 
     def scan(self, request: Scan) -> Scanned: ...
 
+    def chunks_at(self, positions: range, *, state: bool) -> list[Chunk]:
+        """The rows at these positions: a chunk for each width."""
+
     def changes(self, since: int | None) -> Changed: ...
 
     def page(self, cursor: int, rows: int) -> range:
         """From `cursor` on, the positions of about this many keys. It is empty at the end."""
 
-    def freeze(self, scratch: Path | None, base: str | None = None, save: str = "") -> Frozen:
+    def freeze(
+        self,
+        scratch: Path | None,
+        base: str | None = None,
+        save: str = "",
+        takes_decays: bool = True,
+    ) -> Frozen:
         """With the id of a `save`, a later one can give that as its `base` and get the changes."""
 
     def digest_steps(self, scratch: Path | None) -> Iterator[Callable[[], int]]:

@@ -14,7 +14,7 @@ from shardwell.data import Batch, Ragged, Reader, Slot, streams
 from shardwell.data.batch import one_each
 from shardwell.data.files import bad_data
 from shardwell.runtime.jit import mix_each
-from shardwell.tables.hashing import hash_text
+from shardwell.tables.hashing import hash_ids
 from shardwell_server.training.synthetic import SyntheticLog
 
 LABEL, KEYS, NUMBERS = INPUTS = Slot("label", "float"), Slot("keys"), Slot("numbers", "float")
@@ -114,7 +114,7 @@ class Split:
                 )
                 amounts = np.full(len(block), np.nan)
                 amounts[has] = own.words.view(np.float64)[own.offsets[:-1][has] + place]
-                keys[Slot(str(len(keys)))] = one_each(hash_text(name, _buckets(amounts)))
+                keys[Slot(str(len(keys)))] = one_each(hash_ids(name, _buckets(amounts)))
                 numbers.append(np.nan_to_num(np.sign(amounts) * np.log1p(np.abs(amounts)))[:, None])
         joined = Batch.of(keys, block.origins)
         inputs = {

@@ -1,8 +1,9 @@
 """Asks every shard what it holds, and decides which tables they agree on."""
 
 import asyncio
-import secrets
 from collections.abc import Sequence
+
+import xxhash
 
 from shardwell.network.cluster import Cluster, check_one_cluster
 from shardwell.protocol.errors import ClusterError, NotFoundError
@@ -13,8 +14,8 @@ from shardwell.protocol.shard_requests import DescribePart, DescribeShard, Diges
 _SETTLING_PAUSES_S = (0.02, 0.1, 0.4)
 
 
-def new_generation(*, loaded: bool, token: str = "") -> str:
-    return f"{'loaded' if loaded else 'created'}-{token or secrets.token_hex(8)}"
+def new_generation(token: str, *, loaded: bool) -> str:
+    return f"{'loaded' if loaded else 'created'}-{token}"
 
 
 def was_loaded(generation: str) -> bool:
@@ -24,7 +25,8 @@ def was_loaded(generation: str) -> bool:
 class Catalog:
     def __init__(self, shards: Sequence[ShardInfo]) -> None:
         self.shards = shards
-        self._faults: dict[str, ClusterError] = {}
+        self.speaks = min(shard.speaks for shard in shards)  # the version that all of them know
+        self.faults: dict[str, ClusterError] = {}  # of the tables that refuse service
         names = sorted({name for shard in shards for name in shard.tables})
         self.tables = {name: self._combine(name) for name in names}
 
@@ -39,9 +41,22 @@ class Catalog:
         return self.tables[name]
 
     def healthy(self, name: str) -> TableStats:
-        if name in self._faults:
-            raise self._faults[name]
+        if name in self.faults:
+            raise self.faults[name]
         return self.known(name)
+
+    def stamp_of(self, name: str) -> str:
+        """It changes with the table's rows, and a save and a load bring it back with them."""
+        self.healthy(name)
+        parts = [shard.tables[name] for shard in self.shards]
+        if parts[0].loaded_stamp and not any(part.changes or part.cleared for part in parts):
+            return parts[0].loaded_stamp
+        facts = parts[0].generation, parts[0].cleared, [part.changes for part in parts]
+        return xxhash.xxh3_64_hexdigest(repr(facts).encode())
+
+    def generations_of(self, name: str) -> list[str]:
+        parts = filter(None, (shard.tables.get(name) for shard in self.shards))
+        return sorted({part.generation for part in parts})
 
     def _combine(self, name: str) -> TableStats:
         parts = [shard.tables.get(name) for shard in self.shards]
@@ -53,7 +68,7 @@ class Catalog:
                     if part is None
                     else "is not the same one as on other shards: a load was cut off"
                 )
-                self._faults[name] = ClusterError(
+                self.faults[name] = ClusterError(
                     f"table {name!r} {cause}. Load it from a checkpoint, or drop it",
                     "shards_disagree",
                     shard.shard,
@@ -70,15 +85,28 @@ class Catalog:
             rows_per_shard=rows,
             waiting=sum(part.waiting for part in parts if part),
             short_rows=sum(part.short_rows for part in parts if part),
-            problem=str(self._faults[name]) if name in self._faults else None,
+            problem=str(self.faults[name]) if name in self.faults else self._unlike(name),
         )
+
+    def _unlike(self, name: str) -> str | None:
+        """How shards that all have the table disagree about it."""
+        first = self.shards[0].tables[name]
+        for shard in self.shards:
+            part, where = shard.tables[name], f"shard {shard.shard} ({shard.peers[shard.shard]})"
+            if part.optimizer != first.optimizer:
+                return f"{where} has other settings than shard 0: a `configure` is not finished"
+            if part.cleared != first.cleared and self.speaks > 1:
+                return f"{where} was last cleared at another time than shard 0"
+        return None
 
 
 async def survey(cluster: Cluster, only: str | None = None) -> Catalog:
     """What the shards hold now. It is quicker for `only` one table."""
     try:
         shards = await cluster.ask_all(DescribeShard() if only is None else DescribePart(only))
-    except NotFoundError:  # a shard of the first release has no such route
+    except ClusterError as error:
+        if error.code != "upgrade_needed":  # a shard of the first release has no such route
+            raise
         shards = await cluster.ask_all(DescribeShard())
     urls = [peer.link.url for peer in cluster.peers]
     check_one_cluster(urls, shards)

@@ -12,11 +12,12 @@ from pydantic import ConfigDict, Field
 from shardwell.network.cluster import Cluster, locate
 from shardwell.network.credentials import token_source, trusting
 from shardwell.network.http import HttpClient, HttpLink
-from shardwell.network.peer import Patience
+from shardwell.network.peer import Patience, default_deadline_s
 from shardwell.network.transport import DirectTransport
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.halves import Precision
 from shardwell.protocol.limits import FRAME_BYTES_MAX, FRAME_HEADER_BYTES_MAX
+from shardwell.protocol.model import checked_namespace
 from shardwell.runtime.threads import in_thread
 
 
@@ -27,6 +28,7 @@ class Options(TypedDict, total=False):
     deadline_s: float
     request_bytes_max: int
     transfer: Precision
+    namespace: str | None
     token: str | None
     ca: str | os.PathLike[str] | None
     transport: httpx.AsyncBaseTransport | None
@@ -54,7 +56,10 @@ class Dialer:
         self._transport = options.pop("transport", None)
         self._checkpoints = options.pop("checkpoints", None)
         ca = options.pop("ca", None)
-        self.limits = _Limits().changed(options)
+        namespace = options.pop("namespace", None)
+        namespace = os.environ.get("SHARDWELL_NAMESPACE", "") if namespace is None else namespace
+        self.namespace = checked_namespace(namespace)
+        self.limits = _Limits(deadline_s=default_deadline_s()).changed(options)
         if ca and self._transport:
             raise InvalidInputError("ca= is for the built-in transport: configure yours directly")
         self._ca = ca or os.environ.get("SHARDWELL_CA")
@@ -67,10 +72,10 @@ class Dialer:
         if self._target == "local":
             # An entry point, because the client must not import the server.
             open_local = await in_thread(entry_points(group="shardwell.links")["local"].load)
-            return Cluster([await open_local(self._checkpoints)], self.limits)
+            return Cluster([await open_local(self._checkpoints, self.namespace)], self.limits)
         token = token_source(self._token)
         transport = self._transport or DirectTransport(trusting(self._ca) if self._ca else None)
-        http = HttpClient(transport, token, self.limits.transfer)
+        http = HttpClient(transport, token, self.limits.transfer, self.namespace)
         try:
             links = await locate(self._target, http, self.limits)
             return Cluster(links, self.limits, partial(HttpLink, http))

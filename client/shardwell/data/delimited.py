@@ -14,7 +14,7 @@ from shardwell.data.layout import Layout, Roles, detect
 from shardwell.data.parquet import line_ids
 from shardwell.data.text import LINE, read_blocks
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.tables.hashing import hash_text
+from shardwell.tables.hashing import hash_ids
 
 _LABELS = {"1": 1, "true": 1, "yes": 1, "0": 0, "-1": 0, "false": 0, "no": 0}
 _MISSING = ["", "na", "n/a", "nan", "null", "none", "\\n", "#n/a"]
@@ -63,7 +63,7 @@ class Delimited(Format):
         if slot.name == self.label:
             return one_each(block.labels().to_numpy().astype(np.uint64))
         if slot.type != "float":
-            return one_each(hash_text(slot.name, block.ids(slot.name)))
+            return one_each(hash_ids(slot.name, block.ids(slot.name)))
         numbers = block.numbers(slot.name)
         offsets = offsets_of(numbers.is_not_null().to_numpy())
         return Ragged(numbers.drop_nulls().to_numpy(), offsets)

@@ -20,7 +20,7 @@ from shardwell.data.files import bad_data, reading
 from shardwell.data.formats import ID_BYTES_MAX, Format, Given, as_given
 from shardwell.data.layout import Roles
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.tables.hashing import hash_ids, hash_text
+from shardwell.tables.hashing import hash_ids
 
 FAULTS = (
     pyarrow.ArrowException,
@@ -174,4 +174,4 @@ def _values(path: Path, first: int, slot: Slot, column: pl.Series, is_label: boo
         whole = np.where(is_whole, numbers, 0).astype(np.int64).view(np.uint64)
         whole[~is_whole] = hash_ids(slot.name.lower(), numbers[~is_whole])
         return Ragged(whole, offsets)
-    return Ragged(hash_text(slot.name.lower(), column.cast(pl.String)), offsets)
+    return Ragged(hash_ids(slot.name.lower(), column.cast(pl.String)), offsets)

@@ -5,7 +5,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shardwell.protocol.arrays import as_values
+from shardwell.protocol.arrays import as_values, from_tensor
 from shardwell.protocol.errors import InvalidInputError
 
 _BUCKETS = 1 << 18
@@ -28,6 +28,10 @@ class Scores:
     def __init__(self) -> None:
         self.totals = np.zeros(2 * _BUCKETS + 1, np.int64)  # negatives, positives, then the loss
 
+    def __repr__(self) -> str:
+        auc = "no AUC" if self.auc is None else f"AUC {self.auc:.4f}"
+        return f"<Scores of {self.examples:,} examples: {auc}, log loss {self.log_loss:.4f}>"
+
     @classmethod
     def from_totals(cls, totals: NDArray[np.int64]) -> Self:
         scores = cls()
@@ -36,7 +40,10 @@ class Scores:
 
     def add(self, logits: ArrayLike, labels: ArrayLike) -> None:
         """Count some predictions. A label is 0 or 1."""
-        logits, labels = as_values(logits).ravel(), as_values(np.multiply(labels, 1)).ravel()
+        logits, labels = (
+            as_values(logits).ravel(),
+            as_values(np.multiply(from_tensor(labels), 1)).ravel(),
+        )
         if logits.shape != labels.shape or not np.isin(labels, (0, 1)).all():
             raise InvalidInputError("there must be one label, 0 or 1, for each logit")
         if not (np.abs(logits) < 1e6).all():

@@ -21,7 +21,7 @@ class Cluster:
     ) -> None:
         self.layout = Layout(0, tuple(link.url for link in links))
         self.peers = [Peer(link, shard, patience) for shard, link in enumerate(links)]
-        self._patience = patience
+        self.patience = patience
         self._dial = dial
 
     async def ask_all(self, request: Request[R]) -> list[R]:
@@ -41,7 +41,7 @@ class Cluster:
             raise ClusterError("a shard says that the cluster was resized, and shard 0 does not")
         known = {(peer.shard, peer.link.url): peer for peer in self.peers}
         self.peers = [
-            known.get((shard, url)) or Peer(self._dial(url), shard, self._patience)
+            known.get((shard, url)) or Peer(self._dial(url), shard, self.patience)
             for shard, url in enumerate(urls)
         ]
         self.layout = Layout(stale.epoch + 1, urls)

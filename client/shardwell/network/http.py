@@ -35,16 +35,19 @@ from shardwell.protocol.errors import (
 )
 from shardwell.protocol.halves import Precision
 from shardwell.protocol.limits import FRAME_BYTES_MAX
-from shardwell.protocol.model import Model
+from shardwell.protocol.model import EVERY_NAMESPACE, Model, split_name
 from shardwell.protocol.requests import CreateTable, R, Request, WriteId, fields_of
 from shardwell.protocol.routes import (
+    NAMESPACE_HEADER,
     REQUEST_ID_HEADER,
     ROUTES,
     TERM_HEADER,
     TRANSFER_HEADER,
+    VERSION_HEADER,
     WRITE_ID_HEADER,
     Route,
 )
+from shardwell.runtime.cache import Cache
 from shardwell.runtime.threads import by_size
 
 _FRAME_TYPE = frames.MEDIA_TYPE.encode()
@@ -63,10 +66,12 @@ class HttpClient(httpx.AsyncClient):
         transport: httpx.AsyncBaseTransport,
         token: Callable[[], str | None],
         transfer: Precision = "float32",
+        namespace: str = "",
     ) -> None:
         super().__init__(transport=transport, timeout=None, trust_env=False)
         self.token = token
         self.transfer = transfer
+        self.namespace = namespace
         self.direct = transport if isinstance(transport, DirectTransport) else None
         self._deliver = transport.handle_async_request
 
@@ -102,16 +107,20 @@ class HttpLink:
         self._replicas = replica_urls(self.url)
         self._current = 0
         self._term = 0  # the latest that a primary has answered in
-        self._templates: dict[object, tuple[Pool, bytes]] = {}
+        self._templates = Cache[object, tuple[Pool, bytes]](16)
 
     async def send(self, request: Request[R], write_id: WriteId | None = None) -> R:
         tried, route = self._current, ROUTES[type(request)]
         if isinstance(request, BundleRequest) and (transfer := self._http.transfer) != "float32":
             work_bytes = request.bundle.nbytes
             parts = await by_size(work_bytes, bundle_frames.encode, request, write_id, transfer)
-            sent = self._wrapped(route, "", parts, [(TRANSFER_HEADER, transfer.encode())])
+            sent = self._wrapped(
+                route, "", parts, [(TRANSFER_HEADER, transfer.encode()), *_asking(request)]
+            )
         elif isinstance(request, BundleRequest):
-            sent = self._wrapped(route, "", bundle_frames.encode(request, write_id), [])
+            sent = self._wrapped(
+                route, "", bundle_frames.encode(request, write_id), _asking(request)
+            )
         else:
             assert isinstance(request, Model)
             sent = self._encode(request, route, write_id)
@@ -138,8 +147,7 @@ class HttpLink:
         http, tried = self._http, self._current
         if not isinstance(request, PullBundle | PushBundle) or http.transfer != "float32":
             return None
-        key = type(request), tried, http.token()
-        pool, head = self._templates.get(key) or self._template(key, ROUTES[type(request)])
+        pool, head = self._template_for(request)
         if pool is None or (connection := pool.take_idle()) is None:
             return None
         parts = bundle_frames.encode(request, write_id)
@@ -154,8 +162,7 @@ class HttpLink:
 
     def pull_here(self, request: PullBundle, timeout_s: float) -> Callable[[], bool] | None:
         http, into = self._http, request.into
-        key = PullBundle, self._current, http.token()
-        pool, head = self._templates.get(key) or self._template(key, ROUTES[PullBundle])
+        tried, (pool, head) = self._current, self._template_for(request)
         if pool is None or into is None or http.transfer != "float32":
             return None
         if (connection := pool.take_blocking(timeout_s)) is None:
@@ -168,7 +175,7 @@ class HttpLink:
             if not connection.receive(body := into.data.cast("B")):
                 return False
             pool.blocking.append(connection)
-            return self._conclude(request, key[1], Answer(200, connection.headers, body)) is into
+            return self._conclude(request, tried, Answer(200, connection.headers, body)) is into
 
         return finish
 
@@ -183,20 +190,28 @@ class HttpLink:
         """After a replica has failed to serve, the next attempt goes to the other."""
         self._current = (tried + 1) % len(self._replicas)
 
-    def _template(self, key: object, route: Route) -> tuple[Any, Any]:
+    def _template_for(self, request: PullBundle | PushBundle) -> tuple[Pool | None, bytes]:
+        version = request.version if isinstance(request, PullBundle) else None
+        key = type(request), self._current, self._http.token(), version
+        if (known := self._templates.get(key)) is not None:
+            return known
         if self._http.direct is None:
-            return None, None
+            return None, b""
+        route = ROUTES[type(request)]
         url, headers = self._address(route, "")
-        head = head_of(route.method, url, [*headers, (b"content-type", _FRAME_TYPE)])
+        head = head_of(
+            route.method, url, [*headers, *_asking(request), (b"content-type", _FRAME_TYPE)]
+        )
         template = head[:-2].replace(b"%", b"%%") + b"content-length: %d\r\n\r\n"
-        self._templates[key] = self._http.direct.pool(url), template
-        return self._templates[key]
+        return self._templates.keep(key, (self._http.direct.pool(url), template), 1)
 
     def _address(self, route: Route, name: str) -> tuple[httpx.URL, list[tuple[bytes, bytes]]]:
         url, host = _locate(self._replicas[self._current], route.path, name)
         headers = [(b"host", host)]
         if token := self._http.token():
             headers.append((b"authorization", f"Bearer {token}".encode()))
+        if self._http.namespace:
+            headers.append((NAMESPACE_HEADER, self._http.namespace.encode()))
         return url, headers
 
     def _encode(self, request: Model, route: Route, write_id: WriteId | None) -> httpx.Request:
@@ -234,7 +249,7 @@ class HttpLink:
             if (term := outcome.headers.get(TERM_HEADER)) is not None:
                 self._require_current(term)
             if outcome.status != 200:
-                raise self._refusal(request, outcome)
+                raise self._refusal(outcome)
             if isinstance(request, PullBundle | PushBundle | SetBundle):
                 return cast(R, self._rows(request, outcome))
             return cast(R, self._reply(ROUTES[type(request)], outcome.body))
@@ -255,6 +270,8 @@ class HttpLink:
         into, body = None if isinstance(request, SetBundle) else request.into, answer.body
         if answer.headers.get(b"content-type") != _ROWS_TYPE:
             raise self._not_a_shard(200)
+        if (version := answer.headers.get(VERSION_HEADER)) and isinstance(request, PullBundle):
+            request.version = version.decode("latin-1")
         if into is None or cast(object, body.obj) is into:
             return into
         transfer = self._http.transfer
@@ -275,12 +292,14 @@ class HttpLink:
         except (ValidationError, ShardwellError):
             raise self._not_a_shard(200) from None
 
-    def _refusal(self, request: Request[Any], answer: Answer) -> ShardwellError:
+    def _refusal(self, answer: Answer) -> ShardwellError:
         try:
             error = from_problem(Problem.model_validate_json(bytes(answer.body)))
         except ValidationError:
             error = self._from_a_proxy(answer.status)
-        if error.code == "not_found" and isinstance(request, BundleRequest):
+        if error.table is not None and self._http.namespace != EVERY_NAMESPACE:
+            error.table = split_name(error.table)[0]
+        if error.code == "not_found" and error.detail.startswith("there is no such route"):
             detail = "it runs an older Shardwell than this client: upgrade the shards first"
             return ClusterError(detail, "upgrade_needed")
         if (seconds := answer.headers.get(b"retry-after", b"")).isdigit():
@@ -302,6 +321,11 @@ class HttpLink:
         return ClusterError(
             f"the answer (status {status}) is not a Shardwell shard's", url=self.url
         )
+
+
+def _asking(request: BundleRequest) -> list[tuple[bytes, bytes]]:
+    version = request.version if isinstance(request, PullBundle) else None
+    return [(VERSION_HEADER, version.encode("latin-1"))] if version else []
 
 
 def _translated(error: httpx.HTTPError) -> ShardwellError:

@@ -1,12 +1,13 @@
 """Calls to one shard that end within a deadline and apply each write once."""
 
 import asyncio
+import os
 import random
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf
-from typing import Generic
+from typing import Any, Generic
 
 from pydantic import Field
 
@@ -48,6 +49,11 @@ class Patience(Model):
     timeout_s: float = Field(default=10.0, gt=0)
     deadline_s: float = Field(default=30.0, gt=0)
     waits_for_start: bool = Field(default=True, repr=False)
+
+
+def default_deadline_s() -> Any:
+    """A pod that is moved may take minutes, so deployments set a longer one."""
+    return os.environ.get("SHARDWELL_DEADLINE") or Patience().deadline_s
 
 
 @dataclass

@@ -1,5 +1,7 @@
 """Turns what callers and JSON bodies hold into the arrays that kernels take, or refuses it."""
 
+import re
+import sys
 from typing import Annotated, Any
 
 import numpy as np
@@ -52,6 +54,19 @@ def as_keys(keys: object) -> NDArray[np.uint64]:
     if array.dtype == np.int64:
         array = array.view(np.uint64)
     return np.require(array, np.uint64, ("C", "A"))
+
+
+def keys_from_the_wire(keys: object) -> NDArray[np.uint64]:
+    """JSON may have them as decimal strings, since JavaScript rounds a number above 2**53."""
+    if not isinstance(keys, list) or str not in set(map(type, keys)):
+        return as_keys(keys)
+    text = " ".join(map(str, keys))
+    if not re.fullmatch(r"-?[0-9]{1,20}( -?[0-9]{1,20})*", text) or text.count(" ") >= len(keys):
+        raise InvalidInputError(
+            "keys must be integers, or strings of their digits. "
+            "For raw ids, use a lookup with `slot` and `ids`"
+        )
+    return as_keys(list(map(int, keys)))
 
 
 def as_values(values: object) -> NDArray[np.float32]:
@@ -120,9 +135,18 @@ def _is_plain(array: NDArray[Any]) -> bool:
     return flags.c_contiguous and flags.aligned
 
 
+def from_tensor(given: Any) -> Any:
+    """A PyTorch tensor as an array, whatever its device, gradient or precision. Others stay."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(given, torch.Tensor):
+        return given
+    own = given.detach().to_dense()
+    return (own.float() if own.is_floating_point() and own.itemsize < 4 else own).cpu().numpy()
+
+
 def _as_array(what: str, given: object, dtype: type | None) -> NDArray[Any]:
     try:
-        return np.asarray(given, dtype)
+        return np.asarray(from_tensor(given), dtype)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InvalidInputError(f"{what} are not a regular array: {error}") from None
 
@@ -133,6 +157,7 @@ def _from_python_integers(array: NDArray[Any]) -> NDArray[np.uint64]:
         if kind is bool or not issubclass(kind, int | np.integer):
             raise InvalidInputError(
                 f"keys must be a regular array of integers, but one is a {kind.__name__}"
+                + ": turn ids into keys with hash_ids" * (kind in (str, bytes))
             )
     flat = np.frompyfunc(int, 1, 1)(flat)
     if flat.min() < -(1 << 63) or flat.max() >= 1 << 64:

@@ -77,10 +77,14 @@ class Bundle:
 
 @dataclass(slots=True)
 class PullBundle(Request[Floats]):
-    """Read rows of several tables on this shard. Nothing is stored."""
+    """Read rows of several tables on this shard. Nothing is stored.
+
+    On a read-only shard, it may ask for a `version` by its id, and the answer sets that field.
+    """
 
     bundle: Bundle
     into: Floats | None = None
+    version: str | None = None
 
 
 @dataclass(slots=True)

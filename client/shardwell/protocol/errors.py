@@ -100,6 +100,8 @@ class ConflictError(ShardwellError):
         "write_abandoned": 409,
         "read_only": 409,
         "stale_term": 409,
+        "published": 409,
+        "channel_held": 409,
     }
 
 
@@ -116,6 +118,7 @@ class ClusterError(ShardwellError):
         "group_lost": 409,
         "resized": 409,
         "upgrade_needed": 409,
+        "version_gone": 409,
     }
 
 

@@ -68,12 +68,23 @@ class Adam(GradientOptimizer):
     eps: Positive = 1e-8
 
 
+class AdamW(GradientOptimizer):
+    """As `torch.optim.AdamW`, with the step counted per row. A row decays when it is pushed to."""
+
+    state_per_weight, state_per_row = 2, 1
+    kind: Literal["adamw"] = Field(default="adamw", kw_only=True, repr=False)
+    lr: NonNegative = 0.001
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = Field(default=0.01, kw_only=True)
+
+
 class Ftrl(GradientOptimizer):
-    """FTRL-Proximal (McMahan and others, 2013); `lr` is its alpha."""
+    """FTRL-Proximal (McMahan and others, 2013); `lr` is its alpha. At 0, no row changes."""
 
     state_per_weight = 2
     kind: Literal["ftrl"] = Field(default="ftrl", kw_only=True, repr=False)
-    lr: Positive = 0.05
+    lr: NonNegative = 0.05
     beta: NonNegative = 1.0
     l1: NonNegative = 0.0
     l2: NonNegative = 0.0
@@ -198,6 +209,7 @@ Optimizer = Annotated[
     | AdaGrad
     | RowWiseAdaGrad
     | Adam
+    | AdamW
     | Ftrl
     | Sum
     | PaddleSGD
@@ -216,8 +228,6 @@ RATE_MAX = 1e30
 
 def least_rate(optimizer: Optimizer) -> float:
     """The lowest `lr` that a push may give. It is infinite if the optimizer has none."""
-    if isinstance(optimizer, Ftrl):
-        return 1e-30
     return 0.0 if isinstance(optimizer, GradientOptimizer) else math.inf
 
 

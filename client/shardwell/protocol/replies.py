@@ -1,14 +1,16 @@
 """What shards answer."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, JsonValue
+from pydantic import ByteSize, ConfigDict, Field, JsonValue, WithJsonSchema
 
 from shardwell.protocol.arrays import NamedArrays, PlainArray
 from shardwell.protocol.model import Model, Name
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.specs import Spec
+
+PAIR = WithJsonSchema({"type": "array", "minItems": 2, "maxItems": 2})
 
 
 class Reply(Model):
@@ -30,15 +32,28 @@ class ArrayReply(Reply):
 
 
 class Rows(ArrayReply):
-    """Weights, or one boolean per key when the pull asked which rows exist."""
+    """Weights, or one boolean per key when the pull asked which rows exist.
+
+    A read-only shard says which checkpoint they are from, as its `version`.
+    """
 
     values: PlainArray
+    version: str | None = None
+
+
+class LookedUp(ArrayReply):
+    """A row for each key, and whether it is stored. `version` is as for a pull."""
+
+    values: PlainArray
+    found: PlainArray
+    version: str | None = None
 
 
 class Pulled(ArrayReply):
     """Each part's weights, named by its number."""
 
     arrays: NamedArrays = Field(default_factory=dict)
+    version: str | None = None
 
 
 class Changed(ArrayReply):
@@ -78,7 +93,8 @@ class Progress(Reply):
 class Standing(Reply):
     """A process's part in its shard. `lag_records` is how far a primary's backup is behind.
 
-    A follower serves the checkpoint `version`, which is `lag_s` old.
+    A follower serves the checkpoint `version`, which is `lag_s` old. It `holds` the ids of the
+    versions that it can answer from, with that one first.
     """
 
     role: Literal["single", "primary", "backup", "follower"] = "single"
@@ -90,10 +106,16 @@ class Standing(Reply):
     log_bytes: int | None = None
     version: str | None = None
     lag_s: float | None = None
+    holds: list[str] = Field(default_factory=list)
 
 
 class TablePart(Reply):
-    """One shard's share of a table. `seconds` is its time so far, by phase."""
+    """One shard's share of a table. `seconds` is its time so far, by phase.
+
+    `cleared` is the id of the last `clear` that it had in this generation. Of the `pulled`
+    keys, `pulled_missing` had no row. A read-only shard's table was trained as `saved_spec`.
+    `changes` grows with each write since it was loaded, when it had `loaded_stamp`.
+    """
 
     spec: Spec
     optimizer: Optimizer
@@ -103,12 +125,20 @@ class TablePart(Reply):
     seconds: dict[str, float]
     waiting: int = 0
     short_rows: int = 0
+    cleared: str = ""
+    changes: int = 0
+    loaded_stamp: str = ""
+    pulled: int = 0
+    pulled_missing: int = 0
+    saved_spec: Spec | None = None
 
 
 class ShardInfo(ClusterInfo):
     """`boot` is new each time the shard starts, and the keys are counted from then.
 
     The shard refuses new rows once `resident_bytes` would pass `limit_bytes`.
+    `speaks` is its version of the protocol between shards, and `obeys` the latest term of shard
+    0's that it has met. `staged` is the generation of a load that it holds beside its tables.
     """
 
     boot: str
@@ -118,13 +148,20 @@ class ShardInfo(ClusterInfo):
     keys_pushed: int
     tables: dict[str, TablePart]
     standing: Standing = Standing()
+    speaks: int = 1
+    obeys: int = 0
+    staged: str | None = None
+
+    def __repr__(self) -> str:
+        memory = f"{_size(self.resident_bytes)} of {_size(self.limit_bytes)}"
+        return f"<ShardInfo {self.shard} of {self.shards}: {len(self.tables)} tables, {memory}>"
 
 
 class TableStats(Reply):
     """A table over all shards.
 
     `spec` is as created, and `optimizer` has the settings now in force. A dense table counts
-    blocks of 64 values as rows. `problem` says why the table refuses service, if it does.
+    blocks of 64 values as rows. `problem` says how its shards disagree, if they do.
     `waiting` keys are not admitted yet, and are not among the rows. `short_rows` lack embedx.
     """
 
@@ -137,6 +174,11 @@ class TableStats(Reply):
     problem: str | None = None
     waiting: int = 0
     short_rows: int = 0
+
+    def __repr__(self) -> str:
+        facts = [self.spec.layout, f"{self.rows:,} rows", _size(self.bytes), repr(self.optimizer)]
+        facts += [f"PROBLEM: {self.problem}"] if self.problem else []
+        return f"<TableStats {self.spec.name!r}: {', '.join(facts)}>"
 
 
 class Digest(Reply):
@@ -152,7 +194,9 @@ class Tables(Reply):
 class Checkpoint(Reply):
     """A saved model. `tables` maps each table's name to its number of rows.
 
-    `bytes` are those that it added to the store: with a `base`, only the changes.
+    `bytes` are those that it added to the store: with a `base`, only the changes. `root` is the
+    first of its line of bases. A table keeps its id in `origins` for as long as it is trained,
+    saved and loaded. `warning` is set by a save that replaced another model's checkpoint.
     """
 
     name: str
@@ -161,6 +205,46 @@ class Checkpoint(Reply):
     bytes: int
     metadata: dict[str, JsonValue]
     base: str | None = None
+    root: str | None = None
+    origins: dict[str, str] = Field(default_factory=dict)
+    attachments: list[str] = Field(default_factory=list)
+    warning: str | None = None
+
+    def __repr__(self) -> str:
+        rows = f"{sum(self.tables.values()):,} rows in {len(self.tables)} tables"
+        return f"<Checkpoint {self.name!r} of {self.created:%Y-%m-%d %H:%M:%S} UTC: {rows}>"
+
+
+class Release(Reply):
+    """A checkpoint that was published to a channel."""
+
+    name: str
+    save_id: str
+    published: datetime
+
+    def __repr__(self) -> str:
+        return f"<Release {self.name!r} of {self.published:%Y-%m-%d %H:%M:%S} UTC>"
+
+
+class Releases(Reply):
+    """Oldest first, so the last is in force. If it `is_held`, no schedule publishes there."""
+
+    releases: list[Release]
+    is_held: bool
+
+
+class Pruned(Reply):
+    """The checkpoints that were deleted, or in a dry run would be."""
+
+    names: list[str]
+
+
+class Attached(ArrayReply):
+    """One of an attachment's `parts`."""
+
+    save_id: str
+    parts: int
+    data: PlainArray
 
 
 class Checkpoints(Reply):
@@ -187,15 +271,20 @@ class Piece(Reply):
     bytes: int
     checksum: str
     deleted: bool = False
-    folder: tuple[Name, Name] | None = None
+    folder: Annotated[tuple[Name, Name], PAIR] | None = None
 
 
 class SavedPart(Reply):
-    """`rows` are all that the shard has, though if `is_change` the pieces are only the changes."""
+    """`rows` are all that the shard has, though if `is_change` the pieces are only the changes.
+
+    Counts were then first multiplied by each of `decays`. It `covers` the saves since the base.
+    """
 
     pieces: list[Piece]
     rows: int
     is_change: bool
+    decays: list[float] = Field(default_factory=list)
+    covers: list[str] = Field(default_factory=list)
 
 
 class SavedPieces(Reply):
@@ -231,3 +320,7 @@ class Received(ArrayReply):
     sender: int | None = None
     number: int = 0
     arrays: NamedArrays = Field(default_factory=dict)
+
+
+def _size(size_bytes: int) -> str:
+    return ByteSize(size_bytes).human_readable(separator=" ")

@@ -6,18 +6,32 @@ from typing import Annotated, Any, Generic, Literal, NamedTuple, Self, TypeVar, 
 import numpy as np
 import orjson
 from numpy.typing import NDArray
-from pydantic import AfterValidator, Field, JsonValue, PlainValidator, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    Field,
+    JsonValue,
+    PlainValidator,
+    WithJsonSchema,
+    model_validator,
+)
 
 from shardwell.protocol import replies
-from shardwell.protocol.arrays import NamedArrays, as_counts, as_keys, as_values
+from shardwell.protocol.arrays import (
+    NamedArrays,
+    PlainArray,
+    as_counts,
+    as_values,
+    keys_from_the_wire,
+)
 from shardwell.protocol.counts import Fraction, Periods
+from shardwell.protocol.description import Description
 from shardwell.protocol.limits import (
     KEYS_PER_REQUEST_MAX,
     METADATA_BYTES_MAX,
     METADATA_DEPTH_MAX,
     TABLES_MAX,
 )
-from shardwell.protocol.model import Float32, Model, Name
+from shardwell.protocol.model import NAMESPACE, SAVE_ID, Float32, Model, Name
 from shardwell.protocol.optimizers import NonNegative, Optimizer, Positive
 from shardwell.protocol.specs import Shape, Spec
 
@@ -46,8 +60,8 @@ def _check_metadata(metadata: dict[str, JsonValue]) -> dict[str, JsonValue]:
 
 KeyArray = Annotated[
     NDArray[np.uint64],
-    PlainValidator(as_keys),
-    WithJsonSchema({"type": "array", "items": {"type": "integer"}}),
+    PlainValidator(keys_from_the_wire),
+    WithJsonSchema({"type": "array", "items": {"type": ["integer", "string"]}}),
 ]
 ValueArray = Annotated[
     NDArray[np.float32], PlainValidator(as_values), WithJsonSchema({"type": "array"})
@@ -115,6 +129,31 @@ class Pull(Model, Request[replies.Rows]):
     stop: Position | None = None
     missing: Missing = "initial"
     select: Select = "weights"
+
+
+class Lookup(Model, Request[replies.LookedUp]):
+    """Read rows from whichever shards hold them: by `keys`, or by raw `ids` with their `slot`."""
+
+    table: Name
+    keys: KeyArray | None = None
+    slot: str | int | None = None
+    ids: Annotated[list[str | int | float | None], Field(fail_fast=True)] | None = None
+    missing: Missing = "initial"
+
+    @model_validator(mode="after")
+    def _check_form(self) -> Self:
+        has_ids = self.ids is not None
+        if (self.keys is not None) == has_ids or (self.slot is not None) != has_ids:
+            raise ValueError("give either keys, or ids with their slot")
+        return self
+
+
+class DescribeRows(Model, Write[Description]):
+    """What this shard's rows of a table are like. It changes nothing, and ends in `seconds`."""
+
+    table: Name
+    generation: Name | None = None
+    seconds: Annotated[float, Field(gt=0, le=3600)] = 2
 
 
 class Changes(Model, Request[replies.Changed]):
@@ -243,6 +282,8 @@ def array_bytes(request: Model) -> int:
 def keys_in(request: Model) -> int:
     if isinstance(request, (Pulls, CarriesPushes)):
         return sum(each.size for name, each in request.arrays.items() if name.endswith("keys"))
+    if isinstance(request, Lookup) and request.ids is not None:
+        return len(request.ids)
     keys = vars(request).get("keys")
     return 0 if keys is None else int(keys.size)
 
@@ -330,11 +371,37 @@ class Save(ClusterWrite[replies.Checkpoint]):
     """Save tables, by default all, from every shard."""
 
     name: Name
-    tables: Names | None = None
+    tables: Annotated[list[Name], Field(max_length=TABLES_MAX, fail_fast=True)] | None = None
     metadata: Annotated[dict[str, JsonValue], AfterValidator(_check_metadata)] = Field(
         default_factory=dict
     )
     base: Name | None = None  # a checkpoint, since which only the changes are written
+    attachments: Annotated[dict[Name, list[replies.Piece]], Field(max_length=TABLES_MAX)] = Field(
+        default_factory=dict
+    )
+
+    @model_validator(mode="after")
+    def _check_not_empty(self) -> Self:
+        if self.tables == [] and not self.attachments:
+            raise ValueError("tables: it needs at least 1 item")
+        return self
+
+
+class Attach(Model, Write[replies.Piece]):
+    """Store a part of an attachment. A save of this name then lists what was answered."""
+
+    name: Name
+    upload: Annotated[str, Field(pattern=f"^{SAVE_ID.pattern}$", max_length=128)]
+    data: PlainArray
+
+
+class ReadAttachment(Model, Request[replies.Attached]):
+    """One part of a checkpoint's attachment. With `save_id`, it must still be that save."""
+
+    name: Name
+    attachment: Name
+    part: Position = 0
+    save_id: Name | None = None
 
 
 class VerifyCheckpoint(Model, Write[replies.Checkpoint]):
@@ -353,6 +420,7 @@ class Load(ClusterWrite[replies.Loaded]):
     weights_only: bool = False
     merge: bool = False
     resize: bool = False
+    namespace: Annotated[str, Field(pattern=f"^{NAMESPACE}$")] = ""  # which the shard sets
 
 
 class Adopt(ClusterWrite[replies.Done]):
@@ -365,7 +433,39 @@ class Adopt(ClusterWrite[replies.Done]):
     weights_only: bool = False
 
 
+class AdoptIfNew(Adopt):
+    """As `adopt`, unless `into` has rows: the table that was filled is then dropped."""
+
+
 class DeleteCheckpoint(ClusterWrite[replies.Done]):
     """Delete a checkpoint."""
 
     name: Name
+
+
+class Prune(ClusterWrite[replies.Pruned]):
+    """Of the checkpoints whose names match a pattern such as `day-*`, delete all but the newest."""
+
+    pattern: Annotated[str, Field(min_length=1, max_length=512)]
+    keep: Position
+    dry_run: bool = False
+
+
+class Publish(ClusterWrite[replies.Release]):
+    """Verify a checkpoint, and make it the release in force on a channel."""
+
+    channel: Name
+    name: Name
+    is_scheduled: bool = False
+
+
+class Rollback(ClusterWrite[replies.Release]):
+    """Withdraw a channel's last release, so that the one before is in force again."""
+
+    channel: Name
+
+
+class ListReleases(Model, Request[replies.Releases]):
+    """A channel's releases."""
+
+    channel: Name

@@ -4,9 +4,12 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from shardwell.protocol import bundles, group_requests, replies, requests, shard_requests
+from shardwell.protocol.description import Description
 
 WRITE_ID_HEADER = b"shardwell-write-id"
 REQUEST_ID_HEADER = b"x-request-id"
+NAMESPACE_HEADER = b"shardwell-namespace"
+VERSION_HEADER = b"shardwell-version"
 TERM_HEADER = b"shardwell-term"
 TRANSFER_HEADER = b"shardwell-transfer"
 
@@ -98,6 +101,7 @@ ROUTES: dict[type[requests.Request[Any]], Route] = {
     requests.Shrink: Route("POST", "/v1/tables/{table}/shrink", replies.Removed, WRITE),
     requests.Clear: Route("POST", "/v1/tables/{table}/clear", replies.Removed, ADMIN),
     requests.Adopt: Route("POST", "/v1/tables/{table}/adopt", replies.Done, ADMIN),
+    requests.AdoptIfNew: Route("POST", "/v1/tables/{table}/adopt-if-new", replies.Done, WRITE),
     requests.Save: Route("POST", "/v1/save", replies.Checkpoint, WRITE),
     requests.Load: Route("POST", "/v1/load", replies.Loaded, ADMIN),
     requests.ListCheckpoints: Route("GET", "/v1/checkpoints", replies.Checkpoints, READ),
@@ -105,6 +109,22 @@ ROUTES: dict[type[requests.Request[Any]], Route] = {
     requests.VerifyCheckpoint: Route(
         "POST", "/v1/checkpoints/{name}/verify", replies.Checkpoint, READ
     ),
+    requests.Attach: Route(
+        "POST", "/v1/checkpoints/{name}/attach", replies.Piece, WRITE, binary=True, is_routine=True
+    ),
+    requests.ReadAttachment: Route(
+        "POST", "/v1/checkpoints/{name}/attachment", replies.Attached, READ, binary=True
+    ),
+    requests.Prune: Route("POST", "/v1/prune", replies.Pruned, ADMIN),
+    requests.Publish: Route("POST", "/v1/channels/{channel}/publish", replies.Release, ADMIN),
+    requests.Rollback: Route("POST", "/v1/channels/{channel}/rollback", replies.Release, ADMIN),
+    requests.ListReleases: Route("GET", "/v1/channels/{channel}", replies.Releases, READ),
+    requests.Lookup: Route(
+        "POST", "/v1/tables/{table}/lookup", replies.LookedUp, READ, binary=True, is_routine=True
+    ),
+    requests.DescribeRows: Route("POST", "/v1/tables/{table}/describe", Description, READ),
+    shard_requests.Fence: Route("POST", "/v1/shard/fence", replies.Done, ADMIN),
+    shard_requests.Reconcile: Route("POST", "/v1/shard/reconcile", replies.Done, ADMIN),
     shard_requests.Replicate: Route(
         "POST", "/v1/shard/replicate", replies.Progress, ADMIN, binary=True, is_routine=True
     ),

@@ -7,6 +7,7 @@ from pydantic import Field
 from shardwell.protocol import replies
 from shardwell.protocol.arrays import PlainArray
 from shardwell.protocol.counts import Counts
+from shardwell.protocol.errors import Problem
 from shardwell.protocol.limits import (
     ROWS_PER_SHARD_MAX,
     TABLES_MAX,
@@ -15,6 +16,8 @@ from shardwell.protocol.model import Model, Name
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.requests import KeyArray, Position, Record, Request, ValueArray, Write
 from shardwell.protocol.specs import Shape, Spec
+
+SPEAKS = 2  # a shard that speaks 1 knows none of what is marked "since 2" here
 
 
 class Order(Model):
@@ -103,13 +106,29 @@ class ShrinkRange(Model, Record[replies.Removed]):
     counts: Counts
     start: Position
     stop: Position
+    staged: bool | None = None  # since 2
 
 
 class ClearPart(Order, Record[replies.Removed]):
-    """Empty this shard's share of a table."""
+    """Empty this shard's share of a table. With an `id`, it is done only once."""
 
     table: Name
     generation: Name
+    id: Name | None = None  # since 2
+
+
+class Fence(Order, Write[replies.Done]):
+    """Until the next such order, refuse to serve these tables, which other shards have lost.
+
+    `problems` has the answer for each, and `generations` says which of that name are meant.
+    """
+
+    problems: dict[Name, Problem]
+    generations: dict[Name, list[Name]]
+
+
+class Reconcile(Model, Request[replies.Done]):
+    """Have shard 0 look at all shards soon, and finish or undo what is half done."""
 
 
 class SavePart(Order, Write[replies.SavedPieces]):
@@ -119,6 +138,7 @@ class SavePart(Order, Write[replies.SavedPieces]):
     save_id: Name
     tables: dict[Name, Name]
     bases: dict[Name, Name] = Field(default_factory=dict)  # save ids; only changes since are wanted
+    takes_decays: bool = False  # since 2; without it, a table that was shrunk is written whole
 
 
 class TableLoad(Model):

@@ -37,6 +37,14 @@ def require_same_rows(live: Spec, incoming: Spec) -> None:
         )
 
 
+def require_same_spec(existing: Spec, wanted: Spec) -> None:
+    if found := differences(existing, wanted):
+        raise ConflictError(
+            f"table {wanted.name!r} exists with another spec: {'; '.join(found)}. Change its "
+            "settings with `configure`, or remove it with `drop_table`"
+        )
+
+
 def other_layout(live: Spec, incoming: Spec, source: str) -> ConflictError:
     resize = "ask for a resize, " if live.kind == incoming.kind == "dense" else ""
     return ConflictError(

@@ -10,10 +10,19 @@ from shardwell.cluster.catalog import table_digest
 from shardwell.protocol.arrays import as_keys
 from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.counts import CLICKS, SHOWS
-from shardwell.protocol.errors import ClusterError, InvalidInputError
+from shardwell.protocol.description import Description
+from shardwell.protocol.errors import ClusterError, InvalidInputError, ShardwellError
 from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
 from shardwell.protocol.replies import TableStats
-from shardwell.protocol.requests import Clear, Configure, Missing, Scan, Select, Shrink
+from shardwell.protocol.requests import (
+    Clear,
+    Configure,
+    DescribeRows,
+    Missing,
+    Scan,
+    Select,
+    Shrink,
+)
 from shardwell.protocol.specs import DenseSpec, SparseSpec
 from shardwell.tables import inputs
 from shardwell.tables.planner import Fetch, Planner
@@ -52,7 +61,11 @@ class _Table(Generic[S]):
         self.name = name
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.name!r}>"
+        try:
+            facts = f"{self.spec.layout}, {type(self.spec.optimizer).__name__}"
+        except ShardwellError:
+            facts = "dropped"
+        return f"<{type(self).__name__} {self.name!r}: {facts}>"
 
     @property
     def spec(self) -> S:
@@ -70,6 +83,14 @@ class _Table(Generic[S]):
         """A fingerprint of every key, weight and optimizer state, on any number of shards."""
         generation = self._connection.generation(self.name)
         return await table_digest(self._connection.cluster, self.name, generation)
+
+    async def describe(self, *, seconds: float = 2) -> Description:
+        """What the rows are like: norms, idle periods, the most shown keys, and missing ones.
+
+        The shards work for about `seconds` at most, and examine a sample of a larger table.
+        """
+        request = DescribeRows(**self._address(), seconds=seconds)
+        return Description.sum(await self._connection.cluster.ask_all(request))
 
     async def configure(self, **settings: Unpack[Settings]) -> None:
         """Change `lr`, `weight_decay` or `clip_value` for every client's later pushes.

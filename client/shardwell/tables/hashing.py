@@ -5,62 +5,124 @@
 `mix` is SplitMix64's finalizer. No UTF-8 text holds the byte 0xff, so slot and value cannot blur.
 """
 
-from typing import TYPE_CHECKING
+import sys
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
+from shardwell.protocol.arrays import from_tensor
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.runtime.jit import Bytes, Ints, KeysOut, inlined, kernel, mix
+from shardwell.runtime.jit import Bytes, Flag, Ints, Keys, KeysOut, inlined, kernel, mix
 
 if TYPE_CHECKING:
-    import polars as pl
+    import pyarrow as pa
 
 
-def hash_ids(slot: str | int, values: ArrayLike) -> NDArray[np.uint64]:
+def hash_ids(slot: str | int, values: Any) -> NDArray[np.uint64]:
     """Keys for the strings or numbers of one feature, in the shape of `values`.
 
-    A value counts as its text: 7, 7.0 and "7" give one key, and None and NaN that of "".
+    A value counts as its text: 7, 7.0 and "7" give one key, and any null or NaN that of "".
     """
-    import polars as pl  # slow to import, and most trainers have keys already
-
-    # As objects, a list's large integers stay exact and its strings are not padded.
-    array = np.asarray(values, object if isinstance(values, list | tuple) else None)
-    flat = array.reshape(-1)
     try:
-        if flat.dtype.kind == "f":
-            distinct, inverse = np.unique(flat, return_inverse=True)
-            text = pl.Series(list(map(_as_text, distinct)), dtype=pl.String).gather(inverse)
-        elif flat.dtype.kind in "iuU":
-            text = pl.Series(flat).cast(pl.String)
-        else:
-            items = flat.tolist()
-            only_text = set(map(type, items)) <= {str}
-            text = pl.Series(items if only_text else list(map(_as_text, items)), dtype=pl.String)
-        return hash_text(str(slot), text).reshape(array.shape)
+        pandas = sys.modules.get("pandas")
+        if pandas is not None and isinstance(values, pandas.DataFrame):  # each column has its type
+            columns = [hash_ids(slot, column) for _, column in values.items()]
+            return np.stack(columns, 1) if columns else np.empty(values.shape, np.uint64)
+        if (
+            pandas is not None
+            and hasattr(values, "isna")
+            and not isinstance(values.dtype, np.dtype)
+        ):
+            return _of_nullable(str(slot), values)
+        is_arrow = hasattr(values, "__arrow_c_stream__") or hasattr(values, "__arrow_c_array__")
+        if is_arrow and not hasattr(values, "isna"):
+            import pyarrow as pa  # slow to import, and most trainers have keys already
+
+            return hash_column(str(slot), pa.chunked_array(values))
+        # As objects, a list's large integers stay exact and its strings are not padded.
+        array = np.asarray(
+            from_tensor(values), object if isinstance(values, list | tuple) else None
+        )
+        keys = _of_array(str(slot), array.reshape(-1)).reshape(array.shape)
+        if isinstance(values, np.ma.MaskedArray):
+            keys[np.ma.getmaskarray(values)] = _of_texts(str(slot), [""])[0]
+        return keys
     except UnicodeError as error:
         raise InvalidInputError(f"ids must be valid UTF-8 text: {error}") from None
 
 
-def hash_text(slot: str, text: "pl.Series") -> NDArray[np.uint64]:
-    text = text.fill_null("")
-    ends = np.cumsum(text.str.len_bytes().to_numpy(), dtype=np.int64)
-    joined = np.frombuffer(text.str.join("").item().encode(), np.uint8)
-    keys = np.empty(len(text), np.uint64)
-    _hash(np.frombuffer(slot.encode() + b"\xff", np.uint8), joined, ends, keys)
-    return keys
+def hash_column(slot: str, column: "pa.Array | pa.ChunkedArray") -> NDArray[np.uint64]:
+    """As `hash_ids`. A table has a column of keys for each of its own."""
+    import pyarrow as pa
+
+    types, kind = pa.types, column.type
+    if types.is_struct(kind):
+        return np.stack([hash_column(slot, each) for each in column.flatten()], 1)
+    if types.is_dictionary(kind):
+        plain = pa.large_string() if types.is_string_view(kind.value_type) else kind.value_type
+        return hash_column(slot, column.cast(pa.dictionary(pa.int64(), plain)).cast(plain))
+    if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
+        text = pa.chunked_array([column] if isinstance(column, pa.Array) else column)
+        _, ends, joined = (
+            whole := text.cast(pa.large_string()).fill_null("").combine_chunks()
+        ).buffers()
+        edges = np.frombuffer(ends or bytes(8), np.int64)[whole.offset :][: len(whole) + 1]
+        return _of_joined(
+            slot, np.frombuffer(joined or b"", np.uint8)[edges[0] :], edges[1:] - edges[0]
+        )
+    if types.is_integer(kind) or types.is_floating(kind):
+        keys = _of_array(slot, np.asarray(column.fill_null(0)))
+        keys[np.asarray(column.is_null())] = _of_texts(slot, [""])[0]
+        return keys
+    return hash_ids(slot, column.to_pylist())
 
 
 def hash_bytes(texts: NDArray[np.bytes_]) -> NDArray[np.uint64]:
     """As `hash_ids` with the slot "", for an array of UTF-8."""
     lengths = np.strings.str_len(texts).astype(np.int64)
     cells = np.ascontiguousarray(texts).view(np.uint8).reshape(texts.size, texts.itemsize)
-    joined, keys = (
-        cells[np.arange(texts.itemsize) < lengths[:, None]],
-        np.empty(texts.size, np.uint64),
-    )
-    _hash(np.frombuffer(b"\xff", np.uint8), joined, np.cumsum(lengths), keys)
+    return _of_joined("", cells[np.arange(texts.itemsize) < lengths[:, None]], np.cumsum(lengths))
+
+
+def _of_nullable(slot: str, column: Any) -> NDArray[np.uint64]:
+    """One of pandas's own types. With a null among them, its integers would become floats."""
+    is_null, keys = np.asarray(column.isna()), np.full(len(column), _of_texts(slot, [""])[0])
+    keys[~is_null] = _of_array(slot, np.asarray(column[~is_null]))
     return keys
+
+
+def _of_array(slot: str, flat: NDArray[Any]) -> NDArray[np.uint64]:
+    if flat.dtype.kind in "iub":
+        is_signed, keys = flat.dtype.kind == "i", np.empty(flat.size, np.uint64)
+        bits = np.ascontiguousarray(flat, np.int64 if is_signed else np.uint64).view(np.uint64)
+        _hash_integers(_prefix(slot), bits, is_signed, keys)
+        return keys
+    if flat.dtype.kind == "f":
+        distinct, inverse = np.unique(flat, return_inverse=True)
+        return _of_texts(slot, list(map(_as_text, distinct)))[inverse]
+    items = flat.tolist()
+    kinds = set(map(type, items))
+    if kinds <= {str, int}:
+        return _of_texts(slot, list(map(str, items)) if int in kinds else items)
+    return _of_texts(slot, list(map(_as_text, items)))
+
+
+def _of_texts(slot: str, texts: list[str]) -> NDArray[np.uint64]:
+    joined = "".join(texts)
+    lengths = map(len, texts if joined.isascii() else map(str.encode, texts))
+    ends = np.fromiter(lengths, np.int64, len(texts)).cumsum()
+    return _of_joined(slot, np.frombuffer(joined.encode(), np.uint8), ends)
+
+
+def _of_joined(slot: str, joined: NDArray[np.uint8], ends: NDArray[np.int64]) -> NDArray[np.uint64]:
+    keys = np.empty(ends.size, np.uint64)
+    _hash(_prefix(slot), joined, ends, keys)
+    return keys
+
+
+def _prefix(slot: str) -> NDArray[np.uint8]:
+    return np.frombuffer(slot.encode() + b"\xff", np.uint8)
 
 
 def _as_text(value: object) -> str:
@@ -72,15 +134,22 @@ def _as_text(value: object) -> str:
         return str(int(value))
     if isinstance(value, bytes):
         return value.decode()
-    if value is None or isinstance(value, str):
-        return value or ""
+    if isinstance(value, str):
+        return value
+    if value is None or value is np.ma.masked or type(value).__name__ == "NAType":  # pandas's
+        return ""
     raise InvalidInputError(f"ids must be strings or numbers, not {type(value).__name__}")
+
+
+@inlined
+def _with_byte(state: np.uint64, byte: np.uint64) -> np.uint64:
+    return (state ^ byte) * np.uint64(0x100000001B3)
 
 
 @inlined
 def _fnv1a(state: np.uint64, text: Bytes) -> np.uint64:
     for i in range(text.size):
-        state = (state ^ np.uint64(text[i])) * np.uint64(0x100000001B3)
+        state = _with_byte(state, np.uint64(text[i]))
     return state
 
 
@@ -91,3 +160,22 @@ def _hash(prefix: Bytes, joined: Bytes, ends: Ints, keys: KeysOut) -> None:
     for i in range(ends.size):
         keys[i] = mix(_fnv1a(state, joined[start : ends[i]]))
         start = ends[i]
+
+
+@kernel
+def _hash_integers(prefix: Bytes, values: Keys, is_signed: Flag, keys: KeysOut) -> None:
+    first, ten = _fnv1a(np.uint64(0xCBF29CE484222325), prefix), np.uint64(10)
+    for i in range(values.size):
+        state, rest, digits, high, low = first, values[i], 0, np.uint64(0), np.uint64(0)
+        if is_signed and np.int64(rest) < 0:
+            state, rest = _with_byte(state, np.uint64(45)), np.uint64(0) - rest  # a minus sign
+        while rest or not digits:  # onto a stack of four bits each, whose top is the first digit
+            high, low = (
+                high << np.uint64(4) | low >> np.uint64(60),
+                low << np.uint64(4) | rest % ten,
+            )
+            rest, digits = rest // ten, digits + 1
+        for _ in range(digits):
+            state = _with_byte(state, np.uint64(48) + (low & np.uint64(15)))
+            high, low = high >> np.uint64(4), low >> np.uint64(4) | high << np.uint64(60)
+        keys[i] = mix(state)

@@ -5,8 +5,10 @@ A shard's share is retried at that shard, which alone knows if it was applied. O
 that it never will be, because the cluster was resized, the share is routed anew.
 """
 
+import asyncio
 import math
 from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,7 @@ from shardwell.protocol.bundles import (
     SetBundle,
 )
 from shardwell.protocol.counts import ONE_SHOW
+from shardwell.protocol.errors import ClusterError
 from shardwell.protocol.layout import Layout
 from shardwell.protocol.limits import FRAME_BYTES_MAX, KEYS_PER_REQUEST_MAX
 from shardwell.protocol.plans import Plan
@@ -40,18 +43,25 @@ from shardwell.tables.outgoing import Outgoing, merge, tables_in
 from shardwell.tables.routing import Routing, flat_runs, route, runs_of
 
 Fetch = Callable[[Routing], Awaitable[Floats]]
+Versions = set[str | None]
 Queues = dict[int, list[Request[Any]]]
 
 KEY_WORK_BYTES = 64  # routing a key costs about as much as copying this much
+_SWITCH_POLL_S = 0.05
 _HERE_BYTES_MAX = 2 << 20  # beyond this, one shard's answer should not wait for another's
 _HERE_SHARE_OF_TIMEOUT = 0.1
 _NO_ROWS = np.empty(0, np.float32)
+
+
+# The version that pulls ask for. A call from another thread takes its context along.
+held_version = ContextVar[str | None]("held_version", default=None)
 
 
 class Planner:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self._cluster = connection.cluster
+        self.version: str | None = None  # on a read-only cluster, the id of the last answer's
         self._recent = RecentBatches[Routing]()
 
     def route(self, plan: Plan, keys: Sequence[Keys]) -> Routing:
@@ -128,32 +138,65 @@ class Planner:
         work_bytes = rows.nbytes * items // (routing.keys.size or 1)
         return await by_size(work_bytes, _assemble, routing, rows, wanted)
 
-    async def fetch(self, routing: Routing) -> Floats:
-        """The flat rows of a routing's keys."""
-        rows, queues = buffers.flat(routing.words, np.float32), Queues()
-        for shard, bundle, words in routing.bundles():
-            queues[shard] = self._pulls(bundle, rows[words])
-        await self._deliver(routing.layout, queues)
+    async def fetch(
+        self, routing: Routing, on_version: Callable[[str | None], None] | None = None
+    ) -> Floats:
+        """The flat rows of a routing's keys. From a read-only cluster, they are of one version."""
+        rows = buffers.flat(routing.words, np.float32)
+        versions = await self._fetch_at(held_version.get(), routing, rows)
+        if len(versions) > 1:
+            versions = await self._fetch_as_one(versions, routing, rows)
+        version = versions.pop() if versions else self.version
+        self.version = version
+        if on_version is not None:
+            on_version(version)
         return rows
+
+    async def _fetch_at(self, version: str | None, routing: Routing, rows: Floats) -> Versions:
+        queues, pulls = Queues(), list[PullBundle]()
+        for shard, bundle, words in routing.bundles():
+            pulls += (own := self._pulls(bundle, rows[words], version))
+            queues[shard] = list(own)
+        await self._deliver(routing.layout, queues)
+        return {pull.version for pull in pulls}
+
+    async def _fetch_as_one(self, seen: Versions, routing: Routing, rows: Floats) -> Versions:
+        """The shards are switching. Those that are ahead still hold the version before."""
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + self._cluster.patience.deadline_s
+        while len(seen) > 1:
+            for version in sorted(seen, key=lambda each: each != self.version):
+                try:
+                    return await self._fetch_at(version, routing, rows)
+                except ClusterError as error:
+                    if error.code != "version_gone" or clock() > deadline:
+                        raise
+            await asyncio.sleep(_SWITCH_POLL_S)
+            seen = await self._fetch_at(None, routing, rows)
+        return seen
 
     def fetch_here(self, routing: Routing) -> Floats | None:
         """One blocking attempt at `fetch`, for a thread with no event loop. None if it fails."""
         cluster, rows, waits = self._cluster, buffers.flat(routing.words, np.float32), []
-        peers = cluster.peers
+        peers, pulls = cluster.peers, list[PullBundle]()
         if routing.layout is not cluster.layout or rows.nbytes > _HERE_BYTES_MAX:
             return None
         try:
             for shard, bundle, words in routing.bundles():
-                peer, request = peers[shard], PullBundle(bundle, rows[words])
+                peer, request = peers[shard], PullBundle(bundle, rows[words], held_version.get())
+                pulls.append(request)
                 if bundle.nbytes > self.connection.request_bytes_max:
                     return None
                 timeout_s = peer.first_timeout_s * _HERE_SHARE_OF_TIMEOUT
                 if (wait := peer.link.pull_here(request, timeout_s)) is None:
                     return None
                 waits.append(wait)
-            return rows if all(wait() for wait in waits) else None
+            if not all(wait() for wait in waits) or len({pull.version for pull in pulls}) != 1:
+                return None
         except OSError:
             return None
+        self.version = pulls[0].version
+        return rows
 
     async def fetch_in_order(self, plan: Plan, sizes: NDArray[np.int64], keys: Keys) -> Floats:
         """Flat rows, one for each of the flat keys."""
@@ -206,10 +249,10 @@ class Planner:
             return list(bundle.cut(KEYS_PER_REQUEST_MAX, bytes_max))
         return [bundle]
 
-    def _pulls(self, bundle: Bundle, into: Floats) -> list[Request[Any]]:
-        pulls: list[Request[Any]] = []
+    def _pulls(self, bundle: Bundle, into: Floats, version: str | None = None) -> list[PullBundle]:
+        pulls = []
         for piece in self.cut(bundle):
-            pulls.append(PullBundle(piece, into[: piece.words]))
+            pulls.append(PullBundle(piece, into[: piece.words], version))
             into = into[piece.words :]
         return pulls
 

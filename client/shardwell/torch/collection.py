@@ -10,6 +10,7 @@ from shardwell.torch.embed import embed
 from shardwell.torch.features import Feature
 from shardwell.torch.lookups import Roster
 from shardwell.torch.modules import Embedding, EmbeddingBag
+from shardwell.torch.table_module import Slot
 
 Member = Embedding | EmbeddingBag
 
@@ -69,7 +70,8 @@ class EmbeddingCollection(torch.nn.ModuleDict):
 
     def roster_for(self, names: list[str]) -> Roster:
         members: tuple[Any, ...] = tuple(map(self._modules.__getitem__, names))
-        if (roster := self._rosters.get(members)) is None:
+        roster = self._rosters.get(members)
+        if roster is None or roster.settings_changed != Slot.settings_changed:
             if not all(isinstance(each, Member) for each in members):
                 raise InvalidInputError("a collection holds Shardwell's Embedding and EmbeddingBag")
             if len(self._rosters) > len(self):  # features that come and go must not fill memory

@@ -27,6 +27,8 @@ def embed(roster: Roster, given: Sequence[Feature], *, joined: bool) -> Any:
             "would hold only the example's rows. Use shardwell.torch.materialize first"
         )
     features = [given[number] for number in roster.order] if roster.is_shared else given
+    for slot in roster.copies:
+        slot.warn_if_stale_copy()
     lookup, pulled = rows_for(Lookup.of(roster, [each.ids for each in features]))
     anchors = roster.anchors()
     counts = backward.counts_for(lookup, features)
@@ -35,12 +37,17 @@ def embed(roster: Roster, given: Sequence[Feature], *, joined: bool) -> Any:
     if all([each.dtype is torch.float32 for each in anchors]) and all(  # noqa: C419
         [each.ids.is_cpu for each in features]  # noqa: C419
     ):
-        work = _OnHost(lookup, pulled, features, counts, joined)
+        is_one = joined and not roster.filled
+        work = _OnHost(lookup, pulled, features, counts, is_one)
         outputs = _Rows.apply(work, *anchors, *work.weights)  # type: ignore[no-untyped-call]
-        if joined:
+        if is_one:
             return outputs[0]
     else:
         outputs = on_device.embed(lookup, pulled, features, anchors, counts)
+    outputs = list(outputs)
+    for n in roster.filled:
+        module, is_padding = roster.modules[n], features[n].ids == roster.modules[n].padding_idx
+        outputs[n] = torch.where(is_padding[..., None], module.padding_row, outputs[n])
     in_order: list[torch.Tensor] = list(outputs)
     for number, output, feature in zip(roster.order, outputs, features, strict=True):
         if (like := feature.jagged) is not None:

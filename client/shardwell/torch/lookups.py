@@ -16,7 +16,7 @@ from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.plans import Plan
 from shardwell.tables.inputs import Keys
 from shardwell.tables.routing import LEFT_OUT, Routing, distinct
-from shardwell.torch.table_module import TableModule
+from shardwell.torch.table_module import Slot, TableModule
 
 _ID_TYPES = {torch.int64, torch.int32}
 
@@ -39,6 +39,11 @@ class Roster:
         self.widths = [module.embedding_dim for module in self.modules]
         self.padded = [n for n, module in enumerate(self.modules) if module.padding_key is not None]
         self.has_counts = any(module.table.spec.counts for module in modules)
+        self.copies = [slot for slot in self.slots if slot.copy_of is not None]
+        self.filled = [
+            n for n in self.padded if getattr(self.modules[n], "padding_row", None) is not None
+        ]
+        self.settings_changed = Slot.settings_changed
         self.courier = self.slots[0].courier
         if any(slot.courier is not self.courier for slot in self.slots):
             raise InvalidInputError("a collection's tables must be of one client or communicator")

@@ -22,6 +22,7 @@ class Embedding(TableModule):
         self, table: SparseHandle, padding_idx: int | None = None, *, missing: Missing = "initial"
     ) -> None:
         super().__init__(table, padding_idx, missing)
+        self.register_buffer("padding_row", None)  # of an offloaded module, if it is not zeros
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: torch.Tensor, *, clicks: Any = None) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """Pulls for many modules at once, now or a batch ahead."""
 
+import itertools
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
@@ -54,7 +56,7 @@ class Prefetcher(Generic[B]):
 
     def __iter__(self) -> Iterator[B]:
         couriers: set[Courier] = set()
-        batches, pulls = iter(self._batches), list[_Pull]()
+        batches, pulls = _ReadAhead(iter(self._batches)), list[_Pull]()
         following = self._read(batches)
         try:
             while following is not None:
@@ -72,6 +74,7 @@ class Prefetcher(Generic[B]):
                     courier.send()
                 yield batch
                 _withdraw(pulls)
+            batches.finish()
             for courier in couriers:
                 courier.settle()
         finally:  # after a `break` nothing can be raised here, so the next step does that
@@ -82,10 +85,38 @@ class Prefetcher(Generic[B]):
             for pull in following[1] if following else ():
                 pull.wait()
 
-    def _read(self, batches: Iterator[B]) -> tuple[B, list["_Pull"]] | None:
-        for batch in batches:
+    def _read(self, batches: "_ReadAhead[B]") -> tuple[B, list["_Pull"]] | None:
+        for batch in batches.following():
             return batch, [_Pull(each, self._is_exact) for each in _lookups(self._ids(batch))]
         return None
+
+
+class _ReadAhead(Generic[B]):
+    """Accelerate's loaders say when their last batch is read, and its steps go by that."""
+
+    def __init__(self, batches: Iterator[B]) -> None:
+        self._batches = batches
+        self._at_its_end: Any = None  # a loader whose last batch is not being trained yet
+
+    def following(self) -> list[B]:
+        """The next batch, or none."""
+        if self._at_its_end is not None:
+            self._at_its_end.end_of_dataloader = True
+            return []
+        had_ended, found = _ended_loader(), list(itertools.islice(self._batches, 1))
+        if (loader := _ended_loader()) is not had_ended and loader is not None and found:
+            self._at_its_end, loader.end_of_dataloader = loader, False
+        return found
+
+    def finish(self) -> None:
+        if self._at_its_end is not None:
+            next(self._batches, None)
+
+
+def _ended_loader() -> Any:
+    state = sys.modules.get("accelerate.state")
+    gradients = state and state.GradientState()
+    return gradients.active_dataloader if gradients and gradients.end_of_dataloader else None
 
 
 class _Pull:

@@ -1,7 +1,6 @@
-"""PyTorch state dictionaries as finite floats that a dense table can hold. Nothing is pickled.
+"""PyTorch state dictionaries as a safetensors file. Nothing is pickled.
 
-Each float is three bytes of a stream: its length in 8 bytes, then a safetensors file. The tensor
-`tree` there is JSON, with the format's version and the dictionaries, which name the other tensors.
+Its tensor `tree` is JSON, with the format's version and the dictionaries, which name the others.
 """
 
 import json
@@ -19,7 +18,7 @@ _VERSION = 1
 _CONTAINERS: dict[str, Any] = {"counter": Counter, "dict": dict, "tuple": tuple, "list": list}
 
 
-def encode(state: dict[str, Any]) -> NDArray[np.float32]:
+def encode(state: dict[str, Any]) -> bytes:
     tensors: dict[str, torch.Tensor] = {}
 
     def tree(value: Any) -> Any:
@@ -38,17 +37,19 @@ def encode(state: dict[str, Any]) -> NDArray[np.float32]:
         )
 
     text = json.dumps({"version": _VERSION, "state": tree(state)})
-    content = safetensors.torch.save(
+    return safetensors.torch.save(
         tensors | {"tree": torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
     )
-    stream = len(content).to_bytes(8, "little") + content + bytes(-(8 + len(content)) % 3)
-    words = np.pad(np.frombuffer(stream, np.uint8).reshape(-1, 3), ((0, 0), (0, 1)))
-    return words.view("<u4").reshape(-1).astype(np.float32)
 
 
-def decode(floats: NDArray[np.float32]) -> dict[str, Any]:
+def from_floats(floats: NDArray[np.float32]) -> bytes:
+    """The first release's form: three bytes to a float, of the file's length in 8 and the file."""
     stream = floats.astype("<u4").view(np.uint8).reshape(-1, 4)[:, :3].tobytes()
-    tensors = safetensors.torch.load(stream[8 : 8 + int.from_bytes(stream[:8], "little")])
+    return stream[8 : 8 + int.from_bytes(stream[:8], "little")]
+
+
+def decode(content: bytes) -> dict[str, Any]:
+    tensors = safetensors.torch.load(content)
     saved = json.loads(tensors["tree"].numpy().tobytes())
     if saved["version"] > _VERSION:
         raise CheckpointError("its PyTorch state is from a newer Shardwell", "checkpoint_too_new")

@@ -58,7 +58,7 @@ def guarded(tmp_path_factory):
 
 def test_every_route_but_the_probes_needs_a_token(guarded):
     paths = [
-        (r.method, r.path.format(table="t", name="n", client="c", group="g"))
+        (r.method, r.path.format(table="t", name="n", client="c", group="g", channel="p"))
         for r in ROUTES.values()
     ]
     for method, path in [

@@ -138,7 +138,7 @@ def test_list_replace_and_delete(ps, store, name):
     saved = ps.save(name, metadata={"n": 2})
     assert ps.checkpoints()[-1] == saved
     assert len(list(store.glob(f"{name}/save-*"))) == 1
-    assert sum(path.stat().st_size for path in store.glob(f"{name}/*/*")) == saved.bytes
+    assert sum(path.stat().st_size for path in store.glob(f"{name}/*/*.rows")) == saved.bytes
     ps.delete_checkpoint(name)
     assert name not in [each.name for each in ps.checkpoints()]
     assert not (store / name).exists()
@@ -192,7 +192,7 @@ def last_piece(folder):
         (lambda f: edit(f / "manifest.json", lambda b: b[:200]), "cannot be read"),
         (lambda f: edit(f / "manifest.json", lambda b: b""), "cannot be read"),
         (lambda f: edit(f / "manifest.json", lambda b: b.replace(b"0.1", b"0.2")), "checksum"),
-        (lambda f: edit(f / "manifest.json", lambda b: b.replace(b": 1", b": 2", 1)), "newer"),
+        (lambda f: edit(f / "manifest.json", lambda b: b.replace(b":2", b":3", 1)), "newer"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_by_name_and_changes_nothing(
@@ -281,8 +281,8 @@ def test_a_newer_checkpoint_is_not_overwritten(connect, store, name, caplog):
     ps = connect("local")
     step(ps, 0)
     ps.save(name)
-    edit(store / name / "manifest.json", lambda content: content.replace(b": 1", b": 2", 1))
+    edit(store / name / "manifest.json", lambda content: content.replace(b":2", b":3", 1))
     with pytest.raises(sw.CheckpointError, match="newer"):
         ps.save(name)
     assert name not in [each.name for each in ps.checkpoints()]
-    assert f"'{name}' has format version 2" in caplog.text
+    assert f"'{name}' has format version 3" in caplog.text

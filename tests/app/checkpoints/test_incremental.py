@@ -3,13 +3,13 @@
 import asyncio
 import json
 import tracemalloc
-from unittest.mock import Mock
+from unittest.mock import Mock, call
 
 import numpy as np
 import pytest
 
 import shardwell as sw
-from shardwell_server.cluster.follower import Follower
+from shardwell_server.serving.targets import Followed
 from shardwell_server.stores.folder import FolderStore
 from shardwell_server.tables.rows.row_store import RowStore
 from support.rows import rows_for
@@ -152,13 +152,13 @@ def test_a_follower_serves_only_its_line_and_keeps_what_a_partial_save_lacks(tmp
             wait_for(lambda: list(reader.tables()) == ["a"], timeout_s=10)
 
 
-@pytest.mark.anyio
-async def test_a_follower_does_not_keep_reading_other_manifests(tmp_path):
-    async with sw.connect("local", checkpoints=tmp_path) as ps:
-        await ps.create_table(SPEC)
-        await ps.save("other")
-    store = Mock(wraps=FolderStore(tmp_path))
-    follower = Follower(None, store, "prod")
-    for _ in range(3):
-        await follower.catch_up()
-    assert store.get.call_count == 1
+def test_a_follower_does_not_keep_reading_other_manifests(tmp_path):
+    with sw.connect_sync("local", checkpoints=tmp_path) as ps:
+        ps.create_table(SPEC)
+        ps.save("other")
+        store = Mock(wraps=FolderStore(tmp_path))
+        followed = Followed(store, "prod")
+        for number in range(3):
+            followed.look()
+            ps.save(f"prod-{number}")
+    assert store.get.call_args_list.count(call("other/manifest.json")) == 1

@@ -10,8 +10,12 @@ import pytest
 
 import shardwell as sw
 from shardwell.protocol import requests
-from shardwell_server.cluster import coordinator
+from shardwell.protocol.replies import Done
+from shardwell.protocol.shard_requests import DropPart
+from shardwell_server.cluster.coordinator import Coordinator
+from shardwell_server.cluster.orders import Orders
 from support.faults import Durable, run_faults
+from support.nodes import in_process
 from support.shards import http, status_of
 
 pytestmark = pytest.mark.slow
@@ -133,13 +137,12 @@ def test_other_shards_obey_shard_0_after_its_lease_was_deleted(shared_plane, tmp
 
 
 @pytest.mark.anyio
-async def test_the_rollback_of_a_create_carries_the_term(monkeypatch):
-    monkeypatch.setattr(coordinator, "survey", AsyncMock(return_value=Mock(tables={})))
-    cluster = AsyncMock(peers=[AsyncMock(), AsyncMock()])
-    cluster.apply_on_all.side_effect = sw.PartialWriteError.of(
-        [0], {1: sw.MemoryLimitError("full")}
-    )
-    first = coordinator.Coordinator(cluster, None, AsyncMock(return_value=7))
-    with pytest.raises(sw.MemoryLimitError):
-        await first.carry_out(requests.CreateTable(SPEC))
-    assert cluster.peers[0].call.call_args.args[0].term == 7
+async def test_the_rollback_of_a_create_carries_the_term(tmp_path):
+    cluster = Mock(peers=[AsyncMock(), AsyncMock()])
+    cluster.peers[1].call.side_effect = [sw.MemoryLimitError("full"), Done()]
+    orders = Orders(cluster, AsyncMock(return_value=7))
+    orders.survey = AsyncMock(return_value=Mock(tables={}))
+    async with in_process(tmp_path) as (_, node):
+        with pytest.raises(sw.MemoryLimitError):
+            await Coordinator(node.journal, orders, None).carry_out(requests.CreateTable(SPEC))
+    assert cluster.peers[0].call.call_args.args[0] == DropPart("t", term=7)

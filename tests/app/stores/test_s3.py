@@ -15,7 +15,7 @@ SPEC = sw.SparseSpec("t", 128, sw.AdaGrad())
 
 def environment(s3, **changes):
     own = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
-    return own | s3.environment | changes
+    return own | s3.environment | {"SHARDWELL_STORE_DEADLINE": "10"} | changes
 
 
 def fill(ps, rows):

@@ -196,5 +196,5 @@ async def test_a_forgotten_client_starts_a_new_session(monkeypatch):
         table = await ps.create_table(COUNTER)
         for _ in range(3):
             await table.push(KEYS, ONES)
-            ps._connection.cluster.peers[0].link.journal.sessions.open("someone-else")
+            ps._connection.cluster.peers[0].link.node.journal.sessions.open("someone-else")
         assert (await table.pull(KEYS) == 3).all()

@@ -145,5 +145,9 @@ def _round_back(
             bits = u32(u32(draw + u32(j) * u32(0x9E3779B9)) ^ weights[j])
             bits = u32(u32(bits ^ (bits >> 16)) * u32(0x85EBCA6B))  # MurmurHash3's finalizer
             bits = u32(u32(bits ^ (bits >> 13)) * u32(0xC2B2AE35))
-            stored[j] = narrowed(weights[j], is_brain, False, u32(bits >> 16))
+            # A step that overflows stops at the largest value, and one that is NaN is not taken.
+            size = u32(weights[j] & 0x7FFFFFFF)
+            finite = u32(weights[j] - u32(size == _LARGEST_FLOAT32 + 1))
+            half = narrowed(finite, is_brain, False, u32(bits >> 16))
+            stored[j] = u32(stored[j]) if size > _LARGEST_FLOAT32 + 1 else half
         copy_floats(row + stored_at, copy + copied_at, state_words)

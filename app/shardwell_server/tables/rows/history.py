@@ -5,15 +5,26 @@ outlives the process: a save then holds every row, as it does whenever the chang
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwell_server.tables.rows.index import POSITIONS
 from shardwell_server.tables.rows.row_store import RowStore
 
 _SAVES_MAX = 16
+_DECAYS_MAX = 64  # a load makes a pass for each
 _EPOCH_MAX = 255  # a stamp is one byte
 _DELETED_KEYS_MIN = 1 << 20  # that may be kept, even by a smaller table
+
+
+class Since(NamedTuple):
+    """What else happened to a table after a save: keys went, shrinks decayed it, and saves came."""
+
+    deleted: list[NDArray[np.uint64]]
+    decays: list[float]
+    saves: list[str]
 
 
 class History:
@@ -22,19 +33,31 @@ class History:
         self._ended: dict[str, int] = {}  # by save id, the last epoch that it holds
         self._deleted: dict[int, list[NDArray[np.uint64]]] = {}
         self._deleted_keys = 0
+        self._decays: list[tuple[int, float]] = []  # of each whole shrink, with its epoch
+        self._shrunk_to = 0  # the position that one under way has reached
 
-    def since(self, save_id: str | None) -> tuple[int | None, NDArray[np.uint64]]:
-        """The save's epoch, if it is known, and the keys that went after it."""
-        epoch = self._ended.get(save_id or "")
-        gone = [
-            keys
-            for when, each in self._deleted.items()
-            if epoch is not None and when > epoch
-            for keys in each
-        ]
-        return epoch, np.concatenate([np.empty(0, np.uint64), *gone])
+    def since(self, save_id: str | None) -> tuple[int | None, Since | None]:
+        """The save's epoch, and what came after it, if they are known."""
+        if (epoch := self._ended.get(save_id or "")) is None or self._shrunk_to:
+            return None, None
+        return epoch, Since(
+            [keys for when, each in self._deleted.items() if when > epoch for keys in each],
+            [decay for when, decay in self._decays if when > epoch],
+            [save for save, when in self._ended.items() if when > epoch],
+        )
+
+    def note_shrink(self, decay: float, positions: range) -> None:
+        """It changes every row's counts in a way that a load can repeat, so it stamps none."""
+        if positions.start != self._shrunk_to or len(self._decays) >= _DECAYS_MAX:
+            self._forget()  # one was cut off
+        self._shrunk_to = positions.stop % POSITIONS
+        if not self._shrunk_to and (epoch := self._stores[0].epoch):
+            self._decays.append((epoch, decay))
 
     def end_epoch(self, save_id: str) -> None:
+        if self._shrunk_to:  # half decayed, so nothing can be built on this save
+            self._forget()
+            return
         if self._stores[0].epoch == _EPOCH_MAX:
             self._forget()
         self._ended[save_id] = epoch = self._stores[0].epoch
@@ -42,6 +65,7 @@ class History:
         self._deleted = {
             when: each for when, each in self._deleted.items() if when > min(self._ended.values())
         }
+        self._decays = [each for each in self._decays if each[0] > min(self._ended.values())]
         self._deleted_keys = sum(keys.size for each in self._deleted.values() for keys in each)
         for store in self._stores:
             store.epoch = epoch + 1
@@ -56,6 +80,6 @@ class History:
                 self._forget()
 
     def _forget(self) -> None:
-        self._ended, self._deleted, self._deleted_keys = {}, {}, 0
+        self._ended, self._deleted, self._deleted_keys, self._decays = {}, {}, 0, []
         for store in self._stores:
             store.epoch = 0

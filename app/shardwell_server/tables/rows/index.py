@@ -42,6 +42,8 @@ from shardwell_server.tables.rows.card import (
     KEY_WORDS,
     PARTITION_BITS,
     PARTITIONS,
+    PULLED,
+    PULLED_MISSING,
     SALT,
     SLAB,
     SLOTS,
@@ -217,7 +219,11 @@ def find(
         width = widths[table] if out.size else 0
         if cards[table] and low < high:
             target = address_of(out) + 4 * (word + (low - first) * width)
-            absent += _find_in(cards[table], keys[low:high], found[low:high], target, width)
+            missing = _find_in(cards[table], keys[low:high], found[low:high], target, width)
+            absent += missing
+            if width:
+                int64_at(cards[table])[PULLED] += high - low
+                int64_at(cards[table])[PULLED_MISSING] += missing
         first, word = first + sizes[table], word + sizes[table] * width
     return absent
 

@@ -10,7 +10,8 @@ The functions that take `cards` do for several stores at once what a store's met
 import mmap
 import secrets
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,11 +34,14 @@ from shardwell.runtime.simd import (
 from shardwell.runtime.threads import in_parts
 from shardwell_server.tables.rows import index
 from shardwell_server.tables.rows.card import (
+    CHANGES,
     COUNT,
     EPOCH,
     KEY_WORDS,
     LENGTH,
     NUMBERING,
+    PULLED,
+    PULLED_MISSING,
     RESIDENT,
     ROOM,
     SLAB,
@@ -46,7 +50,7 @@ from shardwell_server.tables.rows.card import (
     Cards,
 )
 from shardwell_server.tables.rows.index import ABSENT, Index, count_absent, insert
-from shardwell_server.tables.rows.walk import Walk
+from shardwell_server.tables.rows.walk import Walk, under_way
 
 PREFETCH_ROWS = 16
 NO_ROWS = np.empty(0, np.float32)
@@ -58,8 +62,6 @@ _SPARE_BYTES_MAX = 4 << 20  # of freed rows, kept resident for the next new ones
 
 # Told how many bytes are about to be taken, and raises if they may not be.
 Claim = Callable[[int], None]
-
-_all_walks = weakref.WeakSet[Walk]()  # while there is none, a write need ask no store for its own
 
 
 class Found(NamedTuple):
@@ -91,6 +93,16 @@ class RowStore:
         return self.row_bytes * self.count + self._index.nbytes
 
     @property
+    def changes(self) -> int:
+        """It grows whenever any row is written or removed."""
+        return int(self._card[CHANGES])
+
+    @property
+    def pulled(self) -> tuple[int, int]:
+        """How many keys' weights were asked for, and how many of those it lacked."""
+        return int(self._card[PULLED]), int(self._card[PULLED_MISSING])
+
+    @property
     def epoch(self) -> int:
         """While it is above 0, each row that changes is stamped with it. 0 forgets the stamps."""
         return int(self._card[EPOCH])
@@ -99,6 +111,15 @@ class RowStore:
     def epoch(self, epoch: int) -> None:
         self._card[EPOCH] = epoch
         self._fit_stamps()
+
+    @contextmanager
+    def unstamped(self) -> Iterator[None]:
+        """For changes to stored rows that the next incremental save learns of otherwise."""
+        epoch, self._card[EPOCH] = self.epoch, 0
+        try:
+            yield
+        finally:
+            self._card[EPOCH] = epoch
 
     def find(self, keys: NDArray[np.uint64], columns: int = 0) -> Found:
         """Each key's row number, and a copy of the row's first `columns`."""
@@ -136,6 +157,7 @@ class RowStore:
         self.set_aside(np.concatenate([found[held], last]))
         moving = (read_keys(self.slab, last), self._stamps[last]) if self.epoch else None
         self._card[NUMBERING] += 1
+        self._card[CHANGES] += 1
         self._index.remove(keys[held])
         if moving is not None:
             places = self.find(moving[0]).found
@@ -153,7 +175,6 @@ class RowStore:
         """The rows as they are now; perhaps only those changed after an epoch."""
         wanted = None if after_epoch is None else self._stamps[: self.count] > after_epoch
         self._walks.add(walk := Walk(self.count, wanted, scratch))
-        _all_walks.add(walk)
         return walk
 
     def set_aside(self, found: NDArray[np.int64]) -> None:
@@ -270,7 +291,7 @@ def add(
 def about_to_change(
     stores: Stores, cards: Cards, sizes: NDArray[np.int64], found: NDArray[np.int64]
 ) -> None:
-    if _all_walks:
+    if under_way:  # else no store need be asked for its own
         for store, rows in zip(stores, np.split(found, sizes.cumsum()), strict=False):
             if store is not None:
                 store.set_aside(rows)
@@ -335,6 +356,8 @@ def _stamp(cards: Ints, sizes: Ints, found: Ints) -> None:
     start = 0
     for table in range(cards.size):
         epoch = int64_at(cards[table])[EPOCH] if cards[table] else 0
+        if cards[table]:
+            int64_at(cards[table])[CHANGES] += sizes[table]
         if epoch:
             stamps = uint8_at(int64_at(cards[table])[STAMPS])
             for i in range(start, start + sizes[table]):

@@ -39,6 +39,7 @@ from shardwell_server.tables.rows.row_store import PREFETCH_ROWS
 
 Step = Callable[[VectorOut, VectorOut, Vector, float, Doubles], None]
 _SETTINGS = 8  # the rate, the decay and the clip, then at most five of the rule's own
+_FTRL_RATE_MIN = 1e-30  # it is divided by, so a smaller one counts as 0
 _OWN_RATES = np.empty(0)
 
 
@@ -110,7 +111,8 @@ class Updater:
 
 def _common(optimizer: optimizers.Optimizer) -> tuple[float, float, float]:
     if isinstance(optimizer, optimizers.GradientOptimizer):
-        return optimizer.lr, optimizer.weight_decay, optimizer.clip_value or math.inf
+        is_added = not isinstance(optimizer, optimizers.AdamW)  # which decays by itself
+        return optimizer.lr, optimizer.weight_decay * is_added, optimizer.clip_value or math.inf
     return 0.0, 0.0, math.inf
 
 
@@ -205,6 +207,13 @@ def _adam(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own: Do
         weights[j] -= rate * (mean[j] / (np.sqrt(square[j]) / correction + eps))
 
 
+@rule(optimizers.AdamW, lambda o: (*o.betas, o.eps, o.weight_decay))
+def _adamw(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own: Doubles) -> None:
+    for j in range(weights.size):
+        weights[j] *= f32(1 - lr * own[3])
+    _adam(weights, state, grad, lr, own)
+
+
 RULES[optimizers.PaddleDenseAdam] = RULES[optimizers.Adam]  # only its first state differs
 
 
@@ -212,7 +221,7 @@ RULES[optimizers.PaddleDenseAdam] = RULES[optimizers.Adam]  # only its first sta
 def _ftrl(weights: VectorOut, state: VectorOut, grad: Vector, lr: float, own: Doubles) -> None:
     beta, l1, l2 = f32(own[0]), f32(own[1]), f32(own[2])
     linear, squares = state[: grad.size], state[grad.size :]
-    for j in range(grad.size):
+    for j in range(grad.size if lr >= _FTRL_RATE_MIN else 0):
         before = np.sqrt(squares[j])
         squares[j] += grad[j] * grad[j]
         after = np.sqrt(squares[j])

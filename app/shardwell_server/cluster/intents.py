@@ -1,0 +1,159 @@
+"""Changes to the cluster that are never left half done.
+
+Shard 0 records an intent before it sends the first order. From then on it is finished or undone on
+every shard, by this process or whichever comes after it. Every order is safe to repeat.
+"""
+
+import logging
+from collections.abc import Collection
+from typing import Any
+
+from pydantic import Field
+
+from shardwell.protocol.errors import (
+    AccessError,
+    PartialWriteError,
+    Problem,
+    ShardwellError,
+    from_problem,
+)
+from shardwell.protocol.model import Model
+from shardwell.protocol.replies import Removed
+from shardwell.protocol.requests import Write
+from shardwell.protocol.routes import ROUTES
+from shardwell.protocol.shard_requests import Note, Order
+from shardwell_server.cluster.orders import Orders
+from shardwell_server.log.entries import Memo
+from shardwell_server.log.journal import Journal
+
+Stored = tuple[str, dict[str, Any]]  # an order's path, and its fields
+_KINDS = {route.path: kind for kind, route in ROUTES.items() if issubclass(kind, Order)}
+_PENDING = "intents"
+_WORTH_REPEATING = ("stale_term", "unknown_client", "write_abandoned")
+_log = logging.getLogger("shardwell")
+
+
+class Outcome(Model):
+    """What the client is told, also if it asks again after a restart."""
+
+    reply: dict[str, Any] = Field(default_factory=dict)
+    problem: Problem | None = None
+
+
+class Intent(Model):
+    """If all shards take the `trial`, the `last` order follows. If one does not, `undo` does.
+
+    A trial that was cut off is tried again if it `resumes`, and is otherwise undone unanswered.
+    No two intents that share one of their `subjects` are ever pending.
+    """
+
+    id: str
+    subjects: list[str]
+    last: Stored | None = None
+    trial: Stored | None = None
+    undo: Stored | None = None
+    resumes: bool = True
+    outcome: Outcome | None = Outcome()
+
+
+def stored(order: Write[Any]) -> Stored:
+    assert isinstance(order, Order)
+    return ROUTES[type(order)].path, order.model_dump(mode="json")
+
+
+def order_in(kept: Stored) -> Any:
+    path, fields = kept
+    return _KINDS[path](**{name: value for name, value in fields.items() if value is not None})
+
+
+class Intents:
+    """Its callers take turns."""
+
+    def __init__(self, journal: Journal, orders: Orders) -> None:
+        self._journal = journal
+        self._orders = orders
+
+    @property
+    def pending(self) -> list[Intent]:
+        kept = self._journal.memos.of(_PENDING).get("all", {})
+        return [Intent.model_validate(each) for each in kept.values()]
+
+    def reply_to(self, intent_id: str) -> dict[str, Any] | None:
+        """If that one has ended. It raises what it ended with."""
+        if (kept := self._journal.memos.of(f"outcome/{intent_id}").get("outcome")) is None:
+            return None
+        if (outcome := Outcome.model_validate(kept)).problem is not None:
+            raise from_problem(outcome.problem)
+        return outcome.reply
+
+    async def carry_out(self, intent: Intent) -> dict[str, Any]:
+        assert all(set(each.subjects).isdisjoint(intent.subjects) for each in self.pending)
+        await self._keep(intent.id, intent)
+        await self._finish(intent, is_fresh=True)
+        reply = self.reply_to(intent.id)
+        assert reply is not None
+        return reply
+
+    async def finish(self, subjects: Collection[str] | None = None) -> None:
+        """Those that are pending and have any of these subjects, or all. It raises at the end."""
+        failures = []
+        for intent in self.pending:
+            if subjects is None or not set(subjects).isdisjoint(intent.subjects):
+                try:
+                    await self._finish(intent, is_fresh=False)
+                    _log.info("a change to %s that was cut off has ended", intent.subjects[0])
+                except ShardwellError as error:
+                    failures.append(error)
+        if failures:
+            raise failures[0]
+
+    async def _finish(self, intent: Intent, *, is_fresh: bool) -> None:
+        topic = f"outcome/{intent.id}"
+        if not self._journal.memos.of(topic):
+            if intent.trial is not None:
+                intent = await self._after_trial(intent, intent.trial, is_fresh)
+                if intent.last is not None:
+                    await self._keep(intent.id, intent)
+            outcome = intent.outcome if intent.last is None else await self._send_last(intent)
+            if outcome is not None:
+                memo = Memo(topic, "outcome", outcome.model_dump(mode="json"))
+                await self._journal.commit(Note(), memo=memo)
+        await self._keep(intent.id, None)
+
+    async def _after_trial(self, intent: Intent, trial: Stored, is_fresh: bool) -> Intent:
+        outcome = None
+        if is_fresh or intent.resumes:
+            try:
+                await self._orders.to_all(order_in(trial))
+                return intent.changed({"trial": None})
+            except ShardwellError as error:
+                outcome = Outcome(problem=error.to_problem())
+        return intent.changed({"trial": None, "last": intent.undo, "outcome": outcome})
+
+    async def _send_last(self, intent: Intent) -> Outcome | None:
+        assert intent.last is not None
+        replies, failed = await self._orders.settle(order_in(intent.last))
+        outcome = intent.outcome
+        if any(map(_may_pass, failed.values())):
+            if outcome is not None and outcome.problem is not None:
+                raise from_problem(outcome.problem)
+            error = PartialWriteError.of(list(replies), failed)
+            error.detail += ". Shard 0 has recorded the change, and finishes it as soon as it can"
+            raise error
+        if outcome is None or outcome.problem is not None:
+            return outcome
+        if failed:  # such as a shard that restarted empty, which no repeat can mend
+            return Outcome(problem=next(iter(failed.values())).to_problem())
+        removed = [each.rows for each in replies.values() if isinstance(each, Removed)]
+        return Outcome({"rows": sum(removed)}) if removed else outcome
+
+    async def _keep(self, intent_id: str, intent: Intent | None) -> None:
+        kept = dict(self._journal.memos.of(_PENDING).get("all", {}))
+        kept.pop(intent_id, None)
+        kept |= {} if intent is None else {intent_id: intent.model_dump(mode="json")}
+        await self._journal.commit(Note(), memo=Memo(_PENDING, "all", kept), is_synced=True)
+
+
+def _may_pass(error: ShardwellError) -> bool:
+    is_refusal = 400 <= error.to_problem().status < 500 and error.code != "request_timeout"
+    return not is_refusal or isinstance(error, AccessError) or error.code in _WORTH_REPEATING

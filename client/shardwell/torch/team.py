@@ -1,0 +1,81 @@
+"""Some objects' tables, and the ranks that train them, for work that only one of those may do."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+import torch
+
+from shardwell.groups.together import Together
+from shardwell.protocol.errors import CheckpointError, InvalidInputError
+from shardwell.sync import SyncClient
+from shardwell.torch.courier import Courier
+from shardwell.torch.optimizer import TableOptimizer
+from shardwell.torch.ranks import ranks_of
+from shardwell.torch.table_module import TableModule
+
+_ROUND_S = 2  # NCCL ends a process that waits long in one collective
+
+
+class Team:
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        if not isinstance(objects, Mapping):
+            raise InvalidInputError('the objects must be a mapping, such as {"model": model}')
+        if odd := [key for key, each in objects.items() if not hasattr(each, "state_dict")]:
+            raise InvalidInputError(f"{odd[0]} has no state_dict: plain values go in metadata=")
+        models = [each for each in objects.values() if isinstance(each, torch.nn.Module)]
+        # Frameworks wrap an optimizer, and keep it under this name.
+        unwrapped = [getattr(each, "optimizer", each) for each in objects.values()]
+        optimizers = [each for each in unwrapped if isinstance(each, TableOptimizer)]
+        modules = [m for model in models for m in model.modules() if isinstance(m, TableModule)]
+        modules += [module for each in optimizers for module in each.table_modules]
+        self._dense = [each.dense_tables for each in optimizers if each.dense_tables]
+        handles = [
+            *(module.table for module in modules),
+            *(table for dense in self._dense for table in dense.tables),
+        ]
+        self.tables = list(dict.fromkeys(handle.name for handle in handles))
+        couriers = list(dict.fromkeys(map(Courier.of, handles)))
+        for courier in couriers:
+            courier.settle()
+            if courier.has_dense and not self._dense:
+                raise InvalidInputError("dense parameters are in tables: give their optimizer too")
+        for module in modules:
+            module.slot.preloaded = None
+        self._shared = next((each for each in couriers if each.communicator), None)
+        self._ranks = None if self._shared else ranks_of(next(iter(models), None))
+
+    def meet(self) -> bool:
+        """Whether this rank is the lowest."""
+        if self._shared is not None and (communicator := self._shared.communicator):
+            ranks = self._shared.run(communicator.barrier())
+            for dense in self._dense:
+                dense.pull()
+            return min(ranks) == communicator.group.rank
+        self._who_failed(False)
+        return self._ranks is None or self._ranks.rank == 0
+
+    def once(self, work: Callable[[], object]) -> None:
+        """The lowest rank does it while the others wait, and all raise if it fails."""
+        is_lowest, detail = self.meet(), "the lowest rank could not do it: see its error"
+        with Together(self._who_failed, lambda _: CheckpointError(detail, "store_failed")):
+            if self._ranks is None:
+                if is_lowest:
+                    work()
+                return
+            with ThreadPoolExecutor(1) as pool:
+                working = pool.submit(work if is_lowest else lambda: None)
+                while self._ranks.gather([bool(wait([working], _ROUND_S).not_done)]).any():
+                    pass
+                working.result()
+
+    def reopen(self, ps: SyncClient) -> None:
+        """Every rank calls this after a load."""
+        for each in self.tables:
+            ps.table(each)
+        self.meet()  # at which geo copies fetch what was loaded
+
+    def _who_failed(self, own: bool) -> list[int]:
+        if self._shared is not None and (communicator := self._shared.communicator):
+            return self._shared.run(communicator.who_failed(own))
+        return [0] if self._ranks is not None and self._ranks.gather([own]).any() else []
