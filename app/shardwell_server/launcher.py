@@ -6,9 +6,10 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from shardwell.protocol.errors import InvalidInputError
 from shardwell_server.shard import container
@@ -36,20 +37,54 @@ Process = subprocess.Popen[bytes]
 
 
 class LocalCluster:
-    def __init__(self, listeners: list[socket.socket], commands: list[list[str]]) -> None:
+    """`command` gives a shard's arguments by its number."""
+
+    def __init__(self, listeners: list[socket.socket], command: Callable[[int], list[str]]) -> None:
         self.urls = [url_of(listener) for listener in listeners]
         self.processes: list[Process] = []
+        self.needed = len(listeners)  # as shard 0 last said, which a resize changes
         self._ports = [listener.getsockname()[1] for listener in listeners]
-        self._commands = commands
+        self._command = command
+        self._flags = [f"--peers={','.join(self.urls)}", f"--launcher-port={self._ports[0]}"]
 
     def start(self, shard: int, listener: socket.socket) -> Process:
         with listener:
-            flags = [f"--peers={','.join(self.urls)}", f"--launcher-socket={listener.fileno()}"]
-            return _spawn([*self._commands[shard], *flags], listener.fileno())
+            flags = [*self._flags, f"--launcher-socket={listener.fileno()}"]
+            process = _spawn([*self._command(shard), *flags], listener.fileno(), is_heard=not shard)
+        if process.stdout is not None:
+            threading.Thread(target=self._hear, args=[process.stdout], daemon=True).start()
+        return process
 
     def restart(self, shard: int) -> None:
-        self.processes[shard].communicate()
+        _stop([self.processes[shard]])
         self.processes[shard] = self.start(shard, listen(LOOPBACK, self._ports[shard]))
+
+    def add(self) -> None:
+        shard = len(self.processes)
+        port = self._ports[shard] if shard < len(self._ports) else self._ports[0] + shard
+        listener = listen(LOOPBACK, port)
+        self._ports[shard : shard + 1], self.urls[shard:] = [port], [url_of(listener)]
+        self.processes.append(self.start(shard, listener))
+
+    def remove(self) -> None:
+        _stop([self.processes.pop()])
+        self.urls.pop()
+
+    def _hear(self, lines: IO[bytes]) -> None:
+        with lines:
+            for line in lines:
+                self.needed = int(line)
+
+
+def ask_for(shards: int) -> None:
+    """Shard 0 tells its launcher how many shards must run."""
+    with suppress(OSError):  # the launcher has gone, and this shard is about to
+        os.write(1, b"%d\n" % shards)
+
+
+def url_at(first_port: int, shard: int) -> str:
+    """Where a launcher starts a further shard."""
+    return f"http://{LOOPBACK}:{first_port + shard}"
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -84,16 +119,16 @@ def local_cluster(
         if data_dir is None or not any(data_dir.glob("shard-*")):  # a restart needs no store
             require_writable(store)
         flags.append(f"--checkpoints={store}")
+
+    def command(shard: int) -> list[str]:
+        own = [f"--data-dir={data_dir / f'shard-{shard}'}"] if data_dir else []
+        return ["serve", *flags, f"--shard={shard}", f"--shards={shards}", *own]
+
     with ExitStack() as stack:
         listeners = [
             stack.enter_context(listen(LOOPBACK, port and port + n)) for n in range(shards)
         ]
-        commands = [
-            ["serve", *flags, f"--shard={shard}", f"--shards={shards}"]
-            + ([f"--data-dir={data_dir / f'shard-{shard}'}"] if data_dir else [])
-            for shard in range(shards)
-        ]
-        cluster = LocalCluster(listeners, commands)
+        cluster = LocalCluster(listeners, command)
         stack.callback(_stop, cluster.processes)
         for shard, listener in enumerate(listeners):
             cluster.processes.append(cluster.start(shard, listener))
@@ -111,14 +146,14 @@ def children(commands: Sequence[Sequence[str]]) -> Iterator[list[Process]]:
         _stop(processes)
 
 
-def _spawn(arguments: Sequence[str], *files: int) -> Process:
+def _spawn(arguments: Sequence[str], *files: int, is_heard: bool = False) -> Process:
     """It runs `shardwell`, inherits the files, and must `stop_with_parent`."""
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "shardwell_server", *arguments],
         pass_fds=files,
         env={name: value for name, value in os.environ.items() if name not in _NOT_INHERITED},
         stdin=subprocess.PIPE,  # closes if this process dies
-        stdout=subprocess.DEVNULL,
+        stdout=subprocess.PIPE if is_heard else subprocess.DEVNULL,
         start_new_session=True,  # Ctrl-C is for this process to act on
     )
 
@@ -140,4 +175,6 @@ def _stop(processes: list[Process]) -> None:
     finally:
         for process in processes:
             process.kill()
-            process.communicate()
+            process.wait()
+            assert process.stdin is not None
+            process.stdin.close()

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shardwell.cluster import attachments as attached
+from shardwell.cluster import resizing
 from shardwell.cluster.catalog import seconds_between, survey
 from shardwell.cluster.connection import Connection
 from shardwell.cluster.options import Dialer, Options
@@ -25,6 +26,7 @@ from shardwell.protocol.model import EVERY_NAMESPACE, checkpoint_in
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.replies import Checkpoint, Release, ShardInfo, TableStats
 from shardwell.protocol.requests import Missing
+from shardwell.protocol.resize_requests import CancelResize, Resize
 from shardwell.protocol.spec_changes import require_same_spec
 from shardwell.protocol.specs import DenseSpec, SparseSpec, Spec
 from shardwell.runtime.threads import in_thread
@@ -340,6 +342,27 @@ class Client:
         """The channel's releases, oldest first. The last is in force."""
         request = requests.ListReleases(channel)
         return (await self._connection.cluster.peers[0].call(request)).releases
+
+    async def resize(
+        self,
+        shards: int | Sequence[str],
+        *,
+        rows_per_second: float | None = None,
+        progress: resizing.Progress | None = None,
+    ) -> None:
+        """Move the rows to other shards while training goes on: to these URLs, or to this many.
+
+        Shards are added, as spares, or removed at the end. `progress` is called now and then with
+        the share that is copied and an estimate of the seconds left.
+        """
+        is_count = not isinstance(shards, Sequence)
+        target: dict[str, Any] = {"shards" if is_count else "peers": shards}
+        request = Resize(**target, rows_per_second=rows_per_second)
+        await resizing.resize(self._connection.cluster, request, progress)
+
+    async def cancel_resize(self) -> None:
+        """End the resize that is under way with nothing changed, unless it has committed."""
+        await self._connection.cluster.peers[0].call(CancelResize())
 
     async def start_profiler(self) -> None:
         """Note the time that the shards have spent so far."""

@@ -272,6 +272,8 @@ class SyncClient(_Blocking[Client]):
     verify_checkpoint = _blocking(Client.verify_checkpoint)
     delete_checkpoint = _blocking(Client.delete_checkpoint)
     attachment = _blocking(Client.attachment)
+    resize = _blocking(Client.resize)
+    cancel_resize = _blocking(Client.cancel_resize)
     prune = _blocking(Client.prune)
     publish = _blocking(Client.publish)
     rollback = _blocking(Client.rollback)

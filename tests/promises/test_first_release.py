@@ -1,6 +1,7 @@
 """What the first release offered keeps working, and what it stored opens."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -62,6 +63,24 @@ def test_its_data_folders_open(stored, tmp_path):
         trained = digests(ps)
         cluster.restart()
         assert digests(ps) == trained != stages["end"]
+
+
+def test_its_data_folders_are_resized_and_its_client_is_told_to_connect_again(
+    first, stored, tmp_path
+):
+    folder, stages = stored
+    with (
+        Durable(shutil.copytree(folder, tmp_path / "copy"), spares=1) as cluster,
+        sw.connect_sync(cluster.urls) as ps,
+    ):
+        program = PROGRAMS / "left_behind.py", cluster.urls[0]
+        with first.start(*program, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
+            assert client.stdout.readline() == "connected\n"
+            ps.resize(cluster.all_urls)
+            errors, digest = json.loads(client.communicate("resized\n")[0])
+        assert errors.keys() == {"pull", "push", "scan", "digest", "delete"}
+        assert all(re.search("resized|belongs? to", each) for each in errors.values()), errors
+        assert digest == stages["end"]["plain"] and digests(ps) == stages["end"]
 
 
 def test_a_folder_that_it_could_not_read_itself_opens(first, tmp_path):

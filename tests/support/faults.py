@@ -98,12 +98,14 @@ class Durable:
         environment=None,
         flags=(),
         *,
+        spares=0,
         has_log=True,
         has_wires=True,
         release=Release(),
     ):
         self.folder, self.environment = folder, environment
-        self.places = list(itertools.product(range(shards), range(2 if environment else 1)))
+        self.shards, replicas = shards, 2 if environment else 1
+        self.places = list(itertools.product(range(shards + spares), range(replicas)))
         self.ports = {
             place: free_ports(2) if has_wires else free_ports(1) * 2 for place in self.places
         }
@@ -111,15 +113,11 @@ class Durable:
         self._has_log = has_log
         urls = [
             [f"http://127.0.0.1:{p[0]}" for (s, _), p in self.ports.items() if s == n]
-            for n in range(shards)
+            for n in range(shards + spares)
         ]
-        self.urls = list(map("|".join, urls))
-        self.flags = [
-            "--log-level=error",
-            f"--peers={','.join(self.urls)}",
-            f"--checkpoints={folder}/store",
-            *flags,
-        ]
+        self.all_urls = list(map("|".join, urls))
+        self.urls = self.all_urls[:shards]
+        self.flags = ["--log-level=error", f"--checkpoints={folder}/store", *flags]
         self.flags += [f"--lease={new_name()}"] if environment else []
         self.processes = {}
         for place in self.places:
@@ -129,7 +127,8 @@ class Durable:
     def start(self, place, release=Release()):
         own = [f"--shard={place[0]}", f"--replica={place[1]}", f"--port={self.ports[place][1]}"]
         own += [f"--data-dir={self.data(place)}"] if self._has_log else []
-        command = ["serve", *self.flags, *own]
+        peers = ",".join(self.all_urls[: max(self.shards, place[0] + 1)])
+        command = ["serve", f"--shards={self.shards}", f"--peers={peers}", *self.flags, *own]
         self.processes[place] = (
             release.start("-m", "shardwell_server", *command, environment=self.environment)
             if release.folder
@@ -170,7 +169,7 @@ class Durable:
             standings = list(map(self.standing, self.places))
             primaries = sum(each["role"] == "primary" for each in standings)
             return not self.environment or (
-                primaries == len(self.urls) and all(each["in_step"] for each in standings)
+                primaries == len(self.all_urls) and all(each["in_step"] for each in standings)
             )
 
         wait_for(is_whole, pause_s=0.05)
@@ -291,16 +290,19 @@ def run_faults(cluster, faults, seed):
         gaps = ps.table("totals").pull(range(KEYS))[:, 0] - sum(added)
     with sw.connect_sync("local") as ps:
         is_equal = digests == sequential(ps, lambda step: step < len(times) - 1, False)
-        table = ps.create_table(sw.SparseSpec("shared", 4, sw.AdaGrad(0.1)))
-        for step in range(steps):
-            keys = [
-                np.random.default_rng([rank, step]).integers(KEYS, size=100) for rank in range(2)
-            ]
-            merged = [_summed(own, table.pull(own) - rank) for rank, own in enumerate(keys)]
-            table.push(*map(np.concatenate, zip(*merged, strict=True)))
-        is_equal &= shared == table.digest()
+        is_equal &= shared == lockstep_alone(ps, steps)
     lost, doubled = int(-gaps[gaps < 0].sum()), int(gaps[gaps > 0].sum())
     return Outcome(lost, doubled, is_equal, float(np.diff(adders_times).max()), injected)
+
+
+def lockstep_alone(ps, steps):
+    """The digest that `in_lockstep` must end with."""
+    table = ps.create_table(sw.SparseSpec("shared", 4, sw.AdaGrad(0.1)))
+    for step in range(steps):
+        keys = [np.random.default_rng([rank, step]).integers(KEYS, size=100) for rank in range(2)]
+        merged = [_summed(own, table.pull(own) - rank) for rank, own in enumerate(keys)]
+        table.push(*map(np.concatenate, zip(*merged, strict=True)))
+    return table.digest()
 
 
 def _summed(keys, grads):

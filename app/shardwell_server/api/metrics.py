@@ -50,7 +50,7 @@ class Metrics(Collector):
             code, count = node.failures.popitem()
             self._refusals.labels(code).inc(count)
         info = node.describe()
-        gauges = [
+        gauges: list[tuple[str, str, float]] = [
             ("shard", "This shard's number.", info.shard),
             ("shards", "The number of shards in the cluster.", info.shards),
             ("ready", "Whether the kernels are compiled.", node.is_ready),
@@ -58,12 +58,21 @@ class Metrics(Collector):
             ("rows_limit_bytes", "New rows are refused at this resident size.", info.limit_bytes),
             ("in_flight_bytes", "Bodies and answers being held.", node.memory.in_flight_bytes),
         ]
+        gauges += [
+            ("member", "Whether it is neither a spare nor retired.", info.place == "member"),
+            ("resizing", "Whether it is in a resize.", info.resizing is not None),
+            (
+                "resize_copied",
+                "The share of its rows that a resize has passed.",
+                info.resizing.share_copied if info.resizing else 0,
+            ),
+        ]
         standing = info.standing
         gauges += [
             (
                 "primary",
                 "Whether it is the one that takes its shard's writes.",
-                standing.role in ("single", "primary"),
+                standing.role in ("single", "primary") and info.place == "member",
             ),
             ("records", "The writes that it has applied, ever.", standing.records),
         ]

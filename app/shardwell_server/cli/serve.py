@@ -6,6 +6,8 @@ import logging
 import signal
 import socket
 import sys
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -28,7 +30,9 @@ DataDir = Annotated[Path | None, _flag("DATA_DIR", "A folder for the log and sna
 
 
 def serve(
-    shard: Annotated[int, _flag("SHARD", "This shard's number, from 0.", min=0)] = 0,
+    shard: Annotated[
+        int, _flag("SHARD", "This shard's number, from 0. One beyond the count is a spare.", min=0)
+    ] = 0,
     shards: Annotated[
         int | None, _flag("SHARDS", "How many shards there are.", min=1, show_default="of --peers")
     ] = None,
@@ -107,6 +111,7 @@ def serve(
         _flag("LOG_LEVEL", "At debug, pulls and pushes are logged too.", case_sensitive=False),
     ] = "info",
     launcher_socket: Annotated[int | None, typer.Option(hidden=True)] = None,
+    launcher_port: Annotated[int, typer.Option(hidden=True)] = 0,
     stock_http: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Run one shard."""
@@ -138,7 +143,12 @@ def serve(
     container.allow_most_files()
     if bool(tls_cert) != bool(tls_key):
         raise typer.BadParameter("--tls-cert and --tls-key go together")
-    urls = _peer_urls(shard, shards, peers)
+    urls, own_url, url_of = _peer_urls(shard, shards, peers)
+    if launcher_port:
+
+        def url_of(number: int) -> str:
+            return urls[number] if number < len(urls) else launcher.url_at(launcher_port, number)
+
     if bool(follow) + bool(channel) != read_only or (
         read_only and (data_dir or save_every or not checkpoints)
     ):
@@ -148,7 +158,7 @@ def serve(
         )
     if (
         {len(replica_urls(url)) for url in urls or [""]} != {2 if lease else 1}
-        or (lease and not data_dir)
+        or (lease and not (data_dir and own_url))
         or (replica and not lease)
     ):
         raise typer.BadParameter(
@@ -180,6 +190,7 @@ def serve(
         schedule=Schedule(save_every, save_name, keep, publish) if save_every else None,
         serves=served,
         namespace=namespace,
+        url_of=url_of,
         patience=Patience(deadline_s=deadline),
     )
     memory = Memory(
@@ -205,30 +216,42 @@ def serve(
         log.warning("without --tokens, anyone who reaches this port can change the model")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     place = Place(shard, Layout(0, tuple(urls or [address])))
-    node = Node(place, store, memory, partial(HttpLink, http), duties)
+    node = Node(
+        place, store, memory, partial(HttpLink, http), replace(duties, url=own_url or address)
+    )
+    if launcher_port and not shard:
+        node.coordinator.resizer.on_need = launcher.ask_for
     protection = server.Protection(known, certificate, request_timeout)
     server.run(node, listener, protection, is_stock=stock_http)
 
 
-def _peer_urls(shard: int, shards: int | None, peers: str) -> list[str]:
+def _peer_urls(
+    shard: int, shards: int | None, peers: str
+) -> tuple[list[str], str | None, Callable[[int], str] | None]:
+    """The cluster's URLs; this shard's, if they say it; and any shard's by its number, if so."""
     from shardwell.network.http import check_url
     from shardwell.protocol.errors import InvalidInputError
     from shardwell.protocol.limits import SHARDS_MAX
 
+    def url_of(number: int) -> str:
+        return check_url(peers.replace("{shard}", str(number)))
+
+    if max(shards or 0, shard + 1, len(split_urls(peers))) > SHARDS_MAX:
+        raise InvalidInputError(f"a cluster is limited to {SHARDS_MAX} shards")
     if "{shard}" in peers:
         if shards is None:
             raise InvalidInputError("--peers with {shard} needs --shards")
-        numbers = range(min(shards, SHARDS_MAX))
-        peers = ",".join(peers.replace("{shard}", str(number)) for number in numbers)
+        return list(map(url_of, range(shards))), url_of(shard), url_of
     urls = [check_url(url) for url in split_urls(peers)]
     shards = shards or len(urls) or 1
-    if shards > SHARDS_MAX:
-        raise InvalidInputError(f"a cluster is limited to {SHARDS_MAX} shards")
-    if ((urls or shards > 1) and len(set(urls)) != shards) or len(urls) > shards:
+    most = max(shards, shard + 1)  # a spare with a replica must list its own as well
+    if (urls or shards > 1) and not shards <= len(set(urls)) == len(urls) <= most:
         raise InvalidInputError(f"--peers must list {shards} different URLs, one for each shard")
-    if shard >= shards:
-        raise InvalidInputError(f"--shard is {shard}, but {shards} shards end at {shards - 1}")
-    return urls
+    if shard >= shards and not urls:
+        raise InvalidInputError(
+            f"--shard is {shard}, so it is a spare, which needs the cluster's --peers"
+        )
+    return urls[:shards], urls[shard] if shard < len(urls) else None, None
 
 
 def _lease(name: str, seconds: int) -> Any:

@@ -11,10 +11,20 @@ from rich.console import Group
 from rich.live import Live
 from rich.table import Table
 
-from shardwell_server.cli.common import DEFAULT_URL, Json, Url, print_json, results, size, target
+from shardwell_server.cli.common import (
+    DEFAULT_URL,
+    Json,
+    Url,
+    print_json,
+    results,
+    size,
+    split_urls,
+    target,
+)
 
 if TYPE_CHECKING:
     from shardwell.network.cluster import Cluster
+    from shardwell.protocol.replies import ShardInfo
 
 Status = dict[str, Any]
 
@@ -45,14 +55,14 @@ async def _show(url: str, namespace: str, watch: bool, digest: bool, as_json: bo
     dialer.limits = dialer.limits.changed({"waits_for_start": False})  # a recovery may take minutes
     cluster = await dialer.dial()
     try:
-        found = await _look(cluster, digest)
+        found = await _look(cluster, split_urls(url), digest)
         if not watch:
             print_json(found) if as_json else results.print(_view(found))
             return not found["problems"]
         with Live(console=results, auto_refresh=False, redirect_stdout=False) as live:
             while True:
                 await asyncio.sleep(_REFRESH_S)
-                found = _with_rates(await _look(cluster, False), found)
+                found = _with_rates(await _look(cluster, split_urls(url), False), found)
                 if as_json:
                     print_json(found)
                 elif results.is_terminal:
@@ -63,24 +73,24 @@ async def _show(url: str, namespace: str, watch: bool, digest: bool, as_json: bo
         await cluster.close()
 
 
-async def _look(cluster: "Cluster", digest: bool) -> Status:
+async def _look(cluster: "Cluster", given: list[str], digest: bool) -> Status:
     from shardwell.cluster.catalog import Catalog, table_digest
     from shardwell.network.fan_out import settle
     from shardwell.protocol.shard_requests import DescribeShard
 
-    calls = {shard: peer.call(DescribeShard()) for shard, peer in enumerate(cluster.peers)}
-    infos, failed = await settle(calls)
+    while True:
+        calls = {shard: peer.call(DescribeShard()) for shard, peer in enumerate(cluster.peers)}
+        layout, (infos, failed) = cluster.layout, await settle(calls)
+        if 0 in infos and infos[0].epoch > layout.epoch:
+            await cluster.catch_up()
+        if layout is cluster.layout:
+            break
     tables = Catalog(list(infos.values())).tables
+    others = await _others(cluster, infos.get(0), given)
     found: Status = {
         "time": time.time(),
-        "shards": [
-            {
-                "url": cluster.peers[shard].link.url,
-                "rows": sum(t.rows for t in info.tables.values()),
-            }
-            | info.model_dump(exclude={"tables", "peers", "shards"})
-            for shard, info in infos.items()
-        ],
+        "shards": [_shard(layout.peers[shard], info) for shard, info in infos.items()],
+        "others": [_shard(url, info) for url, info in others.items()],
         "tables": {name: table.model_dump(mode="json") for name, table in tables.items()},
         "problems": [
             *map(str, failed.values()),
@@ -110,6 +120,25 @@ async def _look(cluster: "Cluster", digest: bool) -> Status:
     return found
 
 
+async def _others(
+    cluster: "Cluster", first: "ShardInfo | None", given: list[str]
+) -> dict[str, "ShardInfo"]:
+    """Spares and retired shards that answer: of those given, and those that shard 0 knows of."""
+    from shardwell.network.fan_out import settle
+    from shardwell.protocol.shard_requests import DescribeShard
+
+    urls = [*given, *(first.others if first else ())]
+    urls = [url for url in dict.fromkeys(urls) if url not in cluster.layout.peers]
+    asked = {n: cluster.probe(url, DescribeShard()) for n, url in enumerate(urls)}
+    infos, _ = await settle(asked)
+    return {urls[n]: info for n, info in infos.items() if info.place != "member"}
+
+
+def _shard(url: str, info: "ShardInfo") -> Status:
+    own = {"url": url, "rows": sum(table.rows for table in info.tables.values())}
+    return own | info.model_dump(exclude={"tables", "peers", "shards", "others"})
+
+
 def _skew(name: str, rows: list[int]) -> list[str]:
     mean, most = sum(rows) / len(rows), max(rows)
     if most <= max(1.25 * mean, mean + 5 * math.sqrt(mean)):  # the latter is chance
@@ -132,7 +161,7 @@ def _with_rates(now: Status, before: Status) -> Status:
 def _view(found: Status) -> Group:
     shards, tables = Table(box=box.SIMPLE), Table(box=box.SIMPLE)
     for view, rows in (
-        (shards, [_shard_row(shard) for shard in found["shards"]]),
+        (shards, [_shard_row(shard) for shard in found["shards"] + found["others"]]),
         (tables, [_table_row(name, table) for name, table in found["tables"].items()]),
     ):
         columns = list(dict.fromkeys(column for row in rows for column in row))
@@ -147,6 +176,11 @@ def _view(found: Status) -> Group:
 def _shard_row(shard: Status) -> dict[str, str]:
     row = {"shard": str(shard["shard"]), "url": shard["url"], "rows": f"{shard['rows']:,}"}
     row["memory"] = f"{size(shard['resident_bytes'])} of {size(shard['limit_bytes'])}"
+    if resizing := shard["resizing"]:
+        stage = resizing["stage"].replace("copying", f"{resizing['share_copied']:.0%} copied")
+        row["resize"] = f"to {len(resizing['peers'])} shards: {stage}"
+    if shard["place"] != "member":
+        row["state"] = shard["place"]
     standing = shard["standing"]
     if standing["role"] == "primary":
         row["primary"] = f"replica {standing['replica']}, term {standing['term']}"

@@ -1,12 +1,15 @@
 """`up`: run a whole cluster on this machine."""
 
 import time
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from shardwell_server.cli.common import notes, results
 from shardwell_server.cli.serve import Checkpoints, DataDir
+
+if TYPE_CHECKING:
+    from shardwell_server.launcher import LocalCluster
 
 _LOOK_EVERY_S = 0.2
 
@@ -18,29 +21,46 @@ def up(
     data_dir: DataDir = None,
 ) -> None:
     """Run a cluster on this machine until Ctrl-C. With --data-dir, a killed shard is restarted."""
+    from shardwell.protocol.errors import InvalidInputError
     from shardwell_server.launcher import local_cluster
 
     with local_cluster(shards, checkpoints, port, "warning", data_dir) as cluster:
-        for url in cluster.urls:
-            while not _is_ready(url):
-                if any(each.poll() is not None for each in cluster.processes):
-                    raise typer.Exit(1)  # the shard has said why
-                time.sleep(_LOOK_EVERY_S)
-        results.print(f"{shards} shards are ready at {cluster.urls[0]}")
-        # The others stay up when one dies: they hold rows that may be in no checkpoint.
-        running = set(range(shards))
-        while running:
+        while not all(map(_is_ready, cluster.urls)) or _follow_resize(cluster):
+            if any(each.poll() is not None for each in cluster.processes):
+                raise typer.Exit(1)  # the shard has said why
             time.sleep(_LOOK_EVERY_S)
-            for shard in sorted(running):
-                if (status := cluster.processes[shard].poll()) is None:
+        results.print(f"{len(cluster.urls)} shards are ready at {cluster.urls[0]}")
+        # The others stay up when one dies: they hold rows that may be in no checkpoint.
+        ended = set[object]()
+        while not ended.issuperset(cluster.processes):
+            time.sleep(_LOOK_EVERY_S)
+            try:
+                _follow_resize(cluster)
+            except InvalidInputError as error:
+                notes.print(f"shard {len(cluster.processes)} was not started: {error}")
+                cluster.needed = len(cluster.processes)
+            for shard, process in enumerate(cluster.processes):
+                if process in ended or (status := process.poll()) is None:
                     continue
                 notes.print(f"shard {shard} ended with status {status}")
                 if data_dir and status < 0:
                     cluster.restart(shard)
                     notes.print(f"shard {shard} is starting again from its log")
                 else:
-                    running.remove(shard)
+                    ended.add(process)
         raise typer.Exit(1)
+
+
+def _follow_resize(cluster: "LocalCluster") -> bool:
+    """Whether it started or stopped any shard."""
+    needed, running = cluster.needed, len(cluster.processes)
+    for shard in range(running, needed):
+        cluster.add()
+        notes.print(f"shard {shard} is starting at {cluster.urls[shard]}")
+    for shard in reversed(range(needed, running)):
+        cluster.remove()
+        notes.print(f"shard {shard} is stopped: the cluster no longer needs it")
+    return needed != running
 
 
 def _is_ready(url: str) -> bool:

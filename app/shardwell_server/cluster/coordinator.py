@@ -16,6 +16,7 @@ from shardwell.protocol.counts import no_counts
 from shardwell.protocol.errors import InvalidInputError, ShardwellError
 from shardwell.protocol.model import IMPORT_PREFIX, STATE_PREFIX, is_temporary, split_name
 from shardwell.protocol.requests import WriteId
+from shardwell.protocol.resize_requests import Resize
 from shardwell.protocol.spec_changes import (
     other_layout,
     require_same_rows,
@@ -27,10 +28,11 @@ from shardwell_server.checkpoints import channels, library
 from shardwell_server.checkpoints.contents import Contents
 from shardwell_server.checkpoints.manifest import damaged
 from shardwell_server.cluster import releases
-from shardwell_server.cluster.intents import Intent, Intents, Outcome, order_in, stored
+from shardwell_server.cluster.intents import LAYOUT, Intent, Intents, Outcome, order_in, stored
 from shardwell_server.cluster.load_plan import plan_load
 from shardwell_server.cluster.orders import Orders
 from shardwell_server.cluster.origins import Origins
+from shardwell_server.cluster.resize import Resizer
 from shardwell_server.cluster.saves import Saves
 from shardwell_server.log.journal import Journal
 from shardwell_server.stores.store import Store
@@ -42,13 +44,20 @@ _log = logging.getLogger("shardwell")
 
 
 class Coordinator:
-    def __init__(self, journal: Journal, orders: Orders, store: Callable[[], Store]) -> None:
+    def __init__(
+        self,
+        journal: Journal,
+        orders: Orders,
+        store: Callable[[], Store],
+        url_of: Callable[[int], str] | None = None,
+    ) -> None:
         self.is_due = True  # whether something may be half done, or a table lost
         self.checkpointed_at = time.monotonic()
         self._orders = orders
         self._store = store
         self.origins = Origins(journal)
         self.intents = Intents(journal, orders)
+        self.resizer = Resizer(journal.shard, orders, self.intents, url_of)
         self.saves = Saves(orders, self.origins, store)
         self._turn = asyncio.Lock()
         self._has_fenced = True  # perhaps, in an earlier process
@@ -57,6 +66,8 @@ class Coordinator:
     async def carry_out(
         self, request: requests.ClusterWrite[Any], write_id: WriteId | None = None
     ) -> replies.Reply:
+        if isinstance(request, Resize):
+            return await self._resize(request, _token(write_id))
         if isinstance(request, requests.Publish):
             contents = await in_thread(releases.verified, self._store(), request)
         async with self._turn:
@@ -95,6 +106,11 @@ class Coordinator:
         while True:
             if self.is_due and is_primary():
                 try:
+                    if any(LAYOUT in intent.subjects for intent in self.intents.pending):
+                        self.resizer.tell_launcher()
+                        async with self._turn:  # until it has ended, the shards may disagree
+                            await self.intents.finish([LAYOUT])
+                    self.resizer.tell_launcher()
                     await self._orders.survey()  # it may take long, which no change need wait for
                     async with self._turn:
                         self.is_due = False
@@ -107,6 +123,18 @@ class Coordinator:
                     await asyncio.sleep(_RETRY_AFTER_S)
             self.is_due |= not is_primary()
             await asyncio.sleep(_LOOK_EVERY_S)
+
+    async def _resize(self, request: Resize, token: str) -> replies.Resized:
+        self.resizer.begin()
+        try:
+            async with self._turn:
+                await self._orders.confirm()
+                await self.intents.finish()
+                reply = self.intents.reply_to(token)
+                return replies.Resized(**reply or await self.resizer.resize(request, token))
+        finally:
+            self.is_due |= bool(self.intents.pending)
+            self.resizer.end()
 
     async def _reconcile(self) -> None:
         try:
@@ -129,6 +157,7 @@ class Coordinator:
     async def _change(self, request: requests.ClusterWrite[Any], token: str) -> dict[str, Any]:
         """The fields of its reply."""
         subject = request.subject
+        await self.intents.finish([LAYOUT])
         catalog = await self._orders.survey(subject)
         if self.intents.pending:
             await self.intents.finish(None if subject is None else [subject])
@@ -151,6 +180,7 @@ class Coordinator:
 
     async def _save(self, request: requests.Save, write_id: WriteId | None) -> replies.Checkpoint:
         try:
+            await self.intents.finish([LAYOUT])
             catalog = await self._orders.survey()
             # A table that is half dropped or half created must not stop the others' saves.
             lasts = [order_in(each.last) for each in self.intents.pending if each.last]

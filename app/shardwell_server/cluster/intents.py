@@ -4,8 +4,9 @@ Shard 0 records an intent before it sends the first order. From then on it is fi
 every shard, by this process or whichever comes after it. Every order is safe to repeat.
 """
 
+import asyncio
 import logging
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from pydantic import Field
@@ -27,7 +28,9 @@ from shardwell_server.log.entries import Memo
 from shardwell_server.log.journal import Journal
 
 Stored = tuple[str, dict[str, Any]]  # an order's path, and its fields
+Prepare = Callable[[], Awaitable[None]]
 _KINDS = {route.path: kind for kind, route in ROUTES.items() if issubclass(kind, Order)}
+LAYOUT = "/layout"  # the subject of a resize, which no other change may overlap
 _PENDING = "intents"
 _WORTH_REPEATING = ("stale_term", "unknown_client", "write_abandoned")
 _log = logging.getLogger("shardwell")
@@ -44,7 +47,8 @@ class Intent(Model):
     """If all shards take the `trial`, the `last` order follows. If one does not, `undo` does.
 
     A trial that was cut off is tried again if it `resumes`, and is otherwise undone unanswered.
-    No two intents that share one of their `subjects` are ever pending.
+    No two intents that share one of their `subjects` are ever pending. `peers` are the shards that
+    it goes to, if those are not the cluster's.
     """
 
     id: str
@@ -54,6 +58,7 @@ class Intent(Model):
     undo: Stored | None = None
     resumes: bool = True
     outcome: Outcome | None = Outcome()
+    peers: list[str] | None = None
 
 
 def stored(order: Write[Any]) -> Stored:
@@ -86,10 +91,13 @@ class Intents:
             raise from_problem(outcome.problem)
         return outcome.reply
 
-    async def carry_out(self, intent: Intent) -> dict[str, Any]:
+    async def carry_out(
+        self, intent: Intent, prepare: Prepare = lambda: asyncio.sleep(0)
+    ) -> dict[str, Any]:
+        """`prepare` is the beginning of the trial."""
         assert all(set(each.subjects).isdisjoint(intent.subjects) for each in self.pending)
         await self._keep(intent.id, intent)
-        await self._finish(intent, is_fresh=True)
+        await self._finish(intent, prepare)
         reply = self.reply_to(intent.id)
         assert reply is not None
         return reply
@@ -100,18 +108,18 @@ class Intents:
         for intent in self.pending:
             if subjects is None or not set(subjects).isdisjoint(intent.subjects):
                 try:
-                    await self._finish(intent, is_fresh=False)
+                    await self._finish(intent, None)
                     _log.info("a change to %s that was cut off has ended", intent.subjects[0])
                 except ShardwellError as error:
                     failures.append(error)
         if failures:
             raise failures[0]
 
-    async def _finish(self, intent: Intent, *, is_fresh: bool) -> None:
+    async def _finish(self, intent: Intent, prepare: Prepare | None) -> None:
         topic = f"outcome/{intent.id}"
         if not self._journal.memos.of(topic):
             if intent.trial is not None:
-                intent = await self._after_trial(intent, intent.trial, is_fresh)
+                intent = await self._after_trial(intent, intent.trial, prepare)
                 if intent.last is not None:
                     await self._keep(intent.id, intent)
             outcome = intent.outcome if intent.last is None else await self._send_last(intent)
@@ -120,11 +128,13 @@ class Intents:
                 await self._journal.commit(Note(), memo=memo)
         await self._keep(intent.id, None)
 
-    async def _after_trial(self, intent: Intent, trial: Stored, is_fresh: bool) -> Intent:
+    async def _after_trial(self, intent: Intent, trial: Stored, prepare: Prepare | None) -> Intent:
         outcome = None
-        if is_fresh or intent.resumes:
+        if prepare is not None or intent.resumes:
             try:
-                await self._orders.to_all(order_in(trial))
+                if prepare is not None:
+                    await prepare()
+                await self._orders.to_all(order_in(trial), intent.peers)
                 return intent.changed({"trial": None})
             except ShardwellError as error:
                 outcome = Outcome(problem=error.to_problem())
@@ -132,7 +142,11 @@ class Intents:
 
     async def _send_last(self, intent: Intent) -> Outcome | None:
         assert intent.last is not None
-        replies, failed = await self._orders.settle(order_in(intent.last))
+        replies, failed = await self._orders.settle(order_in(intent.last), intent.peers)
+        # A spare or a retired shard may be gone for good. If it is not, it asks shard 0 itself.
+        failed = {
+            n: error for n, error in failed.items() if n in self._orders.cluster.layout.shards
+        }
         outcome = intent.outcome
         if any(map(_may_pass, failed.values())):
             if outcome is not None and outcome.problem is not None:

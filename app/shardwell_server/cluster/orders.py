@@ -1,6 +1,6 @@
 """How shard 0 reaches all shards. Its orders carry a term, so that late ones are not obeyed."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from shardwell.cluster.catalog import Catalog, survey
 from shardwell.network.cluster import Cluster
@@ -25,15 +25,22 @@ class Orders:
             self._own_term = min(latest + 1, _TERM_MAX)
         return catalog
 
-    async def settle(self, order: Write[R]) -> tuple[dict[int, R], Failures]:
+    async def in_term(self, order: Write[R]) -> Write[R]:
         assert isinstance(order, Order)
         term = await self.confirm()
-        order = order.model_copy(update={"term": self._own_term if term is None else term})
-        return await settle({n: peer.call(order) for n, peer in enumerate(self.cluster.peers)})
+        return order.model_copy(update={"term": self._own_term if term is None else term})
 
-    async def to_all(self, order: Write[R]) -> list[R]:
+    async def settle(
+        self, order: Write[R], urls: Sequence[str] | None = None
+    ) -> tuple[dict[int, R], Failures]:
+        """By default it goes to the cluster's shards."""
+        order = await self.in_term(order)
+        peers = self.cluster.peers if urls is None else self.cluster.peers_at(urls)
+        return await settle({shard: peer.call(order) for shard, peer in enumerate(peers)})
+
+    async def to_all(self, order: Write[R], urls: Sequence[str] | None = None) -> list[R]:
         """Every shard's reply, or the first shard's error once all have ended."""
-        replies, failed = await self.settle(order)
+        replies, failed = await self.settle(order, urls)
         if failed:
             raise next(iter(failed.values()))
         return list(replies.values())

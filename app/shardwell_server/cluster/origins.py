@@ -6,6 +6,7 @@ A table that is created or cleared starts from nothing, and so has a new one.
 from collections.abc import Mapping, Sequence
 
 from shardwell.cluster.catalog import Catalog
+from shardwell.protocol.layout import unstamped
 from shardwell.protocol.replies import Checkpoint
 from shardwell.protocol.shard_requests import Note
 from shardwell_server.log.entries import Memo
@@ -20,7 +21,8 @@ class Origins:
 
     def of(self, table: str, catalog: Catalog) -> str:
         part = catalog.shards[0].tables[table]
-        return part.cleared or self._known.get(f"{table}/{part.generation}", [part.generation])[0]
+        generation = unstamped(part.generation)
+        return part.cleared or self._known.get(f"{table}/{generation}", [generation])[0]
 
     def loaded_stamp(self, table: str, generation: str) -> str:
         return self._known.get(f"{table}/{generation}", [""])[-1]
@@ -29,7 +31,7 @@ class Origins:
         self, generation: str, origins: Mapping[str, tuple[str, str]], catalog: Catalog
     ) -> None:
         """For tables that are about to get this generation: each one's origin, and its stamp."""
-        live = {f"{table}/{stats.generation}" for table, stats in catalog.tables.items()}
+        live = {f"{table}/{unstamped(stats.generation)}" for table, stats in catalog.tables.items()}
         kept = {key: origin for key, origin in self._known.items() if key in live}
         kept |= {f"{table}/{generation}": origin for table, origin in origins.items()}
         await self._journal.commit(Note(), memo=Memo(_TOPIC, "all", kept))

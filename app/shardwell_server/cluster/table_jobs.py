@@ -26,7 +26,7 @@ _MERGE = "merge"
 async def digest(journal: Journal, request: DigestPart) -> Digest:
     shard = journal.shard
     async with shard.turns.reading(frozenset([request.table])):
-        table = shard.find(request.table, request.generation)
+        table = shard.current(request.table, request.generation)
         steps = table.digest_steps(journal.scratch)
     total = sum([term async for term in shard.take_steps("digest", table, steps)])
     return Digest(f"{total % 2**64:016x}")
@@ -42,7 +42,7 @@ async def describe(shard: Shard, request: DescribeRows) -> Description:
         chunks = table.chunks_at(positions, state=False) if positions else []
         return len(positions), [Description.of(each) for each in chunks if each.weights.shape[1]]
 
-    part = shard.served(*address).describe()
+    part = shard.current(*address).describe()
     found = Description(rows=part.rows, pulled=part.pulled, pulled_missing=part.pulled_missing)
     while True:
         length, pages = await shard.read("describe", *address, examine)

@@ -5,8 +5,10 @@ import itertools
 from collections import deque
 
 from shardwell.protocol.group_requests import Receive, Send
+from shardwell.protocol.layout import Place
 from shardwell.protocol.limits import MAILBOX_BYTES_MAX, MAILBOX_MESSAGES_MAX, MAILBOXES_MAX
 from shardwell.protocol.replies import Received, Sent
+from shardwell.protocol.resize_requests import MoveMessage
 from shardwell_server.groups.roster import Roster
 from shardwell_server.groups.rounds import briefly
 
@@ -14,10 +16,10 @@ from shardwell_server.groups.rounds import briefly
 class Mailboxes:
     """A message stays until the next receive acknowledges it, so a lost reply loses nothing."""
 
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, roster: Roster, epoch: int) -> None:
         self._roster = roster
         self._boxes: dict[tuple[int, str], deque[tuple[Received, int]]] = {}  # with their bytes
-        self._numbers = itertools.count(1)
+        self._number_from(epoch)
         self._changed = asyncio.Condition()
 
     async def send(self, request: Send) -> Sent:
@@ -64,6 +66,23 @@ class Mailboxes:
                 box.popleft()
             if not box:
                 self._boxes.pop((rank, type), None)
+
+    def waiting(self) -> list[tuple[int, str, Received]]:
+        """Each message, with whom it is for and its type."""
+        return [(*key, message) for key, box in self._boxes.items() for message, _ in box]
+
+    def move_in(self, place: Place, arrived: list[MoveMessage]) -> None:
+        """After a resize. A message keeps its number, and all later ones get higher numbers."""
+        homes = {key: place.layout.home_of(key[0]) for key in self._boxes}
+        self._boxes = {key: box for key, box in self._boxes.items() if homes[key] == place.shard}
+        for each in arrived:
+            message = Received(sender=each.sender, number=each.number, arrays=each.arrays)
+            size_bytes = sum(array.nbytes for array in each.arrays.values())
+            self._boxes.setdefault((each.to, each.type), deque()).append((message, size_bytes))
+        self._number_from(place.layout.epoch)
+
+    def _number_from(self, epoch: int) -> None:
+        self._numbers = itertools.count((epoch << 40) + 1)
 
     def clear(self) -> bool:
         """Whether there was any message."""

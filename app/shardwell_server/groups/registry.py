@@ -4,15 +4,24 @@ With a log, their members, steps and barriers outlive the process. Their message
 """
 
 import asyncio
+import math
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 from shardwell.protocol import group_requests as requests
 from shardwell.protocol import replies
 from shardwell.protocol.bundles import StepBundle
-from shardwell.protocol.errors import ClusterError, InvalidInputError
+from shardwell.protocol.errors import (
+    ClusterError,
+    ConflictError,
+    InvalidInputError,
+    UnavailableError,
+)
+from shardwell.protocol.layout import Layout
 from shardwell.protocol.limits import GROUPS_MAX
 from shardwell.protocol.requests import array_bytes
+from shardwell.protocol.resize_requests import MoveMessage
 from shardwell.protocol.shard_requests import Note
 from shardwell_server.groups.barriers import Barriers
 from shardwell_server.groups.mailboxes import Mailboxes
@@ -22,6 +31,7 @@ from shardwell_server.log.entries import Memo
 from shardwell_server.log.journal import Journal
 from shardwell_server.shard.memory import GROUPS
 
+_ALIGN_WITHIN_S = 10
 _IDLE_LOOKS_MAX = 20  # counted, not timed: after a pause of the shard, all members seem dead
 
 
@@ -36,7 +46,8 @@ class _Group:
                 self.roster.recall(memo["rank"], Seat(**memo["seat"]), is_alive=memo["is_alive"])
         self.barriers = Barriers(self.roster, self.remember, memos)
         self.steps = Steps(self.roster, journal, self._topic)
-        self.mailboxes = Mailboxes(self.roster)
+        self.mailboxes = Mailboxes(self.roster, journal.shard.place.layout.epoch)
+        self.arriving: list[MoveMessage] = []  # in a resize that has not committed
         self.holds_arrays = False
         self.idle_looks = 0
         self.lost_messages = self.has_messages = "messages" in memos
@@ -48,6 +59,11 @@ class _Group:
         seat, size = self.roster.seats[rank], self.roster.size
         memo = {"rank": rank, "size": size, "seat": asdict(seat), "is_alive": not seat.is_dead}
         await self.remember(f"seat/{rank}", memo)
+
+    async def note_messages(self) -> None:
+        if not self.has_messages:
+            await self.remember("messages", {})
+            self.has_messages = True
 
     def release(self) -> None:
         """A rank that does come back is asked for its gradients again, and told of lost mail."""
@@ -73,6 +89,8 @@ class Groups:
         self._shard = journal.shard
         self._groups: dict[str, _Group] = {}
         self._joining = asyncio.Lock()
+        self._holds_steps = False
+        self._epoch = self._shard.place.layout.epoch
 
     def forget_all(self) -> None:
         """They are made again from what the journal remembers."""
@@ -86,10 +104,70 @@ class Groups:
             if group.idle_looks > _IDLE_LOOKS_MAX:
                 group.release()
 
+    async def hold_steps(self, wanted: Mapping[str, int]) -> dict[str, int]:
+        """Apply no step but up to those `wanted`. It gives the open step of each living group."""
+        self._holds_steps, clock = True, asyncio.get_running_loop().time
+        names = [topic.partition("/")[2] for topic in self._journal.memos.family("group")]
+        living = {name: g for name in names if (g := self._find(name)) and not g.roster.is_deserted}
+        for name, group in self._groups.items():
+            group.steps.limit = max(group.steps.number, wanted.get(name, 0))
+            group.steps.advance()
+        deadline = clock() + _ALIGN_WITHIN_S
+        for name, group in self._groups.copy().items():
+            while group.steps.is_applying or (
+                name in living and group.steps.number < wanted.get(name, 0)
+            ):
+                if clock() > deadline:
+                    detail = f"a sync step of group {name!r} has reached only some shards"
+                    raise ConflictError(detail, "resize_failed")
+                await asyncio.sleep(0.002)
+        return {name: group.steps.number for name, group in living.items()}
+
+    def leaving(self, resize: str, target: Layout) -> list[MoveMessage]:
+        """The messages whose mailboxes are elsewhere in that layout."""
+        return [
+            MoveMessage(resize, name, to, type, message.sender or 0, message.number, message.arrays)
+            for name, group in self._groups.items()
+            for to, type, message in group.mailboxes.waiting()
+            if target.home_of(to) != self._shard.place.shard
+        ]
+
+    async def expect(self, message: MoveMessage) -> None:
+        self._shard.memory.require_room(array_bytes(message), GROUPS)
+        if (group := self._find(message.group)) is None:
+            raise UnavailableError(
+                f"it has not been told of group {message.group!r} yet", "not_ready"
+            )
+        await group.note_messages()
+        group.arriving.append(
+            message.changed({"arrays": {n: a.copy() for n, a in message.arrays.items()}})
+        )
+
+    def follow_placement(self) -> None:
+        """Once a resize has committed or failed, steps go on. Ranks send their parts anew."""
+        place, was_at = self._shard.place, self._epoch
+        if self._shard.placement.stage in ("copying", "fenced"):
+            self._epoch = place.layout.epoch
+            return
+        self._holds_steps, self._epoch = False, place.layout.epoch
+        for group in self._groups.values():
+            if self._epoch != was_at:
+                group.mailboxes.move_in(place, group.arriving)
+                for rank in group.roster.seats:
+                    group.steps.forget(rank)
+            group.arriving, group.steps.limit = [], math.inf
+            group.steps.advance()
+
     async def answer(
         self, request: requests.FromMember[Any], piece: StepBundle | None = None
     ) -> replies.Reply:
         """A step may come with a `piece` of its gradients."""
+        self._shard.require_epoch(request.epoch)
+        if isinstance(request, requests.Send | requests.Receive):
+            shard, layout = self._shard.place
+            rank = request.to if isinstance(request, requests.Send) else request.rank
+            if layout.epoch and layout.home_of(rank) != shard:
+                self._shard.require_epoch(-1)  # a client of the first release says none
         if isinstance(request, requests.Join):
             async with self._joining:
                 return await self._join(request)
@@ -128,9 +206,7 @@ class Groups:
                 group.barriers.advance()
             case requests.Send():
                 group.roster.require_rank(request.to)
-                if not group.has_messages:
-                    await group.remember("messages", {})
-                    group.has_messages = True
+                await group.note_messages()
                 return await group.mailboxes.send(request)
             case requests.Receive():
                 return await group.mailboxes.receive(request)
@@ -140,7 +216,7 @@ class Groups:
         if name not in self._groups:
             memos = self._journal.memos.of(_topic(name)).values()
             if size := next((memo["size"] for memo in memos if "size" in memo), None):
-                self._groups[name] = _Group(name, size, self._journal)
+                self._start(name, size)
         return self._groups.get(name)
 
     async def _join(self, request: requests.Join) -> replies.Joined:
@@ -151,12 +227,18 @@ class Groups:
             self._make_room()
             if self._journal.memos.of(_topic(request.group)):
                 await self._journal.commit(Note(), memo=Memo(_topic(request.group)))
-            group = self._groups[request.group] = _Group(request.group, request.size, self._journal)
+            group = self._start(request.group, request.size)
         if group.roster.admit(request):
             group.barriers.forget(request.rank)
             group.steps.forget(request.rank)
         await group.remember_seat(request.rank)
         return replies.Joined(group.steps.number)
+
+    def _start(self, name: str, size: int) -> _Group:
+        group = self._groups[name] = _Group(name, size, self._journal)
+        if self._holds_steps:
+            group.steps.limit = group.steps.number
+        return group
 
     def _make_room(self) -> None:
         if len(self._groups) >= GROUPS_MAX:

@@ -44,6 +44,8 @@ class Roster:
 
     def is_new_run(self, request: Join) -> bool:
         """Whether a name is being used again. If only this rank died, it is rejoining."""
+        if (own := self.seats.get(request.rank)) is not None and own.member == request.member:
+            return False
         dead = [rank for rank, seat in self.seats.items() if seat.is_dead]
         is_again = request.rank in self.seats and dead != [request.rank]
         return self.is_deserted and (is_again or request.size != self.size)

@@ -30,6 +30,10 @@ class Round(Generic[T]):
     def is_open(self) -> bool:
         return self._outcome is None
 
+    @property
+    def is_concluding(self) -> bool:
+        return self._outcome is not None and not self._outcome.done()
+
     def missing(self, expected: list[int]) -> list[int]:
         return [rank for rank in expected if rank not in self.brought] if self.is_open else []
 

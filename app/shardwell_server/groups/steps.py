@@ -1,5 +1,6 @@
 """Sync steps on one shard: every rank's gradients, merged in rank order and applied once."""
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ class Steps:
     def __init__(self, roster: Roster, journal: Journal, topic: str) -> None:
         last = journal.memos.of(topic).get("step", {"number": -1})
         self.number: int = last["number"] + 1  # of the open step
+        self.limit: float = math.inf  # a step that is not applied, while a resize switches
         self._recalled = last
         self._roster = roster
         self._journal = journal
@@ -49,6 +51,7 @@ class Steps:
             # One rank's bad gradient is that rank's error, and spoils no step.
             bundles = await self._checked(request, piece)
             self._roster.seat_of(request)  # it may have been replaced meanwhile
+            self._journal.shard.require_epoch(request.epoch)
             if piece is not None and round.is_open:
                 held = self._pieces.setdefault(request.rank, {})
                 held[piece.piece] = piece.bundle
@@ -66,13 +69,17 @@ class Steps:
         self._roster.require_alive(missing)
         return Met(missing=missing)
 
+    @property
+    def is_applying(self) -> bool:
+        return any(each.is_concluding for each in self._rounds.values())
+
     def forget(self, rank: int) -> None:
         self._rounds[self.number].brought.pop(rank, None)
         self._pieces.pop(rank, None)
 
     def advance(self) -> None:
         current = self._rounds[self.number]
-        if current.close_if_full(self._roster.expected(stepping=True)):
+        if self.number < self.limit and current.close_if_full(self._roster.expected(stepping=True)):
             self.number += 1
             self._pieces.clear()
             self._rounds = {self.number - 1: current, self.number: self._new_round()}

@@ -41,6 +41,7 @@ class DataDir:
         self.log_bytes = 0  # since the last snapshot's instant
         self.last_file_bytes = 0
         self.version = VERSION  # that it was found in
+        self.first_count = place.layout.count  # of shards, until its log says otherwise
         self._disk = disk
         self._place = place
         self._file = self._draft = self._mark = -1
@@ -60,9 +61,17 @@ class DataDir:
             cause = str(error).rpartition("--data-dir: ")[2]
             raise self._refusal(f"{cause}. It must be a folder that can be written") from None
 
+    def not_ours(self, shard: int, shards: int) -> InvalidInputError:
+        return self._refusal(
+            f"it belongs to shard {shard} of {shards}, not {self._place.shard} of "
+            f"{self._place.layout.count}. Give each shard its own folder. To change the count, "
+            "use `shardwell resize`; or save with the old one, start on empty folders and load"
+        )
+
     def reset(self) -> None:
         """Empty it, under a new id. Until it is sealed, a start empties it again."""
         self.copy_id, self.is_sealed = secrets.token_hex(8), False
+        self.first_count = self._place.layout.count
         with self._writing():
             self._claim_if_deleted()
             self._write_identity(None)
@@ -172,6 +181,9 @@ class DataDir:
                 if name not in names:  # the log goes on in the old file
                     self._disk.delete(name)
                 raise
+
+    def free_bytes(self) -> int:
+        return self._disk.free_bytes()
 
     def read_log(self, number: int, offset: int, size: int) -> memoryview:
         with self._writing(), EntryFile(self._disk, f"log-{number:020d}") as file:
@@ -302,17 +314,14 @@ class DataDir:
             shard, shards, copy_id = facts["shard"], facts["shards"], facts["copy_id"]
         except (orjson.JSONDecodeError, KeyError, TypeError):
             raise self._refusal(f"{_IDENTITY} is damaged. {_REMEDY}") from None
-        if (shard, shards) != (self._place.shard, self._place.layout.count):
-            raise self._refusal(
-                f"it belongs to shard {shard} of {shards}, not {self._place.shard} of "
-                f"{self._place.layout.count}. Give each shard its own folder. To change the count, "
-                "save with the old one, start on empty folders and load"
-            )
+        self.first_count = int(shards)
+        if shard != self._place.shard:
+            raise self.not_ours(shard, shards)
         return str(copy_id) if copy_id else None
 
     def _write_identity(self, copy_id: str | None) -> None:
-        shard, layout = self._place
-        facts = {"version": VERSION, "shard": shard, "shards": layout.count, "copy_id": copy_id}
+        shard = self._place.shard
+        facts = {"version": VERSION, "shard": shard, "shards": self.first_count, "copy_id": copy_id}
         self._disk.delete(draft := f"{_IDENTITY}.draft")
         file = self._disk.open(draft)
         try:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +27,11 @@ class Disk:
             os.close(self._lock)
         self._lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT)
         fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def free_bytes(self) -> int:
+        with suppress(OSError):
+            return shutil.disk_usage(self.path).free
+        return 0
 
     def names(self) -> list[str]:
         return sorted(file.name for file in self.path.iterdir())

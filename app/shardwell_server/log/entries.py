@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import orjson
 import xxhash
 
-from shardwell.protocol import bundle_frames, frames, requests, shard_requests
+from shardwell.protocol import bundle_frames, frames, requests, resize_requests, shard_requests
 from shardwell.protocol.bundles import PushBundle, SetBundle
 from shardwell.protocol.errors import InvalidInputError, Problem
 from shardwell.protocol.model import Model
@@ -42,6 +42,8 @@ _KINDS = _FIRST_KINDS | {
     "PushBundle": PushBundle,
     "SetBundle": SetBundle,
     "MergeRange": shard_requests.MergeRange,
+    "Placement": resize_requests.Placement,
+    "CleanRange": resize_requests.CleanRange,
 }
 _NAMES = {kind: name for name, kind in _KINDS.items()}
 

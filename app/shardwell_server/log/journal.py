@@ -32,6 +32,7 @@ from shardwell_server.shard.shard import Shard
 from shardwell_server.shard.turns import Turn
 
 _MEMOS = frozenset(["/memos"])  # records with memos take turns, so that those keep their order
+_NO_RESIZE = dict.fromkeys(["resize", "stage", "target"])
 
 
 class Backup(Protocol):
@@ -137,6 +138,7 @@ class Journal:
             await self.log.reset()
             self.memos.clear()
             shard.fence({}, {})
+            shard.take_placement(shard.placement.changed(_NO_RESIZE))
             self.number = 0
             tables = [
                 each.pop(name) for each in (shard.tables, shard.staged) for name in list(each)

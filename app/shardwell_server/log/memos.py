@@ -47,6 +47,10 @@ class Memos:
         for topic, held in [*self._topics.items(), (_SESSIONS, self._sessions.remembered())]:
             yield from (Memo(topic, key, content) for key, content in held.items())
 
+    def for_an_heir(self) -> list[Memo]:
+        """What another shard needs to answer this one's clients, if they retry a write."""
+        return [Memo(_SESSIONS, *each) for each in self._sessions.answered().items()]
+
     def clear(self) -> None:
         self._topics.clear()
         self._sessions.forget_all()

@@ -85,7 +85,7 @@ def state_of(journal: Journal) -> AsyncIterator[Entry]:
     """Entries that rebuild the shard as it is now, however late they are read."""
     shard, number, memos = journal.shard, journal.number, list(journal.memos)
     assert shard.turns.is_still, "the journal must be frozen"
-    tables = []
+    tables, placement = [], shard.placement
     for is_staged, held in ((False, shard.tables), (True, shard.staged)):
         for table in held.values():
             add = AddPart(
@@ -101,6 +101,8 @@ def state_of(journal: Journal) -> AsyncIterator[Entry]:
             )
 
     async def produce() -> AsyncIterator[Entry]:
+        if placement.epoch or placement.resize:
+            yield Entry(0, placement)
         while tables:
             add, chunks = tables.pop(0)
             yield Entry(0, add)

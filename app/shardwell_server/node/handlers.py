@@ -10,9 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwell.cluster.catalog import settled_survey
-from shardwell.protocol import group_requests, replies, requests, shard_requests
+from shardwell.protocol import group_requests, replies, requests, resize_requests, shard_requests
 from shardwell.protocol.bundles import Floats, PullBundle, PushBundle, SetBundle, StepBundle
-from shardwell.protocol.errors import InvalidInputError, PartialWriteError, ShardwellError
+from shardwell.protocol.errors import (
+    MOVED,
+    ClusterError,
+    InvalidInputError,
+    PartialWriteError,
+    ShardwellError,
+)
 from shardwell.protocol.model import checkpoint_in
 from shardwell.protocol.requests import DataWrite, Request, Write, WriteId
 from shardwell.protocol.routes import READ, ROUTES
@@ -22,6 +28,7 @@ from shardwell_server.checkpoints.contents import Contents
 from shardwell_server.cluster import table_jobs
 from shardwell_server.node import lookups
 from shardwell_server.replication.replica import Replica
+from shardwell_server.resizing.participant import Participant
 from shardwell_server.shard.changes import DONE
 from shardwell_server.shard.version_1 import Asked
 
@@ -44,9 +51,19 @@ class Handler(NamedTuple):
     pace: Pace
     writes: bool  # so a cluster that only serves refuses it
     is_for_any_replica: bool
+    is_placed: bool  # whether it depends on where rows are, and so waits while a resize switches
 
 
 HANDLERS: dict[type, Handler] = {}
+_PLACED = (
+    *(DataWrite, PullBundle, StepBundle, requests.Pull, requests.Pulls, requests.Scan),
+    *(
+        requests.Changes,
+        requests.DescribeRows,
+        shard_requests.DigestPart,
+        group_requests.FromMember,
+    ),
+)
 
 
 def _handles(
@@ -57,7 +74,7 @@ def _handles(
             usual = Pace.QUICK if issubclass(kind, DataWrite) else Pace.SLOW
             own = pace or (usual if issubclass(kind, Write) else Pace.AT_ONCE)
             writes = ROUTES[kind].scope > READ and kind is not shard_requests.StopShard
-            HANDLERS[kind] = Handler(answer, own, writes, any_replica)
+            HANDLERS[kind] = Handler(answer, own, writes, any_replica, issubclass(kind, _PLACED))
         return answer
 
     return register
@@ -89,6 +106,9 @@ async def _write(node: "Node", request: PushBundle | SetBundle, write_id: Id) ->
     try:
         return await node.shard.pull(pull, request.into, patient=True)
     except ShardwellError as error:
+        if error.code in MOVED:
+            detail = "the push was applied, and the keys of the pull have since moved"
+            raise ClusterError(detail, "pull_moved") from error
         raise _pushed_but_not_pulled(error) from error
 
 
@@ -173,7 +193,7 @@ def _step(node: "Node", request: StepBundle, _: Id) -> Awaitable[object]:
 @_handles(requests.CreateTable, requests.DropTable, requests.Configure, requests.Clear)
 @_handles(requests.Shrink, requests.Adopt, requests.AdoptIfNew)
 @_handles(requests.Save, requests.Load, requests.DeleteCheckpoint)
-@_handles(requests.Prune, requests.Publish, requests.Rollback)
+@_handles(requests.Prune, requests.Publish, requests.Rollback, resize_requests.Resize)
 def _coordinate(node: "Node", request: requests.ClusterWrite[Any], write_id: Id) -> Awaitable[Any]:
     if node.shard.place.shard == 0:
         return node.coordinator.carry_out(request, write_id)
@@ -183,7 +203,7 @@ def _coordinate(node: "Node", request: requests.ClusterWrite[Any], write_id: Id)
 @_handles(requests.GetCluster, any_replica=True)
 async def _cluster(node: "Node", *_: object) -> replies.ClusterInfo:
     shard, layout = node.shard.place
-    return replies.ClusterInfo(shard, layout.count, list(layout.peers))
+    return replies.ClusterInfo(shard, layout.count, list(layout.peers), epoch=layout.epoch)
 
 
 @_handles(requests.ListTables, any_replica=True)
@@ -313,6 +333,36 @@ async def _commit_load(node: "Node", request: shard_requests.CommitLoad, write_i
             await table_jobs.commit_load(node.journal, request, write_id)
     await node.journal.until_safe(is_synced=True)
     return DONE
+
+
+# A resize.
+
+
+@_handles(resize_requests.CancelResize)
+async def _cancel_resize(node: "Node", request: resize_requests.CancelResize, _: Id) -> object:
+    if node.shard.place.shard != 0:
+        return await node.cluster.peers[0].call(request)
+    node.coordinator.resizer.cancel()
+    return DONE
+
+
+def _in_resize(method: Callable[[Participant, Any], Awaitable[object]]) -> Answer:
+    async def answer(node: "Node", request: object, _: Id) -> object:
+        return await method(node.participant, request) or DONE
+
+    return answer
+
+
+_handles(resize_requests.PlanResize)(_in_resize(Participant.plan))
+_handles(resize_requests.CopyRows)(_in_resize(Participant.copy))
+_handles(resize_requests.HoldSteps)(_in_resize(Participant.hold_steps))
+_handles(resize_requests.FenceRows)(_in_resize(Participant.fence))
+_handles(resize_requests.ConfirmResize)(_in_resize(Participant.confirm))
+_handles(resize_requests.EndResize)(_in_resize(Participant.end))
+_handles(resize_requests.TakeLayout)(_in_resize(Participant.take_layout))
+_handles(resize_requests.MoveRows)(_in_resize(Participant.take_rows))
+_handles(resize_requests.MoveMemos)(_in_resize(Participant.take_memos))
+_handles(resize_requests.MoveMessage)(_in_resize(Participant.take_message))
 
 
 # The other replica.

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.metadata import version
 from typing import Any, cast
 
 from shardwell.cluster.connection import Connection
@@ -14,6 +15,7 @@ from shardwell.network.cluster import Cluster
 from shardwell.network.link import Link, replica_urls
 from shardwell.network.peer import Patience
 from shardwell.protocol import replies
+from shardwell.protocol.bundles import StepBundle
 from shardwell.protocol.errors import (
     CheckpointError,
     ConflictError,
@@ -22,7 +24,7 @@ from shardwell.protocol.errors import (
     UnavailableError,
 )
 from shardwell.protocol.layout import Place
-from shardwell.protocol.requests import R, Request, WriteId
+from shardwell.protocol.requests import DataWrite, R, Request, WriteId
 from shardwell.protocol.shard_requests import SPEAKS, Order, Reconcile
 from shardwell.tables.planner import Planner
 from shardwell_server.cluster import table_jobs
@@ -38,6 +40,7 @@ from shardwell_server.node.handlers import HANDLERS, Handler, Pace
 from shardwell_server.replication.lease_state import Lease
 from shardwell_server.replication.outflow import Outflow
 from shardwell_server.replication.replica import Replica
+from shardwell_server.resizing.participant import Participant
 from shardwell_server.serving.follower import Follower
 from shardwell_server.serving.targets import Targets
 from shardwell_server.shard.memory import Memory, resident_bytes
@@ -45,9 +48,10 @@ from shardwell_server.shard.sessions import Sessions
 from shardwell_server.shard.shard import Shard
 from shardwell_server.stores.store import Store
 
+RELEASE = version("shardwell")
 _LOOK_EVERY_S = 0.2
 _LOOKUP_BYTES_MAX = 16 << 20  # in one request to another shard
-_REPORT_EVERY_S = 10
+_REPORT_EVERY_S, _REPORT_AGAIN_S = 10, 1
 _log = logging.getLogger("shardwell")
 
 
@@ -62,6 +66,8 @@ class Duties:
     schedule: Schedule | None = None
     serves: Targets | None = None  # if it is read-only
     namespace: str = ""  # of what it serves
+    url: str | None = None  # its own, which a spare's layout lacks
+    url_of: Callable[[int], str] | None = None  # any shard's, by its number
     patience: Patience = field(default_factory=Patience)  # with the other shards
 
 
@@ -79,7 +85,7 @@ class Node:
         dial: Callable[[str], Link],
         duties: Duties = Duties(),
     ) -> None:
-        self.url = place.layout.peers[place.shard]
+        self.url = duties.url or place.layout.peers[place.shard]
         self.is_ready = False
         self.memory = memory
         self.failures = Counter[str]()  # of its own work, by code
@@ -108,19 +114,20 @@ class Node:
                     outflow=self._outflow,
                     lease=duties.lease,
                     other=dial(replica_urls(self.url)[1 - duties.replica]),
-                    on_promotion=self.groups.forget_all,
+                    on_promotion=self._on_promotion,
                 )
         self.follower = (
             Follower(self.journal, duties.serves, duties.namespace) if duties.serves else None
         )
-        self._links = [
-            self if number == place.shard and self.replica is None else dial(url)
-            for number, url in enumerate(place.layout.peers)
-        ]
-        self.cluster = Cluster(self._links, duties.patience)
+        self._dial, self._links = dial, list[Link]()
+        self.cluster = Cluster(
+            list(map(self._link_to, place.layout.peers)), duties.patience, self._link_to
+        )
+        self.participant = Participant(self.journal, self.groups, self.cluster, self._term)
+        self.shard.on_placement = self._follow_placement
         self.planner = Planner(Connection(self.cluster, _LOOKUP_BYTES_MAX))
         orders = Orders(self.cluster, self._own_term)
-        self.coordinator = Coordinator(self.journal, orders, lambda: self.store)
+        self.coordinator = Coordinator(self.journal, orders, lambda: self.store, duties.url_of)
 
     @property
     def store(self) -> Store:
@@ -188,7 +195,11 @@ class Node:
                 known["cleared"] = cleared
             if stamp := self.coordinator.origins.loaded_stamp(name, part.generation):
                 known["loaded_stamp"] = stamp
+            if layout.epoch:
+                known["generation"] = layout.stamped(part.generation)
             tables[name] = part.model_copy(update=known) if known else part
+        placement = self.shard.placement
+        is_retired = shard < max(placement.counts) and placement.target is None
         return replies.ShardInfo(
             shard=shard,
             shards=layout.count,
@@ -200,6 +211,12 @@ class Node:
             keys_pushed=self.shard.keys_pushed,
             tables=tables,
             standing=self.standing,
+            epoch=layout.epoch,
+            release=RELEASE,
+            place="member" if self.shard.place.is_member else "retired" if is_retired else "spare",
+            resizing=self.participant.progress,
+            others=[*(placement.target or ())[layout.count :], *placement.retired],
+            free_disk_bytes=self._duties.log.folder.free_bytes() if self._duties.log else None,
             speaks=SPEAKS,
             obeys=self._coordinator_term,
             staged=next((table.generation for table in self.shard.staged.values()), None),
@@ -224,6 +241,8 @@ class Node:
 
     async def send(self, request: Request[R], write_id: WriteId | None = None) -> R:
         handler = self.handler_for(request)
+        if self.shard.valve.is_narrow and handler.is_placed:
+            await self.shard.valve.pass_through(writes=isinstance(request, DataWrite | StepBundle))
         if handler.pace is Pace.AT_ONCE:
             return cast(R, await handler.answer(self, request, write_id))
         work = partial(self._obey, handler, request, write_id)
@@ -241,14 +260,33 @@ class Node:
         return journal.sessions.once(write_id, work, slow=slow, until_safe=journal.until_safe)
 
     async def close(self) -> None:
+        self.participant.give_up()
         await self.journal.sessions.finish()
         if (log := self._duties.log) is not None and not log.is_broken:
             await log.sync()
         if self.replica is not None:
             await self.replica.close()
         for link in self._links:
-            if link is not self:
-                await link.close()
+            await link.close()
+
+    def _link_to(self, url: str) -> Link:
+        if url == self.url and self.replica is None:
+            return self
+        self._links.append(link := self._dial(url))
+        return link
+
+    def _follow_placement(self) -> None:
+        layout = self.shard.place.layout
+        if layout != self.cluster.layout and all(layout.peers):  # a recovery may lack the URLs
+            self.cluster.adopt(layout)
+        self.groups.follow_placement()
+
+    def _on_promotion(self) -> None:
+        self.groups.forget_all()
+        self.participant.give_up()
+
+    def _term(self) -> int | None:
+        return self.replica.term if self.replica else None
 
     async def _obey(self, handler: Handler, request: Request[Any], write_id: WriteId | None) -> Any:
         if isinstance(request, Order) and request.term is not None:
@@ -272,20 +310,25 @@ class Node:
 
     async def _report(self) -> None:
         """Ask shard 0 to look, after a start and for as long as a staged load lies idle."""
-        is_due = self.follower is None
-        while True:
-            if is_due and self.is_primary:
-                try:
+        is_due = True
+        while self.follower is None:
+            (number, layout), resize = self.shard.place, self.shard.placement.resize
+            try:
+                if self.is_primary and number and (is_due or layout.epoch or resize):
+                    await self.participant.agree_with_shard_0()
+                if self.is_primary and is_due:
                     await self.cluster.peers[0].call(Reconcile())
-                    is_due = False
-                except ShardwellError as error:
-                    is_due = error.code != "upgrade_needed"
-            await asyncio.sleep(_LOOK_EVERY_S if is_due else _REPORT_EVERY_S)
-            is_due |= bool(self.shard.staged) and not (self.long_job.locked() or self.follower)
+                is_due = not self.is_primary
+            except ShardwellError as error:
+                is_due = error.code != "upgrade_needed"
+            if not self.is_primary:
+                self.participant.give_up()
+            await asyncio.sleep(_REPORT_AGAIN_S if is_due or resize else _REPORT_EVERY_S)
+            is_due |= bool(self.shard.staged) and not self.long_job.locked()
 
     async def _own_term(self) -> int | None:
         await self.journal.confirm_primary()
-        return self.replica.term if self.replica else None
+        return self._term()
 
     def _require_ready(self) -> None:
         if not self.is_ready:

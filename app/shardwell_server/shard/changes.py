@@ -8,7 +8,9 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar
 
-from shardwell.protocol import requests, shard_requests
+import numpy as np
+
+from shardwell.protocol import requests, resize_requests, shard_requests
 from shardwell.protocol.arrays import require_finite
 from shardwell.protocol.bundles import Bundle, PushBundle, SetBundle
 from shardwell.protocol.chunks import Chunk
@@ -21,6 +23,7 @@ from shardwell.protocol.errors import (
 )
 from shardwell.protocol.limits import TABLES_MAX
 from shardwell.protocol.model import is_temporary
+from shardwell.protocol.plans import plan_of, planned
 from shardwell.protocol.replies import Done, Removed
 from shardwell.protocol.spec_changes import row_contents
 from shardwell.runtime import buffers
@@ -30,7 +33,7 @@ from shardwell_server.shard.memory import Reservation
 from shardwell_server.shard.shard import Shard, timed
 from shardwell_server.shard.turns import STAGED, Names
 from shardwell_server.tables.kinds import make_table
-from shardwell_server.tables.table import STEP_ROWS, Apply, Table, ranges_from
+from shardwell_server.tables.table import STEP_ROWS, Apply, Keys, Table, ranges_from
 
 K = TypeVar("K", bound=requests.Record[Any])
 Change = Callable[[], Awaitable[Done | Removed]]
@@ -94,6 +97,13 @@ def _in_thread(table: Table, phase: str, apply: Apply) -> Change:
     return change
 
 
+def _note_write(shard: Shard, table: Table, keys: Keys) -> None:
+    """Whoever reads those keys for it waits for this record's turn to end."""
+    if shard.on_write is not None:
+        plan = plan_of((planned(table.spec, None),))
+        shard.on_write(Bundle(plan, np.array([keys.size]), keys.reshape(-1), 0))
+
+
 # Rows.
 
 
@@ -111,6 +121,8 @@ async def _prepare_rows(shard: Shard, bundle: Bundle, is_push: bool, room: Reser
         seconds = prepared_s + time.perf_counter() - resumed
         tables.note(bundle, "push" if is_push else "set", seconds, started - room.asked_at)
         shard.keys_pushed += bundle.keys.size
+        if shard.on_write is not None:
+            shard.on_write(bundle)
         return DONE
 
     return change
@@ -156,12 +168,18 @@ async def _delete(shard: Shard, record: requests.Delete, _: Reservation) -> Chan
     table = _to_write(shard, record.table, record.generation)
     asked = version_1.Asked(shard, requests.Pull(record.table, record.generation, record.keys))
     shard.set_for(asked.bundle.plan).check_keys(asked.bundle)
+    _note_write(shard, table, record.keys)
     return _in_thread(table, "delete", table.prepare_delete(record.keys))
 
 
 @_prepares(requests.Restore, tables=lambda record: _own(record.table))
 async def _restore(shard: Shard, record: requests.Restore, room: Reservation) -> Change:
     table = _to_write(shard, record.table, record.generation)
+    shard.current(record.table, record.generation)
+    is_reshaped = record.shape is not None
+    _note_write(
+        shard, table, np.arange(table.blocks, dtype=np.uint64) if is_reshaped else record.keys
+    )
 
     def prepare() -> Apply:
         chunk = Chunk.of(record.keys, record.weights, record.state, record.counts)
@@ -190,12 +208,38 @@ async def _shrink(shard: Shard, record: shard_requests.ShrinkRange, _: Reservati
 )
 async def _load(shard: Shard, record: shard_requests.LoadRows, room: Reservation) -> Change:
     table = _staged(shard, record.table) if record.staged else shard.find(record.table, None)
-    if record.deleted:
-        return _in_thread(table, "load", table.prepare_delete(record.keys))
     chunk = Chunk(record.keys, record.weights, record.state, record.counts)
     claim = room.for_load if record.staged else room.for_rows
-    apply = await timed(table, "load", lambda: table.prepare_restore(chunk, record.shape, claim))
-    return _in_thread(table, "load", apply)
+    if record.deleted:
+        apply = table.prepare_delete(record.keys)
+    else:
+        apply = await timed(
+            table, "load", lambda: table.prepare_restore(chunk, record.shape, claim)
+        )
+
+    def apply_and_count() -> int:
+        before = table.rows_held
+        apply()
+        if table.strangers is not None and chunk.keys.size and not table.owns(chunk.keys[:1])[0]:
+            table.strangers += table.rows_held - before
+        return table.rows_held - before
+
+    return _in_thread(table, "load", apply_and_count)
+
+
+@_prepares(resize_requests.CleanRange, tables=lambda record: _own(record.table))
+async def _clean(shard: Shard, record: resize_requests.CleanRange, _: Reservation) -> Change:
+    table = shard.find(record.table, None)
+    return _in_thread(table, "resize", table.prepare_clean(range(record.start, record.stop)))
+
+
+@_prepares(resize_requests.Placement, tables=lambda _: None)
+async def _place(shard: Shard, record: resize_requests.Placement, _: Reservation) -> Change:
+    async def change() -> Done:
+        shard.take_placement(record)
+        return DONE
+
+    return change
 
 
 # Tables.
@@ -231,6 +275,7 @@ async def _add(shard: Shard, record: shard_requests.AddPart, room: Reservation) 
 
     async def change() -> Done:
         tables[spec.name] = table
+        shard.seat(table)
         return DONE
 
     return change

@@ -22,7 +22,7 @@ from shardwell.protocol.errors import (
     UnavailableError,
     from_problem,
 )
-from shardwell.protocol.replies import Done, Removed, Reply
+from shardwell.protocol.replies import Done, Removed, Reply, Sent
 from shardwell.protocol.requests import WriteId
 from shardwell.runtime.threads import start_now
 
@@ -35,6 +35,7 @@ POLL_S = 0.25
 Outcome = asyncio.Future[Reply | Problem]
 # These are not kept, since a retry may fare better. One that was applied is found in `logged`.
 _PASSING = ("busy", "not_primary", "not_ready", "not_safe")
+_KINDS: dict[str, Any] = {"code": Problem, "rows": Removed, "accepted": Sent}  # by a field
 
 
 @dataclass
@@ -86,6 +87,23 @@ class Sessions:
             if each.logged or each.floor
         } | {"": {"is_complete": self.is_complete}}
 
+    def answered(self) -> dict[str, dict[str, Any]]:
+        """As `remembered`, with every client, and with what no log has."""
+
+        def results(session: _Session) -> dict[int, Reply | Problem]:
+            done = {n: each.result() for n, each in session.outcomes.items() if each.done()}
+            return {
+                n: each for n, each in done.items() if isinstance(each, Done | Removed | Sent)
+            } | session.logged
+
+        return {
+            client: {
+                "floor": each.floor,
+                "logged": [[n, r.model_dump()] for n, r in results(each).items()],
+            }
+            for client, each in self._sessions.items()
+        }
+
     def recall(self, client: str, saved: dict[str, Any]) -> None:
         if not client:
             self.is_complete = saved["is_complete"]
@@ -93,7 +111,7 @@ class Sessions:
         self.open(client)
         self._sessions[client].floor = saved["floor"]
         for sequence, result in saved["logged"]:
-            kind = Problem if "code" in result else Removed if result else Done
+            kind = next((each for field, each in _KINDS.items() if field in result), Done)
             self._sessions[client].logged[sequence] = kind(**result)
 
     def forget_all(self) -> None:
@@ -138,6 +156,10 @@ class Sessions:
         while running := [outcome for outcome, slow in self._running.items() if slow]:
             await asyncio.wait(running)
             await asyncio.sleep(POLL_S)
+
+    async def finish_quick_writes(self) -> None:
+        if running := [outcome for outcome, slow in self._running.items() if not slow]:
+            await asyncio.wait(running)
 
     async def finish(self) -> None:
         await asyncio.gather(*self._running, return_exceptions=True)

@@ -6,12 +6,14 @@ from typing import TypeVar
 
 from shardwell.protocol.bundles import Bundle, Floats
 from shardwell.protocol.errors import ClusterError, NotFoundError, Problem, from_problem
-from shardwell.protocol.layout import Place
+from shardwell.protocol.layout import Place, unstamped
 from shardwell.protocol.plans import PLANNED_TABLES_MAX, Plan
 from shardwell.protocol.replies import TablePart
+from shardwell.protocol.resize_requests import Placement
 from shardwell.runtime.threads import by_size, in_thread
 from shardwell_server.shard.memory import Memory
 from shardwell_server.shard.turns import STAGED, Turns
+from shardwell_server.shard.valve import Valve
 from shardwell_server.tables.table import Table
 from shardwell_server.tables.table_set import TableSet
 
@@ -21,6 +23,12 @@ R = TypeVar("R")
 class Shard:
     def __init__(self, place: Place, memory: Memory) -> None:
         self.place = place
+        self.placement = Placement(
+            place.layout.epoch, list(place.layout.peers), [place.layout.count]
+        )
+        self.valve = Valve()
+        self.on_placement: Callable[[], None] = lambda: None
+        self.on_write: Callable[[Bundle], None] | None = None  # told the keys of each write
         self.memory = memory
         self.turns = Turns()
         self.keys_pulled = self.keys_pushed = 0
@@ -36,8 +44,42 @@ class Shard:
         names = self.tables if only is None else self.tables.keys() & {only}
         return {name: self.tables[name].describe() for name in names}
 
+    def take_placement(self, placement: Placement) -> None:
+        self.placement, self.place = placement, Place(self.place.shard, placement.layout)
+        for table in self.tables.values():
+            self.seat(table)
+        self.valve.close() if placement.stage == "fenced" else self.valve.open()
+        self.forget_sets()
+        self.on_placement()
+
+    def seat(self, table: Table) -> None:
+        table.place = self.place
+        table.strangers = None if self.placement.resize is None else table.strangers or 0
+
+    def require_epoch(self, epoch: int | None) -> None:
+        if not self.place.is_member:
+            raise ClusterError(
+                "it is a spare, or was retired by a resize: connect again", "resized"
+            )
+        if epoch not in (None, self.place.layout.epoch):
+            raise self._resized()
+
+    def current(self, name: str, generation: str | None) -> Table:
+        """As `served`, for a request whose answer depends on its client's shard count."""
+        self.require_epoch(None)
+        table = self.served(name, generation)
+        if generation not in (None, self.place.layout.stamped(table.generation)):
+            raise self._resized()
+        return table
+
+    def _resized(self) -> ClusterError:
+        count = self.place.layout.count
+        return ClusterError(f"the cluster was resized to {count} shards: connect again", "resized")
+
     def find(self, name: str, generation: str | None) -> Table:
         table = self.tables.get(name)
+        if table is None:
+            self.require_epoch(None)
         if table is None and generation is None:
             raise NotFoundError(f"there is no table {name!r}", "table_not_found")
         if table is None:
@@ -46,7 +88,7 @@ class Shard:
                 "Load it from a checkpoint",
                 "table_lost",
             ).about(name)
-        if generation not in (None, table.generation):
+        if generation is not None and unstamped(generation) != table.generation:
             raise ClusterError(
                 f"table {name!r} was loaded or created anew since this client opened it. "
                 f"Open it again with table({name!r})",
@@ -72,6 +114,7 @@ class Shard:
     def set_for(self, plan: Plan) -> TableSet:
         if (known := self._sets.get(plan)) is not None:
             return known
+        self.require_epoch(None)
         tables = [self.served(each.table, each.generation) for each in plan.tables]
         if self._planned_tables > PLANNED_TABLES_MAX:
             self.forget_sets()
@@ -106,7 +149,7 @@ class Shard:
         self, phase: str, name: str, generation: str | None, work: Callable[[Table], R]
     ) -> R:
         async with self.turns.reading(frozenset([name]), patient=False):
-            table = self.served(name, generation)
+            table = self.current(name, generation)
             return await timed(table, phase, lambda: work(table))
 
     async def take_steps(

@@ -21,7 +21,7 @@ class Asked:
     """A pull as a bundle, and the way from that bundle's rows to the pull's answer."""
 
     def __init__(self, shard: Shard, pull: Pull) -> None:
-        table = shard.find(pull.table, pull.generation)
+        table = shard.current(pull.table, pull.generation)
         if isinstance(table.spec, DenseSpec):
             if pull.select != "weights":
                 raise _no_keys(pull.table)
@@ -42,7 +42,7 @@ class Asked:
 
 
 def as_bundle(shard: Shard, write: RowWrite) -> Bundle:
-    table, values = shard.find(write.table, write.generation), write.values
+    table, values = shard.current(write.table, write.generation), write.values
     wanted = planned(table.spec, write.generation)
     if isinstance(table.spec, DenseSpec):
         stop = None if write.start is None else write.start + values.size

@@ -22,7 +22,8 @@ from shardwell.protocol.specs import SparseSpec, Spec
 from shardwell_server.tables.rows.digest import digest_rows
 from shardwell_server.tables.rows.half_shelf import HalfShelf
 from shardwell_server.tables.rows.history import History
-from shardwell_server.tables.rows.index import ABSENT, POSITIONS
+from shardwell_server.tables.rows.index import ABSENT, POSITIONS, positions_of
+from shardwell_server.tables.rows.row_store import read_keys
 from shardwell_server.tables.rows.shelf import Shelf
 from shardwell_server.tables.rows.walk import Walk
 from shardwell_server.tables.table import Apply, Claim, Frozen, Keys, Table, no_limit
@@ -34,7 +35,8 @@ Reader = Callable[[Shelf, NDArray[np.int64], Floats], R]
 class RowTable:
     """As it is, it is the plain sparse table. See `Table` for what each method must do."""
 
-    blocks = 0  # a dense table's
+    blocks = 0
+    strangers: int | None = None
 
     def __init__(
         self, spec: Spec, optimizer: Optimizer, generation: str, place: Place, salt: int | None
@@ -78,6 +80,10 @@ class RowTable:
         return sum(shelf.store.count for shelf in self.shelves)
 
     @property
+    def rows_held(self) -> int:
+        return sum(shelf.store.count for shelf in self.shelves if shelf.dim)
+
+    @property
     def _changes(self) -> int:
         return sum(shelf.store.changes for shelf in self.shelves)
 
@@ -91,7 +97,7 @@ class RowTable:
             spec=self.spec,
             optimizer=self.optimizer,
             generation=self.generation,
-            rows=rows,
+            rows=max(0, rows - (self.strangers or 0)),
             bytes=self.nbytes,
             seconds=self.seconds,
             waiting=waiting,
@@ -120,13 +126,30 @@ class RowTable:
         return Scanned(positions.stop if positions.stop < POSITIONS else None, arrays)
 
     def chunks_at(self, positions: range, *, state: bool) -> list[Chunk]:
-        return [shelf.read(shelf.store.rows_at(positions), state=state) for shelf in self.shelves]
+        return [
+            shelf.read(self._own(shelf.store.slab, shelf.store.rows_at(positions)), state=state)
+            for shelf in self.shelves
+        ]
+
+    def chunks_of(self, keys: Keys) -> tuple[list[Chunk], Keys]:
+        found = [shelf.store.find(keys).found for shelf in self.shelves]
+        chunks = [
+            shelf.read(rows[rows != ABSENT])
+            for shelf, rows in zip(self.shelves, found, strict=True)
+        ]
+        return chunks, keys[np.max(found, axis=0) == ABSENT]
+
+    def positions_of(self, keys: Keys) -> NDArray[np.int64]:
+        return positions_of(keys, self.salt)
+
+    def page_rows(self, wanted: int) -> int:
+        return min(wanted, max(1, CHUNK_BYTES // self.full.store.row_bytes))
 
     def changes(self, since: int | None) -> Changed:
         raise InvalidInputError(f"table {self.spec.name!r} is not a geo table")
 
     def page(self, cursor: int, rows: int) -> range:
-        rows = min(rows, max(1, CHUNK_BYTES // self.full.store.row_bytes))
+        rows = self.page_rows(rows)
         return range(cursor, min(POSITIONS, cursor + POSITIONS * rows // max(1, self.keys_held)))
 
     def freeze(
@@ -145,7 +168,13 @@ class RowTable:
         return frozen
 
     def digest_steps(self, scratch: Path | None) -> Iterator[Callable[[], int]]:
-        return self._walk(digest_rows, scratch, None)
+        place, has_strangers = self.place, self.strangers is not None
+
+        def digest(shelf: Shelf, rows: NDArray[np.int64], slab: Floats) -> int:
+            own = rows[place.owns(read_keys(slab, rows), self.blocks)] if has_strangers else rows
+            return digest_rows(shelf, own, slab)
+
+        return self._walk(digest, scratch, None)
 
     def owns(self, keys: Keys) -> NDArray[np.bool_]:
         return self.place.owns(keys, self.blocks)
@@ -181,21 +210,31 @@ class RowTable:
 
         return delete
 
+    def prepare_clean(self, positions: range) -> Apply:
+        def clean() -> None:
+            before = self.rows_held
+            for shelf in self.shelves:
+                keys = read_keys(shelf.store.slab, shelf.store.rows_at(positions))
+                shelf.store.remove(keys[~self.owns(keys)])
+            self.history.forget()
+            self.strangers = max(0, (self.strangers or 0) - before + self.rows_held)
+
+        return clean
+
     def prepare_shrink(self, settings: Counts, positions: range) -> Apply:
         raise no_counts(self.spec.name)
 
     def prepare_restore(self, chunk: Chunk, shape: tuple[int, ...] | None, claim: Claim) -> Apply:
         if shape is not None:
             raise InvalidInputError(f"table {self.spec.name!r} is sparse: it cannot be resized")
-        shelf, mine = self._shelf_for(chunk), self.owns(chunk.keys)
-        own = chunk if mine.all() else chunk.take(mine)
-        reserved = shelf.store.reserve(own.keys, claim)
+        shelf = self._shelf_for(chunk)
+        reserved = shelf.store.reserve(chunk.keys, claim)
 
         def restore() -> None:
-            shelf.write(shelf.rows_of(own.keys, reserved, draw=False), own)
+            shelf.write(shelf.rows_of(chunk.keys, reserved, draw=False), chunk)
             for other in self.shelves:
                 if other is not shelf:
-                    other.store.remove(own.keys)
+                    other.store.remove(chunk.keys)
 
         return restore
 
@@ -218,6 +257,9 @@ class RowTable:
     def give_up(self, positions: range) -> None:
         for shelf in self.shelves:
             shelf.remove(shelf.store.rows_at(positions))
+
+    def _own(self, slab: Floats, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        return rows if self.strangers is None else rows[self.owns(read_keys(slab, rows))]
 
     def _keeping_counts(self, chunk: Chunk) -> Chunk:
         return chunk

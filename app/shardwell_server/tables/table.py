@@ -16,7 +16,7 @@ from shardwell.protocol.replies import Changed, Scanned, TablePart
 from shardwell.protocol.requests import Missing, Scan, Select
 from shardwell.protocol.specs import Spec
 from shardwell_server.tables.rows.history import Since as Since
-from shardwell_server.tables.rows.index import POSITIONS
+from shardwell_server.tables.rows.index import POSITIONS as POSITIONS
 
 Keys = NDArray[np.uint64]
 STEP_ROWS = 1 << 16  # of a long job, in one turn
@@ -52,6 +52,9 @@ class Table(Protocol):
     generation: str
     place: Place
     salt: int  # it decides the positions, so a recovered table and a backup's must have the same
+    blocks: int  # a dense table's, or else 0
+    # During a resize it also holds other shards' rows, about this many. It does not show them.
+    strangers: int | None
     seconds: dict[str, float]  # spent on it so far, by phase
 
     @property
@@ -63,6 +66,10 @@ class Table(Protocol):
     def enter_service(self) -> None:
         """A load has filled it. Its `changes` are counted from here."""
 
+    @property
+    def rows_held(self) -> int:
+        """The keys that are admitted."""
+
     def describe(self) -> TablePart: ...
 
     def read(self, keys: Keys, select: Select, missing: Missing) -> Floats: ...
@@ -71,6 +78,14 @@ class Table(Protocol):
 
     def chunks_at(self, positions: range, *, state: bool) -> list[Chunk]:
         """The rows at these positions: a chunk for each width."""
+
+    def chunks_of(self, keys: Keys) -> tuple[list[Chunk], Keys]:
+        """These keys' whole rows, and the keys that have none."""
+
+    def positions_of(self, keys: Keys) -> NDArray[np.int64]: ...
+
+    def page_rows(self, wanted: int) -> int:
+        """As many of those rows as make a chunk."""
 
     def changes(self, since: int | None) -> Changed: ...
 
@@ -106,10 +121,13 @@ class Table(Protocol):
 
     def prepare_delete(self, keys: Keys) -> Apply: ...
 
+    def prepare_clean(self, positions: range) -> Apply:
+        """Remove other shards' keys."""
+
     def prepare_shrink(self, settings: Counts, positions: range) -> Apply: ...
 
     def prepare_restore(self, chunk: Chunk, shape: tuple[int, ...] | None, claim: Claim) -> Apply:
-        """Store the chunk's rows that belong here. `shape` is what dense rows were cut from."""
+        """Store the chunk's rows. `shape` is what dense rows were cut from."""
 
     def prepare_merge(self, source: "Table", positions: range, weights_only: bool) -> Apply:
         """Take over the rows at these positions of a table like it, which may then lack them.

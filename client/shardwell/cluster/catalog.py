@@ -7,6 +7,7 @@ import xxhash
 
 from shardwell.network.cluster import Cluster, check_one_cluster
 from shardwell.protocol.errors import ClusterError, NotFoundError
+from shardwell.protocol.layout import unstamped
 from shardwell.protocol.replies import ShardInfo, TableStats
 from shardwell.protocol.shard_requests import DescribePart, DescribeShard, DigestPart
 
@@ -25,7 +26,7 @@ def was_loaded(generation: str) -> bool:
 class Catalog:
     def __init__(self, shards: Sequence[ShardInfo]) -> None:
         self.shards = shards
-        self.speaks = min(shard.speaks for shard in shards)  # the version that all of them know
+        self.speaks = min((shard.speaks for shard in shards), default=0)  # what all of them know
         self.faults: dict[str, ClusterError] = {}  # of the tables that refuse service
         names = sorted({name for shard in shards for name in shard.tables})
         self.tables = {name: self._combine(name) for name in names}
@@ -56,7 +57,7 @@ class Catalog:
 
     def generations_of(self, name: str) -> list[str]:
         parts = filter(None, (shard.tables.get(name) for shard in self.shards))
-        return sorted({part.generation for part in parts})
+        return sorted({unstamped(part.generation) for part in parts})
 
     def _combine(self, name: str) -> TableStats:
         parts = [shard.tables.get(name) for shard in self.shards]
@@ -102,12 +103,19 @@ class Catalog:
 
 async def survey(cluster: Cluster, only: str | None = None) -> Catalog:
     """What the shards hold now. It is quicker for `only` one table."""
-    try:
-        shards = await cluster.ask_all(DescribeShard() if only is None else DescribePart(only))
-    except ClusterError as error:
-        if error.code != "upgrade_needed":  # a shard of the first release has no such route
-            raise
-        shards = await cluster.ask_all(DescribeShard())
+    clock = asyncio.get_running_loop().time
+    deadline = clock() + cluster.patience.deadline_s
+    while True:
+        layout, shards = cluster.layout, await _describe_all(cluster, only)
+        if any(shard.epoch > layout.epoch for shard in shards):
+            await cluster.relocate(layout)
+        elif (
+            any(each.epoch < layout.epoch and each.resizing for each in shards)
+            and clock() < deadline
+        ):
+            await asyncio.sleep(_SETTLING_PAUSES_S[0])  # some have yet to switch
+        elif layout is cluster.layout:
+            break
     urls = [peer.link.url for peer in cluster.peers]
     check_one_cluster(urls, shards)
     for expected, shard in enumerate(shards):
@@ -116,6 +124,15 @@ async def survey(cluster: Cluster, only: str | None = None) -> Catalog:
                 f"it says that it is shard {shard.shard}", None, expected, urls[expected]
             )
     return Catalog(shards)
+
+
+async def _describe_all(cluster: Cluster, only: str | None) -> list[ShardInfo]:
+    try:
+        return await cluster.ask_all(DescribeShard() if only is None else DescribePart(only))
+    except ClusterError as error:
+        if error.code != "upgrade_needed":  # a shard of the first release has no such route
+            raise
+    return await cluster.ask_all(DescribeShard())
 
 
 async def settled_survey(
@@ -133,7 +150,9 @@ async def settled_survey(
 
 
 async def table_digest(cluster: Cluster, name: str, generation: str) -> str:
-    parts = await cluster.ask_all(DigestPart(name, generation))
+    parts = await cluster.across_resizes(
+        lambda: cluster.ask_all(DigestPart(name, cluster.layout.stamped(generation)))
+    )
     return f"{sum(int(part.term, 16) for part in parts) % 2**64:016x}"
 
 

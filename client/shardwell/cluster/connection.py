@@ -11,6 +11,7 @@ from shardwell.protocol.errors import (
     ShardwellError,
     from_problem,
 )
+from shardwell.protocol.layout import unstamped
 from shardwell.protocol.plans import PLANNED_TABLES_MAX, Plan, planned
 from shardwell.protocol.replies import TableStats
 from shardwell.protocol.requests import ClusterWrite, Missing, R, Request, Save, Select
@@ -59,7 +60,7 @@ class Connection:
             return plan
         each_missing = (missing,) * len(names) if isinstance(missing, str) else missing
         tables = [
-            planned(self.opened(name).spec, self.generation(name), select, own)
+            planned(self.opened(name).spec, unstamped(self.generation(name)), select, own)
             for name, own in zip(names, each_missing, strict=True)
         ]
         return self._plans.keep((names, select, missing), Plan(tables), len(names))
@@ -73,7 +74,7 @@ class Connection:
         """Refused once the table is known to be broken, so that no shard trains on alone."""
         if name in self._broken:
             raise from_problem(self._broken[name])
-        return self.opened(name).generation
+        return self.cluster.layout.stamped(self.opened(name).generation)
 
     def forget(self, name: str) -> bool:
         self._plans.clear()
@@ -104,9 +105,12 @@ class Connection:
         """When every shard restarted they all agree, and only a client can know better."""
         for name in self._opened.keys() & (self._opened if names is None else names):
             (mine, boots), live = self._opened[name], catalog.tables.get(name)
-            if live and (live.generation == mine.generation or was_loaded(live.generation)):
+            if live and (
+                unstamped(live.generation) == unstamped(mine.generation)
+                or was_loaded(live.generation)
+            ):
                 continue
-            for peer, then, now in zip(self.cluster.peers, boots, catalog.boots, strict=True):
+            for peer, then, now in zip(self.cluster.peers, boots, catalog.boots, strict=False):
                 if then != now:
                     raise ClusterError(
                         f"it restarted empty and lost table {name!r}. "

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from functools import partial
 from importlib.metadata import entry_points
 from typing import TypedDict
 
@@ -11,7 +10,7 @@ from pydantic import ConfigDict, Field
 
 from shardwell.network.cluster import Cluster, locate
 from shardwell.network.credentials import token_source, trusting
-from shardwell.network.http import HttpClient, HttpLink
+from shardwell.network.http import HttpClient
 from shardwell.network.peer import Patience, default_deadline_s
 from shardwell.network.transport import DirectTransport
 from shardwell.protocol.errors import InvalidInputError
@@ -77,8 +76,7 @@ class Dialer:
         transport = self._transport or DirectTransport(trusting(self._ca) if self._ca else None)
         http = HttpClient(transport, token, self.limits.transfer, self.namespace)
         try:
-            links = await locate(self._target, http, self.limits)
-            return Cluster(links, self.limits, partial(HttpLink, http))
+            return await locate(self._target, http, self.limits)
         except BaseException:
             await http.aclose()
             raise

@@ -58,7 +58,7 @@ class Delivery:
     async def close(self, *, failed: bool) -> None:
         if not failed:
             membership = self._group.membership
-            await membership.cluster.ask_all(StopStepping(**membership.address))
+            await membership.ask_all(StopStepping(**membership.address))
 
     async def _merged(self, pushes: list[Outgoing]) -> Outgoing | None:
         work_bytes = sum(2 * each.values.nbytes for each in pushes)

@@ -18,6 +18,7 @@ from shardwell.protocol.arrays import as_keys
 from shardwell.protocol.bundles import Floats
 from shardwell.protocol.counts import no_counts
 from shardwell.protocol.optimizers import Sum
+from shardwell.protocol.replies import Changed
 from shardwell.protocol.requests import Changes
 from shardwell.protocol.specs import DenseSpec, GeoSpec, SparseSpec
 from shardwell.runtime.threads import uninterrupted
@@ -92,16 +93,7 @@ class _Copy:
         if self._is_dense:
             await self._fetch(self._held[0])
             return
-        connection, (name,) = self._remote.planner.connection, self._remote.names
-        generation, layout = connection.generation(name), connection.cluster.layout
-        if (generation, layout) != self._versions_of:  # it counts its versions anew
-            self._versions_of, self._versions = (generation, layout), {}
-        replies = await read_all(
-            {
-                shard: peer.call(Changes(name, generation, self._versions.get(shard)))
-                for shard, peer in enumerate(connection.cluster.peers)
-            }
-        )
+        replies = await self._remote.planner.connection.cluster.across_resizes(self._changes)
         if any(reply.keys is None for reply in replies.values()):
             changed = np.concatenate(self._held)
             self._held = [changed]
@@ -110,6 +102,17 @@ class _Copy:
             changed = changed[await self._live.contains(changed)]
         await self._fetch(changed)
         self._versions = {shard: reply.version for shard, reply in replies.items()}
+
+    async def _changes(self) -> dict[int, Changed]:
+        connection, (name,) = self._remote.planner.connection, self._remote.names
+        if (generation := connection.generation(name)) != self._versions_of:
+            self._versions_of, self._versions = generation, {}  # it counts its versions anew
+        return await read_all(
+            {
+                shard: peer.call(Changes(name, generation, self._versions.get(shard)))
+                for shard, peer in enumerate(connection.cluster.peers)
+            }
+        )
 
     async def _hold(self, keys: Keys) -> None:
         """Have the rows of these distinct keys here."""

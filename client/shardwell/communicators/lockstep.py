@@ -12,12 +12,15 @@ from shardwell.network.peer import Peer
 from shardwell.protocol.bundles import Bundle, StepBundle
 from shardwell.protocol.group_requests import Step
 from shardwell.protocol.replies import Met
-from shardwell.tables.outgoing import Outgoing
+from shardwell.tables.outgoing import Outgoing, merge
 
 
 class _Contribution(NamedTuple):
+    """One shard's `pieces` of the `whole`, which is kept in case the cluster is resized."""
+
     step: Step
     pieces: list[Bundle]
+    whole: Outgoing | None = None
 
 
 class Lockstep(Delivery):
@@ -25,6 +28,7 @@ class Lockstep(Delivery):
         super().__init__(client, group, settings)
         self._membership = group.membership
         self._number = max(self._membership.steps)
+        self._layout = self._membership.layout_at_join  # that the queues below are for
         self._is_retry = False
         self._is_meeting = False  # whether the last step queued is an idle one, and not over
         self._last_reply = Met()
@@ -57,21 +61,51 @@ class Lockstep(Delivery):
                 return self._last_reply.ranks
 
     def _step(self, number: int, **fields: Any) -> Step:
-        return Step(**self._membership.address, number=number, **fields)
+        return Step(**self._membership.address, number=number, epoch=self._layout.epoch, **fields)
 
     def _queue(self, step: Step, merged: Outgoing | None) -> None:
-        bundles = merged.bundles() if merged else ()
-        pieces = {shard: self._planner.cut(bundle) for shard, bundle, _ in bundles}
-        for shard, queue in enumerate(self._unapplied):
-            queue.append(_Contribution(step, pieces.get(shard, [])))
+        for queue, own in zip(self._unapplied, self._split(step, merged), strict=True):
+            queue.append(own)
         self._number += 1
 
-    async def _exchange(self) -> None:
-        shards = self._membership.cluster.layout.shards
-        await read_all({shard: self._send_all(shard) for shard in shards})
+    def _split(self, step: Step, whole: Outgoing | None) -> list[_Contribution]:
+        if whole is not None and whole.routing.layout is not self._layout:
+            bundles = [bundle for _, bundle, _ in whole.bundles()]
+            whole = (
+                merge(bundles, whole.routing.plan, self._layout, first_rate=True)
+                if bundles
+                else None
+            )
+        shares = {
+            shard: self._planner.cut(own) for shard, own, _ in (whole.bundles() if whole else ())
+        }
+        step = step.model_copy(update={"epoch": self._layout.epoch})
+        return [_Contribution(step, shares.get(shard, []), whole) for shard in self._layout.shards]
 
-    async def _send_all(self, shard: int) -> None:
-        peer, queue = self._membership.cluster.peers[shard], self._unapplied[shard]
+    async def _exchange(self) -> None:
+        cluster = self._membership.cluster
+
+        async def exchange() -> None:
+            while self._layout is not cluster.layout:
+                await self._split_anew()
+            await read_all({n: self._send_all(n, peer) for n, peer in enumerate(cluster.peers)})
+
+        await cluster.across_resizes(exchange)
+
+    async def _split_anew(self) -> None:
+        """A resize comes between two steps: all shards have applied one, and none the next."""
+        reached = await self._membership.open_steps()
+        self._layout = self._membership.cluster.layout
+        unsure = {each.step.number: each for queue in self._unapplied for each in queue}
+        unanswered = {each.step.number for each in self._unapplied[0]}
+        self._unapplied = [deque() for _ in reached]
+        for number, (step, _, whole) in sorted(unsure.items()):
+            for shard, own in enumerate(self._split(step, whole)):
+                if number >= reached[shard] or (shard == 0 and number in unanswered):
+                    self._unapplied[shard].append(own)
+
+    async def _send_all(self, shard: int, peer: Peer) -> None:
+        queue = self._unapplied[shard]
         while queue:
             deadline, number = Deadline(self._group.timeout_s), queue[0].step.number
             reply = await _send(peer, queue[0])
@@ -88,7 +122,7 @@ class Lockstep(Delivery):
 
 
 async def _send(peer: Peer, contribution: _Contribution) -> Met:
-    step, pieces = contribution
+    step, pieces, _ = contribution
     replies = [
         await peer.call(StepBundle(piece, step, number, len(pieces)))
         for number, piece in enumerate(pieces)

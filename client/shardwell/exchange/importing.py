@@ -6,8 +6,6 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from shardwell.cluster.connection import Connection
 from shardwell.data.files import bad_data, reading
 from shardwell.exchange import array_files, paddle_sources
@@ -158,7 +156,4 @@ async def _send(
 
 def _split(chunk: Chunk, spec: Spec, layout: Layout) -> dict[int, Chunk]:
     blocks = spec.blocks if isinstance(spec, DenseSpec) else 0
-    owners = layout.owners(chunk.keys, blocks).astype(np.uint16)  # which sorts in linear time
-    edges = np.cumsum(np.bincount(owners))[:-1]
-    groups = enumerate(np.split(np.argsort(owners, kind="stable"), edges))
-    return {shard: chunk.take(rows) for shard, rows in groups if rows.size}
+    return chunk.split(layout.owners(chunk.keys, blocks))

@@ -80,7 +80,7 @@ class Group:
         request = requests.Send(**self.membership.address, to=to, type=type, arrays=content)
         deadline = self._deadline(timeout_s)
         async with self._turns[to, type]:
-            while not (await self.membership.home_of(to).call(request)).accepted:
+            while not (await self.membership.ask_home(to, request)).accepted:
                 if deadline.has_passed:
                     raise deadline.error(f"rank {to} to make room for a {type!r} message")
 
@@ -96,7 +96,7 @@ class Group:
         fields: dict[str, Any] = self.membership.address | {"type": type, "watch": watch}
         async with self._turns[type]:
             request = requests.Receive(**fields, after=self.membership.received.get(type, 0))
-            while (reply := await self.membership.home_of(self.rank).call(request)).sender is None:
+            while (reply := await self.membership.ask_home(self.rank, request)).sender is None:
                 if deadline.has_passed:
                     raise deadline.error(f"a {type!r} message")
             self.membership.received[type] = reply.number

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from shardwell.network.peer import Call, Peer, no_reply_in_time
-from shardwell.protocol.errors import PartialWriteError, ShardwellError
+from shardwell.protocol.errors import MOVED, PartialWriteError, ShardwellError
 from shardwell.protocol.requests import Request, Write
 
 T = TypeVar("T")
@@ -39,13 +39,6 @@ async def read_all(calls: Mapping[int, Awaitable[T]]) -> dict[int, T]:
     if failed:
         raise next(iter(failed.values()))
     return answered
-
-
-async def write_all(calls: Mapping[int, Awaitable[T]]) -> list[T]:
-    answered, failed = await settle(calls)
-    if failed:
-        raise write_error(list(answered), failed)
-    return list(answered.values())
 
 
 def write_error(applied: list[int], failed: Failures) -> ShardwellError:
@@ -127,7 +120,7 @@ class FanOut(Generic[T]):
                 finishing = peer.call(request) if done else call.finish(failure, spent_s)
                 self.replies.append(await finishing)
             except ShardwellError as error:
-                if not done or not isinstance(requests[0], Write) or error.code == "resized":
+                if not done or not isinstance(requests[0], Write) or error.code in MOVED:
                     raise
                 raise _stopped_after(done, requests, error) from error
             del queue[0]

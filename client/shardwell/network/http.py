@@ -53,6 +53,7 @@ from shardwell.runtime.threads import by_size
 _FRAME_TYPE = frames.MEDIA_TYPE.encode()
 _ROWS_TYPE = bundle_frames.ROWS_MEDIA_TYPE.encode()
 _NOTHING = memoryview(b"")
+_SINCE_2 = ("id", "is_merged")  # fields that the first release would refuse, even as null
 _SERVING = ("busy", "still_running")
 _GATEWAY_STATUSES = (408, 429, 502, 503, 504)
 
@@ -340,7 +341,14 @@ def _translated(error: httpx.HTTPError) -> ShardwellError:
 def _json_fields(request: Model) -> dict[str, Any]:
     if isinstance(request, CreateTable):
         return {"table": request.table, **request.spec.model_dump(mode="json")}
-    return request.model_dump(mode="json", exclude=vars(request).keys() - request.model_fields_set)
+    return request.model_dump(
+        mode="json",
+        exclude={
+            name
+            for name, value in request
+            if name not in request.model_fields_set or (value is None and name in _SINCE_2)
+        },
+    )
 
 
 @functools.lru_cache(maxsize=16_384)

@@ -4,7 +4,7 @@ import asyncio
 import os
 import random
 import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from math import inf
 from typing import Any, Generic
@@ -76,6 +76,7 @@ class Peer:
         self.link = link
         self.shard = shard
         self.patience = patience
+        self.on_silence: Callable[[Peer], Awaitable[None]] | None = None  # may change the link
         self.hasty_s = _FAILOVER_S if len(replica_urls(link.url)) > 1 else 0
         self.first_timeout_s = min(
             patience.timeout_s, patience.deadline_s, _HASTY_TIMEOUT_S if self.hasty_s else inf
@@ -180,6 +181,8 @@ class Call(Generic[R]):
                 ):
                     deadline = clock() + patience.deadline_s
                     backoff_s = _BACKOFF_FIRST_S if error.code == "still_running" else 0.1
+                if isinstance(error, NoReplyError) and (ask := self._peer.on_silence) is not None:
+                    await ask(self._peer)
                 pause_s = (error.retry_after_s + backoff_s) * random.uniform(1, 1.5)
                 if clock() + pause_s >= deadline:
                     raise self._given_up(error) from error

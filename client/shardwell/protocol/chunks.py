@@ -37,7 +37,15 @@ class Chunk(NamedTuple):
         return sum(array.nbytes for array in self)
 
     def take(self, rows: NDArray[np.bool_] | NDArray[np.int64] | slice) -> "Chunk":
+        if isinstance(rows, np.ndarray) and rows.dtype != np.bool_:
+            return Chunk._make(array.take(rows, axis=0) for array in self)  # which is quicker
         return Chunk(self.keys[rows], self.weights[rows], self.state[rows], self.counts[rows])
+
+    def split(self, owners: NDArray[np.int64], but: int = -1) -> dict[int, "Chunk"]:
+        """By owner, of those that have any."""
+        order = np.argsort(owners.astype(np.uint16), kind="stable")  # in linear time
+        groups = enumerate(np.split(order, np.cumsum(np.bincount(owners))[:-1]))
+        return {owner: self.take(rows) for owner, rows in groups if rows.size and owner != but}
 
     def with_counts(self, columns: int) -> "Chunk":
         """With this many columns of counts: its own as far as they go, then a new row's."""

@@ -102,6 +102,8 @@ class ConflictError(ShardwellError):
         "stale_term": 409,
         "published": 409,
         "channel_held": 409,
+        "resize_refused": 409,
+        "resize_failed": 409,
     }
 
 
@@ -117,6 +119,7 @@ class ClusterError(ShardwellError):
         "load_not_staged": 409,
         "group_lost": 409,
         "resized": 409,
+        "pull_moved": 409,
         "upgrade_needed": 409,
         "version_gone": 409,
     }
@@ -202,6 +205,9 @@ class PartialWriteError(ShardwellError):
     def __str__(self) -> str:
         return self.detail
 
+
+# The request was not carried out here and never will be, since its keys are now elsewhere.
+MOVED = ("resized", "wrong_shard", "pull_moved")
 
 _FAMILY: list[type[ShardwellError]] = [
     ShardwellError,

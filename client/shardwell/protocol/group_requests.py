@@ -17,11 +17,12 @@ Rank = Annotated[int, Field(ge=0, lt=GROUP_SIZE_MAX)]
 
 
 class FromMember(Model, Request[R]):
-    """`member` is new for each process that takes the rank."""
+    """`member` is new for each process that takes the rank. `epoch` is that of its layout."""
 
     group: Name
     rank: Rank
     member: Name
+    epoch: Position | None = Field(default=None, kw_only=True)
 
 
 class Join(FromMember[replies.Joined]):

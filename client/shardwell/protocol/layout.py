@@ -50,6 +50,10 @@ class Layout:
         """The shard that has a rank's mailboxes."""
         return rank % self.count
 
+    def stamped(self, generation: str) -> str:
+        """As clients see it. A resize renews it, so that one on the old count gets an error."""
+        return f"{unstamped(generation)}.{self.epoch}" if self.epoch else unstamped(generation)
+
     def share_of(self, rows: int) -> int:
         """About how many of a table's rows one shard holds."""
         return rows // self.count
@@ -61,13 +65,25 @@ class Place(NamedTuple):
     shard: int
     layout: Layout
 
+    @property
+    def is_member(self) -> bool:
+        """Else it is a spare, or retired."""
+        return self.shard < self.layout.count
+
+    def share_gained_from(self, before: Layout) -> float:
+        """Of all keys, the share that is here now and was on other shards before."""
+        count = self.layout.count
+        return 1 / count - (self.shard < before.count) / math.lcm(count, before.count)
+
     def blocks_of(self, blocks: int) -> range:
         """The run of a dense table's blocks that is here. It may be empty."""
         count = self.layout.count
+        if not self.is_member:
+            return range(0)
         return range(-(-blocks * self.shard // count), -(-blocks * (self.shard + 1) // count))
 
     def owns(self, keys: NDArray[np.uint64], blocks: int = 0) -> NDArray[np.bool_]:
-        return np.asarray(self.layout.owners(keys, blocks) == self.shard)
+        return np.asarray((self.layout.owners(keys, blocks) == self.shard) & self.is_member)
 
     def overlaps(self, other: "Place", blocks: int = 0) -> bool:
         """Whether a shard of another layout may have rows of a table that belong here."""
@@ -84,6 +100,10 @@ class Place(NamedTuple):
 
 
 ONE_SHARD = Layout.of_size(1)
+
+
+def unstamped(generation: str) -> str:
+    return generation.partition(".")[0]
 
 
 @inlined

@@ -74,9 +74,32 @@ class Scanned(ArrayReply):
 
 
 class ClusterInfo(Reply):
+    """`epoch` counts the cluster's resizes. A `shard` beyond the count is a spare, or retired."""
+
     shard: int
     shards: int
     peers: list[str]
+    epoch: int = Field(default=0, kw_only=True, exclude_if=lambda epoch: not epoch)
+
+
+class Resizing(Reply):
+    """How far one shard is in a resize to `peers`."""
+
+    id: str
+    stage: Literal["copying", "fenced", "cleaning"]
+    peers: list[str]
+    share_copied: float
+    rows_moved: int
+
+
+class Resized(Reply):
+    peers: list[str]
+
+
+class StepsReached(Reply):
+    """By group, the number of its open sync step."""
+
+    steps: dict[str, int]
 
 
 class Progress(Reply):
@@ -139,6 +162,7 @@ class ShardInfo(ClusterInfo):
     The shard refuses new rows once `resident_bytes` would pass `limit_bytes`.
     `speaks` is its version of the protocol between shards, and `obeys` the latest term of shard
     0's that it has met. `staged` is the generation of a load that it holds beside its tables.
+    `others` are the URLs of the spares that a resize has named, and of the shards that it retired.
     """
 
     boot: str
@@ -151,6 +175,12 @@ class ShardInfo(ClusterInfo):
     speaks: int = 1
     obeys: int = 0
     staged: str | None = None
+    release: str = "0.1"
+    place: Literal["member", "spare", "retired"] = "member"
+    resizing: Resizing | None = None
+    others: list[str] = Field(default_factory=list)
+    free_disk_bytes: int | None = None
+    spills: bool = False
 
     def __repr__(self) -> str:
         memory = f"{_size(self.resident_bytes)} of {_size(self.limit_bytes)}"

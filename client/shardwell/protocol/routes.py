@@ -3,7 +3,14 @@
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from shardwell.protocol import bundles, group_requests, replies, requests, shard_requests
+from shardwell.protocol import (
+    bundles,
+    group_requests,
+    replies,
+    requests,
+    resize_requests,
+    shard_requests,
+)
 from shardwell.protocol.description import Description
 
 WRITE_ID_HEADER = b"shardwell-write-id"
@@ -123,6 +130,22 @@ ROUTES: dict[type[requests.Request[Any]], Route] = {
         "POST", "/v1/tables/{table}/lookup", replies.LookedUp, READ, binary=True, is_routine=True
     ),
     requests.DescribeRows: Route("POST", "/v1/tables/{table}/describe", Description, READ),
+    resize_requests.Resize: Route("POST", "/v1/resize", replies.Resized, ADMIN),
+    resize_requests.CancelResize: Route("POST", "/v1/resize/cancel", replies.Done, ADMIN),
+    resize_requests.TakeLayout: Route("POST", "/v1/shard/layout", replies.Done, ADMIN),
+    resize_requests.PlanResize: Route("POST", "/v1/shard/resize/plan", replies.Done, ADMIN),
+    resize_requests.CopyRows: Route("POST", "/v1/shard/resize/copy", replies.Done, ADMIN),
+    resize_requests.HoldSteps: Route("POST", "/v1/shard/resize/hold", replies.StepsReached, ADMIN),
+    resize_requests.FenceRows: Route("POST", "/v1/shard/resize/fence", replies.Done, ADMIN),
+    resize_requests.ConfirmResize: Route("POST", "/v1/shard/resize/confirm", replies.Done, ADMIN),
+    resize_requests.EndResize: Route("POST", "/v1/shard/resize/end", replies.Done, ADMIN),
+    resize_requests.MoveRows: Route(
+        "POST", "/v1/shard/resize/rows", replies.Removed, ADMIN, binary=True, is_routine=True
+    ),
+    resize_requests.MoveMemos: Route("POST", "/v1/shard/resize/memos", replies.Done, ADMIN),
+    resize_requests.MoveMessage: Route(
+        "POST", "/v1/shard/resize/message", replies.Done, ADMIN, binary=True, is_routine=True
+    ),
     shard_requests.Fence: Route("POST", "/v1/shard/fence", replies.Done, ADMIN),
     shard_requests.Reconcile: Route("POST", "/v1/shard/reconcile", replies.Done, ADMIN),
     shard_requests.Replicate: Route(

@@ -19,13 +19,13 @@ from shardwell.protocol.requests import (
     Configure,
     DescribeRows,
     Missing,
-    Scan,
     Select,
     Shrink,
 )
 from shardwell.protocol.specs import DenseSpec, SparseSpec
 from shardwell.tables import inputs
 from shardwell.tables.planner import Fetch, Planner
+from shardwell.tables.scanning import scan_all
 from shardwell.tables.sightings import Sightings
 
 S = TypeVar("S", SparseSpec, DenseSpec)
@@ -89,8 +89,11 @@ class _Table(Generic[S]):
 
         The shards work for about `seconds` at most, and examine a sample of a larger table.
         """
-        request = DescribeRows(**self._address(), seconds=seconds)
-        return Description.sum(await self._connection.cluster.ask_all(request))
+        cluster = self._connection.cluster
+        parts = await cluster.across_resizes(
+            lambda: cluster.ask_all(DescribeRows(**self._address(), seconds=seconds))
+        )
+        return Description.sum(parts)
 
     async def configure(self, **settings: Unpack[Settings]) -> None:
         """Change `lr`, `weight_decay` or `clip_value` for every client's later pushes.
@@ -106,15 +109,8 @@ class _Table(Generic[S]):
     # The next two serve the rest of the package, and are not public.
 
     async def chunks(self, rows: int, *, state: bool) -> AsyncIterator[Chunk]:
-        address = self._address()
-        for shard in self._connection.cluster.layout.shards:
-            cursor: int | None = 0
-            while cursor is not None:
-                request = Scan(**address, cursor=cursor, rows=rows, state=state)
-                page = await self._connection.call(shard, request)
-                for number in range(len(page.arrays) // len(Chunk._fields)):
-                    yield Chunk(*(page.arrays[f"{number}.{name}"] for name in Chunk._fields))
-                cursor = page.cursor
+        async for chunk in scan_all(self._connection, self.name, rows, state=state):
+            yield chunk
 
     async def read(
         self,

@@ -28,7 +28,7 @@ from shardwell.protocol.bundles import (
     SetBundle,
 )
 from shardwell.protocol.counts import ONE_SHOW
-from shardwell.protocol.errors import ClusterError
+from shardwell.protocol.errors import MOVED, ClusterError
 from shardwell.protocol.layout import Layout
 from shardwell.protocol.limits import FRAME_BYTES_MAX, KEYS_PER_REQUEST_MAX
 from shardwell.protocol.plans import Plan
@@ -234,10 +234,10 @@ class Planner:
     async def delete(self, name: str, keys: Keys) -> int:
         plan, queues = self.connection.plan((name,), "exists"), Queues()
         routing = await by_size(KEY_WORK_BYTES * keys.size, self.route, plan, [keys])
+        generation = routing.layout.stamped(self.connection.generation(name))
         for shard, bundle, _ in routing.bundles():
             queues[shard] = [
-                Delete(name, piece.keys, generation=plan.tables[0].generation)
-                for piece in self.cut(bundle)
+                Delete(name, piece.keys, generation=generation) for piece in self.cut(bundle)
             ]
         return sum(reply.rows for reply in await self._deliver(routing.layout, queues))
 
@@ -271,7 +271,11 @@ class Planner:
         if layout is self._cluster.layout:
             if not (failed := await fan_out.run(self._cluster.peers)):
                 return fan_out.replies
-            failed = {shard: error for shard, error in failed.items() if error.code != "resized"}
+            for shard in (shard for shard, error in failed.items() if error.code == "pull_moved"):
+                pushed = queues[shard][0]
+                assert isinstance(pushed, PushBundle) and pushed.then_pull is not None
+                queues[shard][0] = PullBundle(pushed.then_pull, pushed.into)
+            failed = {shard: error for shard, error in failed.items() if error.code not in MOVED}
             for error in failed.values():
                 self.connection.note(error)
             if failed:

@@ -49,17 +49,17 @@ class History:
     def note_shrink(self, decay: float, positions: range) -> None:
         """It changes every row's counts in a way that a load can repeat, so it stamps none."""
         if positions.start != self._shrunk_to or len(self._decays) >= _DECAYS_MAX:
-            self._forget()  # one was cut off
+            self.forget()  # one was cut off
         self._shrunk_to = positions.stop % POSITIONS
         if not self._shrunk_to and (epoch := self._stores[0].epoch):
             self._decays.append((epoch, decay))
 
     def end_epoch(self, save_id: str) -> None:
         if self._shrunk_to:  # half decayed, so nothing can be built on this save
-            self._forget()
+            self.forget()
             return
         if self._stores[0].epoch == _EPOCH_MAX:
-            self._forget()
+            self.forget()
         self._ended[save_id] = epoch = self._stores[0].epoch
         self._ended = dict(list(self._ended.items())[-_SAVES_MAX:])
         self._deleted = {
@@ -77,9 +77,9 @@ class History:
             if self._deleted_keys > max(
                 _DELETED_KEYS_MIN, sum(each.count for each in self._stores)
             ):
-                self._forget()
+                self.forget()
 
-    def _forget(self) -> None:
+    def forget(self) -> None:
         self._ended, self._deleted, self._deleted_keys, self._decays = {}, {}, 0, []
         for store in self._stores:
             store.epoch = 0

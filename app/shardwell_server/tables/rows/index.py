@@ -25,6 +25,7 @@ from shardwell.runtime.jit import (
     inlined,
     kernel,
     mix,
+    mix_each,
 )
 from shardwell.runtime.simd import (
     LANES,
@@ -106,6 +107,12 @@ class Index:
             _rebuild(self._partitions[partition], slots)
             self._partitions[partition] = slots
             self._sizes[partition], self._addresses[partition] = slots.size, slots.ctypes.data
+
+
+def positions_of(keys: NDArray[np.uint64], salt: int) -> NDArray[np.int64]:
+    bits = mix_each(keys ^ np.uint64(salt))
+    partitions = bits >> np.uint64(64 - PARTITION_BITS)
+    return np.asarray(partitions << np.uint64(32) | bits & np.uint64(0xFFFFFFFF)).view(np.int64)
 
 
 def _zeroed_slots(size: int) -> NDArray[np.uint64]:
