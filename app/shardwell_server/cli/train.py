@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from shardwell_server.cli.common import Json, notes, print_json, results, target
+from shardwell_server.cli.common import Json, Namespace, notes, print_json, results, target
 
 if TYPE_CHECKING:
     from shardwell_server.training.job import Report
@@ -46,6 +46,13 @@ def train(
     ] = None,
     ignore: Annotated[list[str] | None, typer.Option(help="A column to leave out.")] = None,
     url: Annotated[str | None, typer.Option(help="A cluster to use in place of a new one.")] = None,
+    namespace: Namespace = "",
+    deadline: Annotated[
+        float,
+        typer.Option(
+            min=0.001, envvar="SHARDWELL_DEADLINE", help="Seconds to wait for a shard that is away."
+        ),
+    ] = 600,
     shards: Annotated[int, typer.Option(min=1, max=256, help="Shards to start.")] = 2,
     checkpoints: Annotated[
         str | None,
@@ -137,7 +144,7 @@ def train(
     # A new group where possible: a killed run's ranks count as alive for a while.
     group = launched or (name if name and rank is not None else f"train-{secrets.token_hex(8)}")
     save_steps = save_steps if url or checkpoints else 0  # a temporary store resumes nothing
-    plan = Plan(group, rank or 0, resume, bool(name), save_steps)
+    plan = Plan(group, rank or 0, resume, bool(name), save_steps, deadline)
     name = name or f"fm-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     given = {"steps_per_round": geo_steps if mode == "geo" else None, "deltas": geo_deltas}
     geo: Any = {option: value for option, value in given.items() if value is not None}

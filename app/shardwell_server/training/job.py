@@ -47,6 +47,7 @@ class Plan:
     resume: bool
     is_named: bool  # else a resume takes the store's latest run
     save_steps: int  # steps, or 0. Every rank needs the same
+    deadline_s: float
 
 
 class Job:
@@ -65,7 +66,7 @@ class Job:
     async def train(self, target: str | Sequence[str]) -> Report:
         report, settings = self._report, self._settings
         async with (
-            sw.connect(target, transfer=settings.transfer) as ps,
+            self._connect(target) as ps,
             sw.Member(ps, self._plan.group, self._rank, settings.trainers) as group,
             group.communicator(settings.mode, **settings.geo) as communicator,
         ):
@@ -105,6 +106,10 @@ class Job:
         if settings.trainers > 1 and self._rank == 0:
             self._console.print(f"{settings.trainers} trainers finished in {settings.mode} mode")
         return report
+
+    def _connect(self, target: str | Sequence[str]) -> sw.Client:
+        transfer = self._settings.transfer
+        return sw.connect(target, transfer=transfer, deadline_s=self._plan.deadline_s)
 
     async def _resume(self, ps: sw.Client, group: sw.Member, trainer: Trainer) -> bool:
         name = self._settings.name
@@ -149,7 +154,7 @@ class Job:
 
     async def reload(self, target: str | Sequence[str]) -> None:
         """Score the saved model again, for the report."""
-        async with sw.connect(target, transfer=self._settings.transfer) as ps:
+        async with self._connect(target) as ps:
             try:
                 await ps.load(self._settings.name)
             except sw.AccessError as error:
