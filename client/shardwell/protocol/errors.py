@@ -119,7 +119,7 @@ class ClusterError(ShardwellError):
         "load_not_staged": 409,
         "group_lost": 409,
         "resized": 409,
-        "pull_moved": 409,
+        "pull_moved": 502,  # its push was applied, and a 4xx changes nothing
         "upgrade_needed": 409,
         "version_gone": 409,
     }
