@@ -1,15 +1,19 @@
 """The embedding part of a training step, on a model with a table for each feature.
 
-    python bench/model_step.py [--tables 26] [--only WORD,WORD] [BATCH ...]
+    python bench/model_step.py [--tables 26] [--only WORD,WORD] [--paddle-python P] [BATCH ...]
 
 A step looks up one id in each table, runs backward and updates. The tables hold 2,080,000 rows of
 16 floats in all, on two shards. The optimizer is row-wise AdaGrad, or AdaGrad for `nn.Embedding`.
-FBGEMM is TorchRec's kernel, and needs the package fbgemm-gpu-cpu.
+FBGEMM is TorchRec's kernel, and needs the package fbgemm-gpu-cpu. Paddle, installed as peers.py
+says, has the same ids in one table, and takes its turns after the others.
 """
 
 import argparse
 import importlib.util
 import itertools
+import json
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -25,6 +29,7 @@ COMPARED = [
     ("collection", "FBGEMM"),
     ("prefetched", "FBGEMM"),
     ("prefetched exactly", "FBGEMM"),
+    ("collection", "Paddle"),
     ("collection", "one table"),
     ("collection", "nn.Embedding"),
     ("preload", "nn.Embedding"),
@@ -104,12 +109,22 @@ def fbgemm(tables, rows, grads):
     return steps
 
 
+def paddle_ms(python, batch, slots):
+    """The better of its two ways to merge pushes."""
+    script = Path(__file__).with_name("paddle_bench.py")
+    command = [python, script, f"--batch={batch}", f"--slots={slots}", "--seconds=3"]
+    outputs = [subprocess.check_output([*command, f"--merge-limit={limit}"]) for limit in (12, 1)]
+    best = max(json.loads(each.splitlines()[-1])["ids_per_s"] for each in outputs)
+    return 1000 * batch * slots / best
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("batches", type=int, nargs="*", default=[512, 4096])
     parser.add_argument("--tables", type=int, default=26)
     parser.add_argument("--only", default="")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--paddle-python")
     args = parser.parse_args()
     torch.set_num_threads(1)
     torch.sparse.check_sparse_tensor_invariants.disable()
@@ -123,6 +138,8 @@ def main():
             }
             print(f"batch {batch}, {args.tables} tables")
             taken = in_turns(chosen, pool, args.rounds)
+            if args.paddle_python:
+                taken["Paddle"] = [paddle_ms(args.paddle_python, batch, args.tables)] * args.rounds
             for ours, theirs in COMPARED:
                 if ours in taken and theirs in taken:
                     show(f"  {ours}, beside {theirs}", taken[ours], taken[theirs], "ms")

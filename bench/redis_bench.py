@@ -5,6 +5,7 @@ flight, and commands built and read as whole arrays, so that no client library l
 Overlapped steps may lose updates to each other, which a real server's would not.
 """
 
+import itertools
 import socket
 import subprocess
 import tempfile
@@ -15,6 +16,9 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import psutil
 
+from shardwell.protocol.layout import Layout
+from shardwell.protocol.plans import PlannedTable, plan_of
+from shardwell.runtime import buffers
 from shardwell.tables import routing
 
 
@@ -48,25 +52,35 @@ class Trainer:
         for link in self.links:
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.dim = dim
+        self.plan, self.layout = (
+            plan_of((PlannedTable("t", None, dim),)),
+            Layout.of_size(len(ports)),
+        )
 
-    def get(self, routes):
-        for shard, run in routes.runs.items():
-            names = bulk_strings(routes.keys[run])
-            self.links[shard].sendall(b"*%d\r\n$4\r\nMGET\r\n" % (len(names) + 1) + names.tobytes())
-        size, rows = 4 * (self.dim + 1), np.empty((routes.keys.size, self.dim + 1), np.float32)
-        for shard, run in routes.runs.items():
+    def route(self, keys):
+        """The routing, and each shard's run of its keys."""
+        routes = routing.route(self.plan, np.array([keys.size]), keys.reshape(-1), self.layout)
+        edges = itertools.pairwise(key for key, _ in routes.edges)
+        return routes, [slice(*each) for each in edges]
+
+    def get(self, keys, runs):
+        for link, run in zip(self.links, runs, strict=True):
+            names = bulk_strings(keys[run])
+            link.sendall(b"*%d\r\n$4\r\nMGET\r\n" % (len(names) + 1) + names.tobytes())
+        size, rows = 4 * (self.dim + 1), np.empty((keys.size, self.dim + 1), np.float32)
+        for shard, run in enumerate(runs):
             count, start = run.stop - run.start, len(b"$%d\r\n" % size)
             assert self.receive(shard, len(head := b"*%d\r\n" % count)).tobytes() == head
             answer = self.receive(shard, count * (start + size + 2)).reshape(count, -1)
             rows[run].view(np.uint8)[:] = answer[:, start:-2]
         return rows
 
-    def set(self, routes, rows):
-        for shard, run in routes.runs.items():
-            pairs = np.hstack([bulk_strings(routes.keys[run]), bulk_strings(rows[run])])
-            self.links[shard].sendall(b"*%d\r\n$4\r\nMSET\r\n" % (2 * len(pairs) + 1))
-            self.links[shard].sendall(pairs.data)
-        for shard in routes.runs:
+    def set(self, keys, runs, rows):
+        for link, run in zip(self.links, runs, strict=True):
+            pairs = np.hstack([bulk_strings(keys[run]), bulk_strings(rows[run])])
+            link.sendall(b"*%d\r\n$4\r\nMSET\r\n" % (2 * len(pairs) + 1))
+            link.sendall(pairs.data)
+        for shard in range(len(runs)):
             assert self.receive(shard, 5).tobytes() == b"+OK\r\n"
 
     def receive(self, shard, size):
@@ -75,13 +89,13 @@ class Trainer:
         return answer
 
     def step(self, keys, grads):
-        routes = routing.split(keys.reshape(-1), len(self.links))
-        rows = self.get(routes)
-        routes.spread({shard: rows[run, :-1] for shard, run in routes.runs.items()}, self.dim)
-        summed = routes.combine(grads, add=True)
+        routes, runs = self.route(keys)
+        rows, pulled = self.get(routes.keys, runs), buffers.flat(grads.size, np.float32)
+        routes.spread(rows[:, :-1].flatten(), routing.runs_of([pulled.reshape(grads.shape)]))
+        summed = routes.combine(routing.runs_of([grads]), add=True).reshape(-1, self.dim)
         rows[:, -1] += np.einsum("ij,ij->i", summed, summed) / self.dim
         rows[:, :-1] -= summed * (0.05 / (np.sqrt(rows[:, -1:]) + 1e-10))
-        self.set(routes, rows)
+        self.set(routes.keys, runs, rows)
 
 
 def measure(keys, batches, dim, seconds):
@@ -102,7 +116,8 @@ def measure(keys, batches, dim, seconds):
     with servers(2) as ports, ExitStack() as stack, ThreadPoolExecutor(8) as pool:
         trainers, before = [Trainer(stack, ports, dim) for _ in range(8)], resident_bytes()
         for part in np.array_split(keys, 200):
-            trainers[0].set(routing.split(part, 2), np.ones((part.size, dim + 1), np.float32))
+            routes, runs = trainers[0].route(part)
+            trainers[0].set(routes.keys, runs, np.ones((part.size, dim + 1), np.float32))
         time.sleep(1.2)  # as for Shardwell
         grown, shares = resident_bytes() - before, np.array_split(batches, 8)
         return max(sum(pool.map(run, trainers[:n], shares)) for n in (2, 8)), grown / keys.size

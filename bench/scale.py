@@ -1,8 +1,8 @@
-"""What happens with more rows, odd keys, threads, trainers and shards.
+"""What happens with more rows, odd keys, threads and trainers.
 
-    python bench/scale.py memory|rows|keys|threads|trainers|shards
+    python bench/scale.py memory|rows|keys|threads|trainers
 
-`rows` and `shards` need 16 GiB.
+`rows` needs 16 GiB.
 """
 
 import asyncio
@@ -146,28 +146,11 @@ async def trainers(stack):
     )
 
 
-async def shards(_):
-    """The client's own processor time for a step."""
-    for count in (2, 16, 64):
-        async with AsyncExitStack() as stack:
-            filling = filled_table(await connected(stack, count), 16, KEYS)
-            table, _ = await stack.enter_async_context(filling)
-            batches, costs = draw_batches(STEP, KEYS), []
-            grads = np.full((*batches.shape[1:], 16), 1e-3, np.float32)
-            for _ in range(ROUNDS):
-                start = time.process_time()
-                for batch in batches:
-                    await table.pull(batch)
-                    await table.push(batch, grads)
-                costs.append(1000 * (time.process_time() - start) / len(batches))
-        print(f"{count} shards: {spread(costs, 1)} ms", flush=True)
-
-
 async def main(job):
     async with AsyncExitStack() as stack:
         await job(stack)
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (memory, rows, keys, threads, trainers, shards)}
+    jobs = {job.__name__: job for job in (memory, rows, keys, threads, trainers)}
     uvloop.run(main(jobs[sys.argv[1]]))
