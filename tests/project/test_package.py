@@ -3,9 +3,12 @@
 import asyncio
 import inspect
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -99,4 +102,24 @@ def test_installed_from_a_wheel_and_from_git_it_trains(tmp_path):
         "--shards=1",
         env={"PATH": str(programs), "NUMBA_OPT": "0"},
     )
+    assert json.loads(output)["auc_after_reload"] > 0.7
+
+
+@pytest.mark.slow
+def test_it_trains_with_the_oldest_dependencies_that_it_allows(tmp_path):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    bounds = [*project["dependencies"], *extras["k8s"], *extras["s3"]]
+    oldest = [re.sub(r">=([\d.]+).*", r"==\1", each) for each in bounds]
+    assert all("==" in each for each in oldest)
+    python = tmp_path / "bin/python"
+    subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
+    install = [python, "-m", "pip", "install", "--quiet", "--no-compile", ROOT, *oldest]
+    options = {"cwd": tmp_path, "check": True, "env": os.environ | {"PYTHONPATH": ""}}
+    subprocess.run(install, **options)
+    optional = "import shardwell_server.replication.lease, shardwell_server.stores.s3"
+    subprocess.run([python, "-c", optional], **options)
+    options["env"]["NUMBA_OPT"] = "0"  # or compiling takes most of the time
+    train = [python, "-m", "shardwell_server", "train", "--json", "--epochs=1", "--shards=1"]
+    output = subprocess.run(train, stdout=subprocess.PIPE, **options).stdout
     assert json.loads(output)["auc_after_reload"] > 0.7
