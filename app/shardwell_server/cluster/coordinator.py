@@ -68,6 +68,10 @@ class Coordinator:
     ) -> replies.Reply:
         if isinstance(request, Resize):
             return await self._resize(request, _token(write_id))
+        if isinstance(request, requests.Rollback):  # it must not wait for a long save or resize
+            await self._orders.confirm()
+            address = self._store(), request.channel
+            return await in_thread(channels.roll_back, *address, _token(write_id))
         if isinstance(request, requests.Publish):
             contents = await in_thread(releases.verified, self._store(), request)
         async with self._turn:
@@ -80,16 +84,13 @@ class Coordinator:
                     return await in_thread(releases.prune, self._store(), request)
                 case requests.Publish():
                     return await in_thread(releases.publish, contents, request, _token(write_id))
-                case requests.Rollback():
-                    address = self._store(), request.channel
-                    return await in_thread(channels.roll_back, *address, _token(write_id))
             if isinstance(request, requests.Save):
                 return await self._save(request, write_id)
             try:
-                reply = await self._change(request, _token(write_id))
-            except ShardwellError:
+                reply = await self._change(request, token := _token(write_id))
+            except ShardwellError as error:
                 self.is_due |= bool(self.intents.pending)
-                raise
+                reply = self.intents.answer_despite(token, error)
             if write_id is not None:
                 self._note_maker(request, write_id)
             if isinstance(request, requests.Load):
@@ -132,6 +133,8 @@ class Coordinator:
                 await self.intents.finish()
                 reply = self.intents.reply_to(token)
                 return replies.Resized(**reply or await self.resizer.resize(request, token))
+        except ShardwellError as error:
+            return replies.Resized(**self.intents.answer_despite(token, error))
         finally:
             self.is_due |= bool(self.intents.pending)
             self.resizer.end()

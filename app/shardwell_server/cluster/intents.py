@@ -16,6 +16,7 @@ from shardwell.protocol.errors import (
     PartialWriteError,
     Problem,
     ShardwellError,
+    UnavailableError,
     from_problem,
 )
 from shardwell.protocol.model import Model
@@ -90,6 +91,20 @@ class Intents:
         if (outcome := Outcome.model_validate(kept)).problem is not None:
             raise from_problem(outcome.problem)
         return outcome.reply
+
+    def answer_despite(self, intent_id: str, error: ShardwellError) -> dict[str, Any]:
+        """Or it raises. A refusal says that nothing changed, which a recorded intent may belie."""
+        if isinstance(error, UnavailableError):
+            raise error
+        if (reply := self.reply_to(intent_id)) is not None:
+            return reply
+        intent = next((each for each in self.pending if each.id == intent_id), None)
+        may_take_effect = intent and intent.outcome and intent.outcome.problem is None
+        if not may_take_effect or isinstance(error, PartialWriteError):
+            raise error
+        raise PartialWriteError(
+            f"{error}. Shard 0 has recorded the change, and finishes or undoes it as soon as it can"
+        ) from error
 
     async def carry_out(
         self, intent: Intent, prepare: Prepare = lambda: asyncio.sleep(0)

@@ -44,7 +44,7 @@ class Backup(Protocol):
 
     def require_primary(self) -> None: ...
 
-    def send(self, parts: list[memoryview]) -> None: ...
+    def send(self, parts: list[memoryview], *, is_synced: bool = False) -> None: ...
 
     async def until_sent(self) -> None:
         """Until the backup has all that was sent, or the Lease says that there is no backup."""
@@ -114,6 +114,8 @@ class Journal:
 
     async def until_safe(self, *, is_synced: bool = False) -> None:
         """Until every record so far may be answered."""
+        if is_synced and self._backup is not None:  # which takes over if both lose their power
+            self._backup.send([], is_synced=True)
         if self.log is not None and (is_synced or self.log.syncs_always or self.log.is_broken):
             await self.log.sync()
         if self._backup is not None:

@@ -83,8 +83,9 @@ class Intake:
             if self._begun_bytes == self._begun.size:
                 whole, self._begun = self._begun, data[:0].copy()
                 await self._accept(whole.data)
-        if self._log.syncs_always:
+        if request.is_synced or self._log.syncs_always:
             await self._log.sync()
+        self._log.require_whole()  # or the Lease would go on naming a copy that a restart loses
 
     async def _accept(self, data: memoryview) -> None:
         if (entry := await by_size(len(data) // 2, entries.decode, data)) is None:

@@ -31,9 +31,9 @@ class Outflow:
         if not self.is_primary:
             raise UnavailableError("this replica is not the shard's primary", "not_primary")
 
-    def send(self, parts: list[memoryview]) -> None:
+    def send(self, parts: list[memoryview], *, is_synced: bool = False) -> None:
         if self.stream is not None and self.stream.is_live:
-            self.stream.queue(parts)
+            self.stream.queue(parts, is_synced=is_synced)
 
     async def until_sent(self) -> None:
         stream = self.stream

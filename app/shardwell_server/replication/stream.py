@@ -37,11 +37,13 @@ class Stream:
         self._name = secrets.token_hex(8)
         self._offset = 0
         self._waiting: list[memoryview] = []
+        self._is_sync_due = False
         self._is_due = asyncio.Event()
 
-    def queue(self, parts: list[memoryview]) -> None:
+    def queue(self, parts: list[memoryview], *, is_synced: bool = False) -> None:
         """With no parts, the backup only shows that it is there."""
         self._waiting += parts
+        self._is_sync_due |= is_synced
         self.queued += 1
         self._is_due.set()
 
@@ -75,13 +77,17 @@ class Stream:
             heartbeat.cancel()
             self._is_due.clear()
             parts, queued, self._waiting = self._waiting, self.queued, []
-            await self._send(parts, _LIVE_TIMEOUT_S)
+            is_synced, self._is_sync_due = self._is_sync_due, False
+            await self._send(parts, _LIVE_TIMEOUT_S, is_synced=is_synced)
             self.delivered = queued
             del parts
             on_delivery()
 
-    async def _send(self, parts: list[memoryview], timeout_s: float) -> None:
+    async def _send(
+        self, parts: list[memoryview], timeout_s: float, *, is_synced: bool = False
+    ) -> None:
         """It returns once the backup has logged them."""
+        syncs = True if is_synced and self.reads > 1 else None  # the first release cannot be asked
         data = buffers.flat(sum(map(len, parts)), np.uint8)
         if parts:
             arrays = [np.frombuffer(part, np.uint8) for part in parts]
@@ -91,7 +97,7 @@ class Stream:
             try:
                 async with asyncio.timeout(timeout_s):
                     reply = await self._link.send(
-                        Replicate(self._term, self._name, self._offset, fragment)
+                        Replicate(self._term, self._name, self._offset, fragment, syncs)
                     )
             except TimeoutError:
                 raise UnavailableError("it did not answer in time") from None
@@ -100,6 +106,8 @@ class Stream:
             self.reads = min(self.reads, reply.reads)
 
     async def _send_log(self, folder: DataDir, number: int, span: range, timeout_s: float) -> None:
+        """These records may be long synced here, so they must be there before it takes over."""
         for start in span[::_FRAGMENT_BYTES]:
             size = min(_FRAGMENT_BYTES, span.stop - start)
-            await self._send([await in_thread(folder.read_log, number, start, size)], timeout_s)
+            data = await in_thread(folder.read_log, number, start, size)
+            await self._send([data], timeout_s, is_synced=True)

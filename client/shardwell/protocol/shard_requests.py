@@ -199,12 +199,16 @@ class DiscardLoad(Order, Record[replies.Done]):
 
 
 class Replicate(Model, Request[replies.Progress]):
-    """The bytes at `offset` of the primary's stream of log entries. Offset 0 starts it anew."""
+    """The bytes at `offset` of the primary's stream of log entries. Offset 0 starts it anew.
+
+    If it `is_synced`, the answer waits until all of the stream so far is on the disk.
+    """
 
     term: Position
     stream: Name
     offset: Position
     data: PlainArray | None = None
+    is_synced: bool | None = None
 
 
 class GetStanding(Model, Request[replies.Standing]):
