@@ -324,8 +324,8 @@ class Client:
     async def prune(self, pattern: str, *, keep: int, dry_run: bool = False) -> list[str]:
         """Delete the checkpoints that match a pattern such as `day-*`, but the newest `keep`.
 
-        It returns their names. A channel's last two releases stay, and so does the last checkpoint
-        of a model that none of the kept ones was trained on from.
+        It returns their names. A channel's last two releases stay, and if the kept ones are all of
+        a model that was trained from nothing, so does the last checkpoint of the model before.
         """
         request = requests.Prune(pattern, keep, dry_run)
         return (await self._connection.cluster.peers[0].call(request)).names

@@ -1,7 +1,6 @@
 """HTTP bodies to requests, and replies to HTTP bodies."""
 
 import functools
-import re
 from collections.abc import Awaitable
 from typing import Any, cast
 
@@ -10,7 +9,7 @@ import orjson
 from pydantic import TypeAdapter, ValidationError
 
 from shardwell.protocol import bundle_frames, frames, requests
-from shardwell.protocol.arrays import for_transfer, keys_from_the_wire
+from shardwell.protocol.arrays import EXACT_IN_DOUBLES, for_transfer, keys_from_the_wire
 from shardwell.protocol.bundles import PullBundle, PushBundle
 from shardwell.protocol.errors import InvalidInputError, explain
 from shardwell.protocol.halves import HALVES
@@ -25,6 +24,7 @@ from shardwell_server.api.call import Call
 _FRAME_TYPE = frames.MEDIA_TYPE.encode()
 _FRAME_TYPES = (_FRAME_TYPE, b"application/octet-stream")
 _ROWS_TYPE = bundle_frames.ROWS_MEDIA_TYPE.encode()
+_JAVASCRIPT_AGENTS = (b"node", b"undici", b"axios", b"got", b"deno", b"bun", b"mozilla")
 _JSON_COST = 64  # parsing a byte of JSON takes about as long as copying this many
 
 
@@ -63,7 +63,7 @@ def parse(
 
 
 async def encode(
-    request: Request[Any], reply: object, is_binary: bool, transfer: str | None
+    call: Call, request: Request[Any], reply: object, is_binary: bool, transfer: str | None
 ) -> tuple[bytes, list[memoryview]]:
     """The media type, and the body."""
     if isinstance(reply, np.ndarray):
@@ -79,7 +79,7 @@ async def encode(
         return b"application/json", [memoryview(reply.__pydantic_serializer__.to_json(reply))]
     content = {name: each for name, each in reply if each is not None or name != "version"}
     if not is_binary:
-        return b"application/json", [memoryview(await _as_json(content))]
+        return b"application/json", [memoryview(await _as_json(content, _is_javascript(call)))]
     parts = frames.encode(content)
     if transfer and isinstance(reply, Rows | Pulled):
         parts = await by_size(sum(map(len, parts)), _in_halves, content, transfer)
@@ -90,10 +90,10 @@ def _validated(
     call: Call, body: memoryview, kind: type[Model], params: dict[str, str], is_binary: bool
 ) -> tuple[Any, WriteId | None]:
     fields = frames.decode(body) if is_binary else _parse_json(body)
+    if not is_binary and _is_javascript(call):
+        _refuse_rounded_numbers(fields)
     if not is_binary and issubclass(kind, requests.Pulls | requests.CarriesPushes):
         _read_keys_of_parts(fields)
-    if not is_binary and b"sec-fetch-mode" in call.headers:  # which every `fetch` sends
-        _refuse_rounded_numbers(body)
     if kind is requests.CreateTable:
         fields = {"spec": _named(fields, "name", params["table"])}
     else:
@@ -127,13 +127,15 @@ def _in_halves(content: dict[str, Any], transfer: str) -> list[memoryview]:
     )
 
 
-async def _as_json(content: dict[str, Any]) -> bytes:
+async def _as_json(content: dict[str, Any], quotes_keys: bool) -> bytes:
     arrays = [each for each in frames.flattened(content).values() if isinstance(each, np.ndarray)]
     if (size_bytes := sum(each.nbytes for each in arrays)) > JSON_BYTES_MAX:
         detail = f"a JSON answer is limited to {JSON_BYTES_MAX} bytes of arrays: ask for less"
         raise InvalidInputError(detail, "too_large")
     if not all(np.isfinite(each).all() for each in arrays):
         content = await by_size(_JSON_COST * 16 * size_bytes, _with_words, content)
+    if quotes_keys:
+        content = await by_size(_JSON_COST * 4 * size_bytes, _with_quoted_keys, content)
     # Arrays with no axes, or of bfloat16, are the ones that orjson leaves to `default`.
     dump = functools.partial(orjson.dumps, content, np.ndarray.tolist, orjson.OPT_SERIALIZE_NUMPY)
     return await by_size(_JSON_COST * size_bytes, dump)
@@ -169,13 +171,34 @@ def _read_keys_of_parts(fields: dict[str, Any]) -> None:
         }
 
 
-def _refuse_rounded_numbers(body: memoryview) -> None:
-    listed = re.findall(rb'(?:keys|ids)"\s*:\s*\[([^\]]*)', bytes(body))
-    numbers = re.findall(rb"(?:^|,)\s*-?([0-9]{16,20})(?=\s*(?:,|$))", b",".join(listed))
-    if max(map(int, numbers), default=0) >= 1 << 53:
-        raise InvalidInputError(
-            "JavaScript rounds numbers from 2**53 on: send such keys as strings"
-        )
+def _is_javascript(call: Call) -> bool:
+    """Every `fetch` sends this header, and the usual libraries of Node say who they are."""
+    agent = call.headers.get(b"user-agent", b"").lower()
+    return b"sec-fetch-mode" in call.headers or agent.startswith(_JAVASCRIPT_AGENTS)
+
+
+def _refuse_rounded_numbers(fields: dict[str, Any]) -> None:
+    arrays = fields.get("arrays")
+    for name, listed in (fields | (arrays if isinstance(arrays, dict) else {})).items():
+        if isinstance(listed, list) and name.endswith(("keys", "ids")):
+            numbers = filter(int.__instancecheck__, listed)
+            if max(map(abs, numbers), default=0) >= EXACT_IN_DOUBLES:
+                raise InvalidInputError(
+                    f"JavaScript rounds numbers from 2**53 on: send such {name} as strings"
+                )
+
+
+def _with_quoted_keys(content: dict[str, Any]) -> dict[str, Any]:
+    """Those that JavaScript would round."""
+    quoted = dict(content)
+    for name, each in content.items():
+        if isinstance(each, dict):
+            quoted[name] = _with_quoted_keys(each)
+        elif name.endswith("keys") and isinstance(each, np.ndarray) and each.dtype == np.uint64:
+            quoted[name] = np.where(
+                each < EXACT_IN_DOUBLES, each.astype(object), each.astype(str).astype(object)
+            ).tolist()
+    return quoted
 
 
 def _named(fields: dict[str, Any], field: str, from_path: str) -> dict[str, Any]:

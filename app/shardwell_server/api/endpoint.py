@@ -7,9 +7,11 @@ from shardwell.protocol.chunks import CHUNK_BYTES
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.group_requests import Step
 from shardwell.protocol.limits import FRAME_BYTES_MAX, JSON_BYTES_MAX, KEYS_PER_REQUEST_MAX
-from shardwell.protocol.model import Model
+from shardwell.protocol.model import Model, checkpoint_in
 from shardwell.protocol.plans import planned
+from shardwell.protocol.replies import LookedUp, Pulled, Rows
 from shardwell.protocol.routes import ROUTES, TERM_HEADER, VERSION_HEADER
+from shardwell.tables.planner import held_version
 from shardwell_server.api import access, codec
 from shardwell_server.api.call import Call, too_large
 from shardwell_server.node import namespaces
@@ -59,15 +61,32 @@ class Endpoint:
             more_bytes = keys * _SCRATCH_BYTES_PER_KEY + answer_bytes * cost
             memory.admit(more_bytes, held_bytes)
             held_bytes += more_bytes
-            if node.follower is None or not isinstance(request, bundles.PullBundle):
-                reply = namespaces.outward(await node.send(request, write_id), namespace)
+            if node.follower is None:
+                reply = await node.send(request, write_id)
             else:
-                request.version = call.headers.get(VERSION_HEADER, b"").decode("latin-1") or None
-                reply = await node.send(request)
-                call.more_headers.append((VERSION_HEADER, (request.version or "").encode()))
-            await call.answer(200, *await codec.encode(request, reply, is_binary, transfer))
+                reply = await self._from_one_version(call, request, write_id)
+            reply = namespaces.outward(reply, namespace)
+            await call.answer(200, *await codec.encode(call, request, reply, is_binary, transfer))
         finally:
             memory.release(held_bytes)
+
+    async def _from_one_version(
+        self, call: Call, request: requests.Request[Any], write_id: requests.WriteId | None
+    ) -> object:
+        """A read-only shard's answer has its version's id in a header, and so may a request."""
+        asked = call.headers.get(VERSION_HEADER, b"").decode("latin-1") or None
+        if isinstance(request, bundles.PullBundle):
+            request.version = asked
+            reply = await self._node.send(request)
+            call.more_headers.append((VERSION_HEADER, (request.version or "").encode()))
+            return reply
+        if not self.has_bundles:  # so it has a task of its own
+            held_version.set(asked)
+        answer = await self._node.send(request, write_id)
+        if isinstance(answer, Rows | Pulled | LookedUp) and answer.version:
+            call.more_headers.append((VERSION_HEADER, answer.version.encode()))
+            return answer.model_copy(update={"version": checkpoint_in(answer.version)})
+        return answer
 
     def _size_up(self, request: requests.Request[Any], limit_bytes: int) -> tuple[int, int]:
         """Its keys, and its answer's bytes."""

@@ -88,6 +88,9 @@ class Metrics(Collector):
                     standing.lag_records,
                 ),
             ]
+        if standing.role == "follower":
+            meaning = "Whether it can move to the checkpoint that it is to serve."
+            gauges.append(("serving_in_step", meaning, not standing.problem))
         if standing.lag_s is not None:
             gauges.append(
                 ("serving_lag_seconds", "The age of the checkpoint served.", round(standing.lag_s))

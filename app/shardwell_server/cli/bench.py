@@ -9,7 +9,7 @@ import typer
 from rich import box
 from rich.table import Table
 
-from shardwell_server.cli.common import Json, notes, print_json, results, target
+from shardwell_server.cli.common import Json, Namespace, notes, print_json, results, target
 
 
 class Distribution(StrEnum):
@@ -32,6 +32,7 @@ def bench(
     ] = None,
     keys: Annotated[int, typer.Option(min=1, help="Rows in the table.")] = 2_000_000,
     seconds: Annotated[float, typer.Option(min=0.01, help="Length of each timing.")] = 3.0,
+    namespace: Namespace = "",
     as_json: Json = False,
 ) -> None:
     """Time pull plus push, beside a raw-socket exchange of the same bytes."""

@@ -32,8 +32,7 @@ def inspect(
     with connect(url) as ps:
         found = ps.table(table).describe(seconds=seconds)
     if as_json:
-        fields = found.model_dump(mode="json") | {"missing_share": found.missing_share}
-        print_json(fields | {"most_shown": [(str(key), shows) for key, shows in found.most_shown]})
+        print_json(found.model_dump(mode="json") | {"missing_share": found.missing_share})
         return
     results.print(f"{table}: {found.rows:,} rows, of which {found.examined:,} were examined")
     results.print(f"rows that are not finite: {found.non_finite:,}")

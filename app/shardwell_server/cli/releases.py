@@ -66,7 +66,7 @@ def prune(
     store: Store = None,
     namespace: Namespace = "",
 ) -> None:
-    """Delete older checkpoints, but no recent release and no earlier model's last."""
+    """Delete older checkpoints, but no recent release, and not the last of the model before."""
     with connect(url, store) as ps:
         names = ps.prune(pattern, keep=keep, dry_run=dry_run)
     verb = "would delete" if dry_run else "deleted"

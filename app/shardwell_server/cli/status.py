@@ -38,7 +38,9 @@ def status(
     digest: Annotated[
         bool, typer.Option("--digest", help="Read every row, and show each table's digest.")
     ] = False,
-    namespace: Annotated[str, typer.Option(help="Only its tables.", show_default="all")] = "*",
+    namespace: Annotated[
+        str, typer.Option(envvar="SHARDWELL_NAMESPACE", help="Only its tables.", show_default="all")
+    ] = "*",
     as_json: Json = False,
 ) -> None:
     """Show shards and tables. Exits with 1 if a shard is down or a table refuses service."""
@@ -107,6 +109,11 @@ async def _look(cluster: "Cluster", given: list[str], digest: bool) -> Status:
         f"shard {shard} has no backup in step: it is {info.standing.lag_records:,} records behind"
         for shard, info in infos.items()
         if info.standing.role == "primary" and not info.standing.in_step
+    ]
+    found["warnings"] += [
+        f"shard {shard} cannot move to the checkpoint that it is to serve: {info.standing.problem}"
+        for shard, info in infos.items()
+        if info.standing.problem
     ]
     if failed and tables:
         found["warnings"].append(

@@ -19,10 +19,10 @@ from shardwell.protocol.errors import (
     PartialWriteError,
     ShardwellError,
 )
-from shardwell.protocol.model import checkpoint_in
 from shardwell.protocol.requests import DataWrite, Request, Write, WriteId
 from shardwell.protocol.routes import READ, ROUTES
 from shardwell.runtime.threads import in_thread
+from shardwell.tables.planner import held_version
 from shardwell_server.checkpoints import attachments, channels, library, pieces
 from shardwell_server.checkpoints.contents import Contents
 from shardwell_server.cluster import table_jobs
@@ -394,13 +394,14 @@ async def _answer_pulls(
 async def _answer(
     node: "Node", pulls: list[requests.Pull], *, patient: bool
 ) -> tuple[list[NDArray[Any]], str | None]:
-    """Pulls of version 1, and the checkpoint that a read-only shard has answered them from."""
+    """Pulls of version 1, and the id of the version that a read-only shard has answered from."""
     every = [Asked(node.shard, pull) for pull in pulls]
     if node.follower is None:
         return [a.answer(await node.shard.pull(a.bundle, patient=patient)) for a in every], None
-    versions, held = node.follower.versions, node.follower.versions.current.id
+    versions = node.follower.versions
+    held = held_version.get() or versions.current.id
     rows = [each.answer(await versions.pull(PullBundle(each.bundle, None, held))) for each in every]
-    return rows, checkpoint_in(held)
+    return rows, held or None
 
 
 def _pushed_but_not_pulled(cause: ShardwellError) -> PartialWriteError:

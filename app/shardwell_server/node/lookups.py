@@ -3,7 +3,6 @@
 import numpy as np
 
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.protocol.model import checkpoint_in
 from shardwell.protocol.plans import plan_of, planned
 from shardwell.protocol.replies import LookedUp
 from shardwell.protocol.requests import Lookup
@@ -18,6 +17,7 @@ _HASH_WORK_BYTES = 1024  # for each id
 
 
 async def look_up(shard: Shard, planner: Planner, request: Lookup) -> LookedUp:
+    """On a read-only shard, the answer has the id of its version."""
     table = shard.served(request.table, None)
     if isinstance(spec := table.spec, DenseSpec):
         raise InvalidInputError(f"table {request.table!r} is dense: it has no keys to look up")
@@ -33,7 +33,7 @@ async def look_up(shard: Shard, planner: Planner, request: Lookup) -> LookedUp:
     versions: list[str | None] = []
     values, found = await planner.pull(
         plan_of((rows, flags)),
-        [Wanted(keys.reshape(-1), keys.shape)] * 2,
+        [Wanted(keys, keys.shape)] * 2,
         lambda routing: planner.fetch(routing, versions.append),
     )
-    return LookedUp(values, np.asarray(found[..., 0] > 0), checkpoint_in(versions[0]))
+    return LookedUp(values, np.asarray(found[..., 0] > 0), versions[0] if keys.size else None)

@@ -116,12 +116,14 @@ class Node:
                     other=dial(replica_urls(self.url)[1 - duties.replica]),
                     on_promotion=self._on_promotion,
                 )
-        self.follower = (
-            Follower(self.journal, duties.serves, duties.namespace) if duties.serves else None
-        )
         self._dial, self._links = dial, list[Link]()
         self.cluster = Cluster(
             list(map(self._link_to, place.layout.peers)), duties.patience, self._link_to
+        )
+        self.follower = (
+            Follower(self.journal, self.cluster, duties.serves, duties.namespace)
+            if duties.serves
+            else None
         )
         self.participant = Participant(self.journal, self.groups, self.cluster, self._term)
         self.shard.on_placement = self._follow_placement
@@ -188,6 +190,8 @@ class Node:
         self.failures[code] += 1
 
     def describe(self, only: str | None = None) -> replies.ShardInfo:
+        if self.follower is not None:
+            self.follower.versions.pass_on_seconds()
         (shard, layout), tables = self.shard.place, self.shard.describe(only)
         for name, part in tables.items():
             known = self.follower.facts_of(name) if self.follower else {}
@@ -226,6 +230,9 @@ class Node:
         self._require_ready()
         if (standing := self.standing).role == "backup" and not standing.in_step:
             raise UnavailableError("it is neither the primary nor in step with it", "not_ready")
+        # Or a rolling restart would replace shards that serve by ones that have nothing.
+        if standing.problem and not standing.holds:
+            raise UnavailableError(f"it has nothing to serve: {standing.problem}", "not_ready")
 
     def handler_for(self, request: Request[Any]) -> Handler:
         """It refuses what this process cannot do now."""

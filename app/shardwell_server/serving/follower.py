@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
+from shardwell.cluster.versions import newest_common
+from shardwell.network.cluster import Cluster
 from shardwell.protocol import shard_requests
-from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.errors import ShardwellError
 from shardwell.protocol.model import checkpoint_in, qualified, split_name
 from shardwell.protocol.optimizers import Sum
@@ -19,44 +21,47 @@ from shardwell_server.checkpoints import pieces
 from shardwell_server.checkpoints.contents import Contents
 from shardwell_server.log.journal import Journal
 from shardwell_server.serving.targets import Target, Targets
-from shardwell_server.serving.versions import STEP_ROWS, Undo, Versions
+from shardwell_server.serving.versions import STEP_ROWS, Changes, Version, Versions
 from shardwell_server.shard.memory import Reservation
 from shardwell_server.tables.table import Table
 
 _GENERATION = "loaded-followed"  # it never changes, so clients need not open tables again
 _POLL_S = 1.0
 _RETRY_AFTER_S = 10.0
-_WHOLE_COPY_KEPT_S = 30.0  # for the other shards to switch in
+_COSTLY_KEPT_S = 30.0  # for calls that are under way, and a quick rollback
+_ASK_S = 0.5
 _COVERED_MAX = 16  # layers that are searched for a save which they cover
 _log = logging.getLogger("shardwell")
 
-Changes = AsyncIterator[tuple[Chunk, bool]]  # rows, or with True, keys that go
-
 
 class Follower:
-    def __init__(self, journal: Journal, targets: Targets, namespace: str = "") -> None:
+    def __init__(
+        self, journal: Journal, cluster: Cluster, targets: Targets, namespace: str = ""
+    ) -> None:
         self.versions = Versions(journal.shard)
         self._journal = journal
+        self._cluster = cluster
         self._targets = targets
         self._namespace = namespace
         self._served: Target | None = None
-        self._before: Target | None = None
         self._switched_at = 0.0
-        self._failed: Target | None = None  # which is not read again at every poll
+        self._others_hold: dict[int, list[str]] = {}  # by shard, as it last said
+        self._failed: str | None = None  # the id of a target that is not read again at every poll
         self._retry_at = 0.0
-        self._complaint = ""
+        self._complaint: str | None = None
 
     @property
     def standing(self) -> Standing:
         if self._served is None:
-            return Standing("follower")
-        newest, previous = self._served.newest, self.versions.previous
+            return Standing("follower", problem=self._complaint)
+        newest = self._served.newest
         return Standing(
             role="follower",
             in_step=not self._complaint,
             version=checkpoint_in(newest.name),
             lag_s=(datetime.now(UTC) - newest.manifest.created).total_seconds(),
-            holds=[each.id for each in (self.versions.current, previous) if each],
+            holds=self.versions.ids,
+            problem=self._complaint,
         )
 
     def facts_of(self, name: str) -> dict[str, Any]:
@@ -69,47 +74,84 @@ class Follower:
         return {"saved_spec": spec, "loaded_stamp": saved.stamp, "changes": 0}
 
     async def run(self) -> None:
+        versions = self.versions
         while True:
-            await asyncio.sleep(_POLL_S)
+            await asyncio.sleep(_POLL_S - time.time() % _POLL_S)  # so that shards look together
             await self.catch_up()
-            if _now() > self._switched_at + _WHOLE_COPY_KEPT_S:
-                self.versions.release_whole_copies()
+            is_recent = _now() < self._switched_at + _COSTLY_KEPT_S
+            last = list(versions.earlier.values())[:1]
+            await self._release_all_but(
+                {each.id for each in last if is_recent or not versions.is_costly(each)}
+            )
 
     async def catch_up(self) -> None:
-        target = None
+        wanted = None
         try:
+            await self._take_back()
             target = await in_thread(self._targets.look)
-            if target is not None and _id_of(target) != self.versions.current.id:
-                if target is self._failed and _now() < self._retry_at:
+            if target is not None and (wanted := target.id) != self.versions.current.id:
+                if wanted == self._failed and _now() < self._retry_at:
                     return
                 await self._move_to(target)
-            self._complaint = ""
+            self._complaint = self._failed = None
         except ShardwellError as error:
             if self._complaint != str(error):
                 _log.error("it serves on what it has, and cannot follow: %s", error)
-            self._retry_at = _now() + _RETRY_AFTER_S * (target is self._failed)
-            self._complaint, self._failed = str(error), target
+            self._retry_at = _now() + _RETRY_AFTER_S * (wanted == self._failed)
+            self._complaint, self._failed = str(error), wanted
             await self._journal.commit(shard_requests.DiscardLoad())
 
     async def _move_to(self, target: Target) -> None:
-        journal, versions = self._journal, self.versions
-        if versions.is_moving:
-            await self._take_back()
+        versions = self.versions
+        await self._release_all_but({target.id})
         versions.is_moving = True
-        whole = defaultdict[str, list[shard_requests.TableLoad]](list)
-        for table, source in target.sources.items():
-            name = self._named(table)
-            spec = _served_as(source.manifest.tables[table].spec, name)
-            live = journal.shard.tables.get(name)
-            changes = (
-                await self._changes(table, source, live) if live and live.spec == spec else None
+        if target.id in versions.earlier:
+            await self._return_to(versions.earlier[target.id])
+        else:
+            await self._read(target)
+        versions.switch(target.id)
+        self._served, self._switched_at = target, _now()
+        _log.info("it now serves checkpoint %r", target.newest.name)
+
+    async def _release_all_but(self, ids: set[str]) -> None:
+        """Also the newest that all shards hold stays, however far one of them falls behind."""
+        versions, own = self.versions, self._journal.shard.place.shard
+        if versions.earlier.keys() - ids:
+            await asyncio.gather(
+                *(self._ask(shard) for shard in range(len(self._cluster.peers)) if shard != own)
             )
-            if live is None or changes is None:
-                whole[source.folder].append(
-                    shard_requests.TableLoad(table, spec, spec.optimizer, True)
-                )
-            else:
-                await self._apply(live, changes)
+            common = newest_common([versions.ids, *filter(None, self._others_hold.values())])
+            versions.release_all_but({*ids, common})
+
+    async def _ask(self, shard: int) -> None:
+        with suppress(ShardwellError, TimeoutError):
+            async with asyncio.timeout(_ASK_S):
+                standing = await self._cluster.peers[shard].link.send(shard_requests.GetStanding())
+            self._others_hold[shard] = standing.holds
+
+    async def _take_back(self) -> None:
+        """What a move that failed has done, which no pull has seen."""
+        versions = self.versions
+        if versions.is_moving:
+            await self._return_to(versions.current)
+            versions.current.undos, versions.is_moving = {}, False
+
+    async def _return_to(self, version: Version) -> None:
+        shard = self._journal.shard
+        async with shard.turns.writing(None):
+            shard.tables = dict(version.tables)
+            shard.forget_sets()
+        for undo in version.undos.values():
+            await self._apply(undo.table, undo.steps())
+
+    async def _read(self, target: Target) -> None:
+        journal, whole = self._journal, defaultdict[str, list[shard_requests.TableLoad]](list)
+        for table, source in target.sources.items():
+            spec = _served_as(source.manifest.tables[table].spec, self._named(table))
+            live = journal.shard.tables.get(spec.name)
+            if live is None or live.spec != spec or not await self._update(live, table, source):
+                load = shard_requests.TableLoad(table, spec, spec.optimizer, True)
+                whole[source.folder].append(load)
         for loads in whole.values():
             source = target.sources[loads[0].source]
             stage = shard_requests.StageLoad(
@@ -119,53 +161,38 @@ class Follower:
             await journal.commit(shard_requests.CommitLoad(_GENERATION, False))
         for name in journal.shard.tables.keys() - set(map(self._named, target.sources)):
             await journal.commit(shard_requests.DropPart(name))
-        versions.switch(_id_of(target))
-        self._before, self._served = self._served, target
-        self._switched_at = _now()
 
-    async def _take_back(self) -> None:
-        """What a move that failed has done, which no reader has seen."""
-        shard, current = self._journal.shard, self.versions.current
-        async with shard.turns.writing(None):
-            shard.tables = dict(current.tables)
-            shard.forget_sets()
-        for undo in current.undos.values():
-            await self._apply(undo.table, undo.steps())
-        current.undos = {}
-
-    async def _changes(self, table: str, source: Contents, live: Table) -> Changes | None:
-        """From what is served to the source's table; or None if that takes a whole load."""
-        served, before, previous = self._served, self._before, self.versions.previous
-        if served is None or table not in served.sources:
-            return None
-        held, name = served.sources[table].manifest.save_id, live.spec.name
+    async def _update(self, live: Table, table: str, source: Contents) -> bool:
+        """In place, if the source has the changes since what is served."""
+        assert self._served is not None
+        held = self._served.sources[table].manifest.save_id
         if held == source.manifest.save_id:
-            return _nothing()
-        earlier = before.sources.get(table) if before and previous else None
-        if previous and earlier and earlier.folder == source.folder and name in previous.undos:
-            return previous.undos[name].steps()
+            return True
         if isinstance(live.spec, DenseSpec):
-            return None
-        first = await in_thread(_first_save_after, source, table, held)
-        return None if first is None else _saved_changes(live, source, table, first)
+            return False
+        if (first := await in_thread(_first_save_after, source, table, held)) is not None:
+            await self._apply(live, _saved_changes(live, source, table, first))
+        return first is not None
 
     async def _apply(self, table: Table, changes: Changes) -> None:
-        journal, name, undos = self._journal, table.spec.name, self.versions.current.undos
-        async for chunk, is_deleted in changes:
+        """In small steps, between which pulls are answered."""
+        journal, name = self._journal, table.spec.name
+        async for chunk in changes:
+            are_gone = not chunk.weights.shape[1]
             for start in range(0, chunk.keys.size, STEP_ROWS):
-                step, room = (
-                    chunk.take(slice(start, start + STEP_ROWS)),
-                    Reservation(journal.shard.memory, False),
-                )
-                async with journal.shard.turns.writing(frozenset([name])):
+                step = chunk.take(slice(start, start + STEP_ROWS))
+                if are_gone:  # many only wait for admission, and never had a row
+                    step = step.take(table.read(step.keys, "exists", "zeros") > 0)
+                if step.keys.size:
+                    room = Reservation(journal.shard.memory, False)
                     try:
-                        if name not in undos:
-                            undos[name] = Undo(table)
-                        undos[name].keep(step.keys, room.for_load)
+                        self.versions.about_to_change(table, step.keys, room.for_load)
                     finally:
                         room.release()
-                await asyncio.sleep(0)
-                await journal.commit(shard_requests.LoadRows(name, False, *step, None, is_deleted))
+                    await asyncio.sleep(0)
+                    await journal.commit(
+                        shard_requests.LoadRows(name, False, *step, None, are_gone)
+                    )
                 await asyncio.sleep(0)
 
     def _named(self, table: str) -> str:
@@ -174,10 +201,6 @@ class Follower:
 
 def _now() -> float:
     return asyncio.get_running_loop().time()
-
-
-def _id_of(target: Target) -> str:
-    return target.newest.folder
 
 
 def _first_save_after(source: Contents, table: str, held: str) -> int | None:
@@ -198,13 +221,8 @@ def _first_save_after(source: Contents, table: str, held: str) -> int | None:
 async def _saved_changes(live: Table, source: Contents, table: str, first: int) -> Changes:
     for number in range(first, len(source.manifest.layers) + 1):
         save = await in_thread(source.save_at, number, [table])
-        async for chunk, piece in pieces.rows_for(live, source, save, table, True):
-            yield chunk, piece.deleted
-
-
-async def _nothing() -> Changes:
-    for change in list[tuple[Chunk, bool]]():
-        yield change
+        async for chunk, _ in pieces.rows_for(live, source, save, table, False):
+            yield await in_thread(live.without_state, chunk) if chunk.weights.shape[1] else chunk
 
 
 def _served_as(spec: Spec, name: str) -> Spec:

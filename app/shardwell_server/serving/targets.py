@@ -2,12 +2,14 @@
 
 import math
 import time
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from shardwell.protocol.errors import CheckpointError, NotFoundError
 from shardwell.protocol.model import is_temporary
 from shardwell_server.checkpoints import channels, library
 from shardwell_server.checkpoints.contents import Contents
+from shardwell_server.checkpoints.manifest import Manifest, checksum
 from shardwell_server.cluster.schedule import is_scheduled
 from shardwell_server.stores.store import Store
 
@@ -15,8 +17,12 @@ _REREAD_S = 50.0  # for what a writer did not announce, or replaced outside the 
 
 
 class Target(NamedTuple):
-    """`sources` has, for each table, the checkpoint that it comes from."""
+    """`sources` has, for each table, the checkpoint that it comes from.
 
+    Shards that serve targets of one `id` give the same answers. It starts with the newest's folder.
+    """
+
+    id: str
     newest: Contents
     sources: dict[str, Contents]
 
@@ -44,7 +50,7 @@ class Published:
                 raise CheckpointError(
                     f"checkpoint {release.name!r} is not the one that was published"
                 )
-            self._target = Target(contents, _tables_of(contents))
+            self._target = Target(contents.folder, contents, _tables_of(contents))
         return self._target
 
 
@@ -79,29 +85,47 @@ class Followed:
         """Oldest first. Of scheduled saves, which hold all tables, only the last matters."""
         names = set(library.names(self._store)) - self._strangers
         scheduled = sorted(name for name in names if is_scheduled(name, self._name))
-        found, _ = library.read_all(self._store, names.difference(scheduled))
+        found = self._manifests(names.difference(scheduled))
         self._strangers |= {
             name for name, each in found.items() if self._name not in (name, each.root)
         }
-        latest = (library.read_all(self._store, [name])[0] for name in reversed(scheduled))
+        latest = (self._manifests([name]) for name in reversed(scheduled))
         found |= next(filter(None, latest), {})
         line = [
             Contents(self._store, *each) for each in found.items() if each[0] not in self._strangers
         ]
         return sorted(line, key=lambda each: each.manifest.created)
 
+    def _manifests(self, names: Iterable[str]) -> dict[str, Manifest]:
+        """A store that fails must not pass for one from which the newest was deleted."""
+        found, unreadable = library.read_all(self._store, names)
+        for error in unreadable.values():
+            if error.code == "store_failed":
+                raise error
+        return found
+
     def _next(self, line: list[Contents]) -> Target:
-        sources, served = {}, self._target
-        if served is not None and line[-1].manifest.created >= served.newest.manifest.created:
-            sources = dict(served.sources)  # some may by now be in no checkpoint
-            line = [each for each in line if each.manifest.created > served.newest.manifest.created]
-            if not line:
-                return served
+        """A save with a base may be of only some tables, so the others come from earlier ones."""
+        newest, whole, stored = line[-1], None, dict[str, Contents]()
         for contents in line:
             if contents.manifest.base is None or is_scheduled(contents.name, self._name):
-                sources = {}  # any other may be of only some tables
-            sources |= _tables_of(contents)
-        return Target(line[-1], sources)
+                whole, stored = contents, {}
+            stored |= _tables_of(contents)
+        sources, names = dict(stored), {each.name for each in line}
+        # What is served stays if a partial save has replaced it, or if nothing else has the table.
+        for table, served in self._target.sources.items() if self._target else ():
+            other = stored.get(table)
+            if not (_is_newer(served, newest) or (whole and _is_newer(whole, served))) and (
+                other is None or (served.name in names and _is_newer(served, other))
+            ):
+                sources[table] = served
+        others = sorted({sources[table].folder for table in stored} - {newest.folder})
+        suffix = f"/{checksum(map(str.encode, others))}" if others else ""
+        return Target(newest.folder + suffix, newest, sources)
+
+
+def _is_newer(one: Contents, other: Contents) -> bool:
+    return one.manifest.created > other.manifest.created
 
 
 def _tables_of(contents: Contents) -> dict[str, Contents]:

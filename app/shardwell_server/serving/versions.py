@@ -1,18 +1,19 @@
-"""The version that a shard serves, and the one before, each exactly, also while rows change.
+"""The version that a shard serves, and earlier ones, each exactly, also while rows change.
 
 Shards switch at different moments. A client whose answers are of two versions asks again for one
-that they all still have.
+that they all still hold.
 """
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Container
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from shardwell.protocol.bundles import Bundle, Floats, PullBundle
 from shardwell.protocol.chunks import Chunk
-from shardwell.protocol.errors import ClusterError
+from shardwell.protocol.errors import ClusterError, NotFoundError, ShardwellError, UnavailableError
+from shardwell.protocol.model import checkpoint_in
 from shardwell.protocol.optimizers import Sum
 from shardwell.protocol.plans import PLANNED_TABLES_MAX, Plan
 from shardwell.protocol.requests import Scan
@@ -24,6 +25,9 @@ from shardwell_server.tables.table import Claim, Keys, Table, no_limit
 from shardwell_server.tables.table_set import TableSet
 
 STEP_ROWS = 2048  # that change in one turn, for which pulls of their table wait
+_COPIES_SHARE_MAX = 0.25
+
+Changes = AsyncIterator[Chunk]  # rows, or with no weights, keys that have no row
 
 
 class Undo:
@@ -38,10 +42,11 @@ class Undo:
 
     def keep(self, keys: Keys, claim: Claim) -> None:
         """They are about to change."""
-        keys = np.unique(keys[self._keys.read(keys, "exists", "zeros") == 0])
-        held = keys[self.table.read(keys, "exists", "zeros") > 0]
-        self._rows.prepare_set(held, self.table.read(held, "weights", "zeros"), claim)()
-        self._keys.prepare_set(keys, np.zeros((keys.size, 1), np.float32), claim)()
+        keys = keys[self._keys.read(keys, "exists", "zeros") == 0]
+        if keys.size:
+            for chunk in self.table.chunks_of(keys)[0]:
+                self._rows.prepare_restore(chunk, None, claim)()
+            self._keys.prepare_set(keys, np.zeros((keys.size, 1), np.float32), claim)()
 
     def patch(self, bundle: Bundle, rows: Floats) -> None:
         for wanted, run, words in bundle.spans():
@@ -51,21 +56,19 @@ class Undo:
                 earlier = self._rows.read(keys[changed], wanted.select, wanted.missing)
                 rows[words].reshape(-1, wanted.width)[changed] = earlier.reshape(-1, wanted.width)
 
-    async def steps(self) -> AsyncIterator[tuple[Chunk, bool]]:
-        """The changes that bring the table back: rows, or with True, keys that go."""
+    async def steps(self) -> Changes:
+        """The changes that bring the table back."""
         cursor: int | None = 0
         while cursor is not None:
             page = self._keys.scan(Scan(self.table.spec.name, cursor=cursor, rows=STEP_ROWS))
-            keys, cursor = page.arrays["0.keys"], page.cursor
-            is_held = self._rows.read(keys, "exists", "zeros") > 0
-            held, gone = keys[is_held], keys[~is_held]
-            yield Chunk.of(held, self._rows.read(held, "weights", "zeros")), False
-            yield Chunk.of(gone, np.empty((gone.size, 0), np.float32)), True
+            (chunks, gone), cursor = self._rows.chunks_of(page.arrays["0.keys"]), page.cursor
+            for chunk in [*chunks, Chunk.of(gone, np.empty((gone.size, 0), np.float32))]:
+                yield chunk
 
 
 @dataclass(eq=False)
 class Version:
-    """`undos` lead back to it from the next one, or from the live tables while those change."""
+    """Its `tables` may have changed since, and `undos` then lead back to it."""
 
     id: str
     tables: dict[str, Table]
@@ -76,58 +79,71 @@ class Version:
 class Versions:
     def __init__(self, shard: Shard) -> None:
         self.current = Version("", {})
-        self.previous: Version | None = None
+        self.earlier: dict[str, Version] = {}  # by id, the newest first
         self.is_moving = False  # whether the live tables may differ from the current version
         self._shard = shard
 
+    @property
+    def ids(self) -> list[str]:
+        return [self.current.id, *self.earlier] if self.current.id else []
+
+    def about_to_change(self, table: Table, keys: Keys, claim: Claim) -> None:
+        name = table.spec.name
+        for version in (self.current, *self.earlier.values()):
+            if version.tables.get(name) is table:
+                if name not in version.undos:
+                    version.undos[name] = Undo(table)
+                version.undos[name].keep(keys, claim)
+
     def switch(self, version_id: str) -> None:
         """To the live tables as they now are."""
-        self.previous = self.current if self.current.id else None
+        held = (self.current, *self.earlier.values())
+        self.earlier = {each.id: each for each in held if each.id not in ("", version_id)}
         self.current, self.is_moving = Version(version_id, dict(self._shard.tables)), False
 
-    def release_whole_copies(self) -> None:
-        """The previous version stays only if it costs no more than its changes."""
-        tables = self.previous.tables.items() if self.previous else ()
-        if any(table is not self.current.tables.get(name) for name, table in tables):
-            self.previous = None
+    def release_all_but(self, ids: Container[str | None]) -> None:
+        self.earlier = {own: each for own, each in self.earlier.items() if own in ids}
+
+    def is_costly(self, version: Version) -> bool:
+        """Whether it has whole tables of its own that are large beside the current ones."""
+        current = self.current.tables
+        own = [table for name, table in version.tables.items() if table is not current.get(name)]
+        served_bytes = sum(table.nbytes for table in current.values())
+        return sum(table.nbytes for table in own) > _COPIES_SHARE_MAX * served_bytes
 
     async def pull(self, request: PullBundle) -> Floats:
         """It sets the request's version to the one that the rows are of."""
-        shard, bundle, into, asked_at = (
-            self._shard,
-            request.bundle,
-            request.into,
-            time.perf_counter(),
-        )
+        shard, bundle, asked_at = self._shard, request.bundle, time.perf_counter()
         async with shard.turns.reading(bundle.plan.names, patient=False):
-            current, version = self.current, self._find(request.version)
+            version = self._find(request.version)
+            tables = version.sets.get(bundle.plan) or self._set_of(version, bundle.plan)
             request.version = version.id
-            if version is current and not self.is_moving:
-                return await shard.read_rows(shard.set_for(bundle.plan), bundle, into, asked_at)
-            undos = [
-                undo
-                for each in dict.fromkeys([current, version])  # the later one's first
-                for name in each.undos.keys() & bundle.plan.names
-                if (undo := each.undos[name]).table is version.tables.get(name)
-            ]
-            rows = await shard.read_rows(self._set_of(version, bundle.plan), bundle, into, asked_at)
-            for undo in undos:
-                undo.patch(bundle, rows)
+            rows = await shard.read_rows(tables, bundle, request.into, asked_at)
+            for name in version.undos.keys() & bundle.plan.names if version.undos else ():
+                version.undos[name].patch(bundle, rows)
             return rows
 
+    def pass_on_seconds(self) -> None:
+        for tables in self.current.sets.values():
+            tables.pass_on_seconds()
+
     def _find(self, wanted: str | None) -> Version:
-        if wanted in (None, self.current.id):
+        if not wanted or wanted == self.current.id:
             return self.current
-        if self.previous is None or wanted != self.previous.id:
+        if wanted not in self.earlier:
             raise ClusterError(f"it does not hold version {wanted!r} now", "version_gone")
-        return self.previous
+        return self.earlier[wanted]
 
     def _set_of(self, version: Version, plan: Plan) -> TableSet:
-        if (known := version.sets.get(plan)) is not None:
-            return known
         if lacking := plan.names - version.tables.keys():
-            raise ClusterError(
-                f"version {version.id!r} has no table {min(lacking)!r}", "version_gone"
-            )
+            raise _no_table(version, min(lacking))
         tables = [version.tables[name] for name in plan.order]
         return version.sets.keep(plan, TableSet(plan, tables, self._shard.place), len(tables))
+
+
+def _no_table(version: Version, name: str) -> ShardwellError:
+    """Not as for a table that is lost, which a client would refuse even once it is back."""
+    if not version.id:
+        return UnavailableError("it has not been able to read a checkpoint yet", "busy")
+    detail = f"it serves checkpoint {checkpoint_in(version.id)!r}, which has no table {name!r}"
+    return NotFoundError(detail, "table_not_found")

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from contextlib import suppress
 from typing import Annotated, Any
 
 import numpy as np
@@ -21,6 +22,7 @@ DTYPES = {
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 }
 NAMES = {np.dtype(name): name for name in DTYPES - {"bfloat16"}}  # quicker than `dtype.name`
+EXACT_IN_DOUBLES = 1 << 53  # from here on, a double may stand for several integers
 _KEY, _SIGNED_KEY, _VALUE = map(np.dtype, ("uint64", "int64", "float32"))
 
 
@@ -43,6 +45,9 @@ def as_keys(keys: object) -> NDArray[np.uint64]:
     """Integers of any shape as uint64. A negative one means the same 64 bits."""
     if type(keys) is np.ndarray and keys.dtype in (_KEY, _SIGNED_KEY) and _is_plain(keys):
         return keys.view(_KEY)
+    if type(keys) is list and set(map(type, keys)) == {int}:
+        with suppress(OverflowError):  # as for a negative one
+            return np.array(keys, _KEY)
     # Left to itself, NumPy turns a list that holds both -1 and 2**63 into floats.
     array = _as_array("keys", keys, object if isinstance(keys, list | tuple | int) else None)
     if array.size == 0:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Annotated, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, PlainSerializer
 
 from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.counts import IDLE, SHOWS
@@ -15,6 +15,8 @@ from shardwell.protocol.replies import PAIR, Reply
 _MOST_SHOWN = 10
 _BINS_PER_DOUBLING = 4
 _IDLE_MAX = 100
+
+_Key = Annotated[int, PlainSerializer(str, when_used="json")]  # which JavaScript would round
 
 
 class Description(Reply):
@@ -31,7 +33,7 @@ class Description(Reply):
     non_finite: int = 0
     norms: list[Annotated[tuple[float, int], PAIR]] = Field(default_factory=list)
     idle: list[Annotated[tuple[int, int], PAIR]] = Field(default_factory=list)
-    most_shown: list[Annotated[tuple[int, float], PAIR]] = Field(default_factory=list)
+    most_shown: list[Annotated[tuple[_Key, float], PAIR]] = Field(default_factory=list)
     pulled: int = 0
     pulled_missing: int = 0
 

@@ -117,7 +117,7 @@ class Standing(Reply):
     """A process's part in its shard. `lag_records` is how far a primary's backup is behind.
 
     A follower serves the checkpoint `version`, which is `lag_s` old. It `holds` the ids of the
-    versions that it can answer from, with that one first.
+    versions that it can answer from, with that one first. `problem` is why it cannot follow.
     """
 
     role: Literal["single", "primary", "backup", "follower"] = "single"
@@ -130,6 +130,7 @@ class Standing(Reply):
     version: str | None = None
     lag_s: float | None = None
     holds: list[str] = Field(default_factory=list)
+    problem: str | None = None
 
 
 class TablePart(Reply):

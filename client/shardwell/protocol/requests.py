@@ -17,6 +17,7 @@ from pydantic import (
 
 from shardwell.protocol import replies
 from shardwell.protocol.arrays import (
+    EXACT_IN_DOUBLES,
     NamedArrays,
     PlainArray,
     as_counts,
@@ -145,6 +146,11 @@ class Lookup(Model, Request[replies.LookedUp]):
         has_ids = self.ids is not None
         if (self.keys is not None) == has_ids or (self.slot is not None) != has_ids:
             raise ValueError("give either keys, or ids with their slot")
+        if self.keys is not None and self.keys.ndim != 1:
+            raise ValueError("keys must be a flat list")
+        floats: Any = filter(float.__instancecheck__, self.ids or ())
+        if max(map(abs, floats), default=0) >= EXACT_IN_DOUBLES:
+            raise ValueError("an id has more digits than a JSON number keeps: send it as a string")
         return self
 
 
@@ -449,6 +455,7 @@ class Prune(ClusterWrite[replies.Pruned]):
     pattern: Annotated[str, Field(min_length=1, max_length=512)]
     keep: Position
     dry_run: bool = False
+    is_scheduled: bool = False  # it then keeps the last checkpoint of every earlier model
 
 
 class Publish(ClusterWrite[replies.Release]):

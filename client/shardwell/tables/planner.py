@@ -7,6 +7,7 @@ that it never will be, because the cluster was resized, the share is routed anew
 
 import asyncio
 import math
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwell.cluster.connection import Connection
+from shardwell.cluster.versions import common_version
 from shardwell.network.fan_out import FanOut, write_error
 from shardwell.protocol.arrays import require_finite
 from shardwell.protocol.bundle_frames import overhead_bytes
@@ -48,6 +50,7 @@ Queues = dict[int, list[Request[Any]]]
 
 KEY_WORK_BYTES = 64  # routing a key costs about as much as copying this much
 _SWITCH_POLL_S = 0.05
+_SWITCH_STAY_S = 0.25
 _HERE_BYTES_MAX = 2 << 20  # beyond this, one shard's answer should not wait for another's
 _HERE_SHARE_OF_TIMEOUT = 0.1
 _NO_ROWS = np.empty(0, np.float32)
@@ -62,6 +65,7 @@ class Planner:
         self.connection = connection
         self._cluster = connection.cluster
         self.version: str | None = None  # on a read-only cluster, the id of the last answer's
+        self._stays_until = 0.0  # at that version, so that few pulls of a switch are sent twice
         self._recent = RecentBatches[Routing]()
 
     def route(self, plan: Plan, keys: Sequence[Keys]) -> Routing:
@@ -143,9 +147,12 @@ class Planner:
     ) -> Floats:
         """The flat rows of a routing's keys. From a read-only cluster, they are of one version."""
         rows = buffers.flat(routing.words, np.float32)
-        versions = await self._fetch_at(held_version.get(), routing, rows)
-        if len(versions) > 1:
-            versions = await self._fetch_as_one(versions, routing, rows)
+        held = held_version.get()
+        if held is None and time.monotonic() < self._stays_until:
+            versions = await self._fetch_as_one(routing, rows)
+        elif len(versions := await self._fetch_at(held, routing, rows)) > 1:
+            versions = await self._fetch_as_one(routing, rows)
+            self._stays_until = time.monotonic() + _SWITCH_STAY_S
         version = versions.pop() if versions else self.version
         self.version = version
         if on_version is not None:
@@ -160,20 +167,19 @@ class Planner:
         await self._deliver(routing.layout, queues)
         return {pull.version for pull in pulls}
 
-    async def _fetch_as_one(self, seen: Versions, routing: Routing, rows: Floats) -> Versions:
+    async def _fetch_as_one(self, routing: Routing, rows: Floats) -> Versions:
         """The shards are switching. Those that are ahead still hold the version before."""
-        clock = asyncio.get_running_loop().time
-        deadline = clock() + self._cluster.patience.deadline_s
-        while len(seen) > 1:
-            for version in sorted(seen, key=lambda each: each != self.version):
-                try:
-                    return await self._fetch_at(version, routing, rows)
-                except ClusterError as error:
-                    if error.code != "version_gone" or clock() > deadline:
-                        raise
-            await asyncio.sleep(_SWITCH_POLL_S)
-            seen = await self._fetch_at(None, routing, rows)
-        return seen
+        owners = [self._cluster.peers[shard] for shard, _, _ in routing.bundles()]
+        deadline, guess = time.monotonic() + self._cluster.patience.deadline_s, self.version
+        while owners:
+            try:
+                return await self._fetch_at(guess or await common_version(owners), routing, rows)
+            except ClusterError as error:
+                if error.code != "version_gone" or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(0 if guess else _SWITCH_POLL_S)
+            guess = None
+        return set()
 
     def fetch_here(self, routing: Routing) -> Floats | None:
         """One blocking attempt at `fetch`, for a thread with no event loop. None if it fails."""
@@ -181,9 +187,12 @@ class Planner:
         peers, pulls = cluster.peers, list[PullBundle]()
         if routing.layout is not cluster.layout or rows.nbytes > _HERE_BYTES_MAX:
             return None
+        asked = (
+            held_version.get() or (time.monotonic() < self._stays_until and self.version) or None
+        )
         try:
             for shard, bundle, words in routing.bundles():
-                peer, request = peers[shard], PullBundle(bundle, rows[words], held_version.get())
+                peer, request = peers[shard], PullBundle(bundle, rows[words], asked)
                 pulls.append(request)
                 if bundle.nbytes > self.connection.request_bytes_max:
                     return None
