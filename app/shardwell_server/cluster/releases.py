@@ -4,6 +4,7 @@ from fnmatch import fnmatchcase
 from itertools import pairwise
 
 from shardwell.protocol import replies, requests
+from shardwell.protocol.errors import ConflictError
 from shardwell.protocol.model import split_name
 from shardwell_server.checkpoints import channels, library
 from shardwell_server.checkpoints.contents import Contents
@@ -14,6 +15,8 @@ from shardwell_server.stores.store import Store
 def verified(store: Store, request: requests.Publish) -> Contents:
     """It needs no turn. A schedule does not read again what it has published before."""
     contents, channel = Contents.of(store, request.name), channels.open_to(store, request)
+    if request.is_scheduled and channel.releases:
+        _require_same_model(contents, channel.releases[-1].name, request.channel)
     contents.verify({each.save_id for each in channel.releases} if request.is_scheduled else set())
     return contents
 
@@ -49,6 +52,17 @@ def prune(store: Store, request: requests.Prune) -> replies.Pruned:
     for name in () if request.dry_run else going:
         delete(store, name)
     return replies.Pruned(going)
+
+
+def _require_same_model(contents: Contents, in_force: str, channel: str) -> None:
+    """A cluster that has lost its model, and trains a new one, must not put that in production."""
+    served = library.replaced_by_a_save(contents.store, in_force)
+    if served and not supersedes(contents.manifest.summary(""), served.summary("")):
+        raise ConflictError(
+            f"checkpoint {contents.name!r} was not published, since its model was not trained on "
+            f"from {in_force!r}, which channel {channel!r} has. To serve it, publish it by hand",
+            "published",
+        )
 
 
 def _are_of_one_model(checkpoints: list[replies.Checkpoint]) -> bool:

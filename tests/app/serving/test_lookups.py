@@ -9,7 +9,6 @@ import pytest
 import shardwell as sw
 from shardwell.protocol.specs import GeoSpec
 from support import needs
-from support.rows import rows_for
 from support.shards import Shards, http, wait_for
 from support.wire import FRAME, frame, unframe
 
@@ -60,7 +59,7 @@ def test_raw_ids_are_hashed_as_in_training(ps, clusters):
 
 def test_a_lookup_may_be_empty_large_or_a_frame(ps, clusters):
     url, keys = clusters[3].urls[1], np.arange(50_000, dtype=np.uint64)
-    ps.create_table(SPEC).set(keys, rows := rows_for(keys, 2))
+    ps.create_table(SPEC).set(keys, rows := np.arange(100_000).reshape(-1, 2))
     for body in ({"keys": []}, {"slot": "s", "ids": []}):
         assert post(url, "/tables/t/lookup", **body).json() == {"values": [], "found": []}
     answer = post(url, "/tables/t/lookup", keys=list(map(str, keys))).json()

@@ -57,6 +57,7 @@ def names(listed):
 
 @pytest.mark.parametrize("space", ["", "exp"])
 def test_no_change_to_a_table_reaches_another_namespace(clients, space):
+    clients = dict(clients)
     ps = clients.pop(space)
     before = {own: (each.tables(), each.table("t").digest()) for own, each in clients.items()}
     table = ps.table("t")
@@ -219,8 +220,7 @@ def test_a_resize_and_a_crash_carry_every_namespace_along(tmp_path):
         for number, ps in enumerate(clients, 1):
             fill(ps, number)
         clients[1].resize(cluster.all_urls)
-        cluster.kill(0)
-        cluster.start(0)
+        cluster.restart((0, 0))
         for ps in clients:
             ps.push({"t": (KEYS, np.ones((40, 1)))})
         assert [value(ps) for ps in clients] == [2, 3, 4]

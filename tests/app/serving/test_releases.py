@@ -1,5 +1,6 @@
 """Publishing, rolling back and pruning, and real shards that serve a channel."""
 
+import asyncio
 import json
 import subprocess
 import threading
@@ -9,6 +10,7 @@ import pytest
 
 import shardwell as sw
 from support import needs
+from support.nodes import in_process
 from support.shards import Shards, http, run, wait_for
 
 SPEC = sw.SparseSpec("t", 1, sw.Sum(), sw.Zeros())
@@ -230,13 +232,13 @@ def test_real_shards_serve_a_channel_in_one_version_through_a_kill(ps, tmp_path)
         assert reader.table("t").pull([0]).size == 1
 
 
-def test_scheduled_saves_publish_themselves_until_a_rollback(tmp_path):
+def test_scheduled_saves_publish_themselves_until_a_rollback_or_a_new_model(tmp_path):
     def newest():
         return names(ps.checkpoints())[-1]
 
     flags = ["--save-every=0.1", "--keep=1", "--publish=prod"]
     with Shards(1, tmp_path, flags) as shards, sw.connect_sync(shards.url) as ps:
-        ps.create_table(SPEC)
+        ps.create_table(SPEC).set([1], [[1]])
         wait_for(lambda: len(ps.releases()) >= 3)
         good = ps.rollback().name
         for _ in range(3):
@@ -247,3 +249,26 @@ def test_scheduled_saves_publish_themselves_until_a_rollback(tmp_path):
         ps.publish(good)
         wait_for(lambda: ps.releases()[-1].name > last)
         assert len(ps.checkpoints()) <= 4
+
+        start_anew(ps)
+        last = newest()
+        wait_for(lambda: "failed_saves_total 0.0" not in http.get(f"{shards.url}/metrics").text)
+        assert ps.releases()[-1].name <= last
+        ps.save("new-model")
+        ps.publish("new-model")
+        wait_for(lambda: ps.releases()[-1].name.startswith("auto-"))
+
+
+@pytest.mark.anyio
+async def test_a_rollback_does_not_wait_for_a_long_save(tmp_path):
+    async with in_process(tmp_path / "data", tmp_path / "store") as (ps, node):
+        await ps.create_table(SPEC)
+        for name in "abc":
+            await ps.save(name)
+            await ps.publish(name)
+        async with node.shard.turns.writing(None):  # for which the save waits
+            saving = asyncio.create_task(ps.save("a"))
+            while not node.coordinator._turn.locked():
+                await asyncio.sleep(0.01)
+            assert (await asyncio.wait_for(ps.rollback(), 60)).name == "b"
+        await saving

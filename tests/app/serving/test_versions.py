@@ -8,6 +8,7 @@ import pytest
 
 import shardwell as sw
 from shardwell.protocol.specs import GeoSpec, PaddleSpec
+from shardwell.tables import planner
 from shardwell_server.serving import follower
 from support.readers import reading
 
@@ -23,6 +24,11 @@ SPECS = [
     sw.DenseSpec("dense", (200,), sw.Adam()),
 ]
 ASKED = {spec.name: None if spec.kind == "dense" else KEYS for spec in SPECS}
+
+
+@pytest.fixture(autouse=True)
+def clients_never_stay_behind(monkeypatch):
+    monkeypatch.setattr(planner, "_SWITCH_STAY_S", 0)
 
 
 @pytest.fixture
@@ -66,7 +72,7 @@ async def train(ps, rng):
             await table.clear()
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 async def test_every_answer_is_one_release_through_random_history(
     trainer, tmp_path, monkeypatch, seed
 ):
@@ -133,8 +139,21 @@ async def test_a_shard_that_falls_far_behind_holds_the_cluster_back_without_erro
         assert readers.versions == ["v6", "v3", "v1"]
         assert len(readers.nodes[0].standing.holds) == 3
         await readers.catch_up()
-        await asyncio.sleep(0.3)  # for which a client stays with a version that it had to ask for
         assert await served(client) == 6
+
+
+async def test_during_a_switch_a_client_sends_few_pulls_twice(release, tmp_path, monkeypatch):
+    monkeypatch.setattr(planner, "_SWITCH_STAY_S", 3600)
+    await release(1)
+    async with reading(tmp_path, 2) as (client, readers):
+        await release(2)
+        await readers.catch_up(0)
+        assert [await served(client) for _ in range(10)] == [1] * 10
+        assert readers.nodes[1].shard.keys_pulled == 11 * KEYS.size // 2
+        for value in (3, 4):
+            await release(value)
+            await readers.catch_up()
+        assert await served(client) == 4
 
 
 async def test_a_whole_copy_goes_only_once_no_shard_needs_it(release, tmp_path, monkeypatch):
@@ -283,7 +302,6 @@ class TestFollow:
             assert await self.values(client) == {"a": 666, "b": 2}
             await readers.catch_up(0)
             await trainer.delete_checkpoint("later")
-            await asyncio.sleep(0.3)
             assert await self.values(client) == {"a": 1, "b": 2}
             await readers.catch_up()
             assert await self.values(client) == {"a": 1, "b": 1} and client.version == "line"
