@@ -27,7 +27,7 @@ class Model(torch.nn.Module):
         self.dense = torch.nn.Parameter(torch.zeros(width))
 
     def forward(self, ids, between=lambda: None):
-        users = self.users(ids, clicks=torch.zeros(len(ids)))
+        users = self.users(ids)
         between()
         return torch.cat([users[:, 0], self.items(ids[:, None])[:, 0], self.dense]).unique()
 
