@@ -1,13 +1,13 @@
 """For Accelerate: after `include_tables`, `save_state` and `load_state` cover the rows."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate import Accelerator
 
-from shardwell.protocol.errors import InvalidInputError, NotFoundError
+from shardwell.protocol.errors import InvalidInputError
 from shardwell.sync import SyncClient
 from shardwell.torch import companions
 from shardwell.torch.team import Team
@@ -17,19 +17,27 @@ _FILE = "shardwell.json"
 
 
 def include_tables(accelerator: Accelerator, ps: SyncClient) -> None:
-    """The rows of a folder that Accelerate's `total_limit` has deleted go at the next save."""
+    """Have each folder of `save_state` name a checkpoint of the prepared models' tables.
 
-    def save(models: list[torch.nn.Module], _: object, folder: str) -> None:
+    The rows of a folder that Accelerate's `total_limit` deletes are deleted too.
+    """
+
+    def save(models: list[torch.nn.Module], weights: list[Any], folder: str) -> None:
         team, path = _team_of(models), Path(folder).resolve()
+        has_limit = accelerator.project_configuration.total_limit is not None
+
+        def is_gone(other: str) -> bool:
+            is_deleted = Path(other).parent == path.parent and not Path(other).exists()
+            return other == str(path) or (has_limit and is_deleted)
 
         def write() -> None:
             name = companions.save_beside(ps, str(path), team.tables)
             (path / _FILE).write_text(json.dumps({"version": 1, "rows": name}))
-            companions.delete_beside(ps, str(path), but=name)
-            if accelerator.project_configuration.total_limit is not None:
-                _delete_orphans(ps, path.parent)
+            companions.delete_beside(ps, is_gone, team.tables, but=name)
 
         team.once(write)
+        # Their stamps were taken while another rank's last push could still be under way.
+        weights[:] = [accelerator.get_state_dict(each, unwrap=False) for each in models]
 
     def load(models: list[torch.nn.Module], folder: str) -> None:
         team, file = _team_of(models), Path(folder, _FILE)
@@ -49,12 +57,7 @@ def include_tables(accelerator: Accelerator, ps: SyncClient) -> None:
 
 
 def _team_of(models: list[torch.nn.Module]) -> Team:
-    return Team({str(number): model for number, model in enumerate(models)})
-
-
-def _delete_orphans(ps: SyncClient, parent: Path) -> None:
-    for each in ps.checkpoints():
-        folder = Path(str(each.metadata.get("beside", "")))
-        if folder.parent == parent and not folder.exists():
-            with suppress(NotFoundError):
-                ps.delete_checkpoint(each.name)
+    team = Team({str(number): model for number, model in enumerate(models)})
+    if not team.tables:
+        raise InvalidInputError("no prepared model has a table: give the model to `prepare`")
+    return team

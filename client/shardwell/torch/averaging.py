@@ -25,7 +25,7 @@ class Averaging:
     def __init__(self, model: torch.nn.Module, tables: Sequence[list[TableModule]]) -> None:
         self.is_due = True  # whether a backward pass may have come since the last mean
         self.is_joinable = False  # whether a rank that has run out of data will answer for it
-        self.is_finite = True  # the last mean
+        self.is_round_open = False  # whether such a rank waits to hear that the step is over
         self._model = weakref.ref(model)
         self._tables = tables
         self._ddp: Any = lambda: None
@@ -42,6 +42,18 @@ class Averaging:
         """On a rank that has run out of data: whether the others' last backward took a mean."""
         return bool(getattr(self._ddp(), "require_forward_param_sync", True))
 
+    @property
+    def is_joined(self) -> bool:
+        """Whether ranks may run out of data, as they may within DDP's `join()`."""
+        ddp = self._ddp()
+        return ddp is not None and bool(ddp._join_config.enable)
+
+    def end_round(self) -> None:
+        """Ranks without data meet the others once after each mean, whether these step or not."""
+        if self.is_round_open and (ranks := self.ranks) is not None:
+            self.is_round_open = False
+            ranks.gather([0])
+
     def follow(self, ddp: torch.nn.Module) -> bool:
         """Use the group of the model's wrapper. False if there is nothing to average."""
         if self._ddp() is not ddp:
@@ -53,7 +65,7 @@ class Averaging:
         if not self.is_due or (ranks := self.ranks) is None:
             return
         takers, divisor = self._takers(ranks, has_data)
-        self.is_due, self.is_finite = False, True
+        self.is_due, self.is_round_open = False, self.is_joined
         by_courier: dict[Courier, list[list[TableModule]]] = {}
         for modules in self._tables:
             by_courier.setdefault(modules[0].slot.courier, []).append(modules)
@@ -62,8 +74,7 @@ class Averaging:
 
     def _takers(self, ranks: Ranks, has_data: bool) -> tuple[list[int], int]:
         """The ranks that still step, and what a sum is divided by."""
-        ddp = self._ddp()
-        if ddp is None or not ddp._join_config.enable:
+        if not self.is_joined:
             return list(range(ranks.size)), ranks.size
         if not self.is_joinable:
             raise InvalidInputError(
@@ -71,7 +82,7 @@ class Averaging:
                 "join(), or give Join the TableOptimizer after the model"
             )
         takers = np.flatnonzero(ranks.gather([has_data])).tolist()
-        return takers, ranks.size if ddp._divide_by_initial_world_size else len(takers)
+        return takers, ranks.size if self._ddp()._divide_by_initial_world_size else len(takers)
 
     def _average(
         self,
@@ -105,7 +116,6 @@ class Averaging:
             shares = [(push.values, push.routing.word_runs()[n]) for push, n in first.take()]
             rows.append(take_runs(*shares[0], 1) if shares else np.empty(0, np.float32))
         for modules, norms in zip(tables, ranks.norms(rows), strict=True):
-            self.is_finite &= bool(np.isfinite(norms).all())
             modules[0].slot.gradient.norms = torch.from_numpy(norms).float()
             if norms[0] != 0 or modules[0].slot.gradient.take():
                 modules[0].slot.show_gradient(modules[0].anchor)  # though only others used it

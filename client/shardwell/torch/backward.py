@@ -68,7 +68,8 @@ def keep(
             gradient.local.append(Share(push, last_table := table))
         gradient.is_unscaled = False
         slot.show_gradient(anchor)
-        if slot.is_under_ddp:  # which waits for a gradient of every parameter
+        if slot.tell_ddp is not None:  # which waits for a gradient of every parameter
+            slot.tell_ddp()
             returned[feature] = torch.zeros_like(anchor)
     return returned
 
@@ -92,10 +93,10 @@ def _fate_of(anchor: torch.Tensor) -> str:
 
 
 class _Asked(threading.local):
-    """What a call of `torch.autograd.grad` has met so far: by anchor, shares and their norm."""
+    """What a call of `torch.autograd.grad` has met of each table, and has told its anchors."""
 
     task = -1
-    met: dict[int, tuple[list[Share], float]]
+    met: dict[int, tuple[list[Share], dict[int, float]]]
 
 
 _asked = _Asked()
@@ -108,7 +109,10 @@ def _return_norms(
     anchors: Sequence[torch.Tensor],
     returned: list[torch.Tensor | None],
 ) -> None:
-    """Autograd adds up what is returned, and norms do not add, so each is only a difference."""
+    """Autograd adds up what is returned, and norms do not add, so each is only a difference.
+
+    The squares of what a table's anchors get add up to that of its gradient's norm.
+    """
     if _asked.task != (task := torch._C._current_graph_task_id()):
         _asked.task, _asked.met = task, {}
         torch.autograd.Variable._execution_engine.queue_callback(_asked.met.clear)
@@ -116,9 +120,11 @@ def _return_norms(
     for feature, slot, table in zip(asked, own.roster.slots, own.roster.tables, strict=True):
         growth = 0.0
         if table != last_table:
-            shares, before = _asked.met.get(key := id(slot.gradient.tied[0]), ([], 0.0))
-            shares = [*shares, Share(push, last_table := table)]
+            shares, told = _asked.met.setdefault(id(slot.gradient.tied[0]), ([], {}))
+            shares.append(Share(push, last_table := table))
             whole = as_one_push(shares, slot.courier.planner)
-            norm = 0.0 if whole is None else float(np.linalg.norm(whole.values.astype(np.float64)))
-            _asked.met[key], growth = (shares, norm), norm - before
+            square = 0.0 if whole is None else np.square(whole.values, dtype=np.float64).sum()
+            before = told.pop(key := id(anchors[feature]), 0.0)
+            told[key] = float(np.sqrt(np.maximum(0, square - sum(n * n for n in told.values()))))
+            growth = told[key] - before
         returned[feature] = torch.full_like(anchors[feature], growth)

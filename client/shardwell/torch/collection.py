@@ -11,8 +11,10 @@ from shardwell.torch.features import Feature
 from shardwell.torch.lookups import Roster
 from shardwell.torch.modules import Embedding, EmbeddingBag
 from shardwell.torch.table_module import Slot
+from shardwell.torch.tracing import outside_graphs, refuse_tracing
 
 Member = Embedding | EmbeddingBag
+_FORWARDS = Embedding.forward, EmbeddingBag.forward
 
 
 class EmbeddingCollection(torch.nn.ModuleDict):
@@ -34,7 +36,7 @@ class EmbeddingCollection(torch.nn.ModuleDict):
         self._rosters: dict[tuple[Any, ...], Roster] = {}
         self.roster_for(list(modules))
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @outside_graphs
     def forward(
         self, ids: Mapping[str, Any], *, joined: bool = False, clicks: Any = None
     ) -> dict[str, torch.Tensor] | torch.Tensor:
@@ -44,6 +46,7 @@ class EmbeddingCollection(torch.nn.ModuleDict):
         tensor of shape (batch, sum of dims), in the collection's order. `clicks` maps names to
         what their modules take. Without `joined`, features may be left out.
         """
+        refuse_tracing()
         names, features = self.features(ids, clicks, every=joined)
         rows: Any = embed(self.roster_for(names), features, joined=joined) if names else []
         return rows if joined else dict(zip(names, rows, strict=True))
@@ -74,6 +77,8 @@ class EmbeddingCollection(torch.nn.ModuleDict):
         if roster is None or roster.settings_changed != Slot.settings_changed:
             if not all(isinstance(each, Member) for each in members):
                 raise InvalidInputError("a collection holds Shardwell's Embedding and EmbeddingBag")
+            if not all(type(each).forward in _FORWARDS for each in members):
+                raise InvalidInputError("a collection would pass over a module's own forward")
             if len(self._rosters) > len(self):  # features that come and go must not fill memory
                 self._rosters.clear()
             roster = self._rosters[members] = Roster(members)

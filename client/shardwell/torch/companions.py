@@ -1,12 +1,14 @@
 """The rows that go with a framework's own checkpoint file, as a checkpoint that is named for it."""
 
 import hashlib
+import logging
 import re
 import secrets
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import PurePath
 
-from shardwell.protocol.errors import NotFoundError
+from shardwell.protocol.errors import NotFoundError, ShardwellError
+from shardwell.protocol.replies import Checkpoint
 from shardwell.sync import SyncClient
 
 
@@ -17,13 +19,29 @@ def save_beside(ps: SyncClient, path: str, tables: list[str]) -> str:
     return name
 
 
-def delete_beside(ps: SyncClient, path: str, but: str | None = None) -> None:
+def delete_beside(
+    ps: SyncClient, is_gone: Callable[[str], bool], tables: list[str], but: str | None = None
+) -> None:
+    """The rows of the files that are gone. Training goes on if they cannot be deleted.
+
+    Another job may have used the same path on another machine, so only these tables' are deleted.
+    """
     for each in ps.checkpoints():
-        if each.name.startswith(_stem(path)) and each.name != but:
-            with suppress(NotFoundError):
+        path = _path_of(each)
+        if path and each.name != but and each.tables.keys() == set(tables) and is_gone(path):
+            try:
                 ps.delete_checkpoint(each.name)
+            except NotFoundError:
+                pass
+            except ShardwellError as error:  # it is published, or the token may not delete
+                logging.getLogger("shardwell").warning("checkpoint %r stays: %s", each.name, error)
+
+
+def _path_of(checkpoint: Checkpoint) -> str | None:
+    path = checkpoint.metadata.get("beside")
+    return path if isinstance(path, str) and checkpoint.name.startswith(_stem(path)) else None
 
 
 def _stem(path: str) -> str:
-    readable = re.sub(r"[^A-Za-z0-9_.-]", "_", PurePath(path).stem)[:80].lstrip(".-")
+    readable = re.sub(r"[^A-Za-z0-9_.-]", "_", PurePath(path).stem)[:80].lstrip("._-") or "rows"
     return f"{readable}_{hashlib.sha256(path.encode()).hexdigest()[:12]}"

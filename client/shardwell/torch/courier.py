@@ -34,6 +34,7 @@ class Courier:
         self.steps = 0
         self.other_calls = 0  # that its client has made, any of which may have changed rows
         self.watchers = weakref.WeakKeyDictionary[object, list[Routing]]()  # told of each push
+        self.lent_stamps: dict[str, tuple[Any, float]] = {}  # by table: see `stamps.lend`
         # Weak, or neither would ever go.
         self._planner = weakref.ref(planner)
         self._communicator = shared and weakref.ref(shared)

@@ -20,63 +20,90 @@ if TYPE_CHECKING:
 _engine = torch.autograd.Variable._execution_engine
 
 
-def _on_registration(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
-    if not isinstance(parent, DistributedDataParallel) or name != "module" or child is None:
-        return
-    if modules := [each for each in child.modules() if isinstance(each, TableModule)]:
-        for module in modules:
-            module.slot.is_under_ddp = True
-        parent.register_forward_hook(functools.partial(_after_forward, modules))
-        parent.join = functools.partial(_join, modules, parent)  # type: ignore[method-assign]
+class _Watch:
+    """Over one wrapper's forward and backward passes."""
 
+    def __init__(self, modules: list[TableModule]) -> None:
+        self._modules = modules
+        self._in_forward: Any = None  # the wrapper, during its call
+        self._began_in = -1
 
-def _optimizers_of(modules: list[TableModule]) -> list["TableOptimizer"]:
-    references = dict.fromkeys(module.slot.optimizer for module in modules)
-    return [each for reference in references if reference and (each := reference()) is not None]
+    def optimizers(self) -> list["TableOptimizer"]:
+        references = dict.fromkeys(module.slot.optimizer for module in self._modules)
+        return [each for own in references if own and (each := own()) is not None]
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def before_forward(self, ddp: Any, _: object) -> None:
+        self._in_forward = ddp
+        for optimizer in self.optimizers():
+            optimizer.averaging.follow(ddp)
+            optimizer.averaging.end_round()
 
-def _after_forward(modules: list[TableModule], ddp: Any, _: object, outputs: Any) -> None:
-    if not torch.is_grad_enabled():
-        return
-    optimizers, is_synced, began_in = _optimizers_of(modules), ddp.require_backward_grad_sync, [-1]
-    for optimizer in optimizers:
-        optimizer.averaging.follow(ddp)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def after_forward(self, ddp: Any, _: object, outputs: Any) -> None:
+        self._in_forward = None
+        if torch.is_grad_enabled():
+            begin = functools.partial(self._begin, ddp.require_backward_grad_sync)
+            each_float(lambda each: each.requires_grad and each.register_hook(begin), outputs)  # type: ignore[no-untyped-call]
 
-    def begin(_: torch.Tensor) -> None:
-        if began_in[0] != (task := torch._C._current_graph_task_id()):
-            began_in[0] = task
-            for module in modules:  # now, since DDP is about to fill in gradients that are None
+    def on_lookup_backward(self) -> None:
+        """With manual optimization, Lightning runs backward within the wrapper's call."""
+        if self._in_forward is not None:
+            self._begin(self._in_forward.require_backward_grad_sync)
+
+    def _begin(self, is_synced: bool, *_: object) -> None:
+        if self._began_in != (task := torch._C._current_graph_task_id()):
+            self._began_in = task
+            for module in self._modules:  # now, since DDP will fill in gradients that are None
                 module.slot.drop_if_zeroed(module.anchor, is_step=False)
             # A callback that another queues runs after all the first ones, and so after DDP's.
-            _engine.queue_callback(lambda: _engine.queue_callback(end))
+            _engine.queue_callback(lambda: _engine.queue_callback(lambda: self._end(is_synced)))
 
-    def end() -> None:
-        for module in modules:
+    def _end(self, is_synced: bool) -> None:
+        for module in self._modules:
             if module.anchor.grad is not None:
                 module.slot.show_gradient(module.anchor)
-        for optimizer in optimizers:
+        for optimizer in self.optimizers():
             optimizer.averaging.is_due = True
             if is_synced:
                 optimizer.averaging.run()
 
-    each_float(lambda each: each.requires_grad and each.register_hook(begin), outputs)  # type: ignore[no-untyped-call]
+
+class _Join(Join):
+    """As DDP's `join()`, but a rank that has run out of data also answers for its optimizers."""
+
+    def __init__(
+        self,
+        watch: _Watch,
+        ddp: DistributedDataParallel,
+        divide_by_initial_world_size: bool = True,
+        enable: bool = True,
+        throw_on_early_termination: bool = False,
+    ) -> None:
+        self._optimizers = [each for each in watch.optimizers() if each.averaging.follow(ddp)]
+        super().__init__(
+            [ddp, *self._optimizers],
+            enable,
+            throw_on_early_termination,
+            divide_by_initial_world_size=divide_by_initial_world_size,
+        )
+
+    def __exit__(self, *failure: Any) -> None:
+        for optimizer in self._optimizers if failure[0] is None else ():
+            optimizer.averaging.end_round()
+        super().__exit__(*failure)
 
 
-def _join(
-    modules: list[TableModule],
-    ddp: DistributedDataParallel,
-    divide_by_initial_world_size: bool = True,
-    enable: bool = True,
-    throw_on_early_termination: bool = False,
-) -> Join:
-    """As DDP's own, but a rank that has run out of data also answers for its optimizers."""
-    optimizers = [each for each in _optimizers_of(modules) if each.averaging.follow(ddp)]
-    return Join(
-        [ddp, *optimizers],
-        enable,
-        throw_on_early_termination,
-        divide_by_initial_world_size=divide_by_initial_world_size,
-    )
+def _on_registration(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+    if not isinstance(parent, DistributedDataParallel) or name != "module" or child is None:
+        return
+    if modules := [each for each in child.modules() if isinstance(each, TableModule)]:
+        watch = _Watch(modules)
+        for module in modules:
+            module.slot.tell_ddp = watch.on_lookup_backward
+        parent.register_forward_pre_hook(watch.before_forward)
+        parent.register_forward_hook(watch.after_forward, always_call=True)
+        parent.join = functools.partial(_Join, watch, parent)  # type: ignore[method-assign]
 
 
 register_module_module_registration_hook(_on_registration)

@@ -13,7 +13,7 @@ from shardwell.protocol.errors import InvalidInputError
 from shardwell.runtime import buffers
 from shardwell.runtime.simd import start_of
 from shardwell.tables.routing import spread
-from shardwell.torch import backward, on_device, pooling
+from shardwell.torch import backward, on_device, pooling, stamps
 from shardwell.torch.features import Feature
 from shardwell.torch.lookups import Lookup, Pulled, Roster, rows_for
 from shardwell.torch.pooling import ADDRESS, BAGS, ITEMS, STRIDE, WIDTH
@@ -21,17 +21,14 @@ from shardwell.torch.pooling import ADDRESS, BAGS, ITEMS, STRIDE, WIDTH
 
 def embed(roster: Roster, given: Sequence[Feature], *, joined: bool) -> Any:
     """A tensor for each feature, in the caller's order; or one, with all their columns."""
-    if torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined,no-untyped-call]
-        raise InvalidInputError(
-            "a module whose rows are in a table cannot be traced or exported, since the result "
-            "would hold only the example's rows. Use shardwell.torch.materialize first"
-        )
     features = [given[number] for number in roster.order] if roster.is_shared else given
     for slot in roster.copies:
         slot.warn_if_stale_copy()
+    if roster.courier.lent_stamps:
+        stamps.check_lent(roster.courier)
     lookup, pulled = rows_for(Lookup.of(roster, [each.ids for each in features]))
     anchors = roster.anchors()
-    counts = backward.counts_for(lookup, features)
+    counts = backward.counts_for(lookup, features) if torch.is_grad_enabled() else None
     if joined:
         _require_joinable(features)
     if all([each.dtype is torch.float32 for each in anchors]) and all(  # noqa: C419
@@ -46,7 +43,8 @@ def embed(roster: Roster, given: Sequence[Feature], *, joined: bool) -> Any:
         outputs = on_device.embed(lookup, pulled, features, anchors, counts)
     outputs = list(outputs)
     for n in roster.filled:
-        module, is_padding = roster.modules[n], features[n].ids == roster.modules[n].padding_idx
+        module = roster.modules[n]
+        is_padding = features[n].ids.long() == module.padding_id
         outputs[n] = torch.where(is_padding[..., None], module.padding_row, outputs[n])
     in_order: list[torch.Tensor] = list(outputs)
     for number, output, feature in zip(roster.order, outputs, features, strict=True):

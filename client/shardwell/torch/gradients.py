@@ -24,15 +24,19 @@ class Share(NamedTuple):
 
 
 class RowGradient:
-    """What backward passes have left for one module, with one summed row for each key of each.
+    """What backward passes have left for one anchor, with one summed row for each key of each.
 
-    Modules that share a table are `tied`, and tools find their whole gradient with its `holder`.
+    Those of one table are `tied`, and tools find their whole gradient with its `holder`.
     """
 
     def __init__(self, planner: Planner) -> None:
         self.tied = [self]
+        self.stand_in: torch.Tensor | None = None  # through which tools reach it
         self._planner = planner
         self.clear()
+
+    def __deepcopy__(self, _: object) -> "RowGradient":
+        return RowGradient(self._planner)  # a parameter's copy has no gradient either
 
     def clear(self) -> None:
         self.local: list[Share] = []

@@ -1,11 +1,13 @@
-"""For Lightning: `Trainer(plugins=[TableCheckpoints(ps, model)])` saves and restores the rows."""
+"""For Lightning: with `Trainer(callbacks=[TableCheckpoints(ps)])`, checkpoints cover the rows."""
 
-import os
+import functools
+from pathlib import Path
 from typing import Any
 
-import torch
-from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins.io import CheckpointIO
 
+from shardwell.protocol.errors import InvalidInputError
 from shardwell.sync import SyncClient
 from shardwell.torch import companions
 from shardwell.torch.team import Team
@@ -14,35 +16,73 @@ __all__ = ["TableCheckpoints"]
 _KEY = "shardwell"
 
 
-class TableCheckpoints(TorchCheckpointIO):  # type: ignore[misc]
+class TableCheckpoints(Callback):  # type: ignore[misc]
     """Each file that the Trainer saves, loads or deletes has the model's rows go with it."""
 
-    def __init__(self, ps: SyncClient, model: torch.nn.Module) -> None:
+    def __init__(self, ps: SyncClient) -> None:
+        if not isinstance(ps, SyncClient):
+            raise InvalidInputError("TableCheckpoints takes a client from connect_sync")
         self._ps = ps
-        self._model = model
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Lightning calls this before it reads or writes any checkpoint."""
+        if not isinstance(trainer.strategy.checkpoint_io, _WithRows):
+            trainer.strategy.checkpoint_io = files = _WithRows(self._ps, trainer)
+            # No hook is both run on every rank and told the path.
+            trainer.save_checkpoint = functools.partial(files.save_all, trainer.save_checkpoint)
+
+
+class _WithRows(CheckpointIO):  # type: ignore[misc]
+    """It leaves the files themselves to the plugin that the Trainer had."""
+
+    def __init__(self, ps: SyncClient, trainer: Trainer) -> None:
+        self._ps = ps
+        self._trainer = trainer
+        self._files = trainer.strategy.checkpoint_io
+        self._rows: str | None = None  # the checkpoint for the file that is being saved
+
+    def save_all(self, save_file: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        """The rows go first, once every rank's last push is applied."""
+        team, path = self._team(), _whole(filepath)
+
+        def save_rows() -> None:
+            self._rows = companions.save_beside(self._ps, path, team.tables)
+
+        if team.tables:
+            team.once(save_rows)
+        try:
+            save_file(filepath, *args, **kwargs)
+            if self._rows is not None:
+                companions.delete_beside(self._ps, path.__eq__, team.tables, but=self._rows)
+        finally:
+            self._rows = None
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
-        # Only the lowest rank comes here, and the others wait for it.
-        name = companions.save_beside(self._ps, _whole(path), Team({"model": self._model}).tables)
-        super().save_checkpoint(
-            checkpoint | {_KEY: {"version": 1, "rows": name}}, path, storage_options
-        )
-        companions.delete_beside(self._ps, _whole(path), but=name)
+        if self._rows is not None:
+            checkpoint = checkpoint | {_KEY: {"version": 1, "rows": self._rows}}
+        self._files.save_checkpoint(checkpoint, path, storage_options=storage_options)
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        checkpoint: dict[str, Any] = super().load_checkpoint(path, *args, **kwargs)
+        checkpoint: dict[str, Any] = self._files.load_checkpoint(path, *args, **kwargs)
         if _KEY in checkpoint:
-            team = Team({"model": self._model})
+            team = self._team()
             team.once(lambda: self._ps.load(checkpoint[_KEY]["rows"], tables=team.tables))
             team.reopen(self._ps)
         return checkpoint
 
     def remove_checkpoint(self, path: Any) -> None:
-        super().remove_checkpoint(path)
-        companions.delete_beside(self._ps, _whole(path))
+        self._files.remove_checkpoint(path)
+        companions.delete_beside(self._ps, _whole(path).__eq__, self._team().tables)
+
+    def teardown(self) -> None:
+        self._files.teardown()
+
+    def _team(self) -> Team:
+        return Team({"model": self._trainer.lightning_module})
 
 
 def _whole(path: Any) -> str:
-    return str(path) if "://" in str(path) else os.path.realpath(path)
+    """A link such as `last.ckpt` is not followed: the rows stay with the file that it leads to."""
+    return str(path) if "://" in str(path) else str(Path(path).parent.resolve() / Path(path).name)

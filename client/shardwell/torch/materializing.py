@@ -11,10 +11,11 @@ from torch import nn
 
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.specs import PaddleSpec, Zeros
-from shardwell.sync import SyncSparseTable
 from shardwell.torch.collection import EmbeddingCollection
 from shardwell.torch.courier import Courier
+from shardwell.torch.customs import custom_part_of
 from shardwell.torch.modules import Embedding, EmbeddingBag
+from shardwell.torch.reducer import DataParallel
 from shardwell.torch.table_module import TableModule
 
 
@@ -24,6 +25,8 @@ def materialize(model: nn.Module, *, rows_as_inputs: bool = False) -> nn.Module:
     With `rows_as_inputs` it holds no row, and takes them before the model's own arguments: as a
     mapping from each module's name to a row for each of its ids, or a list if it is called again.
     """
+    model = _unwrapped(model)
+    _require_known(model)
     given, tables, made = Given(), dict[tuple[Courier, str], nn.Module](), dict[int, Any]()
     for name, module in model.named_modules():
         if isinstance(module, Embedding | EmbeddingBag):
@@ -39,8 +42,27 @@ def materialize(model: nn.Module, *, rows_as_inputs: bool = False) -> nn.Module:
     for module in model.modules():
         if isinstance(module, EmbeddingCollection):
             made[id(module)] = Collection({name: made[id(each)] for name, each in module.items()})
+            made[id(module)].training = module.training
     plain = copy.deepcopy(model, made)
     return TakingRows(plain, given) if rows_as_inputs else plain
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """Without the wrappers of DDP and `torch.compile`."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | DataParallel):
+        return _unwrapped(model.module)
+    inner = dict(model.named_children()).get("_orig_mod")
+    return model if inner is None else _unwrapped(inner)
+
+
+def _require_known(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        for kind in (Embedding, EmbeddingBag, EmbeddingCollection):
+            if isinstance(module, kind) and (part := custom_part_of(module, kind)):
+                raise InvalidInputError(
+                    f"module {name!r} has {part}, which its materialized form would lack. "
+                    "Move that to a module around it"
+                )
 
 
 class StoredRows(nn.Module):
@@ -50,8 +72,7 @@ class StoredRows(nn.Module):
 
     def __init__(self, module: TableModule) -> None:
         super().__init__()
-        table = module.table if isinstance(module.table, SyncSparseTable) else module.table.table
-        pages, width = list(table.scan()), module.embedding_dim
+        pages, width = list(module.plain_table.scan()), module.embedding_dim
         keys = np.concatenate(
             [np.empty(0, np.int64), *(page.keys.view(np.int64) for page in pages)]
         )
@@ -99,6 +120,7 @@ class TakingRows(nn.Module):
         super().__init__()
         self.model = model
         self.given = given
+        self.training = model.training
 
     def forward(self, rows: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         listed = {n: list(r) if isinstance(r, list | tuple) else [r] for n, r in rows.items()}
@@ -116,9 +138,7 @@ class Single(nn.Module):
         super().__init__()
         self.rows = rows
         self.embedding_dim = module.embedding_dim
-        self.padding = (
-            None if module.padding_key is None else int(module.padding_key.view(np.int64))
-        )
+        self.padding = module.padding_id
         row = getattr(module, "padding_row", None)
         self.register_buffer(
             "padding_row", module.anchor.detach().new_zeros(1) if row is None else row.clone()

@@ -10,6 +10,7 @@ from shardwell.torch import features
 from shardwell.torch.embed import embed
 from shardwell.torch.lookups import Roster
 from shardwell.torch.table_module import SparseHandle, TableModule
+from shardwell.torch.tracing import outside_graphs, refuse_tracing
 
 
 class Embedding(TableModule):
@@ -22,11 +23,17 @@ class Embedding(TableModule):
         self, table: SparseHandle, padding_idx: int | None = None, *, missing: Missing = "initial"
     ) -> None:
         super().__init__(table, padding_idx, missing)
-        self.register_buffer("padding_row", None)  # of an offloaded module, if it is not zeros
+        self.register_buffer("padding_row", None)  # of given weights, if it is not zeros
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def keep_padding_row(self) -> None:
+        if self.padding_key is not None:
+            row = torch.from_numpy(self.plain_table.pull([self.padding_key], missing="zeros")[0])
+            self.padding_row = row.to(self.anchor) if row.any() else None
+
+    @outside_graphs
     def forward(self, input: torch.Tensor, *, clicks: Any = None) -> torch.Tensor:
         """The ids' rows. `clicks`, with the axes of the ids, are for a table that counts them."""
+        refuse_tracing()
         return _alone(self, features.single(input, clicks))
 
     def feature(self, given: Any, clicks: Any) -> features.Feature:
@@ -51,7 +58,7 @@ class EmbeddingBag(TableModule):
         self.mode = mode
         self.include_last_offset = include_last_offset
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @outside_graphs
     def forward(
         self,
         input: torch.Tensor,
@@ -61,6 +68,7 @@ class EmbeddingBag(TableModule):
         clicks: Any = None,
     ) -> torch.Tensor:
         """Each bag's pooled rows. `clicks` are as for `Embedding`."""
+        refuse_tracing()
         return _alone(self, self.feature((input, offsets, per_sample_weights), clicks))
 
     def feature(self, given: Any, clicks: Any) -> features.Feature:

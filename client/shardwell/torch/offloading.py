@@ -1,10 +1,14 @@
 """`offload`: a model's own embeddings become tables."""
 
+import logging
 import re
 import secrets
 import sys
+import weakref
+import zlib
 from collections import defaultdict
 from contextlib import suppress
+from importlib import import_module
 from typing import TypeVar, cast
 
 import numpy as np
@@ -18,6 +22,7 @@ from shardwell.protocol.optimizers import AdaGrad, Optimizer
 from shardwell.protocol.requests import AdoptIfNew
 from shardwell.protocol.specs import Initializer, SparseSpec, Uniform
 from shardwell.sync import SyncClient, SyncSparseTable
+from shardwell.torch.customs import custom_part_of, has_hooks
 from shardwell.torch.modules import Embedding, EmbeddingBag
 from shardwell.torch.team import Team
 
@@ -30,17 +35,20 @@ def offload(
     ps: SyncClient,
     *,
     optimizer: Optimizer = AdaGrad(),
-    initializer: Initializer = Uniform(),
+    initializer: Initializer | None = None,
     prefix: str = "",
     keep: tuple[str, ...] | list[str] = (),
 ) -> M:
     """Replace each `nn.Embedding` and `nn.EmbeddingBag` by a module with a table, in place.
 
     A table is named `prefix` plus its module's name, and starts with the module's weights, unless
-    it has rows already. Other ids start from the `initializer`. The modules named in `keep` stay.
-    Every rank calls this, before any optimizer is built.
+    it has rows already. Other ids start from the `initializer`: by default `Uniform()`, or the
+    range in TorchRec's config. The modules named in `keep` stay. Every rank calls this, before it
+    builds an optimizer or wraps the model in DDP.
     """
     named = dict(model.named_modules(remove_duplicate=False))
+    if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in named.values()):
+        raise InvalidInputError("DDP would go on using the old weights: offload first, then wrap")
     if strangers := set(keep) - named.keys():
         raise InvalidInputError(f"the model has no module {min(strangers)!r} to keep")
     inside = tuple(f"{name}." for name in keep)
@@ -55,11 +63,17 @@ def offload(
     for name, module in chosen.items():
         _require_supported(name, module)
         tied[module.weight].append(name)
+    torchrec = import_module("shardwell.torch.torchrec") if "torchrec" in sys.modules else None
+    configured = torchrec.initializers_in(model) if torchrec and not initializer else {}
     specs = {
         weight: SparseSpec(
-            _table_name(prefix, names[0]), weight.shape[1], optimizer, initializer, seed
+            _table_name(prefix, names[0]),
+            weight.shape[1],
+            optimizer,
+            initializer or configured.get(weight, Uniform()),
+            seed_for(names[0]),
         )
-        for seed, (weight, names) in enumerate(tied.items())
+        for weight, names in tied.items()
     }
     _require_apart(model, chosen, tied, [spec.name for spec in specs.values()])
 
@@ -71,13 +85,17 @@ def offload(
     tables = {weight: ps.create_table(spec) for weight, spec in specs.items()}
     made = {module: _in_place_of(module, tables[module.weight]) for module in chosen.values()}
     for name, module in chosen.items():
+        made[module].tie_to(made[chosen[tied[module.weight][0]]])
         if name:
             model.set_submodule(name, made[module])
-    if "torchrec" in sys.modules:
-        from shardwell.torch.torchrec import with_collections_replaced
-
-        model = with_collections_replaced(model)
+    if torchrec is not None:
+        model = torchrec.with_collections_replaced(model)
     return cast(M, made.get(model, model))  # type: ignore[call-overload]
+
+
+def seed_for(name: str) -> int:
+    """Tables start with different rows, and each one's spec stays when others come or go."""
+    return zlib.crc32(name.encode())
 
 
 def _table_name(prefix: str, module: str) -> str:
@@ -86,19 +104,19 @@ def _table_name(prefix: str, module: str) -> str:
 
 def _require_supported(name: str, module: Own) -> None:
     kind = nn.Embedding if isinstance(module, nn.Embedding) else nn.EmbeddingBag
-    hooks = (
-        each for attribute, each in vars(module).items() if re.search("ward.*hooks$", attribute)
-    )
+    custom = custom_part_of(module, kind)
     lacking = {
         "max_norm": module.max_norm is not None,
         "scale_grad_by_freq": module.scale_grad_by_freq,
-        "a forward of its own": type(module).forward is not kind.forward
-        or "forward" in vars(module),
-        "a hook": any(hooks),
+        custom: custom is not None,
+        "a hook on its weight": has_hooks(module.weight),
         "other parameters than its weight": [n for n, _ in module.named_parameters()] != ["weight"],
     }
     for what in (what for what, is_there in lacking.items() if is_there):
         raise _refusal(name, f"has {what}, which a table lacks")
+    weight = module.weight
+    if weight.numel() and not weight.is_meta and not all(map(torch.isfinite, weight.aminmax())):
+        raise _refusal(name, "has NaN or infinity among its weights, which no table takes")
 
 
 def _require_apart(
@@ -125,7 +143,14 @@ def _refusal(name: str, cause: str) -> InvalidInputError:
 def _fill(ps: SyncClient, spec: SparseSpec, weight: torch.Tensor) -> None:
     """Under another name first, so that no process meets the table half filled."""
     live = ps.tables().get(spec.name)
-    if weight.is_meta or (live is not None and (live.rows or live.spec != spec)):
+    if weight.is_meta or (live is not None and live.spec != spec):
+        return
+    if live is not None and live.rows:
+        logging.getLogger("shardwell").warning(
+            "table %r has rows already, which are used in place of its module's weights. "
+            "To start afresh, drop it or give offload another prefix",
+            spec.name,
+        )
         return
     filling = ps.create_table(spec.changed({"name": IMPORT_PREFIX + secrets.token_hex(8)}))
     connection, step = ps.wrapped.planner.connection, max(1, 4 * CHUNK_BYTES // (4 * spec.dim))
@@ -151,8 +176,8 @@ def _in_place_of(module: Own, table: SyncSparseTable) -> Embedding | EmbeddingBa
         made = EmbeddingBag(table, module.mode, **options)  # type: ignore[arg-type]
     else:
         made = Embedding(table, padding)
-        if padding is not None and not weight.is_meta and (row := table.pull([padding])[0]).any():
-            made.padding_row = torch.from_numpy(row)
+    made.keep_padding_row()
+    made.slot.offloaded = weakref.ref(weight)
     vars(made)["num_embeddings"] = module.num_embeddings
     made.to("cpu" if weight.is_meta else weight.device, weight.dtype)
     return made.requires_grad_(weight.requires_grad).train(module.training)

@@ -20,6 +20,7 @@ from shardwell.torch.averaging import Averaging
 from shardwell.torch.courier import Courier
 from shardwell.torch.dense import DenseParameters
 from shardwell.torch.gradients import Share, as_one_push
+from shardwell.torch.inner_optimizer import InnerOptimizer, by_parameter, numbered, parameters_in
 from shardwell.torch.table_module import OwnOptimizer, TableModule
 
 
@@ -48,14 +49,18 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         self.table_modules = [each for each in model.modules() if isinstance(each, TableModule)]
         self._tables: dict[tuple[Courier, str], list[TableModule]] = {}
         for module in self.table_modules:
-            self._tables.setdefault((module.slot.courier, module.slot.name), []).append(module)
+            own = self._tables.setdefault((module.slot.courier, module.slot.name), [])
+            if all(module.slot.gradient is not each.slot.gradient for each in own):
+                own.append(module)
         self._anchors = [module.anchor for module in self.table_modules]
-        anchors, self._dense_size = set(self._anchors), 0
+        anchors = set(self._anchors)
         self._others = {
             name: each for name, each in model.named_parameters() if each not in anchors
         }
         groups = self._table_groups()
-        self._torch_dense = dense if isinstance(dense, torch.optim.Optimizer) else None
+        self._inner = (
+            InnerOptimizer(dense, anchors) if isinstance(dense, torch.optim.Optimizer) else None
+        )
         self.dense_tables: DenseParameters | None = None
         if dense is not None and not isinstance(dense, torch.optim.Optimizer):
             if communicator is None:
@@ -65,9 +70,11 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
             groups.append({"params": self.dense_tables.parameters, "lr": getattr(dense, "lr", 0.0)})
         if not groups:
             raise InvalidInputError("the model has no Shardwell Embedding or EmbeddingBag")
-        super().__init__(groups, dict(self._torch_dense.defaults) if self._torch_dense else {})
+        super().__init__(groups, dict(self._inner.optimizer.defaults) if self._inner else {})
         Joinable.__init__(self)
         self._own_groups = list(self.param_groups)
+        # PyTorch's checkpoints take a step of their own with an optimizer that shows no state.
+        self.state.update({each: {} for each in parameters_in(groups)})
         self._link_groups()
         shared = [Courier.of(communicator)] if communicator else []
         self._couriers = list(dict.fromkeys([*(courier for courier, _ in self._tables), *shared]))
@@ -80,17 +87,20 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         self._rates: dict[Courier, tuple[object, Any]] = {}
         for modules in tables:
             tied = [module.slot.gradient for module in modules]
-            for module in modules:
-                module.slot.optimizer, module.slot.gradient.tied = weakref.ref(self), tied
+            for gradient in tied:
+                gradient.tied = tied
+        for module in self.table_modules:
+            module.slot.warn_if_stale_copy()
+            module.slot.optimizer = weakref.ref(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters to the PyTorch optimizer that was given as `dense`."""
         if not hasattr(self, "_own_groups"):
             super().add_param_group(param_group)
-        elif self._torch_dense is None:
+        elif self._inner is None:
             raise InvalidInputError("more parameters need a PyTorch optimizer as `dense`")
         else:
-            self._torch_dense.add_param_group(param_group)
+            self._inner.optimizer.add_param_group(param_group)
             self._link_groups()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -98,6 +108,8 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         """Forget the tables' gradients and the dense ones."""
         self._link_groups()
         self.averaging.is_due = True
+        if self.averaging.is_round_open:
+            self.averaging.end_round()
         for module in self.table_modules:
             module.slot.gradient.clear()
         if not set_to_none:
@@ -160,8 +172,8 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
                 slot.gradient.is_spent, slot.preloaded, slot.was_stepped = True, None, False
         for courier, own in pushes.items():
             courier.push(own)
-        if self._torch_dense is not None and not is_skipped:
-            self._step_dense(self._torch_dense)
+        if self._inner is not None and not is_skipped:
+            self._inner.step()
         if self.dense_tables is not None:
             self.dense_tables.pull()
         self._wait_for_pushes()
@@ -169,25 +181,32 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
 
     def state_dict(self) -> dict[str, Any]:
         """The groups' settings and the state of `dense`. The rows' state is in their tables."""
-        groups = [
-            {name: value for name, value in each.items() if name != "params"}
-            for each in self._own_groups
-        ]
-        return {"groups": groups, "dense": self._torch_dense and self._torch_dense.state_dict()}
+        self._link_groups()
+        if (inner := self._inner) is None or inner.has_usual_state:
+            return numbered(inner.state() if inner else {}, self.param_groups)
+        # The first release's form, in which that of `dense` may be anything.
+        return {"groups": _settings(self._own_groups), "dense": inner.optimizer.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the `state_dict` of an optimizer with the same tables."""
-        saved, own = (
-            [each.get("table") for each in groups]
-            for groups in (state_dict["groups"], self._own_groups)
-        )
-        if saved != own or (state_dict["dense"] is None) != (self._torch_dense is None):
+        self._link_groups()
+        inner, own, is_usual = self._inner, self._own_groups, "groups" not in state_dict
+        groups = state_dict["param_groups" if is_usual else "groups"]
+        if is_usual:
+            is_alike = _outline(groups) == _outline(self.param_groups)
+        else:
+            is_alike = [each.get("table") for each in groups] == [each.get("table") for each in own]
+            is_alike &= (state_dict["dense"] is None) == (inner is None)
+        if not is_alike:
+            tables = [each["table"] for each in groups if "table" in each]
             raise InvalidInputError(
-                f"the saved optimizer had the tables {saved}, or another `dense`"
+                f"the saved optimizer had the tables {tables}, or another `dense`"
             )
-        if self._torch_dense is not None:
-            self._torch_dense.load_state_dict(state_dict["dense"])
-        for group, settings in zip(self._own_groups, state_dict["groups"], strict=True):
+        if inner is not None and is_usual:
+            inner.load(by_parameter(state_dict, self.param_groups), groups[len(own) :])
+        elif inner is not None:
+            inner.optimizer.load_state_dict(state_dict["dense"])
+        for group, settings in zip(own, _settings(groups), strict=False):
             group.update(settings)
         self._link_groups()
 
@@ -220,13 +239,9 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         return groups
 
     def _link_groups(self) -> None:
-        """An anchor that `dense` holds is left to it, or a tool would meet it twice."""
-        theirs = getattr(self._torch_dense, "param_groups", [])
-        if (size := sum([len(group["params"]) for group in theirs])) != self._dense_size:
-            self._dense_size, held = size, {each for group in theirs for each in group["params"]}
-            for group in self._own_groups[: len(self._tables)]:
-                group["params"] = [each for each in group["params"] if each not in held]
-        self.param_groups = [*self._own_groups, *theirs]
+        if (inner := self._inner) is not None:
+            self.param_groups[len(self._own_groups) :] = inner.groups()  # type: ignore[assignment]
+            self.state = inner.optimizer.state
 
     def _drop_what_was_zeroed(self) -> None:
         for module, anchor in zip(self.table_modules, self._anchors, strict=True):
@@ -289,18 +304,6 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
             self._rates[courier] = known = asked, np.array([rates[name] for name in names])
         return known[1]
 
-    def _step_dense(self, dense: torch.optim.Optimizer) -> None:
-        """If it holds the anchors, it passes them over."""
-        anchors = self._anchors
-        grads = [anchor.grad for anchor in anchors]
-        for anchor in anchors:
-            anchor.grad = None
-        try:
-            dense.step()
-        finally:
-            for anchor, grad in zip(anchors, grads, strict=True):
-                anchor.grad = grad
-
     def _wait_for_pushes(self) -> None:
         ranks = self.averaging.ranks
         waited_for = [each for each in self._couriers if not each.overlaps]
@@ -308,7 +311,9 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
             for courier in waited_for:
                 courier.settle()
         finally:
-            if ranks is not None and (waited_for or self.averaging.is_joinable):
+            if self.averaging.is_joined:
+                self.averaging.end_round()
+            elif ranks is not None and waited_for:
                 ranks.gather([0])
 
 
@@ -325,8 +330,15 @@ class _Shadow(JoinHook):
                 module.slot.gradient.clear()
             averaging.is_due = True
             averaging.run(has_data=False)
-            if averaging.is_finite:  # else they skip the step
-                averaging.ranks.gather([0])
+            averaging.end_round()
+
+
+def _settings(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{name: each for name, each in group.items() if name != "params"} for group in groups]
+
+
+def _outline(groups: list[dict[str, Any]]) -> list[tuple[str | None, int]]:
+    return [(group.get("table"), len(group["params"])) for group in groups]
 
 
 def _warn_of_tied_change(table: str) -> None:

@@ -3,15 +3,17 @@
 import itertools
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+from torch.utils import data
 
 from shardwell.protocol.bundles import Floats
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.torch import patching
+from shardwell.torch import materializing, patching
 from shardwell.torch.collection import EmbeddingCollection
 from shardwell.torch.courier import Courier
 from shardwell.torch.lookups import Lookup, Preloaded, Roster, flat_ids
@@ -23,6 +25,9 @@ B = TypeVar("B")
 Ids = Mapping[TableModule | EmbeddingCollection, Any]
 
 _PRELOADED_FOR_S = 10
+# Frameworks use these of a loader, for one to shuffle anew in each epoch.
+_OF_THE_LOADER = {"sampler", "batch_sampler", "set_epoch", "dataset", "batch_size"}
+_WHOLE_SAMPLERS = data.SequentialSampler, data.RandomSampler
 
 
 def preload(ids: Ids) -> None:
@@ -54,7 +59,13 @@ class Prefetcher(Generic[B]):
     def __len__(self) -> int:
         return len(self._batches)  # type: ignore[arg-type]
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in _OF_THE_LOADER:
+            raise AttributeError(f"a Prefetcher has no attribute {name!r}")
+        return getattr(self._batches, name)
+
     def __iter__(self) -> Iterator[B]:
+        _warn_if_not_split(self._batches)
         couriers: set[Courier] = set()
         batches, pulls = _ReadAhead(iter(self._batches)), list[_Pull]()
         following = self._read(batches)
@@ -113,6 +124,21 @@ class _ReadAhead(Generic[B]):
             next(self._batches, None)
 
 
+def _warn_if_not_split(batches: object) -> None:
+    """Lightning and Accelerate split a loader among the ranks, but not one that they cannot see."""
+    if (
+        type(batches) is data.DataLoader
+        and type(getattr(batches.batch_sampler, "sampler", None)) in _WHOLE_SAMPLERS
+        and is_distributed()
+        and not sys.modules.keys().isdisjoint(("lightning", "pytorch_lightning", "accelerate"))
+    ):
+        warnings.warn(
+            "every rank reads all of its dataset, since a framework cannot split a DataLoader that "
+            "is inside a Prefetcher. Give it a DistributedSampler, or wrap the prepared loader",
+            stacklevel=3,
+        )
+
+
 def _ended_loader() -> Any:
     state = sys.modules.get("accelerate.state")
     gradients = state and state.GradientState()
@@ -163,7 +189,7 @@ def _withdraw(pulls: list[_Pull]) -> None:
 
 def _lookups(ids: Ids) -> list[Lookup]:
     """One for each client or communicator."""
-    kinds = TableModule, EmbeddingCollection
+    kinds = TableModule, EmbeddingCollection, materializing.Single, materializing.Collection
     if not isinstance(ids, Mapping) or not all(isinstance(each, kinds) for each in ids):
         raise InvalidInputError("ids must map Shardwell's modules and collections to their ids")
     by_courier: dict[Courier, list[tuple[TableModule, Any]]] = {}
@@ -171,6 +197,8 @@ def _lookups(ids: Ids) -> list[Lookup]:
         if isinstance(module, TableModule):
             flat = np.concatenate(list(map(flat_ids, own))) if isinstance(own, tuple) else own
             by_courier.setdefault(module.slot.courier, []).append((module, flat))
+            continue
+        if not isinstance(module, EmbeddingCollection):  # a materialized model has its rows
             continue
         names, features = module.features(own)
         if not names:

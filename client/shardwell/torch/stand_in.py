@@ -25,6 +25,9 @@ _SCALINGS = {"mul", "multiply", "div", "divide", "true_divide", "__imul", "__itr
 # Like scalings, these leave a zero as it is, so the rows without a gradient need not be there.
 _CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max", "nan_to_num", "neg", "sign"}
 _NORMS = {"norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm"}
+# A 2-norm serves these as well as the values do, since squares are taken to be summed.
+_TRUE_OF_NORM = _NORMS | {"isfinite", "isnan", "isinf", "pow", "__pow__", "square"}
+_CONVERSIONS = {"to", "cpu", "cuda", "float", "double", "contiguous"}
 
 
 class _InOptimizer(threading.local):
@@ -46,6 +49,12 @@ class StandIn(torch.Tensor):
         stand_in.gradient, stand_in.table = gradient, table
         return stand_in
 
+    def warn_if_added_to(self) -> None:
+        """Autograd adds to it only if the loss has used the anchor's own value."""
+        if self._version:
+            remedy = "For a penalty on rows, use the module's output or the table's weight_decay"
+            warn_of_anchor(self.table, "is a part of the loss", remedy)
+
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(
@@ -53,12 +62,14 @@ class StandIn(torch.Tensor):
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
-            is_data = name == "__get__" and func.__self__ is torch.Tensor.data  # type: ignore[attr-defined]
+            is_data = name in ("__get__", "__set__") and func.__self__ is torch.Tensor.data  # type: ignore[attr-defined]
+            if is_data and args[-1] is not args[0]:
+                raise _unsupported(args[0], "setting `data`")
             if is_data or name == "detach":
                 return args[0]
             if name in _OWN or other_optimizer.is_stepping:
                 return func(*args, **kwargs)
-            if name == "to" and (moved := func(*args, **kwargs)) is args[0]:
+            if name in _CONVERSIONS and (moved := func(*args, **kwargs)) is args[0]:
                 return moved
             if name == "all_reduce":
                 return _all_reduce(func, *args, **kwargs)
@@ -67,7 +78,9 @@ class StandIn(torch.Tensor):
             if isinstance(kwargs.get("out"), StandIn):
                 raise _unsupported(kwargs["out"], f"{name}(out=)")
             order = _order_of(args, kwargs) if name in _NORMS else 2
-            args, kwargs = tree_map_only(StandIn, lambda each: _read(each, order), (args, kwargs))
+            args, kwargs = tree_map_only(
+                StandIn, lambda each: _read(each, name, order), (args, kwargs)
+            )
             return func(*args, **kwargs)
 
 
@@ -89,7 +102,7 @@ def _order_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
     return 2 if order is None or order == "fro" else float(order)
 
 
-def _read(stand_in: StandIn, order: float) -> torch.Tensor:
+def _read(stand_in: StandIn, name: str, order: float) -> torch.Tensor:
     gradient = stand_in.gradient
     if gradient.is_zeroed:
         return stand_in.new_zeros(1)
@@ -100,6 +113,12 @@ def _read(stand_in: StandIn, order: float) -> torch.Tensor:
             f"the gradient of table {stand_in.table!r} is spread over the ranks, which know only "
             "its norms of type 1, 2 and inf, until it is clamped. Use the TableOptimizer's "
             "clip_grad_norm_, on every rank"
+        )
+    if name not in _TRUE_OF_NORM:
+        warnings.warn(
+            f"the gradient of table {stand_in.table!r} is spread over the ranks, so {name} gets "
+            "its 2-norm in place of its values. Use only norm, or leave out its anchor",
+            stacklevel=1,
         )
     return gradient.norms[NORM_TYPES.index(order), None].to(stand_in.device)
 
@@ -160,9 +179,8 @@ def _unsupported(stand_in: StandIn, what: str) -> InvalidInputError:
     )
 
 
-def warn_if_replaced(table: str) -> None:
+def warn_of_anchor(table: str, fact: str, remedy: str) -> None:
     warnings.warn(
-        f"the anchor of table {table!r} was given another grad, which does not reach the rows. "
-        "Change it in place, or leave it as it is",
-        stacklevel=4,
+        f"the anchor of table {table!r} {fact}, which does not reach the rows. {remedy}",
+        stacklevel=1,
     )

@@ -2,7 +2,8 @@
 
 import warnings
 import weakref
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -20,14 +21,23 @@ from shardwell.tables.hashing import hash_ids
 from shardwell.tables.inputs import checked_missing
 from shardwell.torch import stamps
 from shardwell.torch.courier import Courier
+from shardwell.torch.customs import has_hooks
 from shardwell.torch.gradients import RowGradient
-from shardwell.torch.stand_in import StandIn, other_optimizer, warn_if_replaced
+from shardwell.torch.stand_in import StandIn, other_optimizer, warn_of_anchor
 
 if TYPE_CHECKING:
     from shardwell.torch.lookups import Preloaded, Roster
     from shardwell.torch.optimizer import TableOptimizer
 
 SparseHandle = SyncSparseTable | SyncSharedSparseTable
+
+
+class _Copied(NamedTuple):
+    """Where a deep copy comes from, and its client's steps up to then."""
+
+    original: "weakref.ref[TableModule]"
+    steps: int
+    was_frozen: bool
 
 
 class Slot:
@@ -39,25 +49,29 @@ class Slot:
         self.name = table.name
         self.courier = Courier.of(table)
         self.gradient = RowGradient(self.courier.planner)
-        self.stand_in: StandIn | None = None
         self.preloaded: Preloaded | None = None
         self.roster: Roster | None = None  # for a call of this module alone
         self.optimizer: weakref.ref[TableOptimizer] | None = None
-        self.is_under_ddp = False
+        self.tell_ddp: Callable[[], None] | None = None  # of a backward pass, if DDP wraps it
+        self.offloaded: weakref.ref[torch.Tensor] | None = None  # the weight that it replaced
         self.was_stepped = False  # by another optimizer, since its last backward
-        # For a deep copy that has not warned yet: its original, and the steps up to the copy.
-        self.copy_of: tuple[weakref.ref[TableModule], int] | None = None
+        self.copy_of: _Copied | None = None  # for a deep copy that has not warned yet
 
     def warn_if_stale_copy(self) -> None:
-        if self.copy_of is not None and self.copy_of[1] != self.courier.steps:
-            original, self.copy_of = self.copy_of[0](), None
-            if original is not None:
-                warnings.warn(
-                    f"a copy of a model shares the rows of table {self.name!r}, which have been "
-                    "trained since, so it neither keeps nor averages them. For a copy with rows of "
-                    "its own, use shardwell.torch.materialize",
-                    stacklevel=1,
-                )
+        if (copied := self.copy_of) is None or copied.steps == self.courier.steps:
+            return
+        original, is_trained = copied.original(), self.optimizer is not None
+        is_frozen = copied.was_frozen and not (original and original.anchor.requires_grad)
+        if is_frozen and not is_trained:
+            return
+        self.copy_of = None
+        if original is not None or not is_trained:  # else it has only taken the original's place
+            warnings.warn(
+                f"a copy of a model shares the rows of table {self.name!r}, which have been "
+                "trained since, so it neither keeps nor averages them. For a copy with rows of "
+                "its own, use shardwell.torch.materialize",
+                stacklevel=1,
+            )
 
     def drop_if_zeroed(self, anchor: torch.Tensor, *, is_step: bool) -> None:
         """`zero_grad` on the model drops the rows' gradient too.
@@ -65,8 +79,10 @@ class Slot:
         A dense optimizer may step and zero first, and the rows' gradient must outlive that.
         """
         gradient, grad = self.gradient, anchor.grad
-        if grad is not None and grad is not self.stand_in and is_step and gradient.take():
-            warn_if_replaced(self.name)
+        is_replaced = grad is not gradient.stand_in and grad is not None and is_step
+        if is_replaced and ((gradient.take() and not gradient.is_spent) or grad.any()):  # type: ignore[union-attr]
+            remedy = "Call backward, and change the grad only in place"
+            warn_of_anchor(self.name, "was given another grad", remedy)
         if gradient.is_spent or (
             (grad is None or gradient.is_zeroed) and not (is_step and self.was_stepped)
         ):
@@ -75,13 +91,19 @@ class Slot:
 
     def show_gradient(self, anchor: torch.Tensor) -> None:
         try:
-            anchor.grad = self._new_stand_in(anchor) if self.stand_in is None else self.stand_in
+            stand_in = self.gradient.stand_in
+            anchor.grad = self._new_stand_in(anchor) if stand_in is None else stand_in
         except RuntimeError:  # the module has been moved or cast since
             anchor.grad = self._new_stand_in(anchor)
 
     def _new_stand_in(self, anchor: torch.Tensor) -> StandIn:
-        self.stand_in = StandIn.of(anchor, self.gradient, self.name)
-        return self.stand_in
+        """What is checked here is checked in the first backward pass alone, to cost nothing."""
+        self.gradient.stand_in = stand_in = StandIn.of(anchor, self.gradient, self.name)
+        if has_hooks(anchor):
+            warn_of_anchor(self.name, "has a hook", "Read or clip its grad after backward")
+        if self.tell_ddp is None and torch._C._current_graph_task_id() != -1:
+            torch.autograd.Variable._execution_engine.queue_callback(stand_in.warn_if_added_to)
+        return stand_in
 
 
 class TableModule(torch.nn.Module):
@@ -90,22 +112,32 @@ class TableModule(torch.nn.Module):
     Through it the module is frozen, moved and cast as others are, and tools reach its gradient.
     """
 
+    padding_key: np.uint64 | None
+    padding_id: int | None  # the same 64 bits, as they are in a tensor
+
     def __init__(self, table: SparseHandle, padding_idx: int | None, missing: Missing) -> None:
         super().__init__()
         if not isinstance(table, SparseHandle):
             raise InvalidInputError("the table must be a sparse one, from connect_sync")
         self.table = table
+        self.slot = Slot(table)
         self.embedding_dim = table.spec.dim
         self.padding_idx = padding_idx
-        self.padding_key = None if padding_idx is None else as_keys([padding_idx])[0]
-        self.missing = checked_missing(missing)
+        self.missing = missing
         self.anchor = torch.nn.Parameter(torch.zeros(1))
-        self.slot = Slot(table)
         _modules.add(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "missing" and "slot" in vars(self):
-            value, self.slot.roster = checked_missing(value), None
+        if name == "missing":
+            value = checked_missing(value)
+        elif name == "padding_idx":
+            key = None if value is None else as_keys([value])[0]
+            self.padding_key = key
+            self.padding_id = None if key is None else int(key.view(np.int64))
+        elif name == "weight":
+            raise InvalidInputError(f"the weight is in table {self.table.name!r}: use its set")
+        if name in ("missing", "padding_idx", "padding_row"):
+            self.slot.roster = self.slot.preloaded = None
             Slot.settings_changed += 1
         super().__setattr__(name, value)
 
@@ -126,16 +158,30 @@ class TableModule(torch.nn.Module):
         table's name, and so are numbers if it is given. The `options` are the module's own.
         """
         module, rows = cls(table, **options), as_values(embeddings)
+        if ids is None and module.padding_idx is not None and module.padding_idx < 0:
+            module.padding_idx += len(rows)  # as in PyTorch, it counts from the end
         given = np.arange(len(rows)) if ids is None else from_tensor(ids)
         is_text = np.asarray(given).dtype.kind in "USO" and not all(
             isinstance(each, int) for each in given
         )
         keys = hash_ids(slot or table.name, given) if slot or is_text else as_keys(given)
         require_shape(rows, (*keys.shape, table.spec.dim), table.name)
-        plain = table if isinstance(table, SyncSparseTable) else table.table
-        is_new = ~plain.contains(keys)
-        plain.set(keys[is_new], rows[is_new])
+        is_new = ~module.plain_table.contains(keys)
+        module.plain_table.set(keys[is_new], rows[is_new])
+        module.keep_padding_row()
         return module.requires_grad_(not freeze)
+
+    @property
+    def plain_table(self) -> SyncSparseTable:
+        """Its table, with no communicator in between."""
+        return self.table if isinstance(self.table, SyncSparseTable) else self.table.table
+
+    def keep_padding_row(self) -> None:
+        """Go on giving the row that the table has for `padding_idx`, as PyTorch's module would."""
+
+    def tie_to(self, other: "TableModule") -> None:
+        """Share its anchor, as PyTorch's modules share a weight. Both must be of one table."""
+        self.anchor, self.slot.gradient = other.anchor, other.slot.gradient
 
     def extra_repr(self) -> str:
         return f"{self.table.name!r}, {self.embedding_dim}"
@@ -148,30 +194,44 @@ class TableModule(torch.nn.Module):
         return super().__getattr__(name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"slot": (weakref.ref(self), self.slot.courier.steps)}
+        copied = _Copied(weakref.ref(self), self.slot.courier.steps, not self.anchor.requires_grad)
+        return vars(self) | {"slot": (copied, self.slot.gradient)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self.slot = Slot(self.table)
-        self.slot.copy_of = state["slot"]
+        self.slot.copy_of, self.slot.gradient = state["slot"]
         _modules.add(self)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        """A move or a cast leaves the rows' gradient as it is."""
+        if is_shown := isinstance(self.anchor.grad, StandIn):
+            self.anchor.grad = None
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if is_shown:
+            self.slot.show_gradient(self.anchor)
+        return self
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if not keep_vars:
-            stamp = stamps.stamp_of(self.slot.courier, self.slot.name)
-            destination[f"{prefix}anchor"] = self.anchor.new_full((1,), stamp, dtype=torch.float32)
+            destination[f"{prefix}anchor"] = stamps.lend(
+                self.slot.courier, self.slot.name, self.anchor
+            )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         stamp = state_dict.get(key := f"{prefix}anchor")
         if isinstance(stamp, torch.Tensor) and stamp.shape == (1,) and not stamp.is_meta:
-            # The first release's anchor was an ordinary parameter, which was 0 or close to it.
-            stamps.check(
-                float(stamp) if abs(float(stamp)) >= 1 else 0, self.slot.courier, self.slot.name
-            )
+            stamps.check(float(stamp.detach()), self.slot.courier, self.slot.name)
             state_dict[key] = torch.zeros(1, dtype=self.anchor.dtype, device=stamp.device)
+        if f"{prefix}weight" in state_dict:  # which `strict=False` would pass over
+            errors: list[str] = rest[-1]
+            errors.append(
+                f"{prefix}weight is for table {self.slot.name!r}: load it before `offload`, or "
+                "give it to the table's set"
+            )
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
@@ -210,7 +270,8 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if waiting := [each for each in waiting if not each.slot.gradient.is_spent]:
         held = {id(each) for group in optimizer.param_groups for each in group["params"]}
         for module in waiting:
-            module.slot.was_stepped |= id(module.anchor) in held
+            weight = module.slot.offloaded and module.slot.offloaded()
+            module.slot.was_stepped |= id(module.anchor) in held or id(weight) in held
 
 
 def warn_if_untrained(slot: Slot) -> None:

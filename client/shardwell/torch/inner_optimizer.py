@@ -1,0 +1,114 @@
+"""The PyTorch optimizer inside a `TableOptimizer`, seen without the anchors that it may hold.
+
+Anchors are in their tables' groups. A tool that also met them here would clip them twice.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+
+Group = MutableMapping[str, Any]
+
+
+class InnerOptimizer:
+    def __init__(self, optimizer: torch.optim.Optimizer, anchors: Iterable[torch.Tensor]) -> None:
+        self.optimizer = optimizer
+        self._anchors = set(anchors)
+        self._size = 0
+        self._held: list[torch.Tensor] = []  # the anchors among its parameters
+        self._views: dict[int, Group] = {}
+
+    @property
+    def has_usual_state(self) -> bool:
+        return type(self.optimizer).state_dict is torch.optim.Optimizer.state_dict
+
+    def groups(self) -> list[Group]:
+        groups = self.optimizer.param_groups
+        if (size := sum([len(group["params"]) for group in groups])) != self._size:
+            self._size = size
+            self._held = [each for each in parameters_in(groups) if each in self._anchors]
+            self._views = {
+                number: _WithoutAnchors(self.optimizer, number, self._anchors)
+                for number, group in enumerate(groups)
+                if not self._anchors.isdisjoint(group["params"])
+            }
+        return [self._views.get(number, group) for number, group in enumerate(groups)]
+
+    def step(self) -> None:
+        grads = [anchor.grad for anchor in self._held]
+        for anchor in self._held:
+            anchor.grad = None
+        try:
+            self.optimizer.step()
+        finally:
+            for anchor, grad in zip(self._held, grads, strict=True):
+                anchor.grad = grad
+
+    def state(self) -> dict[Any, Any]:
+        """By parameter. PyTorch's checkpoints want an entry for each, if there is one for any."""
+        for anchor in self._anchors.difference(self._held):
+            self.optimizer.state.pop(anchor, None)  # which a tool has made by looking for it
+        saved = self.optimizer.state_dict()
+        state = by_parameter(saved, self.optimizer.param_groups)
+        return {anchor: {} for anchor in self._anchors} | state if state else {}
+
+    def load(self, state: Mapping[Any, Any], settings: Sequence[Mapping[str, Any]]) -> None:
+        groups = self.optimizer.param_groups
+        others = self._anchors.difference(self._held)
+        own = {key: each for key, each in state.items() if key not in others and each != {}}
+        saved = [
+            {**new, "params": old["params"]} for new, old in zip(settings, groups, strict=True)
+        ]
+        self.optimizer.load_state_dict(numbered(own, saved))
+
+
+def parameters_in(groups: Iterable[Mapping[str, Any]]) -> list[Any]:
+    return [each for group in groups for each in group["params"]]
+
+
+def numbered(state: Mapping[Any, Any], groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """PyTorch's form of an optimizer's `state_dict`, in which numbers stand for parameters."""
+    numbers = {each: number for number, each in enumerate(parameters_in(groups))}
+    return {
+        "state": {numbers.get(key, key): each for key, each in state.items()},
+        "param_groups": [
+            {**group, "params": [numbers[each] for each in group["params"]]} for group in groups
+        ],
+    }
+
+
+def by_parameter(saved: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> dict[Any, Any]:
+    """The state in a `state_dict`, for the parameters of these groups."""
+    parameters = dict(zip(parameters_in(saved["param_groups"]), parameters_in(groups), strict=True))
+    return {parameters.get(key, key): each for key, each in saved["state"].items()}
+
+
+class _WithoutAnchors(Group):
+    """A scheduler's changes reach the group itself."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, number: int, anchors: set[torch.Tensor]
+    ) -> None:
+        self._optimizer = optimizer
+        self._number = number
+        self._parameters = [each for each in self._group["params"] if each not in anchors]
+
+    @property
+    def _group(self) -> dict[str, Any]:
+        return self._optimizer.param_groups[self._number]  # a load replaces it
+
+    def __getitem__(self, key: str) -> Any:
+        return self._parameters if key == "params" else self._group[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._group[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self._group[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._group)
+
+    def __len__(self) -> int:
+        return len(self._group)

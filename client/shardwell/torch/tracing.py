@@ -1,0 +1,29 @@
+"""A lookup goes to the cluster, so no graph can hold one."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from shardwell.protocol.errors import InvalidInputError
+
+F = TypeVar("F", bound=Callable[..., Any])
+_MAKE_FX = torch._C._TorchDispatchModeKey.PROXY  # noqa: SLF001
+_REFUSAL = (
+    "a module whose rows are in a table cannot be traced or exported, since the result would hold "
+    "only the example's rows. Use shardwell.torch.materialize first"
+)
+
+
+def outside_graphs(forward: F) -> F:
+    """`torch.compile` breaks its graph here. Where it may not, its error quotes the reason."""
+    return cast(F, torch.compiler.disable(forward, reason=_REFUSAL))  # type: ignore[no-untyped-call]
+
+
+def refuse_tracing() -> None:
+    if (
+        torch._C._is_tracing()  # noqa: SLF001
+        or torch.compiler.is_exporting()
+        or torch._C._get_dispatch_mode(_MAKE_FX) is not None  # noqa: SLF001
+    ):
+        raise InvalidInputError(_REFUSAL)

@@ -1,0 +1,324 @@
+"""One line in and one line out: `offload`, `from_pretrained` and `materialize`."""
+
+import copy
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import shardwell as sw
+from support import needs
+from support.shards import Shards
+
+torch = needs.module("torch")
+swt = needs.module("shardwell.torch")
+from support.twins import (  # noqa: E402
+    DIM,
+    ROWS,
+    Scorer,
+    assert_same,
+    batches,
+    optimizer_for,
+    train,
+    twins,
+    weights_of,
+)
+
+nn = torch.nn
+EXTREMES = [0, -1, 1, 2**63 - 1, -(2**63), 2**53 + 1, 2**32]
+
+
+@pytest.fixture
+def local():
+    with sw.connect_sync("local") as ps:
+        yield ps
+
+
+def test_it_keeps_weights_ties_padding_and_frozen_state(ps):
+    theirs = Scorer()
+    theirs.users.weight.data[0] = 3  # PyTorch gives a padding row as it is, and never trains it
+    theirs.again = theirs.users
+    theirs.frozen = nn.Embedding.from_pretrained(torch.rand(5, 2)).eval()
+    ours = swt.offload(copy.deepcopy(theirs), ps, optimizer=sw.AdaGrad(0.1, 1e-3))
+    assert list(ps.tables()) == ["frozen", "items", "users"] and ours.again is ours.users
+    assert not ours.frozen(torch.tensor([1])).requires_grad and not ours.frozen.training
+    for model in (ours, theirs):
+        train(model, optimizer := optimizer_for(model), batches(20))
+        model.history.requires_grad_(False)  # and so the module that it is tied to
+        train(model, optimizer, batches(2))
+    assert_same(ours, theirs)
+    assert ours(torch.tensor([EXTREMES[3:6]])).isfinite().all()
+
+
+def test_it_never_overwrites_a_trained_table(ps, caplog):
+    first = swt.offload(Scorer(), ps)
+    train(first, swt.TableOptimizer(first), batches(2))
+    trained, grown = weights_of(first), nn.Module()
+    for name, module in [("extra", nn.Embedding(3, 2)), *Scorer().named_children()]:
+        grown.add_module(name, module)
+    with torch.device("meta"):
+        weightless = Scorer()
+    for model in (grown, weightless):
+        model.head = first.head
+        found = weights_of(swt.offload(model, ps))
+        assert_same({key: found[key] for key in trained}, trained, 0)
+    assert "'users' has rows already" in caplog.text
+    with pytest.raises(sw.ShardwellError, match="optimizer"):
+        swt.offload(model := Scorer(), ps, optimizer=sw.Adam())
+    assert isinstance(model.users, nn.Embedding)
+
+
+def test_trainers_that_know_nothing_of_each_other_get_one_model_s_rows(connect):
+    def start(number):
+        module = nn.Embedding.from_pretrained(torch.full((5000, DIM), float(number)))
+        return swt.offload(module, clients[number])(torch.arange(5000)).unique().tolist()
+
+    clients = [connect(2) for _ in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        first, *others = pool.map(start, range(4))
+    assert len(first) == 1 and others == [first] * 3 and list(clients[0].tables()) == ["embedding"]
+
+
+def test_a_write_token_is_enough(tmp_path):
+    (tmp_path / "admin").write_text("admin-token-0123456789")
+    (tmp_path / "write").write_text(token := "write-token-0123456789")
+    with (
+        Shards(1, flags=[f"--tokens={tmp_path}"]) as shards,
+        sw.connect_sync(shards.url, token=token) as ps,
+    ):
+        assert_same(*twins(ps), 0)
+
+
+class Scaled(nn.Embedding):
+    def forward(self, ids):
+        return 2 * super().forward(ids)
+
+
+def changed(change):
+    change(module := nn.Embedding(3, 2))
+    return module
+
+
+@pytest.mark.parametrize(
+    ("module", "cause"),
+    [
+        (nn.Embedding(3, 2, max_norm=1), "max_norm"),
+        (nn.EmbeddingBag(3, 2, scale_grad_by_freq=True), "scale_grad_by_freq"),
+        (Scaled(3, 2), "a forward of its own"),
+        (changed(lambda own: own.register_forward_hook(print)), "a hook"),
+        (changed(lambda own: own.register_forward_pre_hook(print)), "a hook"),
+        (changed(lambda own: own.register_full_backward_hook(print)), "a hook"),
+        (changed(lambda own: own.weight.register_hook(abs)), "a hook on its weight"),
+        (changed(nn.utils.parametrizations.weight_norm), "other parameters"),
+    ],
+)
+def test_what_a_table_lacks_is_refused_by_name(local, module, cause):
+    model = nn.ModuleDict({"plain": nn.Embedding(3, 2), "odd": module})
+    with pytest.raises(sw.InvalidInputError, match=rf"'odd' has {cause}.*keep=\['odd'\]"):
+        swt.offload(model, local)
+    assert not local.tables() and isinstance(model["plain"], nn.Embedding)
+    swt.offload(model, local, keep=["odd"])
+    assert list(local.tables()) == ["plain"] and model["odd"] is module
+
+
+def test_a_weight_that_a_dense_layer_shares_is_refused(local):
+    model = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 3))
+    model[1].weight = model[0].weight
+    with pytest.raises(sw.InvalidInputError, match=r"shares its weight with '1.weight'"):
+        swt.offload(model, local)
+
+
+def test_weights_that_are_refused_leave_no_table(local):
+    module = nn.Embedding.from_pretrained(torch.tensor([[1], [torch.nan]]))
+    with pytest.raises(sw.InvalidInputError, match=r"module '0'.*NaN"):
+        swt.offload(nn.Sequential(module), local)
+    assert not local.tables()
+
+
+@pytest.mark.parametrize("padding", [None, 1, -1])
+@pytest.mark.parametrize("kind", ["Embedding", "EmbeddingBag"])
+def test_from_pretrained_is_torch_s(local, kind, padding):
+    table, rows = local.create_table(sw.SparseSpec("t", DIM, sw.SGD(1))), torch.randn(ROWS, DIM)
+    assert not getattr(swt, kind).from_pretrained(table, rows).anchor.requires_grad
+    options, ids = {"freeze": False, "padding_idx": padding}, torch.arange(ROWS).view(-1, 2)
+    ours = getattr(swt, kind).from_pretrained(table, nn.Parameter(rows + 1), **options)
+    theirs = getattr(nn, kind).from_pretrained(rows, **options)  # which the table has kept
+    train(ours, swt.TableOptimizer(ours), [ids] * 2)
+    train(theirs, torch.optim.SGD(theirs.parameters(), 1), [ids] * 2)
+    torch.testing.assert_close(ours(ids), theirs(ids))
+
+
+@pytest.mark.parametrize("form", [list, tuple, np.array, lambda ids: np.array(ids, object)])
+@pytest.mark.parametrize("slot", [None, "word"])
+def test_from_pretrained_hashes_strings_as_datasets_do(local, form, slot):
+    table, words = local.create_table(sw.SparseSpec("t", 2)), ["ada", "12", "Ünï"]
+    module = swt.Embedding.from_pretrained(table, rows := torch.rand(3, 2), form(words), slot=slot)
+    assert module(torch.from_numpy(sw.hash_ids(slot or "t", words))).equal(rows)
+
+
+def test_from_pretrained_takes_any_int64_id_and_checks_shapes(local):
+    table, ids = local.create_table(sw.SparseSpec("t", 2)), torch.tensor(EXTREMES)
+    with pytest.raises(sw.InvalidInputError, match="shape"):
+        swt.Embedding.from_pretrained(table, torch.rand(3, 2), ids)
+    assert swt.Embedding.from_pretrained(table, rows := torch.rand(7, 2), ids)(ids).equal(rows)
+
+
+def test_missing_and_padding_may_change_and_differ_on_one_table(local):
+    table, ids = local.create_table(sw.SparseSpec("t", 1)), torch.tensor([1, 2])
+    table.set([1], [[5]])
+    first, zeros = table.pull([2]).item(), swt.Embedding(table, missing="zeros")
+    features = swt.EmbeddingCollection({"a": zeros, "b": swt.Embedding(table)})
+
+    def found():
+        return features({"a": ids, "b": ids}, joined=True).T.tolist()
+
+    assert found() == [[5, 0], [5, first]] and first
+    features["a"].missing, features["b"].padding_idx = "initial", 1
+    assert found() == [[5, first], [0, first]] and zeros(ids)[1] == first
+
+
+class Everything(nn.Module):
+    """Each kind of lookup, on two tables."""
+
+    def __init__(self, ps):
+        super().__init__()
+        torch.manual_seed(0)
+        users, items = (ps.create_table(sw.SparseSpec(name, DIM)) for name in ("users", "items"))
+        for table in (users, items):
+            table.set(keys := [*EXTREMES, *range(5, 40, 2)], torch.randn(len(keys), DIM))
+        options = {"missing": "zeros", "padding_idx": -1}
+        self.features = swt.EmbeddingCollection(
+            {"user": swt.Embedding(users, **options)}
+            | {mode: swt.EmbeddingBag(items, mode, **options) for mode in ("sum", "mean", "max")}
+        )
+        self.best = swt.EmbeddingBag(items, "max", **options)
+        self.ended = swt.EmbeddingBag(users, "sum", include_last_offset=True, missing="zeros")
+        self.head = nn.Linear(6 * DIM, 2)
+
+    def forward(self, users, pairs, ids, edges, weights):
+        bags = ids, edges[:-1]
+        swt.preload({self.best: pairs})
+        given = {"user": users, "sum": (*bags, weights), "mean": bags, "max": bags}
+        found = [self.features(given, joined=True), self.best(pairs), self.ended(ids, edges)]
+        return self.head(torch.cat(found, 1))
+
+
+def inputs(seed, batch):
+    random = np.random.default_rng(seed)
+    known = np.array([*EXTREMES, *range(40), 2**53, 2**63 - 2, -2, -1, -1, -1])
+    edges = np.cumsum([0, *random.integers(0, 4, batch)])
+    arrays = [random.choice(known, shape) for shape in (batch, (batch, 2), edges[-1])]
+    return tuple(map(torch.from_numpy, (*arrays, edges, random.random(edges[-1], np.float32))))
+
+
+def free_sizes(given):
+    return tuple({0: torch.export.Dim.DYNAMIC} for _ in given)
+
+
+def rows_for(model, users, pairs, ids, *_):
+    given = {"features.user": users, "best": pairs, "ended": ids}
+    given |= {f"features.{mode}": ids for mode in ("sum", "mean", "max")}
+    return {
+        name: torch.from_numpy(model.get_submodule(name).table.pull(own, missing="zeros"))
+        for name, own in given.items()
+    }
+
+
+@torch.no_grad()
+def test_a_materialized_model_needs_no_cluster_and_exports():
+    with sw.connect_sync("local") as ps:
+        live = Everything(ps).eval()
+        cases = [inputs(seed, 2 + 3 * seed) for seed in range(1, 12)]
+        expected, rows = [live(*each) for each in cases], [rows_for(live, *each) for each in cases]
+        plain, dense = swt.materialize(live), swt.materialize(live, rows_as_inputs=True)
+    assert not any(each.training for each in (*plain.modules(), dense) if each._parameters)
+    assert sum(each.numel() for each in dense.parameters()) == 6 * DIM * 2 + 2
+    torch.save(plain.state_dict(), io.BytesIO())
+    exported = torch.export.export(plain, cases[0], dynamic_shapes=free_sizes(cases[0])).module()
+    for given, own, scores in zip(cases, rows, expected, strict=True):
+        torch.testing.assert_close([plain(*given), exported(*given)], [scores] * 2)
+        torch.testing.assert_close(dense(own, *given), scores)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:# The axis name")
+@pytest.mark.parametrize("rows_as_inputs", [False, True])
+def test_onnx_runtime_gives_the_live_model_s_scores(local, rows_as_inputs):
+    runtime, _ = needs.module("onnxruntime"), needs.module("onnxscript")
+    live = Everything(local).eval()
+
+    def arguments(given):
+        return (rows_for(live, *given), *given) if rows_as_inputs else given
+
+    example, sizes = arguments(inputs(0, 7)), torch.export.ShapesCollection()
+    for each in torch.utils._pytree.tree_leaves(example):
+        sizes[each] = {0: torch.export.Dim.DYNAMIC}
+    plain = swt.materialize(live, rows_as_inputs=rows_as_inputs)
+    program = torch.onnx.export(torch.export.export(plain, example, dynamic_shapes=sizes))
+    session = runtime.InferenceSession(program.model_proto.SerializeToString())
+    empty = (*inputs(0, 2)[:2], torch.empty(0).long(), torch.zeros(3).long(), torch.empty(0))
+    for given in [*(inputs(seed, seed) for seed in range(1, 20)), empty]:
+        flat = torch.utils._pytree.tree_leaves(arguments(given))
+        feed = {
+            own.name: each.numpy() for own, each in zip(session.get_inputs(), flat, strict=True)
+        }
+        torch.testing.assert_close(torch.from_numpy(session.run(None, feed)[0]), live(*given))
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 3, 7, 8, 9, 70_000])
+def test_every_row_is_found_whatever_their_number(connect, count):
+    table = connect(2).create_table(sw.SparseSpec("t", 1, counts=sw.Counts()))
+    keys = torch.randint(-(2**62), 2**62, (count,), generator=torch.Generator().manual_seed(0)) * 2
+    table.set(keys, rows := torch.arange(1.0, count + 1)[:, None])
+    plain = swt.materialize(swt.Embedding(table, missing="zeros"))
+    assert plain(keys).equal(rows) and not plain(torch.cat([keys + 1, torch.zeros(1).long()])).any()
+
+
+def test_a_materialized_copy_keeps_its_rows_and_trains_as_the_twin_does(local):
+    theirs = Scorer()
+    theirs.users.weight.data[0] = 3
+    ours, _ = twins(local, model=theirs)
+    with pytest.warns(UserWarning, match="'twin.*gives zeros in the materialized model"):
+        plain = swt.materialize(torch.compile(ours, backend="eager"))
+    train(ours, optimizer_for(ours), batches(2))
+    for model in (plain, theirs):
+        train(model, optimizer_for(model), batches(5))
+    torch.testing.assert_close(plain(ids := batches(1, 50)[0]), theirs(ids))
+
+
+def test_what_materializing_or_a_collection_would_drop_is_refused(local):
+    class Doubled(swt.Embedding):
+        def forward(self, ids):
+            return 2 * super().forward(ids)
+
+    table = local.create_table(sw.SparseSpec("t", 2))
+    (hooked := swt.Embedding(table)).register_forward_hook(lambda *call: 2 * call[-1])
+    for module, cause in ((Doubled(table), "a forward of its own"), (hooked, "a hook")):
+        with pytest.raises(sw.InvalidInputError, match=f"module '0' has {cause}"):
+            swt.materialize(nn.Sequential(module))
+    with pytest.raises(sw.InvalidInputError, match="own forward"):
+        swt.EmbeddingCollection({"a": Doubled(table)})
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("tracer", ["jit", "export", "strict", "make_fx", "symbolic"])
+@pytest.mark.parametrize("kind", ["single", "bag", "collection"])
+def test_tracing_a_live_module_raises(local, tracer, kind):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    table, ids = local.create_table(sw.SparseSpec("t", 2)), torch.tensor([[1, 2]])
+    module = swt.Embedding(table) if kind == "single" else swt.EmbeddingBag(table)
+    if kind == "collection":
+        module, ids = swt.EmbeddingCollection({"a": module}), {"a": ids}
+    module = nn.Sequential(module)
+    trace = {
+        "jit": lambda: torch.jit.trace(module, (ids,), strict=False),
+        "export": lambda: torch.export.export(module, (ids,)),
+        "strict": lambda: torch.export.export(module, (ids,), strict=True),
+        "make_fx": lambda: make_fx(module)(ids),
+        "symbolic": lambda: torch.fx.symbolic_trace(module),
+    }[tracer]
+    with pytest.raises(Exception, match="Proxy|mapping" if tracer == "symbolic" else "materialize"):
+        trace()

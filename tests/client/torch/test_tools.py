@@ -1,0 +1,501 @@
+"""PyTorch's own tools give the same numbers as with `nn.Embedding`, or say that they do not."""
+
+import copy
+import gc
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import shardwell as sw
+from support import needs
+
+torch = needs.module("torch")
+swt = needs.module("shardwell.torch")
+from support.twins import (  # noqa: E402
+    DIM,
+    LR,
+    ROWS,
+    Scorer,
+    assert_same,
+    batches,
+    is_ours,
+    loss_of,
+    optimizer_for,
+    train,
+    twins,
+    weights_of,
+)
+
+nn, utils = torch.nn, torch.nn.utils
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+IN_ONE_PROCESS = "ignore:torch.distributed is disabled"
+
+
+@pytest.fixture
+def local(store):
+    with sw.connect_sync("local", checkpoints=store) as ps:
+        yield ps
+
+
+def grads_of(model):
+    return [each.grad for each in model.parameters() if each.grad is not None]
+
+
+def held_by(optimizer):
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def by_hand(model, _):
+    norm = sum(each.data.pow(2).sum() for each in grads_of(model)).sqrt()
+    for each in model.parameters():
+        each.grad /= 1 + norm
+        each.grad.data *= 2
+        each.grad.view(-1).clamp_(max=0.05)
+    return norm
+
+
+def after_a_cast(model, _):
+    model.double().float().cpu()
+    return utils.clip_grad_norm_(model.parameters(), 0.3)
+
+
+TOOLS = {
+    "norm": lambda model, _: utils.clip_grad_norm_(model.parameters(), 0.3),
+    "foreach": lambda model, _: utils.clip_grad_norm_(model.parameters(), 0.3, foreach=True),
+    "norm 1": lambda model, _: utils.clip_grad_norm_(model.parameters(), 0.3, 1),
+    "norm 3": lambda model, _: utils.clip_grad_norm_(model.parameters(), 0.3, 3),
+    "norm inf": lambda model, _: utils.clip_grad_norm_(model.parameters(), 0.1, "inf"),
+    "one module": lambda model, _: utils.clip_grad_norm_(model.users.parameters(), 0.01),
+    "groups": lambda _, optimizer: utils.clip_grad_norm_(held_by(optimizer), 0.3),
+    "value": lambda model, _: utils.clip_grad_value_(model.parameters(), 0.02),
+    "value foreach": lambda model, _: utils.clip_grad_value_(model.parameters(), 0.02, True),
+    "total": lambda model, _: utils.get_total_norm(grads_of(model)),
+    "by hand": by_hand,
+    "after a cast": after_a_cast,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # which takes the device path
+@pytest.mark.parametrize("tool", TOOLS)
+def test_clipping_between_and_after_accumulated_passes(local, tool, dtype):
+    pair, answers = twins(local, sw.SGD(LR), apart=dtype is torch.float32), ([], [])
+    for model, seen in zip(pair, answers, strict=True):
+        optimizer = optimizer_for(model.to(dtype), torch.optim.SGD)
+        for three in batches(9).split(3):
+            optimizer.zero_grad()
+            for number, ids in enumerate(three):
+                loss_of(model(ids)).backward()
+                if number != 1:
+                    seen.append(TOOLS[tool](model, optimizer))
+            optimizer.step()
+    torch.testing.assert_close(*answers, rtol=1e-4, atol=1e-6)
+    assert_same(*pair)
+
+
+@pytest.mark.parametrize("clips", [False, True])
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_a_scaler_unscales_rows_and_skips_when_they_alone_overflow(local, clips, device):
+    pair = twins(local)
+    for model in pair:
+        optimizer, scaler = optimizer_for(model.to(device)), torch.amp.GradScaler(device, 256)
+        for step, ids in enumerate(batches(8).to(device)):
+            optimizer.zero_grad()
+            with torch.autocast(device, torch.float16):
+                loss = loss_of(model(ids))
+            if step == 3:
+                loss = loss + (model.items(ids) * 1e38).sum()
+            scaler.scale(loss).backward()
+            assert {each.device.type for each in grads_of(model)} == {device}
+            if clips:
+                scaler.unscale_(optimizer)
+                utils.clip_grad_norm_(model.parameters(), 0.3)
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == 128
+    assert_same(*pair, 1e-3)
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_autograd_grad_gives_norms_and_leaves_the_step_alone(local, apart):
+    pair, norms = twins(local, apart=apart), ([], [])
+    for model, seen in zip(pair, norms, strict=True):
+        optimizer = optimizer_for(model)
+        for ids in batches(3):
+            optimizer.zero_grad()
+            loss = loss_of(model(ids))
+            grads = torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
+            seen.append(utils.get_total_norm(grads))
+            torch.autograd.grad(loss, model.head.weight, retain_graph=True)
+            loss.backward(inputs=[model.head.bias], retain_graph=True)
+            loss.backward(inputs=list(model.users.parameters()), retain_graph=True)
+            loss.backward()
+            optimizer.step()
+    torch.testing.assert_close(*norms)
+    assert_same(*pair)
+
+
+def penalized(model, ids):
+    (loss_of(model(ids)) + sum(each.square().sum() for each in model.parameters())).backward()
+
+
+def assigned(model, ids):
+    parameters = list(model.parameters())
+    grads = torch.autograd.grad(loss_of(model(ids)), parameters)
+    for each, grad in zip(parameters, grads, strict=True):
+        each.grad = grad
+
+
+def hooked(model, ids):
+    for each in model.parameters():
+        each.register_hook(lambda grad: grad if grad is None else grad.clamp(-0.1, 0.1))
+    loss_of(model(ids)).backward()
+
+
+@pytest.mark.parametrize(
+    ("backward", "cause"),
+    [(penalized, "part of the loss"), (assigned, "another grad"), (hooked, "has a hook")],
+)
+def test_what_cannot_reach_the_rows_is_told(local, backward, cause):
+    model, _ = twins(local)
+    optimizer = optimizer_for(model)
+    with pytest.warns(UserWarning, match=f"table 'twin.*{cause}"):
+        backward(model, batches(1)[0])
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda grad: grad.add_(1),
+        lambda grad: grad.copy_(torch.ones(1)),
+        lambda grad: setattr(grad, "data", grad.data.clamp(-1, 1)),
+    ],
+)
+def test_a_change_that_needs_every_row_is_refused(local, change):
+    model, _ = twins(local)
+    loss_of(model(batches(1)[0])).backward()
+    with pytest.raises(sw.InvalidInputError, match="gradient of table 'twin"):
+        change(model.users.anchor.grad)
+
+
+@pytest.mark.parametrize("is_built_first", [False, True])
+def test_a_plain_optimizer_is_told_that_it_trains_no_table(local, is_built_first):
+    model = Scorer()
+    first = torch.optim.SGD(model.parameters(), LR)
+    swt.offload(model, local)
+    with pytest.warns(UserWarning, match="needs a TableOptimizer"):
+        train(model, first if is_built_first else torch.optim.SGD(model.parameters()), batches(2))
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+@pytest.mark.parametrize("by_model", [False, True])
+def test_a_skipped_step_leaves_nothing(local, by_model, set_to_none):
+    pair = twins(local)
+    for model in pair:
+        optimizer = optimizer_for(model)
+        for step, ids in enumerate(batches(6)):
+            (loss_of(model(ids)) * (math.nan if step == 2 else 1)).backward()
+            if utils.clip_grad_norm_(model.parameters(), 1).isfinite() and step != 4:
+                optimizer.step()
+            (model if by_model else optimizer).zero_grad(set_to_none)
+    assert_same(*pair)
+
+
+@pytest.mark.parametrize("fault", ["gradient", "rate"])
+def test_a_refused_step_names_its_table_and_changes_nothing(ps, fault):
+    ours, theirs = twins(ps)
+    optimizer, (ids, *rest) = optimizer_for(ours), batches(4)
+    loss = loss_of(ours(ids)) + ours.items(ids).sum() * (math.inf if fault == "gradient" else 1)
+    loss.backward()
+    optimizer.param_groups[1]["lr"] = -1 if fault == "rate" else LR
+    with pytest.raises(sw.InvalidInputError, match=r"table 'twin\d+.items'"):
+        optimizer.step()
+    assert_same(ours, theirs, 0)
+    optimizer.param_groups[1]["lr"] = LR
+    train(ours, optimizer, rest), train(theirs, optimizer_for(theirs), rest)
+    assert_same(ours, theirs)
+
+
+def test_a_state_dict_warns_only_over_rows_that_have_changed(ps, connect, name):
+    model, _ = twins(ps)
+    optimizer, best = optimizer_for(model), copy.deepcopy(model.state_dict())
+    model(batches(1)[0]), model.load_state_dict(best)
+    ps.save(name)
+    train(model, optimizer, batches(1))
+    with pytest.warns(UserWarning, match="rows of table 'twin.* may have changed"):
+        model.load_state_dict(best)
+    ps.load(name)
+    model.load_state_dict(best)
+    assert_same(model, Scorer(), 0)
+    (other := connect(3)).load(name)
+    elsewhere = swt.Embedding(other.table(model.users.table.name))
+    elsewhere.load_state_dict({"anchor": best["users.anchor"]})
+    assert not elsewhere.anchor.any()
+
+
+def test_the_twin_s_state_dict_is_refused_even_when_not_strict(local):
+    ours, theirs = twins(local)
+    with pytest.raises(RuntimeError, match=r"users.weight is for table .* before `offload`"):
+        ours.load_state_dict(theirs.state_dict(), strict=False)
+    with pytest.raises(sw.InvalidInputError, match="use its set"):
+        ours.users.weight = theirs.users.weight
+
+
+@pytest.mark.parametrize("keeps_original", [False, True])
+@pytest.mark.parametrize("copied", [copy.deepcopy, torch.optim.swa_utils.AveragedModel])
+def test_a_copy_warns_once_its_rows_have_moved_on(local, copied, keeps_original):
+    model, _ = twins(local)
+    best, ids = copied(model), batches(1)[0]
+    torch.testing.assert_close(best(ids), model(ids))
+    train(model, optimizer_for(model), batches(1))
+    if not keeps_original:
+        del model
+        gc.collect()
+    with pytest.warns(UserWarning, match="a copy of a model shares the rows"):
+        best(ids)
+
+
+def test_a_copy_is_silent_where_it_is_right(local):
+    ours, theirs = twins(local)
+    ours = copy.deepcopy(ours)  # which takes the original's place
+    gc.collect()
+    for model in (ours, theirs):
+        train(model, optimizer_for(model), batches(3))
+    assert_same(ours, theirs)
+    scores = []
+    for model in (ours, theirs):
+        model.users.requires_grad_(False)
+        frozen = copy.deepcopy(model.users)
+        train(model, optimizer_for(model), batches(3))
+        scores.append(frozen(torch.arange(ROWS)))
+    torch.testing.assert_close(*scores)
+
+
+@pytest.mark.filterwarnings(IN_ONE_PROCESS)
+@pytest.mark.parametrize("flattens", [False, True])
+@pytest.mark.parametrize("dense", ["none", "SGD", "Adam", "Adam without anchors"])
+def test_distributed_checkpoint_resumes_to_the_same_bits(local, name, tmp_path, dense, flattens):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint import state_dict as states
+
+    def start(prefix):
+        model = swt.offload(Scorer(), local, optimizer=sw.Adam(LR), prefix=prefix)
+        held = (model.head if "without" in dense else model).parameters()
+        stock = None if dense == "none" else getattr(torch.optim, dense.split()[0])(held, LR)
+        return model, swt.TableOptimizer(model, stock)
+
+    def state_of(model, optimizer):
+        both = states.get_state_dict(model, optimizer, options=options)
+        return dict(zip(("model_state_dict", "optim_state_dict"), both, strict=True))
+
+    options = states.StateDictOptions(flatten_optimizer_state_dict=flattens)
+    undisturbed, saved = start("a."), start("b.")
+    for model, optimizer in (undisturbed, saved):
+        for group in optimizer.param_groups:
+            group["lr"] /= 2
+        train(model, optimizer, batches(3))
+        optimizer.zero_grad()
+    checkpoint.save(state_of(*saved), checkpoint_id=tmp_path)
+    local.save(name)
+    train(*undisturbed, batches(3, seed=2)), train(*saved, batches(3, seed=2))
+    assert_same(saved[0], expected := weights_of(undisturbed[0]), 0)
+
+    local.load(name)
+    resumed = start("b.")
+    checkpoint.load(state := state_of(*resumed), checkpoint_id=tmp_path)
+    states.set_state_dict(*resumed, **state, options=options)
+    train(*resumed, batches(3, seed=2))
+    assert_same(resumed[0], expected, 0)
+
+
+@pytest.mark.filterwarnings(IN_ONE_PROCESS)
+def test_a_load_in_place_over_changed_rows_is_told_at_the_next_call(local, tmp_path):
+    from torch.distributed import checkpoint
+
+    model, _ = twins(local)
+    checkpoint.save(model.state_dict(), checkpoint_id=tmp_path)
+    checkpoint.load(model.state_dict(), checkpoint_id=tmp_path)
+    train(model, optimizer_for(model), batches(1))
+    checkpoint.load(model.state_dict(), checkpoint_id=tmp_path)
+    with pytest.warns(UserWarning, match="may have changed"):
+        model(batches(1)[0])
+
+
+def test_optimizer_state_loads_in_either_form_and_only_into_its_like(local):
+    class Unusual(torch.optim.Adagrad):
+        def state_dict(self):
+            return {"inner": super().state_dict()}
+
+        def load_state_dict(self, saved):
+            super().load_state_dict(saved["inner"])
+
+    for kind in (torch.optim.Adagrad, Unusual):
+        ours, theirs = twins(local, sw.AdaGrad(LR))
+        train(theirs, optimizer_for(theirs, torch.optim.Adagrad), batches(4))
+        first, second = optimizer_for(ours, kind), optimizer_for(ours, kind)
+        train(ours, first, batches(4)[:2])
+        second.load_state_dict(first.state_dict())
+        train(ours, second, batches(4)[2:])
+        assert_same(ours, theirs)
+        with pytest.raises(sw.InvalidInputError, match="had the tables"):
+            swt.TableOptimizer(ours).load_state_dict(first.state_dict())
+
+
+def test_dense_parameters_in_tables_take_no_step_for_a_checkpoint(local):
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    with sw.SyncMember(local, "run", 0, 1) as member, member.communicator("sync") as communicator:
+        model = nn.Linear(2, 1)
+        optimizer = swt.TableOptimizer(model, sw.Adam(LR), communicator=communicator)
+        train(model, optimizer, torch.ones(2, 3, 2))
+        optimizer.zero_grad()
+        before = local.table("dense.weight").digest()
+        get_optimizer_state_dict(model, optimizer)
+        assert local.table("dense.weight").digest() == before
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("what", ["model", "step"])
+def test_inductor_over_the_model_and_over_the_whole_step(local, what):
+    needs.program("g++")
+    ours, theirs = twins(local)
+    for model in (ours, theirs):
+        optimizer = optimizer_for(model)
+        compiled = torch.compile(model) if (model, what) == (ours, "model") else model
+
+        def step(ids, model=compiled, optimizer=optimizer):
+            optimizer.zero_grad()
+            loss_of(model(ids)).backward()
+            utils.clip_grad_norm_(model.parameters(), 0.3)
+            optimizer.step()
+
+        for ids in batches(5):
+            (torch.compile(step) if (model, what) == (ours, "step") else step)(ids)
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("mode", [None, "sum", "mean", "max"])
+def test_jagged_ids(local, mode, dtype):
+    lists = [torch.tensor(each, dtype=torch.int64) for each in ([3, 0], [], [2], [1, 3, 3])]
+    ids = torch.nested.nested_tensor(lists, layout=torch.jagged)
+    module = nn.EmbeddingBag(ROWS, DIM, mode=mode) if mode else nn.Embedding(ROWS, DIM, 0)
+    pair, outputs = twins(local, model=module.to(dtype)), []
+    for model in pair:
+        optimizer, output = optimizer_for(model), model(ids)
+        assert output.is_nested == (mode is None)
+        outputs.append(output if mode else (output * ids[..., None]).values())
+        outputs[-1].sin().sum().backward()
+        optimizer.step()
+    torch.testing.assert_close(*outputs, rtol=1e-5, atol=1e-6)
+    assert_same(*pair)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_the_client_sees_a_step_within_a_prefetcher(ps, name, exact):
+    table = ps.create_table(sw.SparseSpec("t", 1, sw.SGD(1), sw.Zeros()))
+    module, ids = swt.Embedding(table), torch.tensor([1, 2])
+    optimizer = swt.TableOptimizer(module)
+    readers = [
+        lambda: table.pull([1])[0, 0],
+        lambda: ps.pull({"t": [1]})["t"][0, 0],
+        lambda: next(table.scan()).rows[0, 0],
+        lambda: module(ids)[0, 0].item(),
+        lambda: ps.save(name) and ps.load_table("t", name, into="saved").pull([1])[0, 0],
+    ]
+    for step, read in enumerate(swt.Prefetcher(readers, lambda _: {module: ids}, exact=exact), 1):
+        (-module(ids).sum()).backward()
+        optimizer.step()
+        assert read() == step
+
+
+def test_a_prefetcher_shows_its_loader_s_sampler_but_not_its_position():
+    loader = torch.utils.data.DataLoader(range(4))
+    loader.state_dict = dict  # which would be a batch ahead
+    ahead = swt.Prefetcher(loader, dict)
+    assert (ahead.sampler, len(ahead)) == (loader.sampler, 4) and not hasattr(ahead, "state_dict")
+
+
+@pytest.mark.parametrize("end", ["use", "write", "time", "setting"])
+def test_preloaded_rows_expire(connect, monkeypatch, end):
+    ps, ids = connect(2), torch.tensor([1, 2])
+    module = swt.Embedding(ps.create_table(sw.SparseSpec("t", 1, initializer=sw.Zeros())))
+    other = connect(2).table("t")
+    if end == "time":
+        monkeypatch.setattr("shardwell.torch.prefetching._PRELOADED_FOR_S", -1)
+    swt.preload({module: ids})
+    (module.table if end == "write" else other).set([1], [[5]])
+    if end == "use":
+        assert module(ids)[0].item() == 0
+    if end == "setting":
+        module.missing = "zeros"
+    assert module(ids)[0].item() == 5
+
+
+@pytest.mark.parametrize(
+    "kind", ["SGD", "AdaGrad", "RowWiseAdaGrad", "Adam", "AdamW", "Ftrl", "PaddleAdaGrad"]
+)
+def test_a_schedule_may_bring_any_rate_to_zero_and_back(local, kind):
+    model, _ = twins(local, getattr(sw, kind)(LR))
+    optimizer = optimizer_for(model)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step % 2)
+    for step, ids in enumerate(batches(4)):
+        before = weights_of(model)
+        train(model, optimizer, [ids])
+        schedule.step()
+        moved = {not each.equal(before[key]) for key, each in weights_of(model).items()}
+        assert moved == {bool(step % 2)}
+
+
+@pytest.mark.parametrize("schedule", ["OneCycleLR", "CosineAnnealingLR"])
+def test_adamw_under_a_schedule_is_torch_s_on_rows_that_are_always_used(local, schedule):
+    ours, theirs = twins(local, sw.AdamW(LR, weight_decay=0.2))
+    ids = torch.stack([torch.arange(ROWS).roll(shift) for shift in range(3)], 1)
+    for model in (ours, theirs):
+        stock = torch.optim.AdamW(model.parameters(), LR, weight_decay=0.2)
+        optimizer = swt.TableOptimizer(model, stock) if is_ours(model) else stock
+        arguments = (LR, 9) if schedule == "OneCycleLR" else (4,)
+        options = {"cycle_momentum": False} if schedule == "OneCycleLR" else {}
+        rates = getattr(torch.optim.lr_scheduler, schedule)(optimizer, *arguments, **options)
+        for _ in range(8):
+            train(model, optimizer, [ids])
+            rates.step()
+    assert_same(ours, theirs, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        nn.Parameter,
+        lambda values: values.bfloat16().requires_grad_(),
+        lambda values: values.half().T.contiguous().T,
+        lambda values: values.to_sparse(),
+        lambda values: values.numpy().astype(ml_dtypes.bfloat16),
+    ],
+)
+def test_set_and_push_take_tensors(local, form):
+    sparse = local.create_table(sw.SparseSpec("s", 2, sw.SGD(1), counts=sw.Counts()))
+    dense = local.create_table(sw.DenseSpec("d", (2, 2), sw.SGD(1)))
+    keys, values = torch.tensor([7, -1]), torch.tensor([[1.0, 2], [3, 4]])
+    sparse.set(keys, form(values)), dense.set(form(values))
+    sparse.push(keys.int(), form(values), lr=torch.tensor(0.25), clicks=torch.ones(2).bfloat16())
+    dense.push(form(values), lr=np.float32(0.25))
+    local.push({"s": (keys, form(values)), "d": form(values)}, lr=torch.tensor(0.25))
+    assert sparse.pull(keys).tolist() == dense.pull().tolist() == (values / 2).tolist()
+
+
+def test_metadata_takes_tensors_and_numpy_s_scalars(local, name):
+    model, _ = twins(local)
+    given = {
+        "loss": nn.Parameter(torch.tensor(0.5)) * 1,
+        "half": torch.tensor([1.5, 2]).bfloat16(),
+        "nested": [{"step": np.int64(3), "best": np.bool_(True), "auc": np.float32(0.75)}],
+        "brain": ml_dtypes.bfloat16(0.25),
+    }
+    nested = [{"step": 3, "best": True, "auc": 0.75}]
+    swt.save(local, name, {"model": model}, metadata=given)
+    found = swt.load(local, name, {"model": model})
+    assert found == {"loss": 0.5, "half": [1.5, 2], "nested": nested, "brain": 0.25}
