@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import polars as pl
 import xxhash
 from numpy.typing import NDArray
 
@@ -114,7 +113,7 @@ class Split:
                 )
                 amounts = np.full(len(block), np.nan)
                 amounts[has] = own.words.view(np.float64)[own.offsets[:-1][has] + place]
-                keys[Slot(str(len(keys)))] = one_each(hash_ids(name, _buckets(amounts)))
+                keys[Slot(str(len(keys)))] = one_each(_bucket_keys(name, amounts))
                 numbers.append(np.nan_to_num(np.sign(amounts) * np.log1p(np.abs(amounts)))[:, None])
         joined = Batch.of(keys, block.origins)
         inputs = {
@@ -137,10 +136,11 @@ def _tamed(weights: NDArray[np.float32] | None) -> NDArray[np.float32] | None:
     return tamed + np.clip(weights, np.float32(-1), np.float32(1))
 
 
-def _buckets(amounts: NDArray[np.float64]) -> pl.Series:
+def _bucket_keys(name: str, amounts: NDArray[np.float64]) -> NDArray[np.uint64]:
     """Tenths up to a size of 2, and beyond that the floor of the squared logarithm."""
-    x = pl.lit(pl.Series(amounts, nan_to_null=True))
-    small = (x * 10).round().clip(-20, 20).cast(pl.Int64)
-    large = (x.abs().clip(2).log() ** 2).floor().cast(pl.Int64)
-    bucket = pl.when(x.abs() <= 2).then(small).otherwise(x.sign().cast(pl.Int64) * (large + 21))
-    return pl.select(bucket.cast(pl.String)).to_series()
+    is_missing, sizes = np.isnan(amounts), np.abs(amounts)
+    large = np.sign(amounts) * (np.floor(np.log(np.maximum(sizes, 2)) ** 2) + 21)
+    buckets = np.where(sizes <= 2, np.rint(amounts * 10), large)
+    keys = hash_ids(name, np.where(is_missing, 0, buckets).astype(np.int64))
+    keys[is_missing] = hash_ids(name, "")
+    return keys

@@ -40,12 +40,15 @@ def is_marker(path: Path) -> bool:
     return path.name.startswith((".", "_")) or path.suffix == ".crc"
 
 
-def find_files(paths: Paths) -> list[Path]:
-    """From files, folders and globs, each once. A folder gives all under it, by name."""
-    found: dict[Path, Path] = {}
+def find_files(paths: Paths) -> dict[Path, Path]:
+    """From files, folders and globs, each once. A folder gives all under it, by name.
+
+    Each has the folder that it was found under, or its own if it was given by name.
+    """
+    found: dict[Path, tuple[Path, Path]] = {}
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         path = Path(given).expanduser()
-        matches = [path]
+        matches, root = [path], path if path.is_dir() else path.parent
         if not path.exists():
             matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
             matches = [
@@ -53,13 +56,14 @@ def find_files(paths: Paths) -> list[Path]:
                 for each in matches
                 if not any(is_marker(Path(name)) for name in {*each.parts} - {*path.parts})
             ]
+            root = next(each for each in path.parents if glob.escape(str(each)) == str(each))
         if not (files := [file for match in matches for file in _files_under(match)]):
             raise bad_data(path, None, "it holds no files" if matches else "there is no such file")
         for file in files:
-            found.setdefault(file.resolve(), file)
+            found.setdefault(file.resolve(), (file, root))
     if not found:
         raise InvalidInputError("no file was given")
-    return list(found.values())
+    return dict(found.values())
 
 
 def _files_under(path: Path) -> list[Path]:

@@ -5,57 +5,143 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
 
 from shardwell.data.batch import Batch, Slot
 from shardwell.data.files import bad_data, opener, reading
-from shardwell.data.layout import LABELS, Roles, detect
+from shardwell.data.findings import Findings, Sighting
+from shardwell.data.layout import BARE, LABELS, detect, is_typed_header, rating_name
+from shardwell.data.schema import ASKED, Column, FormatName, Roles, Schema, folded
 from shardwell.data.text import first_lines
 from shardwell.protocol.errors import InvalidInputError
 
-FormatName = Literal[
-    "table", "parquet", "multislot", "slot:value", "feasign:slot", "libsvm", "libffm"
-]
 Given = Mapping[str, Slot | None]  # the user's slots; None leaves the type to the files
-ID_BYTES_MAX = 256
+Files = Mapping[Path, Path]  # each with the folder that it was found under
 _SAMPLE_LINES = 50
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 class Format(ABC):
-    """Files of one format, with the slots that they have between them."""
+    """Files of one format. Before they are read, it must `settle` on a schema or `adopt` one."""
 
-    description: str
-    slots: tuple[Slot, ...]
-    label: str | None = None
+    schema: Schema
+
+    def __init__(
+        self,
+        form: FormatName,
+        files: Files,
+        given: Given | None,
+        ids: bool | str | None,
+        roles: Roles,
+    ) -> None:
+        self.format, self.files = form, list(files)
+        self.id_name = ids if isinstance(ids, str) and ids else None
+        self.columns_met: set[str] = set()  # in the files that were read
+        self._roots, self._given, self._ids, self._roles = files, given, ids, roles
+        self._is_adopted = self._is_scoring = False
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return tuple(column.slot for column in self.schema.columns)
+
+    @property
+    def label(self) -> str | None:
+        return self.schema.label
+
+    @abstractmethod
+    def survey(self, numbers: Sequence[int], findings: Findings) -> Iterator[None]:
+        """Add what the files of these numbers hold, a block at each step."""
+
+    @abstractmethod
+    def settle(self, findings: Findings) -> None:
+        """Decide on the schema, from the findings of all files."""
 
     @abstractmethod
     def read(self, path: Path, slots: tuple[Slot, ...]) -> Iterator[Batch]:
         """Only these slots. Each instance's origin is its line."""
 
-    def _settle(self, path: Path, found: Sequence[Slot], roles: Roles) -> None:
-        """Take the slots that were found, as the user says that they are."""
+    def settle_alone(self) -> None:
+        for _ in self.survey(range(len(self.files)), findings := Findings()):
+            pass
+        self.settle(findings)
+
+    def adopt(self, model: Schema, *, is_scoring: bool = False) -> None:
+        """Read the files as a model's were. An ignored column of the model's is then empty.
+
+        To score them they need no labels, and line ids are kept as they are written.
+        """
+        roles, columns = self._roles.lowered(), {c.slot.name.lower(): c for c in model.columns}
+        for name in roles.typed:
+            if (column := columns.get(name)) is None:
+                raise InvalidInputError(f"the model has no column {name!r}")
+            wanted = {"float": roles.categorical, "uint64": roles.numeric}[column.slot.type]
+            if name in wanted or roles.lists.get(name) not in (None, column.separator):
+                raise InvalidInputError(
+                    f"the model reads {name} in another way, which only a new model can change"
+                )
+        self.schema, self._is_adopted, self._is_scoring = model, True, is_scoring
+
+    def strangers(self) -> list[str]:
+        """The columns that were met and that an adopted schema knows nothing of."""
+        roles, names = self._roles, [*(slot.name for slot in self.slots), *self.schema.left_out]
+        known = {
+            folded(n) for n in (*names, *roles.ignore, roles.label, self.id_name) if n is not None
+        }
+        alias = rating_name if self.schema.has_ratings else str
+        return sorted(
+            n for n in self.columns_met if known.isdisjoint([n.lower(), alias(n.lower())])
+        )
+
+    def _columns(self, slots: Sequence[Slot]) -> list[Column]:
+        by_name = {column.slot.name: column for column in self.schema.columns}
+        return [by_name[slot.name] for slot in slots]
+
+    def _lacks(self, path: Path, name: str) -> InvalidInputError:
+        cause = f"it has no column {name!r}, which the model has (--ignore takes it as empty)"
+        return bad_data(path, None, cause)
+
+    def _where(self, seen: Sighting) -> str:
+        return f"{self.files[seen.file]}, line {seen.line}"
+
+    def _mixed(self, name: str, amount: Sighting, word: Sighting) -> InvalidInputError:
+        """It names the line of the rarer one."""
+        odd, usual, kind = (
+            (amount, word, "words") if amount.times < word.times else (word, amount, "amounts")
+        )
+        return bad_data(
+            self.files[odd.file],
+            odd.line,
+            f"{name} is {odd.value!r}, among {kind} such as {usual.value!r} "
+            f"({self._where(usual)}). Mend that, or take all as ids with --categorical {name}",
+        )
+
+    def _rounded(self, name: str, seen: Sighting) -> str:
+        return (
+            f"{self._where(seen)}: {name} is {seen.value}, which was rounded if it is an id. "
+            f"Write such ids as integers or text, or give --numeric {name} if they are amounts"
+        )
+
+    def _with_roles(
+        self, found: Sequence[Slot], roles: Roles
+    ) -> tuple[str | None, list[Slot], dict[str, str]]:
+        """The label, the slots as the user says that they are, and those that are ignored."""
         by_name = {slot.name.lower(): slot.name for slot in found} | {s.name: s.name for s in found}
 
         def named(names: Sequence[str]) -> list[str]:
             for name in names:
-                if name not in by_name and name.strip().lower() not in by_name:
+                if name not in by_name and folded(name) not in by_name:
                     held = ", ".join(slot.name for slot in found[:30])
-                    raise bad_data(path, None, f"it has no slot {name!r}, only {held}")
-            return [by_name.get(name) or by_name[name.strip().lower()] for name in names]
+                    raise bad_data(self.files[0], None, f"it has no slot {name!r}, only {held}")
+            return [by_name.get(name) or by_name[folded(name)] for name in names]
 
         labels = named([roles.label] if roles.label else [n for n in LABELS if n in by_name])
-        self.label = labels[0] if len(labels) == 1 else None
         changes: dict[str, dict[str, object]] = {name: {"dense": True} for name in labels}
+        as_ids = named([*roles.lists, *roles.categorical])
+        changes |= {name: {"type": "uint64", "dense": False} for name in as_ids}
         changes |= {name: {"type": "float", "dense": True} for name in named(roles.numeric)}
-        changes |= {name: {"type": "uint64", "dense": False} for name in named(roles.categorical)}
-        unused = {
-            *named(roles.ignore),
-            *({s.name for s in found if s.type == "text"} - changes.keys()),
-        }
-        self.slots = tuple(
-            s.changed(changes.get(s.name, {})) for s in found if s.name not in unused
-        )
+        passed_over = [s.name for s in found if s.type == "text" and s.name not in changes]
+        unused = dict.fromkeys([*passed_over, *named(roles.ignore)], ASKED)
+        slots = [s.changed(changes.get(s.name, {})) for s in found if s.name not in unused]
+        return labels[0] if len(labels) == 1 else None, slots, unused
 
 
 def as_given(found: Sequence[Slot], given: Given | None) -> list[Slot]:
@@ -63,13 +149,19 @@ def as_given(found: Sequence[Slot], given: Given | None) -> list[Slot]:
     return list(found) if given is None else [slot or by_name[name] for name, slot in given.items()]
 
 
+def is_parquet(path: Path) -> bool:
+    with reading(path), opener(path)(path, "rb") as file:
+        return path.is_file() and bool(file.read(4) == b"PAR1")
+
+
 def format_of(paths: Sequence[Path], roles: Roles) -> FormatName:
     """By the first file that is not empty."""
     for path in paths:
-        with reading(path), opener(path)(path, "rb") as file:
-            if path.is_file() and file.read(4) == b"PAR1":
-                return "parquet"
+        if is_parquet(path):
+            return "parquet"
         if lines := sample(path):
+            if any(len(line) > 1 and is_typed_header(map(str.lower, line)) for line in lines[:5]):
+                return "table"
             return _text_format(path, lines, roles)
     raise bad_data(paths[0], None, "it is empty")
 
@@ -114,12 +206,14 @@ def _text_format(path: Path, lines: list[list[str]], roles: Roles) -> FormatName
     ]
     if 2 * len(pairs) > sum(map(len, lines)):
         return _pair_format(path, pairs)
+    shape = multislot_shape(lines)
     try:
-        detect(path, roles._replace(numeric=(), categorical=(), ignore=()))
+        layout = detect(path, roles.lowered())
     except InvalidInputError:
-        if multislot_shape(lines):
-            return "multislot"
-    return "table"
+        return "multislot" if shape else "table"
+    # Counts between tabs look like labels, but for there being no 0.
+    is_counted = shape and shape[0] > 1 and all(line[0] != "0" for line in lines)
+    return "multislot" if is_counted and layout and layout.kind == BARE else "table"
 
 
 def _pair_format(path: Path, pairs: list[list[str]]) -> FormatName:

@@ -1,144 +1,250 @@
-"""Works out from a file's first lines how it is separated and what each column is."""
+"""Works out from a table's first lines how it is separated and what its columns are called."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from shardwell.data.fields import split_line
 from shardwell.data.files import bad_data
-from shardwell.data.text import first_lines, split_line
+from shardwell.data.schema import Roles, Schema
+from shardwell.data.text import first_lines
 
+LABELS = ("label", "click")
+RATINGS = "MovieLens ratings"
+_HEADED, _CRITEO, BARE = "a table with a header", "Criteo", "a table with no header"
 _SAMPLE_LINES = 200
 _SEPARATORS = ("\t", ",", ";", "|", "::")
-LABELS = ("label", "click")
-_CRITEO = ["label", *(f"i{n}" for n in range(1, 14)), *(f"c{n}" for n in range(1, 27))]
-_MOVIELENS = ["user", "item", "rating", "timestamp"]
-_MOVIELENS_NAMES = re.compile(r"(user|movie|item)[ _]?(?:id)?")
+_CRITEO_COLUMNS = ["label", *(f"i{n}" for n in range(1, 14)), *(f"c{n}" for n in range(1, 27))]
+_CRITEO_WIDTH_MIN = 34  # its last fields are often empty, and some programs trim those
+_RATING_COLUMNS = ["user", "item", "rating", "timestamp"]
+_RATING_NAMES = re.compile(r"(user|movie|item)[ _]?(?:id)?")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?([eE][+-]\d+)?")
-_FRACTION = re.compile(r"[+-]?\d*[.,]\d*[1-9]\d*")
+_HEX_ID = re.compile(r"[0-9a-fA-F]{8}")
+_TYPED_NAME = re.compile(r"(.+):(token|float|token_seq|float_seq)")  # RecBole's
+Table = list[list[str]]
 
 
-@dataclass(frozen=True)
-class Layout:
-    """Names are in lower case. `is_rating` means that 4 or more is a positive."""
+class Layout(NamedTuple):
+    """Names are in lower case. `types` are those that the header gives."""
 
     kind: str
-    separator: str
     lines_before_rows: int
     columns: list[str]
     label: str | None
-    is_rating: bool
-    features: list[str]
-    numeric: list[str]
+    types: Mapping[str, str] = {}
+    separator: str = ""
+    has_header: bool = True
 
 
-class Roles(NamedTuple):
-    """What the user says of the columns."""
-
-    label: str | None = None
-    numeric: Sequence[str] = ()
-    categorical: Sequence[str] = ()
-    ignore: Sequence[str] = ()
-    line_id: str | None = None  # a table that has one needs no label: it may be a patch
-
-
-def detect(path: Path, roles: Roles) -> Layout:
+def detect(path: Path, roles: Roles, model: Schema | None = None) -> Layout | None:
+    """None for an empty file. With a `model`, it is to have that one's columns."""
     lines = first_lines(path, _SAMPLE_LINES)
     if not any(map(str.strip, lines)):
-        raise bad_data(path, None, "it is empty")
-    label = roles.label and roles.label.strip().lower()
+        if len(lines) < _SAMPLE_LINES:
+            return None
+        raise bad_data(path, None, f"its first {_SAMPLE_LINES} lines are empty")
     tables = {each: [split_line(line, each) for line in lines] for each in _SEPARATORS}
-    for separator in sorted(tables, key=lambda each: -sum(map(len, tables[each]))):
+    # Any separator's header is better evidence than another's rows.
+    separators = sorted(tables, key=lambda each: -sum(map(len, tables[each])))
+    for has_header, separator in product((True, False), separators):
         rows = tables[separator]
-        if found := _find_columns(path, rows, label):
-            break
-        if roles.line_id and not label and (found := _find_columns(path, rows, roles.line_id)):
-            break
-    else:
-        wanted = repr(label) if label else "'label' or 'click'"
-        raise bad_data(
-            path,
-            None,
-            f"no header has a column {wanted}, and it is not Criteo or MovieLens data (it starts "
-            f"{next(filter(str.strip, lines))[:80]!r}). Name the label column with --label",
-        )
-    kind, skip, columns, label = found
-    label = None if label == roles.line_id else label
-    is_rating = kind == "MovieLens ratings"
-
-    if repeated := [name for name in columns if name and columns.count(name) > 1]:
-        raise bad_data(path, skip, f"two columns are named {repeated[0]!r}")
-    numeric, ids, ignore = ([name.strip().lower() for name in names] for names in roles[1:4])
-    if unknown := [name for name in (*numeric, *ids, *ignore) if name not in columns]:
-        raise bad_data(path, None, f"it has no column {unknown[0]!r}, only {', '.join(columns)}")
-    # A row's own id, and the unnamed index that pandas writes, tell nothing about other rows.
-    unused = {"", "id", "timestamp" if is_rating else ""} - {*numeric, *ids} | {label, *ignore}
-    features = [name for name in columns if name not in unused]
-    if not features:
-        raise bad_data(path, None, "it has no column to learn from")
-    guessed = {
-        name
-        for name in features
-        if re.fullmatch(r"i\d+", name) or _holds_fractions(rows[skip:], columns.index(name))
-    }
-    numeric = [name for name in features if name in numeric or name in guessed.difference(ids)]
-    return Layout(kind, separator, skip, columns, label, is_rating, features, numeric)
+        if model is not None:
+            found = (
+                _header_of(model, rows, roles.label) if has_header else _bare_rows_of(model, rows)
+            )
+        elif has_header:
+            found = _header(path, rows, roles.label)
+            if not found and not roles.label and roles.line_id:
+                found = _header(path, rows, roles.line_id)
+        else:
+            found = None if roles.label else _bare_rows(rows, separator)
+        if found:
+            counts = Counter(filter(None, found.columns))
+            if repeated := [name for name, count in counts.items() if count > 1]:
+                cause = f"two columns are named {repeated[0]!r}"
+                raise bad_data(path, found.lines_before_rows, cause)
+            label = None if found.label == roles.line_id else found.label
+            return found._replace(label=label, separator=separator, has_header=has_header)
+    start = f"it starts {next(filter(str.strip, lines))[:80]!r}"
+    if model is not None:
+        names = ", ".join(column.slot.name for column in model.columns[:30])
+        raise bad_data(path, None, f"it needs a header with the model's columns, {names} ({start})")
+    wanted = repr(roles.label) if roles.label else "'label' or 'click'"
+    raise bad_data(
+        path,
+        None,
+        f"no header has a column {wanted}, and its rows are not Criteo's, MovieLens's or ones with "
+        f"the label first ({start}). Give it a header, or name the label column with --label",
+    )
 
 
-def _find_columns(
-    path: Path, rows: list[list[str]], label: str | None
-) -> tuple[str, int, list[str], str] | None:
-    """The file's kind, the lines before its rows, its columns and its label."""
-    wide = [(number, row) for number, row in enumerate(rows) if sum(map(bool, row)) > 1]
+def is_typed_header(names: Iterable[str]) -> bool:
+    return _most([bool(_TYPED_NAME.fullmatch(name)) for name in names if name])
+
+
+def rating_name(name: str) -> str:
+    match = _RATING_NAMES.fullmatch(name)
+    return name if match is None else "user" if match[1] == "user" else "item"
+
+
+def _first_rows(rows: Table) -> Iterable[tuple[int, list[str]]]:
+    """Those that may be the header, in lower case."""
     widest = 2
-    for number, row in wide:
-        if 2 < len(row) <= widest:
-            break  # a title is narrower than its header, so this is a row of data
-        widest = max(widest, sum(map(bool, row)))
-        names = [name.lower() for name in row]
+    for number, row in enumerate(rows):
+        if (filled := sum(map(bool, row))) > 1 and 2 < len(row) <= widest:
+            return  # a title is narrower than its header, so this is a row of data
+        widest = max(widest, filled)
+        yield number, [name.lower() for name in row]
+
+
+def _without_types(names: list[str]) -> tuple[list[str], list[str]]:
+    if not is_typed_header(names):
+        return names, []
+    found = [_TYPED_NAME.fullmatch(name) or ("", name, "") for name in names]
+    return [each[1].strip() for each in found], [each[2] for each in found]
+
+
+def _header(path: Path, rows: Table, label: str | None) -> Layout | None:
+    for number, row in _first_rows(rows):
+        if sum(map(bool, row)) < 2:
+            continue
+        names, types = (row, []) if label in row else _without_types(row)
         labels = [name for name in ([label] if label else LABELS) if name in names]
         if len(labels) > 1:
             raise bad_data(path, number + 1, "it has both label and click: choose with --label")
-        known = [_movielens_name(name) for name in names]
-        if (
-            labels in ([], ["rating"])
-            and label in (None, "rating")
-            and set(_MOVIELENS[:3]) <= set(known)
-        ):
-            return "MovieLens ratings", number + 1, known, "rating"
+        known = list(map(rating_name, names))
+        is_rated = labels in ([], ["rating"]) and label in (None, "rating")
+        if is_rated and set(_RATING_COLUMNS[:3]) <= set(known):
+            return Layout(
+                RATINGS, number + 1, known, "rating", dict(zip(known, types, strict=False))
+            )
         if labels:
-            return "a table with a header", number + 1, names, labels[0]
-    if label is None and wide:
-        first, sample = wide[0][0], [row for _, row in wide]
-        if _most([len(row) > 14 and _all_numbers(row[:14]) for row in sample]):
-            return "Criteo", first, _CRITEO, "label"
-        if _most([_is_rating(row) for row in sample]):
-            return "MovieLens ratings", first, _MOVIELENS, "rating"
+            return Layout(
+                _HEADED, number + 1, names, labels[0], dict(zip(names, types, strict=False))
+            )
     return None
 
 
-def _movielens_name(name: str) -> str:
-    match = _MOVIELENS_NAMES.fullmatch(name)
-    return name if match is None else "user" if match[1] == "user" else "item"
+def _header_of(model: Schema, rows: Table, label: str | None) -> Layout | None:
+    """The first row that names the most of the model's features."""
+    features = {each.slot.name.lower() for each in model.columns if each.slot.name != model.label}
+    best, most = None, 0
+    for number, row in _first_rows(rows):
+        names = row if features.intersection(row) else _without_types(row)[0]
+        names = list(map(rating_name, names)) if model.has_ratings else names
+        count = len(features.intersection(names))
+        if model.description == BARE and names[:1] != ["label"]:
+            continue  # its columns are called 1, 2, ..., as values may be
+        if count > most:
+            own = label or (model.label or "").lower()
+            best, most = Layout(_HEADED, number + 1, names, own if own in names else None), count
+    return best
+
+
+def _data_rows(rows: Table) -> tuple[int, Table, int]:
+    """The lines before them, the rows, and the width up to the last field that any fills."""
+    wide = {number: row for number, row in enumerate(rows) if sum(map(bool, row)) > 1}
+    widths = [max(place for place, field in enumerate(row, 1) if field) for row in wide.values()]
+    return min(wide, default=0), list(wide.values()), max(widths, default=0)
+
+
+def _bare_rows(rows: Table, separator: str) -> Layout | None:
+    first, sample, width = _data_rows(rows)
+    if not sample:
+        return None
+    if _is_criteo(sample):
+        return Layout(_CRITEO, first, _CRITEO_COLUMNS, "label")
+    firsts = [_number(row[0]) for row in sample]
+    are_labels = _most([_is_label(row[0]) for row in sample])
+    if _most(list(map(_is_rating, sample))):
+        # Ratings that are sorted by user may start with many of user 1's.
+        has_others = any(each not in (-1, 0, 1) for each in firsts)
+        if has_others or separator == "::" or (set(firsts) == {1} and width == 4):
+            return Layout(RATINGS, first, _RATING_COLUMNS, "rating")
+        if firsts == sorted(firsts, key=lambda each: each or 0):
+            return None
+    is_numbered = sample[0] == list(map(str, range(max(3, width))))  # as by pandas
+    if not are_labels or not _is_label(sample[0][0]) or is_numbered:
+        return None
+    # A row above them with only one field is one of them, if that is a label.
+    first = next(n for n, row in enumerate(rows) if n == first or (row and _is_label(row[0])))
+    return Layout(BARE, first, ["label", *map(str, range(1, width))], "label")
+
+
+def _bare_rows_of(model: Schema, rows: Table) -> Layout | None:
+    """Rows as the model's files had them, or without the label."""
+    first, sample, width = _data_rows(rows)
+    if not sample or not model.order:
+        return None
+    kind, order, fields = model.description, model.order, {len(row) for row in sample}
+    if kind == _CRITEO:
+        is_labelled = _is_criteo(sample)
+        fits = is_labelled or _is_criteo([["0", *row] for row in sample])
+    elif kind == RATINGS:
+        is_labelled = width > 2
+        fits = _most([_is_rating(row if is_labelled else [*row[:2], "1"]) for row in sample])
+    else:
+        are_labels = all(_is_label(row[0]) for row in sample)
+        is_labelled = max(fields) >= len(order)
+        # One field short, with labels first, may be either: its last column may have been trimmed.
+        fits = (
+            _is_label(sample[0][0])
+            if is_labelled
+            else fields == {len(order) - 1} and not are_labels
+        )
+        first = next(n for n, row in enumerate(rows) if n == first or len(row) == max(fields))
+    if not fits:
+        return None
+    if is_labelled:
+        return Layout(kind, first, order, model.label)
+    return Layout(kind, first, [name for name in order if name != model.label], None)
 
 
 def _most(votes: list[bool]) -> bool:
     """A bad row must not hide the format: it is reported by its line later."""
-    return 2 * sum(votes) >= len(votes)
+    return bool(votes) and 2 * sum(votes) >= len(votes)
 
 
-def _all_numbers(fields: Sequence[str]) -> bool:
-    return all(_NUMBER.fullmatch(field) for field in fields if field)
+def _number(field: str) -> float | None:
+    return float(field.replace(",", ".")) if _NUMBER.fullmatch(field) else None
+
+
+def _is_whole(field: str, least: float = 0) -> bool:
+    return (number := _number(field)) is not None and number.is_integer() and number >= least
+
+
+def _is_label(field: str) -> bool:
+    return _number(field) in (-1, 0, 1) or field.lower() in ("true", "false", "yes", "no")
+
+
+def _is_criteo(sample: Table) -> bool:
+    """A label, 13 numbers, and ids: hexadecimal ones, or in all 26 columns any that are large."""
+    rows = [row for row in sample if _is_label(row[0]) and _are_amounts(row[1:14])]
+    ids, width = [field for row in rows for field in row[14:40] if field], len(_CRITEO_COLUMNS)
+    if 2 * len(rows) < len(sample) or 2 * sum(any(row[width:]) for row in rows) > len(rows):
+        return False
+    longest = max(map(len, rows))
+    if _most([bool(_HEX_ID.fullmatch(field)) for field in ids]):
+        return longest >= _CRITEO_WIDTH_MIN
+    numbers = [number for field in ids if (number := _number(field)) is not None]
+    are_ids = all(each.is_integer() for each in numbers) and (
+        len(numbers) < len(ids) or max(numbers, default=0) >= 1000
+    )
+    return longest >= width and are_ids
+
+
+def _are_amounts(fields: Sequence[str]) -> bool:
+    """A short word may be a missing mark. An odd number is reported by its line later."""
+    words = [field for field in fields if re.search("[a-zA-Z]", field) and _number(field) is None]
+    return len(words) < len(fields) and all(len(word) <= 4 for word in words)
 
 
 def _is_rating(row: list[str]) -> bool:
-    if not (all(row[:3]) and len(row) >= 3 and not any(row[4:]) and _all_numbers(row)):
+    """Two ids, up to five stars in halves, and perhaps a Unix time."""
+    if len(row) < 3 or any(row[4:]) or not all(map(_is_whole, row[:2])):
         return False
-    return 0.5 <= float(row[2].replace(",", ".")) <= 5
-
-
-def _holds_fractions(rows: list[list[str]], column: int) -> bool:
-    values = [row[column] for row in rows if column < len(row)]
-    whole = [value for value in values if not _FRACTION.fullmatch(value)]
-    return len(whole) < len(values) and _all_numbers(whole)
+    halves = 2 * (_number(row[2]) or 0)
+    return halves in range(1, 11) and (not any(row[3:]) or _is_whole(row[3], 1e8))

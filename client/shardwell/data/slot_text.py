@@ -1,23 +1,19 @@
 """MultiSlot, slot:value, feasign:slot, libsvm and libffm lines as batches."""
 
+import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwell.data.batch import NAME_LENGTH_MAX, SLOTS_MAX, Batch, Slot
+from shardwell.data.cells import ID_BYTES_MAX
 from shardwell.data.files import bad_data
-from shardwell.data.formats import (
-    ID_BYTES_MAX,
-    Format,
-    Given,
-    as_given,
-    multislot_shape,
-    sample,
-)
-from shardwell.data.layout import LABELS, Roles
+from shardwell.data.findings import COLUMN, EXAMPLE, Findings, Sighting
+from shardwell.data.formats import Files, Format, Given, as_given, multislot_shape, sample
+from shardwell.data.layout import LABELS
+from shardwell.data.schema import ASKED, Column, FormatName, Roles, Schema
 from shardwell.data.text import text_blocks
 from shardwell.data.tokens import FRACTION, WHOLE, Scanner, Tokens
 from shardwell.protocol.errors import InvalidInputError
@@ -36,38 +32,119 @@ from shardwell.runtime.jit import (
 
 _LINE_ID = "ins_id"  # MultiSlot's, which has no name in the file
 _CELLS_MAX = 1 << 20  # in one batch, however short the lines
-_SAMPLED_BLOCKS = 8
 _FLOAT, _DROPS_ZEROS = 1, 2
 _UNUSED = -1
-_VALUES, _POINTS, _ZEROS, _ONES = range(4)  # what a survey counts for each slot
+# What a survey counts for each slot. `pointed` is as 7.0, and `large` too large for a float32.
+_FACTS = ("values", "fractions", "pointed", "large", "zeros", "ones")
+_VALUES, _FRACTIONS, _POINTED, _LARGE, _ZEROS, _ONES, _COUNTS = range(len(_FACTS) + 1)
+_LINES = "", "lines"
+_WEIGHTED = {"libsvm": ["label", "features"], "libffm": ["label"]}
+_NO_LABEL = re.compile(rb"(?m)^(?=[ \t]*[^\s#:]+:)")
 
 
 class SlotText(Format):
     def __init__(
         self,
-        form: str,
-        paths: Sequence[Path],
+        form: FormatName,
+        files: Files,
         given: Given | None,
         ids: bool | str | None,
         roles: Roles,
     ) -> None:
-        self.description = self._form = form
-        self._id_slot = ids if isinstance(ids, str) else None
-        self._names = {"libsvm": ["label", "features"], "libffm": ["label"]}.get(form, [])
+        super().__init__(form, files, given, ids, roles)
+        self._names = _WEIGHTED.get(form, [])
+        if roles.lists:
+            raise InvalidInputError(f"lists are for tables: a slot of {form} data is one already")
         if form == "multislot":
-            self._name_the_groups(paths, given, ids)
+            self._name_the_groups()
         elif ids is True:
             raise InvalidInputError(f"in {form} data, ids must name the slot that has the line ids")
-        found, binary = self._survey(paths, given)
+
+    def survey(self, numbers: Sequence[int], findings: Findings) -> Iterator[None]:
+        """If the slots' types are known, it reads only until it has met them all."""
+        given, scanner = self._given, Scanner(self.format, self._names)
+        wanted = {*(given or ()), self.id_name} - {None}
+        is_fixed = (given is not None and all(given.values())) or self.format == "libsvm"
+        totals, is_met = np.zeros((SLOTS_MAX, _COUNTS), np.int64), np.zeros(SLOTS_MAX, np.bool_)
+        blocks, named = ((n, block) for n in numbers for block in text_blocks(self.files[n])), 0
+        for number, block in blocks:
+            tokens = scanner.scan(self.files[number], block)
+            _tally(tokens.slots, tokens.integers, tokens.kinds, totals.reshape(-1))
+            findings.add(*_LINES, Sighting(number, 0, times=tokens.lines.size))
+            for place in range(named, named := len(scanner.names)):
+                findings.add(scanner.names[place], COLUMN, Sighting(number, place))
+            if (is_new := (totals[:, _VALUES] > 0) & ~is_met).any():
+                is_met |= is_new
+                own = np.flatnonzero(is_new[tokens.slots])
+                for token in own[np.unique(tokens.slots[own], return_index=True)[1]]:
+                    example = Sighting(number, tokens.line(token), tokens.value(token))
+                    findings.add(scanner.names[tokens.slots[token]], EXAMPLE, example)
+            if is_fixed and wanted <= set(scanner.names):
+                break
+            yield
+        for name, own in zip(scanner.names, totals[: len(scanner.names)].tolist(), strict=True):
+            for fact, times in zip(_FACTS, own, strict=True):
+                findings.add(name, fact, Sighting(0, 0, times=times))
+
+    def settle(self, findings: Findings) -> None:
+        given, roles, first = self._given, self._roles, self.files[0]
+        if len(set(self._names)) < len(self._names):
+            raise bad_data(first, None, "two of its slots have one name")
+        names, lines = list(dict.fromkeys(self._names + findings.names())), findings.times(*_LINES)
+        if unknown := sorted({*(given or ()), *filter(None, [self.id_name])}.difference(names)):
+            held = ", ".join(names[:30])
+            raise bad_data(first, None, f"no line has a slot {unknown[0]!r}, only {held}")
+        if long := [name for name in names if len(name) > NAME_LENGTH_MAX]:
+            raise bad_data(first, None, f"the slot's name {long[0][:40]!r}... is too long")
+        found, binary = [], []
+        for name in names:
+            own = [findings.times(name, fact) for fact in _FACTS]
+            is_binary = own[_VALUES] == lines == own[_ZEROS] + own[_ONES] and 0 < own[_ONES] < lines
+            if is_binary and (given is None or name in given):
+                binary.append(name)
+            if self.format in _WEIGHTED:
+                is_float = name == "label"
+            else:
+                is_float = bool(own[_FRACTIONS] or (own[_POINTED] and not own[_LARGE]))
+            found.append(Slot(name, "float" if is_float else "uint64", is_float))
+        found.sort(key=lambda s: (1, len(s.name), s.name) if s.name.isdecimal() else (0,))
+        found = [slot for slot in as_given(found, given) if slot.name != self.id_name]
         is_named = roles.label or any(slot.name.lower() in LABELS for slot in found)
         if not is_named and len(binary) == 1 and not (given or {}).get(binary[0]):
             roles = roles._replace(label=binary[0])
-        self._settle(paths[0], [slot for slot in found if slot.name != self._id_slot], roles)
+        label, slots, unused = self._with_roles(found, roles)
+        unlisted = [name for name in names if given and name not in given and name != self.id_name]
+        columns = [
+            Column(slot, "amounts" if slot.type == "float" else "ids", findings.example(slot.name))
+            for slot in slots
+        ]
+        order = [name for name in self._names if name != _LINE_ID]
+        left_out = unused | dict.fromkeys(unlisted, ASKED)
+        self.schema = Schema(self.format, self.format, label, columns, order, left_out)
+
+    def adopt(self, model: Schema, *, is_scoring: bool = False) -> None:
+        super().adopt(model, is_scoring=is_scoring)
+        if any(column.reading in ("text", "rating") for column in model.columns):
+            raise InvalidInputError(f"the model is of tables, and cannot read {self.format} data")
+        met = {token.partition(":")[0] for line in sample(self.files[0]) for token in line}
+        if is_scoring and self.format == "slot:value" and "id" in met:
+            self.id_name = self.id_name or "id"
 
     def read(self, path: Path, slots: tuple[Slot, ...]) -> Iterator[Batch]:
-        scanner, step = Scanner(self._form, self._names), _CELLS_MAX // max(1, len(slots))
+        roles, names = self._roles, self._names
+        if self._is_adopted and self.format == "multislot" and self._given is None:
+            names = self._groups_of_model(path)
+        scanner, step = Scanner(self.format, names), _CELLS_MAX // max(1, len(slots))
         columns = {slot.name: column for column, slot in enumerate(slots)}
-        drops_zeros = self._form == "multislot"
+        is_unlabelled = False
+        if self._is_adopted:
+            columns = {name: n for name, n in columns.items() if name not in roles.ignore}
+            if roles.label and self.label in columns:
+                columns[roles.label] = columns.pop(self.label)
+            starts = [line[0] for line in sample(path)] if self.format in _WEIGHTED else []
+            if is_unlabelled := bool(starts) and all(":" in each for each in starts):
+                columns.pop("label", None)
+        drops_zeros = self.format == "multislot"
         traits = np.array(
             [
                 _FLOAT * (s.type == "float") + _DROPS_ZEROS * (drops_zeros and not s.dense)
@@ -76,9 +153,14 @@ class SlotText(Format):
             np.int64,
         )
         for block in text_blocks(path):
+            if is_unlabelled:
+                block = block._replace(content=_NO_LABEL.sub(b"0 ", block.content))
             tokens = scanner.scan(path, block)
+            if self._is_adopted and tokens.lines.size and columns.keys().isdisjoint(scanner.names):
+                raise bad_data(path, None, "it has none of the model's slots")
+            self.columns_met.update(scanner.names)
             targets = np.array([columns.get(name, _UNUSED) for name in scanner.names], np.int64)
-            ids = None if self._id_slot is None else self._ids(tokens, scanner.names)
+            ids = None if self.id_name is None else self._line_ids(tokens, scanner.names)
             for start in range(0, tokens.lines.size, step):
                 lines = slice(start, start + step)
                 yield self._arrange(
@@ -95,7 +177,7 @@ class SlotText(Format):
         ids: NDArray[np.bytes_] | None,
     ) -> Batch:
         edges = np.append(tokens.ends[lines.start - 1] if lines.start else 0, tokens.ends[lines])
-        count, is_weighted = edges[-1] - edges[0], self._form in ("libsvm", "libffm")
+        count, is_weighted = edges[-1] - edges[0], self.format in _WEIGHTED
         offsets = np.zeros((edges.size - 1) * len(slots) + 2, np.int64)
         words, weights = np.empty(count, np.uint64), np.empty(count * is_weighted, np.float32)
         values = (
@@ -118,81 +200,52 @@ class SlotText(Format):
         origins = tokens.lines[lines].astype(np.uint64)
         return Batch(slots, offsets[:-1], words, origins, weights if is_weighted else None, ids)
 
-    def _ids(self, tokens: Tokens, names: list[str]) -> NDArray[np.bytes_]:
-        own = np.flatnonzero(tokens.slots == [*names, self._id_slot].index(self._id_slot))
+    def _line_ids(self, tokens: Tokens, names: list[str]) -> NDArray[np.bytes_]:
+        own = np.flatnonzero(tokens.slots == [*names, self.id_name].index(self.id_name))
         counts = np.diff(np.searchsorted(own, tokens.ends), prepend=0)
         if (odd := np.flatnonzero(counts != 1)).size:
-            cause = f"it has {counts[odd[0]]} values of {self._id_slot!r}, its line id"
+            cause = f"it has {counts[odd[0]]} values of {self.id_name!r}, its line id"
             raise bad_data(tokens.path, tokens.lines[odd[0]], cause)
         return tokens.texts(own, ID_BYTES_MAX)
 
-    def _name_the_groups(
-        self, paths: Sequence[Path], given: Given | None, ids: bool | str | None
-    ) -> None:
-        lines = next(filter(None, map(sample, paths)), [])
+    def _name_the_groups(self) -> None:
+        given, ids = self._given, self._ids
+        lines = next(filter(None, map(sample, self.files)), [])
         groups, starts_with_id = (lines and multislot_shape(lines)) or (0, False)
         if ids is None:
             ids = starts_with_id and (
                 given is None or getattr(next(iter(given.values())), "type", "") != "text"
             )
         if ids is True:
-            self._names, self._id_slot = [_LINE_ID], _LINE_ID
+            self._names, self.id_name = [_LINE_ID], _LINE_ID
         if given is None and not 0 < groups <= SLOTS_MAX:
-            raise bad_data(
-                paths[0], None, "its lines are not counts that are each followed by values"
-            )
+            cause = "its lines are not counts that are each followed by values"
+            raise bad_data(self.files[0], None, cause)
         own = range(groups - len(self._names)) if given is None else given
-        self._names += map(str, own)
+        self._names = [*self._names, *map(str, own)]
 
-    def _survey(self, paths: Sequence[Path], given: Given | None) -> tuple[list[Slot], list[str]]:
-        """The slots, and those that look like a label. It reads only until `given` ones are met."""
-        wanted = {*(given or ()), self._id_slot} - {None}
-        scanner, totals, lines = (
-            Scanner(self._form, self._names),
-            np.zeros((SLOTS_MAX, 4), np.int64),
-            0,
-        )
-        is_fixed = (given is not None and all(given.values())) or self._form == "libsvm"
-        # MultiSlot's lines all have the same slots, so the start of each file will do.
-        most = _SAMPLED_BLOCKS // len(paths) + 1 if self._form == "multislot" else None
-        for path, block in (
-            (each, block) for each in paths for block in islice(text_blocks(each), most)
-        ):
-            tokens = scanner.scan(path, block)
-            _tally(tokens.slots, tokens.integers, tokens.kinds, totals.reshape(-1))
-            lines += tokens.lines.size
-            if is_fixed and wanted <= set(scanner.names):
-                break
-        if unknown := [name for name in wanted if name not in scanner.names]:
-            held = ", ".join(scanner.names[:30])
-            raise bad_data(paths[0], None, f"no line has a slot {unknown[0]!r}, only {held}")
-        if len(set(scanner.names)) < len(scanner.names):
-            raise bad_data(paths[0], None, "two of its slots have one name")
-        if long := [name for name in scanner.names if len(name) > NAME_LENGTH_MAX]:
-            raise bad_data(paths[0], None, f"the slot's name {long[0][:40]!r}... is too long")
-        found, binary = [], []
-        for name, own in zip(scanner.names, totals.tolist(), strict=False):
-            if own[_VALUES] == lines == own[_ZEROS] + own[_ONES] and 0 < own[_ONES] < lines:
-                binary.append(name)
-            if self._form in ("libsvm", "libffm"):
-                found.append(Slot(name, "float", True) if name == "label" else Slot(name))
-            else:
-                is_float = own[_POINTS] > 0
-                found.append(Slot(name, "float" if is_float else "uint64", is_float))
-        found.sort(
-            key=lambda slot: (1, len(slot.name), slot.name) if slot.name.isdecimal() else (0,)
-        )
-        return as_given(found, given), [name for name in binary if given is None or name in given]
+    def _groups_of_model(self, path: Path) -> list[str]:
+        """With one group fewer than the model's files had, it lacks the label."""
+        names = [*(self._names[:1] if self.id_name == _LINE_ID else ()), *self.schema.order]
+        shape = multislot_shape(lines) if (lines := sample(path)) else None
+        is_short = shape is not None and shape[0] == len(names) - 1
+        return [name for name in names if not (is_short and name == self.label)]
 
 
 @kernel
 def _tally(slots: Words, integers: Keys, kinds: Bytes, totals: IntsOut) -> None:
     for i in range(slots.size):
-        at, is_whole = 4 * slots[i], kinds[i] <= WHOLE
+        at = _COUNTS * slots[i]
         totals[at + _VALUES] += 1
-        totals[at + _POINTS] += kinds[i] == WHOLE or kinds[i] == FRACTION
-        totals[at + _ZEROS] += is_whole and integers[i] == 0
-        totals[at + _ONES] += is_whole and integers[i] == 1
+        if kinds[i] == FRACTION:
+            totals[at + _FRACTIONS] += 1
+        elif kinds[i] <= WHOLE:
+            if kinds[i] == WHOLE:
+                totals[at + _POINTED] += 1
+            if integers[i] <= 1:
+                totals[at + _ZEROS + np.int64(integers[i])] += 1
+            elif not -(1 << 24) <= np.int64(integers[i]) <= 1 << 24:
+                totals[at + _LARGE] += 1
 
 
 @kernel

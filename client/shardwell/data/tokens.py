@@ -65,12 +65,16 @@ class Tokens:
     kinds: NDArray[np.uint8]
     spans: NDArray[np.uint32]  # where each value starts and stops in `text`
 
+    def line(self, token: int) -> int:
+        return int(self.lines[np.searchsorted(self.ends, token, "right")])
+
+    def value(self, token: int) -> str:
+        value = self.text[self.spans[2 * token] : self.spans[2 * token + 1]]
+        return value[:40].decode(errors="replace")
+
     def error(self, token: int, subject: str, wanted: str) -> InvalidInputError:
-        line = self.lines[np.searchsorted(self.ends, token, "right")]
-        value = self.text[self.spans[2 * token] : self.spans[2 * token + 1]][:40]
-        return bad_data(
-            self.path, line, f"{subject} is {value.decode(errors='replace')!r}, not {wanted}"
-        )
+        cause = f"{subject} is {self.value(token)!r}, not {wanted}"
+        return bad_data(self.path, self.line(token), cause)
 
     def texts(self, tokens: NDArray[np.int64], bytes_max: int) -> NDArray[np.bytes_]:
         starts, stops = self.spans[2 * tokens].astype(np.int64), self.spans[2 * tokens + 1]

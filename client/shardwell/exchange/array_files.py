@@ -10,12 +10,14 @@ from typing import Any, Literal
 
 import ml_dtypes  # noqa: F401  (safetensors needs NumPy to know bfloat16)
 import numpy as np
-import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
-from shardwell.data import parquet
+from shardwell.data import parquet_files as parquet
 from shardwell.data.files import bad_data
 from shardwell.exchange.source import Request, Source, as_weights, row_ranges
 from shardwell.protocol.arrays import as_keys
@@ -48,8 +50,19 @@ def write_parquet(path: Path, spec: Spec, arrays: Arrays) -> None:
     if isinstance(spec, DenseSpec):
         arrays = {"weights": arrays["weights"].reshape(-1)}
     group_rows = max(1, _ROW_GROUP_BYTES // (8 + 4 * getattr(spec, "dim", 0)))
-    frame = pl.DataFrame([pl.Series(name, array) for name, array in arrays.items()])
-    frame.write_parquet(path, row_group_size=group_rows, metadata=_metadata(spec))
+
+    def table(rows: slice) -> pa.Table:
+        columns = {name: pa.array(each[rows].reshape(-1)) for name, each in arrays.items()}
+        if (weights := arrays["weights"]).ndim == 2:
+            columns["weights"] = pa.FixedSizeListArray.from_arrays(
+                columns["weights"], weights.shape[1]
+            )
+        return pa.table(columns, metadata=_metadata(spec))
+
+    schema = table(slice(0)).schema
+    with pq.ParquetWriter(path, schema, compression="zstd", use_dictionary=False) as writer:
+        for start in range(0, len(arrays["weights"]), group_rows):
+            writer.write_table(table(slice(start, start + group_rows)), group_rows)
 
 
 def from_safetensors(request: Request) -> Source:
@@ -80,9 +93,9 @@ def from_safetensors(request: Request) -> Source:
 def from_parquet(request: Request) -> Source:
     path = request.path
     with parquet.open_parquet(path) as file:
-        columns, count = parquet.columns_of(file), file.metadata.num_rows
+        columns, count = parquet.types_of(file), file.metadata.num_rows
         stored = (file.metadata.metadata or {}).get(_METADATA.encode())
-        lists = [name for name, kind in columns.items() if isinstance(kind, pl.List | pl.Array)]
+        lists = [name for name, kind in columns.items() if parquet.is_list(kind)]
         if not lists and stored is None:
             raise bad_data(path, None, f"none of {', '.join(columns)} holds a vector per row")
         weights = request.choose(lists or list(columns))
@@ -90,32 +103,32 @@ def from_parquet(request: Request) -> Source:
             n: (count, 0) if n in lists else (count,) for n in columns
         }
         if lists:
-            first = next(parquet.frames(file, [weights])).to_series()[0] if count else None
-            shapes[weights] = (
-                count,
-                getattr(columns[weights], "size", 0) if first is None else len(first),
-            )
+            first = next(parquet.frames(file, [weights]))[0][0].as_py() if count else None
+            width = getattr(columns[weights], "list_size", 0) if first is None else len(first)
+            shapes[weights] = count, width
 
     def read(names: list[str]) -> Iterator[list[NDArray[Any]]]:
         start = 0
         with parquet.open_parquet(path) as file:
             for some in parquet.frames(file, names):
-                yield [_to_numpy(path, some[name], start, shapes[name]) for name in names]
+                yield [_to_numpy(path, name, some[name], start, shapes[name]) for name in names]
                 start += len(some)
 
     keys = [name for name in columns if name not in (*lists, weights, *_COUNTS)]
     return _source(request, {_METADATA: stored} if stored else {}, shapes, keys, weights, read)
 
 
-def _to_numpy(path: Path, column: pl.Series, start: int, shape: tuple[int, ...]) -> NDArray[Any]:
-    bad = column.is_null()
-    if isinstance(column.dtype, pl.List):
-        bad |= column.list.len() != shape[1]
-    if bad.any():
+def _to_numpy(
+    path: Path, name: str, column: pa.Array, start: int, shape: tuple[int, ...]
+) -> NDArray[Any]:
+    is_bad = np.asarray(column.is_null())
+    if shape[1:]:
+        is_bad = np.asarray(pc.list_value_length(column).fill_null(-1)) != shape[1]
+    if is_bad.any():
         cause = "is missing" + (f", or does not have {shape[1]} values" if shape[1:] else "")
-        raise bad_data(path, None, f"in row {start + bad.arg_true()[0]}, {column.name} {cause}")
-    flat = column.explode(empty_as_null=False) if shape[1:] else column
-    return flat.to_numpy().reshape(len(column), *shape[1:])
+        raise bad_data(path, None, f"in row {start + is_bad.argmax()}, {name} {cause}")
+    flat = parquet.plain(column.flatten() if shape[1:] else column)
+    return np.asarray(flat).reshape(len(column), *shape[1:])
 
 
 def _metadata(spec: Spec) -> dict[str, str]:

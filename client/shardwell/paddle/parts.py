@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import polars as pl
+import pyarrow as pa
+import pyarrow.csv
 from numpy.typing import NDArray
 
 from shardwell.data.files import bad_data, is_marker, reading
@@ -119,12 +120,15 @@ class PartWriter:
         self._held: list[list[bytes]] = [[] for _ in names]
         self._held_bytes = 0
 
-    def add(self, lines: pl.DataFrame, keys: NDArray[np.uint64] | None = None) -> None:
+    def add(self, lines: pa.Table, keys: NDArray[np.uint64] | None = None) -> None:
         buckets = (
             np.zeros(len(lines), np.uint64) if keys is None else keys % np.uint64(len(self._paths))
         )
         order = np.argsort(buckets, kind="stable")
-        text = lines[order].write_csv(separator=" ", include_header=False).encode()
+        written = pa.BufferOutputStream()
+        options = pyarrow.csv.WriteOptions(include_header=False, delimiter=" ")
+        pyarrow.csv.write_csv(lines.take(order), written, options)
+        text = written.getvalue().to_pybytes()
         ends = np.append(0, np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) + 1)
         edges = ends[np.searchsorted(buckets[order], np.arange(len(self._paths) + 1))]
         for bucket in np.flatnonzero(np.diff(edges)):

@@ -3,7 +3,7 @@
 from typing import Literal
 
 import numpy as np
-import polars as pl
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardwell.paddle.parts import Lines
@@ -50,7 +50,7 @@ class SparseLine:
         narrow = lines.values.astype(np.float32)
         return Chunk(lines.keys, narrow.take(weights, axis=1), narrow.take(state, axis=1), counts)
 
-    def to_lines(self, chunk: Chunk, rows: Rows) -> pl.DataFrame:
+    def to_lines(self, chunk: Chunk, rows: Rows) -> pa.Table:
         """Of the rows that Paddle would put in such a save."""
         counts, limits = chunk.with_counts(SLOT + 1).counts, self._spec.exports
         counts[:, IDLE] = np.floor(counts[:, IDLE])
@@ -68,7 +68,7 @@ class SparseLine:
         columns |= dict(zip(self._counts, counts.T, strict=True))
         columns[self._counts[DELTA_SCORE]] = counts[:, DELTA_SCORE].astype(np.float32)
         named = {str(column): columns[column] for column in sorted(columns)}
-        return pl.DataFrame({"key": chunk.keys} | named).filter(pl.Series(wanted))
+        return pa.table({"key": chunk.keys} | named).filter(wanted)
 
     def _columns(self, width: int) -> tuple[list[int], list[int]]:
         weights, state = ([c for c in each if c < width] for each in (self._weights, self._state))
@@ -81,8 +81,8 @@ def dense_state_columns(optimizer: Optimizer) -> range:
     return range(start, start + optimizer.state_per_weight)
 
 
-def dense_lines(optimizer: Optimizer, planes: NDArray[np.float32]) -> pl.DataFrame:
+def dense_lines(optimizer: Optimizer, planes: NDArray[np.float32]) -> pa.Table:
     """`planes` are the flat weights, then each kind of state."""
     values = np.zeros((dense_state_columns(optimizer).stop, planes.shape[1]), np.float32)
     values[[0, *dense_state_columns(optimizer)]] = planes
-    return pl.DataFrame(list(values))
+    return pa.table({str(column): each for column, each in enumerate(values)})

@@ -6,6 +6,7 @@
 """
 
 import sys
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -63,19 +64,37 @@ def hash_column(slot: str, column: "pa.Array | pa.ChunkedArray") -> NDArray[np.u
         plain = pa.large_string() if types.is_string_view(kind.value_type) else kind.value_type
         return hash_column(slot, column.cast(pa.dictionary(pa.int64(), plain)).cast(plain))
     if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
-        text = pa.chunked_array([column] if isinstance(column, pa.Array) else column)
-        _, ends, joined = (
-            whole := text.cast(pa.large_string()).fill_null("").combine_chunks()
-        ).buffers()
-        edges = np.frombuffer(ends or bytes(8), np.int64)[whole.offset :][: len(whole) + 1]
-        return _of_joined(
-            slot, np.frombuffer(joined or b"", np.uint8)[edges[0] :], edges[1:] - edges[0]
-        )
+        return hash_spans(slot, *text_spans(column))
     if types.is_integer(kind) or types.is_floating(kind):
-        keys = _of_array(slot, np.asarray(column.fill_null(0)))
+        keys = _of_array(
+            slot, np.asarray(column.fill_null(0) if types.is_integer(kind) else column)
+        )
         keys[np.asarray(column.is_null())] = _of_texts(slot, [""])[0]
         return keys
     return hash_ids(slot, column.to_pylist())
+
+
+def text_spans(
+    column: "pa.Array | pa.ChunkedArray",
+) -> tuple[NDArray[np.uint8], NDArray[np.int64], NDArray[np.int64]]:
+    """A column's text, and where each value starts and stops in it. A null is empty."""
+    import pyarrow as pa
+
+    whole = column.cast(pa.large_string())
+    whole = whole.fill_null("") if whole.null_count else whole
+    whole = whole.combine_chunks() if isinstance(whole, pa.ChunkedArray) else whole
+    _, ends, joined = whole.buffers()
+    edges = np.frombuffer(ends or bytes(8), np.int64)[whole.offset :][: len(whole) + 1]
+    return np.frombuffer(joined or b"", np.uint8), edges[:-1], edges[1:]
+
+
+def hash_spans(
+    slot: str, text: NDArray[np.uint8], starts: NDArray[np.int64], stops: NDArray[np.int64]
+) -> NDArray[np.uint64]:
+    """As `hash_ids`, for pieces of UTF-8."""
+    keys = np.empty(stops.size, np.uint64)
+    _hash(_prefix(slot), text, starts, stops, keys)
+    return keys
 
 
 def hash_bytes(texts: NDArray[np.bytes_]) -> NDArray[np.uint64]:
@@ -116,9 +135,7 @@ def _of_texts(slot: str, texts: list[str]) -> NDArray[np.uint64]:
 
 
 def _of_joined(slot: str, joined: NDArray[np.uint8], ends: NDArray[np.int64]) -> NDArray[np.uint64]:
-    keys = np.empty(ends.size, np.uint64)
-    _hash(_prefix(slot), joined, ends, keys)
-    return keys
+    return hash_spans(slot, joined, np.append(0, ends)[:-1], ends)
 
 
 def _prefix(slot: str) -> NDArray[np.uint8]:
@@ -132,6 +149,16 @@ def _as_text(value: object) -> str:
         return "" if np.isnan(value) else np.format_float_positional(value)
     if isinstance(value, int | np.integer | np.bool_):
         return str(int(value))
+    if isinstance(value, Decimal) and not value.is_infinite():
+        return (
+            ""
+            if value.is_nan()
+            else str(int(value))
+            if value == int(value)
+            else f"{value:f}".rstrip("0")
+        )
+    if hasattr(value, "as_py"):  # one of Arrow's
+        return _as_text(value.as_py())
     if isinstance(value, bytes):
         return value.decode()
     if isinstance(value, str):
@@ -154,12 +181,10 @@ def _fnv1a(state: np.uint64, text: Bytes) -> np.uint64:
 
 
 @kernel
-def _hash(prefix: Bytes, joined: Bytes, ends: Ints, keys: KeysOut) -> None:
+def _hash(prefix: Bytes, text: Bytes, starts: Ints, stops: Ints, keys: KeysOut) -> None:
     state = _fnv1a(np.uint64(0xCBF29CE484222325), prefix)
-    start = 0
-    for i in range(ends.size):
-        keys[i] = mix(_fnv1a(state, joined[start : ends[i]]))
-        start = ends[i]
+    for i in range(stops.size):
+        keys[i] = mix(_fnv1a(state, text[starts[i] : stops[i]]))
 
 
 @kernel

@@ -1,0 +1,106 @@
+"""A Parquet column's values as a slot's."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shardwell.data.batch import Ragged, offsets_of
+from shardwell.data.cells import AMOUNT_MAX, Cells
+from shardwell.data.files import bad_data
+from shardwell.data.parquet_files import is_list, is_text, plain
+from shardwell.data.schema import Column
+from shardwell.tables.hashing import hash_column, hash_ids
+
+types = pa.types
+
+
+def flattened(array: pa.Array, *, keeps_nulls: bool = False) -> tuple[pa.Array, NDArray[np.int64]]:
+    """The values and each row's offset. Nulls, and NaN, are left out."""
+    offsets = np.arange(len(array) + 1)
+    if is_list(array.type):
+        offsets = offsets_of(np.asarray(pc.list_value_length(array).fill_null(0)))
+        array, keeps_nulls = array.flatten(), False
+    array = plain(array)
+    if array.type == pa.string_view():
+        array = array.cast(pa.large_string())
+    elif array.type == pa.float16():
+        array = array.cast(pa.float32())
+    if keeps_nulls or not (array.null_count or types.is_floating(array.type)):
+        return array, offsets
+    is_present = pc.invert(array.is_null(nan_is_null=True))
+    return array.filter(is_present), offsets_of(np.asarray(is_present))[offsets]
+
+
+def values_of(
+    path: Path, rows: NDArray[Any], column: Column, given: pa.Array, *, is_tidied: bool
+) -> Ragged:
+    """If it `is_tidied`, it gives what the same column of a delimited table would."""
+    name, reading = column.slot.name, column.reading
+    keeps_nulls = is_tidied and reading == "text" and column.separator is None
+    array, offsets = flattened(given, keeps_nulls=keeps_nulls)
+    is_plain = len(array) == rows.size and not is_list(given.type)
+    kind, lines = array.type, rows if is_plain else np.repeat(rows, np.diff(offsets))
+    is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
+    if types.is_boolean(kind) and is_tidied and column.example.lower() in ("true", "false"):
+        is_number = reading != "text"
+        if not is_number:
+            spell = next(
+                (f for f in (str.upper, str.title) if f(column.example) == column.example), str
+            )
+            array = pc.if_else(array, spell("true"), spell("false"))
+    if types.is_temporal(kind) and reading == "amounts":
+        array, is_number = array.view(pa.int64() if kind.bit_width == 64 else pa.int32()), True
+    if not is_number:
+        if reading == "text" and column.separator is None and not is_tidied:
+            return Ragged(hash_column(name.lower(), as_text(array)), offsets)
+        cells = Cells.of(path, name, lines, as_text(array))
+        own = cells.trimmed().values(column, is_tidied=is_tidied, needs_label=False)
+        return Ragged(own.values, own.offsets[offsets])
+    array = array.cast(pa.int8()) if types.is_boolean(array.type) else array
+    if reading == "text":
+        return Ragged(hash_column(name.lower(), array), offsets)
+    numbers = np.asarray(array)
+    if reading == "ids":
+        return Ragged(_as_ids(name, numbers), offsets)
+    numbers, wanted = numbers.astype(np.float64), "a finite number"
+    is_good = np.abs(numbers) < AMOUNT_MAX
+    if reading == "rating":
+        is_good, wanted = (numbers >= 0) & (numbers <= 5), "a rating from 0 to 5"
+    elif column.slot.type != "float":
+        is_good, wanted = is_good & (numbers == np.floor(numbers)), "a whole number"
+    if not is_good.all():
+        bad = is_good.argmin()
+        raise bad_data(path, lines[bad], f"{name} is {str(numbers[bad])!r}, not {wanted}")
+    if column.slot.type == "float":
+        return Ragged(numbers, offsets)
+    whole = numbers >= 4 if reading == "rating" else numbers
+    return Ragged(whole.astype(np.int64).view(np.uint64), offsets)
+
+
+def as_text(array: pa.Array) -> pa.Array:
+    """Whole doubles are written as integers: pandas makes doubles of those once one is missing."""
+    kind = (array := plain(array)).type
+    if is_text(kind):
+        return array
+    if types.is_timestamp(kind) and kind.tz:
+        return pc.strftime(array, "%Y-%m-%d %H:%M:%S%Ez")
+    if types.is_time(kind):
+        return pc.utf8_slice_codeunits(array.cast(pa.string()), 0, len("00:00:00"))
+    if types.is_floating(kind):
+        is_whole = pc.and_(pc.equal(array, pc.floor(array)), pc.less(pc.abs(array), 2.0**53))
+        whole = pc.if_else(is_whole, array, 0).cast(pa.int64()).cast(pa.string())
+        return pc.if_else(is_whole, whole, array.cast(pa.string()))
+    return array.cast(pa.large_string())
+
+
+def _as_ids(name: str, numbers: NDArray[Any]) -> NDArray[np.uint64]:
+    if numbers.dtype.kind != "f":
+        return numbers.astype(np.uint64)
+    is_whole = (numbers == np.floor(numbers)) & (np.abs(numbers) < 2**53)
+    ids = np.where(is_whole, numbers, 0).astype(np.int64).view(np.uint64)
+    ids[~is_whole] = hash_ids(name.lower(), numbers[~is_whole])
+    return ids

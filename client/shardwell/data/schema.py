@@ -1,0 +1,70 @@
+"""What was understood of some files: all that it takes to read others in the same way."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from pydantic import Field
+
+from shardwell.data.batch import Slot
+from shardwell.protocol.model import Model
+
+FormatName = Literal[
+    "table", "parquet", "multislot", "slot:value", "feasign:slot", "libsvm", "libffm"
+]
+# `ids` are 64-bit integers, taken as they are. `text` is hashed with the column's name.
+Reading = Literal["ids", "text", "amounts", "label", "rating"]
+ASKED = "it is ignored, as asked"
+ROW_ID = "a row's own id tells nothing about other rows (--categorical keeps it)"
+ROW_NUMBER = "it numbers the rows"
+
+
+class Roles(NamedTuple):
+    """What the user says of the columns."""
+
+    label: str | None = None
+    numeric: Sequence[str] = ()
+    categorical: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    lists: Mapping[str, str] = {}
+    line_id: str | None = None  # a table that has one needs no label: it may be a patch
+
+    def lowered(self) -> "Roles":
+        numeric, categorical, ignore = ([folded(name) for name in names] for names in self[1:4])
+        lists = {folded(name): separator for name, separator in self.lists.items()}
+        label, line_id = (name and folded(name) for name in (self.label, self.line_id))
+        return Roles(label, numeric, categorical, ignore, lists, line_id)
+
+    @property
+    def typed(self) -> set[str]:
+        """The columns whose type is not left to their values."""
+        return {*self.numeric, *self.categorical, *self.lists}
+
+
+class Column(Model):
+    """How a slot's values are made. A file may lack it if it `is_optional`."""
+
+    slot: Slot
+    reading: Reading
+    example: str = ""
+    separator: str | None = None  # between the values in one cell
+    is_optional: bool = False
+
+
+class Schema(Model):
+    """`order` names all fields of a line, for files that do not name them."""
+
+    format: FormatName
+    description: str
+    label: str | None
+    columns: list[Column]
+    order: list[str] = Field(default_factory=list)
+    left_out: dict[str, str] = Field(default_factory=dict)  # each with the reason
+    doubts: list[str] = Field(default_factory=list)
+
+    @property
+    def has_ratings(self) -> bool:
+        return any(column.reading == "rating" for column in self.columns)
+
+
+def folded(name: str) -> str:
+    return name.strip().lower()
