@@ -37,7 +37,7 @@ class CommunicatorOptions(TypedDict, total=False):
     queue_max: int
     age_max_s: float
     steps_per_round: int
-    deltas: Literal["mean", "sum"]
+    deltas: Literal["auto", "mean", "sum"]
 
 
 @dataclass(eq=False)
@@ -144,6 +144,7 @@ class Communicator:
         metadata: Mapping[str, Any] | None = None,
         position: Sequence[int] | None = None,
         base: str | None = None,
+        attachments: Mapping[str, bytes] | None = None,
     ) -> None:
         """Save one consistent step. All ranks call it, and the lowest saves, with its metadata.
 
@@ -160,7 +161,9 @@ class Communicator:
         detail = f"rank {saver} could not save checkpoint {name!r}: see its error"
         async with Together(self.who_failed, lambda _: CheckpointError(detail, "store_failed")):
             if self.group.rank == saver:
-                await self.client.save(name, tables=tables, metadata=metadata, base=base)
+                await self.client.save(
+                    name, tables=tables, metadata=metadata, base=base, attachments=attachments
+                )
 
     # The next three serve handles and PyTorch, and are not public.
 

@@ -25,7 +25,7 @@ class Settings(Model):
     queue_max: int = Field(default=4, ge=1)
     age_max_s: float = Field(default=0.05, ge=0)
     steps_per_round: int = Field(default=40, ge=1)
-    deltas: Literal["mean", "sum"] = "sum"
+    deltas: Literal["auto", "mean", "sum"] = "auto"
 
 
 class Delivery:

@@ -219,7 +219,8 @@ def test_ratings_that_start_with_one_user_s(reader):
 
 
 def test_recbole_s_header_gives_types_and_lists(reader):
-    header = "user_id:token\titem_id:token\trating:float\tos:token\tage:float\ttags:token_seq\tv:float_seq"
+    header = "user_id:token\titem_id:token\trating:float"
+    header += "\tos:token\tage:float\ttags:token_seq\tv:float_seq"
     log = reader(f"{header}\n1\t70\t5\t9.1\t33\ta b\t1 2\n2\t71\t2\tx\t\t\t0.5 3\n")
     first, second = records(log)
     assert (first["rating"], first["age"], first["v"]) == ([1], [33], [1, 2])
