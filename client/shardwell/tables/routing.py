@@ -120,6 +120,7 @@ class Routing:
     def combine_counts(self, counts: Floats) -> Floats:
         """From a row for each item. Shows and clicks are summed, and a key's last slot wins."""
         assert counts.shape == (self.inverse.size, COUNT_COLUMNS)
+        counts = np.ascontiguousarray(counts)  # NumPy may join broadcast rows column by column
         runs, offsets = runs_of([counts]), COUNT_COLUMNS * self.places[: self.keys.size]
         sums, last = np.empty((2, self.keys.size, COUNT_COLUMNS), np.float32)
         combine(runs, self.inverse, offsets, True, sums.reshape(-1))
@@ -170,6 +171,7 @@ def has_repeats(sizes: NDArray[np.int64], keys: NDArray[np.uint64]) -> bool:
 
 def runs_of(arrays: Sequence[Floats]) -> Runs:
     """For plain matrices with a row for each item. They must outlive the runs' use."""
+    assert all(each.flags.c_contiguous for each in arrays), "a copy would be freed before its use"
     runs = [(*each.shape, start_of(each.reshape(-1)), 4 * each.shape[1]) for each in arrays]
     return np.array(runs, np.int64).reshape(-1, 4)
 

@@ -104,3 +104,16 @@ def test_a_bad_part_refuses_the_call_before_anything_is_sent(
         ps.push(GOOD | grads, **options)
     assert list(map(requests_seen, clusters[2].urls)) == before
     assert [each.rows for each in ps.tables().values()] == [0, 0]
+
+
+@pytest.mark.parametrize("plain_keys", [0, 1, 2, 50, 5000])
+@pytest.mark.parametrize("counted_keys", [1, 2])
+@pytest.mark.parametrize("order", [1, -1])
+def test_counts_are_right_beside_a_table_that_has_none(connect, plain_keys, counted_keys, order):
+    ps = connect("local")
+    counted = ps.create_table(sw.SparseSpec("counted", 1, counts=sw.Counts()))
+    ps.create_table(sw.SparseSpec("plain", 1))
+    sizes = [("counted", counted_keys), ("plain", plain_keys)][::order]
+    grads = {name: (np.arange(size), np.ones((size, 1))) for name, size in sizes}
+    ps.push(grads, shows={"counted": 5}, clicks={"counted": 3})
+    assert counted.pull(range(counted_keys), counts=True)[:, :2].tolist() == [[5, 3]] * counted_keys
