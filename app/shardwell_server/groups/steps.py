@@ -101,19 +101,23 @@ class Steps:
         """As one record, which also says that the step is over."""
         met = Met(ranks=list(brought), idle=all(each.idle for each in brought.values()))
         memo = Memo(self._topic, "step", {"number": number, "ranks": met.ranks, "idle": met.idle})
-        bundles = [each for own in brought.values() for each in own.bundles if each.keys.size]
+        bundles = [each for own in brought.values() for each in own.bundles]
         await self._journal.commit(await self._merged(bundles), memo=memo)
         return met
 
     async def _merged(self, bundles: list[Bundle]) -> Record[object]:
-        if len(bundles) < 2:
-            return PushBundle(bundles[0]) if bundles else Note()
+        """A bundle with no keys still has a say in the rates."""
+        if not any(bundle.keys.size for bundle in bundles):
+            return Note()
+        if len(bundles) == 1:
+            return PushBundle(bundles[0])
         shard = self._journal.shard
         for plan in {bundle.plan for bundle in bundles}:
             shard.set_for(plan)  # its tables may have been replaced while it waited
         tables = [shard.tables[name] for name in tables_in(bundles)]
         plan = plan_of(tuple(planned(table.spec, table.generation) for table in tables))
-        merging = partial(merge, bundles, plan, ONE_SHARD, first_rate=True)
+        counted = any(table.spec.count_columns for table in tables)
+        merging = partial(merge, bundles, plan, ONE_SHARD, first_rate=True, counted=counted)
         merged = await by_size(2 * sum(bundle.nbytes for bundle in bundles), merging)
         ((_, bundle, _),) = merged.bundles()
         return PushBundle(bundle)

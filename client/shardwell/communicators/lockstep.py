@@ -3,6 +3,8 @@
 from collections import deque
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from shardwell.client import Client
 from shardwell.communicators.delivery import Delivery, Settings
 from shardwell.groups.group import Group
@@ -69,18 +71,19 @@ class Lockstep(Delivery):
         self._number += 1
 
     def _split(self, step: Step, whole: Outgoing | None) -> list[_Contribution]:
-        if whole is not None and whole.routing.layout is not self._layout:
+        layout = self._layout
+        step = step.model_copy(update={"epoch": layout.epoch})
+        if whole is None or not whole.routing.keys.size:
+            return [_Contribution(step, [])] * layout.count
+        if whole.routing.layout is not layout:
             bundles = [bundle for _, bundle, _ in whole.bundles()]
-            whole = (
-                merge(bundles, whole.routing.plan, self._layout, first_rate=True)
-                if bundles
-                else None
-            )
-        shares = {
-            shard: self._planner.cut(own) for shard, own, _ in (whole.bundles() if whole else ())
-        }
-        step = step.model_copy(update={"epoch": self._layout.epoch})
-        return [_Contribution(step, shares.get(shard, []), whole) for shard in self._layout.shards]
+            whole = merge(bundles, whole.routing.plan, layout, first_rate=True)
+        shares = {shard: self._planner.cut(own) for shard, own, _ in whole.bundles()}
+        # The lowest rank's rates hold on every shard, also on one that gets none of its keys.
+        return [
+            _Contribution(step, shares.get(shard) or [_rates_alone(whole)], whole)
+            for shard in layout.shards
+        ]
 
     async def _exchange(self) -> None:
         cluster = self._membership.cluster
@@ -119,6 +122,12 @@ class Lockstep(Delivery):
             queue.popleft()
             if shard == 0:
                 self._last_reply = reply
+
+
+def _rates_alone(whole: Outgoing) -> Bundle:
+    routing = whole.routing
+    sizes = np.zeros_like(routing.plan.widths)
+    return Bundle(routing.plan, sizes, routing.keys[:0], 0, whole.values[:0], rates=whole.rates)
 
 
 async def _send(peer: Peer, contribution: _Contribution) -> Met:

@@ -44,22 +44,30 @@ def tables_in(bundles: Sequence[Bundle]) -> tuple[str, ...]:
 
 
 def merge(
-    bundles: Sequence[Bundle], plan: Plan, layout: Layout, *, add: bool = True, first_rate: bool
+    bundles: Sequence[Bundle],
+    plan: Plan,
+    layout: Layout,
+    *,
+    add: bool = True,
+    first_rate: bool,
+    counted: bool = False,
 ) -> Outgoing:
     """Several writes as one of `plan`'s tables, in which a key's rows are summed in this order.
 
-    A table gets the rate of the first bundle that has keys of it, or else of the last. A sum may
-    overflow, which is for the caller to check.
+    With `first_rate`, a table gets the rate of the first bundle that names it. Without, it gets
+    that of the last that has keys of it. If any table is `counted`, each occurrence of a key is a
+    show even where no bundle has counts. A sum may overflow, which is for the caller to check.
     """
     numbers = _numbers_in(plan, bundles)
     sizes = np.concatenate([bundle.sizes for bundle in bundles])
     values = [bundle.values for bundle in bundles if bundle.values is not None]
     assert len(values) == len(bundles), "only writes are merged"
-    # A span is one table's run in one bundle.
+    # A span is one table's run in one bundle. Its rows are read where they are, by their address.
     spans = [bundle.sizes.size for bundle in bundles]
     widths, key_starts = plan.widths[numbers], _starts(sizes)
     origins = np.array([start_of(each) for each in values]) - 4 * _starts([v.size for v in values])
     addresses = np.repeat(origins, spans) + 4 * _starts(sizes * widths)
+    # The spans, and with them their keys, are put in the order of the plan's tables.
     order = np.argsort(numbers, kind="stable")
     items = np.repeat(key_starts[order] - _starts(sizes[order]), sizes[order])
     items += np.arange(items.size)
@@ -69,11 +77,11 @@ def merge(
     routing = route(plan, totals, keys, layout)
     runs = np.stack([sizes, widths, addresses, 4 * widths], axis=1)[order]
     merged = Outgoing(routing, routing.combine(runs, add=add))
-    if any(bundle.counts is not None for bundle in bundles):
+    if counted or any(bundle.counts is not None for bundle in bundles):
         merged.counts = routing.combine_counts(np.concatenate(list(map(counts_in, bundles)))[items])
     if any(bundle.rates is not None for bundle in bundles):
         rates = np.concatenate(list(map(_rates, bundles)))
-        used = np.flatnonzero(sizes)[:: 1 if first_rate else -1]
+        used = np.arange(sizes.size) if first_rate else np.flatnonzero(sizes)[::-1]
         tables, chosen = np.unique(numbers[used], return_index=True)
         merged.rates = np.full(len(plan.tables), np.nan)
         merged.rates[tables] = rates[used[chosen]]

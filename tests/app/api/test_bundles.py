@@ -128,3 +128,12 @@ def test_a_request_that_offers_an_upgrade_is_served_with_its_body(
     # Uvicorn's own connection drops such a body, which the app then refuses.
     is_stock = request.node.callspec.params["either_server"] == "stock"
     assert response.status_code in ((200, 400) if is_stock else (200,))
+
+
+def test_a_table_may_come_twice_in_a_push_of_version_1(ps, post):
+    keys = [np.arange(0, 6000, 2), np.arange(3000, 60_000, 2)]
+    pushes = [("b", 1, own, np.ones((own.size, 1))) for own in keys]
+    post("/v1/push", both_ways(pushes, [])["/v1/push"]).raise_for_status()
+    rows = ps.table("b").pull(np.arange(60_000))[:, 0]
+    assert (-rows).tolist() == np.bincount(np.concatenate(keys), minlength=60_000).tolist()
+    assert ps.table("b").stats().rows == 30_000

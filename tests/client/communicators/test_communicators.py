@@ -326,3 +326,24 @@ def test_a_save_does_not_overwrite_the_user_s_positions(connect, name):
         comm.create_table(sw.SparseSpec("t", 1))
         with pytest.raises(sw.InvalidInputError, match="'positions' is taken"):
             comm.save(name, metadata={"positions": "mine"}, position=[1])
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("rates", [(2, 4), (None, 4), (2, None)])
+def test_the_lowest_rank_s_rate_holds_also_where_it_has_no_keys(connect, clusters, shards, rates):
+    specs = [sw.SparseSpec(name, 1, sw.SGD(1), sw.Zeros()) for name in "ab"]
+
+    def work(ps, member):
+        with member.communicator("sync") as communicator:
+            a, b = map(communicator.create_table, specs)
+            keys = KEYS if member.rank else KEYS[:1]
+            a.push(keys, ONES[keys], lr=rates[member.rank])
+            if member.rank:
+                b.push(KEYS, ONES, lr=8)
+            communicator.step()
+
+    ps = connect(shards)
+    in_group(clusters[shards].url, 2, work)
+    rows, rate = ps.pull({"a": KEYS, "b": KEYS}), rates[0] or 1
+    assert rows["a"][:, 0].tolist() == [-2 * rate] + [-rate] * 5
+    assert rows["b"][:, 0].tolist() == [-8] * 6
