@@ -12,12 +12,7 @@ from typing import Any
 from shardwell.protocol import group_requests as requests
 from shardwell.protocol import replies
 from shardwell.protocol.bundles import StepBundle
-from shardwell.protocol.errors import (
-    ClusterError,
-    ConflictError,
-    InvalidInputError,
-    UnavailableError,
-)
+from shardwell.protocol.errors import ClusterError, ConflictError, InvalidInputError
 from shardwell.protocol.layout import Layout
 from shardwell.protocol.limits import GROUPS_MAX
 from shardwell.protocol.requests import array_bytes
@@ -32,6 +27,7 @@ from shardwell_server.log.journal import Journal
 from shardwell_server.shard.memory import GROUPS
 
 _ALIGN_WITHIN_S = 10
+_HAS_MESSAGES = "messages"  # the key of a memo
 _IDLE_LOOKS_MAX = 20  # counted, not timed: after a pause of the shard, all members seem dead
 
 
@@ -47,10 +43,10 @@ class _Group:
         self.barriers = Barriers(self.roster, self.remember, memos)
         self.steps = Steps(self.roster, journal, self._topic)
         self.mailboxes = Mailboxes(self.roster, journal.shard.place.layout.epoch)
-        self.arriving: list[MoveMessage] = []  # in a resize that has not committed
         self.holds_arrays = False
         self.idle_looks = 0
-        self.lost_messages = self.has_messages = "messages" in memos
+        # Messages that were sent before it was made were in an earlier process's memory.
+        self.lost_messages = self.has_messages = _HAS_MESSAGES in memos
 
     async def remember(self, key: str, content: dict[str, Any]) -> None:
         await self._journal.note(Memo(self._topic, key, content))
@@ -62,7 +58,7 @@ class _Group:
 
     async def note_messages(self) -> None:
         if not self.has_messages:
-            await self.remember("messages", {})
+            await self.remember(_HAS_MESSAGES, {})
             self.has_messages = True
 
     def release(self) -> None:
@@ -88,6 +84,7 @@ class Groups:
         self._journal = journal
         self._shard = journal.shard
         self._groups: dict[str, _Group] = {}
+        self._arriving: dict[str, list[MoveMessage]] = {}  # by group, until a resize commits
         self._joining = asyncio.Lock()
         self._holds_steps = False
         self._epoch = self._shard.place.layout.epoch
@@ -95,6 +92,7 @@ class Groups:
     def forget_all(self) -> None:
         """They are made again from what the journal remembers."""
         self._groups.clear()
+        self._arriving.clear()
 
     def release_deserted(self) -> None:
         """Free the gradients and messages of groups whose members have all gone."""
@@ -125,55 +123,54 @@ class Groups:
 
     def leaving(self, resize: str, target: Layout) -> list[MoveMessage]:
         """The messages whose mailboxes are elsewhere in that layout."""
-        return [
-            MoveMessage(resize, name, to, type, message.sender or 0, message.number, message.arrays)
-            for name, group in self._groups.items()
-            for to, type, message in group.mailboxes.waiting()
-            if target.home_of(to) != self._shard.place.shard
-        ]
+        (shard, layout), messages = self._shard.place, list[MoveMessage]()
+        for name, group in self._groups.items():
+            messages += [
+                MoveMessage(resize, name, to, type, each.sender or 0, each.number, each.arrays)
+                for to, type, each in group.mailboxes.waiting()
+            ]
+            if group.lost_messages and not group.roster.is_deserted:
+                ranks = [rank for rank in range(group.roster.size) if layout.home_of(rank) == shard]
+                one_for_each_home = {target.home_of(rank): rank for rank in ranks}.values()
+                messages += [
+                    MoveMessage(resize, name, to, "_", 0, 0, is_lost=True)
+                    for to in one_for_each_home
+                ]
+        return [each for each in messages if target.home_of(each.to) != shard]
 
     async def expect(self, message: MoveMessage) -> None:
+        """It does not look for the group: shard 0 may still be telling this shard of that."""
         self._shard.memory.require_room(array_bytes(message), GROUPS)
-        if (group := self._find(message.group)) is None:
-            raise UnavailableError(
-                f"it has not been told of group {message.group!r} yet", "not_ready"
-            )
-        await group.note_messages()
-        group.arriving.append(
-            message.changed({"arrays": {n: a.copy() for n, a in message.arrays.items()}})
-        )
+        if message.group not in self._arriving:
+            await self._journal.note(Memo(_topic(message.group), _HAS_MESSAGES, {}))
+        arrays = {name: array.copy() for name, array in message.arrays.items()}
+        self._arriving.setdefault(message.group, []).append(message.changed({"arrays": arrays}))
 
     def follow_placement(self) -> None:
         """Once a resize has committed or failed, steps go on. Ranks send their parts anew."""
-        place, was_at = self._shard.place, self._epoch
+        before, self._epoch = self._epoch, self._shard.place.layout.epoch
         if self._shard.placement.stage in ("copying", "fenced"):
-            self._epoch = place.layout.epoch
             return
-        self._holds_steps, self._epoch = False, place.layout.epoch
+        self._holds_steps = False
+        if self._epoch != before:
+            self._enter_new_layout()
+        self._arriving.clear()
         for group in self._groups.values():
-            if self._epoch != was_at:
-                group.mailboxes.move_in(place, group.arriving)
-                for rank in group.roster.seats:
-                    group.steps.forget(rank)
-            group.arriving, group.steps.limit = [], math.inf
+            group.steps.limit = math.inf
             group.steps.advance()
 
     async def answer(
         self, request: requests.FromMember[Any], piece: StepBundle | None = None
     ) -> replies.Reply:
         """A step may come with a `piece` of its gradients."""
-        self._shard.require_epoch(request.epoch)
-        if isinstance(request, requests.Send | requests.Receive):
-            shard, layout = self._shard.place
-            rank = request.to if isinstance(request, requests.Send) else request.rank
-            if layout.epoch and layout.home_of(rank) != shard:
-                self._shard.require_epoch(-1)  # a client of the first release says none
+        self._require_right_shard(request)
         if isinstance(request, requests.Join):
             async with self._joining:
                 return await self._join(request)
         group = self._find(request.group)
-        if group is None and isinstance(request, requests.Leave) and self._journal.log:
-            return replies.Left(0)  # all had left before the restart
+        may_have_ended = self._journal.log is not None or self._epoch > 0
+        if group is None and isinstance(request, requests.Leave) and may_have_ended:
+            return replies.Left(0)  # all had left before the restart, or the resize
         if group is None:
             raise ClusterError(
                 f"it does not know group {request.group!r}: it has restarted", "group_lost"
@@ -211,6 +208,28 @@ class Groups:
             case requests.Receive():
                 return await group.mailboxes.receive(request)
         return replies.Done()
+
+    def _require_right_shard(self, request: requests.FromMember[Any]) -> None:
+        """A client of the first release names no epoch, but a mailbox that has moved shows it."""
+        self._shard.require_epoch(request.epoch)
+        if self._epoch and isinstance(request, requests.Send | requests.Receive):
+            shard, layout = self._shard.place
+            rank = request.to if isinstance(request, requests.Send) else request.rank
+            if layout.home_of(rank) != shard:
+                self._shard.require_epoch(layout.epoch - 1)
+
+    def _enter_new_layout(self) -> None:
+        for name in self._arriving.keys() - self._groups.keys():
+            if (new := self._find(name)) is not None:  # else it has ended
+                new.lost_messages = False  # its only ones are those that arrive now
+        for name, group in self._groups.items():
+            arrived = self._arriving.get(name, [])
+            group.lost_messages |= any(each.is_lost for each in arrived)
+            group.holds_arrays |= bool(arrived)
+            messages = [each for each in arrived if not each.is_lost]
+            group.mailboxes.move_in(self._shard.place, messages)
+            for rank in group.roster.seats:
+                group.steps.forget(rank)
 
     def _find(self, name: str) -> _Group | None:
         if name not in self._groups:

@@ -145,7 +145,7 @@ class MoveMemos(Model, Write[replies.Done]):
 
 
 class MoveMessage(Model, Write[replies.Done]):
-    """A message whose mailbox moves here."""
+    """A message whose mailbox moves here; or with `is_lost`, the news that some may be missing."""
 
     resize: Name
     group: Name
@@ -154,3 +154,4 @@ class MoveMessage(Model, Write[replies.Done]):
     sender: Rank
     number: Position
     arrays: NamedArrays = Field(default_factory=dict)
+    is_lost: bool = False
