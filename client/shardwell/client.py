@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Generator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -20,7 +21,12 @@ from shardwell.exchange.options import ExportOptions, ImportOptions, Transfer, r
 from shardwell.network.link import replica_urls
 from shardwell.protocol import requests, shard_requests
 from shardwell.protocol.arrays import from_tensor
-from shardwell.protocol.errors import ClusterError, InvalidInputError, NotFoundError
+from shardwell.protocol.errors import (
+    ClusterError,
+    InvalidInputError,
+    NotFoundError,
+    UnavailableError,
+)
 from shardwell.protocol.limits import METADATA_DEPTH_MAX
 from shardwell.protocol.model import EVERY_NAMESPACE, checkpoint_in
 from shardwell.protocol.optimizers import Optimizer
@@ -376,10 +382,13 @@ class Client:
         start, self._profile_start = self._profile_start, None
         if start is None:
             raise InvalidInputError("the profiler was not started")
-        return list(map(seconds_between, start, await self.shards()))
+        before = {shard.shard: shard for shard in start}  # a resize may have added others
+        return [seconds_between(before.get(now.shard), now) for now in await self.shards()]
 
     async def stop_shards(self) -> None:
         """Stop every shard as SIGTERM does, without saving."""
+        with suppress(UnavailableError):  # the others are stopped even if shard 0 is down
+            await self._connection.cluster.catch_up()
         if any(len(replica_urls(peer.link.url)) > 1 for peer in self._connection.cluster.peers):
             raise InvalidInputError(
                 "backups would take over: stop replicas where they were started"

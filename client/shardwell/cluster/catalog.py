@@ -156,14 +156,17 @@ async def table_digest(cluster: Cluster, name: str, generation: str) -> str:
     return f"{sum(int(part.term, 16) for part in parts) % 2**64:016x}"
 
 
-def seconds_between(before: ShardInfo, after: ShardInfo) -> dict[str, dict[str, float]]:
+def seconds_between(before: ShardInfo | None, after: ShardInfo) -> dict[str, dict[str, float]]:
     """By table and phase. A table that was created or loaded in between counts from then."""
-    earlier = {(name, part.generation): part.seconds for name, part in before.tables.items()}
+    parts = before.tables.items() if before else ()
+    earlier = {(name, unstamped(part.generation)): part.seconds for name, part in parts}
     return {
         name: {
             phase: spent
             for phase, seconds in part.seconds.items()
-            if (spent := seconds - earlier.get((name, part.generation), {}).get(phase, 0))
+            if (
+                spent := seconds - earlier.get((name, unstamped(part.generation)), {}).get(phase, 0)
+            )
         }
         for name, part in after.tables.items()
     }

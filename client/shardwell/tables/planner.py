@@ -10,6 +10,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 
 from shardwell.cluster.connection import Connection
 from shardwell.cluster.versions import common_version
-from shardwell.network.fan_out import FanOut, write_error
+from shardwell.network.fan_out import FanOut, read_all, write_error
 from shardwell.protocol.arrays import require_finite
 from shardwell.protocol.bundle_frames import overhead_bytes
 from shardwell.protocol.bundles import (
@@ -30,7 +31,7 @@ from shardwell.protocol.bundles import (
     SetBundle,
 )
 from shardwell.protocol.counts import ONE_SHOW
-from shardwell.protocol.errors import MOVED, ClusterError
+from shardwell.protocol.errors import MOVED, ClusterError, PartialWriteError, ShardwellError
 from shardwell.protocol.layout import Layout
 from shardwell.protocol.limits import FRAME_BYTES_MAX, KEYS_PER_REQUEST_MAX
 from shardwell.protocol.plans import Plan
@@ -221,9 +222,10 @@ class Planner:
         queues: Queues = {}
         for shard, bundle, _ in outgoing.bundles():
             queues[shard] = [PushBundle(piece) for piece in self.cut(bundle)]
-        if then is None or then.layout is not outgoing.routing.layout:
-            await self._deliver(outgoing.routing.layout, queues)
-            return _NO_ROWS if then is None else await self.fetch(then)
+        layout = outgoing.routing.layout
+        if then is None:
+            await self._deliver(layout, queues)
+            return _NO_ROWS
         rows = buffers.flat(then.words, np.float32)
         for shard, bundle, words in then.bundles():
             queue = queues.setdefault(shard, [])
@@ -231,7 +233,8 @@ class Planner:
                 last.then_pull, last.into = bundle, rows[words]
             else:
                 queue += self._pulls(bundle, rows[words])
-        await self._deliver(then.layout, queues)
+        # If either was routed before a resize, both are routed anew.
+        await self._deliver(then.layout if layout is self._cluster.layout else layout, queues)
         return rows
 
     async def set(self, outgoing: Outgoing) -> None:
@@ -275,39 +278,67 @@ class Planner:
 
     async def _deliver(self, layout: Layout, queues: Queues) -> list[Any]:
         """The replies, in no order. `layout` is what the requests were routed by."""
-        writing = [shard for shard, queue in queues.items() if isinstance(queue[0], Write)]
+        if layout is not self._cluster.layout:
+            return await self._route_anew(layout, queues, has_written=False)
+        firsts = {shard: queue[0] for shard, queue in queues.items() if isinstance(queue[0], Write)}
         fan_out = FanOut(queues)
-        if layout is self._cluster.layout:
-            if not (failed := await fan_out.run(self._cluster.peers)):
-                return fan_out.replies
-            for shard in (shard for shard, error in failed.items() if error.code == "pull_moved"):
-                pushed = queues[shard][0]
-                assert isinstance(pushed, PushBundle) and pushed.then_pull is not None
-                queues[shard][0] = PullBundle(pushed.then_pull, pushed.into)
-            failed = {shard: error for shard, error in failed.items() if error.code not in MOVED}
-            for error in failed.values():
-                self.connection.note(error)
-            if failed:
-                raise write_error([shard for shard in writing if not queues[shard]], failed)
-            await self._cluster.relocate(layout)
-        unanswered = [request for queue in queues.values() for request in queue]
-        return fan_out.replies + [await self._send_again(request) for request in unanswered]
+        if not (failed := await fan_out.run(self._cluster.peers)):
+            return fan_out.replies
+        for shard in [shard for shard, error in failed.items() if error.code == "pull_moved"]:
+            pushed = queues[shard][0]
+            assert isinstance(pushed, PushBundle) and pushed.then_pull is not None
+            queues[shard][0] = PullBundle(pushed.then_pull, pushed.into)
+            del failed[shard]
+        has_written = any(not queues[n] or queues[n][0] is not own for n, own in firsts.items())
+        if not (faults := {n: error for n, error in failed.items() if error.code not in MOVED}):
+            return fan_out.replies + await self._route_anew(layout, queues, has_written=has_written)
+        for error in faults.values():
+            self.connection.note(error)
+        applied, failed = [n for n in firsts if n not in failed], faults | failed
+        raise PartialWriteError.of(applied, failed) if has_written else write_error([], failed)
 
-    async def _send_again(self, request: Request[Any]) -> object:
-        layout = self._cluster.layout
-        if isinstance(request, Delete):
-            return Removed(await self.delete(request.table, request.keys))
-        assert isinstance(request, PullBundle | PushBundle | SetBundle)
-        bundle: Bundle | None = request.bundle
-        if isinstance(request, PushBundle | SetBundle):
-            again = merge([request.bundle], request.bundle.plan, layout, first_rate=True)
-            if isinstance(request, SetBundle):
-                return await self.set(again)  # type: ignore[func-returns-value]
-            await self.push(again)
-            bundle = request.then_pull
-        if bundle is not None and request.into is not None:
-            request.into[:] = await self.fetch_in_order(bundle.plan, bundle.sizes, bundle.keys)
-        return None
+    async def _route_anew(self, stale: Layout, queues: Queues, *, has_written: bool) -> list[Any]:
+        """What is left in the queues after a resize: all of their writes, and then their pulls."""
+        left = [request for queue in queues.values() for request in queue]
+        writes = [each for each in left if isinstance(each, Write)]
+        try:
+            await self._cluster.relocate(stale)
+            replies = await self._write_again(writes) if writes else []
+            has_written |= bool(writes)
+            await read_all(dict(enumerate(map(self._pull_again, left))))
+        except ShardwellError as error:
+            if has_written or isinstance(error, PartialWriteError):
+                raise _cut_off_by(error) from error
+            raise
+        return replies
+
+    async def _write_again(self, writes: Sequence[Any]) -> list[Removed]:
+        """They are the pieces of one write, so they are of one kind and have distinct keys."""
+        first = writes[0]
+        if isinstance(first, Delete):
+            keys = np.concatenate([each.keys for each in writes])
+            return [Removed(await self.delete(first.table, keys))]
+        bundles, layout = [each.bundle for each in writes], self._cluster.layout
+        merging = partial(merge, bundles, first.bundle.plan, layout, first_rate=True)
+        again = await by_size(2 * sum(each.nbytes for each in bundles), merging)
+        await (self.set(again) if isinstance(first, SetBundle) else self.push(again))
+        return []
+
+    async def _pull_again(self, request: Request[Any]) -> None:
+        if isinstance(request, PullBundle | PushBundle) and request.into is not None:
+            pull = request.bundle if isinstance(request, PullBundle) else request.then_pull
+            assert pull is not None
+            request.into[:] = await self.fetch_in_order(pull.plan, pull.sizes, pull.keys)
+
+
+def _cut_off_by(cause: ShardwellError) -> PartialWriteError:
+    """Its shares were those of two layouts, so it names no shard as having all of its part."""
+    detail = f"a part of the write was applied across a resize, and then: {cause}"
+    error = PartialWriteError(detail, None, cause.shard, cause.url)
+    error.failed = (
+        cause.failed if isinstance(cause, PartialWriteError) else {cause.shard or 0: cause}
+    )
+    return error
 
 
 def _assemble(routing: Routing, rows: Floats, wanted: Sequence[Wanted]) -> list[Floats]:
