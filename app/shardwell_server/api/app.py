@@ -30,7 +30,7 @@ PROBES = ("/healthz", "/readyz")
 
 def create_app(node: Node, gate: Gate) -> FastAPI:
     app = FastAPI(
-        title="Shardwell", version=version("shardwell"), redoc_url=None, redirect_slashes=False
+        title="Shardwell", version=version("shardwell"), openapi_url=None, redirect_slashes=False
     )
     app.add_middleware(_Guarded, gate)
     app.router.routes += [
@@ -70,7 +70,7 @@ def create_app(node: Node, gate: Gate) -> FastAPI:
         call.more_headers.append((b"allow", (error.headers or {}).get("Allow", "").encode()))
         raise InvalidInputError("this route takes another method", "method_not_allowed")
 
-    describe_api(app)
+    describe_api(app, lambda: node.shard.place)
     return app
 
 

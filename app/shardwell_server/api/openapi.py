@@ -1,19 +1,31 @@
 """The OpenAPI document, derived from the route table and the request classes."""
 
+import copy
 import functools
 import inspect
+import re
+from collections.abc import Callable
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.responses import JSONResponse
 from pydantic import BaseModel, TypeAdapter
 from pydantic.json_schema import models_json_schema
 
 from shardwell.protocol import bundle_frames, frames, requests
 from shardwell.protocol.errors import Problem
+from shardwell.protocol.layout import Place
 from shardwell.protocol.model import Name
 from shardwell.protocol.replies import ArrayReply
-from shardwell.protocol.routes import ROUTES, WRITE_ID_HEADER, Route
-from shardwell_server.api import problems
+from shardwell.protocol.routes import (
+    NAMESPACE_HEADER,
+    ROUTES,
+    VERSION_HEADER,
+    WRITE_ID_HEADER,
+    Route,
+)
+from shardwell_server.api import examples, problems
 
 Schema = dict[str, Any]
 
@@ -36,37 +48,88 @@ _BUNDLES = {
     }
 }
 _ROWS = {"schema": {"type": "string", "format": "binary", "description": "Flat float32 rows."}}
-_WRITE_ID = {
-    "name": WRITE_ID_HEADER.decode(),
-    "in": "header",
-    "description": "`client:sequence:floor`. With it, a retry is applied once.",
-    "schema": {"type": "string"},
-}
+_INTRODUCTION = (
+    "The examples work in order, from top to bottom: where a route has several, send each. "
+    "They use the name `example`, and those of checkpoints need a store. "
+    "The manual's page on HTTP also has the binary routes under `/v2`."
+)
 
 
-def describe_api(app: FastAPI) -> None:
-    probes = app.openapi
+def _header(name: bytes, meaning: str) -> Schema:
+    text = {"type": "string"}
+    return {"name": name.decode(), "in": "header", "description": meaning, "schema": text}
 
-    @functools.cache
-    def document() -> Schema:
-        described = probes()
-        kinds: set[type | None] = {Problem, *ROUTES, *(each.reply for each in ROUTES.values())}
-        models: list[type[BaseModel]] = [
-            each for each in kinds if each is not None and issubclass(each, BaseModel)
-        ]
-        _, definitions = models_json_schema(
-            [(model, "validation") for model in sorted(models, key=str)],
-            ref_template="#/components/schemas/{model}",
-        )
-        schemas = described.setdefault("components", {})["schemas"] = definitions["$defs"]
-        described["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-        described["paths"]["/metrics"]["get"]["security"] = [{"token": []}]
-        for kind, route in ROUTES.items():
-            operation = _operation(kind, route, schemas)
-            described["paths"].setdefault(route.path, {})[route.method.lower()] = operation
-        return described
 
-    app.openapi = document  # type: ignore[method-assign]
+_WRITE_ID = _header(WRITE_ID_HEADER, "`client:sequence:floor`. With it, a retry is applied once.")
+_NAMESPACE = _header(NAMESPACE_HEADER, "The namespace to work in.")
+_VERSION = _header(VERSION_HEADER, "On a read-only shard: as in an earlier answer's header.")
+
+
+def describe_api(app: FastAPI, place: Callable[[], Place]) -> None:
+    """`/docs` and `/openapi.json` have the public routes, and `/openapi.json?all` has every one."""
+    whole = functools.cache(lambda: _with_routes(app.openapi()))
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def document(request: Request) -> Response:
+        return JSONResponse(whole() if "all" in request.query_params else _public(whole(), place()))
+
+    @app.get("/docs", include_in_schema=False)
+    async def page() -> Response:
+        return get_swagger_ui_html(openapi_url="openapi.json", title=app.title)
+
+
+def _with_routes(described: Schema) -> Schema:
+    kinds: set[type | None] = {Problem, *ROUTES, *(each.reply for each in ROUTES.values())}
+    models: list[type[BaseModel]] = [
+        each for each in kinds if each is not None and issubclass(each, BaseModel)
+    ]
+    _, definitions = models_json_schema(
+        [(model, "validation") for model in sorted(models, key=str)],
+        ref_template="#/components/schemas/{model}",
+    )
+    schemas = described.setdefault("components", {})["schemas"] = definitions["$defs"]
+    described["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    described["paths"]["/metrics"]["get"]["security"] = [{"token": []}]
+    for kind, route in ROUTES.items():
+        operation = _operation(kind, route, schemas)
+        described["paths"].setdefault(route.path, {})[route.method.lower()] = operation
+    return described
+
+
+def _public(whole: Schema, place: Place) -> Schema:
+    public, paths, by_section = copy.deepcopy(whole), Schema(), examples.sections(place)
+    for section, listed in by_section.items():
+        for example in listed:
+            route = ROUTES[example.kind]
+            operation = public["paths"][route.path][method := route.method.lower()]
+            _add_example(operation, example)
+            paths.setdefault(route.path, {})[method] = operation | {"tags": [section]}
+    paths |= {path: each for path, each in public["paths"].items() if not path.startswith("/v")}
+    schemas = public["components"]["schemas"]
+    public["components"]["schemas"] = {name: schemas[name] for name in _used_by(paths, schemas)}
+    public["info"]["description"] = _INTRODUCTION
+    return public | {"paths": paths, "tags": [{"name": section} for section in by_section]}
+
+
+def _add_example(operation: Schema, example: examples.Example) -> None:
+    for parameter in operation["parameters"]:
+        if parameter["in"] == "path":
+            parameter["example"] = example.name
+    operation["parameters"].append(_NAMESPACE)
+    if example.kind in (requests.Lookup, requests.Pull, requests.Pulls):
+        operation["parameters"].append(_VERSION)
+    if example.bodies:
+        operation["requestBody"]["content"]["application/json"]["examples"] = {
+            f"example {number}": {"value": body} for number, body in enumerate(example.bodies, 1)
+        }
+
+
+def _used_by(paths: Schema, schemas: Schema) -> list[str]:
+    used, unread = set[str](), [paths]
+    while unread:
+        named = set(re.findall(r"#/components/schemas/(\w+)", str(unread.pop()))) - used
+        used, unread = used | named, unread + [schemas[name] for name in named]
+    return sorted(used)
 
 
 def _operation(kind: type[requests.Request[Any]], route: Route, schemas: Schema) -> Schema:

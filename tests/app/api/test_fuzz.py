@@ -30,7 +30,7 @@ def shard(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def document(shard):
-    return schemathesis.openapi.from_dict(http.get(f"{shard.url}/openapi.json").json())
+    return schemathesis.openapi.from_dict(http.get(f"{shard.url}/openapi.json?all").json())
 
 
 @pytest.fixture

@@ -207,7 +207,7 @@ def test_other_web_sites_cannot_write(shard):
 
 
 def test_the_api_document_has_every_route(shard):
-    paths = http.get(f"{shard}/openapi.json").json()["paths"]
+    paths = http.get(f"{shard}/openapi.json?all").json()["paths"]
     assert all(paths[route.path][route.method.lower()]["summary"] for route in ROUTES.values())
     assert (
         FRAME["content-type"] in paths["/v1/tables/{table}/push"]["post"]["requestBody"]["content"]

@@ -79,7 +79,7 @@ with (
     note("shared dense", type(communicator.create_table(sw.DenseSpec("d", (1,)))))
     note("worker", type(member.worker(0)))
 note_command("shardwell", typer.main.get_command(app))
-for path, methods in httpx.get(f"{url}/openapi.json", trust_env=False).json()["paths"].items():
+for path, methods in httpx.get(f"{url}/openapi.json?all", trust_env=False).json()["paths"].items():
     for method, operation in methods.items():
         offered.add(f"{method} {path}")
         body = operation.get("requestBody", {}).get("content", {})
