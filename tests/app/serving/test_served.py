@@ -27,7 +27,7 @@ class Model(torch.nn.Module):
         self.dense = torch.nn.Parameter(torch.zeros(width))
 
     def forward(self, ids, between=lambda: None):
-        users = self.users(ids)
+        users = self.users(ids, clicks=torch.zeros(len(ids)))
         between()
         return torch.cat([users[:, 0], self.items(ids[:, None])[:, 0], self.dense]).unique()
 
@@ -141,7 +141,8 @@ def test_load_takes_the_dense_weights_of_what_is_served_and_no_others(trainer, r
     model = Model(reader)
     swt.TableOptimizer(model)  # as training code would
     swt.load(reader, f"v{number}", {"model": model})
-    assert model(IDS).tolist() == [number]
+    with torch.no_grad():
+        assert model(IDS).tolist() == [number]
     swt.save(trainer.ps, "unpublished", {"model": Model(trainer.ps)})
     with pytest.raises(sw.InvalidInputError, match="would not match its rows"):
         swt.load(reader, "unpublished", {"model": model})
