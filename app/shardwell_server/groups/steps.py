@@ -67,7 +67,8 @@ class Steps:
             return await round.result()
         missing = round.missing(self._roster.expected(stepping=True))
         self._roster.require_alive(missing)
-        return Met(missing=missing)
+        # While a resize holds the step, nobody is missing, but an empty list would mean applied.
+        return Met(missing=missing or [request.rank])
 
     @property
     def is_applying(self) -> bool:

@@ -84,3 +84,14 @@ async def test_the_news_that_messages_were_lost_moves_with_the_mailbox(source, s
         await spare.send(order)
     with pytest.raises(sw.ClusterError, match="lost messages"):
         await spare.send(Receive(**rank(2), type="note"))
+
+
+async def test_a_step_that_a_resize_holds_is_not_reported_as_applied(source):
+    def everyone():
+        return asyncio.gather(*(source.send(Step(**rank(each), number=1)) for each in range(3)))
+
+    await plan(source)
+    await source.send(resizing.HoldSteps("r"))
+    assert all(each.missing for each in await everyone())
+    await source.send(resizing.EndResize("r", False))
+    assert [(each.missing, each.ranks) for each in await everyone()] == [([], [0, 1, 2])] * 3
