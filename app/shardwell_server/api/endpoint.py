@@ -4,7 +4,7 @@ from typing import Any
 
 from shardwell.protocol import bundles, requests
 from shardwell.protocol.chunks import CHUNK_BYTES
-from shardwell.protocol.errors import InvalidInputError
+from shardwell.protocol.errors import InvalidInputError, ShardwellError
 from shardwell.protocol.group_requests import Step
 from shardwell.protocol.limits import FRAME_BYTES_MAX, JSON_BYTES_MAX, KEYS_PER_REQUEST_MAX
 from shardwell.protocol.model import Model, checkpoint_in
@@ -57,7 +57,7 @@ class Endpoint:
             namespace = codec.namespace_of(call)
             call.subject = request = namespaces.inward(request, namespace)
             # All that could refuse it comes before the call, so that a refusal changes nothing.
-            keys, answer_bytes = self._size_up(request, limit)
+            keys, answer_bytes = self._size_up(request, write_id, limit)
             more_bytes = keys * _SCRATCH_BYTES_PER_KEY + answer_bytes * cost
             memory.admit(more_bytes, held_bytes)
             held_bytes += more_bytes
@@ -88,7 +88,9 @@ class Endpoint:
             return answer.model_copy(update={"version": checkpoint_in(answer.version)})
         return answer
 
-    def _size_up(self, request: requests.Request[Any], limit_bytes: int) -> tuple[int, int]:
+    def _size_up(
+        self, request: requests.Request[Any], write_id: requests.WriteId | None, limit_bytes: int
+    ) -> tuple[int, int]:
         """Its keys, and its answer's bytes."""
         if isinstance(request, bundles.BundleRequest):
             keys, pull = request.bundle.keys.size, None
@@ -99,7 +101,13 @@ class Endpoint:
             answer_bytes = 0 if pull is None else 4 * pull.words
         else:
             assert isinstance(request, Model)
-            keys, answer_bytes = requests.keys_in(request), self._answer_bytes(request, limit_bytes)
+            keys, answer_bytes = requests.keys_in(request), 0
+            try:
+                answer_bytes = self._answer_bytes(request, limit_bytes)
+            except ShardwellError:
+                # A push that comes again may have been applied, so its pulls cannot refuse it.
+                if not self._node.journal.sessions.has_seen(write_id):
+                    raise
         if keys > KEYS_PER_REQUEST_MAX and not isinstance(request, Step):
             detail = f"a request is limited to {KEYS_PER_REQUEST_MAX} keys"
             raise InvalidInputError(detail, "too_large")

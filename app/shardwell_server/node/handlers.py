@@ -106,9 +106,6 @@ async def _write(node: "Node", request: PushBundle | SetBundle, write_id: Id) ->
     try:
         return await node.shard.pull(pull, request.into, patient=True)
     except ShardwellError as error:
-        if error.code in MOVED:
-            detail = "the push was applied, and the keys of the pull have since moved"
-            raise ClusterError(detail, "pull_moved") from error
         raise _pushed_but_not_pulled(error) from error
 
 
@@ -404,7 +401,10 @@ async def _answer(
     return rows, held or None
 
 
-def _pushed_but_not_pulled(cause: ShardwellError) -> PartialWriteError:
+def _pushed_but_not_pulled(cause: ShardwellError) -> ShardwellError:
+    if cause.code in MOVED:
+        detail = "the push was applied, and the keys of the pull have since moved"
+        return ClusterError(detail, "pull_moved")
     return PartialWriteError(f"the push was applied, but the pull after it failed: {cause}")
 
 

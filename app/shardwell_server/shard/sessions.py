@@ -69,6 +69,11 @@ class Sessions:
             self._sessions.popitem(last=False)
             self.is_complete = False
 
+    def has_seen(self, write_id: WriteId | None) -> bool:
+        if write_id is None or (session := self._sessions.get(write_id.client)) is None:
+            return False
+        return write_id.sequence in session.outcomes or write_id.sequence in session.logged
+
     def remember(self, write_id: WriteId, result: Reply | Problem) -> None:
         self.open(write_id.client)
         self._sessions.move_to_end(write_id.client)

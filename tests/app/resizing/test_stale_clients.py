@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 import shardwell as sw
 from shardwell.protocol.specs import GeoSpec
 from support.faults import Durable
+from support.shards import http
 
 ONES = sw.SparseSpec("t", 1, sw.Sum(), sw.Zeros())
 SPECS = [
@@ -123,3 +124,21 @@ def test_all_of_the_shards_are_profiled_and_stopped(cluster):
         idle.stop_shards()
     for shard in range(3):
         assert cluster.processes[shard, 0].wait(30) is not None
+
+
+@pytest.mark.parametrize(("count", "code"), [(1, "pull_moved"), (3, "pull_moved"), (4, None)])
+def test_a_rest_push_that_is_sent_again_is_not_told_to_go_elsewhere(cluster, count, code):
+    def push(number):
+        body = {"pushes": [{"table": "t"}], "pulls": [{"table": "t"}]}
+        body["arrays"] = {"0.keys": [5], "0.values": [[1]], "1.keys": [5]}
+        headers = {"Shardwell-Write-Id": f"me:{number}:0"}
+        return http.post(f"{cluster.urls[1]}/v1/push", json=body, headers=headers).json()
+
+    with sw.connect_sync(cluster.urls) as ps:
+        table = ps.create_table(ONES)
+        http.put(f"{cluster.urls[1]}/v1/clients/me").raise_for_status()
+        assert push(0)["arrays"] == {"0": [[1]]}
+        ps.resize(cluster.all_urls[:count])
+        assert push(0).get("code") == code
+        assert table.pull([5]).tolist() == [[1]]
+        assert push(1).get("code") in (("resized", "wrong_shard") if code else (None,))
