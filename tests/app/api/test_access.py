@@ -84,6 +84,9 @@ def test_each_scope_may_do_its_part_and_no_more(guarded):
         ("write", lambda ps: table(ps).set([2], [[1]])),
         ("read", lambda ps: (table(ps).pull([0, 1]), table(ps).digest(), ps.checkpoints())),
         ("write", lambda ps: ps.save("model")),
+        ("read", lambda ps: ps.pull({"t": [0, 1]})),
+        ("write", lambda ps: ps.push({"t": ([0, 1], [[1], [1]])}, then_pull={"t": [0]})),
+        ("admin", lambda ps: ps.resize(2)),
         ("admin", lambda ps: ps.load("model")),
         ("admin", lambda ps: ps.delete_checkpoint("model")),
         ("admin", lambda ps: ps.drop_table("t")),
@@ -97,6 +100,9 @@ def test_each_scope_may_do_its_part_and_no_more(guarded):
             step(clients[needed])
     for step in ("add", "drop", "configure", "save", "stage", "commit", "discard", "stop"):
         assert guarded.call("POST", f"/v1/shard/{step}", "write").status_code == 403
+    for route in ROUTES.values():
+        if "resize" in route.path or "layout" in route.path:
+            assert guarded.call("POST", route.path, "write").status_code == 403
 
 
 @pytest.mark.parametrize("token", [None, "wrong-token-0123456789", "bad-token-0123456789\nx: y"])

@@ -1,5 +1,6 @@
 """Frames of version 2, as a client in another language would send them."""
 
+import httpx
 import numpy as np
 import pytest
 
@@ -137,3 +138,13 @@ def test_a_table_may_come_twice_in_a_push_of_version_1(ps, post):
     rows = ps.table("b").pull(np.arange(60_000))[:, 0]
     assert (-rows).tolist() == np.bincount(np.concatenate(keys), minlength=60_000).tolist()
     assert ps.table("b").stats().rows == 30_000
+
+
+@pytest.mark.parametrize("is_chunked", [False, True])
+def test_a_refused_body_is_passed_over_and_its_connection_serves_on(clusters, ps, is_chunked):
+    piece = b" " * (3 << 20)  # two of them are over the limit for JSON
+    with httpx.Client(base_url=clusters[2].url, trust_env=False, timeout=60) as client:
+        for path, status in ("/v1/tables/a/pull", 413), ("/v1/absent", 404):
+            refused = client.post(path, content=iter([piece] * 2) if is_chunked else piece * 2)
+            assert refused.status_code == status
+            assert client.post("/v1/tables/b/pull", json={"keys": [2]}).json() == {"values": [[0]]}
