@@ -54,7 +54,10 @@ def _checked_namespace(named: bytes) -> str:
 def parse(
     call: Call, body: memoryview, kind: type[Request[Any]], params: dict[str, str], is_binary: bool
 ) -> Awaitable[tuple[Request[Any], WriteId | None]]:
-    work_bytes = len(body) * (2 * (TRANSFER_HEADER in call.headers) if is_binary else _JSON_COST)
+    if not is_binary:
+        work_bytes = _JSON_COST * len(body)
+    else:  # a frame's arrays are used where they are, unless they are halves to be widened
+        work_bytes = 2 * len(body) if TRANSFER_HEADER in call.headers else 0
     if issubclass(kind, Model):
         return by_size(work_bytes, _validated, call, body, kind, params, is_binary)
     if WRITE_ID_HEADER in call.headers:

@@ -6,13 +6,11 @@ A request must arrive, and a stalled answer move on, within the time limit.
 """
 
 import asyncio
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import cast
 
-import numpy as np
 from starlette.types import ASGIApp, Message
 from uvicorn.server import ServerState
 
@@ -23,17 +21,16 @@ from shardwell.protocol.errors import (
     from_problem,
 )
 from shardwell.protocol.limits import HEAD_BYTES_MAX
-from shardwell.runtime import buffers
 from shardwell.runtime.threads import resume
 from shardwell_server.api import problems
-from shardwell_server.api.call import Call, Headers, cut_off, too_large
+from shardwell_server.api.call import Headers, cut_off
 from shardwell_server.api.gate import Gate
-from shardwell_server.api.heads import Head, Heads, could_begin_a_head, not_http
+from shardwell_server.api.heads import Heads, could_begin_a_head, not_http
+from shardwell_server.api.socket_call import SocketCall, describing
 
 _INBOX_BYTES = 16 << 10
 _IDLE_S = 300
 _NOTHING = memoryview(b"")
-_CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,15})[ \t]*(;.*)?")
 _STATUS_LINES = {each: f"HTTP/1.1 {each:d} {each.phrase}\r\n".encode() for each in HTTPStatus}
 
 
@@ -166,11 +163,12 @@ class Connection(asyncio.BufferedProtocol):
                 self._keep(self._loop.create_task(serving))
                 return
             try:
-                self._keep(self._loop.create_task(resume(serving, serving.send(None))))
-            except StopIteration:
+                awaited = serving.send(None)
+            except StopIteration:  # it never had to wait, and so needed no task
                 continue
+            self._keep(self._loop.create_task(resume(serving, awaited)))
 
-    def _next_call(self) -> "_SocketCall | None":
+    def _next_call(self) -> SocketCall | None:
         end = self._inbox.find(b"\r\n\r\n", self._start, self._end)
         if (self._end if end < 0 else end) - self._start > HEAD_BYTES_MAX:
             detail = f"the headers are over the limit of {HEAD_BYTES_MAX} bytes"
@@ -183,9 +181,9 @@ class Connection(asyncio.BufferedProtocol):
         head, size = self._site.heads.read(bytes(self._view[self._start : end]))
         self._start = end + 4
         self._is_closing |= not head.keeps_alive
-        return _SocketCall(self, head, size, self._client)
+        return SocketCall(self, head, size, self._client)
 
-    async def _serve(self, call: "_SocketCall") -> None:
+    async def _serve(self, call: SocketCall) -> None:
         try:
             if call.head.endpoint is not None:
                 await self._site.gate.guard(call, call.head.endpoint.serve)
@@ -216,7 +214,7 @@ class Connection(asyncio.BufferedProtocol):
             self._serve_what_has_come()
             self._make_room()
 
-    async def _ask_app(self, call: "_SocketCall") -> None:
+    async def _ask_app(self, call: SocketCall) -> None:
         """None of the app's own routes takes a body."""
         head, messages = call.head, list[Message]()
 
@@ -255,7 +253,10 @@ class Connection(asyncio.BufferedProtocol):
         self._view[: len(unused)], self._start, self._end = unused, 0, len(unused)
         was_full, self._is_full = self._is_full, len(unused) == len(self._inbox)
         if was_full != self._is_full and not self._transport.is_closing():
-            self._transport.pause_reading() if self._is_full else self._transport.resume_reading()
+            if self._is_full:
+                self._transport.pause_reading()
+            else:
+                self._transport.resume_reading()
 
     async def _until_more(self) -> None:
         if self._failure is not None:
@@ -279,7 +280,10 @@ class Connection(asyncio.BufferedProtocol):
     def _time_out(self) -> None:
         detail = f"the request did not arrive within {self._site.timeout_s:g} s"
         error = UnavailableError(detail, "request_timeout")
-        self._fail(error) if self._is_serving else self._refuse(error)
+        if self._is_serving:
+            self._fail(error)
+        else:
+            self._refuse(error)
 
     def _fail(self, error: ShardwellError) -> None:
         self._failure, self._is_closing = self._failure or error, True
@@ -289,7 +293,7 @@ class Connection(asyncio.BufferedProtocol):
         """For what never became a request."""
         self._is_closing, problem = True, error.to_problem()
         body = problem.model_dump_json(exclude_none=True).encode()
-        headers = _describing(problems.MEDIA_TYPE.encode(), len(body))
+        headers = describing(problems.MEDIA_TYPE.encode(), len(body))
         self.write([self._head_for(problem.status, headers), body])
         self._site.gate.metrics.refused(error.code)
         self._transport.close()
@@ -299,83 +303,3 @@ class Connection(asyncio.BufferedProtocol):
             self._was_used, self._idle = False, self._loop.call_later(_IDLE_S, self._close_if_idle)
         else:
             self._transport.close()
-
-
-class _SocketCall(Call):
-    def __init__(
-        self, connection: Connection, head: Head, size: int | None, client: str | None
-    ) -> None:
-        super().__init__(head.method, head.headers, size, client)
-        self.head = head
-        self.is_read = False
-        self._connection = connection
-        self._is_invited = b"expect" not in head.headers
-        self._chunk_bytes = 0  # of a chunk whose size has been read, and no more
-        if size == 0:
-            self._end_body()
-
-    async def read(self, size: int) -> memoryview:
-        if not self._is_invited and not self.is_read:
-            self._is_invited = True
-            self._connection.write([b"HTTP/1.1 100 Continue\r\n\r\n"])
-        body = buffers.flat(size, np.uint8).data
-        if self.size is not None:
-            await self._connection.fill(body)
-            self._end_body()
-            return body
-        filled = 0
-        while count := await self._next_chunk():
-            if filled + count > size:
-                raise too_large(size)
-            await self._take_chunk(body[filled : filled + count])
-            filled += count
-        return body[:filled]
-
-    async def answer(self, status: int, media_type: bytes, parts: Sequence[memoryview]) -> None:
-        self.status = status
-        if not self._is_invited and not self.is_read:  # its body may or may not follow
-            self._connection.close_after_this()
-        headers = _describing(media_type, sum(map(len, parts))) + self.more_headers
-        await self._connection.respond(status, headers, () if self.method == "HEAD" else parts)
-
-    async def pass_over_body(self) -> None:
-        """Of a request that was refused: closing now could destroy the answer on its way."""
-        if not self._is_invited:
-            self._connection.close_after_this()
-            return
-        left, scratch = self.size or 0, memoryview(bytearray(_INBOX_BYTES * 16))
-        while left := left or (0 if self.is_read else await self._next_chunk()):
-            await self._connection.fill(part := scratch[:left])
-            if not (left := left - len(part)):
-                await self._take_chunk(_NOTHING) if self.size is None else self._end_body()
-
-    async def _next_chunk(self) -> int:
-        """Its size, or 0 after the last."""
-        if not self._chunk_bytes:
-            if (size := _CHUNK_SIZE.fullmatch(await self._connection.line())) is None:
-                raise self._not_chunks()
-            self._chunk_bytes = int(size[1], 16)
-        if not self._chunk_bytes:
-            while await self._connection.line():  # trailers
-                pass
-            self._end_body()
-        return self._chunk_bytes
-
-    async def _take_chunk(self, target: memoryview) -> None:
-        await self._connection.fill(target)
-        if await self._connection.line():
-            raise self._not_chunks()
-        self._chunk_bytes = 0
-
-    def _not_chunks(self) -> InvalidInputError:
-        self._end_body()
-        self._connection.close_after_this()
-        return not_http()
-
-    def _end_body(self) -> None:
-        self.is_read = True
-        self._connection.has_arrived()
-
-
-def _describing(media_type: bytes, size: int) -> Headers:
-    return [(b"content-type", media_type), (b"content-length", b"%d" % size)]

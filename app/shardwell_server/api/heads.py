@@ -41,7 +41,7 @@ class Heads:
         head = self._parse(text)
         if b"transfer-encoding" in head.headers:
             return head, None
-        if is_template:  # its own length, like any other that fits it, is then the last line
+        if is_template:  # the length is the last line, so all before it can be remembered
             self._known.keep(template, head, 512 + len(text))
         return head, int(head.headers.get(b"content-length", 0))
 

@@ -39,11 +39,8 @@ class Valve:
                 timer.cancel()
 
     def _set(self, *, is_closed: bool, is_slowed: bool) -> None:
-        self.is_closed, self._is_slowed, self.is_narrow = (
-            is_closed,
-            is_slowed,
-            is_closed or is_slowed,
-        )
+        self.is_closed, self._is_slowed = is_closed, is_slowed
+        self.is_narrow = is_closed or is_slowed
         self._wake()
 
     def _wake(self) -> None:

@@ -24,7 +24,7 @@ async def resize(cluster: Cluster, request: Resize, progress: Progress | None) -
     await cluster.catch_up()
     if progress and watching:
         if not watching.cancelled():
-            watching.result()
+            watching.result()  # which raises what the callback has raised
         progress(1.0, 0.0)
 
 
@@ -37,5 +37,6 @@ async def _watch(cluster: Cluster, progress: Progress) -> None:
             if all(states):
                 share = min(state.share_copied for state in states if state)
                 first = first or (clock(), share)
-                rate = (share - first[1]) / (clock() - first[0] or 1)
+                first_at, first_share = first
+                rate = (share - first_share) / (clock() - first_at or 1)
                 progress(share, (1 - share) / rate if rate else None)

@@ -57,6 +57,7 @@ class Bundle:
         costs, ends = self._key_bytes + 4 * self.plan.widths, np.cumsum(self.sizes)
         start = word = 0
         while start < self.keys.size:
+            # By table: the keys that are left, and the bytes that the tables before it leave.
             left = np.clip(ends - start, 0, self.sizes)
             room = bytes_max - (np.cumsum(left * costs) - left * costs)
             count = min(max(1, int(np.clip(room // costs, 0, left).sum())), keys_max)

@@ -18,7 +18,10 @@ from shardwell.protocol.specs import DenseSpec
 
 
 class _Left(NamedTuple):
-    """The keys from position `cursor` on that each of these layouts had on one of these shards."""
+    """Keys that are still to be scanned: those from position `cursor` on that are in all `shares`.
+
+    A share is the keys that some shards of an earlier layout held.
+    """
 
     cursor: int
     shares: tuple[tuple[Layout, range], ...]
@@ -47,12 +50,12 @@ async def scan_all(
                 for earlier, shards in left.shares:
                     chunk = chunk.take(np.isin(earlier.owners(chunk.keys, blocks), shards))
                 yield chunk
-            shard, cursor = (
-                (shard + 1, left.cursor) if page.cursor is None else (shard, page.cursor)
-            )
-        for start, shards in (
-            (left.cursor, layout.shards[shard + 1 :]),
-            (cursor, layout.shards[shard : shard + 1]),
-        ):
+            if page.cursor is None:
+                shard, cursor = shard + 1, left.cursor
+            else:
+                cursor = page.cursor
+        # If a resize has ended the pass, one shard was cut off, and the later ones not begun.
+        cut_off, not_begun = layout.shards[shard : shard + 1], layout.shards[shard + 1 :]
+        for start, shards in ((left.cursor, not_begun), (cursor, cut_off)):
             if shards:
                 work.append(_Left(start, (*left.shares, (layout, shards))))
