@@ -106,7 +106,8 @@ class Operator:
         barred |= set() if "a" in state.tables else {"drop", "configure", "clear"}
         barred |= {"grow"} if state.shards == len(self.world.urls) else set()
         barred |= {"retire"} if state.shards == 1 else set()
-        return [each for each in self.CHANGES if each not in barred]
+        barred |= {"cancelled_resize"} if len(self.world.urls) == 1 else set()
+        return [each for each in (*self.CHANGES, "cancelled_resize") if each not in barred]
 
     def create(self, state):
         return self.ps.create_table(_spec("b")), state.having(b=Table(_FIRST_LR, {}))
@@ -152,6 +153,22 @@ class Operator:
     def retire(self, state):
         count = self.world.rng.randrange(1, state.shards)
         return self.ps.resize(count), replace(state, shards=count)
+
+    def cancelled_resize(self, state):
+        async def cancel():
+            await asyncio.sleep(self.world.rng.uniform(0, 0.15))
+            with suppress(sw.ConflictError):  # it came too early or too late
+                await self.ps.cancel_resize()
+
+        async def both():
+            cancelling = asyncio.create_task(cancel())
+            try:
+                await resize
+            finally:
+                await cancelling
+
+        resize, new = self.retire(state) if state.shards > 1 else self.grow(state)
+        return both(), new
 
     async def _on_a(self, work):
         await work(await self.ps.table("a"))

@@ -8,11 +8,16 @@ from simulation.network import API
 
 REFUSING = ("full disk", "failed write", "failed sync", "full memory", "store away")
 _OF_ANY = (
-    *("kill", "kill mid-step", "stop", "pause", "power loss", "power loss mid-step"),
+    *("kill", "stop", "pause", "power loss"),
     *("partition", "one-way partition", "isolation", "lost messages", "late messages"),
 )
 _ALONE = ("deleted folder", "lost disk", "deleted Lease", "stop as the backup is lost")
-_OF_REPLICAS = ("API server away", "power loss of both", *_ALONE[1:])
+_OF_REPLICAS = (
+    "API server away",
+    "cut off from Lease and replica",
+    "power loss of both",
+    *_ALONE[1:],
+)
 _DISK_FAULTS = {"full disk": "full", "failed write": "write", "failed sync": "sync"}
 _STEADY_S = 1.5
 
@@ -45,7 +50,8 @@ class Faults:
                     await self._alone(kind, machine, seconds)
                     await self._calm()
             else:
-                self._lasting.append(self.begin(kind, machine, seconds))
+                begin = rng.choice([self.begin, self._begin_at_a_step])
+                self._lasting.append(begin(kind, machine, seconds))
         await self._calm()
 
     async def _calm(self):
@@ -84,8 +90,6 @@ class Faults:
 
     def begin(self, kind, machine, seconds):
         """It strikes at once, and gives a task that lasts as long as it does."""
-        if kind.endswith("mid-step"):
-            return self._world.process.spawn(self._at_a_step(kind, machine, seconds))
         stack = ExitStack()
         if kind in ("kill", "stop", "power loss", "power loss of both"):
             self._end(kind, machine, seconds)
@@ -99,20 +103,25 @@ class Faults:
 
         return self._world.process.spawn(last())
 
+    def _begin_at_a_step(self, kind, machine, seconds):
+        """Steps are many where much is going on, so this strikes in the midst of that."""
+        return asyncio.create_task(self._at_a_step(kind, machine, seconds))
+
     async def _at_a_step(self, kind, machine, seconds):
-        left = self._rng.choice([3, 10, 30]) * self._rng.random()
+        left, begun = self._rng.choice([5, 20, 80]) * self._rng.random(), []
 
         def on_step(what):
             nonlocal left
             if (left := left - 1) < 0:
-                machine.on_step = None
                 self._world.note(f"before {what}:")
-                self._end(kind, machine, seconds)
+                machine.on_steps.remove(on_step)
+                begun.append(self.begin(kind, machine, seconds))
 
-        machine.on_step = on_step
+        machine.on_steps.append(on_step)
         await asyncio.sleep(2)
-        if machine.on_step is on_step:
-            machine.on_step = None
+        if not begun:
+            machine.on_steps.remove(on_step)
+        await asyncio.gather(*begun)
 
     def _end(self, kind, machine, seconds):
         world, is_power = self._world, kind.startswith("power")
@@ -145,6 +154,8 @@ class Faults:
             case "isolation":
                 cut_off = [each for each in others if each != "client" or self._rng.random() < 0.5]
                 return _among(network.cuts, *(p for o in cut_off for p in ((name, o), (o, name))))
+            case "cut off from Lease and replica":
+                return _among(network.cuts, (name, API), (name, partner), (partner, name))
             case "API server away":
                 return _among(network.cuts, *((each, API) for each in network.hosts))
             case "lost messages":

@@ -47,7 +47,7 @@ class Machine:
         self.is_memory_full = self.is_store_away = False
         self.down_s = 0.1  # after it has ended
         self.steady_since = 0.0  # when it last started or went on
-        self.on_step = None  # called at each change to its disk, and each request and answer
+        self.on_steps = []  # called at each change to its disk, and each request and answer
         self._is_listening = False
 
     @property
@@ -158,5 +158,5 @@ class Machine:
         self.start()
 
     def _step(self, what):
-        if self.on_step is not None:
-            self.on_step(what)
+        for on_step in list(self.on_steps):
+            on_step(what)

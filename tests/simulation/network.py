@@ -34,9 +34,9 @@ class Network:
         rng, ends = self.rng, {source, target}
         is_late = not ends.isdisjoint(self.slow) and rng.random() < 0.3
         await asyncio.sleep(rng.random() * (_LATE_S if is_late else 0.002))
-        if (source, target) in self.cuts and rng.random() < 0.5:
-            return False
         while (source, target) in self.cuts:
+            if rng.random() < 0.2:
+                return False
             await asyncio.sleep(0.5)
         return source == target or ends.isdisjoint(self.lossy) or rng.random() > 0.2
 

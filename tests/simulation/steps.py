@@ -6,6 +6,7 @@ the same, so each run is the one before it up to the fault.
 
 import asyncio
 from collections import Counter
+from functools import partial
 
 from simulation.changes import Operator
 from simulation.faults import Faults
@@ -57,11 +58,11 @@ async def _story(world, change, fault, at_step):
                 lasting.append(faults.begin(fault, machine, _BRIEF.get(fault, 6)))
 
         for machine in world.machines:
-            machine.on_step = lambda what, machine=machine: on_step(machine, what)
+            machine.on_steps.append(partial(on_step, machine))
 
         async def once_answered():
             for machine in world.machines:
-                machine.on_step = None
+                machine.on_steps.clear()
             await asyncio.gather(*lasting)
 
         await operator.carry_out(change, once_answered)

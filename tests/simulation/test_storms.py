@@ -77,12 +77,12 @@ BUGS = {
     ),
     "recovery takes pages out of order for damage": (
         (DataDir, "_read_mark", lambda _: None),
-        {"kinds": ["power loss mid-step", "power loss"], **ALONE, "syncs_always": False},
+        {"kinds": ["power loss"], **ALONE, "syncs_always": False},
         "is damaged at byte",
     ),
     "a change to the cluster is not recorded": (
         (Intents, "_keep", _record_nothing),
-        {"kinds": ["power loss mid-step", "full disk"], **ALONE, "shards": 2},
+        {"kinds": ["power loss", "full disk"], **ALONE, "shards": 2},
         "half done|not one of",
     ),
     "a handover to a dead backup strands the Lease": (

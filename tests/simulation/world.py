@@ -16,11 +16,13 @@ from shardwell_server.cluster import table_jobs
 from shardwell_server.log.snapshots import Snapshots
 from shardwell_server.replication import stream
 from shardwell_server.resizing import mover, participant
+from shardwell_server.tables.table_set import forget_lookups
 from simulation.clock import Process, seeded_loop
 from simulation.machine import Machine
 from simulation.network import Leases, Network, Transport
 
 _PATIENCE_S = 300
+_STORY_S_MAX = 1000
 _HURRY_S = 0.25
 # So that tiny tables are moved, merged and copied in several steps, and snapshots are frequent.
 _SMALLER = [
@@ -146,7 +148,9 @@ class World(logging.Handler):
             machine.start()
         telling = self.process.spawn(story(self))
         try:
-            await asyncio.wait([telling, self._broken], return_when=asyncio.FIRST_COMPLETED)
+            either = [telling, self._broken]
+            await asyncio.wait(either, timeout=_STORY_S_MAX, return_when=asyncio.FIRST_COMPLETED)
+            self.require(telling.done(), "it goes on for ever")
             return (self._broken if self._broken.done() else telling).result()
         finally:
             self._broken.cancel()
@@ -161,6 +165,7 @@ class World(logging.Handler):
 def simulate(story, settings=Settings(), seed=0):
     """What `await story(world)` gives. An error carries the seed and the end of the history."""
     _import_lazy_modules()
+    forget_lookups()  # an earlier run with this seed had tables that would pass for these
     logger, worlds = logging.getLogger("shardwell"), []
 
     async def begin():

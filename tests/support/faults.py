@@ -39,13 +39,15 @@ TOTALS = sw.SparseSpec("totals", 1, sw.Sum(), sw.Zeros())
 class Wire:
     """A TCP relay in front of a port, which can be cut or made to lose replies."""
 
-    def __init__(self, port, target):
+    def __init__(self, port, target, listener=None):
         self.fault = None  # "cut" or "lose replies"
         self._loop = asyncio.new_event_loop()
         self._tasks = set()
         self._target = target
         self._server = self._loop.run_until_complete(
-            asyncio.start_server(self._serve, "127.0.0.1", port)
+            asyncio.start_server(self._serve, sock=listener)
+            if listener
+            else asyncio.start_server(self._serve, "127.0.0.1", port)
         )
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()

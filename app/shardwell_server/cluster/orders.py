@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 
-from shardwell.cluster.catalog import Catalog, survey
+from shardwell.cluster.catalog import Catalog, reach_primaries, survey
 from shardwell.network.cluster import Cluster
 from shardwell.network.fan_out import Failures, settle
 from shardwell.protocol.requests import R, Write
@@ -19,6 +19,7 @@ class Orders:
         self._own_term: int | None = None  # with no Lease, each start takes the next
 
     async def survey(self, only: str | None = None) -> Catalog:
+        await reach_primaries(self.cluster.peers)
         catalog = await survey(self.cluster, only)
         latest = max(shard.obeys for shard in catalog.shards)
         if catalog.speaks > 1 and (self._own_term is None or self._own_term < latest):

@@ -236,7 +236,9 @@ class DataDir:
 
     def _end_log(self, file: EntryFile, last: int, synced: int | None, later: list[str]) -> None:
         """It may lack what was not synced, and its very last entry."""
-        is_damaged = bool(later or file.has_later_entry()) if synced is None else last + 1 < synced
+        is_damaged = (
+            bool(later or file.has_later_entry(last)) if synced is None else last + 1 < synced
+        )
         if is_damaged and file.end == file.size:
             raise self._refusal(f"the log after record {last} is missing. {_REMEDY}")
         if is_damaged:

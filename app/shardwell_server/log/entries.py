@@ -1,6 +1,6 @@
 """Log entries: what the recovery log, snapshots and replication are all made of.
 
-See docs/recovery.md for the format.
+See docs/formats.md for the format.
 """
 
 import struct
@@ -164,11 +164,11 @@ def decode(data: memoryview) -> Entry | None:
     )
 
 
-def has_start(data: bytes) -> bool:
-    """Whether an entry starts anywhere in `data`, or seems to."""
+def has_start(data: bytes, after: int) -> bool:
+    """Whether an entry with a number above `after` starts anywhere in `data`, or seems to."""
     at = -1
     while (at := data.find(_MAGIC, at + 1)) >= 0:
-        if size_of(memoryview(data)[at : at + PREFIX_BYTES]):
+        if size_of(head := memoryview(data)[at : at + PREFIX_BYTES]) and number_of(head) > after:
             return True
     return False
 

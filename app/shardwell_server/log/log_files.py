@@ -39,11 +39,13 @@ class EntryFile:
             self.start, self.end = self.end, self.end + size
             yield entry
 
-    def has_later_entry(self) -> bool:
-        """Whether anything beyond the entry that stopped `entries` looks like another."""
+    def has_later_entry(self, after: int) -> bool:
+        """Whether anything beyond the entry that stopped `entries` looks like a newer one."""
         first = self.end + max(1, entries.size_of(self.read(self.end, entries.PREFIX_BYTES)) or 0)
         return any(
-            entries.has_start(bytes(self.read(start, _SEARCHED_BYTES + entries.PREFIX_BYTES)))
+            entries.has_start(
+                bytes(self.read(start, _SEARCHED_BYTES + entries.PREFIX_BYTES)), after
+            )
             for start in range(first, self.size, _SEARCHED_BYTES)
         )
 

@@ -253,6 +253,7 @@ async def _reconcile(node: "Node", *_: object) -> replies.Done:
 
 @_handles(requests.OpenSession)
 async def _open_session(node: "Node", request: requests.OpenSession, _: Id) -> replies.Done:
+    await node.journal.confirm_primary()  # so that the client learns the present term
     node.journal.sessions.open(request.client)
     return DONE
 

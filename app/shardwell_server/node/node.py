@@ -25,6 +25,7 @@ from shardwell.protocol.errors import (
 )
 from shardwell.protocol.layout import Place
 from shardwell.protocol.requests import DataWrite, R, Request, WriteId
+from shardwell.protocol.resize_requests import Resize
 from shardwell.protocol.shard_requests import SPEAKS, Order, Reconcile
 from shardwell.tables.planner import Planner
 from shardwell_server.cluster import table_jobs
@@ -52,6 +53,10 @@ RELEASE = version("shardwell")
 _LOOK_EVERY_S = 0.2
 _LOOKUP_BYTES_MAX = 16 << 20  # in one request to another shard
 _REPORT_EVERY_S, _REPORT_AGAIN_S = 10, 1
+_INSTEAD_OF_A_RESIZE = (
+    ", and cannot be resized. Start another with the shard count that you want: it reads the same "
+    "checkpoints. Then send the clients there"
+)
 _log = logging.getLogger("shardwell")
 
 
@@ -243,11 +248,31 @@ class Node:
         if self._outflow is not None and not handler.is_for_any_replica:
             self._outflow.require_primary()
         if self.follower is not None and handler.writes:
-            raise ConflictError("this cluster only serves: it takes no writes", "read_only")
+            advice = _INSTEAD_OF_A_RESIZE if isinstance(request, Resize) else ""
+            raise ConflictError(
+                f"this cluster only serves: it takes no writes{advice}", "read_only"
+            )
         return handler
 
     async def send(self, request: Request[R], write_id: WriteId | None = None) -> R:
         handler = self.handler_for(request)
+        if self.replica is None or handler.is_for_any_replica:
+            return await self._answer(handler, request, write_id)
+        # It may lose its role, and then its tables, while the request waits.
+        term = self.replica.term
+        try:
+            reply = await self._answer(handler, request, write_id)
+        except ShardwellError:
+            if handler.writes:  # a successor may have no cause to refuse, or to keep it waiting
+                await self.journal.confirm_primary()
+            self.replica.require_term(term)
+            raise
+        if handler.writes and not isinstance(request, DataWrite) and self._outflow is not None:
+            await self._outflow.until_sent()  # or ranks could wait here for those at a successor
+        self.replica.require_term(term)
+        return reply
+
+    async def _answer(self, handler: Handler, request: Request[R], write_id: WriteId | None) -> R:
         if self.shard.valve.is_narrow and handler.is_placed:
             await self.shard.valve.pass_through(writes=isinstance(request, DataWrite | StepBundle))
         if handler.pace is Pace.AT_ONCE:

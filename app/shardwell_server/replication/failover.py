@@ -28,6 +28,7 @@ class Decision(Enum):
     WAIT = auto()
     FOLLOW = auto()  # another replica holds the Lease, and is alive
     TAKE_OVER = auto()
+    START_EMPTY = auto()  # there is no Lease, so nobody will finish the copy that it was sent
     COMPARE = auto()  # there is no Lease, and the replica that has more records makes one
 
 
@@ -36,10 +37,12 @@ def decide(state: Standby, lease: LeaseState | None, now: float) -> Decision:
     has_run_out = quiet_s > state.lease_s
     if lease is not None and lease.holder not in ("", own) and not has_run_out:
         return Decision.FOLLOW
-    if state.is_stopping or not state.is_whole:
+    if state.is_stopping:
         return Decision.WAIT
     if lease is None:
-        return Decision.COMPARE
+        return Decision.COMPARE if state.is_whole else Decision.START_EMPTY
+    if not state.is_whole:
+        return Decision.WAIT
     if own == lease.in_step:
         return Decision.TAKE_OVER  # the primary has handed over, or gone silent
     # No term has begun since this folder was the primary's, so it has every answered write.

@@ -41,6 +41,15 @@ class Intake:
         async with self._turn:
             self.stream = None
 
+    async def drop_half_a_copy(self) -> None:
+        """As a restart would."""
+        async with self._turn:
+            if not self._log.folder.is_sealed:
+                self.stream = None
+                async with self._snapshots.turn:
+                    await self._journal.reset()
+                    await in_thread(self._log.folder.seal)
+
     async def receive(self, request: Replicate) -> Progress:
         async with self._turn:
             if request.term < self.term:

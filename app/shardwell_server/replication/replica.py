@@ -12,12 +12,18 @@ from dataclasses import replace
 
 from shardwell.network.link import Link
 from shardwell.protocol import replies
-from shardwell.protocol.errors import ConflictError, ShardwellError
+from shardwell.protocol.errors import ConflictError, ShardwellError, UnavailableError
 from shardwell.protocol.shard_requests import Nudge, Replicate
 from shardwell_server.log.journal import Journal
 from shardwell_server.log.log import Log
 from shardwell_server.log.snapshots import Snapshots
-from shardwell_server.replication.failover import Decision, Standby, decide, founds_the_lease
+from shardwell_server.replication.failover import (
+    HEAD_START_S,
+    Decision,
+    Standby,
+    decide,
+    founds_the_lease,
+)
 from shardwell_server.replication.intake import Intake
 from shardwell_server.replication.lease_state import Lease, LeaseState
 from shardwell_server.replication.outflow import Outflow
@@ -25,6 +31,10 @@ from shardwell_server.replication.stream import Stream
 
 _POLL_S = 0.5
 _TERMS_EPOCH_S = 1_735_689_600  # 2025, since a Lease holds its term in 31 bits
+_NO_PRIMARY = (
+    "there is no primary, and this replica may lack answered writes. Start the other one; if its "
+    "data folder is gone for good, delete the shard's Lease"
+)
 _log = logging.getLogger("shardwell")
 
 
@@ -71,6 +81,10 @@ class Replica:
             return replies.Standing("primary", self._number, seen.term, in_step, max(0, lag))
         in_step = self._intake.stream is not None and seen.in_step == self._folder.copy_id
         return replies.Standing("backup", self._number, seen.term, in_step)
+
+    def require_term(self, term: int | None) -> None:
+        if self.term != term:
+            raise UnavailableError("this replica is no longer the shard's primary", "not_primary")
 
     def nudge(self) -> replies.Progress:
         self._nudged.set()
@@ -181,11 +195,16 @@ class Replica:
             unchanged_since=self._unchanged_since,
             lease_s=self._lease.duration_s,
         )
-        match decide(state, lease, _now()), lease:
+        decision = decide(state, lease, _now())
+        is_overdue = _now() > state.unchanged_since + 3 * state.lease_s + HEAD_START_S
+        self._complain("primary", _NO_PRIMARY if decision is Decision.WAIT and is_overdue else "")
+        match decision, lease:
             case Decision.FOLLOW, LeaseState(term=term):
                 self._intake.term = term  # a takeover that failed must not shut it out for good
             case Decision.TAKE_OVER, LeaseState() as held:
                 await self._take_over(held)
+            case Decision.START_EMPTY, _:
+                await self._intake.drop_half_a_copy()
             case Decision.COMPARE, _:
                 other = await asyncio.wait_for(self._other.send(Nudge()), 2)
                 if founds_the_lease(self._journal.number, self._number, other.records):

@@ -6,6 +6,7 @@ So a restart or a failover before the commit makes the resize fail, and one afte
 import asyncio
 from collections.abc import Callable, Iterable
 
+from shardwell.cluster.catalog import reach_primaries
 from shardwell.network.cluster import Cluster
 from shardwell.network.peer import Peer
 from shardwell.protocol import resize_requests as requests
@@ -135,13 +136,22 @@ class Participant:
     async def agree_with_shard_0(self) -> None:
         """For a shard that has missed its word on a resize, or where one has forgotten a resize."""
         own = self._shard.placement
+        if own.resize is not None:
+            await reach_primaries(self._cluster.peers[:1])
         first = await self._cluster.peers[0].call(DescribePart("_"))
         if own is not self._shard.placement:  # what shard 0 said may be older
             return
         if own.resize is not None and (first.resizing is None or first.resizing.id != own.resize):
-            is_committed = (first.epoch, first.peers) == (own.epoch + 1, own.target)
+            # A retired shard may have missed later resizes, but none begins before every member
+            # has been told that the last one failed.
+            is_committed = first.epoch > own.epoch and (
+                self._shard.place.is_member or first.peers == own.target
+            )
             await self.end(requests.EndResize(own.resize, is_committed))
         elif own.resize is None and first.epoch > own.epoch:
+            number = self._shard.place.shard
+            if own.epoch and own.layout.count <= number < first.shards:
+                return  # no resize has named it, so another process has its number
             newer = Placement(first.epoch, first.peers, [*own.counts, first.shards])
             await self.take_layout(requests.TakeLayout(newer))
         elif own.resize is None and first.epoch < own.epoch and self._shard.place.is_member:

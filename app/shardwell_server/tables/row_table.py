@@ -229,6 +229,7 @@ class RowTable:
             raise InvalidInputError(f"table {self.spec.name!r} is sparse: it cannot be resized")
         shelf = self._shelf_for(chunk)
         reserved = shelf.store.reserve(chunk.keys, claim)
+        shelf.store.spread_for(chunk.keys, reserved)
 
         def restore() -> None:
             shelf.write(shelf.rows_of(chunk.keys, reserved, draw=False), chunk)

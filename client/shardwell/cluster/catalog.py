@@ -6,9 +6,13 @@ from collections.abc import Sequence
 import xxhash
 
 from shardwell.network.cluster import Cluster, check_one_cluster
+from shardwell.network.fan_out import read_all
+from shardwell.network.link import replica_urls
+from shardwell.network.peer import Peer
 from shardwell.protocol.errors import ClusterError, NotFoundError
 from shardwell.protocol.layout import unstamped
 from shardwell.protocol.replies import ShardInfo, TableStats
+from shardwell.protocol.requests import OpenSession
 from shardwell.protocol.shard_requests import DescribePart, DescribeShard, DigestPart
 
 # Another client's create or load may have reached only some shards so far.
@@ -126,6 +130,15 @@ async def survey(cluster: Cluster, only: str | None = None) -> Catalog:
     return Catalog(shards)
 
 
+async def reach_primaries(peers: Sequence[Peer]) -> None:
+    """A primary that was replaced may still answer reads, but it cannot open a session.
+
+    The answer carries the present term, so from now on these peers pass such a one over.
+    """
+    paired = [peer for peer in peers if len(replica_urls(peer.link.url)) > 1]
+    await read_all({n: p.call(OpenSession(p.for_others.client)) for n, p in enumerate(paired)})
+
+
 async def _describe_all(cluster: Cluster, only: str | None) -> list[ShardInfo]:
     try:
         return await cluster.ask_all(DescribeShard() if only is None else DescribePart(only))
@@ -145,6 +158,7 @@ async def settled_survey(
             return await survey(cluster)  # whose error names those that there are
         if not any(table.problem for table in catalog.tables.values()):
             return catalog
+        await reach_primaries(cluster.peers)
         await asyncio.sleep(pause_s)
     return await survey(cluster, only)
 

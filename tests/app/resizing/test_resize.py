@@ -387,3 +387,15 @@ def test_up_starts_and_stops_its_own_shards(tmp_path):
         ps.resize(1)
         wait_for(lambda: running() == [True, False, False, False])
         assert ps.table("t").digest() == digest
+
+
+def test_a_read_only_cluster_says_what_to_do_instead(tmp_path):
+    with sw.connect_sync("local", checkpoints=tmp_path) as ps:
+        filled(ps, 10)
+        ps.save("model")
+    with (
+        Shards(1, tmp_path, ["--read-only", "--follow=model"]) as serving,
+        sw.connect_sync(serving.url) as ps,
+        pytest.raises(sw.ConflictError, match="Start another with the shard count that you want"),
+    ):
+        ps.resize(2)

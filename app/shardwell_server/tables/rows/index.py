@@ -60,6 +60,8 @@ _LOAD_MAX = 0.8
 _GROWTH = 1.25
 _FIRST_SIZES = 16 * _GROWTH ** (np.arange(PARTITIONS) / PARTITIONS)
 _MAPPED_SLOTS_MIN = 256  # or the allocator would keep what they outgrow
+_CROWD_MIN = 512
+_SPREAD_MIN = 1 / 256  # of a partition; it bounds the memory that chosen keys could take
 _AHEAD = 24  # keys whose cache misses overlap
 
 
@@ -69,7 +71,7 @@ class Index:
     def __init__(self, card: NDArray[np.int64], salt: int) -> None:
         # Results do not depend on it, and without it chosen keys could make probing quadratic.
         card.view(np.uint64)[SALT] = salt
-        self._card = card.ctypes.data
+        self._card, self._salt = card.ctypes.data, salt
         self._addresses, self._sizes = card[SLOTS:USED:2], card[SLOTS + 1 : USED : 2]
         self._used, self._wanted = card[USED:WANTED], card[WANTED:]
         self._sizes[:] = _FIRST_SIZES
@@ -87,6 +89,26 @@ class Index:
     def expect(self, rows: int) -> None:
         """Grow once, in place of many times, for about this many rows in all."""
         self._grow(np.full(PARTITIONS, rows // PARTITIONS))
+
+    def spread_for(self, keys: NDArray[np.uint64]) -> None:
+        """Absent keys may be one page of a walk through positions, as in a resize.
+
+        They then fill only a part of their first and last partitions, whose counts do not show
+        how crowded that part gets. Probing there would be quadratic.
+        """
+        if keys.size < _CROWD_MIN:
+            return
+        positions = positions_of(keys, self._salt)
+        start, stop = int(positions.min()), int(positions.max()) + 1
+        needed = np.zeros(PARTITIONS, np.int64)
+        for partition in {start >> 32, (stop - 1) >> 32}:
+            low, high = np.clip(np.array([start, stop]) / 2**32 - partition, 0, 1)
+            new = keys.size * (high - low) * 2**32 / (stop - start)
+            if new >= _CROWD_MIN and _SPREAD_MIN < high - low < 0.9:
+                slots = self._partitions[partition]
+                held = np.count_nonzero(slots[int(low * slots.size) : int(high * slots.size)])
+                needed[partition] = (held + new) / (high - low)
+        self._grow(needed)
 
     def remove(self, keys: NDArray[np.uint64]) -> None:
         """Fill each key's row with the last one, and zero that."""

@@ -133,6 +133,10 @@ class RowStore:
             reserve([self], self.cards, np.array([keys.size]), keys, lookup.found, claim)
         return lookup
 
+    def spread_for(self, keys: NDArray[np.uint64], reserved: Found) -> None:
+        if reserved.absent:
+            self._index.spread_for(keys[reserved.found == ABSENT])
+
     def add(self, keys: NDArray[np.uint64], reserved: Found) -> NDArray[np.int64]:
         """Each key's row number. This cannot fail."""
         if reserved.absent:

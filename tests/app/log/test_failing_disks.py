@@ -1,0 +1,80 @@
+"""Real shards on real folders that fail. tests/simulation has many more cases, on a fake disk."""
+
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+import shardwell as sw
+from support.faults import Durable
+from support.shards import Forked, free_ports, http, wait_for
+
+SPEC = sw.SparseSpec("t", 1, sw.Sum(), sw.Zeros())
+ONLY = 0, 0
+FAILING_SYNCS = """
+import os, sys
+from shardwell_server.cli.main import main
+sign, sync = sys.argv.pop(1), os.fdatasync
+def fdatasync(file):
+    if os.path.exists(sign):
+        raise OSError(5, "Input/output error")
+    sync(file)
+os.fdatasync = fdatasync
+main()
+"""
+
+
+def disk_failures(url):
+    counts = re.findall(r'^shardwell_\w+_total{code="disk_failed"} (\S+)', http.get(url).text, re.M)
+    return sum(map(float, counts))
+
+
+def add_one(table):
+    table.push(range(10), np.ones((10, 1)))
+
+
+def test_a_failed_sync_stops_writes_and_is_counted_until_a_snapshot_is_safe(tmp_path):
+    (port,), sign = free_ports(1), tmp_path / "broken"
+    flags = [f"--port={port}", f"--data-dir={tmp_path}/data", "--log-level=error"]
+    shard = Forked([str(sign), "serve", *flags], code=FAILING_SYNCS)
+    try:
+        with sw.connect_sync(url := f"http://127.0.0.1:{port}", deadline_s=120) as ps:
+            table = ps.create_table(SPEC)
+            sign.touch()
+            add_one(table)  # which the next second's sync fails to make safe
+            wait_for(lambda: disk_failures(f"{url}/metrics"))
+            with pytest.raises(sw.DiskFullError, match="Input/output error"):
+                add_one(table)
+            assert set(table.pull(range(10)).flat) == {1}
+            sign.unlink()
+            wait_for(lambda: http.post(f"{url}/v1/tables/t/delete", json={"keys": []}).is_success)
+            assert list((tmp_path / "data").glob("snapshot-*"))
+    finally:
+        shard.kill()
+        shard.wait()
+
+
+def test_a_deleted_data_folder_is_noticed_and_written_again(tmp_path):
+    with Durable(tmp_path, 1, has_wires=False) as cluster, sw.connect_sync(cluster.urls) as ps:
+        add_one(table := ps.create_table(SPEC))
+        shutil.rmtree(cluster.data(ONLY))
+        wait_for(lambda: list(cluster.data(ONLY).glob("snapshot-*")))
+        assert disk_failures(f"{cluster.urls[0]}/metrics") > 0
+        add_one(table)
+        cluster.restart()
+        assert set(table.pull(range(10)).flat) == {2}
+
+
+def test_a_store_that_cannot_be_written_fails_saves_and_not_a_restart(tmp_path):
+    with Durable(tmp_path, 1, has_wires=False) as cluster, sw.connect_sync(cluster.urls) as ps:
+        add_one(table := ps.create_table(SPEC))
+        shutil.rmtree(store := tmp_path / "store")
+        store.touch()
+        cluster.restart()
+        add_one(table)
+        with pytest.raises(sw.CheckpointError):
+            ps.save("a")
+        store.unlink()
+        assert ps.save("a").tables == {"t": 10}
+        assert set(table.pull(range(10)).flat) == {2}
