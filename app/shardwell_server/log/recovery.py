@@ -52,6 +52,7 @@ def _settle_layout(shard: Shard, flagged: Placement, folder: DataDir) -> None:
     if is_unused_spare and not logged.epoch:
         shard.take_placement(flagged)
     else:
-        peers = [*flagged.peers[: logged.layout.count], *logged.peers[count:]]
-        target = logged.target and [*peers[: len(logged.target)], *logged.target[len(peers) :]]
+        members = logged.layout.count
+        peers = [*flagged.peers[:members], *logged.peers[count:]]
+        target = logged.target and [*peers[: len(logged.target)], *logged.target[members:]]
         shard.take_placement(logged.changed({"peers": peers, "target": target}))
