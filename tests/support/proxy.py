@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 class Proxy:
     def __init__(self, port):
         self._port = port
-        self.fate = lambda head: "pass"  # or "lose reply", "lose request", "stall", "throttle"
+        self.fate = lambda head: "pass"  # or one of the others in `_relay`
         self.seen = []
         self.tasks = set()
 
@@ -36,8 +36,22 @@ class Proxy:
         if fate == "throttle":
             writer.write(b"HTTP/1.1 429 Slow Down\r\nretry-after: 1\r\ncontent-length: 0\r\n\r\n")
             return True
+        if fate == "time out":
+            writer.write(b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\n\r\n")
+            return False
         far_writer.write(head + body)
-        reply = b"".join(await _message(far_reader))
+        head, body = await _message(far_reader)
+        reply = head + body
+        if fate == "hint":
+            writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            await asyncio.sleep(0.01)
+            writer.write(
+                b"HTTP/1.1 103 Early Hints\r\ncontent-length: 1\r\nlink: </>\r\n\r\n" + reply
+            )
+            return True
+        if fate == "close early":
+            head = re.sub(rb"content-length: \d+", b"connection: close", head)
+            writer.write(head + body[: len(body) // 8 * 6])
         if fate == "stall":
             writer.write(reply[: len(reply) // 2])
             await reader.read()

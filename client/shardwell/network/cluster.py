@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
+from urllib.parse import urlsplit
 
 from shardwell.network.fan_out import read_all
 from shardwell.network.http import HttpClient, HttpLink
@@ -29,9 +30,12 @@ class Cluster:
         patience: Patience,
         dial: Callable[[str], Link] | None = None,
         epoch: int = 0,
+        own_urls: Sequence[str] = (),
     ) -> None:
         self.patience = patience
         self.layout = Layout(epoch, tuple(link.url for link in links))
+        # The URL that reaches a shard from here need not be the one that it knows itself by.
+        self._reached_at = dict(zip(own_urls, self.layout.peers, strict=False))
         self._dial = dial
         self._retired = weakref.WeakSet[Peer]()
         self._known = {(n, link.url): self._peer(link, n) for n, link in enumerate(links)}
@@ -94,9 +98,9 @@ class Cluster:
 
     def _take(self, first: ClusterInfo) -> None:
         if first.epoch > self.layout.epoch:
-            # The URL that reaches shard 0 from here need not be the one that it knows itself by.
-            known = self.layout.peers[: first.shards]
-            self.adopt(Layout(first.epoch, (*known, *first.peers[len(known) :])))
+            # After two resizes, any number but 0 may be another process's.
+            others = (self._reached_at.get(url, url) for url in first.peers[1:])
+            self.adopt(Layout(first.epoch, (self.layout.peers[0], *others)))
 
     def _peer(self, link: Link, shard: int) -> Peer:
         peer = Peer(link, shard, self.patience)
@@ -126,9 +130,7 @@ async def locate(target: str | Sequence[str], http: HttpClient, patience: Patien
     is_indirect = first.shard >= first.shards or (
         first.epoch > 0 and sorted(each.shard for each in infos) != list(range(first.shards))
     )
-    if is_indirect or (
-        isinstance(target, str) and len(list(chain(*map(replica_urls, first.peers)))) > 1
-    ):
+    if is_indirect or (isinstance(target, str) and _may_be_shared(links[0].url, first.peers)):
         if links[0].url.startswith("https:") and not all(
             url.startswith("https:") for url in chain(*map(replica_urls, first.peers))
         ):
@@ -136,10 +138,19 @@ async def locate(target: str | Sequence[str], http: HttpClient, patience: Patien
         if is_indirect:
             first = await Peer(dial(first.peers[0]), 0, patience).call(GetCluster())
         # The URL given may be a name that all shards share, so each is reached by its own.
-        return Cluster(list(map(dial, first.peers)), patience, dial, first.epoch)
+        return Cluster(list(map(dial, first.peers)), patience, dial, first.epoch, first.peers)
     check_one_cluster([link.url for link in links], infos)
     ordered = [link for _, link in sorted(zip((info.shard for info in infos), links, strict=True))]
-    return Cluster(ordered, patience, dial, first.epoch)
+    return Cluster(ordered, patience, dial, first.epoch, first.peers)
+
+
+def _may_be_shared(url: str, peers: Sequence[str]) -> bool:
+    """A lone shard is reached as it was named, unless spares may join it behind a Service."""
+    first, *others = chain(*map(replica_urls, peers))
+    if others:
+        return True
+    given, own = (urlsplit(each).hostname or "" for each in (url, first))
+    return own.split(".")[1:4:2] == [given.partition(".")[0], "svc"]  # pod.service.namespace.svc
 
 
 def check_one_cluster(urls: Sequence[str], infos: Sequence[ClusterInfo]) -> None:

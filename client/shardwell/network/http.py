@@ -253,7 +253,7 @@ class HttpLink:
                 raise self._refusal(outcome)
             if isinstance(request, PullBundle | PushBundle | SetBundle):
                 return cast(R, self._rows(request, outcome))
-            return cast(R, self._reply(ROUTES[type(request)], outcome.body))
+            return cast(R, self._reply(ROUTES[type(request)], outcome))
         except ShardwellError as error:
             if isinstance(error, UnavailableError) and not (error.url or error.code in _SERVING):
                 self._pass_over(tried)
@@ -276,22 +276,23 @@ class HttpLink:
         if into is None or cast(object, body.obj) is into:
             return into
         transfer = self._http.transfer
-        least = into.nbytes if transfer == "float32" else into.nbytes // 2
-        if not least <= len(body) <= into.nbytes or len(body) % 2:
+        pulled = request.then_pull if isinstance(request, PushBundle) else request.bundle
+        halved = bundle_frames.halvable_words(pulled) if pulled and transfer != "float32" else 0
+        if len(body) not in (into.nbytes, into.nbytes - 2 * halved):
             detail = f"it answered with {len(body)} bytes of rows, not {into.nbytes}"
-            raise ClusterError(detail, url=self.url)
+            raise _cut_off(answer) or ClusterError(detail, url=self.url)
         bundle_frames.widen_into(into, body, transfer)
         return into
 
-    def _reply(self, route: Route, body: memoryview) -> object:
+    def _reply(self, route: Route, answer: Answer) -> object:
         assert route.reply is not None
-        validator = route.reply.__pydantic_validator__
+        validator, body = route.reply.__pydantic_validator__, answer.body
         try:  # A newer shard may say more.
             if frames.is_frame(body):
                 return validator.validate_python(frames.decode(body), extra="ignore")
             return validator.validate_json(bytes(body), extra="ignore")
         except (ValidationError, ShardwellError):
-            raise self._not_a_shard(200) from None
+            raise _cut_off(answer) or self._not_a_shard(200) from None
 
     def _refusal(self, answer: Answer) -> ShardwellError:
         try:
@@ -327,6 +328,13 @@ class HttpLink:
 def _asking(request: BundleRequest) -> list[tuple[bytes, bytes]]:
     version = request.version if isinstance(request, PullBundle) else None
     return [(VERSION_HEADER, version.encode("latin-1"))] if version else []
+
+
+def _cut_off(answer: Answer) -> NoReplyError | None:
+    """For a body that cannot be read. One that ends by closing may only have ended early."""
+    if answer.headers.keys() & {b"content-length", b"transfer-encoding"}:
+        return None
+    return NoReplyError("the answer was cut off, or is not a Shardwell shard's")
 
 
 def _translated(error: httpx.HTTPError) -> ShardwellError:

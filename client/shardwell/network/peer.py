@@ -7,12 +7,18 @@ import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from math import inf
-from typing import Any, Generic
+from typing import Generic
 
 from pydantic import Field
 
 from shardwell.network.link import Link, NoReplyError, replica_urls
-from shardwell.protocol.errors import ClusterError, GroupError, ShardwellError, UnavailableError
+from shardwell.protocol.errors import (
+    ClusterError,
+    GroupError,
+    InvalidInputError,
+    ShardwellError,
+    UnavailableError,
+)
 from shardwell.protocol.model import Model
 from shardwell.protocol.requests import (
     ClusterWrite,
@@ -51,9 +57,14 @@ class Patience(Model):
     waits_for_start: bool = Field(default=True, repr=False)
 
 
-def default_deadline_s() -> Any:
+def default_deadline_s() -> float:
     """A pod that is moved may take minutes, so deployments set a longer one."""
-    return os.environ.get("SHARDWELL_DEADLINE") or Patience().deadline_s
+    text = os.environ.get("SHARDWELL_DEADLINE")
+    try:
+        return (Patience(deadline_s=float(text)) if text else Patience()).deadline_s
+    except ValueError:
+        detail = f"SHARDWELL_DEADLINE must be a number of seconds, not {text!r}"
+        raise InvalidInputError(detail) from None
 
 
 @dataclass

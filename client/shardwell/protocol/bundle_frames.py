@@ -96,10 +96,14 @@ def decode(frame: memoryview, kind: type[BundleRequest]) -> tuple[BundleRequest,
     return request, WriteId(name, sequence, floor) if name else None
 
 
+def halvable_words(bundle: Bundle) -> int:
+    first = bundle.plan.halvable
+    return int(bundle.sizes[:first] @ bundle.plan.widths[:first])
+
+
 def in_halves(rows: Floats, bundle: Bundle, transfer: str) -> list[NDArray[Any]]:
     """The bundle's rows as they travel: the halves, perhaps none, and then the float32 ones."""
-    first = bundle.plan.halvable
-    words = int(bundle.sizes[:first] @ bundle.plan.widths[:first])
+    words = halvable_words(bundle)
     halves = for_transfer(rows[None, :words], transfer)[0]
     return [rows[:0], rows] if halves.itemsize == 4 else [halves.view(np.uint16), rows[words:]]
 
