@@ -2,7 +2,10 @@
 
 import json
 import subprocess
-from contextlib import ExitStack
+import threading
+from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from obstore.store import S3Store
 
@@ -72,3 +75,49 @@ class S3Server(ExitStack):
 
     def keys(self, prefix):
         return [file["path"] for file in self.bucket.list(prefix).collect()]
+
+
+class _Relay(BaseHTTPRequestHandler):
+    def relay(self):
+        front = self.server
+        body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        verb = "LIST" if "list-type" in self.path else self.command
+        front.seen.append(verb)
+        fate = front.fate(verb, self.path)
+        status, headers, content = 503, [], b"<Error><Code>SlowDown</Code></Error>"
+        if fate not in ("slow down", "stall"):
+            with closing(HTTPConnection(front.behind)) as far:
+                far.request(self.command, self.path, body, dict(self.headers))
+                answer = far.getresponse()
+                status, headers, content = answer.status, answer.getheaders(), answer.read()
+        if fate not in ("stall", "lose reply"):
+            self.send_response_only(status)
+            for name, value in headers:
+                if name.lower() not in ("content-length", "transfer-encoding"):
+                    self.send_header(name, value)
+            self.send_header("content-length", len(content))
+            self.end_headers()
+            self.wfile.write(
+                content[: len(content) // 2] if fate.endswith("in the body") else content
+            )
+        if fate.startswith("stall"):
+            self.rfile.read()  # until the client gives up
+
+    do_GET = do_PUT = do_POST = do_DELETE = relay  # noqa: N815
+
+
+@contextmanager
+def unreliable(s3):
+    """A front for the server, which does to each request what `fate` says."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Relay) as front:
+        front.behind = s3.environment["AWS_ENDPOINT_URL"].removeprefix("http://")
+        front.environment = s3.environment | {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{front.server_port}"
+        }
+        front.seen, front.fate = [], lambda verb, path: "pass"
+        front.handle_error = lambda *_: None  # a client that has given up
+        threading.Thread(target=front.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield front
+        finally:
+            front.shutdown()

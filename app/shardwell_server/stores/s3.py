@@ -1,25 +1,31 @@
 """A checkpoint store in an S3 bucket. Endpoint and credentials come from the AWS_ variables."""
 
-from collections.abc import Iterator, Sequence
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import TypeVar
 
 import numpy as np
 from obstore import store as obstore
-from obstore.exceptions import BaseError
+from obstore.exceptions import BaseError, GenericError
 
 from shardwell.protocol.errors import CheckpointError
 from shardwell.runtime import buffers
 from shardwell_server.stores.store import File
 
 _RETRIES_MAX = 1000  # so that only the time counts
-_PAUSE_MAX = timedelta(seconds=10)
+_PAUSE_FIRST, _PAUSE_MAX = timedelta(seconds=0.1), timedelta(seconds=10)
+_BROKE_OFF = re.compile("HTTP error: (error sending request|request or response body error)")
+
+R = TypeVar("R")
 
 
 class S3Store:
     def __init__(self, url: str, deadline_s: float) -> None:
         """A request that fails, or stalls for 30 s, is sent again, until the deadline."""
-        deadline = timedelta(seconds=deadline_s)
+        self._deadline_s, deadline = deadline_s, timedelta(seconds=deadline_s)
         with _reported("open", url):
             self._bucket = obstore.S3Store.from_url(
                 url.rstrip("/"),
@@ -27,7 +33,7 @@ class S3Store:
                     "retry_timeout": deadline,
                     "max_retries": _RETRIES_MAX,
                     "backoff": {
-                        "init_backoff": timedelta(seconds=0.1),
+                        "init_backoff": _PAUSE_FIRST,
                         "max_backoff": min(_PAUSE_MAX, deadline / 4),
                         "base": 2,
                     },
@@ -35,34 +41,50 @@ class S3Store:
             )
 
     def put(self, key: str, parts: Sequence[memoryview]) -> None:
-        with _reported("write", key):
-            self._bucket.put(key, b"".join(parts), use_multipart=False)
+        content = b"".join(parts)
+        self._ask("write", key, lambda: self._bucket.put(key, content, use_multipart=False))
 
     def get(self, key: str) -> memoryview | None:
-        with _reported("read", key), suppress(FileNotFoundError):
-            received = memoryview(self._bucket.get(key).bytes())
-            aligned = buffers.empty((len(received),), np.uint8).data
-            aligned[:] = received
-            return aligned
-        return None
+        def read() -> memoryview | None:
+            with suppress(FileNotFoundError):
+                received = memoryview(self._bucket.get(key).bytes())
+                aligned = buffers.empty((len(received),), np.uint8).data
+                aligned[:] = received
+                return aligned
+            return None
+
+        return self._ask("read", key, read)
 
     def files(self, folder: str) -> dict[str, File]:
-        with _reported("list", folder):
-            files = self._bucket.list_with_delimiter(folder or None)["objects"]
+        listed = self._ask("list", folder, lambda: self._bucket.list_with_delimiter(folder or None))
         return {
             file["path"].rpartition("/")[2]: File(file["size"], file["last_modified"].timestamp())
-            for file in files
+            for file in listed["objects"]
         }
 
     def folders(self, folder: str) -> list[str]:
-        with _reported("list", folder):
-            prefixes = self._bucket.list_with_delimiter(folder or None)["common_prefixes"]
-        return [prefix.rpartition("/")[2] for prefix in prefixes]
+        listed = self._ask("list", folder, lambda: self._bucket.list_with_delimiter(folder or None))
+        return [prefix.rpartition("/")[2] for prefix in listed["common_prefixes"]]
 
     def delete(self, key: str) -> None:
-        with _reported("delete", key), suppress(FileNotFoundError):
-            inside = [file["path"] for file in self._bucket.list(key).collect()]
-            self._bucket.delete(inside or key)
+        def delete() -> None:
+            with suppress(FileNotFoundError):
+                inside = [file["path"] for file in self._bucket.list(key).collect()]
+                self._bucket.delete(inside or key)
+
+        self._ask("delete", key, delete)
+
+    def _ask(self, action: str, key: str, request: Callable[[], R]) -> R:
+        """obstore does not send a delete again that stalled, or a list whose body broke off."""
+        deadline = time.monotonic() + self._deadline_s
+        with _reported(action, key):
+            while True:
+                try:
+                    return request()
+                except GenericError as error:  # which has only its text to tell causes apart
+                    if not _BROKE_OFF.search(str(error)) or time.monotonic() > deadline:
+                        raise
+                time.sleep(_PAUSE_FIRST.total_seconds())
 
 
 @contextmanager
