@@ -18,6 +18,7 @@ from shardwell_server.checkpoints.manifest import Delta, Layer, Manifest, checks
 from shardwell_server.stores.store import Store
 
 _DAMAGED = "damaged"  # a file in a save's folder, which tells later saves not to build on it
+_REQUEST_AS_BYTES = 256 << 10  # what reading the smallest piece costs
 
 
 class Written(NamedTuple):
@@ -87,7 +88,9 @@ class Contents:
     def verify_some(self, size_bytes: int) -> None:
         """Pieces at random, of about this many bytes in all."""
         layers = [*self.manifest.layers, self.manifest.as_layer(self.name)]
-        share = size_bytes / max(1, sum(layer.bytes for layer in layers))
+        requests = len(layers) * len(self.manifest.pieces)  # about, if all were read
+        cost_bytes = max(1, sum(layer.bytes for layer in layers), requests * _REQUEST_AS_BYTES)
+        share = size_bytes / cost_bytes
         for save in self.saves(self.manifest.tables):
             for piece in save.pieces:
                 if random.random() < share:

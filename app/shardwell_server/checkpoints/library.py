@@ -16,7 +16,7 @@ from shardwell.protocol.model import SAVE_ID, is_name
 from shardwell.protocol.replies import Checkpoints
 from shardwell_server.checkpoints import manifest as manifests
 from shardwell_server.checkpoints.manifest import Manifest
-from shardwell_server.stores.store import Store
+from shardwell_server.stores.store import File, Store
 
 INDEX = "index.json"
 _CHANGED = ".changed"
@@ -130,6 +130,7 @@ def _unneeded(store: Store, folders: set[str]) -> list[str]:
     left = {(name, save_id) for name, save_id in left if SAVE_ID.fullmatch(save_id)}
     for holder in names(store) if left else ():
         text = bytes(store.get(_manifest_key(holder)) or b"").decode(errors="replace")
+        text = re.sub(r'"covers":\[[^]]*\]', "", text)  # saves that it names, and does not need
         # A copy of a checkpoint under another name has the same id, but its own folder.
         left -= set(re.findall(r'"([^"]+)",\s*(?:"save_id":\s*)?"(save-[^"]+)"', text))
         left = {(name, save_id) for name, save_id in left if name != holder or save_id not in text}
@@ -139,8 +140,14 @@ def _unneeded(store: Store, folders: set[str]) -> list[str]:
 def _delete_folder(store: Store, folder: str) -> None:
     store.delete(folder)
     name = folder.partition("/")[0]
-    if not store.folders(name) and not store.files(name):
+    if not store.folders(name) and all(map(_is_abandoned_draft, store.files(name).items())):
         store.delete(name)
+
+
+def _is_abandoned_draft(entry: tuple[str, File]) -> bool:
+    """A folder store's crash in the middle of a manifest leaves one."""
+    name, file = entry
+    return name.startswith(".manifest.json.") and time.time() - file.modified > _ABANDONED_AFTER_S
 
 
 def _manifest_key(name: str) -> str:

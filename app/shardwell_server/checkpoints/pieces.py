@@ -20,6 +20,8 @@ from shardwell_server.log.journal import Journal
 from shardwell_server.stores.store import Store
 from shardwell_server.tables.table import STEP_ROWS, Since, Table, ranges_from
 
+_KEYS_PER_RECORD = 1 << 17  # placing a piece of narrow rows at once takes several times its size
+
 
 async def save(journal: Journal, store: Store, request: shard_requests.SavePart) -> SavedPieces:
     """All tables as they are at one instant. Other requests run between pieces."""
@@ -103,10 +105,13 @@ async def stage(journal: Journal, store: Store, request: shard_requests.StageLoa
                 table, contents, save, plan.source, plan.weights_only, is_reshaped=bool(shape)
             ):
                 try:
-                    rows = shard_requests.LoadRows(
-                        plan.spec.name, True, *chunk, shape, piece.deleted
-                    )
-                    await journal.commit(rows)
+                    for start in range(0, chunk.keys.size, _KEYS_PER_RECORD):
+                        some = chunk.take(slice(start, start + _KEYS_PER_RECORD))
+                        await journal.commit(
+                            shard_requests.LoadRows(
+                                plan.spec.name, True, *some, shape, piece.deleted
+                            )
+                        )
                 except InvalidInputError as error:
                     raise damaged(name, f"in {piece.file}, {error}") from None
     await journal.until_safe(is_synced=True)  # or a power cut could leave a part to be committed

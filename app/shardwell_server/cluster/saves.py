@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import UTC, datetime
 
 from shardwell.cluster.catalog import Catalog
@@ -44,7 +44,7 @@ class Saves:
         if (replaced := await in_thread(library.replaced_by_a_save, store, name)) is not None:
             await in_thread(channels.require_unprotected, store, name, "replaced")
         await self._sweep(store, name)
-        base = await in_thread(Contents.of, store, request.base) if request.base else None
+        base = await in_thread(_base, store, request.base) if request.base else None
         # A shard of the first release could not load what builds on layers.
         is_old = catalog.speaks < 2 and not request.attachments
         is_sound = bool(base and catalog.speaks > 1 and await in_thread(base.can_be_built_on))
@@ -70,7 +70,7 @@ class Saves:
             raise
         # The pieces stay if this fails: a store may yet carry out a write that timed out.
         await self._orders.confirm()
-        await in_thread(library.put, store, name, manifest, 1 if is_old else VERSION)
+        await in_thread(_put, contents, 1 if is_old else VERSION, replaced is not None)
         saved = await in_thread(Contents.of, store, name) if is_old else contents
         summary = saved.manifest.summary(name)
         if manifest.layers and not self._to_check.full():
@@ -146,11 +146,29 @@ def assemble(
         shards=len(parts),
         tables=saved,
         metadata=request.metadata,
-        base=request.base,
+        base=base.name if base else None,
         root=(base.manifest.root or base.name) if base else None,
         layers=layers[first:],
         attachments=request.attachments,
     )
+
+
+def _put(contents: Contents, version: int, is_replacing: bool) -> None:
+    """A channel may have come to need the earlier one during a long save."""
+    store, name = contents.store, contents.name
+    with channels.unprotected(store, name, "replaced") if is_replacing else nullcontext():
+        library.put(store, name, contents.manifest, version)
+
+
+def _base(store: Store, name: str) -> Contents | None:
+    """A base that is damaged must not stop saves. They are whole instead."""
+    try:
+        return Contents.of(store, name)
+    except CheckpointError as error:
+        if error.code != "checkpoint_damaged":
+            raise
+        _log.warning("%s. The save over it is whole", error)
+        return None
 
 
 def _bare(table: str) -> str:

@@ -16,6 +16,7 @@ from shardwell.protocol.replies import Checkpoint
 from shardwell.protocol.shard_requests import DescribeShard
 
 _TIME = "-########-######-###"
+_LOSS_FACTOR = 4
 _log = logging.getLogger("shardwell")
 
 
@@ -66,9 +67,14 @@ class Schedule:
         listed = (await coordinator.call(requests.ListCheckpoints())).checkpoints
         own = [each for each in listed if is_scheduled(each.name, qualified(self.name, namespace))]
         name = qualified(self._next_name(), namespace)
-        await coordinator.call(requests.Save(name, base=self._base(own)))
+        saved = await coordinator.call(requests.Save(name, base=self._base(own)))
+        # A model that has suddenly lost most of its rows does not push the last full one out.
+        larger = [each.name for each in own if _rows(each) > _LOSS_FACTOR * _rows(saved)]
         pattern = qualified(self.name + _TIME.replace("#", "[0-9]"), namespace)
-        await coordinator.call(requests.Prune(pattern, self.keep))
+        prune = requests.Prune(pattern, self.keep, dry_run=True, is_scheduled=True)
+        for old in (await coordinator.call(prune)).names:
+            if old not in larger[-1:]:
+                await coordinator.call(requests.DeleteCheckpoint(old))
         if self.channel is not None:
             await coordinator.call(requests.Publish(qualified(self.channel, namespace), name, True))
 
@@ -81,3 +87,7 @@ class Schedule:
 
     def _next_name(self) -> str:
         return f"{self.name}-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"[:-3]
+
+
+def _rows(checkpoint: Checkpoint) -> int:
+    return sum(checkpoint.tables.values())
