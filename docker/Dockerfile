@@ -24,7 +24,7 @@ COPY --from=build /opt/shardwell /opt/shardwell
 RUN python -m compileall -q -x '/(test|tests|site-packages)/' \
         "$(python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')" \
     && install -d -o 10001 -g 10001 /checkpoints /data
-ENV SHARDWELL_HOST=0.0.0.0
+ENV SHARDWELL_HOST=::
 USER 10001:10001
 EXPOSE 8470
 ENTRYPOINT ["shardwell"]

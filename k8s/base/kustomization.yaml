@@ -9,12 +9,15 @@ resources:
   - checkpoints.yaml
   - disruption-budget.yaml
   - network-policy.yaml
+  - scale-guard.yaml
 
 configMapGenerator:
   - name: shardwell
     literals:
-      # The only place that has the count. To change it, see docs/operations.md.
+      # Set both counts before the first start. After it, the data folders know how many shards
+      # there are, and only PODS changes: see "Change the shard count" in docs/kubernetes.md.
       - SHARDWELL_SHARDS=2
+      - PODS=2
       - SHARDWELL_CHECKPOINTS=/checkpoints
       - SHARDWELL_DATA_DIR=/data
       - SCHEME=http
@@ -22,9 +25,10 @@ configMapGenerator:
     options: {disableNameSuffixHash: true}
     literals:
       - SHARDWELL_URL=http://shardwell:8470
+      - SHARDWELL_DEADLINE=600 # a pod that moves to another node can take minutes
 
 replacements:
-  - source: {kind: ConfigMap, name: shardwell, fieldPath: data.SHARDWELL_SHARDS}
+  - source: {kind: ConfigMap, name: shardwell, fieldPath: data.PODS}
     targets:
       - select: {kind: StatefulSet}
         fieldPaths: [spec.replicas]

@@ -4,6 +4,7 @@ metadata:
   name: shardwell
 spec:
   clusterIP: None
+  ipFamilyPolicy: PreferDualStack
   # A shard's name must resolve while it starts, and when a busy one misses a probe.
   publishNotReadyAddresses: true
   selector:

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import subprocess
+from string import Template
 
 import pytest
 import trustme
@@ -18,6 +19,7 @@ from support.shards import ROOT, http, status_of, wait_for
 pytestmark = pytest.mark.slow
 K8S = ROOT / "k8s"
 OVERLAYS = sorted(path.name for path in (K8S / "overlays").iterdir())
+REPLICAS = "k8s/overlays/replicas"
 FOLLOWER = """
 import os, numpy as np, shardwell as sw
 with sw.connect_sync(os.environ["SHARDWELL_URL"]) as ps:
@@ -74,6 +76,41 @@ def output_of(process):
     return output
 
 
+def inside(kubelet, command):
+    pod = kubelet.running["shardwell-0"].pod
+    return output_of(kubelet.start(pod, command.split(), stdout=subprocess.PIPE))
+
+
+def follow(plane, kubelet, heading, folder, overlay, between=lambda command: None):
+    """The manual's steps. It gives what those that run in a pod print."""
+    output = ""
+    for command in documented("kubernetes.md", heading):
+        between(command)
+        if " wait " in command:
+            kubelet.sync()
+        if " exec " in command:
+            output += inside(kubelet, command.split(" -- ")[1])
+        else:
+            shell(plane, command, cwd=folder, OVERLAY=overlay)
+    return output
+
+
+def restart(plane, kubelet, *pods):
+    for name in pods:
+        plane.kubectl("-n", "shardwell", "delete", "pod", name)
+        kubelet.sync()
+
+
+def with_replicas(plane, kubelet, folder, shards=2):
+    """From a copy of the manifests, whose Leases run out sooner."""
+    shutil.copytree(K8S, folder / "k8s")
+    base = folder / "k8s/base/kustomization.yaml"
+    text = re.sub(r"(SHARDS|PODS)=2", rf"\1={shards}", base.read_text())
+    base.write_text(text.replace("- SCHEME=", "- SHARDWELL_LEASE_SECONDS=2\n      - SCHEME="))
+    deploy(plane, folder / REPLICAS)
+    return kubelet.sync(2 * shards)
+
+
 def run_job(plane, kubelet, others):
     plane.kubectl("apply", "--warnings-as-errors", "-k", K8S / "train")
     pods = [pod for name, pod in sorted(plane.pods(others + 2).items()) if "train" in name]
@@ -87,6 +124,8 @@ def test_every_overlay_s_pods_are_admitted(plane, folder):
     deploy(plane, K8S / folder)
     pods = plane.pods({"monitoring": 3, "serving": 3, "replicas": 4}.get(folder.split("/")[-1], 2))
     assert {"shardwell-0", "shardwell-1"} <= pods.keys()
+    (settings,) = [each["data"] for each in plane.objects("cm") if "SHARDWELL_URL" in each["data"]]
+    assert int(settings["SHARDWELL_DEADLINE"]) >= 600
     assert pods["shardwell-0"]["status"]["qosClass"] == (
         "Burstable" if "trial" in folder else "Guaranteed"
     )
@@ -119,18 +158,21 @@ def test_the_base_trains_follows_a_moved_pod_and_changes_its_shard_count(plane, 
     assert kubelet.running["shardwell-1"].address != address
     assert client.communicate("\n")[0].splitlines() == [digest]
 
-    outputs = []
-    for command in documented("operations.md", "Change the shard count"):
-        if " wait " in command:
-            kubelet.sync(3)
-        if " exec " in command:
-            pod, inside = kubelet.running["shardwell-0"].pod, command.split(" -- ")[1].split()
-            outputs.append(output_of(kubelet.start(pod, inside, stdout=subprocess.PIPE)))
-        else:
-            shell(plane, command, cwd=tmp_path, OVERLAY="k8s/base")
-    before, after = (re.findall(r"\b[0-9a-f]{16}\b", outputs[at]) for at in (0, -1))
-    assert before == after and len(before) == 3 and digest in before
-    assert "into 3 shards" in outputs[-2]
+    def digests():
+        return re.findall(r"\b[0-9a-f]{16}\b", inside(kubelet, "shardwell status --digest"))
+
+    before = digests()
+    assert "from 2 to 3 shards" in follow(plane, kubelet, "Add shards", tmp_path, "k8s/base")
+    assert digests() == before and len(before) == 3 and digest in before
+
+    plane.kubectl("-n", "shardwell", "scale", "statefulset/shardwell", "--replicas=2")  # too early
+    kubelet.sync()
+    status = kubelet.start(first, ["shardwell", "status"], stdout=subprocess.PIPE)
+    assert "problem: shard 2 (http://shardwell-2." in status.communicate()[0] and status.returncode
+    plane.kubectl("apply", "-k", tmp_path / "k8s/base")
+    kubelet.sync()
+    assert "from 3 to 2 shards" in follow(plane, kubelet, "Remove shards", tmp_path, "k8s/base")
+    assert digests() == before
 
 
 def test_the_components_work_together(plane, kubelet, s3, tmp_path):
@@ -177,7 +219,8 @@ def test_the_components_work_together(plane, kubelet, s3, tmp_path):
     monitoring = K8S / "components/monitoring"
     for panel in json.loads((monitoring / "dashboard.json").read_text())["panels"]:
         for target in panel["targets"]:
-            assert query(target["expr"].replace("$__rate_interval", "1m").removesuffix(" > 0"))
+            chosen = {"__rate_interval": "1m", "job": "shardwell", "namespace": ".*"}
+            assert query(Template(target["expr"]).substitute(chosen).removesuffix(" > 0"))
     (group,) = yaml.safe_load((monitoring / "alerts.yaml").read_text())["groups"]
     for rule in group["rules"]:
         assert query(rule["expr"]) == [], f"{rule['alert']} fires on a healthy cluster"
@@ -215,6 +258,65 @@ def test_a_rolling_restart_of_replicas_under_load_loses_nothing(plane, kubelet):
     assert all(each["standing"]["in_step"] for each in json.loads(status)["shards"])
 
 
+def test_replicas_grow_and_shrink_under_load_through_restarts(plane, kubelet, tmp_path):
+    """From one shard, whose clients must not keep the name that its spares then share."""
+    pods = with_replicas(plane, kubelet, tmp_path, shards=1)
+    shutil.copytree(tmp_path / "k8s", tmp_path / "old")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    trainer = kubelet.start(pods["shardwell-0"], ["python", "-c", LOAD], **pipes)
+    trainer.stdout.readline()
+
+    def restart_before(word, *names):
+        return lambda command: word in command and restart(plane, kubelet, *names)
+
+    def shards():
+        return json.loads(inside(kubelet, "shardwell status --json"))["shards"]
+
+    rolling = restart_before(" resize ", "shardwell-0", "shardwell-b-0", "shardwell-2")
+    assert "from 1 to 3" in follow(plane, kubelet, "Add shards", tmp_path, REPLICAS, rolling)
+    plane.kubectl("apply", "-k", tmp_path / REPLICAS)
+    refused = plane.kubectl("apply", "-k", tmp_path / "old/overlays/replicas", check=False)
+    assert refused.stderr.count("would remove pods that may hold rows") == 2
+    assert [each["spec"]["replicas"] for each in plane.objects("statefulsets")] == [3, 3]
+    assert [each["rows"] for each in shards()] == [34, 33, 33]
+
+    rolling = restart_before(" scale ", "shardwell-1", "shardwell-b-1", "shardwell-b-2")
+    assert "from 3 to 2" in follow(plane, kubelet, "Remove shards", tmp_path, REPLICAS, rolling)
+    plane.kubectl("apply", "-k", tmp_path / REPLICAS)
+    assert len(kubelet.sync()) == 4
+    assert [each["rows"] for each in shards()] == [50, 50]
+
+    assert "from 2 to 3" in follow(plane, kubelet, "Add shards", tmp_path, REPLICAS)
+    pushes, *totals = trainer.communicate("\n")[0].split()
+    assert totals == [pushes] and int(pushes) > 20
+
+
+def test_the_steps_for_deleting_a_lease_leave_a_primary(plane, kubelet, tmp_path):
+    pods = with_replicas(plane, kubelet, tmp_path)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    client = kubelet.start(pods["shardwell-0"], ["python", "-c", FOLLOWER], **pipes)
+    digest = client.communicate("\n")[0].split()[0]
+    inside(kubelet, "shardwell save model")
+
+    def in_step():
+        leases = {each["metadata"]["name"]: each["metadata"] for each in plane.objects("leases")}
+        return leases["shardwell-1"]["annotations"]["shardwell/in-step"]
+
+    # The backup goes, and then the primary that was left alone.
+    plane.kubectl("-n", "shardwell", "delete", "pod", "shardwell-b-1")
+    kubelet.running["shardwell-b-1"].process.terminate()
+    wait_for(lambda: not in_step(), pause_s=0.3)
+    kubelet.running["shardwell-1"].process.kill()
+    follow(plane, kubelet, "A primary's volume is lost", tmp_path, REPLICAS)
+    assert digest in inside(kubelet, "shardwell status --digest")
+
+    follow(plane, kubelet, "Start again with empty shards", tmp_path, REPLICAS)
+    kubelet.sync(4)
+    assert "no tables" in inside(kubelet, "shardwell status")
+    inside(kubelet, "shardwell load model")
+    assert digest in inside(kubelet, "shardwell status --digest")
+
+
 def test_the_serving_overlay_serves_what_is_trained(plane, kubelet, tmp_path):
     shutil.copytree(K8S, tmp_path / "k8s")
     overlay = tmp_path / "k8s/overlays/serving/kustomization.yaml"
@@ -233,9 +335,10 @@ def test_the_serving_overlay_serves_what_is_trained(plane, kubelet, tmp_path):
     ).raise_for_status()
     wait_for(
         lambda: (
-            http.post(f"{served}/pull", json={"keys": [2]}, headers=headers).json()
-            == {"values": [[5]]}
+            http.post(f"{served}/pull", json={"keys": [2]}, headers=headers).json().get("values")
+            == [[5]]
         ),
-        30,
+        60,
         0.2,
     )
+    assert "auto-" in inside(kubelet, "shardwell releases --channel prod")

@@ -20,6 +20,7 @@ class Running:
     pod: dict
     address: str
     process: object = None
+    is_ready: bool = False
 
 
 class Kubelet:
@@ -27,10 +28,13 @@ class Kubelet:
         self._plane = plane
         self._containers = containers
         self._claims = {}
+        self._published = None
         self.running = {}
 
-    def sync(self, count):
-        """Runs exactly the StatefulSet's pods, once there are `count` pods in all."""
+    def sync(self, count=None, wait=True):
+        """Runs exactly the StatefulSets' pods, once all are there, or `count` pods in all."""
+        if count is None:
+            count = sum(each["spec"]["replicas"] for each in self._plane.objects("statefulsets"))
         pods = self._plane.pods(count)
         for name, old in list(self.running.items()):
             if name not in pods or pods[name]["metadata"]["uid"] != old.pod["metadata"]["uid"]:
@@ -43,7 +47,8 @@ class Kubelet:
         self._publish()
         for each in map(self.running.get, new):
             each.process = self.start(each.pod, address=each.address)
-        for name in new:
+        for name in [name for name, each in self.running.items() if wait and not each.is_ready]:
+            self.running[name].is_ready = True
             for kind in ("startupProbe", "readinessProbe", "livenessProbe"):
                 wait_for(lambda name=name, kind=kind: self.probe(name, kind))
             patch = ["--subresource=status", "--patch", json.dumps(_READY)]
@@ -139,7 +144,9 @@ class Kubelet:
                         (f"_{port['name']}._tcp.{name}.{DOMAIN}", own, port["port"])
                         for port in spec["ports"]
                     ]
-        self._containers.publish(addresses, services)
+        if (addresses, services) != self._published:
+            self._containers.publish(addresses, services)
+            self._published = addresses, services
 
 
 def _data(stored):

@@ -2,11 +2,13 @@ apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   name: shardwell
+  labels:
+    app.kubernetes.io/name: shardwell
 spec:
-  replicas: 0 # filled in from SHARDWELL_SHARDS in kustomization.yaml
+  replicas: 0 # filled in from PODS in kustomization.yaml
   serviceName: shardwell
   podManagementPolicy: Parallel
-  # A restart pauses training, and a new shard count needs empty volumes: the operator says when.
+  # A restart pauses training, and ends a resize that is under way: the operator says when.
   updateStrategy: {type: OnDelete}
   selector:
     matchLabels:

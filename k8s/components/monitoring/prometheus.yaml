@@ -10,13 +10,11 @@ scrape_configs:
     authorization:
       credentials_file: /secrets/tokens/read
     dns_sd_configs:
-      - names: [_api._tcp.shardwell]
-    relabel_configs: &by_pod
+      - names: [_api._tcp.shardwell, _api._tcp.shardwell-serving] # the second need not exist
+    relabel_configs:
       - source_labels: [__address__]
         regex: ([^.]+)\..*
         target_label: instance
-  # With the serving overlay, add:
-  # - job_name: shardwell-serving
-  #   authorization: {credentials_file: /secrets/tokens/read}
-  #   dns_sd_configs: [{names: [_api._tcp.shardwell-serving]}]
-  #   relabel_configs: *by_pod
+      - source_labels: [__meta_dns_name]
+        regex: _api\._tcp\.(.*)
+        target_label: job

@@ -40,7 +40,7 @@ patches:
                       fieldRef:
                         fieldPath: metadata.labels['shardwell/replica']
 replacements:
-  - source: {kind: ConfigMap, name: shardwell, fieldPath: data.SHARDWELL_SHARDS}
+  - source: {kind: ConfigMap, name: shardwell, fieldPath: data.PODS}
     targets:
       - select: {kind: StatefulSet}
         fieldPaths: [spec.replicas]

@@ -1,4 +1,4 @@
-# The base with scheduled saves, and beside it a cluster that serves them, at shardwell-serving.
+# The base with scheduled saves that publish themselves, and a cluster that serves that channel.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: shardwell
@@ -10,3 +10,4 @@ configMapGenerator:
     behavior: merge
     literals:
       - SHARDWELL_SAVE_EVERY=60
+      - SHARDWELL_PUBLISH=prod # the channel in shards/kustomization.yaml

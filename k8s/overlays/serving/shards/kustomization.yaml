@@ -10,6 +10,8 @@ patches:
       kind: StatefulSet
       metadata:
         name: shardwell
+        labels:
+          app.kubernetes.io/name: shardwell-serving
       spec:
         replicas: 1 # and SHARDWELL_SHARDS below; it need not be the training cluster's count
         serviceName: shardwell-serving
@@ -24,7 +26,7 @@ patches:
           spec:
             containers:
               - name: shard
-                args: [serve, --read-only, --follow=auto]
+                args: [serve, --read-only, --channel=prod]
                 env:
                   - {name: SHARDWELL_SHARDS, value: "1"}
                   - name: POD_NAMESPACE # a patch's variables go first, and the next ones need this
@@ -33,6 +35,7 @@ patches:
                   - {name: SHARDWELL_URL, value: "$(SCHEME)://shardwell-serving:8470"}
                   - {name: SHARDWELL_DATA_DIR, value: ""}
                   - {name: SHARDWELL_SAVE_EVERY, value: ""}
+                  - {name: SHARDWELL_PUBLISH, value: ""}
                 volumeMounts:
                   - {mountPath: /data, $patch: delete}
                   - {mountPath: /checkpoints, name: checkpoints, readOnly: true}

@@ -4,6 +4,7 @@ metadata:
   name: shardwell-serving
 spec:
   clusterIP: None
+  ipFamilyPolicy: PreferDualStack
   publishNotReadyAddresses: true
   selector:
     app.kubernetes.io/name: shardwell-serving
