@@ -151,6 +151,8 @@ def from_tensor(given: Any) -> Any:
 
 def _as_array(what: str, given: object, dtype: type | None) -> NDArray[Any]:
     try:
+        if isinstance(given, list | tuple) and given and from_tensor(given[0]) is not given[0]:
+            given = list(map(from_tensor, given))  # a tensor for each row
         return np.asarray(from_tensor(given), dtype)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InvalidInputError(f"{what} are not a regular array: {error}") from None

@@ -37,7 +37,9 @@ def include_tables(accelerator: Accelerator, ps: SyncClient) -> None:
 
         team.once(write)
         # Their stamps were taken while another rank's last push could still be under way.
-        weights[:] = [accelerator.get_state_dict(each, unwrap=False) for each in models]
+        weights[:] = [
+            accelerator.get_state_dict(each, unwrap=False) for each in models[: len(weights)]
+        ]
 
     def load(models: list[torch.nn.Module], folder: str) -> None:
         team, file = _team_of(models), Path(folder, _FILE)

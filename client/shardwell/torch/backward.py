@@ -12,20 +12,20 @@ from shardwell.tables.outgoing import Outgoing
 from shardwell.tables.sightings import counts_of
 from shardwell.torch.features import Feature
 from shardwell.torch.gradients import Share, as_one_push
-from shardwell.torch.lookups import Lookup
+from shardwell.torch.lookups import RoutedIds
 from shardwell.torch.stand_in import other_optimizer
 from shardwell.torch.table_module import warn_if_untrained
 
 # From a lookup of only some features, and their numbers in the whole one, to its flat gradient.
-Summing = Callable[[Lookup, list[int]], Floats]
+Summing = Callable[[RoutedIds, list[int]], Floats]
 
 
-def counts_for(lookup: Lookup, features: Sequence[Feature]) -> list[Floats] | None:
+def counts_for(lookup: RoutedIds, features: Sequence[Feature]) -> list[Floats] | None:
     """Each feature's shows and clicks, with a row for each id, if any table keeps them."""
-    if not lookup.roster.has_counts and all([each.clicks is None for each in features]):  # noqa: C419
+    if not lookup.lineup.has_counts and all([each.clicks is None for each in features]):  # noqa: C419
         return None
     counts = []
-    for module, feature, span in zip(lookup.roster.modules, features, lookup.spans(), strict=True):
+    for module, feature, span in zip(lookup.lineup.modules, features, lookup.spans(), strict=True):
         clicks, ids = feature.clicks, lookup.ids[span].reshape(feature.ids.shape)
         if isinstance(clicks, torch.Tensor):
             clicks = clicks.detach().float().cpu().numpy()
@@ -35,7 +35,7 @@ def counts_for(lookup: Lookup, features: Sequence[Feature]) -> list[Floats] | No
 
 
 def keep(
-    lookup: Lookup,
+    lookup: RoutedIds,
     anchors: Sequence[torch.Tensor],
     used: list[int],
     counts: list[Floats] | None,
@@ -56,7 +56,7 @@ def keep(
     other_optimizer.is_stepping = False  # in case a step has ended in an error
     own, push = _summed(lookup, used, counts, summing)
     last_table = -1
-    for feature, slot, table in zip(used, own.roster.slots, own.roster.tables, strict=True):
+    for feature, slot, table in zip(used, own.lineup.slots, own.lineup.tables, strict=True):
         anchor, gradient = anchors[feature], slot.gradient
         slot.drop_if_zeroed(anchor, is_step=False)
         if slot.was_stepped:
@@ -75,11 +75,11 @@ def keep(
 
 
 def _summed(
-    lookup: Lookup, used: list[int], counts: list[Floats] | None, summing: Summing
-) -> tuple[Lookup, Outgoing]:
+    lookup: RoutedIds, used: list[int], counts: list[Floats] | None, summing: Summing
+) -> tuple[RoutedIds, Outgoing]:
     own = lookup if len(used) == len(lookup.sizes) else lookup.of_some(used)
     push = Outgoing(own.routing, summing(own, used))
-    if counts is not None and own.roster.has_counts:
+    if counts is not None and own.lineup.has_counts:
         push.counts = own.routing.combine_counts(np.concatenate([counts[n] for n in used]))
     return own, push
 
@@ -103,7 +103,7 @@ _asked = _Asked()
 
 
 def _return_norms(
-    own: Lookup,
+    own: RoutedIds,
     push: Outgoing,
     asked: list[int],
     anchors: Sequence[torch.Tensor],
@@ -117,7 +117,7 @@ def _return_norms(
         _asked.task, _asked.met = task, {}
         torch.autograd.Variable._execution_engine.queue_callback(_asked.met.clear)
     last_table = -1
-    for feature, slot, table in zip(asked, own.roster.slots, own.roster.tables, strict=True):
+    for feature, slot, table in zip(asked, own.lineup.slots, own.lineup.tables, strict=True):
         growth = 0.0
         if table != last_table:
             shares, told = _asked.met.setdefault(id(slot.gradient.tied[0]), ([], {}))

@@ -8,7 +8,7 @@ import torch
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.torch.embed import embed
 from shardwell.torch.features import Feature
-from shardwell.torch.lookups import Roster
+from shardwell.torch.lookups import Lineup
 from shardwell.torch.modules import Embedding, EmbeddingBag
 from shardwell.torch.table_module import Slot
 from shardwell.torch.tracing import outside_graphs, refuse_tracing
@@ -33,8 +33,8 @@ class EmbeddingCollection(torch.nn.ModuleDict):
                     f"a feature's name must be text without a dot, not {name!r}"
                 )
             self._modules[name] = module  # `add_module` would refuse names such as "items"
-        self._rosters: dict[tuple[Any, ...], Roster] = {}
-        self.roster_for(list(modules))
+        self._lineups: dict[tuple[Any, ...], Lineup] = {}
+        self.lineup_for(list(modules))
 
     @outside_graphs
     def forward(
@@ -48,7 +48,7 @@ class EmbeddingCollection(torch.nn.ModuleDict):
         """
         refuse_tracing()
         names, features = self.features(ids, clicks, every=joined)
-        rows: Any = embed(self.roster_for(names), features, joined=joined) if names else []
+        rows: Any = embed(self.lineup_for(names), features, joined=joined) if names else []
         return rows if joined else dict(zip(names, rows, strict=True))
 
     def features(
@@ -71,18 +71,18 @@ class EmbeddingCollection(torch.nn.ModuleDict):
             raise InvalidInputError(f"feature {name!r}: {error}") from None
         return names, features
 
-    def roster_for(self, names: list[str]) -> Roster:
+    def lineup_for(self, names: list[str]) -> Lineup:
         members: tuple[Any, ...] = tuple(map(self._modules.__getitem__, names))
-        roster = self._rosters.get(members)
-        if roster is None or roster.settings_changed != Slot.settings_changed:
+        lineup = self._lineups.get(members)
+        if lineup is None or lineup.settings_changed != Slot.settings_changed:
             if not all(isinstance(each, Member) for each in members):
                 raise InvalidInputError("a collection holds Shardwell's Embedding and EmbeddingBag")
             if not all(type(each).forward in _FORWARDS for each in members):
                 raise InvalidInputError("a collection would pass over a module's own forward")
-            if len(self._rosters) > len(self):  # features that come and go must not fill memory
-                self._rosters.clear()
-            roster = self._rosters[members] = Roster(members)
-        return roster
+            if len(self._lineups) > len(self):  # features that come and go must not fill memory
+                self._lineups.clear()
+            lineup = self._lineups[members] = Lineup(members)
+        return lineup
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_rosters": {}}
+        return vars(self) | {"_lineups": {}}

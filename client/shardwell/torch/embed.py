@@ -15,26 +15,26 @@ from shardwell.runtime.simd import start_of
 from shardwell.tables.routing import spread
 from shardwell.torch import backward, on_device, pooling, stamps
 from shardwell.torch.features import Feature
-from shardwell.torch.lookups import Lookup, Pulled, Roster, rows_for
+from shardwell.torch.lookups import Lineup, Pulled, RoutedIds, rows_for
 from shardwell.torch.pooling import ADDRESS, BAGS, ITEMS, STRIDE, WIDTH
 
 
-def embed(roster: Roster, given: Sequence[Feature], *, joined: bool) -> Any:
+def embed(lineup: Lineup, given: Sequence[Feature], *, joined: bool) -> Any:
     """A tensor for each feature, in the caller's order; or one, with all their columns."""
-    features = [given[number] for number in roster.order] if roster.is_shared else given
-    for slot in roster.copies:
+    features = [given[number] for number in lineup.order] if lineup.is_shared else given
+    for slot in lineup.copies:
         slot.warn_if_stale_copy()
-    if roster.courier.lent_stamps:
-        stamps.check_lent(roster.courier)
-    lookup, pulled = rows_for(Lookup.of(roster, [each.ids for each in features]))
-    anchors = roster.anchors()
+    if lineup.courier.lent_stamps:
+        stamps.check_lent(lineup.courier)
+    lookup, pulled = rows_for(RoutedIds.of(lineup, [each.ids for each in features]))
+    anchors = lineup.anchors()
     counts = backward.counts_for(lookup, features) if torch.is_grad_enabled() else None
     if joined:
         _require_joinable(features)
     if all([each.dtype is torch.float32 for each in anchors]) and all(  # noqa: C419
         [each.ids.is_cpu for each in features]  # noqa: C419
     ):
-        is_one = joined and not roster.filled
+        is_one = joined and not lineup.filled
         work = _OnHost(lookup, pulled, features, counts, is_one)
         outputs = _Rows.apply(work, *anchors, *work.weights)  # type: ignore[no-untyped-call]
         if is_one:
@@ -42,12 +42,12 @@ def embed(roster: Roster, given: Sequence[Feature], *, joined: bool) -> Any:
     else:
         outputs = on_device.embed(lookup, pulled, features, anchors, counts)
     outputs = list(outputs)
-    for n in roster.filled:
-        module = roster.modules[n]
+    for n in lineup.filled:
+        module = lineup.modules[n]
         is_padding = features[n].ids.long() == module.padding_id
         outputs[n] = torch.where(is_padding[..., None], module.padding_row, outputs[n])
     in_order: list[torch.Tensor] = list(outputs)
-    for number, output, feature in zip(roster.order, outputs, features, strict=True):
+    for number, output, feature in zip(lineup.order, outputs, features, strict=True):
         if (like := feature.jagged) is not None:
             output = torch.nested.nested_tensor_from_jagged(output, like.offsets())  # type: ignore[attr-defined]
         in_order[number] = output
@@ -68,7 +68,7 @@ class _OnHost:
 
     def __init__(
         self,
-        lookup: Lookup,
+        lookup: RoutedIds,
         pulled: Pulled,
         features: Sequence[Feature],
         counts: list[Floats] | None,
@@ -81,7 +81,7 @@ class _OnHost:
         self._joined = joined
         self._jobs = jobs = np.zeros((len(features), pooling.COLUMNS), np.int64)
         jobs[:, ITEMS] = jobs[:, BAGS] = lookup.sizes
-        jobs[:, WIDTH] = lookup.roster.widths
+        jobs[:, WIDTH] = lookup.lineup.widths
         self._has_bags = False
         self._held: list[object] = []  # what the jobs point to
         self._weighted: list[int] = []
@@ -96,7 +96,7 @@ class _OnHost:
         words = jobs[:, BAGS] * jobs[:, WIDTH]
         out = buffers.flat(int(words.sum()), np.float32)
         if self._joined:
-            outputs = [out.reshape(-1, columns := sum(self._lookup.roster.widths))]
+            outputs = [out.reshape(-1, columns := sum(self._lookup.lineup.widths))]
             jobs[:, ADDRESS], jobs[:, STRIDE] = start_of(out) + 4 * self._columns(), 4 * columns
         else:
             outputs, ends = [], list(accumulate(words.tolist()))
@@ -105,7 +105,7 @@ class _OnHost:
                 4 * jobs[:, WIDTH],
             )
             for feature, width, start, end in zip(
-                self._features, self._lookup.roster.widths, [0, *ends], ends, strict=False
+                self._features, self._lookup.lineup.widths, [0, *ends], ends, strict=False
             ):
                 outputs.append(out[start:end].reshape(*_leading_axes(feature), width))
         (pooling.pool if self._has_bags else spread)(*pulled, jobs)
@@ -133,7 +133,7 @@ class _OnHost:
         else:
             used = []
 
-        def summing(own: Lookup, numbers: list[int]) -> Floats:
+        def summing(own: RoutedIds, numbers: list[int]) -> Floats:
             routing, chosen = own.routing, jobs if len(numbers) == len(jobs) else jobs[numbers]
             if not self._has_bags:
                 return routing.combine(chosen, add=True)
@@ -180,8 +180,8 @@ class _OnHost:
 
     def _columns(self) -> NDArray[np.int64]:
         """Where each feature starts in a joined row, which is in the caller's order."""
-        widths, order = self._jobs[:, WIDTH], self._lookup.roster.order
-        if self._lookup.roster.is_shared:
+        widths, order = self._jobs[:, WIDTH], self._lookup.lineup.order
+        if self._lookup.lineup.is_shared:
             in_order = widths[np.argsort(order)]
             return np.asarray((in_order.cumsum() - in_order)[order])
         return np.asarray(widths.cumsum() - widths)

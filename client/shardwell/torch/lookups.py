@@ -21,7 +21,7 @@ from shardwell.torch.table_module import Slot, TableModule
 _ID_TYPES = {torch.int64, torch.int32}
 
 
-class Roster:
+class Lineup:
     """Some features' modules, worked out once. Features that share a table come together.
 
     `order` has the caller's number of each feature, and all else here is in that order.
@@ -65,27 +65,27 @@ class Roster:
         return plan
 
 
-class Lookup:
-    """The ids of a roster's features, one after another. `sizes` counts each feature's."""
+class RoutedIds:
+    """The ids of a lineup's features, one after another. `sizes` counts each feature's."""
 
-    def __init__(self, roster: Roster, ids: Keys, sizes: list[int]) -> None:
-        self.roster = roster
+    def __init__(self, lineup: Lineup, ids: Keys, sizes: list[int]) -> None:
+        self.lineup = lineup
         self.ids = ids
         self.sizes = sizes
         self._routing: Routing | None = None
 
     @classmethod
-    def of(cls, roster: Roster, ids: Sequence[Any]) -> "Lookup":
+    def of(cls, lineup: Lineup, ids: Sequence[Any]) -> "RoutedIds":
         """It copies them, since the caller may reuse its tensors."""
         if all([type(each) is torch.Tensor and each.dtype in _ID_TYPES for each in ids]):  # noqa: C419
             flat = [each if each.ndim == 1 else each.reshape(-1) for each in ids]
             try:
                 joined = torch.cat(flat).long().cpu().numpy().view(np.uint64)
-                return cls(roster, joined, [each.numel() for each in flat])
+                return cls(lineup, joined, [each.numel() for each in flat])
             except RuntimeError:  # they are on several devices
                 pass
         keys = list(map(flat_ids, ids))
-        return cls(roster, np.concatenate(keys), [each.size for each in keys])
+        return cls(lineup, np.concatenate(keys), [each.size for each in keys])
 
     @property
     def routing(self) -> Routing:
@@ -98,23 +98,23 @@ class Lookup:
         ends = accumulate(self.sizes)
         return [slice(end - size, end) for end, size in zip(ends, self.sizes, strict=True)]
 
-    def of_some(self, features: list[int]) -> "Lookup":
-        spans, modules = self.spans(), self.roster.modules
+    def of_some(self, features: list[int]) -> "RoutedIds":
+        spans, modules = self.spans(), self.lineup.modules
         ids = np.concatenate([self.ids[spans[feature]] for feature in features])
-        roster = Roster([modules[feature] for feature in features])
-        return Lookup(roster, ids, [self.sizes[feature] for feature in features])
+        lineup = Lineup([modules[feature] for feature in features])
+        return RoutedIds(lineup, ids, [self.sizes[feature] for feature in features])
 
     def _route(self) -> Routing:
-        roster, ids, sizes = self.roster, self.ids, self.sizes
-        if roster.padded:
+        lineup, ids, sizes = self.lineup, self.ids, self.sizes
+        if lineup.padded:
             spans, sizes, is_kept = self.spans(), list(sizes), np.ones(ids.size, np.bool_)
-            for n in roster.padded:
-                is_kept[spans[n]] = own = ids[spans[n]] != roster.modules[n].padding_key
+            for n in lineup.padded:
+                is_kept[spans[n]] = own = ids[spans[n]] != lineup.modules[n].padding_key
                 sizes[n] = int(np.count_nonzero(own))
             ids = ids[is_kept]
-        if roster.is_shared:
-            sizes = np.bincount(roster.tables, sizes).astype(np.int64).tolist()
-        routing = roster.courier.planner.route_anew(roster.plan, sizes, ids)
+        if lineup.is_shared:
+            sizes = np.bincount(lineup.tables, sizes).astype(np.int64).tolist()
+        routing = lineup.courier.planner.route_anew(lineup.plan, sizes, ids)
         if ids.size == self.ids.size:
             return routing
         inverse = np.full(self.ids.size, LEFT_OUT)
@@ -138,22 +138,22 @@ class Preloaded:
     use, or the time `until`: a process that never steps must not serve them for ever.
     """
 
-    lookup: Lookup
+    lookup: RoutedIds
     rows: Floats
     other_calls: int | None = None
     ids_left: list[int] | None = None
     until: float = 0
 
-    def serve(self, lookup: Lookup) -> tuple[Lookup, Pulled] | None:
+    def serve(self, lookup: RoutedIds) -> tuple[RoutedIds, Pulled] | None:
         """A lookup like this one, which may be routed already, and its rows; if it has them all."""
-        own, roster = self.lookup, self.lookup.roster
+        own, lineup = self.lookup, self.lookup.lineup
         if (
-            own.routing.plan.text != roster.plan.text  # a table was loaded
-            or self.other_calls not in (None, roster.courier.other_calls)
+            own.routing.plan.text != lineup.plan.text  # a table was loaded
+            or self.other_calls not in (None, lineup.courier.other_calls)
             or (self.ids_left is not None and time.monotonic() > self.until)
         ):
             return None
-        is_same = lookup.sizes == own.sizes and lookup.roster.slots == roster.slots
+        is_same = lookup.sizes == own.sizes and lookup.lineup.slots == lineup.slots
         if is_same and np.array_equal(lookup.ids, own.ids):
             lookup, inverse, features = own, own.routing.inverse, range(len(own.sizes))
         elif (found := self._find(lookup)) is not None:
@@ -167,11 +167,11 @@ class Preloaded:
                 left[feature] -= size
         return lookup, Pulled(self.rows, inverse, own.routing.offsets)
 
-    def _find(self, lookup: Lookup) -> tuple[NDArray[np.int64], Any] | None:
+    def _find(self, lookup: RoutedIds) -> tuple[NDArray[np.int64], Any] | None:
         own, spans, parts, features = self.lookup, self.lookup.spans(), [], list[int]()
-        for slot, span in zip(lookup.roster.slots, lookup.spans(), strict=True):
+        for slot, span in zip(lookup.lineup.slots, lookup.spans(), strict=True):
             ids = lookup.ids[span]
-            for feature in (n for n, each in enumerate(own.roster.slots) if each is slot):
+            for feature in (n for n, each in enumerate(own.lineup.slots) if each is slot):
                 held, inverse = own.ids[spans[feature]], own.routing.inverse[spans[feature]]
                 if (places := _places_among(held, ids)) is not None:
                     parts.append(inverse[places])
@@ -182,12 +182,12 @@ class Preloaded:
         return np.concatenate(parts), features
 
 
-def rows_for(lookup: Lookup) -> tuple[Lookup, Pulled]:
-    preloaded = lookup.roster.slots[0].preloaded
+def rows_for(lookup: RoutedIds) -> tuple[RoutedIds, Pulled]:
+    preloaded = lookup.lineup.slots[0].preloaded
     if preloaded is not None and (served := preloaded.serve(lookup)) is not None:
         return served
     routing = lookup.routing
-    rows = lookup.roster.courier.pull_now(routing)
+    rows = lookup.lineup.courier.pull_now(routing)
     return lookup, Pulled(rows, routing.inverse, routing.offsets)
 
 

@@ -37,6 +37,7 @@ def materialize(model: nn.Module, *, rows_as_inputs: bool = False) -> nn.Module:
             else:
                 rows = tables[key] = StoredRows(module)
             if not rows_as_inputs:
+                module.slot.warn_if_stale_copy()
                 _warn_if_missing_differs(module)
             made[id(module)] = (Bag if isinstance(module, EmbeddingBag) else Single)(module, rows)
     for module in model.modules():

@@ -8,7 +8,7 @@ from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.requests import Missing
 from shardwell.torch import features
 from shardwell.torch.embed import embed
-from shardwell.torch.lookups import Roster
+from shardwell.torch.lookups import Lineup
 from shardwell.torch.table_module import SparseHandle, TableModule
 from shardwell.torch.tracing import outside_graphs, refuse_tracing
 
@@ -80,7 +80,7 @@ class EmbeddingBag(TableModule):
 
 def _alone(module: TableModule, feature: features.Feature) -> torch.Tensor:
     slot = module.slot
-    if slot.roster is None:
-        slot.roster = Roster([module])
-    output: torch.Tensor = embed(slot.roster, [feature], joined=False)[0]
+    if slot.lineup is None:
+        slot.lineup = Lineup([module])
+    output: torch.Tensor = embed(slot.lineup, [feature], joined=False)[0]
     return output

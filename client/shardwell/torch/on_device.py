@@ -18,11 +18,11 @@ from shardwell.protocol.plans import PlannedTable, plan_of
 from shardwell.tables.routing import LEFT_OUT, combine, flat_runs, route, spread
 from shardwell.torch import backward
 from shardwell.torch.features import Feature
-from shardwell.torch.lookups import Lookup, Pulled
+from shardwell.torch.lookups import Pulled, RoutedIds
 
 
 def embed(
-    lookup: Lookup,
+    lookup: RoutedIds,
     pulled: Pulled,
     features: Sequence[Feature],
     anchors: Sequence[Any],
@@ -59,13 +59,13 @@ class _Crossing:
     """Each feature's distinct ids have a matrix of rows. `numbers` has each id's row in that."""
 
     def __init__(
-        self, lookup: Lookup, pulled: Pulled, counts: list[Floats] | None, device: torch.device
+        self, lookup: RoutedIds, pulled: Pulled, counts: list[Floats] | None, device: torch.device
     ) -> None:
         self._lookup = lookup
         self._pulled: Pulled | None = pulled
         self._counts = counts
         self._device = device
-        self._widths = np.array(lookup.roster.widths)
+        self._widths = np.array(lookup.lineup.widths)
         # As if each feature had a table of its own.
         apart = plan_of((PlannedTable("feature", None, 1),) * len(lookup.sizes))
         routing = route(apart, np.array(lookup.sizes), lookup.ids, ONE_SHARD)
@@ -75,7 +75,7 @@ class _Crossing:
         self._items[routing.inverse] = np.arange(lookup.ids.size)
         self.numbers = routing.inverse - np.repeat(self._starts, lookup.sizes)
         self.padding: list[int | None] = [None] * len(lookup.sizes)
-        for feature, span in enumerate(lookup.spans() if lookup.roster.padded else ()):
+        for feature, span in enumerate(lookup.spans() if lookup.lineup.padded else ()):
             if (padded := np.flatnonzero(pulled.inverse[span] == LEFT_OUT)).size:
                 self.padding[feature] = int(self.numbers[span][padded[0]])
 
@@ -99,7 +99,7 @@ class _Crossing:
     ) -> list[torch.Tensor | None]:
         given = {n: each for n, each in enumerate(grads) if each is not None}
 
-        def summing(own: Lookup, used: list[int]) -> Floats:
+        def summing(own: RoutedIds, used: list[int]) -> Floats:
             flat = torch.cat([given[feature].reshape(-1) for feature in used])
             host = self._buffer(flat.numel(), torch.float32).copy_(flat)  # which waits for it
             whole, part = self._lookup.spans(), own.spans()

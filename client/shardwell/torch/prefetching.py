@@ -16,7 +16,7 @@ from shardwell.protocol.errors import InvalidInputError
 from shardwell.torch import materializing, patching
 from shardwell.torch.collection import EmbeddingCollection
 from shardwell.torch.courier import Courier
-from shardwell.torch.lookups import Lookup, Preloaded, Roster, flat_ids
+from shardwell.torch.lookups import Lineup, Preloaded, RoutedIds, flat_ids
 from shardwell.torch.ranks import is_distributed
 from shardwell.torch.table_module import TableModule
 
@@ -146,9 +146,9 @@ def _ended_loader() -> Any:
 
 
 class _Pull:
-    def __init__(self, lookup: Lookup, is_exact: bool = False) -> None:
+    def __init__(self, lookup: RoutedIds, is_exact: bool = False) -> None:
         self.lookup = lookup
-        self.courier = courier = lookup.roster.courier
+        self.courier = courier = lookup.lineup.courier
         # Only a lone trainer knows every key that was written, so others pull after the step.
         self.is_early = not (is_exact and (courier.communicator or is_distributed()))
         self._other_calls = courier.other_calls
@@ -162,7 +162,7 @@ class _Pull:
         courier, lookup = self.courier, self.lookup
         written = courier.watchers.pop(self, None)
         if written is None or self._other_calls != courier.other_calls:
-            self.lookup = lookup = Lookup(lookup.roster, lookup.ids, lookup.sizes)
+            self.lookup = lookup = RoutedIds(lookup.lineup, lookup.ids, lookup.sizes)
             self._other_calls, self._rows = courier.other_calls, courier.pull(lookup.routing)
         elif written:
             self._patch = patching.Patch(lookup.routing, written, courier)
@@ -176,18 +176,18 @@ class _Pull:
         if self._patch is not None:
             self._patch.apply(rows)
         preloaded = Preloaded(self.lookup, rows, self._other_calls if is_exact else None)
-        for slot in self.lookup.roster.slots:
+        for slot in self.lookup.lineup.slots:
             slot.preloaded = preloaded
         return preloaded
 
 
 def _withdraw(pulls: list[_Pull]) -> None:
     for pull in pulls:
-        for slot in pull.lookup.roster.slots:
+        for slot in pull.lookup.lineup.slots:
             slot.preloaded = None
 
 
-def _lookups(ids: Ids) -> list[Lookup]:
+def _lookups(ids: Ids) -> list[RoutedIds]:
     """One for each client or communicator."""
     kinds = TableModule, EmbeddingCollection, materializing.Single, materializing.Collection
     if not isinstance(ids, Mapping) or not all(isinstance(each, kinds) for each in ids):
@@ -203,13 +203,13 @@ def _lookups(ids: Ids) -> list[Lookup]:
         names, features = module.features(own)
         if not names:
             continue
-        roster = module.roster_for(names)
-        ordered = [features[number].ids for number in roster.order]
+        lineup = module.lineup_for(names)
+        ordered = [features[number].ids for number in lineup.order]
         if len(ids) == 1:
-            return [Lookup.of(roster, ordered)]
-        by_courier.setdefault(roster.courier, []).extend(zip(roster.modules, ordered, strict=True))
+            return [RoutedIds.of(lineup, ordered)]
+        by_courier.setdefault(lineup.courier, []).extend(zip(lineup.modules, ordered, strict=True))
     lookups = []
     for pairs in by_courier.values():
-        roster = Roster([module for module, _ in pairs])
-        lookups.append(Lookup.of(roster, [pairs[number][1] for number in roster.order]))
+        lineup = Lineup([module for module, _ in pairs])
+        lookups.append(RoutedIds.of(lineup, [pairs[number][1] for number in lineup.order]))
     return lookups

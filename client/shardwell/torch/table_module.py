@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.optim.swa_utils import AveragedModel
 
 from shardwell.protocol.arrays import as_keys, as_values, from_tensor, require_shape
 from shardwell.protocol.errors import InvalidInputError
@@ -26,7 +28,7 @@ from shardwell.torch.gradients import RowGradient
 from shardwell.torch.stand_in import StandIn, other_optimizer, warn_of_anchor
 
 if TYPE_CHECKING:
-    from shardwell.torch.lookups import Preloaded, Roster
+    from shardwell.torch.lookups import Lineup, Preloaded
     from shardwell.torch.optimizer import TableOptimizer
 
 SparseHandle = SyncSparseTable | SyncSharedSparseTable
@@ -50,7 +52,7 @@ class Slot:
         self.courier = Courier.of(table)
         self.gradient = RowGradient(self.courier.planner)
         self.preloaded: Preloaded | None = None
-        self.roster: Roster | None = None  # for a call of this module alone
+        self.lineup: Lineup | None = None  # for a call of this module alone
         self.optimizer: weakref.ref[TableOptimizer] | None = None
         self.tell_ddp: Callable[[], None] | None = None  # of a backward pass, if DDP wraps it
         self.offloaded: weakref.ref[torch.Tensor] | None = None  # the weight that it replaced
@@ -137,7 +139,7 @@ class TableModule(torch.nn.Module):
         elif name == "weight":
             raise InvalidInputError(f"the weight is in table {self.table.name!r}: use its set")
         if name in ("missing", "padding_idx", "padding_row"):
-            self.slot.roster = self.slot.preloaded = None
+            self.slot.lineup = self.slot.preloaded = None
             Slot.settings_changed += 1
         super().__setattr__(name, value)
 
@@ -216,6 +218,7 @@ class TableModule(torch.nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        self.slot.warn_if_stale_copy()
         if not keep_vars:
             destination[f"{prefix}anchor"] = stamps.lend(
                 self.slot.courier, self.slot.name, self.anchor
@@ -281,5 +284,18 @@ def warn_if_untrained(slot: Slot) -> None:
         )
 
 
+def _warn_if_averaged(parent: torch.nn.Module, _: str, child: torch.nn.Module | None) -> None:
+    """At once, since frameworks use an average's parameters without ever calling it."""
+    if isinstance(parent, AveragedModel) and child is not None:
+        own = [each for each in child.modules() if isinstance(each, TableModule)]
+        if tables := sorted({each.slot.name for each in own if each.anchor.requires_grad}):
+            warnings.warn(
+                f"an averaged model shares the rows of the tables {tables}, so it averages only "
+                "the dense weights. Average those alone, or keep the embeddings in PyTorch",
+                stacklevel=1,
+            )
+
+
+register_module_module_registration_hook(_warn_if_averaged)
 register_optimizer_step_pre_hook(_before_step)
 register_optimizer_step_post_hook(_after_step)

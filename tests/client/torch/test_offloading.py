@@ -51,6 +51,20 @@ def test_it_keeps_weights_ties_padding_and_frozen_state(ps):
     assert ours(torch.tensor([EXTREMES[3:6]])).isfinite().all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_device_and_dtype_are_kept_on_the_way_in_and_out(local, device, dtype):
+    theirs, some = Scorer().to(device, dtype), batches(4).to(device)
+    theirs.users.weight.data[0] = 3
+    ours, _ = twins(local, sw.SGD(0.1), theirs)
+    for model, own in ((ours, swt.Prefetcher(some, ours.ids_of, exact=True)), (theirs, some)):
+        train(model, optimizer_for(model, torch.optim.SGD), own)
+    ours.users.missing = ours.items.missing = ours.history.missing = "zeros"
+    tolerance = 0.1 if dtype is torch.bfloat16 else 1e-4  # a table adds in float32
+    found = [each(some[0]) for each in (ours, swt.materialize(ours))]
+    torch.testing.assert_close(found, [theirs(some[0])] * 2, rtol=tolerance, atol=tolerance)
+
+
 def test_it_never_overwrites_a_trained_table(ps, caplog):
     first = swt.offload(Scorer(), ps)
     train(first, swt.TableOptimizer(first), batches(2))

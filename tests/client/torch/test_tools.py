@@ -244,17 +244,30 @@ def test_the_twin_s_state_dict_is_refused_even_when_not_strict(local):
 
 
 @pytest.mark.parametrize("keeps_original", [False, True])
-@pytest.mark.parametrize("copied", [copy.deepcopy, torch.optim.swa_utils.AveragedModel])
-def test_a_copy_warns_once_its_rows_have_moved_on(local, copied, keeps_original):
+@pytest.mark.parametrize("use", ["call", "state_dict", "materialize", "optimizer"])
+def test_a_copy_warns_once_its_rows_have_moved_on(local, use, keeps_original):
     model, _ = twins(local)
-    best, ids = copied(model), batches(1)[0]
+    model.users.missing = model.items.missing = model.history.missing = "zeros"
+    best, ids = copy.deepcopy(model), batches(1)[0]
     torch.testing.assert_close(best(ids), model(ids))
     train(model, optimizer_for(model), batches(1))
     if not keeps_original:
         del model
         gc.collect()
     with pytest.warns(UserWarning, match="a copy of a model shares the rows"):
-        best(ids)
+        {
+            "call": lambda: best(ids),
+            "state_dict": best.state_dict,
+            "materialize": lambda: swt.materialize(best),
+            "optimizer": lambda: optimizer_for(best),
+        }[use]()
+
+
+def test_an_averaged_model_says_that_it_averages_no_rows(local):
+    model, _ = twins(local)
+    torch.optim.swa_utils.AveragedModel(model.head)
+    with pytest.warns(UserWarning, match=r"twin\d+.users.*averages only the dense"):
+        torch.optim.swa_utils.AveragedModel(model)
 
 
 def test_a_copy_is_silent_where_it_is_right(local):
@@ -473,6 +486,7 @@ def test_adamw_under_a_schedule_is_torch_s_on_rows_that_are_always_used(local, s
         lambda values: values.bfloat16().requires_grad_(),
         lambda values: values.half().T.contiguous().T,
         lambda values: values.to_sparse(),
+        lambda values: list(nn.Parameter(values.bfloat16())),
         lambda values: values.numpy().astype(ml_dtypes.bfloat16),
     ],
 )
@@ -499,3 +513,17 @@ def test_metadata_takes_tensors_and_numpy_s_scalars(local, name):
     swt.save(local, name, {"model": model}, metadata=given)
     found = swt.load(local, name, {"model": model})
     assert found == {"loss": 0.5, "half": [1.5, 2], "nested": nested, "brain": 0.25}
+
+
+def test_a_file_s_rows_are_deleted_unless_published_or_another_job_s(local, tmp_path, caplog):
+    from shardwell.torch import companions
+
+    for table in "ab":
+        local.create_table(sw.SparseSpec(table, 1))
+    path = str(tmp_path / ".épreuve 1.ckpt")
+    _, published, newest = (companions.save_beside(local, path, ["a"]) for _ in range(3))
+    of_another_job = companions.save_beside(local, path, ["b"])
+    local.publish(published, channel="beside")
+    companions.delete_beside(local, path.__eq__, ["a"], but=newest)
+    left = {each.name for each in local.checkpoints() if each.metadata.get("beside") == path}
+    assert left == {published, newest, of_another_job} and f"{published!r} stays" in caplog.text
