@@ -4,10 +4,12 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from support import needs
+from support.launching import launch
 from support.shards import ROOT, free_ports
 
 
@@ -35,6 +37,13 @@ def test_ranks_equal_one_process_on_the_joined_batch(connect, clusters, ranks):
         python(ROOT / "tests/support/ranks.py", clusters[2].url, ranks=ranks).count("checked")
         == ranks
     )
+
+
+@pytest.mark.slow
+def test_pytorch_s_tools_and_join_under_ddp(connect, clusters):
+    connect(2)
+    program = Path(__file__).parent / "programs/under_ddp.py"
+    assert launch(program, clusters[2].url, ranks=2).count("checked") == 2
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,168 @@
+"""Each rank runs the same loop on both twins under DDP, and compares their weights."""
+
+import copy
+import sys
+import threading
+import warnings
+from contextlib import nullcontext
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.join import Join
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+
+import shardwell as sw
+import shardwell.torch as swt
+from shardwell.torch.ranks import Ranks
+from support.twins import Scorer, assert_same, batches, is_ours, loss_of, optimizer_for, twins
+
+
+def compare(loop, wrap=DistributedDataParallel, model=None, apart=False):
+    print("comparing", loop, wrap, flush=True)
+    theirs = model or Scorer()
+    theirs.items.weight.data += dist.get_rank()  # the lowest rank's weights must win
+    pair = twins(ps, model=theirs, apart=apart)
+    results = [loop(wrap(each), optimizer_for(each)) for each in pair]
+    dist.barrier()
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-6)
+    assert_same(*pair)
+
+
+def own_batches(count):
+    return batches(count, seed=dist.get_rank())
+
+
+def clipped(clip, ddp, optimizer):
+    norms = []
+    for step, ids in enumerate(own_batches(9)):
+        with ddp.no_sync() if step % 3 == 1 else nullcontext():
+            loss_of(ddp(ids)).backward()
+        if step % 3 == 2:
+            norms.append(clip(ddp.parameters()))
+            optimizer.step()
+            ddp.cpu()  # as Lightning does at the end, with the gradients still there
+            ddp.zero_grad(set_to_none=step != 2)
+    return norms
+
+
+def scaled(ddp, optimizer):
+    scaler = torch.amp.GradScaler("cpu", 256)
+    for step, ids in enumerate(own_batches(6)):
+        optimizer.zero_grad()
+        overflows = step == 2 and dist.get_rank() == 1
+        hook = ddp.module.history.register_forward_hook(overflow if overflows else lambda *_: None)
+        scaler.scale(loss_of(ddp(ids))).backward()
+        hook.remove()
+        scaler.unscale_(optimizer)
+        clip_grad_norm_(ddp.parameters(), 0.3)
+        scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() == 128
+
+
+def overflow(_, __, output):
+    output.register_hook(lambda grad: grad * torch.inf)
+
+
+class Uneven(Scorer):
+    def forward(self, ids):
+        if dist.get_rank() == 1:
+            return self.head(ids[:, :1].expand(-1, 4) / 10)[:, 0]
+        return super().forward(ids)
+
+
+def plain(ddp, optimizer):
+    for ids in own_batches(4):
+        optimizer.zero_grad()
+        loss_of(ddp(ids)).backward()
+        clip_grad_norm_(ddp.parameters(), 0.3)
+        optimizer.step()
+
+
+def joined(ddp, optimizer, *, every=1, skips=(), prefetches=False, by_hand=False, **options):
+    some = own_batches(2 + 4 * dist.get_rank())
+    if prefetches and is_ours(ddp):
+        some = swt.Prefetcher(some, ddp.module.ids_of, exact=True)
+    with Join([ddp, optimizer][: 1 + is_ours(ddp)]) if by_hand else ddp.join(**options):
+        for step, ids in enumerate(some, 1):
+            with ddp.no_sync() if step % every else nullcontext():
+                loss_of(ddp(ids)).backward()
+            if step % every == 0:
+                clip_grad_norm_(ddp.parameters(), 0.8)
+                if step not in skips:
+                    optimizer.step()
+                (optimizer if by_hand else ddp).zero_grad()
+
+
+def check_what_is_told():
+    ours, theirs = twins(ps)
+    ddp, optimizer, (ids,) = DistributedDataParallel(ours), optimizer_for(ours), own_batches(1)
+    loss_of(ddp(ids)).backward()
+    with pytest.raises(sw.InvalidInputError, match="spread over the ranks"):
+        clip_grad_norm_(ddp.parameters(), 1, 3)
+    with pytest.warns(UserWarning, match="abs gets its 2-norm"):
+        ours.users.anchor.grad.abs().max()
+    optimizer.zero_grad()
+    hook = ours.history.register_forward_hook(overflow if dist.get_rank() else lambda *_: None)
+    loss_of(ddp(ids)).backward()
+    hook.remove()
+    with pytest.raises(sw.InvalidInputError, match=r"table 'twin\d+.items' hold NaN"):
+        optimizer.step()
+    assert_same(ours, theirs, 0)
+    with pytest.raises(sw.InvalidInputError, match="offload first"):
+        swt.offload(DistributedDataParallel(Scorer()), ps)
+    with pytest.warns(UserWarning, match="gives zeros"):
+        torch.testing.assert_close(swt.materialize(ddp)(ids), theirs(ids))
+    torch.testing.assert_close(copy.deepcopy(ddp).module(ids), theirs(ids))
+    with pytest.raises(sw.InvalidInputError, match="give Join the TableOptimizer"), Join([ddp]):
+        loss_of(ddp(ids)).backward()
+
+
+def check_that_a_long_save_is_waited_for_in_rounds():
+    (ours, _), rounds = twins(ps), threading.Semaphore(0)
+    gather, save = Ranks.gather, ps.save
+
+    def counted(*arguments):
+        rounds.release()
+        return gather(*arguments)
+
+    def slow(*arguments, **options):
+        assert all(rounds.acquire(timeout=60) for _ in range(10))
+        return save(*arguments, **options)
+
+    with (
+        mock.patch("shardwell.torch.team._ROUND_S", 0.01),
+        mock.patch.object(Ranks, "gather", counted),
+        mock.patch.object(ps, "save", slow),
+    ):
+        swt.save(ps, "in-rounds", {"model": ours})
+    assert ps.verify_checkpoint("in-rounds").tables
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("error", module="shardwell")
+    dist.init_process_group("gloo")
+    with sw.connect_sync(sys.argv[1]) as ps:
+        for order in (2, 1, "inf"):
+            clip = partial(clip_grad_norm_, max_norm=0.3, norm_type=order)
+            compare(partial(clipped, clip), apart=order == 2)
+        compare(partial(clipped, partial(clip_grad_value_, clip_value=0.05)))
+        compare(scaled)
+        compare(scaled, apart=True)
+        for option in ("gradient_as_bucket_view", "static_graph"):
+            compare(plain, partial(DistributedDataParallel, **{option: True}))
+        compare(plain, partial(DistributedDataParallel, find_unused_parameters=True), Uneven())
+        compare(plain, swt.DataParallel, Uneven())
+        compare(joined)
+        compare(partial(joined, divide_by_initial_world_size=False, prefetches=True))
+        compare(partial(joined, every=2))
+        compare(partial(joined, skips=(1, 4, 6)))
+        compare(partial(joined, skips=(1, 4, 6), by_hand=True))
+        check_that_a_long_save_is_waited_for_in_rounds()
+        check_what_is_told()
+    print("checked")
+    dist.destroy_process_group()

@@ -1,0 +1,148 @@
+"""Both twins under Lightning's Trainer, on however many ranks this is started with."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
+from torch.utils.data import DataLoader, DistributedSampler
+
+import shardwell as sw
+import shardwell.torch as swt
+from shardwell.torch.lightning import TableCheckpoints
+from support.twins import assert_same, batches, is_ours, loss_of, optimizer_for, twins, weights_of
+
+RANKS, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
+DATA = batches(1, 56 * RANKS)[0]
+SCORES = [5.0, 1.0, 2.0, 4.0]  # by epoch; the lower, the better
+
+
+class Task(lightning.LightningModule):
+    def __init__(self, model, exact=None):
+        super().__init__()
+        self.model, self.exact, self.history = model, exact, []
+
+    def train_dataloader(self):
+        loader = DataLoader(DATA, 8, sampler=DistributedSampler(DATA, RANKS, RANK))
+        if self.exact is None or not is_ours(self):
+            return loader
+        return swt.Prefetcher(loader, self.model.ids_of, exact=self.exact)
+
+    def training_step(self, ids):
+        return loss_of(self.model(ids))
+
+    def test_step(self, ids):
+        self.log("loss", loss_of(self.model(ids)), sync_dist=True)
+
+    def on_train_epoch_end(self):
+        self.log("score", SCORES[self.current_epoch], sync_dist=True)
+        if self.exact is not False:  # which would hide a push that a save does not wait for
+            self.history.append(weights_of(self.model))
+
+    def configure_optimizers(self):
+        optimizer = optimizer_for(self.model)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.7)]
+
+
+class Manual(Task):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.automatic_optimization = False
+
+    def training_step(self, ids):
+        optimizer = self.optimizers()
+        optimizer.zero_grad()
+        self.manual_backward(loss_of(self.model(ids)))
+        self.clip_gradients(optimizer, 0.3)
+        optimizer.step()
+
+
+def trainer(max_epochs=2, callbacks=(), **options):
+    return lightning.Trainer(
+        accelerator="cpu",
+        devices=RANKS,
+        strategy="ddp" if RANKS > 1 else "auto",
+        max_epochs=max_epochs,
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        enable_checkpointing=any(isinstance(each, ModelCheckpoint) for each in callbacks),
+        callbacks=list(callbacks),
+        **options,
+    )
+
+
+def compare(kind=Task, exact=None, tolerance=1e-5, scales=False, **options):
+    print("comparing", kind, exact, scales, options, flush=True)
+    pair = twins(ps)
+    for model in pair:
+        if scales:  # by so much that the first steps overflow
+            scaler = torch.amp.GradScaler("cpu", 2.0**18)
+            options["plugins"] = [MixedPrecision("16-mixed", "cpu", scaler)]
+        trainer(**options).fit(kind(model, exact))
+        assert not scales or scaler.get_scale() < 2**18
+    assert_same(*pair, tolerance)
+
+
+def rows_beside(folder):
+    paths = (Path(each.metadata.get("beside", "")) for each in ps.checkpoints())
+    return sorted(each.name for each in paths if each.parent == folder)
+
+
+def check_checkpoints(folder, exact, save_last):
+    (ours, theirs), tables = twins(ps), TableCheckpoints(ps)
+    best = ModelCheckpoint(folder, "{epoch}", "score", save_top_k=2, save_last=save_last)
+    (run := trainer(4, [best, tables])).fit(Task(ours, exact))
+    trainer(4).fit(twin := Task(theirs))
+    run.strategy.barrier()
+    kept = ["epoch=1.ckpt", "epoch=2.ckpt", *["last.ckpt"] * (save_last is True)]
+    assert rows_beside(folder) == kept
+    with pytest.warns(UserWarning, match="may have changed"):
+        Task.load_from_checkpoint(best.best_model_path, model=ours)
+    run.test(Task(ours), DataLoader(DATA, 8), ckpt_path="best", verbose=False)
+    assert_same(ours, twin.history[1])
+    trainer(4, [TableCheckpoints(ps)]).fit(Task(ours, exact), ckpt_path=folder / "epoch=2.ckpt")
+    assert_same(ours, theirs)
+
+
+def check_that_every_rank_s_last_push_is_saved(folder):
+    class Saving(Task):
+        def on_train_batch_end(self, _, __, number):
+            if number == 3:
+                self.trainer.save_checkpoint(folder / "now.ckpt", weights_only=True)
+                self.saved = weights_of(self.model)
+                self.trainer.strategy.barrier()
+
+    ours, _ = twins(ps)
+    run = trainer(1, [TableCheckpoints(ps)], plugins=[AsyncCheckpointIO()])
+    run.fit(task := Saving(ours, exact=False))
+    run.strategy.barrier()
+    run.test(task, DataLoader(DATA, 8), ckpt_path=folder / "now.ckpt", verbose=False)
+    assert_same(ours, task.saved, 0)
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("error", module="shardwell")
+    root = Path(sys.argv[2]).resolve()
+    if RANKS > 1:  # offload comes before the Trainer has made it
+        torch.distributed.init_process_group("gloo")
+    with sw.connect_sync(sys.argv[1]) as ps:
+        clipping = {"gradient_clip_val": 0.3, "accumulate_grad_batches": 3}
+        compare(exact=True, **clipping)
+        compare(precision="bf16-mixed", tolerance=2e-3, **clipping)
+        compare(scales=True, exact=True, tolerance=2e-3, gradient_clip_val=0.3)
+        compare(gradient_clip_val=0.05, gradient_clip_algorithm="value")
+        compare(Manual, exact=True)
+        check_checkpoints(root / "plain", None, True)
+        check_checkpoints(root / "linked", True, "link")
+        check_that_every_rank_s_last_push_is_saved(root)
+        if RANKS > 1:
+            ours, _ = twins(ps)
+            with pytest.warns(UserWarning, match="every rank reads all"):
+                trainer(1).fit(Manual(ours), swt.Prefetcher(DataLoader(DATA, 8), ours.ids_of))
+    print("checked")
