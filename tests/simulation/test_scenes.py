@@ -1,9 +1,11 @@
 """Faults that are staged one by one in the simulator, each for one promise of docs/recovery.md."""
 
 import asyncio
+import tempfile
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import shardwell as sw
 from simulation.network import API
@@ -262,3 +264,43 @@ async def test_a_push_that_a_resize_cuts_in_two_is_never_said_to_have_changed_no
         with pytest.raises(sw.PartialWriteError):
             await table.push([0, 5], [[1], [1]])
     assert (await world.table.pull([0, 5])).tolist() == [[2], [1]]
+
+
+@scene(shards=2, spares=1)
+async def test_an_incremental_save_after_a_resize_there_and_back_loads_on_any_count(world):
+    for there in 1, 3:
+        await world.ps.save("a")
+        await world.ps.resize(there)
+        await world.table.delete([there])
+        await world.ps.resize(2)
+        digest = await world.table.digest()
+        await world.ps.save("b", base="a")
+        for count in 1, 3, 2:
+            await world.ps.resize(count)
+            await world.ps.load("b")
+            assert await world.table.digest() == digest
+
+
+async def import_rows(world):
+    with tempfile.TemporaryDirectory() as folder:
+        save_file({"weight": np.full((KEYS.size, 1), 7, "f4")}, path := f"{folder}/t.safetensors")
+        await world.ps.import_table("t", path)
+
+
+@scene(shards=2, syncs_always=False)
+async def test_a_power_cut_in_an_import_never_leaves_a_part_of_its_rows(world):
+    before(world.machines[1], "request StageImport", world.machines[1].lose_power)
+    await import_rows(world)
+    assert await pushes(world) == {7}
+
+
+@scene(shards=2)
+async def test_an_import_that_is_undone_leaves_no_table_behind(world):
+    drive = world.machines[1].drive
+    before(world.machines[1], "request StageImport", lambda: setattr(drive, "fault", "full"))
+    with pytest.raises(sw.DiskFullError):
+        await import_rows(world)
+    drive.fault = None
+    await world.until_settled()
+    assert list(await world.ps.tables()) == ["t"]
+    assert await pushes(world) == {1}

@@ -234,6 +234,7 @@ class Coordinator:
             trial=stored(shard_requests.StageImport(*fields)),
             last=stored(shard_requests.CommitLoad(generation, request.merge, request.weights_only)),
             undo=stored(shard_requests.DiscardLoad()),
+            after_undo=stored(shard_requests.DropPart(request.table)),  # where it was not staged
         )
 
     async def _load(self, request: requests.Load, token: str, catalog: Catalog) -> dict[str, Any]:

@@ -57,6 +57,7 @@ class Intent(Model):
     last: Stored | None = None
     trial: Stored | None = None
     undo: Stored | None = None
+    after_undo: Stored | None = None
     resumes: bool = True
     outcome: Outcome | None = Outcome()
     peers: list[str] | None = None
@@ -138,6 +139,8 @@ class Intents:
                 if intent.last is not None:
                     await self._keep(intent.id, intent)
             outcome = intent.outcome if intent.last is None else await self._send_last(intent)
+            if intent.after_undo is not None:
+                await self._send_last(intent.changed({"last": intent.after_undo}))
             if outcome is not None:
                 memo = Memo(topic, "outcome", outcome.model_dump(mode="json"))
                 await self._journal.commit(Note(), memo=memo)
@@ -150,7 +153,7 @@ class Intents:
                 if prepare is not None:
                     await prepare()
                 await self._orders.to_all(order_in(trial), intent.peers)
-                return intent.changed({"trial": None})
+                return intent.changed({"trial": None, "after_undo": None})
             except ShardwellError as error:
                 outcome = Outcome(problem=error.to_problem())
         return intent.changed({"trial": None, "last": intent.undo, "outcome": outcome})

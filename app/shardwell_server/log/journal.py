@@ -18,7 +18,7 @@ from typing import Any, Protocol
 from shardwell.protocol.bundles import PushBundle, SetBundle
 from shardwell.protocol.errors import ClusterError, ShardwellError, UnavailableError
 from shardwell.protocol.replies import Done, Removed
-from shardwell.protocol.requests import Record, WriteId
+from shardwell.protocol.requests import Record, Restore, WriteId
 from shardwell.protocol.shard_requests import Note, Order
 from shardwell.runtime.threads import by_size, start_now, uninterrupted
 from shardwell_server.log import entries
@@ -77,16 +77,17 @@ class Journal:
     ) -> Done | Removed:
         """A write of this shard's own. It returns once that is as safe as the shard promises.
 
-        By default, only an order from shard 0 waits for the disk whatever `--fsync` says.
+        By default, only an order from shard 0 waits for the disk whatever `--fsync` says, and so
+        do an import's rows, or a power cut could leave a part of them to be adopted.
         """
         entry = Entry(0, record, write_id, memo)
         if self.log is None:
             return await self._enact(entry, self._number, patient=patient, is_replay=False)
         enacting = self._enact(entry, self._log_own, patient=patient, is_replay=False)
         reply = await uninterrupted(start_now(enacting))
-        await self.until_safe(
-            is_synced=isinstance(record, Order) if is_synced is None else is_synced
-        )
+        if is_synced is None:
+            is_synced = isinstance(record, (Order, Restore))
+        await self.until_safe(is_synced=is_synced)
         return reply
 
     async def note(self, memo: Memo) -> None:
