@@ -294,6 +294,7 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         asked = names, [float(group["lr"]) for group in self._own_groups]
         if (known := self._rates.get(courier)) is None or known[0] != asked:
             rates = {}
+            is_cycled = "max_momentum" in self._own_groups[0]  # as PyTorch's schedulers mark it
             for ((own, name), modules), rate in zip(self._tables.items(), asked[1], strict=False):
                 if own is courier:
                     table = modules[0].table
@@ -301,6 +302,8 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
                     optimizer = table.spec.applied_optimizer if is_direct else table.spec.optimizer
                     has_rate = isinstance(optimizer, GradientOptimizer)
                     rates[name] = checked_rate(optimizer, rate, name) if has_rate else math.nan
+                    if is_cycled and hasattr(optimizer, "betas"):
+                        _warn_of_cycled_momentum(name)
             self._rates[courier] = known = asked, np.array([rates[name] for name in names])
         return known[1]
 
@@ -339,6 +342,14 @@ def _settings(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _outline(groups: list[dict[str, Any]]) -> list[tuple[str | None, int]]:
     return [(group.get("table"), len(group["params"])) for group in groups]
+
+
+def _warn_of_cycled_momentum(table: str) -> None:
+    warnings.warn(
+        f"table {table!r} takes only its rate from a scheduler, and keeps its own betas. "
+        "Give the scheduler cycle_momentum=False",
+        stacklevel=1,
+    )
 
 
 def _warn_of_tied_change(table: str) -> None:

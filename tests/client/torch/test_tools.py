@@ -479,6 +479,14 @@ def test_adamw_under_a_schedule_is_torch_s_on_rows_that_are_always_used(local, s
     assert_same(ours, theirs, 1e-4)
 
 
+def test_a_cycled_momentum_that_a_table_cannot_follow_is_told(local):
+    model, _ = twins(local, sw.Adam(LR))
+    optimizer = optimizer_for(model, torch.optim.Adam)
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, LR, 9)
+    with pytest.warns(UserWarning, match="keeps its own betas"):
+        train(model, optimizer, batches(1))
+
+
 @pytest.mark.parametrize(
     "form",
     [
