@@ -32,7 +32,7 @@ def include_tables(accelerator: Accelerator, ps: SyncClient) -> None:
 
         def write() -> None:
             name = companions.save_beside(ps, str(path), team.tables)
-            (path / _FILE).write_text(json.dumps({"version": 1, "rows": name}))
+            (path / _FILE).write_text(json.dumps(companions.pointer_to(name)))
             companions.delete_beside(ps, is_gone, team.tables, but=name)
 
         team.once(write)
@@ -49,7 +49,7 @@ def include_tables(accelerator: Accelerator, ps: SyncClient) -> None:
                 raise InvalidInputError(
                     f"{folder} was saved without include_tables: it has no rows"
                 )
-            ps.load(json.loads(file.read_text())["rows"], tables=team.tables)
+            companions.load_beside(ps, json.loads(file.read_text()), team.tables)
 
         team.once(read)
         team.reopen(ps)

@@ -6,10 +6,24 @@ import re
 import secrets
 from collections.abc import Callable
 from pathlib import PurePath
+from typing import Any
 
-from shardwell.protocol.errors import NotFoundError, ShardwellError
+from shardwell.protocol.errors import InvalidInputError, NotFoundError, ShardwellError
 from shardwell.protocol.replies import Checkpoint
 from shardwell.sync import SyncClient
+
+_VERSION = 1
+
+
+def pointer_to(name: str) -> dict[str, Any]:
+    """What the framework's file keeps of its rows."""
+    return {"version": _VERSION, "rows": name}
+
+
+def load_beside(ps: SyncClient, pointer: dict[str, Any], tables: list[str]) -> None:
+    if pointer["version"] > _VERSION:
+        raise InvalidInputError("a later release of Shardwell saved this: upgrade to load it")
+    ps.load(pointer["rows"], tables=tables)
 
 
 def save_beside(ps: SyncClient, path: str, tables: list[str]) -> str:

@@ -61,14 +61,14 @@ class _WithRows(CheckpointIO):  # type: ignore[misc]
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
         if self._rows is not None:
-            checkpoint = checkpoint | {_KEY: {"version": 1, "rows": self._rows}}
+            checkpoint = checkpoint | {_KEY: companions.pointer_to(self._rows)}
         self._files.save_checkpoint(checkpoint, path, storage_options=storage_options)
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint: dict[str, Any] = self._files.load_checkpoint(path, *args, **kwargs)
         if _KEY in checkpoint:
             team = self._team()
-            team.once(lambda: self._ps.load(checkpoint[_KEY]["rows"], tables=team.tables))
+            team.once(lambda: companions.load_beside(self._ps, checkpoint[_KEY], team.tables))
             team.reopen(self._ps)
         return checkpoint
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import shardwell as sw
 from support import needs
 from support.launching import launch
 from support.shards import ROOT
@@ -42,6 +43,14 @@ def test_the_jax_example_gives_the_rows_of_whole_matrices_in_jax(connect, cluste
     require("jax"), connect(2)
     printed = launch(PROGRAMS / "under_jax.py", clusters[2].url)
     assert "checked" in printed
+
+
+def test_rows_that_a_later_release_pointed_to_are_refused(connect):
+    needs.module("torch")
+    from shardwell.torch import companions
+
+    with pytest.raises(sw.InvalidInputError, match="later release"):
+        companions.load_beside(connect("local"), {"version": 2, "rows": "day-1"}, ["emb"])
 
 
 def test_no_framework_is_imported_unasked():
