@@ -23,6 +23,14 @@ What is listed here is public, and keeps working in later releases. Other attrib
 and the constructors of handles are internal. The calls marked `async` block on the `Sync` twin of
 their class, which is what `connect_sync` leads to."""
 MODULES = ("shardwell", "shardwell.torch", "shardwell.data", "shardwell.paddle")
+FRAMEWORKS = """
+## Frameworks
+
+Each of these needs its framework, and is described under [Frameworks](frameworks.md).
+
+- `shardwell.torch.lightning.TableCheckpoints`
+- `shardwell.torch.accelerate.include_tables`
+- `shardwell.torch.torchrec.EmbeddingBagCollection`"""
 RETURNED = (SharedSparseTable, SharedDenseTable, RemoteWorker, Page, Message, Transfer)
 HANDLES = ("Client", "SparseTable", "DenseTable", "Communicator", "RemoteWorker", "Batch", "Feed")
 
@@ -111,4 +119,5 @@ if __name__ == "__main__":
     for module in map(import_module, MODULES):
         exported = {name: getattr(module, name) for name in module.__all__}
         print(*section(module.__name__, exported), sep="\n")
+    print(FRAMEWORKS)
     print(*section("What calls return", {kind.__name__: kind for kind in RETURNED}), sep="\n")

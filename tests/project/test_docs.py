@@ -9,8 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer
 
 from shardwell.protocol.errors import STATUSES
+from shardwell_server.cli.main import app
 from support import needs
 from support.shards import ROOT, SHARDWELL, free_ports, run
 
@@ -71,6 +73,12 @@ def test_the_wire_page_lists_every_error_code_under_its_status():
     rows = re.findall(r"^\| (\d{3}) \| (.*)", (ROOT / "docs/wire.md").read_text(), re.MULTILINE)
     listed = {code: int(status) for status, row in rows for code in re.findall(r"`(\w+)`", row)}
     assert listed | {"still_running": 202} == STATUSES
+
+
+def test_the_commands_page_has_every_command_and_every_flag_of_serve():
+    page, commands = (ROOT / "docs/commands.md").read_text(), typer.main.get_command(app).commands
+    flags = [each.opts[0] for each in commands["serve"].params if not each.hidden]
+    assert [name for name in [*commands, *flags] if not re.search(f"`{name}[` ]", page)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
