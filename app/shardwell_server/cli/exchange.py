@@ -29,7 +29,9 @@ Config = Annotated[Path | None, typer.Option(help="Paddle's settings for the tab
 def import_table(
     path: Annotated[
         Path,
-        typer.Argument(help="A table or parameters saved by Paddle, safetensors or Parquet."),
+        typer.Argument(
+            help="Safetensors, Parquet, NumPy, word2vec or GloVe text, or Paddle's files."
+        ),
     ],
     table: Table,
     config: Config = None,
@@ -40,6 +42,9 @@ def import_table(
     ] = None,
     keys: Annotated[
         str | None, typer.Option(help="Which array has the keys.", show_default="keys or id")
+    ] = None,
+    slot: Annotated[
+        str | None, typer.Option(help="Hash the ids with this name, as hash_ids does.")
     ] = None,
     names: Annotated[
         str | None, typer.Option(help="Every variable in a combined file, with commas.")
@@ -71,6 +76,7 @@ def import_table(
             config=config,
             variable=variable,
             keys=keys,
+            slot=slot,
             weights_only=weights_only,
             names=[name.strip() for name in names.split(",")] if names else None,
             kind=kind,

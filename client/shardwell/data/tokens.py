@@ -76,6 +76,12 @@ class Tokens:
         cause = f"{subject} is {self.value(token)!r}, not {wanted}"
         return bad_data(self.path, self.line(token), cause)
 
+    def require_nonfinite(self, tokens: NDArray[np.int64]) -> None:
+        """These are not plain numbers, so each must be NaN or infinity."""
+        spelled = np.strings.lstrip(np.strings.lower(self.texts(tokens, 64)), b"+-")
+        if (words := tokens[~np.isin(spelled, [b"nan", b"inf"])]).size:
+            raise self.error(words[0], "a value", "a number")
+
     def texts(self, tokens: NDArray[np.int64], bytes_max: int) -> NDArray[np.bytes_]:
         starts, stops = self.spans[2 * tokens].astype(np.int64), self.spans[2 * tokens + 1]
         if (width := max(1, (stops - starts).max(initial=0))) > bytes_max:

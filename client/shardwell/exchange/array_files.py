@@ -4,7 +4,7 @@ Both hold `keys`, `weights` and, if the table counts them, `shows` and `clicks`.
 key `shardwell` is JSON with the format's `version` and the table's `spec`.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,12 +19,13 @@ from pydantic import ValidationError
 
 from shardwell.data import parquet_files as parquet
 from shardwell.data.files import bad_data
-from shardwell.exchange.source import Request, Source, as_weights, row_ranges
+from shardwell.exchange.source import NEEDS_SLOT, Request, Source, as_weights, row_ranges
 from shardwell.protocol.arrays import as_keys
 from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.errors import explain
 from shardwell.protocol.model import Model
 from shardwell.protocol.specs import DenseSpec, Spec
+from shardwell.tables.hashing import hash_ids
 
 FAULTS = (safetensors.SafetensorError, *parquet.FAULTS)
 Arrays = Mapping[str, NDArray[Any]]
@@ -72,22 +73,35 @@ def from_safetensors(request: Request) -> Source:
     integers = [
         n for n, each in tensors.items() if each.get_dtype()[0] in "IU" and len(shapes[n]) == 1
     ]
-    others = [name for name in shapes if name not in (*integers, *_COUNTS)]
-    weights = request.choose([*shapes] if request.options.get("variable") else others or [*shapes])
-    if (dtype := tensors[weights].get_dtype()).startswith(("F8", "F6", "F4")):
-        raise bad_data(request.path, None, f"{weights} is {dtype}: convert it to 16 bits or more")
 
-    def read(names: list[str]) -> Iterator[list[NDArray[Any]]]:
+    def read(names: list[str], weights: str) -> Iterator[Sequence[NDArray[Any]]]:
+        if (dtype := tensors[weights].get_dtype()).startswith(("F8", "F6", "F4")):
+            cause = f"{weights} is {dtype}: convert it to 16 bits or more"
+            raise bad_data(request.path, None, cause)
         if not shapes[weights]:
             yield [file.get_tensor(weights)]
         for rows in row_ranges(shapes[weights] or (0,)):
             yield [tensors[name][rows] for name in names]
 
-    keys = [name for name in integers if name != weights and shapes[name] == shapes[weights][:1]]
-    keys += [
-        name for name in integers if name.lower() in _KEY_NAMES and name not in (*keys, weights)
+    return from_arrays(request, file.metadata() or {}, shapes, integers, read)
+
+
+def from_arrays(
+    request: Request,
+    metadata: Mapping[str, str],
+    shapes: Mapping[str, tuple[int, ...]],
+    ids: list[str],
+    read: Callable[[list[str], str], Iterator[Sequence[NDArray[Any]]]],
+) -> Source:
+    """`ids` are the flat arrays of integers or text. `read` also gets the weights' name."""
+    others = [name for name in shapes if name not in (*ids, *_COUNTS)]
+    weights = request.choose([*shapes] if request.options.get("variable") else others or [*shapes])
+    keys = [
+        name
+        for name in ids
+        if name != weights and (shapes[name] == shapes[weights][:1] or name.lower() in _KEY_NAMES)
     ]
-    return _source(request, file.metadata() or {}, shapes, keys, weights, read)
+    return _source(request, metadata, shapes, keys, weights, lambda names: read(names, weights))
 
 
 def from_parquet(request: Request) -> Source:
@@ -141,13 +155,15 @@ def _source(
     shapes: Mapping[str, tuple[int, ...]],
     keys: list[str],
     weights: str,
-    read: Callable[[list[str]], Iterator[list[NDArray[Any]]]],
+    read: Callable[[list[str]], Iterator[Sequence[NDArray[Any]]]],
 ) -> Source:
     """`keys` are the arrays that could be the keys."""
     request.refuse("config", "names")
     spec, shape = _stored_spec(request, metadata), shapes[weights]
     wanted = request.options.get("keys")
     named = [name for name in keys if (name == wanted if wanted else name.lower() in _KEY_NAMES)]
+    if not (wanted or named) and len(keys) == 1 and request.options.get("slot") is not None:
+        named = keys
     if (wanted or (keys and not request.options.get("kind"))) and len(named) != 1:
         cause = f"say which of {', '.join(keys) or 'its arrays'} has the keys with --keys"
         raise bad_data(request.path, None, f"{cause}, or give --kind if none has")
@@ -161,10 +177,12 @@ def _source(
             found = ", ".join(f"{name} {shapes[name]}" for name in names)
             raise bad_data(request.path, None, f"{found} are not a row for each key")
 
-        def chunk(arrays: list[NDArray[Any]]) -> Chunk:
+        def chunk(arrays: Sequence[NDArray[Any]]) -> Chunk:
             own_keys, own_weights, *counts = arrays
-            if own_keys.dtype.kind not in "iu":
-                raise bad_data(request.path, None, f"{keys[0]} are not integers: see hash_ids")
+            if (slot := request.options.get("slot")) is not None:
+                own_keys = hash_ids(slot, own_keys)
+            elif own_keys.dtype.kind not in "iu":
+                raise bad_data(request.path, None, f"{keys[0]} are not integers: {NEEDS_SLOT}")
             if any(each.dtype.kind not in "iuf" for each in counts):
                 raise bad_data(request.path, None, "shows and clicks must be numbers")
             stacked = np.stack(counts, axis=1, dtype=np.float64) if counts else None

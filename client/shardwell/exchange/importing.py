@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shardwell.cluster.connection import Connection
 from shardwell.data.files import bad_data, reading
-from shardwell.exchange import array_files, paddle_sources
+from shardwell.exchange import array_files, numpy_files, paddle_sources, text_vectors
 from shardwell.exchange.options import ImportOptions, Transfer
 from shardwell.exchange.source import Request, Source
 from shardwell.network.fan_out import read_all
@@ -23,6 +23,14 @@ from shardwell.protocol.replies import TableStats
 from shardwell.protocol.spec_changes import differences, other_layout, require_same_rows, resizing
 from shardwell.protocol.specs import DenseSpec, Spec
 from shardwell.runtime.threads import in_thread, uninterrupted
+
+_FAULTS = (*array_files.FAULTS, *numpy_files.FAULTS)
+_PADDLE_STARTS = (b"\0\0\0\0", b"\x80")  # of a tensor, and of a .pdparams
+_UNKNOWN = (
+    "it is in none of the formats that can be imported: one file of safetensors, Parquet, NumPy "
+    "(.npy or .npz), word2vec or GloVe text in UTF-8, Paddle's parameters, or with --config a "
+    "table that Paddle saved"
+)
 
 
 async def import_table(
@@ -47,6 +55,10 @@ async def import_table(
         if live is not None and live.spec is spec:
             await _keep_settings(connection, staging.name, live)
         rows = await _send(connection, request, source, staging, generation)
+        staged = (await connection.survey()).healthy(staging.name)
+        if spec.kind != "dense" and (repeats := rows - staged.rows - staged.waiting) > 0:
+            notes.append(f"{repeats:,} rows have the key of an earlier one, which they replaced")
+        generation = connection.cluster.layout.stamped(generation)
         merge, weights_only = options.get("merge", False), not source.has_state
         await connection.coordinate(
             requests.Adopt(staging.name, generation, table, merge, weights_only)
@@ -68,17 +80,17 @@ async def import_table(
 def _open(request: Request) -> Source:
     path, config = request.path, request.options.get("config")
     settings = None if config is None else read_settings(config)
-    with reading(path, *array_files.FAULTS):
-        start, entries = b"", list(path.iterdir()) if path.is_dir() else [path]
-        if not path.is_dir():
-            with path.open("rb") as file:
-                start = file.read(9)
+    with reading(path, *_FAULTS):
+        entries = list(path.iterdir()) if path.is_dir() else [path]
+        start = b"" if path.is_dir() else _start_of(path)
         is_parquet = start.startswith(b"PAR1") or path.suffix.lower() == ".parquet"
         is_safetensors = start[5:] == b"\0\0\0{" or path.suffix.lower() == ".safetensors"
         if is_parquet or is_safetensors:
             return (array_files.from_parquet if is_parquet else array_files.from_safetensors)(
                 request
             )
+        if numpy_files.is_numpy(path, start):
+            return numpy_files.from_numpy(request, start)
         if isinstance(settings, DenseSettings):
             return paddle_sources.from_dense_parts(request, settings)
         if settings is not None:
@@ -88,7 +100,17 @@ def _open(request: Request) -> Source:
                 "Paddle's parts do not describe themselves: give one table's folder, and --config"
             )
             raise bad_data(path, None, cause)
-        return paddle_sources.from_parameters(request)
+        starts = (_start_of(each) for each in entries if each.is_file())
+        if any(each.startswith(_PADDLE_STARTS) for each in starts):
+            return paddle_sources.from_parameters(request)
+        if not path.is_dir() and (shape := text_vectors.shape_of(path)):
+            return text_vectors.from_text(request, *shape)
+        raise bad_data(path, None, _UNKNOWN)
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(9)
 
 
 def _plan(request: Request, source: Source) -> Spec:
@@ -121,12 +143,12 @@ async def _keep_settings(connection: Connection, name: str, live: TableStats) ->
 async def _send(
     connection: Connection, request: Request, source: Source, spec: Spec, generation: str
 ) -> int:
-    peers, layout, rows = connection.cluster.peers, connection.cluster.layout, 0
+    cluster, rows = connection.cluster, 0
     is_resized = spec.layout != source.spec.layout
     shape = getattr(source.spec, "shape", None) if is_resized else None
 
-    def shares() -> Iterator[dict[int, Chunk]]:
-        with reading(request.path, *array_files.FAULTS):
+    def chunks() -> Iterator[Chunk]:
+        with reading(request.path, *_FAULTS):
             for chunk in source.chunks:
                 if not source.has_state:
                     weights = (
@@ -135,18 +157,29 @@ async def _send(
                         else chunk.widened(spec.segments[0].width)
                     )
                     chunk = Chunk.of(chunk.keys, weights, counts=chunk.counts)
-                chunk = chunk.with_counts(spec.count_columns)
-                yield dict.fromkeys(layout.shards, chunk) if shape else _split(chunk, spec, layout)
+                yield chunk.with_counts(spec.count_columns)
 
-    restore = partial(requests.Restore, spec.name, generation=generation, shape=shape)
-    following = partial(next, shares(), None)
+    async def restore(chunk: Chunk) -> None:
+        """It is safe to repeat, so a resize does not end an import."""
+        layout, peers = cluster.layout, cluster.peers
+        shares = (
+            dict.fromkeys(layout.shards, chunk)
+            if shape
+            else await in_thread(_split, chunk, spec, layout)
+        )
+        part = partial(
+            requests.Restore, spec.name, generation=layout.stamped(generation), shape=shape
+        )
+        await read_all({n: peers[n].call(part(*share)) for n, share in shares.items()})
+
+    following = partial(next, chunks(), None)
     parsing = asyncio.ensure_future(in_thread(following))
     try:
-        while (by_shard := await parsing) is not None:
+        while (chunk := await parsing) is not None:
             share_read = request.share_read
             parsing = asyncio.ensure_future(in_thread(following))
-            await read_all({n: peers[n].call(restore(*chunk)) for n, chunk in by_shard.items()})
-            rows += sum(chunk.keys.size for chunk in by_shard.values())
+            await cluster.across_resizes(partial(restore, chunk))
+            rows += chunk.keys.size
             if progress := request.options.get("progress"):
                 progress(rows, share_read)
     finally:

@@ -21,6 +21,7 @@ class ImportOptions(TypedDict, total=False):
     config: "Config | None"
     variable: str | None
     keys: str | None
+    slot: str | None
     names: Sequence[str] | None
     kind: Literal["sparse", "dense"] | None
     merge: bool

@@ -25,7 +25,7 @@ from shardwell.protocol.specs import DenseSpec
 
 
 def from_sparse_parts(request: Request, settings: SparseSettings) -> Source:
-    request.refuse("variable", "keys", "names", "kind")
+    request.refuse("variable", "keys", "slot", "names", "kind")
     parts = find_parts(request.path, settings.shard_num)
     if settings.shard_num is None and request.path.is_dir():
         request.notes.append(f"without shard_num, its {len(parts)} parts were taken to be all")
@@ -48,7 +48,7 @@ def from_sparse_parts(request: Request, settings: SparseSettings) -> Source:
 
 
 def from_dense_parts(request: Request, settings: DenseSettings) -> Source:
-    request.refuse("keys", "names", "kind", "skip_nonfinite")
+    request.refuse("keys", "slot", "names", "kind", "skip_nonfinite")
     path, optimizer = request.path, settings.rule()
     if settings.directory and (path / settings.directory).is_dir():
         path /= settings.directory

@@ -59,6 +59,8 @@ class Source:
         cls, request: Request, shape: tuple[int, ...], parts: Iterable[Any], default: str
     ) -> Self:
         """An array with no keys, cut along its first axis: a dense table, or rows from key 0."""
+        if request.options.get("slot") is not None:
+            raise bad_data(request.path, None, "it has no ids for --slot to hash")
         live = request.live and ("dense" if request.live.kind == "dense" else "sparse")
         if (request.options.get("kind") or live or default) == "dense":
             spec = DenseSpec(request.table, shape)
@@ -85,7 +87,9 @@ class Source:
                 if not good.all() and not request.options.get("skip_nonfinite"):
                     raise bad_data(request.path, None, f"row {start + good.argmin()} {NOT_FINITE}")
                 request.skipped += int((~good).sum())
-                request.set_share((start := start + good.size) / shape[0])
+                start += good.size
+                if shape[0]:  # else its reader knows better
+                    request.set_share(start / shape[0])
                 yield chunk if good.all() else chunk.take(good)
 
         return cls(SparseSpec(request.table, shape[1]), checked())
@@ -96,6 +100,7 @@ def row_ranges(shape: tuple[int, ...]) -> list[slice]:
     return [slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
 
 
+NEEDS_SLOT = "--slot NAME hashes ids, as hash_ids(NAME, ids) does"
 NOT_FINITE = "holds NaN or infinity; --skip-nonfinite leaves such rows out"
 
 

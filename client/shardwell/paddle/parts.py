@@ -98,9 +98,7 @@ def _by_width(tokens: Tokens, widths: list[int], keyed: bool) -> Iterator[Lines]
     if keyed and (odd := starts[tokens.kinds[starts] != INTEGER]).size:
         raise tokens.error(odd[0], "its key", "a 64-bit integer")
     if (odd := np.flatnonzero(tokens.kinds == OTHER)).size:
-        spelled = np.strings.lstrip(np.strings.lower(tokens.texts(odd, 64)), b"+-")
-        if (words := odd[~np.isin(spelled, [b"nan", b"inf"])]).size:
-            raise tokens.error(words[0], "a value", "a number")
+        tokens.require_nonfinite(odd)
         tokens.reals[odd] = np.nan
     if keyed:  # a key's last line wins, whatever its width
         last = starts.size - 1 - np.unique(tokens.integers[starts][::-1], return_index=True)[1]
