@@ -6,6 +6,7 @@ at the last round. A round sends all of `live - base`, so nothing is held back f
 
 import asyncio
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,11 +18,11 @@ from shardwell.network.fan_out import read_all
 from shardwell.protocol.arrays import as_keys
 from shardwell.protocol.bundles import Floats
 from shardwell.protocol.counts import no_counts
-from shardwell.protocol.optimizers import Sum
+from shardwell.protocol.optimizers import AdaGrad, Optimizer, PaddleSummary, RowWiseAdaGrad, Sum
 from shardwell.protocol.replies import Changed
 from shardwell.protocol.requests import Changes
 from shardwell.protocol.specs import DenseSpec, GeoSpec, SparseSpec
-from shardwell.runtime.threads import uninterrupted
+from shardwell.runtime.threads import in_thread, uninterrupted
 from shardwell.tables.handles import DenseTable, SparseTable
 from shardwell.tables.inputs import Given, Keys
 from shardwell.tables.outgoing import Outgoing
@@ -29,6 +30,36 @@ from shardwell.tables.planner import Planner
 from shardwell.tables.routing import Routing, distinct, put_runs, take_runs
 
 _NO_KEYS = np.empty(0, np.uint64)
+
+
+class _Pace(NamedTuple):
+    """A copy's optimizer, the factor for a push's own rate, and the divisor of a round's deltas.
+
+    Within its bounds, a row's divisor is how often the row was pulled and then pushed.
+    """
+
+    optimizer: Optimizer
+    rate: float = 1
+    divisor_min: int = 1
+    divisor_max: int = 1
+
+
+def _pace(optimizer: Optimizer, deltas: str, ranks: int) -> _Pace:
+    """A sum overshoots where every rank trains a row to its optimum, and a mean starves rare rows.
+
+    So by default a row moves no further than a mean, or one step of sync mode, would take it.
+    """
+    if deltas == "mean":
+        return _Pace(optimizer, divisor_min=ranks, divisor_max=ranks)
+    if deltas == "sum" or isinstance(optimizer, Sum | PaddleSummary):
+        return _Pace(optimizer)
+    if isinstance(optimizer, AdaGrad | RowWiseAdaGrad):
+        # A copy has summed a share of the squares, and moves as far as all ranks together would.
+        # AdaGrad's steps shrink where they are too long, so this is safe for it alone.
+        rate, first = math.sqrt(ranks), optimizer.initial_accumulator / ranks
+        faster = optimizer.changed({"lr": optimizer.lr * rate, "initial_accumulator": first})
+        return _Pace(faster, rate, divisor_min=ranks, divisor_max=ranks)
+    return _Pace(optimizer, divisor_max=ranks)
 
 
 class _Rows:
@@ -59,17 +90,20 @@ class _Rows:
 
 
 class _Copy:
-    def __init__(self, remote: _Rows, live: _Rows, base: _Rows, blocks: int) -> None:
+    def __init__(self, remote: _Rows, live: _Rows, base: _Rows, blocks: int, pace: _Pace) -> None:
+        self._pace = pace
         self._remote, self._live, self._base = remote, live, base
         self._is_dense = blocks > 0
         self._held = [np.arange(blocks, dtype=np.uint64)]
         self._touched: list[Keys] = []  # the keys of each push since the last round
+        self._follows_pull: list[bool] = []  # for each of those pushes
+        self._was_pulled = False  # since the last push
         self._versions: dict[int, int] = {}  # by shard: every change up to it has been fetched
         self._versions_of: object = None
 
     async def pull(self, keys: Keys, *, zeros: bool) -> Floats:
         await self._hold(keys)
-        rows = await self._live.pull(keys)
+        rows, self._was_pulled = await self._live.pull(keys), True
         if zeros:  # a row that is held here need not have been stored there
             is_stored = await self._remote.contains(keys)
             rows[~is_stored & ~np.isin(keys, np.concatenate([_NO_KEYS, *self._touched]))] = 0
@@ -77,16 +111,25 @@ class _Copy:
 
     async def train(self, keys: Keys, grads: Floats, rate: float) -> None:
         await self._hold(keys)
-        await self._live.push(keys, grads, rate)
+        await self._live.push(keys, grads, rate * self._pace.rate)
         self._touched.append(keys)
+        self._follows_pull.append(self._was_pulled)
+        self._was_pulled = False
 
-    async def send(self, scale: float) -> None:
+    async def send(self) -> None:
         if self._touched:
-            keys = distinct(np.concatenate(self._touched)).keys
-            rows = await self._live.pull(keys)
-            await self._remote.push(keys, (rows - await self._base.pull(keys)) * np.float32(scale))
+            touched = distinct(np.concatenate(self._touched))
+            rows = await self._live.pull(keys := touched.keys)
+            deltas = rows - await self._base.pull(keys)
+            await self._remote.push(keys, deltas * self._scales(touched))
             await self._base.set(keys, rows)
-            self._touched = []
+            self._touched, self._follows_pull = [], []
+
+    def _scales(self, touched: Routing) -> Floats:
+        follows_pull = np.repeat(self._follows_pull, list(map(len, self._touched)))
+        turns = np.bincount(touched.inverse, follows_pull, touched.keys.size)
+        divisors = np.clip(turns, self._pace.divisor_min, self._pace.divisor_max)
+        return np.asarray(1 / divisors[:, None], np.float32)
 
     async def receive(self) -> None:
         """The versions move last, so a lost reply or a failure loses no change."""
@@ -128,6 +171,26 @@ class _Copy:
         await self._base.set(keys, theirs)
 
 
+def _rehearse(spec: SparseSpec | DenseSpec) -> None:
+    """A shard in this process loads or compiles each kernel when it is first used.
+
+    On the trainer's loop that would stop its heartbeats, on a busy machine for a whole lease.
+    """
+
+    async def one_round() -> None:
+        small = spec.changed({"shape": (1,)}) if spec.kind == "dense" else spec
+        async with Client("local") as live, Client("local") as base:
+            await live.create_table(small)
+            await base.create_table(small.changed({"optimizer": Sum()}))
+            ours, theirs = _Rows(live.planner, spec.name), _Rows(base.planner, spec.name)
+            pace, keys = _Pace(spec.optimizer), np.zeros(1, np.uint64)
+            copy = _Copy(theirs, ours, theirs, int(spec.kind == "dense"), pace)
+            await copy.train(keys, await copy.pull(keys, zeros=False), math.nan)
+            await copy.send()
+
+    asyncio.run(one_round())
+
+
 class Geo(Delivery):
     def __init__(self, client: Client, group: Group, settings: Settings) -> None:
         super().__init__(client, group, settings)
@@ -147,11 +210,15 @@ class Geo(Delivery):
             remote = await self._client.create_table(spec.changed({"optimizer": Sum()}))
         async with self._turn:
             if spec.name not in self._copies:
+                pace = _pace(own.optimizer, self._settings.deltas, self._group.size)
+                own = own.changed({"optimizer": pace.optimizer})
+                await in_thread(_rehearse, own)
                 await (await self._live).create_table(own)
                 await (await self._base).create_table(own.changed({"optimizer": Sum()}))
                 clients = self._client, self._live, self._base
                 remote_rows, live, base = (_Rows(each.planner, spec.name) for each in clients)
-                copy = _Copy(remote_rows, live, base, own.blocks if own.kind == "dense" else 0)
+                blocks = own.blocks if own.kind == "dense" else 0
+                copy = _Copy(remote_rows, live, base, blocks, pace)
                 await copy.receive()
                 self._copies[spec.name] = copy
         return remote
@@ -178,10 +245,8 @@ class Geo(Delivery):
                 await uninterrupted(self._copies[table.table].train(keys, grads, rate))
 
     async def deliver(self, pushes: list[Outgoing], *, is_step: bool) -> None:
-        scale = 1 / self._group.size if self._settings.deltas == "mean" else 1
-
         async def trade(copy: _Copy) -> None:
-            await copy.send(scale)
+            await copy.send()
             await copy.receive()
 
         async with self._turn:

@@ -127,7 +127,7 @@ def test_no_mode_loses_or_doubles_a_gradient(cluster, ps, mode):
 
     def work(ps, member):
         added = np.zeros(KEYS)
-        with member.communicator(mode) as communicator:
+        with member.communicator(mode, deltas="sum") as communicator:
             table = communicator.create_table(spec)
             for step in itertools.count():
                 if step % 5 == 0 and member.sum(goes_on()) < 2:
