@@ -170,7 +170,12 @@ class Cells:
         return np.isin(words, _POSITIVE), np.isin(words, _NEGATIVE)
 
     def _split(self, separator: str) -> tuple["Cells", NDArray[np.int64]]:
-        lists = pc.split_pattern(self.strings(), separator)
+        """Brackets around a list, as pandas and JSON write them, are no part of its values."""
+        is_enclosed = self.stops - self.starts > 1
+        firsts, lasts = self.text[self.starts[is_enclosed]], self.text[self.stops[is_enclosed] - 1]
+        is_enclosed[is_enclosed.copy()] = (firsts == ord("[")) & (lasts == ord("]"))
+        inner = replace(self, starts=self.starts + is_enclosed, stops=self.stops - is_enclosed)
+        lists = pc.split_pattern(inner.strings(), separator)
         offsets = np.asarray(lists.offsets, np.int64)
         lines = np.repeat(self.lines, np.diff(offsets))
         pieces = Cells(self.path, self.name, lines, *text_spans(lists.flatten()), self.separator)

@@ -30,7 +30,7 @@ _DRESSED_AMOUNT = re.compile(
     rf"-?{_CURRENCY} ?-?[\d,.]+[.,]\d+|-?[\d,.]+[.,]\d+\s?{_CURRENCY}"
     r"|-?\d{1,3}((,\d{3})+\.\d+|(\.\d{3})+,\d+|([\s']\d{3})+[.,]\d+|([\xa0\u202f]\d{3})+)"
 )
-_JOINED_IDS = re.compile(r"\d+([\^|,; ])\d+(\1\d+)*")
+_JOINED_IDS = re.compile(r"\[?\d+([,; ])[\d,; ]*\d]?|\['[^']*'([, ]).*|[^|^]+([|^])[^|^].*")
 
 
 class Delimited(Format):
@@ -82,6 +82,11 @@ class Delimited(Format):
             raise bad_data(path, None, f"it has no column {unknown[0]!r}, only {held}")
         if not features:
             raise bad_data(path, None, "it has no column to learn from")
+        spare = 0  # what follows a separator at the end of every line
+        while spare < layout.blanks and not findings.get(layout.columns[-1 - spare], EXAMPLE):
+            spare += 1
+        kept = layout.columns[: len(layout.columns) - spare]
+        features = [name for name in features if name in kept]
         columns = []
         if (label := layout.label) is not None:
             slot, example = Slot(label, dense=True), findings.example(label)
@@ -93,7 +98,7 @@ class Delimited(Format):
             example, separator = findings.example(name), roles.lists.get(name)
             slot = Slot(name, "float", True) if is_amounts else Slot(name)
             columns.append(Column(slot, "amounts" if is_amounts else "text", example, separator))
-        order = [] if layout.has_header else layout.columns
+        order = [] if layout.has_header else kept
         left_out = {n: why for n, why in self._unused(layout).items() if n != self.id_name}
         self.schema = Schema("table", layout.kind, label, columns, order, left_out, doubts)
 
@@ -132,7 +137,10 @@ class Delimited(Format):
             if is_parquet(path):
                 raise bad_data(path, None, "it is Parquet, and the files are being read as text")
             model = self.schema if self._is_adopted else None
-            self._layouts[path] = detect(path, self._roles, model)
+            layout = detect(path, self._roles, model)
+            self._layouts[path] = layout
+            if layout and layout.may_match(first := self._first()[1]):
+                self._layouts[path] = layout._replace(columns=first.columns)
         return self._layouts[path]
 
     def _first(self) -> tuple[Path, Layout]:
@@ -206,7 +214,7 @@ class Delimited(Format):
         if (seen := findings.get(name, "word")) and (ids := _JOINED_IDS.fullmatch(seen.value)):
             yield (
                 f"{self._where(seen)}: {name} is {seen.value!r}, which is taken as one id. "
-                f"If it is a list, give --list '{name}={ids[1]}'"
+                f"If it is a list, give --list '{name}={ids[ids.lastindex or 0]}'"
             )
 
 

@@ -28,7 +28,10 @@ Table = list[list[str]]
 
 
 class Layout(NamedTuple):
-    """Names are in lower case. `types` are those that the header gives."""
+    """Names are in lower case. `types` are those that the header gives.
+
+    The last `blanks` columns are empty in the first lines, so they may be no columns at all.
+    """
 
     kind: str
     lines_before_rows: int
@@ -37,6 +40,13 @@ class Layout(NamedTuple):
     types: Mapping[str, str] = {}
     separator: str = ""
     has_header: bool = True
+    blanks: int = 0
+
+    def may_match(self, other: "Layout") -> bool:
+        """Whether two tables with no header can be parts of one."""
+        filled = max(len(each.columns) - each.blanks for each in (self, other))
+        width = min(len(self.columns), len(other.columns))
+        return self.kind == other.kind == BARE and filled <= width
 
 
 def detect(path: Path, roles: Roles, model: Schema | None = None) -> Layout | None:
@@ -46,7 +56,8 @@ def detect(path: Path, roles: Roles, model: Schema | None = None) -> Layout | No
         if len(lines) < _SAMPLE_LINES:
             return None
         raise bad_data(path, None, f"its first {_SAMPLE_LINES} lines are empty")
-    tables = {each: [split_line(line, each) for line in lines] for each in _SEPARATORS}
+    present = [each for each in _SEPARATORS if each != "::" or any(each in line for line in lines)]
+    tables = {each: [split_line(line, each) for line in lines] for each in present}
     # Any separator's header is better evidence than another's rows.
     separators = sorted(tables, key=lambda each: -sum(map(len, tables[each])))
     for has_header, separator in product((True, False), separators):
@@ -118,9 +129,12 @@ def _header(path: Path, rows: Table, label: str | None) -> Layout | None:
         known = list(map(rating_name, names))
         is_rated = labels in ([], ["rating"]) and label in (None, "rating")
         if is_rated and set(_RATING_COLUMNS[:3]) <= set(known):
-            return Layout(
-                RATINGS, number + 1, known, "rating", dict(zip(known, types, strict=False))
-            )
+            place = known.index("rating")
+            given = {_number(each[place]) for each in rows[number + 1 :] if each[place:]} - {None}
+            if not (given <= {-1, 0, 1} and given - {1}):
+                typed = dict(zip(known, types, strict=False))
+                return Layout(RATINGS, number + 1, known, "rating", typed)
+            labels = ["rating"]  # likes, of which none would reach four stars
         if labels:
             return Layout(
                 _HEADED, number + 1, names, labels[0], dict(zip(names, types, strict=False))
@@ -159,7 +173,10 @@ def _bare_rows(rows: Table, separator: str) -> Layout | None:
         return Layout(_CRITEO, first, _CRITEO_COLUMNS, "label")
     firsts = [_number(row[0]) for row in sample]
     are_labels = _most([_is_label(row[0]) for row in sample])
-    if _most(list(map(_is_rating, sample))):
+    # Where the third column is only 0 or 1, it holds clicks.
+    if _most(list(map(_is_rating, sample))) and (
+        separator == "::" or not all(_is_label(row[2]) for row in sample if row[2:])
+    ):
         # Ratings that are sorted by user may start with many of user 1's.
         has_others = any(each not in (-1, 0, 1) for each in firsts)
         if has_others or separator == "::" or (set(firsts) == {1} and width == 4):
@@ -171,7 +188,8 @@ def _bare_rows(rows: Table, separator: str) -> Layout | None:
         return None
     # A row above them with only one field is one of them, if that is a label.
     first = next(n for n, row in enumerate(rows) if n == first or (row and _is_label(row[0])))
-    return Layout(BARE, first, ["label", *map(str, range(1, width))], "label")
+    columns = ["label", *map(str, range(1, max(width, min(map(len, sample)))))]
+    return Layout(BARE, first, columns, "label", blanks=len(columns) - width)
 
 
 def _bare_rows_of(model: Schema, rows: Table) -> Layout | None:

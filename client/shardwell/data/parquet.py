@@ -99,6 +99,11 @@ class Parquet(Format):
                 continue
             is_open = name.lower() not in named and not (given or {}).get(name)
             found.append(slot := self._slot(name, findings, is_open))
+            if is_open and slot.type == "float" and _may_be_ids(name, findings):
+                doubts.append(
+                    f"{name} has only whole numbers, but as floats, so they are taken as amounts. "
+                    f"If they are ids, give --categorical {name}"
+                )
             if slot.type == "text" and is_open:
                 other = findings.get(name, "other")
                 reasons[name] = "it has no values"
@@ -245,6 +250,11 @@ def _fact_of(kind: pa.DataType) -> str:
     if types.is_floating(kind) or types.is_decimal(kind):
         return "float"
     return "null" if types.is_null(kind) else "other"
+
+
+def _may_be_ids(name: str, findings: Findings) -> bool:
+    is_known = name.lower() in LABELS or _COUNT.fullmatch(name)
+    return not (is_known or findings.get(name, "fraction") or findings.get(name, "decimal"))
 
 
 def _reading_of(slot: Slot, label: str | None, findings: Findings) -> Reading:

@@ -3,6 +3,7 @@
 import gzip
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,7 +13,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardwell.data.files import reading
+from shardwell.data.files import bad_data, reading
 
 FAULTS = (pa.ArrowException, ValueError)
 _BLOCK_VALUES = 1 << 20
@@ -26,7 +27,10 @@ def open_parquet(path: Path) -> Iterator[Any]:
         if path.suffix.lower() == ".gz" and file.peek(4)[:4] != b"PAR1":  # it is read out of order
             packed = stack.enter_context(gzip.open(file))
             shutil.copyfileobj(packed, file := stack.enter_context(tempfile.TemporaryFile()))
-        yield pq.ParquetFile(file, buffer_size=1 << 18, pre_buffer=False)
+        opened = pq.ParquetFile(file, buffer_size=1 << 18, pre_buffer=False)
+        if repeated := [name for name, n in Counter(opened.schema_arrow.names).items() if n > 1]:
+            raise bad_data(path, None, f"two columns are named {repeated[0]!r}")
+        yield opened
 
 
 def types_of(file: Any) -> dict[str, pa.DataType]:

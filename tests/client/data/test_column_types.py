@@ -205,11 +205,47 @@ def test_a_table_with_no_header_has_the_label_first(reader, width, step, end):
         "0,1,2,3\n1,5,6,7\n0,8,9,9\n",
         "0,12,3\n1,13,4\n",
         "y,a\n1,a\n0,b\n",
+        "5,7,1\n6,8,1\n9,7,1\n3,3,0\n",
+        "5\t7\t1\t881250949\n6\t8\t1\t881250950\n",
     ],
 )
 def test_other_tables_with_no_header_are_asked_for_one(reader, content):
     with pytest.raises(sw.InvalidInputError, match="Give it a header"):
         reader(content)
+
+
+def test_a_last_column_that_starts_empty_is_a_column(reader):
+    parts = "1,a,\n" * 250, "0,b,2.5\n1,c,3\n"
+    for contents in (["".join(parts)], parts, parts[::-1]):
+        assert sorted(values(reader(*contents), "2")) == [[]] * 250 + [[2.5], [3]]
+    assert len(reader("1,a,\n", "0,b\n").slots) == len(reader("0,b\n", "1,a,\n").slots) == 2
+    with pytest.raises(sw.InvalidInputError, match="differ in column '2'"):
+        reader("1,a\n", "0,b,c\n")
+
+
+def test_ratings_of_0_and_1_are_labels(reader):
+    assert values(reader("user_id,item_id,rating\n5,7,1\n6,8,0\n"), "rating") == [[1], [0]]
+    assert values(reader("user_id,item_id,rating\n5,7,1\n6,8,4\n"), "rating") == [[0], [1]]
+
+
+def test_whole_doubles_with_no_gap_are_amounts_with_a_warning(reader, caplog):
+    reader({"label": [1.0, 0.0], "x": [2.0, 3.0], "y": [2.0, 0.5], "I1": [2.0, 3.0]})
+    assert re.findall(r"--categorical (\w+)", caplog.text) == ["x"]
+
+
+def test_two_parquet_columns_of_one_name_are_refused(tmp_path):
+    pq.write_table(pa.table([[1], [2], [3]], names=["label", "x", "x"]), tmp_path / "log")
+    with pytest.raises(sw.InvalidInputError, match="two columns are named 'x'"):
+        Reader(tmp_path)
+
+
+@pytest.mark.parametrize(("joint", "separator"), [(", ", ","), (" ", " ")])
+def test_a_list_as_pandas_writes_it(reader, caplog, joint, separator):
+    content = column([f'"[11{joint}12]"', "[]", "[12]"])
+    first, second = keys([11, 12])
+    assert values(reader(content, lists={"x": separator})) == [first + second, [], second]
+    reader(content)
+    assert f"--list 'x={separator}'" in caplog.text
 
 
 def test_ratings_that_start_with_one_user_s(reader):
