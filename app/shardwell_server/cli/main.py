@@ -10,8 +10,10 @@ import typer
 from shardwell_server.cli import (
     bench,
     checkpoints,
+    data,
     exchange,
     inspect,
+    predict,
     releases,
     resize,
     serve,
@@ -24,6 +26,8 @@ from shardwell_server.cli import (
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
     train.train,
+    predict.predict,
+    data.slots,
     up.up,
     serve.serve,
     status.status,

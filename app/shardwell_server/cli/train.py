@@ -5,46 +5,49 @@ import signal
 import sys
 import time
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from shardwell_server.cli.common import Json, Namespace, notes, print_json, results, target
+from shardwell_server.cli.data import (
+    Categorical,
+    Data,
+    Flags,
+    Form,
+    Ignore,
+    Label,
+    Lists,
+    MoreData,
+    Numeric,
+    Slots,
+    files_in,
+)
 
 if TYPE_CHECKING:
     from shardwell_server.training.job import Report
 
 _Precision = Literal["float32", "float16", "bfloat16"]
+# How long a silent trainer counts as alive. Those that are started here are watched anyway.
+_LEASE_S, _WATCHED_LEASE_S = 30, 180
 
 
 def train(
-    data: Annotated[
-        list[Path] | None,
-        typer.Option(help="A file, folder or glob: a table, Parquet, slot text, libsvm or libffm."),
+    context: typer.Context,
+    data: Data = None,
+    more_data: MoreData = None,
+    test: Annotated[
+        list[Path] | None, typer.Option(help="Files to score, in place of the last fifth.")
     ] = None,
-    more_data: Annotated[
-        list[Path] | None, typer.Argument(metavar="[FILE...]", help="More files after --data.")
-    ] = None,
-    format: Annotated[
-        Literal["table", "parquet", "multislot", "slot:value", "feasign:slot", "libsvm", "libffm"]
-        | None,
-        typer.Option(help="Of the data.", show_default="by its content"),
-    ] = None,
-    slots: Annotated[
-        str | None, typer.Option(help="The slots' names, with commas; for MultiSlot, in order.")
-    ] = None,
-    label: Annotated[
-        str | None, typer.Option(help="The label column.", show_default="label or click")
-    ] = None,
-    numeric: Annotated[
-        list[str] | None, typer.Option(help="A column that holds amounts, not ids.")
-    ] = None,
-    categorical: Annotated[
-        list[str] | None,
-        typer.Option(help="A column that holds ids, though they look like amounts."),
-    ] = None,
-    ignore: Annotated[list[str] | None, typer.Option(help="A column to leave out.")] = None,
+    format: Form = None,
+    slots: Slots = None,
+    label: Label = None,
+    numeric: Numeric = None,
+    categorical: Categorical = None,
+    ignore: Ignore = None,
+    lists: Lists = None,
     url: Annotated[str | None, typer.Option(help="A cluster to use in place of a new one.")] = None,
     namespace: Namespace = "",
     deadline: Annotated[
@@ -61,6 +64,9 @@ def train(
     name: Annotated[
         str | None,
         typer.Option(help="Of the checkpoint and its tables.", show_default="new for each run"),
+    ] = None,
+    origin: Annotated[
+        str | None, typer.Option("--from", help="A checkpoint whose model is to be trained on.")
     ] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from the checkpoint --name, or the latest run.")
@@ -94,7 +100,8 @@ def train(
         int | None, typer.Option(min=1, help="Steps between geo rounds.", show_default="40")
     ] = None,
     geo_deltas: Annotated[
-        Literal["mean", "sum"] | None, typer.Option(help="Over trainers.", show_default="sum")
+        Literal["auto", "mean", "sum"] | None,
+        typer.Option(help="Over trainers.", show_default="auto"),
     ] = None,
     launched: Annotated[str | None, typer.Option(hidden=True, help="Into this group.")] = None,
     profile: Annotated[
@@ -103,14 +110,14 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a factorization machine on the first 80% of the rows, and score the last 20%."""
-    from shardwell.data import Reader
     from shardwell_server.launcher import stop_with_parent
-    from shardwell_server.training.features import Split
-    from shardwell_server.training.job import Plan
+    from shardwell_server.training import job
     from shardwell_server.training.launch import launch
     from shardwell_server.training.synthetic import SyntheticLog
     from shardwell_server.training.trainer import Settings
 
+    if origin and not ((url or checkpoints) and (name or not resume)):
+        raise typer.BadParameter("--from needs --checkpoints or --url, and with --resume a --name")
     if resume and not (url or checkpoints):
         raise typer.BadParameter("--resume needs the --checkpoints or the --url of the run")
     if rank is not None and not (url and name and rank < trainers):
@@ -121,30 +128,31 @@ def train(
         notes.quiet = True
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # it has started nothing to clean up
         stop_with_parent()
-    if files := [*(data or []), *(more_data or [])]:
-        names = [each.strip() for each in slots.split(",")] if slots else None
-        roles: Any = {
-            "numeric": numeric or (),
-            "categorical": categorical or (),
-            "ignore": ignore or (),
-        }
-        log = Reader(files, format, names, label=label, **roles)
-        features = [slot for slot in log.slots if slot.name != log.label]
-        amounts = ", ".join(slot.name for slot in features if slot.type == "float")
-        notes.print(
-            f"reading {log.description}: label {log.label or 'unknown'}, {len(features)} features, "
-            f"of which numeric: {amounts or 'none'}"
-        )
-        split = Split(log)
+    if has_files := bool(data or more_data or test):
+        files, tested = files_in(data, more_data), files_in(test) if test else {}
+        if both := {*map(Path.resolve, files)} & {*map(Path.resolve, tested)}:
+            raise typer.BadParameter(f"{min(both)} is among the files of both --data and --test")
+        flags = Flags(format, slots, label, numeric, categorical, ignore, lists)
+        source = job.Data(partial(flags.open, {**files, **tested}), len(tested))
     else:
         notes.print("no --data was given, so this is a seeded synthetic click log")
-        split = Split(SyntheticLog(seed))
-    notes.print(f"{split.examples:,} examples, {split.positives:,} positive")
+        source = job.Data(lambda _: SyntheticLog(seed))
 
     # A new group where possible: a killed run's ranks count as alive for a while.
     group = launched or (name if name and rank is not None else f"train-{secrets.token_hex(8)}")
     save_steps = save_steps if url or checkpoints else 0  # a temporary store resumes nothing
-    plan = Plan(group, rank or 0, resume, bool(name), save_steps, deadline)
+    sources = {each: context.get_parameter_source(each) for each in context.params}
+    plan = job.Plan(
+        group=group,
+        rank=rank or 0,
+        resume=resume,
+        is_named=bool(name),
+        origin=origin,
+        given={each for each, found in sources.items() if found and found.name != "DEFAULT"},
+        save_steps=save_steps,
+        deadline_s=deadline,
+        lease_s=_WATCHED_LEASE_S if launched or rank is None else _LEASE_S,
+    )
     name = name or f"fm-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     given = {"steps_per_round": geo_steps if mode == "geo" else None, "deltas": geo_deltas}
     geo: Any = {option: value for option, value in given.items() if value is not None}
@@ -157,7 +165,7 @@ def train(
     ]
     cluster = target(url) if url else None
     report = launch(
-        split,
+        source,
         settings,
         plan,
         notes,
@@ -170,7 +178,7 @@ def train(
         report.checkpoint = None
         notes.print("the checkpoint was temporary: --checkpoints DIR keeps it")
     if as_json:
-        print_json(asdict(report) | {"synthetic": not files})
+        print_json(asdict(report) | {"synthetic": not has_files})
     else:
         _show(report, profile)
 

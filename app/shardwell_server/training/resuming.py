@@ -4,19 +4,16 @@ from dataclasses import MISSING, asdict, fields
 from typing import Any
 
 import shardwell as sw
-from shardwell_server.training.features import Split
+from shardwell_server.training.recipe import is_run
+from shardwell_server.training.split import Split
 from shardwell_server.training.trainer import Settings
 
-_VERSION = 1
+_VERSION = 2  # a position ends with the passes and examples that are done; in 1 it had more
 _FREE_TO_CHANGE = ("name", "epochs")
 
 
 def metadata(settings: Settings, split: Split, position: list[int]) -> dict[str, Any]:
     return asdict(settings) | {"version": _VERSION, "data": split.fingerprint, "position": position}
-
-
-def is_run(checkpoint: sw.Checkpoint) -> bool:
-    return {"data", "position", "epochs"} <= checkpoint.metadata.keys()
 
 
 def saved_position(checkpoint: sw.Checkpoint, settings: Settings, split: Split) -> Any:
@@ -29,7 +26,8 @@ def saved_position(checkpoint: sw.Checkpoint, settings: Settings, split: Split) 
         )
     if saved["data"] != split.fingerprint:
         raise sw.ConflictError(
-            f"run {checkpoint.name!r} was trained on other data: it cannot go on"
+            f"run {checkpoint.name!r} was trained on other data: it cannot go on. "
+            f"To train its model on these files, give --from {checkpoint.name}"
         )
     for field in fields(settings):
         # A run from before a setting existed had its default, if it has one.

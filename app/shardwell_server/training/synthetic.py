@@ -1,30 +1,42 @@
 """A seeded click log with a known structure, for trying things without data."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwell.data.batch import Batch, Slot, one_each
+from shardwell.data.findings import Findings
+from shardwell.data.formats import Format
+from shardwell.data.schema import Column, Roles, Schema
+from shardwell.protocol.errors import InvalidInputError
 from shardwell.tables.hashing import hash_ids
 
 _SLOT_SIZES = (2000, 500, 100, 20, 20, 5)
 _FACTORS = 2
 
 
-class SyntheticLog:
-    """It stands in for a Reader."""
-
-    format, label = "table", "label"
-    slots = (Slot("label", dense=True), *(Slot(str(n)) for n in range(len(_SLOT_SIZES))))
-
+class SyntheticLog(Format):
     def __init__(self, seed: int) -> None:
-        self.files = [Path()]
+        super().__init__("table", {Path(): Path()}, None, None, Roles())
+        label = Column(Slot("label", dense=True), "label")
+        features = [Column(Slot(str(n)), "text") for n in range(len(_SLOT_SIZES))]
+        self.schema = Schema("table", "a synthetic log", "label", [label, *features])
         columns = map(one_each, _draw(50_000, seed))
         self._batch = Batch.of(
             dict(zip(self.slots, columns, strict=True)), np.arange(50_000, dtype=np.uint64)
         )
+
+    def survey(self, numbers: Sequence[int], findings: Findings) -> Iterator[None]:
+        return iter(())
+
+    def settle(self, findings: Findings) -> None:
+        """Its schema is fixed."""
+
+    def adopt(self, model: Schema, *, is_scoring: bool = False) -> None:
+        if model != self.schema:
+            raise InvalidInputError("the model was trained on files: give them with --data")
 
     def read(self, path: Path, slots: tuple[Slot, ...]) -> Iterator[Batch]:
         yield self._batch.with_slots(slots)

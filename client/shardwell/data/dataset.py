@@ -13,7 +13,7 @@ from pydantic import Field
 
 from shardwell.data import streams
 from shardwell.data.batch import LINE_BITS, Batch, Slot, empty_batch, known_names
-from shardwell.data.files import Paths, reading
+from shardwell.data.files import Paths, reading, size_of
 from shardwell.data.patching import Files, MergeOptions, MergeReport, merge
 from shardwell.data.reader import Reader
 from shardwell.protocol.errors import InvalidInputError
@@ -61,7 +61,7 @@ class Dataset:
         self.rank, self.size, self.seed = rank, size, seed
         self.epoch = 0  # passes that have ended
         self._files = [(source, path) for source in self._sources for path in source.files]
-        self._sizes = [_size(path) for _, path in self._files]
+        self._sizes = [size_of(path) for _, path in self._files]
         self.in_memory: Batch | None = None
         self._done = self._order = 0
         self._resumes = False
@@ -163,13 +163,7 @@ class Dataset:
     def _share(self) -> list[int]:
         if len(self._files) < self.size:
             return list(range(len(self._files)))
-        loads, mine = [(0, 0)] * self.size, []
-        for number in sorted(range(len(self._files)), key=lambda each: -self._sizes[each]):
-            rank = loads.index(min(loads))
-            loads[rank] = loads[rank][0] + self._sizes[number], loads[rank][1] + 1
-            if rank == self.rank:
-                mine.append(number)
-        return sorted(mine)
+        return shares_of(self._sizes, self.size)[self.rank]
 
     def _stream(self, numbers: list[int], slots: tuple[Slot, ...]) -> Iterator[Batch]:
         for number in numbers:
@@ -191,13 +185,18 @@ class Dataset:
         return _fingerprint(self.data_identity, self.rank)
 
 
+def shares_of(sizes: Sequence[int], ranks: int) -> list[list[int]]:
+    """Each rank's files by their numbers, evenly by their sizes."""
+    loads, shares = [(0, 0)] * ranks, [list[int]() for _ in range(ranks)]
+    for number in sorted(range(len(sizes)), key=lambda each: -sizes[each]):
+        rank = loads.index(min(loads))
+        loads[rank] = loads[rank][0] + sizes[number], loads[rank][1] + 1
+        shares[rank].append(number)
+    return list(map(sorted, shares))
+
+
 def _fingerprint(*facts: object) -> int:
     return xxhash.xxh3_64_intdigest(repr(facts).encode()) >> 16  # exact wherever JSON is read
-
-
-def _size(path: Path) -> int:
-    with reading(path):
-        return path.stat().st_size
 
 
 def _start_of(path: Path) -> int:

@@ -35,6 +35,11 @@ def opener(path: Path) -> Callable[..., Any]:
     return gzip.open if path.suffix.lower() == ".gz" else open
 
 
+def size_of(path: Path) -> int:
+    with reading(path):
+        return path.stat().st_size
+
+
 def is_marker(path: Path) -> bool:
     """Whether it is one of the files that Hadoop and desktops leave beside data."""
     return path.name.startswith((".", "_")) or path.suffix == ".crc"

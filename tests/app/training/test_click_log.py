@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import shardwell as sw
 from shardwell.data import Reader, text
 from shardwell.groups.scores import Scores
-from shardwell_server.training.features import Split
+from shardwell_server.training.split import Census, Split
 from support.slots import records
 
 TABLE = "id,click,site,ad,price\n1,0,a,17,0.5\n2,1,b,,12.25\n3,1,a,18,\n"
@@ -31,8 +31,10 @@ def read(request, tmp_path, monkeypatch):
         paths = [tmp_path / f"log{number}" for number in range(len(contents))]
         for path, content in zip(paths, contents, strict=True):
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        split = Split(Reader(paths, "table", **options))
-        found = records(split._inputs(0, None))
+        log, census = Reader(paths, "table", **options)._format, Census()
+        list(census.take(log, range(len(paths)), None))
+        split = Split(log, [census])
+        found = records([*split.training_rows(), *split.held_out()])
         return [each["label"][0] for each in found], *(
             [each[name] for each in found] for name in ("keys", "numbers")
         )

@@ -1,6 +1,8 @@
 import json
 import signal
 import subprocess
+import sys
+from contextlib import ExitStack
 from dataclasses import make_dataclass
 from unittest.mock import Mock
 
@@ -16,7 +18,7 @@ from shardwell_server.training.features import KEYS, LABEL, NUMBERS
 from shardwell_server.training.model import Machine
 from shardwell_server.training.trainer import Settings
 from support import needs
-from support.shards import SHARDWELL, run, wait_for
+from support.shards import SHARDWELL, run, running, wait_for
 
 
 def train(*flags):
@@ -64,6 +66,38 @@ def test_every_mode_learns_as_well_as_one_trainer(clusters, connect, trainers, m
         "--geo-steps=10",  # as many examples in a round as the defaults give
     )
     assert report["auc_after_reload"] == report["auc"] > 0.7878 - 0.01  # one trainer's
+
+
+@pytest.mark.slow
+def test_geo_is_as_good_as_one_trainer_at_half_of_sync_s_bytes(clusters, connect):
+    connect(2)
+    flags = ["--data", needs.public_data("ml-100k/u.data"), "--url", clusters[2].url]
+    sync, geo = (train(*flags, "--trainers=4", f"--mode={mode}") for mode in ("sync", "geo"))
+    assert geo["auc"] > sync["auc"] - 0.002  # in sync mode, four trainers make one's model
+    traffic = [each["bytes_sent"] + each["bytes_received"] for each in (geo, sync)]
+    assert traffic[0] < traffic[1] / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["sync", "half-async", "async", "geo"])
+def test_a_busy_machine_is_no_fault(clusters, connect, tmp_path, mode):
+    connect(2)
+    flags = ["--url", clusters[2].url, "--epochs=1", "--batch=1024", "--geo-steps=5"]
+    with ExitStack() as loops:
+        for _ in range(3):
+            loops.enter_context(
+                running([sys.executable, "-c", "while True: pass"], tmp_path / "log")
+            )
+        report = train(*flags, "--trainers=3", f"--mode={mode}")
+    assert report["auc_after_reload"] == report["auc"] > 0.72
+
+
+def test_its_own_shard_that_dies_is_not_waited_for():
+    command = [SHARDWELL, "train", "--epochs=1000", "--shards=1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("epoch 1"))
+        psutil.Process(process.pid).children()[0].kill()
+        assert "shards [0] have ended" in process.stderr.read()
 
 
 def test_two_trainers_match_one_and_geo_sends_less(clusters, connect):

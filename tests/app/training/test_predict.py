@@ -1,0 +1,289 @@
+"""`slots`, `predict`, and training that goes on from a model or shares its files."""
+
+import csv
+import json
+import shlex
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+import pytest
+
+import shardwell as sw
+from shardwell.data.files import find_files
+from shardwell_server.cli.data import Flags
+from support.shards import Shards, run, wait_for
+from support.slots import records
+
+
+def day(seed, rows=1000):
+    rng = np.random.default_rng(seed)
+    user, price, tags = (
+        rng.integers(30, size=rows),
+        rng.random(rows),
+        rng.integers(9, size=(rows, 2)),
+    )
+    logits = 3 * (user % 2 - 0.5) + 3 * (price - 0.5) + 2 * ((tags == 3).any(axis=1) - 0.2)
+    return pa.table(
+        {
+            "id": [f"d{seed}-{n}" for n in range(rows)],
+            "click": (rng.logistic(size=rows) < logits).astype(int),
+            "User": pa.array(user, mask=user == 4),
+            "price": pa.array(price.round(2), mask=rng.random(rows) < 0.1),
+            "os": rng.choice(["9.1", "10", "beta", None], rows).tolist(),
+            "tags": [f"{a}^{b}" for a, b in tags],
+            "new": user % 3 == 0,
+        }
+    )
+
+
+FLAGS = ["--categorical=os", "--list=tags=^", "--batch=64"]
+
+
+def write(table, path):
+    (pq.write_table if path.suffix == ".parquet" else pyarrow.csv.write_csv)(table, path)
+    return path
+
+
+def report(*arguments):
+    return json.loads(run(*arguments, "--json").stdout)
+
+
+def failure(*arguments):
+    done = run(*arguments, check=False)
+    assert done.returncode and "Traceback" not in done.stderr
+    return " ".join(done.stderr.replace("│", "").split())
+
+
+def auc(scores, labels):
+    gaps = scores[labels == 1][:, None] - scores[labels == 0]
+    return np.mean(gaps > 0) + np.mean(gaps == 0) / 2
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    store = tmp_path_factory.mktemp("store")
+    with Shards(2, store) as shards:
+        yield SimpleNamespace(url=shards.url, store=store, flag=f"--url={shards.url}")
+
+
+@pytest.fixture(scope="module", params=["csv", "parquet"])
+def model(request, cluster, tmp_path_factory):
+    data = write(day(0), tmp_path_factory.mktemp("data") / f"day0.{request.param}")
+    name = f"of-{request.param}"
+    trained = report("train", cluster.flag, f"--name={name}", "--data", data, *FLAGS)
+    stored = ["predict", "--checkpoints", cluster.store, f"--name={name}"]
+    return SimpleNamespace(name=name, trained=trained, predict=stored, form=request.param)
+
+
+def test_slots_shows_what_train_does(tmp_path, cluster):
+    data = write(day(0, 50), tmp_path / "log.csv")
+    shown = run("slots", data, *FLAGS[:2]).stdout
+    assert shown in run("train", cluster.flag, "--data", data, *FLAGS, "--epochs=1").stderr
+    found = report("slots", "--data", data, *FLAGS[:2])
+    types = {each["name"]: each["type"] for each in found["slots"]}
+    assert (types["click"], types["price"], types["tags"]) == ("label", "amounts", "lists of ids")
+    assert list(found["left_out"]) == ["id"] and "left out" in shown
+    assert all(each["example"] and repr(each["example"]) in shown for each in found["slots"])
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet"])
+def test_the_held_out_rows_give_train_s_auc_in_either_format(model, tmp_path, form):
+    held_out, output = day(0).slice(800), tmp_path / f"scores.{form}"
+    done = report(*model.predict, write(held_out, tmp_path / f"rows.{form}"), "--output", output)
+    assert (done["auc"], done["log_loss"]) == (model.trained["auc"], model.trained["log_loss"])
+    written = (pq.read_table if form == "parquet" else pyarrow.csv.read_csv)(output)
+    assert written.column_names == ["id", "score"] and written["id"] == held_out["id"]
+    scores, labels = np.asarray(written["score"]), np.asarray(held_out["click"])
+    assert 0.75 < done["auc"] == pytest.approx(auc(scores, labels), abs=1e-3)
+    assert done["log_loss"] == pytest.approx(-np.log(abs(1 - labels - scores)).mean(), 1e-4)
+
+
+def test_a_row_s_score_does_not_depend_on_its_file(model, cluster, tmp_path):
+    """Alone, these rows would have other types: their prices are whole, and `os` has no word."""
+    rows = day(1, 300)
+    rows = rows.set_column(3, "price", pa.array([1, 0, 1] + [0.5] * 297))
+    rows = rows.set_column(4, "os", pa.array(["9.1"] * 3 + ["beta"] * 297))
+    run(*model.predict, write(rows, tmp_path / "all.csv"), "--output", tmp_path / "a.parquet")
+    few = rows.slice(0, 3).drop_columns("click").append_column("note", pa.array("abc"))
+    few = write(few.select(few.column_names[::-1]), tmp_path / "few.csv")
+    done = run(
+        "predict", cluster.flag, f"--name={model.name}", few, "--output", tmp_path / "b.parquet"
+    )
+    assert pq.read_table(tmp_path / "b.parquet") == pq.read_table(tmp_path / "a.parquet")[:3]
+    assert "auc" not in done.stdout and "trained without them: note" in done.stderr
+
+
+@pytest.mark.parametrize("model", ["csv"], indirect=True)
+def test_bad_input_leaves_the_output_alone(model, cluster, tmp_path):
+    (output := tmp_path / "scores.csv").write_text("old")
+    good = write(day(1, 9), tmp_path / "good.csv")
+    short = write(day(1, 9).drop_columns("price"), tmp_path / "short.parquet")
+    (bad := tmp_path / "bad.csv").write_text(good.read_text() + "x,1,2,cheap,a,1,true\n")
+    for arguments, cause in [
+        ([good, bad], "bad.csv, line 11: price is 'cheap'"),
+        ([short], "no column 'price', which the model has (--ignore"),
+        ([good, "--name=absent"], "no checkpoint 'absent'"),
+        ([good, "--id=line"], "no column 'line'"),
+        ([good, "--output", good], "is one of the files"),
+        ([good, "--output=scores.xlsx"], ".csv or a .parquet"),
+        ([good, cluster.flag], "not both"),
+    ]:
+        assert cause in failure(*model.predict, "--output", output, *arguments)
+    assert output.read_text() == "old" and len(list(tmp_path.iterdir())) == 4
+    assert report(*model.predict, short, "--ignore=price")["examples"] == 9
+
+
+@pytest.mark.parametrize("model", ["csv"], indirect=True)
+def test_ids_stay_text_and_rows_may_lack_a_label(model, tmp_path):
+    ids = ["=1+1", "@a", "-2+3", "-5", "007", 'a,"b"\nc', "", "é", "1.0"]
+    rows = day(1, 9).set_column(0, "id", pa.array(ids))
+    data = write(rows.set_column(1, "click", pa.array([1, 0] + [None] * 7)), tmp_path / "rows.csv")
+
+    def written(*flags):
+        done = run(*model.predict, data, "--output", tmp_path / "scores.csv", *flags)
+        with (tmp_path / "scores.csv").open(newline="") as file:
+            return [row["id"] for row in csv.DictReader(file)], done
+
+    found, done = written()
+    assert found == [f"'{each}" for each in ids[:3]] + ids[3:]
+    assert "3 ids start as a formula" in done.stderr and "1 ids are digits" in done.stderr
+    assert "on 2 rows with labels" in done.stdout and "log_loss" in done.stdout
+    assert written("--spreadsheet")[0] == [f"'{each}" for each in ids]
+
+
+@pytest.mark.parametrize("model", ["csv"], indirect=True)
+def test_a_read_only_cluster_scores_with_what_it_serves(model, cluster, tmp_path):
+    data = write(day(0).slice(800), tmp_path / "rows.csv")
+    with sw.connect_sync(cluster.url) as ps:
+        ps.save("release", tables=[f"{model.name}.embeddings", f"{model.name}.dense"])
+        ps.publish("release")
+    with Shards(1, cluster.store, ["--read-only", "--channel=prod"]) as serving:
+        with sw.connect_sync(serving.url) as ps:
+            wait_for(ps.tables)
+        assert report("predict", "--url", serving.url, data)["auc"] == model.trained["auc"]
+    stored = report("predict", "--checkpoints", cluster.store, "--name=release", data)
+    assert stored["auc"] == model.trained["auc"]
+
+
+@pytest.mark.parametrize("model", ["csv"], indirect=True)
+def test_training_goes_on_from_yesterday_s_model(model, cluster, tmp_path):
+    today = day(1, 40).set_column(3, "price", pa.array([1] * 40))  # alone, it would be ids
+    files = ["--data", write(today, tmp_path / "today.csv")]
+    files += ["--test", tested := write(day(2), tmp_path / "test.csv")]
+    before = report(*model.predict, tested)["auc"]
+    command = ["train", cluster.flag, *files, "--epochs=1", f"--from={model.name}", "--name=next"]
+    assert report(*command, "--lr=1e-9")["auc"] == pytest.approx(before, abs=1e-4)
+    after = report(*command)
+    assert after["examples"] == 1040 and before != after["auc"] == pytest.approx(before, abs=0.02)
+    assert report("predict", cluster.flag, "--name=next", tested)["auc"] == after["auc"]
+    assert report(*command, "--resume")["digests"] == after["digests"]
+    assert report(*model.predict, tested)["auc"] == before
+    for flag, cause in [
+        ("--factors=4", "had factors 8, not 4"),
+        ("--categorical=price", "reads price in another way"),
+        ("--mode=geo", "without --mode geo"),
+        (f"--data={tested}", "both --data and --test"),
+    ]:
+        assert cause in failure(*command, flag)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["csv"], indirect=True)
+def test_trainers_parse_only_their_share_and_agree_on_types(model, cluster, tmp_path):
+    whole = day(0).set_column(3, "price", pa.array([1.0] * 750 + [0.5] * 250))
+    (folder := tmp_path / "parts").mkdir()
+    for part in range(4):
+        write(whole.slice(250 * part, 250), folder / f"{part}.csv")
+    flags = [cluster.flag, "--data", folder, *FLAGS, "--trainers=2", "--name=shared"]
+    spy = """
+import sys
+from shardwell.data import delimited
+from shardwell_server.cli.main import main
+from shardwell_server.training.job import Job
+read, Job.reload = delimited.read_rows, lambda *_: __import__("asyncio").sleep(0)
+def noting(path, *rest):
+    print("parsed", path.name, file=sys.stderr)
+    return read(path, *rest)
+delimited.read_rows = noting
+main()
+"""
+    done = run("train", "--json", "--save-steps=3", *flags, code=spy)
+    parsed = {line for line in done.stderr.splitlines() if line.startswith("parsed")}
+    assert len(parsed) == 2 and "amounts" in done.stderr
+    shared, held_out = json.loads(done.stdout), write(whole.slice(800), tmp_path / "rest.csv")
+    assert (shared["examples"], shared["positives"]) == (1000, model.trained["positives"])
+    assert report("predict", cluster.flag, "--name=shared", held_out)["auc"] == shared["auc"]
+    alone = report("train", *flags[:-2])
+    assert shared["auc"] == pytest.approx(alone["auc"], abs=0.01)
+
+
+@pytest.mark.slow
+def test_shared_files_resume_and_a_bad_one_stops_all(cluster, tmp_path):
+    for part, rows in enumerate([300, 200, 250, 240]):
+        write(day(part, rows), tmp_path / f"{part}.parquet")
+    flags = ["train", cluster.flag, "--data", tmp_path, *FLAGS, "--trainers=3", "--epochs=2"]
+    unbroken = report(*flags)
+    dying = """
+import os
+from shardwell_server.cli.main import main
+from shardwell_server.training.job import Job
+save = Job._save
+async def save_and_die(self, communicator, trainer):
+    await save(self, communicator, trainer)
+    if trainer.epoch and trainer.done:
+        os._exit(1)
+Job._save = save_and_die
+main()
+"""
+    run(*flags, "--name=cut", "--save-steps=5", code=dying, check=False)
+    done = run(*flags, "--name=cut", "--resume", "--json")
+    assert "after 1 epochs and 128" in done.stderr
+    assert json.loads(done.stdout)["digests"] == unbroken["digests"]
+    write(day(3, 240).set_column(1, "click", pa.array([2] * 240)), tmp_path / "3.parquet")
+    assert failure(*flags).endswith("3.parquet, line 1: click is '2', not 0 or 1")
+
+
+def test_a_checkpoint_without_types_says_how_to_add_them(cluster, tmp_path):
+    data = write(day(0, 200), tmp_path / "log.csv")
+    trained = report("train", cluster.flag, "--name=old", "--data", data, *FLAGS, "--factors=2")
+    with sw.connect_sync(cluster.url) as ps:  # as the first release saved it
+        metadata = ps.load("old") | {"version": 1, "position": [1, 5, 6, 3, 0]}
+        ps.save("old", tables=["old.embeddings", "old.dense"], metadata=metadata)
+    held_out = write(day(0, 200).slice(160), tmp_path / "rest.csv")
+    advice = failure("predict", cluster.flag, "--name=old", held_out).split("`")[1]
+    again = report(*shlex.split(advice)[1:], cluster.flag, "--data", data, *FLAGS[:2])
+    assert again["digests"] == trained["digests"]
+    assert report("predict", cluster.flag, "--name=old", held_out)["auc"] == trained["auc"]
+
+
+CRITEO = "".join(f"{n % 2}\t" + "3\t" * 13 + "\t".join(["68fd1e64"] * 26) + "\n" for n in range(3))
+
+
+@pytest.mark.parametrize(
+    ("labelled", "unlabelled"),
+    [
+        (CRITEO, "".join(line[2:] + "\n" for line in CRITEO.splitlines())),
+        ("7\t8\t5\t881250949\n9\t8\t2\t881250949\n", "7\t8\n9\t8\n"),
+        ("7\t8\t5\t881250949\n9\t8\t2\t881250949\n", "movieId,userId\n8,7\n8,9\n"),
+        ("1,2.5,a\n0,3,b\n", "2.5,a\n3,b\n"),
+        ("y:0 a:5 a:6 x:0.5\ny:1 x:2\n", "a:5 a:6 x:0.5\nx:2\n"),
+        ("1 0 2 11 12 1 0.5\n1 1 1 7 1 2.5\n", "2 11 12 1 0.5\n1 7 1 2.5\n"),
+        ("1 3:1 10:0.5\n0 4:2\n", "3:1 10:0.5\n4:2\n"),
+        ("0 0:3:1 2:10:0.5\n1 2:4:2\n", "0:3:1 2:10:0.5\n2:4:2\n"),
+        ("label,x\n1,a\n0,b\n", "x\na\nb\n"),
+    ],
+    ids=lambda value: value[:9],
+)
+def test_every_format_is_read_without_its_labels(tmp_path, labelled, unlabelled):
+    def read(content, model=None):
+        (tmp_path / "log").write_text(content)
+        log = Flags().open(find_files(tmp_path / "log"), model)
+        log.adopt(model, is_scoring=True) if model else log.settle_alone()
+        return log.schema, records(log.read(log.files[0], log.slots))
+
+    model, expected = read(labelled)
+    assert read(labelled, model)[1] == expected
+    assert read(unlabelled, model)[1] == [row | {model.label: []} for row in expected]
