@@ -22,6 +22,8 @@ _NOT_INHERITED = {
     f"SHARDWELL_{name}"
     for name in (
         "DATA_DIR",
+        "SPILL",
+        "MAX_DISK",
         "LEASE",
         "REPLICA",
         "SAVE_EVERY",
@@ -110,6 +112,7 @@ def local_cluster(
     port: int = 0,
     log_level: str = "error",
     data_dir: Path | None = None,
+    more_flags: Sequence[str] = (),
 ) -> Iterator[LocalCluster]:
     """Shards on `port` and the next ones, or on free ports. They may still be starting."""
     share_bytes = os.environ.get("SHARDWELL_MAX_MEMORY") or container.memory_bytes() // shards
@@ -122,7 +125,7 @@ def local_cluster(
 
     def command(shard: int) -> list[str]:
         own = [f"--data-dir={data_dir / f'shard-{shard}'}"] if data_dir else []
-        return ["serve", *flags, f"--shard={shard}", f"--shards={shards}", *own]
+        return ["serve", *flags, *more_flags, f"--shard={shard}", f"--shards={shards}", *own]
 
     with ExitStack() as stack:
         listeners = [

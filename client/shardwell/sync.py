@@ -148,6 +148,7 @@ class _SyncTable(_SyncHandle[H, S]):
 class SyncSparseTable(_SyncTable[SparseTable, SparseSpec]):
     pull = _blocking(SparseTable.pull)
     contains = _blocking(SparseTable.contains)
+    warm = _blocking(SparseTable.warm)
     push = _blocking(SparseTable.push)
     set = _blocking(SparseTable.set)
     delete = _blocking(SparseTable.delete)

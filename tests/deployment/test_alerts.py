@@ -11,6 +11,7 @@ from support.shards import ROOT
 
 RULES = ROOT / "k8s/components/monitoring/alerts.yaml"
 ROWS = 'shardwell_table_rows{table="t",kind="sparse",'
+CACHE_LIMIT = "shardwell_spill_cache_limit_bytes{"
 BUCKET = 'shardwell_request_seconds_bucket{operation="Pull",le='
 
 
@@ -61,6 +62,8 @@ FAULTS = [
     ("ServingStale", {"shardwell_serving_lag_seconds{": "0+60x40"}),
     ("ServingStuck", {"shardwell_serving_in_step{": "1x20 0x19"}),
     ("MemoryLow", {"process_resident_memory_bytes{": "90x40"}),
+    (None, {"process_resident_memory_bytes{": "90x40", CACHE_LIMIT: "50x40"}),
+    ("MemoryLow", {"process_resident_memory_bytes{": "90x40", CACHE_LIMIT: "10x40"}),
     ("RefusingRows", {refusals("out_of_memory"): "0x37 1x2"}),
     ("CheckpointOld", {"shardwell_checkpoint_age_seconds{": "22000+60x40"}),
     ("StoreFailing", {refusals("store_failed"): "0x20 1x19"}),

@@ -220,12 +220,13 @@ def test_the_components_work_together(plane, kubelet, s3, tmp_path):
     for panel in json.loads((monitoring / "dashboard.json").read_text())["panels"]:
         for target in panel["targets"]:
             chosen = {"__rate_interval": "1m", "job": "shardwell", "namespace": ".*"}
-            assert query(Template(target["expr"]).substitute(chosen).removesuffix(" > 0"))
+            found = query(Template(target["expr"]).substitute(chosen).removesuffix(" > 0"))
+            assert found or "spill" in target["expr"]
     (group,) = yaml.safe_load((monitoring / "alerts.yaml").read_text())["groups"]
     for rule in group["rules"]:
         assert query(rule["expr"]) == [], f"{rule['alert']} fires on a healthy cluster"
         for series in re.findall(r"(?:shardwell|process)_\w+(?:\{.*?\})?", rule["expr"]):
-            is_optional = "backup" in series or "serving" in series  # of other overlays
+            is_optional = re.search("backup|serving|spill", series)  # of other overlays
             assert is_optional or query(series), (
                 f"{rule['alert']} reads {series}, which does not exist"
             )

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from unittest import mock
 
 import shardwell as sw
@@ -10,9 +11,11 @@ from shardwell.network.cluster import Cluster
 from shardwell.network.peer import Patience
 from shardwell.protocol.errors import CheckpointError
 from shardwell.protocol.layout import Layout, Place
+from shardwell_server.log.data_dir import emptied_rows
 from shardwell_server.node.node import Duties, Node
 from shardwell_server.serving.targets import Followed, Published
 from shardwell_server.shard.memory import Memory
+from shardwell_server.shard.upkeep import Spilling
 from shardwell_server.stores.folder import FolderStore
 
 
@@ -50,8 +53,8 @@ class _Link:
 
 
 class Readers:
-    def __init__(self, folder, count, follow):
-        self._folder, self._follow = folder, follow
+    def __init__(self, folder, count, follow, disks):
+        self._folder, self._follow, self._disks = folder, follow, disks
         self.layout = Layout(0, tuple(map(str, range(count))))
         self.nodes = [None] * count
 
@@ -62,7 +65,11 @@ class Readers:
         store = WatchedStore(self._folder)
         targets = Followed(store, self._follow) if self._follow else Published(store, "prod")
         place, memory = Place(shard, self.layout), Memory(sys.maxsize)
-        self.nodes[shard] = Node(place, store, memory, self.link, Duties(serves=targets))
+        duties = Duties(serves=targets)
+        if self._disks:
+            rows = emptied_rows(self._disks[shard])
+            duties = replace(duties, spill=Spilling(cache_bytes=1000), rows=rows)
+        self.nodes[shard] = Node(place, store, memory, self.link, duties)
         await self.nodes[shard].recover()
 
     async def catch_up(self, *shards):
@@ -75,9 +82,12 @@ class Readers:
 
 
 @asynccontextmanager
-async def reading(folder, count, follow=None, deadline_s=30):
-    """A client and its cluster, which serves the channel `prod` unless it is to `follow` a name."""
-    readers = Readers(folder, count, follow)
+async def reading(folder, count, follow=None, deadline_s=30, disks=()):
+    """A client and its cluster, which serves the channel `prod` unless it is to `follow` a name.
+
+    With `disks`, its shards spill to those.
+    """
+    readers = Readers(folder, count, follow, disks)
     for shard in range(count):
         await readers.restart(shard)
     links = list(map(readers.link, readers.layout.peers))

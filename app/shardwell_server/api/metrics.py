@@ -95,6 +95,21 @@ class Metrics(Collector):
             gauges.append(
                 ("serving_lag_seconds", "The age of the checkpoint served.", round(standing.lag_s))
             )
+        if disk := info.disk:
+            gauges += [
+                ("spill_rows_in_memory", "Rows in the cache.", disk.rows_in_memory),
+                ("spill_rows_on_disk", "Rows that are only on disk.", disk.rows_on_disk),
+                ("spill_cache_bytes", "The cache's size.", disk.cache_bytes),
+                ("spill_cache_limit_bytes", "The size that it may have.", disk.cache_limit_bytes),
+                ("spill_disk_bytes", "The files of rows.", disk.used_bytes),
+                ("spill_disk_free_bytes", "What they may grow by.", info.free_disk_bytes or 0),
+                ("spill_backlog_bytes", "The files that are due to be merged.", disk.backlog_bytes),
+            ]
+            for name, meaning, count in (
+                ("keys_missed", "Pulled keys for which the disk was read.", disk.keys_missed),
+                ("written_bytes", "Written to files of rows.", disk.written_bytes),
+            ):
+                yield CounterMetricFamily(f"shardwell_spill_{name}", meaning, count)
         if info.shard == 0 and standing.role in ("single", "primary"):
             age_s = time.monotonic() - node.coordinator.checkpointed_at
             meaning = "Time since the last save or load, or else since the start."

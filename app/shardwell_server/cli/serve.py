@@ -17,6 +17,8 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from shardwell_server.cli.common import size, split_urls
 
+_DISK_BYTES_MIN = 16 << 20
+
 
 def _flag(name: str, help: str, **limits: Any) -> Any:
     return typer.Option(envvar=f"SHARDWELL_{name}", help=help, **limits)
@@ -27,6 +29,10 @@ Checkpoints = Annotated[
     str | None, _flag("CHECKPOINTS", "A folder or s3://bucket/prefix, shared by all shards.")
 ]
 DataDir = Annotated[Path | None, _flag("DATA_DIR", "A folder for the log and snapshots.")]
+Spill = Annotated[bool, _flag("SPILL", "Keep the rows beyond --max-memory in --data-dir.")]
+MaxDisk = Annotated[
+    str | None, _flag("MAX_DISK", "For a shard's rows on disk, as 500Gi.", show_default="the disk")
+]
 
 
 def serve(
@@ -47,6 +53,8 @@ def serve(
     port: Port = 8470,
     checkpoints: Checkpoints = None,
     data_dir: DataDir = None,
+    spill: Spill = False,
+    max_disk: MaxDisk = None,
     fsync: Annotated[
         Literal["second", "always"], _flag("FSYNC", "When the log is synced to the disk.")
     ] = "second",
@@ -112,6 +120,7 @@ def serve(
     ] = "info",
     launcher_socket: Annotated[int | None, typer.Option(hidden=True)] = None,
     launcher_port: Annotated[int, typer.Option(hidden=True)] = 0,
+    cache_bytes: Annotated[int | None, typer.Option(hidden=True)] = None,
     stock_http: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Run one shard."""
@@ -131,12 +140,13 @@ def serve(
     from shardwell_server.api.tls import Certificate
     from shardwell_server.cluster.schedule import Schedule
     from shardwell_server.log import data_dir as data_dirs
-    from shardwell_server.log.disk import Disk
+    from shardwell_server.log.direct_disk import DirectDisk
     from shardwell_server.log.log import Log
     from shardwell_server.node.node import Duties, Node
     from shardwell_server.serving import targets
     from shardwell_server.shard import container
     from shardwell_server.shard.memory import Memory, use_one_heap
+    from shardwell_server.shard.upkeep import Spilling
     from shardwell_server.stores.locations import open_store, require_writable
 
     use_one_heap()
@@ -150,20 +160,21 @@ def serve(
             return urls[number] if number < len(urls) else launcher.url_at(launcher_port, number)
 
     if bool(follow) + bool(channel) != read_only or (
-        read_only and (data_dir or save_every or not checkpoints)
+        read_only and ((data_dir and not spill) or save_every or not checkpoints)
     ):
         raise typer.BadParameter(
             "--read-only goes with --checkpoints and one of --channel and --follow, "
-            "and with no --data-dir or --save-every"
+            "and with no --save-every. It takes --data-dir only for --spill"
         )
     if (
         {len(replica_urls(url)) for url in urls or [""]} != {2 if lease else 1}
-        or (lease and not (data_dir and own_url))
+        or (lease and (read_only or not (data_dir and own_url)))
         or (replica and not lease)
     ):
         raise typer.BadParameter(
             "replicas need --lease, --data-dir, and two URLs for each of --peers, as A|B"
         )
+    disk_bytes = disk_limit(data_dir, spill, max_disk)
     if save_every and not checkpoints:
         raise typer.BadParameter("--save-every needs --checkpoints")
     if publish and not save_every:
@@ -178,13 +189,19 @@ def serve(
         name = requests.ListReleases(qualified(name, checked_namespace(namespace))).channel
         served = targets.Published(store, name) if channel else targets.Followed(store, name)
     log_bytes_min = _parse_size(snapshot_after, "--snapshot-after")
-    record_log = None
-    if data_dir is not None:
-        folder = data_dirs.DataDir(Disk(data_dir), Place(shard, Layout(0, tuple(urls or [""]))))
+    record_log = served_rows = None
+    if data_dir is not None and read_only:
+        served_rows = data_dirs.emptied_rows(DirectDisk(data_dir / "served"))
+    elif data_dir is not None:
+        folder = data_dirs.DataDir(
+            DirectDisk(data_dir), Place(shard, Layout(0, tuple(urls or [""])))
+        )
         record_log = Log(folder, syncs_always=fsync == "always")
     duties = Duties(
         log=record_log,
         log_bytes_min=log_bytes_min,
+        spill=Spilling(disk_bytes, cache_bytes) if spill else None,
+        rows=served_rows,
         lease=_lease(f"{lease}-{shard}", lease_seconds) if lease else None,
         replica=replica,
         schedule=Schedule(save_every, save_name, keep, publish) if save_every else None,
@@ -223,6 +240,15 @@ def serve(
         node.coordinator.resizer.on_need = launcher.ask_for
     protection = server.Protection(known, certificate, request_timeout)
     server.run(node, listener, protection, is_stock=stock_http)
+
+
+def disk_limit(data_dir: Path | None, spill: bool, max_disk: str | None) -> int | None:
+    if (spill and not data_dir) or (max_disk and not spill):
+        raise typer.BadParameter("--spill needs --data-dir, and --max-disk needs --spill")
+    size_bytes = _parse_size(max_disk, "--max-disk") if max_disk else None
+    if size_bytes is not None and size_bytes < _DISK_BYTES_MIN:
+        raise typer.BadParameter(f"--max-disk must be at least {size(_DISK_BYTES_MIN)}")
+    return size_bytes
 
 
 def _peer_urls(

@@ -102,9 +102,14 @@ async def _look(cluster: "Cluster", given: list[str], digest: bool) -> Status:
             f"shard {shard} is at {info.resident_bytes / info.limit_bytes:.0%} of the memory "
             "at which it refuses new rows"
             for shard, info in infos.items()
-            if info.resident_bytes > 0.9 * info.limit_bytes
+            if info.resident_bytes > 0.9 * info.limit_bytes and not info.spills
         ],
     }
+    found["warnings"] += [
+        f"shard {shard} refuses writes: {info.disk.refusal}"
+        for shard, info in infos.items()
+        if info.disk and info.disk.refusal
+    ]
     found["warnings"] += [
         f"shard {shard} has no backup in step: it is {info.standing.lag_records:,} records behind"
         for shard, info in infos.items()
@@ -142,8 +147,14 @@ async def _others(
 
 
 def _shard(url: str, info: "ShardInfo") -> Status:
-    own = {"url": url, "rows": sum(table.rows for table in info.tables.values())}
+    own: Status = {"url": url, "rows": sum(table.rows for table in info.tables.values())}
+    if info.disk:
+        own["hit_rate"] = _hit_rate(info.keys_pulled, info.disk.keys_missed)
     return own | info.model_dump(exclude={"tables", "peers", "shards", "others"})
+
+
+def _hit_rate(pulled: int, missed: int) -> float | None:
+    return max(0, 1 - missed / pulled) if pulled else None
 
 
 def _skew(name: str, rows: list[int]) -> list[str]:
@@ -162,14 +173,20 @@ def _with_rates(now: Status, before: Status) -> Status:
         for count in ("keys_pulled", "keys_pushed"):
             grown = shard[count] - earlier.get(shard["boot"], shard)[count]
             shard[f"{count}_per_second"] = round(grown / (now["time"] - before["time"]))
+        if shard["disk"] and (then := earlier.get(shard["boot"])):
+            missed = shard["disk"]["keys_missed"] - then["disk"]["keys_missed"]
+            shard["hit_rate"] = _hit_rate(shard["keys_pulled"] - then["keys_pulled"], missed)
     return now
 
 
 def _view(found: Status) -> Group:
-    shards, tables = Table(box=box.SIMPLE), Table(box=box.SIMPLE)
+    shards, disks, tables = (Table(box=box.SIMPLE) for _ in range(3))
+    spilling = [shard for shard in found["shards"] if shard["disk"]]
+    held_in = "memory and disk" if spilling else "memory"
     for view, rows in (
         (shards, [_shard_row(shard) for shard in found["shards"] + found["others"]]),
-        (tables, [_table_row(name, table) for name, table in found["tables"].items()]),
+        (disks, list(map(_disk_row, spilling))),
+        (tables, [_table_row(name, table, held_in) for name, table in found["tables"].items()]),
     ):
         columns = list(dict.fromkeys(column for row in rows for column in row))
         for column in columns:
@@ -177,7 +194,8 @@ def _view(found: Status) -> Group:
         for row in rows:
             view.add_row(*(row.get(column, "") for column in columns))
     remarks = [f"{kind}: {each}" for kind in ("problem", "warning") for each in found[f"{kind}s"]]
-    return Group(shards, tables if found["tables"] else "no tables", *remarks)
+    views = (shards, disks) if spilling else (shards,)
+    return Group(*views, tables if found["tables"] else "no tables", *remarks)
 
 
 def _shard_row(shard: Status) -> dict[str, str]:
@@ -200,7 +218,20 @@ def _shard_row(shard: Status) -> dict[str, str]:
     return row
 
 
-def _table_row(name: str, table: Status) -> dict[str, str]:
+def _disk_row(shard: Status) -> dict[str, str]:
+    disk = shard["disk"]
+    room_bytes = disk["used_bytes"] + shard["free_disk_bytes"]
+    return {
+        "shard": str(shard["shard"]),
+        "rows in memory": f"{disk['rows_in_memory']:,}",
+        "on disk": f"{disk['rows_on_disk']:,}",
+        "hit rate": "" if shard["hit_rate"] is None else f"{shard['hit_rate']:.1%}",
+        "disk": f"{size(disk['used_bytes'])} of {size(room_bytes)}",
+        "to merge": size(disk["backlog_bytes"]),
+    }
+
+
+def _table_row(name: str, table: Status, held_in: str) -> dict[str, str]:
     spec = table["spec"]
     return {
         "table": name,
@@ -209,5 +240,5 @@ def _table_row(name: str, table: Status) -> dict[str, str]:
         else str(tuple(spec["shape"])),
         "optimizer": table["optimizer"]["kind"],
         "rows": f"{table['rows']:,}",
-        "memory": size(table["bytes"]),
+        held_in: size(table["bytes"]),
     } | ({"digest": table["digest"]} if "digest" in table else {})

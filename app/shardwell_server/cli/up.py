@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardwell_server.cli.common import notes, results
-from shardwell_server.cli.serve import Checkpoints, DataDir
+from shardwell_server.cli.serve import Checkpoints, DataDir, MaxDisk, Spill, disk_limit
 
 if TYPE_CHECKING:
     from shardwell_server.launcher import LocalCluster
@@ -19,12 +19,16 @@ def up(
     port: Annotated[int, typer.Option(min=0, max=65535, help="The first shard's port.")] = 8470,
     checkpoints: Checkpoints = "checkpoints",
     data_dir: DataDir = None,
+    spill: Spill = False,
+    max_disk: MaxDisk = None,
 ) -> None:
     """Run a cluster on this machine until Ctrl-C. With --data-dir, a killed shard is restarted."""
     from shardwell.protocol.errors import InvalidInputError
     from shardwell_server.launcher import local_cluster
 
-    with local_cluster(shards, checkpoints, port, "warning", data_dir) as cluster:
+    disk_bytes = disk_limit(data_dir, spill, max_disk)
+    flags = ["--spill"] * spill + [f"--max-disk={disk_bytes}"] * bool(disk_bytes)
+    with local_cluster(shards, checkpoints, port, "warning", data_dir, flags) as cluster:
         while not all(map(_is_ready, cluster.urls)) or _follow_resize(cluster):
             if any(each.poll() is not None for each in cluster.processes):
                 raise typer.Exit(1)  # the shard has said why

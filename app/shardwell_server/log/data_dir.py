@@ -22,6 +22,7 @@ from shardwell.protocol.layout import Place
 from shardwell_server.log.disk import Disk
 from shardwell_server.log.entries import Entry
 from shardwell_server.log.log_files import EntryFile
+from shardwell_server.tables.spill.folder import RunFolder
 
 VERSION = 2
 _IDENTITY, _SYNCED, _DRAFT, _SPARE = "shard.json", "synced", "snapshot.draft", "spare"
@@ -35,9 +36,24 @@ _REMEDY = (
 _log = logging.getLogger("shardwell")
 
 
+def emptied_rows(disk: Disk) -> RunFolder:
+    """For a read-only shard that spills. It has no log, and reads its checkpoint at each start."""
+    try:
+        disk.claim()
+    except OSError as error:
+        cause = (
+            "another shard is using it" if isinstance(error, BlockingIOError) else error.strerror
+        )
+        raise InvalidInputError(f"cannot keep rows in {disk.path}: {cause}") from None
+    rows = RunFolder(disk)
+    rows.delete_unlisted()
+    return rows
+
+
 class DataDir:
     def __init__(self, disk: Disk, place: Place) -> None:
         self.scratch = disk.scratch
+        self.rows = RunFolder(disk)
         self.log_bytes = 0  # since the last snapshot's instant
         self.last_file_bytes = 0
         self.version = VERSION  # that it was found in
@@ -81,6 +97,7 @@ class DataDir:
             self._disk.delete(_SPARE)  # its old entries could pass for those of the new log
             self._start_marks(0)
         self._needed.clear()
+        self.rows.keep_only(frozenset())
         self.start_log(0)
         self.log_bytes = 0
 
@@ -181,9 +198,6 @@ class DataDir:
                 if name not in names:  # the log goes on in the old file
                     self._disk.delete(name)
                 raise
-
-    def free_bytes(self) -> int:
-        return self._disk.free_bytes()
 
     def read_log(self, number: int, offset: int, size: int) -> memoryview:
         with self._writing(), EntryFile(self._disk, f"log-{number:020d}") as file:

@@ -1,11 +1,15 @@
 """Every call that a data folder makes to the operating system. Tests put a failing one here."""
 
+import errno
 import fcntl
 import os
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from shardwell_server.stores.folder import sync_folder
 
@@ -40,6 +44,10 @@ class Disk:
         """For reading and writing. It is made if it is not there."""
         return os.open(self.path / name, os.O_RDWR | os.O_CREAT, 0o644)
 
+    def open_blocks(self, name: str) -> int:
+        """For reading only whole pages, into memory that starts at one."""
+        return self.open(name)
+
     def close(self, file: int) -> None:
         os.close(file)
 
@@ -55,6 +63,14 @@ class Disk:
         while filled < len(into) and (count := os.preadv(file, [into[filled:]], offset + filled)):
             filled += count
         return into[:filled]
+
+    def read_blocks(
+        self, files: NDArray[np.int64], offsets: NDArray[np.int64], into: NDArray[np.uint8]
+    ) -> None:
+        """Fill each row of `into` from its file."""
+        for file, offset, block in zip(files.tolist(), offsets.tolist(), into, strict=True):
+            if len(self.read(file, block.data, offset)) < block.size:
+                raise OSError(errno.EIO, "a read fell short")
 
     def write(self, file: int, parts: Sequence[memoryview], offset: int) -> None:
         left = [part for part in parts if part]

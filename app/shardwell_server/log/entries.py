@@ -14,6 +14,7 @@ from shardwell.protocol.bundles import PushBundle, SetBundle
 from shardwell.protocol.errors import InvalidInputError, Problem
 from shardwell.protocol.model import Model
 from shardwell.protocol.requests import WriteId
+from shardwell_server.tables.spill.record import DiskRows
 
 VERSION = 2
 PREFIX_BYTES = 64  # the head, its own checksum and padding
@@ -44,6 +45,7 @@ _KINDS = _FIRST_KINDS | {
     "MergeRange": shard_requests.MergeRange,
     "Placement": resize_requests.Placement,
     "CleanRange": resize_requests.CleanRange,
+    "DiskRows": DiskRows,
 }
 _NAMES = {kind: name for name, kind in _KINDS.items()}
 

@@ -12,7 +12,8 @@ writer then waits for the disk and the backup together with those that came mean
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, Protocol
 
 from shardwell.protocol.bundles import PushBundle, SetBundle
@@ -153,7 +154,20 @@ class Journal:
         await self._has_fault.wait()
         raise RuntimeError("a record was logged, and could not be applied") from self._fault
 
-    async def _enact(
+    def _enact(
+        self,
+        entry: Entry,
+        log: Callable[[Entry], Awaitable[None]],
+        *,
+        patient: bool,
+        is_replay: bool,
+    ) -> Coroutine[Any, Any, Done | Removed]:
+        if (spill := self.shard.spill) is None:
+            return self._take_turn(entry, log, patient=patient, is_replay=is_replay)
+        take_turn = partial(self._take_turn, entry, log, patient=patient, is_replay=is_replay)
+        return spill.write(entry.record, take_turn, is_clients=not patient, is_replay=is_replay)
+
+    async def _take_turn(
         self,
         entry: Entry,
         log: Callable[[Entry], Awaitable[None]],

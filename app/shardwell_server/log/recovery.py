@@ -19,9 +19,12 @@ async def recover(journal: Journal, log: Log) -> None:
     shard, flagged = journal.shard, journal.shard.placement
     if folder.first_count != flagged.layout.count:
         shard.take_placement(Placement(0, [""] * folder.first_count, [folder.first_count]))
-    found = folder.recover()
+    found, is_tidy = folder.recover(), False
     while following := await in_thread(next, found, None):
         entry, is_last = following
+        if entry.number and not is_tidy:  # the snapshot has been read
+            await in_thread(folder.rows.delete_unlisted)
+            is_tidy = True
         # The first release logged a record first, and took it back if it then refused it.
         is_unchecked = is_last and folder.version == 1
         try:
@@ -30,6 +33,8 @@ async def recover(journal: Journal, log: Log) -> None:
             if not is_unchecked or error.code == "not_safe":
                 raise
             refusal = error
+    if not is_tidy:
+        await in_thread(folder.rows.delete_unlisted)
     if refusal is not None:
         _log.warning("the log's last record is dropped, as it was about to be: %s", refusal)
         await in_thread(folder.drop_last_entry)

@@ -2,15 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterator
 
+from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.errors import ShardwellError
+from shardwell.protocol.limits import ROWS_PER_SHARD_MAX
 from shardwell.protocol.shard_requests import AddPart, LoadRows, Note
 from shardwell.runtime.threads import in_thread
 from shardwell_server.log import entries
 from shardwell_server.log.entries import Entry
 from shardwell_server.log.journal import Journal
 from shardwell_server.log.log import Log
+from shardwell_server.tables.spill.folder import RunFile
+from shardwell_server.tables.spill.record import DiskRows
 
 _LOOK_EVERY_S = 0.1
 _RETRY_AFTER_S = 10
@@ -26,9 +30,13 @@ class Snapshots:
         self._journal = journal
         self._log = log
         self._log_bytes_min = log_bytes_min
+        self._listed = frozenset[RunFile]()  # by the one that is being taken
 
-    async def cut(self) -> tuple[int, AsyncIterator[Entry]]:
-        """Start a new file of the log, and give the number and the state that it follows."""
+    async def cut(self, *, lists_files: bool = False) -> tuple[int, AsyncIterator[Entry]]:
+        """Start a new file of the log, and give the number and the state that it follows.
+
+        If it `lists_files`, the state has no copy of the rows that are on disk already.
+        """
         assert self.turn.locked()
         journal, log = self._journal, self._log
         if not log.is_broken:
@@ -36,7 +44,8 @@ class Snapshots:
         async with journal.frozen():
             await (in_thread(log.folder.mend) if log.is_broken else log.sync())
             await in_thread(log.folder.start_log, journal.number)
-            return journal.number, state_of(journal)
+            self._listed = self._files() if lists_files else frozenset()
+            return journal.number, state_of(journal, lists_files=bool(self._listed))
 
     async def take(self) -> None:
         log, folder = self._log, self._log.folder
@@ -44,12 +53,16 @@ class Snapshots:
             if not folder.is_sealed:  # it is receiving one
                 return
             is_mending = log.is_broken
-            number, state = await self.cut()
+            has_files = bool(self._files()) and await in_thread(folder.rows.has_all, self._files())
+            number, state = await self.cut(lists_files=has_files)
             try:
                 async for entry in state:
                     await in_thread(folder.add_to_snapshot, await in_thread(entries.encode, entry))
+                await in_thread(folder.rows.keep_also, self._listed)
                 await in_thread(folder.publish_snapshot, number, self._log_bytes_max())
+                await in_thread(folder.rows.keep_only, self._listed)
             finally:
+                self._listed = frozenset()
                 await in_thread(folder.drop_draft)
             if is_mending:
                 _log.warning("a new snapshot is safe, and it takes writes again")
@@ -63,6 +76,7 @@ class Snapshots:
             is_due = log.folder.log_bytes > self._log_bytes_min and (
                 log.folder.log_bytes > self._log_bytes_max()
             )
+            is_due |= self._would_free_rows()
             if not (log.is_broken or (is_due if retry_at is None else clock() > retry_at)):
                 continue
             try:
@@ -76,16 +90,25 @@ class Snapshots:
                     log.on_failure(error.code)
                     await asyncio.sleep(_MEND_AGAIN_AFTER_S)
 
+    def _files(self) -> frozenset[RunFile]:
+        spill = self._journal.shard.spill
+        return spill.upkeep.files() if spill else frozenset()
+
+    def _would_free_rows(self) -> bool:
+        spill, folder = self._journal.shard.spill, self._log.folder
+        return spill.upkeep.wants_snapshot(folder.log_bytes) if spill else bool(folder.rows.kept)
+
     def _log_bytes_max(self) -> int:
         tables = self._journal.shard.tables.values()
         return max(self._log_bytes_min, sum(table.nbytes for table in tables))
 
 
-def state_of(journal: Journal) -> AsyncIterator[Entry]:
+def state_of(journal: Journal, *, lists_files: bool = False) -> AsyncIterator[Entry]:
     """Entries that rebuild the shard as it is now, however late they are read."""
     shard, number, memos = journal.shard, journal.number, list(journal.memos)
     assert shard.turns.is_still, "the journal must be frozen"
-    tables, placement = [], shard.placement
+    tables: list[tuple[AddPart, AsyncIterator[Chunk | DiskRows]]] = []
+    placement = shard.placement
     for is_staged, held in ((False, shard.tables), (True, shard.staged)):
         for table in held.values():
             add = AddPart(
@@ -94,11 +117,14 @@ def state_of(journal: Journal) -> AsyncIterator[Entry]:
                 optimizer=table.optimizer,
                 staged=is_staged,
                 salt=table.salt,
-                expected_rows=0 if table.spec.count_columns else table.keys_held,
+                expected_rows=0
+                if table.spec.count_columns
+                else min(table.keys_held, ROWS_PER_SHARD_MAX),
             )
-            tables.append(
-                (add, shard.take_steps("snapshot", table, table.freeze(journal.scratch).steps))
-            )
+            stored = table.stored_steps(is_staged, journal.scratch) if lists_files else None
+            steps: Iterator[Callable[[], Chunk | DiskRows]]
+            steps = stored or table.freeze(journal.scratch).steps
+            tables.append((add, shard.take_steps("snapshot", table, steps)))
 
     async def produce() -> AsyncIterator[Entry]:
         if placement.epoch or placement.resize:
@@ -107,7 +133,10 @@ def state_of(journal: Journal) -> AsyncIterator[Entry]:
             add, chunks = tables.pop(0)
             yield Entry(0, add)
             async for chunk in chunks:
-                yield Entry(0, LoadRows(add.spec.name, add.staged, *chunk))
+                if isinstance(chunk, DiskRows):
+                    yield Entry(0, chunk)
+                else:
+                    yield Entry(0, LoadRows(add.spec.name, add.staged, *chunk))
         for memo in memos:
             yield Entry(0, Note(), memo=memo)
         yield Entry(number, Note(), ends_snapshot=True)

@@ -47,7 +47,10 @@ from shardwell_server.serving.targets import Targets
 from shardwell_server.shard.memory import Memory, resident_bytes
 from shardwell_server.shard.sessions import Sessions
 from shardwell_server.shard.shard import Shard
+from shardwell_server.shard.spill import Spill
+from shardwell_server.shard.upkeep import Spilling
 from shardwell_server.stores.store import Store
+from shardwell_server.tables.spill.folder import RunFolder
 
 RELEASE = version("shardwell")
 _LOOK_EVERY_S = 0.2
@@ -66,6 +69,8 @@ class Duties:
 
     log: Log | None = None
     log_bytes_min: int = 1 << 30  # before a snapshot
+    spill: Spilling | None = None
+    rows: RunFolder | None = None  # where a shard with no log spills
     lease: Lease | None = None
     replica: int = 0
     schedule: Schedule | None = None
@@ -107,6 +112,10 @@ class Node:
         self.groups = Groups(self.journal)
         self.replica: Replica | None = None
         self._snapshots: Snapshots | None = None
+        self.shard.rows_folder = rows = duties.log.folder.rows if duties.log else duties.rows
+        if duties.spill is not None and rows is not None:
+            self.shard.spill = Spill(self.shard, rows, duties.spill)
+            self.shard.spill.upkeep.on_failure = self.count_failure
         if duties.log is not None:
             duties.log.on_failure = self.count_failure
             self._snapshots = Snapshots(self.journal, duties.log, duties.log_bytes_min)
@@ -160,6 +169,8 @@ class Node:
         self.memory.set_baseline()
         if self._duties.log is not None:
             await recover(self.journal, self._duties.log)
+        if self.shard.spill is not None:
+            await self.shard.spill.start()
         if self.follower is not None:
             await self.follower.catch_up()
         self.is_ready = True
@@ -170,6 +181,8 @@ class Node:
         if self._duties.log is not None and self._snapshots is not None:
             duties += self._duties.log.keep_synced(), self._snapshots.keep_log_short()
         duties += (each.run() for each in (self.replica, self.follower) if each)
+        if self.shard.spill is not None:
+            duties.append(self.shard.spill.upkeep.run())
         if self.shard.place.shard == 0 and self.follower is None:
             duties += self._coordinate()
         await asyncio.gather(*duties)
@@ -225,7 +238,9 @@ class Node:
             place="member" if self.shard.place.is_member else "retired" if is_retired else "spare",
             resizing=self.participant.progress,
             others=[*(placement.target or ())[layout.count :], *placement.retired],
-            free_disk_bytes=self._duties.log.folder.free_bytes() if self._duties.log else None,
+            free_disk_bytes=self.shard.rows_folder.room_bytes() if self.shard.rows_folder else None,
+            spills=self.shard.spill is not None,
+            disk=self.shard.spill.describe() if self.shard.spill else None,
             speaks=SPEAKS,
             obeys=self._coordinator_term,
             staged=next((table.generation for table in self.shard.staged.values()), None),

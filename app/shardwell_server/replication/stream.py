@@ -18,6 +18,7 @@ from shardwell_server.log.snapshots import Snapshots
 
 _FRAGMENT_BYTES = 16 << 20
 _LIVE_TIMEOUT_S = 2  # for which a silent backup may hold up writes
+_SPILLING_TIMEOUT_S = 10  # instead, since a write may first have to read all of its rows
 _COPYING_TIMEOUT_S = 30
 _HEARTBEAT_S = 0.5
 
@@ -36,6 +37,7 @@ class Stream:
         self._term = term
         self._name = secrets.token_hex(8)
         self._offset = 0
+        self._live_timeout_s = _LIVE_TIMEOUT_S
         self._waiting: list[memoryview] = []
         self._is_sync_due = False
         self._is_due = asyncio.Event()
@@ -50,6 +52,8 @@ class Stream:
     async def catch_up(self, journal: Journal, snapshots: Snapshots, folder: DataDir) -> None:
         """Writes go on, but for the last few records."""
         await self._send([], _LIVE_TIMEOUT_S)
+        if journal.shard.spill is not None:
+            self._live_timeout_s = _SPILLING_TIMEOUT_S
         async with snapshots.turn:
             number, state = await snapshots.cut()
             async for entry in state:
@@ -65,7 +69,7 @@ class Stream:
                 sent, was_behind = sent + behind, behind
             async with journal.frozen():
                 rest, self.is_live = range(sent, folder.last_file_bytes), True
-            await self._send_log(folder, number, rest, _LIVE_TIMEOUT_S)
+            await self._send_log(folder, number, rest, self._live_timeout_s)
         self.is_in_step = True
 
     async def carry(self, on_delivery: Callable[[], None]) -> None:
@@ -78,7 +82,7 @@ class Stream:
             self._is_due.clear()
             parts, queued, self._waiting = self._waiting, self.queued, []
             is_synced, self._is_sync_due = self._is_sync_due, False
-            await self._send(parts, _LIVE_TIMEOUT_S, is_synced=is_synced)
+            await self._send(parts, self._live_timeout_s, is_synced=is_synced)
             self.delivered = queued
             del parts
             on_delivery()

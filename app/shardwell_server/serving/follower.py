@@ -11,7 +11,9 @@ from typing import Any
 from shardwell.cluster.versions import newest_common
 from shardwell.network.cluster import Cluster
 from shardwell.protocol import shard_requests
+from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.errors import ShardwellError
+from shardwell.protocol.layout import Layout, Place
 from shardwell.protocol.model import checkpoint_in, qualified, split_name
 from shardwell.protocol.optimizers import Sum
 from shardwell.protocol.replies import Standing
@@ -31,6 +33,8 @@ _RETRY_AFTER_S = 10.0
 _COSTLY_KEPT_S = 30.0  # for calls that are under way, and a quick rollback
 _ASK_S = 0.5
 _COVERED_MAX = 16  # layers that are searched for a save which they cover
+_UNDO_SHARE_MAX = 1 / 8  # of the memory for rows, for one table of a shard that spills
+_UNDO_BYTES_PER_KEY = 48
 _log = logging.getLogger("shardwell")
 
 
@@ -118,7 +122,7 @@ class Follower:
         versions, own = self.versions, self._journal.shard.place.shard
         if versions.earlier.keys() - ids:
             await asyncio.gather(
-                *(self._ask(shard) for shard in range(len(self._cluster.peers)) if shard != own)
+                *(self._ask(shard) for shard in range(self._cluster.layout.count) if shard != own)
             )
             common = newest_common([versions.ids, *filter(None, self._others_hold.values())])
             versions.release_all_but({*ids, common})
@@ -170,9 +174,14 @@ class Follower:
             return True
         if isinstance(live.spec, DenseSpec):
             return False
-        if (first := await in_thread(_first_save_after, source, table, held)) is not None:
-            await self._apply(live, _saved_changes(live, source, table, first))
-        return first is not None
+        if (first := await in_thread(_first_save_after, source, table, held)) is None:
+            return False
+        if live.caches:  # the rows that lead back to the last version stay in memory
+            undo_bytes = await in_thread(_undo_bytes, live, source, table, first)
+            if undo_bytes > _UNDO_SHARE_MAX * self._journal.shard.memory.rows_bytes:
+                return False
+        await self._apply(live, _saved_changes(live, source, table, first))
+        return True
 
     async def _apply(self, table: Table, changes: Changes) -> None:
         """In small steps, between which pulls are answered."""
@@ -181,19 +190,29 @@ class Follower:
             are_gone = not chunk.weights.shape[1]
             for start in range(0, chunk.keys.size, STEP_ROWS):
                 step = chunk.take(slice(start, start + STEP_ROWS))
-                if are_gone:  # many only wait for admission, and never had a row
-                    step = step.take(table.read(step.keys, "exists", "zeros") > 0)
+                if table.caches:  # so it may read the disk
+                    async with journal.shard.turn_at(table, writes=True):
+                        step = await in_thread(self._about_to_apply, table, step)
+                else:
+                    step = self._about_to_apply(table, step)
                 if step.keys.size:
-                    room = Reservation(journal.shard.memory, False)
-                    try:
-                        self.versions.about_to_change(table, step.keys, room.for_load)
-                    finally:
-                        room.release()
                     await asyncio.sleep(0)
                     await journal.commit(
                         shard_requests.LoadRows(name, False, *step, None, are_gone)
                     )
                 await asyncio.sleep(0)
+
+    def _about_to_apply(self, table: Table, step: Chunk) -> Chunk:
+        """Returns the part of it that changes anything."""
+        if not step.weights.shape[1]:  # many only wait for admission, and never had a row
+            step = step.take(table.read(step.keys, "exists", "zeros") > 0)
+        if step.keys.size:
+            room = Reservation(self._journal.shard.memory, False)
+            try:
+                self.versions.about_to_change(table, step.keys, room.for_load)
+            finally:
+                room.release()
+        return step
 
     def _named(self, table: str) -> str:
         return qualified(table, self._namespace)
@@ -216,6 +235,21 @@ def _first_save_after(source: Contents, table: str, held: str) -> int | None:
         if held in source.save_at(number, [table]).deltas[table].covers:
             return number
     return None
+
+
+def _undo_bytes(live: Table, source: Contents, table: str, first: int) -> int:
+    """At most."""
+    assert isinstance(live.spec, SparseSpec)
+    saved_by, numbers = (
+        Layout.of_size(source.manifest.shards),
+        range(first, len(source.manifest.layers) + 1),
+    )
+    return (4 * live.spec.dim + _UNDO_BYTES_PER_KEY) * sum(
+        piece.rows
+        for number in numbers
+        for piece in source.save_at(number, [table]).deltas[table].pieces
+        if live.overlaps(Place(piece.shard, saved_by))
+    )
 
 
 async def _saved_changes(live: Table, source: Contents, table: str, first: int) -> Changes:

@@ -82,6 +82,7 @@ class Versions:
         self.earlier: dict[str, Version] = {}  # by id, the newest first
         self.is_moving = False  # whether the live tables may differ from the current version
         self._shard = shard
+        shard.also_served = self._all_tables
 
     @property
     def ids(self) -> list[str]:
@@ -108,24 +109,38 @@ class Versions:
         """Whether it has whole tables of its own that are large beside the current ones."""
         current = self.current.tables
         own = [table for name, table in version.tables.items() if table is not current.get(name)]
-        served_bytes = sum(table.nbytes for table in current.values())
-        return sum(table.nbytes for table in own) > _COPIES_SHARE_MAX * served_bytes
+        served_bytes = sum(table.describe().bytes for table in current.values())
+        return sum(table.describe().bytes for table in own) > _COPIES_SHARE_MAX * served_bytes
 
     async def pull(self, request: PullBundle) -> Floats:
         """It sets the request's version to the one that the rows are of."""
         shard, bundle, asked_at = self._shard, request.bundle, time.perf_counter()
-        async with shard.turns.reading(bundle.plan.names, patient=False):
+        version = self.current
+
+        def find_tables() -> TableSet:
+            nonlocal version
             version = self._find(request.version)
-            tables = version.sets.get(bundle.plan) or self._set_of(version, bundle.plan)
+            return version.sets.get(bundle.plan) or self._set_of(version, bundle.plan)
+
+        async def read(tables: TableSet, has_misses: bool) -> Floats:
             request.version = version.id
-            rows = await shard.read_rows(tables, bundle, request.into, asked_at)
+            rows = await shard.read_rows(tables, bundle, request.into, asked_at, has_misses)
             for name in version.undos.keys() & bundle.plan.names if version.undos else ():
                 version.undos[name].patch(bundle, rows)
             return rows
 
+        if shard.spill is not None:
+            return await shard.spill.pull(bundle, find_tables, read, patient=False)
+        async with shard.turns.reading(bundle.plan.names, patient=False):
+            return await read(find_tables(), False)
+
     def pass_on_seconds(self) -> None:
         for tables in self.current.sets.values():
             tables.pass_on_seconds()
+
+    def _all_tables(self) -> list[Table]:
+        held = (self.current, *self.earlier.values())
+        return [table for version in held for table in version.tables.values()]
 
     def _find(self, wanted: str | None) -> Version:
         if not wanted or wanted == self.current.id:

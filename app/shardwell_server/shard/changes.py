@@ -33,6 +33,8 @@ from shardwell_server.shard.memory import Reservation
 from shardwell_server.shard.shard import Shard, timed
 from shardwell_server.shard.turns import STAGED, Names
 from shardwell_server.tables.kinds import make_table
+from shardwell_server.tables.spill.cache import bring_in
+from shardwell_server.tables.spill.record import DiskRows
 from shardwell_server.tables.table import STEP_ROWS, Apply, Keys, Table, ranges_from
 
 K = TypeVar("K", bound=requests.Record[Any])
@@ -97,6 +99,16 @@ def _in_thread(table: Table, phase: str, apply: Apply) -> Change:
     return change
 
 
+async def _prepared(table: Table, phase: str, prepare: Callable[[], Apply]) -> Apply:
+    """For what takes no time to prepare, unless that reads the disk."""
+    return await timed(table, phase, prepare) if table.caches else prepare()
+
+
+async def _bring_in(shard: Shard, bundle: Bundle) -> None:
+    if shard.backing and (misses := await shard.set_for(bundle.plan).misses(bundle, heats=True)):
+        await in_thread(bring_in, misses, shard.backing.claim)
+
+
 def _note_write(shard: Shard, table: Table, keys: Keys) -> None:
     """Whoever reads those keys for it waits for this record's turn to end."""
     if shard.on_write is not None:
@@ -111,6 +123,8 @@ async def _prepare_rows(shard: Shard, bundle: Bundle, is_push: bool, room: Reser
     tables, started = shard.set_for(bundle.plan), time.perf_counter()
     for name in shard.staged.keys() & bundle.plan.names if shard.staged else ():
         _to_write(shard, name, None)
+    if shard.spill is not None:
+        await _bring_in(shard, bundle)
     work_bytes = tables.work_bytes(bundle)
     apply = await by_size(work_bytes // 2, tables.prepare, bundle, is_push, room.for_rows)
     prepared_s = time.perf_counter() - started
@@ -147,6 +161,8 @@ def _one_table(shard: Shard, record: requests.RowWrite, room: Reservation) -> Aw
 @_prepares(requests.Pushes, tables=lambda record: frozenset(each.table for each in record.pushes))
 async def _several_tables(shard: Shard, record: requests.Pushes, room: Reservation) -> Change:
     bundles = [version_1.as_bundle(shard, push) for push in record.unpacked()]
+    for bundle in bundles:  # or rows from the disk would take the room that another has reserved
+        await _bring_in(shard, bundle)
     changes = [await _prepare_rows(shard, bundle, True, room) for bundle in bundles]
 
     async def change() -> Done:
@@ -169,7 +185,8 @@ async def _delete(shard: Shard, record: requests.Delete, _: Reservation) -> Chan
     asked = version_1.Asked(shard, requests.Pull(record.table, record.generation, record.keys))
     shard.set_for(asked.bundle.plan).check_keys(asked.bundle)
     _note_write(shard, table, record.keys)
-    return _in_thread(table, "delete", table.prepare_delete(record.keys))
+    apply = await _prepared(table, "delete", lambda: table.prepare_delete(record.keys))
+    return _in_thread(table, "delete", apply)
 
 
 @_prepares(requests.Restore, tables=lambda record: _own(record.table))
@@ -199,7 +216,8 @@ async def _restore(shard: Shard, record: requests.Restore, room: Reservation) ->
 async def _shrink(shard: Shard, record: shard_requests.ShrinkRange, _: Reservation) -> Change:
     address = record.table, record.generation
     table = _staged(shard, record.table) if record.staged else _to_write(shard, *address)
-    apply = table.prepare_shrink(record.counts, range(record.start, record.stop))
+    positions = range(record.start, record.stop)
+    apply = await _prepared(table, "shrink", lambda: table.prepare_shrink(record.counts, positions))
     return _in_thread(table, "shrink", apply)
 
 
@@ -211,7 +229,7 @@ async def _load(shard: Shard, record: shard_requests.LoadRows, room: Reservation
     chunk = Chunk(record.keys, record.weights, record.state, record.counts)
     claim = room.for_load if record.staged else room.for_rows
     if record.deleted:
-        apply = table.prepare_delete(record.keys)
+        apply = await _prepared(table, "load", lambda: table.prepare_delete(record.keys))
     else:
         apply = await timed(
             table, "load", lambda: table.prepare_restore(chunk, record.shape, claim)
@@ -227,10 +245,22 @@ async def _load(shard: Shard, record: shard_requests.LoadRows, room: Reservation
     return _in_thread(table, "load", apply_and_count)
 
 
+@_prepares(DiskRows, tables=lambda record: STAGED if record.staged else _own(record.table))
+async def _recover(shard: Shard, record: DiskRows, room: Reservation) -> Change:
+    """Only a start meets one, and ends if that is refused. So it need not wait to be applied."""
+    table = _staged(shard, record.table) if record.staged else shard.find(record.table, None)
+    if shard.rows_folder is None:
+        raise InvalidInputError("only a snapshot in its own data folder can refer to rows on disk")
+    await in_thread(table.recover, record, shard.rows_folder, room.at_once)
+    return _nothing
+
+
 @_prepares(resize_requests.CleanRange, tables=lambda record: _own(record.table))
 async def _clean(shard: Shard, record: resize_requests.CleanRange, _: Reservation) -> Change:
     table = shard.find(record.table, None)
-    return _in_thread(table, "resize", table.prepare_clean(range(record.start, record.stop)))
+    positions = range(record.start, record.stop)
+    apply = await _prepared(table, "resize", lambda: table.prepare_clean(positions))
+    return _in_thread(table, "resize", apply)
 
 
 @_prepares(resize_requests.Placement, tables=lambda _: None)
@@ -270,6 +300,7 @@ async def _add(shard: Shard, record: shard_requests.AddPart, room: Reservation) 
             room.for_load if record.staged else room.for_rows,
             salt=record.salt,
             expected_rows=record.expected_rows,
+            backing=shard.backing,
         )
     )
 
@@ -300,7 +331,9 @@ async def _clear(shard: Shard, record: shard_requests.ClearPart, room: Reservati
     """Saves and digests that are under way go on with the old rows."""
     old = _to_write(shard, record.table, record.generation)
     settings, salt = (old.spec, old.optimizer, old.generation, shard.place), old.salt
-    emptied = await in_thread(lambda: make_table(*settings, room.for_rows, salt=salt))
+    emptied = await in_thread(
+        lambda: make_table(*settings, room.for_rows, salt=salt, backing=shard.backing)
+    )
     emptied.seconds, removed = old.seconds, Removed(old.keys_held)
 
     async def change() -> Removed:

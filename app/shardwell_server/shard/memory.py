@@ -42,8 +42,12 @@ LOAD = Use(
     "load_too_large",
 )
 GROUPS = Use(0.5, "it has no room to hold this for the group")
+# A shard that spills fills the larger part with its cache, which gives way only after a write.
+CACHE = Use(0.6, "the rows of this request do not fit in memory at once. Send fewer, or add memory")
 # More than any record had when it was accepted, so that what was accepted can be replayed.
-REPLAY = Use(0.75, "what it has logged does not fit. Give it more memory", "load_too_large")
+REPLAY = Use(
+    0.75, "what it has logged does not fit. Give it more memory, or use --spill", "load_too_large"
+)
 
 
 def use_one_heap() -> None:
@@ -66,6 +70,9 @@ class Memory:
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         self.in_flight_bytes = 0
+        self.spills = False
+        self.rows_bytes = limit_bytes  # the larger part
+        self.shortfall_bytes = 0  # of what was last refused
         self._reserve_bytes = 0
         self._has_worked = False
         self._promised_bytes = 0  # to records that are prepared and not yet applied
@@ -80,12 +87,20 @@ class Memory:
                 f"but an empty shard takes {_mib(resident_bytes())}"
             )
         self._reserve_bytes = min(spare // 2, max(spare // 8, _RESERVE_BYTES_MIN))
+        self.rows_bytes = spare - self._reserve_bytes
         buffers.limit_idle(self._reserve_bytes // 4)
 
     @property
     def rows_limit_bytes(self) -> int:
         """The resident size beyond which new rows are refused."""
         return self.limit_bytes - self._reserve_bytes
+
+    def excess_bytes(self) -> int:
+        """What a cache must give up, so that half of the reserve stays free."""
+        ceiling = self.rows_limit_bytes + self._reserve_bytes // 2
+        if resident_bytes() > ceiling:
+            buffers.release_idle()
+        return max(0, resident_bytes() - ceiling)
 
     def promise(self, size_bytes: int, use: Use) -> None:
         """Refuse, unless this much fits. Until it is `kept`, it counts as resident."""
@@ -103,6 +118,7 @@ class Memory:
             return
         buffers.release_idle()
         if (used := resident_bytes() + self._promised_bytes) + size_bytes > ceiling:
+            self.shortfall_bytes = used + size_bytes - ceiling
             raise MemoryLimitError(
                 f"{use.refusal}. It uses {_mib(used)}, needs {_mib(size_bytes)} more, and keeps "
                 f"{_mib(self.limit_bytes - ceiling)} of its {_mib(self.limit_bytes)} in reserve",
@@ -151,6 +167,11 @@ class Reservation:
     def for_load(self, size_bytes: int) -> None:
         self._take(size_bytes, LOAD)
 
+    def at_once(self, size_bytes: int) -> None:
+        """For memory that a replay takes as soon as it has asked."""
+        if self._memory is not None:
+            self._memory.require_room(size_bytes, REPLAY)
+
     def spent(self) -> "Reservation":
         """One that refuses nothing, for preparing again what this has covered."""
         return Reservation(None, self._is_replay)
@@ -161,6 +182,7 @@ class Reservation:
 
     def _take(self, size_bytes: int, use: Use) -> None:
         if self._memory is not None:
+            use = CACHE if self._memory.spills else use
             self._memory.promise(size_bytes, REPLAY if self._is_replay else use)
             self._bytes += size_bytes
 

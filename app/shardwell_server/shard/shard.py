@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import TypeVar
+from contextlib import asynccontextmanager, nullcontext
+from typing import TYPE_CHECKING, TypeVar
 
 from shardwell.protocol.bundles import Bundle, Floats
 from shardwell.protocol.errors import ClusterError, NotFoundError, Problem, from_problem
@@ -14,8 +15,13 @@ from shardwell.runtime.threads import by_size, in_thread
 from shardwell_server.shard.memory import Memory
 from shardwell_server.shard.turns import STAGED, Turns
 from shardwell_server.shard.valve import Valve
-from shardwell_server.tables.table import Table
+from shardwell_server.tables.spill.cache import Backing
+from shardwell_server.tables.spill.folder import RunFolder
+from shardwell_server.tables.table import Detached, Table
 from shardwell_server.tables.table_set import TableSet
+
+if TYPE_CHECKING:
+    from shardwell_server.shard.spill import Spill
 
 R = TypeVar("R")
 
@@ -30,13 +36,20 @@ class Shard:
         self.on_placement: Callable[[], None] = lambda: None
         self.on_write: Callable[[Bundle], None] | None = None  # told the keys of each write
         self.memory = memory
+        self.rows_folder: RunFolder | None = None  # if it has a data folder
+        self.spill: Spill | None = None  # if it keeps its cold rows there
         self.turns = Turns()
         self.keys_pulled = self.keys_pushed = 0
         self.tables: dict[str, Table] = {}
         self.staged: dict[str, Table] = {}  # of at most one load
+        self.also_served: Callable[[], list[Table]] = list  # in a read-only shard's versions
         self._sets: dict[Plan, TableSet] = {}
         self._planned_tables = 0
         self._fenced: dict[tuple[str, str], Problem] = {}  # by name and generation
+
+    @property
+    def backing(self) -> Backing | None:
+        return self.spill.backing if self.spill else None
 
     def describe(self, only: str | None = None) -> dict[str, TablePart]:
         for each in self._sets.values():
@@ -132,15 +145,30 @@ class Shard:
         self, bundle: Bundle, into: Floats | None = None, *, patient: bool = False
     ) -> Floats:
         asked_at = time.perf_counter()
+        if self.spill is not None:
+            return await self.spill.pull(
+                bundle,
+                lambda: self.set_for(bundle.plan),
+                lambda tables, misses: self.read_rows(tables, bundle, into, asked_at, misses),
+                patient=patient,
+            )
         async with self.turns.reading(bundle.plan.names, patient=patient):
             return await self.read_rows(self.set_for(bundle.plan), bundle, into, asked_at)
 
     async def read_rows(
-        self, tables: TableSet, bundle: Bundle, into: Floats | None, asked_at: float
+        self,
+        tables: TableSet,
+        bundle: Bundle,
+        into: Floats | None,
+        asked_at: float,
+        has_misses: bool = False,
     ) -> Floats:
         """The caller has the tables' turn."""
         started = time.perf_counter()
-        rows = await by_size(tables.work_bytes(bundle), tables.read, bundle, into)
+        if has_misses:
+            rows = await in_thread(tables.read_through, bundle, into)
+        else:
+            rows = await by_size(tables.work_bytes(bundle), tables.read, bundle, into)
         tables.note(bundle, "pull", time.perf_counter() - started, started - asked_at)
         self.keys_pulled += bundle.keys.size
         return rows
@@ -157,14 +185,21 @@ class Shard:
     ) -> AsyncIterator[R]:
         """Of a frozen table, which may by now be dropped or renamed. Writes go on in between."""
         for step in steps:
-            while True:
-                name, is_staged = table.spec.name, table is self.staged.get(table.spec.name)
-                async with self.turns.reading(STAGED if is_staged else frozenset([name])):
-                    if (name, is_staged) == (table.spec.name, table is self.staged.get(name)):
-                        result = await timed(table, phase, step)
-                        break
+            async with nullcontext() if isinstance(step, Detached) else self.turn_at(table):
+                result = await timed(table, phase, step)
             yield result
             del result
+
+    @asynccontextmanager
+    async def turn_at(self, table: Table, *, writes: bool = False) -> AsyncIterator[None]:
+        """Under whichever name it has by then."""
+        turn = self.turns.writing if writes else self.turns.reading
+        while True:
+            name, is_staged = table.spec.name, table is self.staged.get(table.spec.name)
+            async with turn(STAGED if is_staged else frozenset([name])):
+                if (name, is_staged) == (table.spec.name, table is self.staged.get(name)):
+                    yield
+                    return
 
 
 async def timed(table: Table, phase: str, work: Callable[[], R]) -> R:

@@ -7,6 +7,8 @@ from shardwell_server.tables.counted import CountedTable, PaddleTable
 from shardwell_server.tables.dense import DenseTable
 from shardwell_server.tables.geo import GeoTable
 from shardwell_server.tables.row_table import RowTable
+from shardwell_server.tables.spill.cache import Backing
+from shardwell_server.tables.spilled import SPILLED
 from shardwell_server.tables.table import Claim, Table
 
 _KINDS: dict[str, type[RowTable]] = {
@@ -26,8 +28,11 @@ def make_table(
     *,
     salt: int | None = None,
     expected_rows: int = 0,
+    backing: Backing | None = None,
 ) -> Table:
+    """With a `backing`, any but a dense table keeps its cold rows there."""
     kind = CountedTable if spec.kind == "sparse" and spec.counts else _KINDS[spec.kind]
-    table = kind(spec, optimizer, generation, place, salt)
+    settings = spec, optimizer, generation, place, salt
+    table = SPILLED[kind](*settings, backing) if backing and kind in SPILLED else kind(*settings)
     table.start(expected_rows, claim)
     return table

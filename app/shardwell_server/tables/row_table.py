@@ -1,7 +1,7 @@
 """What all kinds of table share: rows on shelves, one for each width of row."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -23,9 +23,13 @@ from shardwell_server.tables.rows.digest import digest_rows
 from shardwell_server.tables.rows.half_shelf import HalfShelf
 from shardwell_server.tables.rows.history import History
 from shardwell_server.tables.rows.index import ABSENT, POSITIONS, positions_of
-from shardwell_server.tables.rows.row_store import read_keys
-from shardwell_server.tables.rows.shelf import Shelf
+from shardwell_server.tables.rows.row_store import RowStore, read_keys
+from shardwell_server.tables.rows.shelf import NewStore, Shelf
 from shardwell_server.tables.rows.walk import Walk
+from shardwell_server.tables.spill.cache import Cache
+from shardwell_server.tables.spill.folder import RunFolder
+from shardwell_server.tables.spill.frozen import recover
+from shardwell_server.tables.spill.record import DiskRows
 from shardwell_server.tables.table import Apply, Claim, Frozen, Keys, Table, no_limit
 
 R = TypeVar("R")
@@ -37,9 +41,16 @@ class RowTable:
 
     blocks = 0
     strangers: int | None = None
+    caches: Sequence[Cache] = ()
 
     def __init__(
-        self, spec: Spec, optimizer: Optimizer, generation: str, place: Place, salt: int | None
+        self,
+        spec: Spec,
+        optimizer: Optimizer,
+        generation: str,
+        place: Place,
+        salt: int | None,
+        new_store: NewStore = RowStore,
     ) -> None:
         self.spec = spec
         self.optimizer = optimizer
@@ -52,7 +63,7 @@ class RowTable:
         fewest = 0 if isinstance(spec, SparseSpec) and spec.admission else 1
         self.shelves = [
             (HalfShelf if count and segments[0].dtype != "float32" else Shelf)(
-                segments[:count], spec.count_columns, self.salt
+                segments[:count], spec.count_columns, self.salt, new_store
             )
             for count in range(fewest, len(segments) + 1)
         ]
@@ -77,11 +88,11 @@ class RowTable:
 
     @property
     def keys_held(self) -> int:
-        return sum(shelf.store.count for shelf in self.shelves)
+        return sum(shelf.store.held for shelf in self.shelves)
 
     @property
     def rows_held(self) -> int:
-        return sum(shelf.store.count for shelf in self.shelves if shelf.dim)
+        return sum(shelf.store.held for shelf in self.shelves if shelf.dim)
 
     @property
     def _changes(self) -> int:
@@ -91,7 +102,7 @@ class RowTable:
         self._changes_at_start = self._changes
 
     def describe(self) -> TablePart:
-        waiting = sum(shelf.store.count for shelf in self.shelves if not shelf.dim)
+        waiting = sum(shelf.store.held for shelf in self.shelves if not shelf.dim)
         rows, pulled = self.keys_held - waiting, [shelf.store.pulled for shelf in self.shelves]
         return TablePart(
             spec=self.spec,
@@ -101,7 +112,7 @@ class RowTable:
             bytes=self.nbytes,
             seconds=self.seconds,
             waiting=waiting,
-            short_rows=rows - self.full.store.count,
+            short_rows=rows - self.full.store.held,
             changes=self._changes - self._changes_at_start,
             pulled=pulled[-1][0],
             pulled_missing=pulled[-1][0] - sum(asked - lacked for asked, lacked in pulled),
@@ -175,6 +186,14 @@ class RowTable:
             return digest_rows(shelf, own, slab)
 
         return self._walk(digest, scratch, None)
+
+    def stored_steps(
+        self, staged: bool, scratch: Path | None
+    ) -> Iterator[Callable[[], DiskRows]] | None:
+        return None
+
+    def recover(self, record: DiskRows, folder: RunFolder, claim: Claim) -> None:
+        recover(self.shelves[record.shelf].store, self.salt, record, folder, claim)
 
     def owns(self, keys: Keys) -> NDArray[np.bool_]:
         return self.place.owns(keys, self.blocks)

@@ -1,8 +1,9 @@
 """What the rest of a shard may ask of a table. How rows are kept stays behind it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,12 +18,21 @@ from shardwell.protocol.requests import Missing, Scan, Select
 from shardwell.protocol.specs import Spec
 from shardwell_server.tables.rows.history import Since as Since
 from shardwell_server.tables.rows.index import POSITIONS as POSITIONS
+from shardwell_server.tables.spill.cache import Cache
+from shardwell_server.tables.spill.folder import RunFolder
+from shardwell_server.tables.spill.record import DiskRows
+
+R = TypeVar("R")
 
 Keys = NDArray[np.uint64]
 STEP_ROWS = 1 << 16  # of a long job, in one turn
 # Told how many bytes are about to be taken, and raises if they may not be.
 Claim = Callable[[int], None]
 Apply = Callable[[], int | None]  # makes a prepared change, and may say how many keys went
+
+
+class Detached(partial[R]):
+    """A step that reads only what never changes, and so needs no turn."""
 
 
 class Frozen(NamedTuple):
@@ -58,7 +68,12 @@ class Table(Protocol):
     seconds: dict[str, float]  # spent on it so far, by phase
 
     @property
-    def nbytes(self) -> int: ...
+    def nbytes(self) -> int:
+        """In memory."""
+
+    @property
+    def caches(self) -> Sequence[Cache]:
+        """If it keeps rows on disk. What reads rows or prepares a write may then block."""
 
     @property
     def keys_held(self) -> int: ...
@@ -103,6 +118,14 @@ class Table(Protocol):
 
     def digest_steps(self, scratch: Path | None) -> Iterator[Callable[[], int]]:
         """Their results add up to this shard's term of the digest, as the table is now."""
+
+    def stored_steps(
+        self, staged: bool, scratch: Path | None
+    ) -> Iterator[Callable[[], DiskRows]] | None:
+        """If it keeps rows on disk: the table as it is now, in records that refer to its files."""
+
+    def recover(self, record: DiskRows, folder: RunFolder, claim: Claim) -> None:
+        """Take in one of those, whether or not this table keeps rows on disk."""
 
     def owns(self, keys: Keys) -> NDArray[np.bool_]: ...
 

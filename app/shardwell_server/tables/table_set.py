@@ -13,17 +13,24 @@ from shardwell.protocol.layout import ONE_SHARD, Place
 from shardwell.protocol.optimizers import RATE_MAX, checked_rate, least_rate
 from shardwell.protocol.plans import Plan, planned
 from shardwell.runtime import buffers
+from shardwell.runtime.threads import by_size
 from shardwell.tables.outgoing import merge
 from shardwell.tables.routing import has_repeats
 from shardwell_server.tables.row_table import RowTable
+from shardwell_server.tables.rows.index import ABSENT
 from shardwell_server.tables.rows.plain_shelves import PlainShelves, recent_lookups
+from shardwell_server.tables.spill.cache import Miss, touch
+from shardwell_server.tables.spilled import SpilledTable
 from shardwell_server.tables.table import Apply, Claim, Table
 
 _COUNT_MAX = 1e15
 
 
 class TableSet:
-    """It is good until one of its tables is replaced or configured."""
+    """It is good until one of its tables is replaced or configured.
+
+    `read` and `prepare` are for a bundle that has no `misses`, as found within the same turn.
+    """
 
     def __init__(self, plan: Plan, tables: Sequence[Table], place: Place) -> None:
         for wanted, table in zip(plan.tables, tables, strict=True):
@@ -32,7 +39,7 @@ class TableSet:
             if planned(table.spec, wanted.generation, wanted.select, wanted.missing) != wanted:
                 detail = f"table {wanted.table!r} is {table.spec.layout}, not as the plan says"
                 raise ClusterError(detail, "table_replaced")
-        self._plan = plan
+        self.plan = plan
         self._tables = tables
         self._place = place
         members = [
@@ -43,6 +50,8 @@ class TableSet:
         ]
         self._plain = PlainShelves(plan, members) if any(members) else None
         self._others = {number for number, member in enumerate(members) if member is None}
+        self._spilled = {n: each for n, each in enumerate(tables) if isinstance(each, SpilledTable)}
+        self._caches = [cache for table in tables for cache in table.caches]
         self._is_writable = len(plan.names) == len(tables) and all(
             each.select == "weights" for each in plan.tables
         )
@@ -58,8 +67,8 @@ class TableSet:
 
     def check_keys(self, bundle: Bundle) -> None:
         place, keys = self._place, bundle.keys
-        if (stray := place.first_stray(keys, bundle.sizes, self._plan.blocks)) >= 0:
-            table = self._plan.tables[np.searchsorted(bundle.sizes.cumsum(), stray, "right")]
+        if (stray := place.first_stray(keys, bundle.sizes, self.plan.blocks)) >= 0:
+            table = self.plan.tables[np.searchsorted(bundle.sizes.cumsum(), stray, "right")]
             owner = place.layout.owners(keys[stray : stray + 1], table.blocks)[0]
             raise InvalidInputError(
                 f"key {keys[stray]} of table {table.table!r} belongs to shard {owner} of "
@@ -99,11 +108,40 @@ class TableSet:
                 out[words] = rows.reshape(-1)
         return out
 
+    async def misses(self, bundle: Bundle, *, heats: bool = False) -> list[Miss]:
+        """The keys whose rows may be on disk. If it `heats`, the others count as used."""
+        if not any(cache.tiers.files for cache in self._caches):
+            return []
+        return await by_size(self.work_bytes(bundle) // 2, self._misses, bundle, heats)
+
+    def read_through(self, bundle: Bundle, out: Floats | None) -> Floats:
+        """As `read`, for a bundle with misses. It blocks."""
+        out = self.read(bundle, out)
+        for number, (wanted, run, words) in enumerate(bundle.spans()):
+            if number in self._spilled and number not in self._others:
+                rows = out[words].reshape(-1, wanted.width)
+                self._spilled[number].complete(rows, bundle.keys[run], "weights", wanted.missing)
+        return out
+
+    def _misses(self, bundle: Bundle, heats: bool) -> list[Miss]:
+        found, absent, misses = None, 0, list[Miss]()
+        if self._plain is not None:
+            found, absent = self._plain.find(bundle)
+            if heats:
+                touch(self._plain.cards, bundle.sizes, found)
+        for number, (_, run, _) in enumerate(bundle.spans() if absent or self._others else ()):
+            if (table := self._spilled.get(number)) and number in self._others:
+                misses += table.misses(bundle.keys[run], heats=heats)
+            elif table and absent and found is not None:
+                miss = table.caches[0].miss_of(bundle.keys[run][found[run] == ABSENT])
+                misses += [miss] if miss else []
+        return misses
+
     def prepare(self, bundle: Bundle, is_push: bool, claim: Claim) -> Apply:
         """All of the write, or none. A repeated key's gradients are summed; else its last wins."""
         self.check_write(bundle)
         if has_repeats(bundle.sizes, bundle.keys):
-            merged = merge([bundle], self._plan, ONE_SHARD, add=is_push, first_rate=True)
+            merged = merge([bundle], self.plan, ONE_SHARD, add=is_push, first_rate=True)
             merged.require_finite()
             ((_, bundle, _),) = merged.bundles()
         values, steps = bundle.values, list[Apply]()

@@ -157,6 +157,25 @@ class TablePart(Reply):
     saved_spec: Spec | None = None
 
 
+class DiskUse(Reply):
+    """The rows of a shard that runs with `--spill`. Those `on_disk` are not in memory.
+
+    `keys_missed` are those of the pulled keys for which the disk was read, and `backlog_bytes`
+    those of the merges that are due. `refusal` says why it takes no pushes, if it does not.
+    """
+
+    rows_in_memory: int
+    rows_on_disk: int
+    cache_bytes: int
+    cache_limit_bytes: int
+    keys_missed: int
+    used_bytes: int
+    limit_bytes: int | None
+    written_bytes: int
+    backlog_bytes: int
+    refusal: str | None
+
+
 class ShardInfo(ClusterInfo):
     """`boot` is new each time the shard starts, and the keys are counted from then.
 
@@ -182,6 +201,7 @@ class ShardInfo(ClusterInfo):
     others: list[str] = Field(default_factory=list)
     free_disk_bytes: int | None = None
     spills: bool = False
+    disk: DiskUse | None = None
 
     def __repr__(self) -> str:
         memory = f"{_size(self.resident_bytes)} of {_size(self.limit_bytes)}"

@@ -159,6 +159,10 @@ class SparseTable(_Table[SparseSpec]):
         """Which keys have a stored row."""
         return (await self.read(keys, self.planner.fetch, "exists"))[..., 0].astype(np.bool_)
 
+    async def warm(self, keys: ArrayLike) -> None:
+        """A hint: have shards that run with `--spill` bring these keys' rows in from disk."""
+        await self.contains(keys)
+
     async def push(
         self,
         keys: ArrayLike,

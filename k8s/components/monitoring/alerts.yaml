@@ -53,7 +53,7 @@ groups:
         expr: increase(shardwell_refusals_total{code="disk_full"}[5m]) > 0
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} cannot write its log, and refuses writes."
+          summary: "{{ $labels.instance }} has no room on disk, and refuses writes."
       - alert: ShardwellDiskFailed
         expr: increase(shardwell_refusals_total{code="disk_failed"}[30m]) > 0
         labels: {severity: critical}
@@ -72,7 +72,10 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot take the release that it should serve."
       - alert: ShardwellMemoryLow
-        expr: process_resident_memory_bytes / shardwell_rows_limit_bytes > 0.85
+        # A shard that spills keeps its memory full, and refuses rows once its cache is too small.
+        expr: |
+          process_resident_memory_bytes / shardwell_rows_limit_bytes > 0.85
+          unless shardwell_spill_cache_limit_bytes / shardwell_rows_limit_bytes > 0.15
         for: 5m
         labels: {severity: warning}
         annotations:

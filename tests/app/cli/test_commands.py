@@ -42,6 +42,7 @@ def test_bench_measures_every_workload_and_cleans_up(clusters, connect):
 def test_up_restarts_a_killed_shard_and_ends_when_one_cannot_start(tmp_path):
     port = free_ports(2)[0]
     flags = [f"--port={port}", f"--checkpoints={tmp_path}", f"--data-dir={tmp_path / 'data'}"]
+    flags += ["--spill", "--max-disk=1Gi"]
     with subprocess.Popen([SHARDWELL, "up", "--shards=1", *flags], stdout=subprocess.PIPE) as up:
         try:
             assert b"ready" in up.stdout.readline()
@@ -51,6 +52,7 @@ def test_up_restarts_a_killed_shard_and_ends_when_one_cannot_start(tmp_path):
                 psutil.Process(up.pid).children()[0].kill()
                 table.push([1], [[1]])
                 assert table.pull([1]) == 2
+                assert ps.shards()[0].disk.limit_bytes == 1 << 30
         finally:
             up.terminate()
     failed = run("up", "--shards=2", *flags, check=False, timeout=120)

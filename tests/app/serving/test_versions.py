@@ -11,6 +11,7 @@ from shardwell.protocol.specs import GeoSpec, PaddleSpec
 from shardwell.tables import planner
 from shardwell_server.serving import follower
 from support.readers import reading
+from support.spill import HastyDisk
 
 pytestmark = pytest.mark.anyio
 
@@ -72,9 +73,21 @@ async def train(ps, rng):
             await table.clear()
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.fixture
+def disks(request, tmp_path_factory):
+    made = [HastyDisk(tmp_path_factory.mktemp("rows")) for _ in range(request.param)]
+    yield made
+    for disk in made:
+        disk.leave()
+
+
+@pytest.mark.parametrize(
+    ("seed", "disks"),
+    [(0, 0), (1, 0), (2, 0), pytest.param(0, 3, id="spilling", marks=pytest.mark.slow)],
+    indirect=["disks"],
+)
 async def test_every_answer_is_one_release_through_random_history(
-    trainer, tmp_path, monkeypatch, seed
+    trainer, tmp_path, monkeypatch, seed, disks
 ):
     monkeypatch.setattr(follower, "STEP_ROWS", 16)
     monkeypatch.setattr(follower, "_RETRY_AFTER_S", 0)
@@ -105,8 +118,8 @@ async def test_every_answer_is_one_release_through_random_history(
     for spec in SPECS:
         await trainer.create_table(spec)
     await trainer.publish(await save())
-    async with reading(tmp_path, 3, deadline_s=2) as (client, readers):
-        for _ in range(14):
+    async with reading(tmp_path, 3, deadline_s=2, disks=disks) as (client, readers):
+        for _ in range(5 if disks else 14):
             action = rng.choice(["new", "new", "new", "old", "back"])
             if action == "back" and len(await trainer.releases()) > 1:
                 await trainer.rollback()

@@ -23,10 +23,14 @@ EPOCH = 8  # while it is above 0, each row that changes is stamped with it
 PULLED = 9  # keys whose weights were asked for; reads that overlap may lose a count
 PULLED_MISSING = 10
 CHANGES = 11  # to rows, so far
+TAG_SHIFT = 12  # which bits of a key's hash are its tag in the index
+MARKS = 13  # in a cache, the address of a byte for each row; else 0
 SLOTS = 16  # from here, for each partition of the index: its address, then its size
 USED = SLOTS + 2 * PARTITIONS  # from here, how many slots of each partition are taken
 WANTED = USED + PARTITIONS  # and how many would be, with the keys that were last counted
 LENGTH = WANTED + PARTITIONS
+
+HEAT = 15  # the bits of a mark that a write keeps
 
 Cards = NDArray[np.int64]
 

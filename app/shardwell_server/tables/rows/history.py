@@ -82,4 +82,4 @@ class History:
     def forget(self) -> None:
         self._ended, self._deleted, self._deleted_keys, self._decays = {}, {}, 0, []
         for store in self._stores:
-            store.epoch = 0
+            store.forget_stamps()

@@ -35,12 +35,14 @@ from shardwell.runtime.simd import (
     int64_at,
     prefetch,
     prefetch_bytes,
+    uint8_at,
     uint64_at,
     zero_floats,
 )
 from shardwell_server.tables.rows.card import (
     COUNT,
     KEY_WORDS,
+    MARKS,
     PARTITION_BITS,
     PARTITIONS,
     PULLED,
@@ -48,6 +50,7 @@ from shardwell_server.tables.rows.card import (
     SALT,
     SLAB,
     SLOTS,
+    TAG_SHIFT,
     USED,
     WANTED,
     WORDS,
@@ -57,6 +60,7 @@ ABSENT = -1
 POSITIONS = PARTITIONS << 32
 
 _LOAD_MAX = 0.8
+_LOAD_MIN = 0.3  # of an index that is asked to shrink
 _GROWTH = 1.25
 _FIRST_SIZES = 16 * _GROWTH ** (np.arange(PARTITIONS) / PARTITIONS)
 _MAPPED_SLOTS_MIN = 256  # or the allocator would keep what they outgrow
@@ -110,6 +114,12 @@ class Index:
                 needed[partition] = (held + new) / (high - low)
         self._grow(needed)
 
+    def shrink(self) -> None:
+        """Those partitions that have become mostly empty."""
+        is_sparse = (self._used < _LOAD_MIN * self._sizes) & (self._sizes > 2 * _FIRST_SIZES)
+        for partition in np.flatnonzero(is_sparse).tolist():
+            self._fit(partition, self._used[partition] * _GROWTH)
+
     def remove(self, keys: NDArray[np.uint64]) -> None:
         """Fill each key's row with the last one, and zero that."""
         _remove(self._card, keys)
@@ -121,14 +131,17 @@ class Index:
         return found[: _rows_at(self._card, positions.start, positions.stop, found)]
 
     def _grow(self, needed: NDArray[np.int64]) -> None:
-        for partition in np.flatnonzero(needed > _LOAD_MAX * self._sizes):
-            size = _FIRST_SIZES[partition]
-            while needed[partition] > _LOAD_MAX * int(size):
-                size *= _GROWTH
-            slots = _zeroed_slots(int(size))
-            _rebuild(self._partitions[partition], slots)
-            self._partitions[partition] = slots
-            self._sizes[partition], self._addresses[partition] = slots.size, slots.ctypes.data
+        for partition in np.flatnonzero(needed > _LOAD_MAX * self._sizes).tolist():
+            self._fit(partition, needed[partition])
+
+    def _fit(self, partition: int, rows: float) -> None:
+        size = _FIRST_SIZES[partition]
+        while rows > _LOAD_MAX * int(size):
+            size *= _GROWTH
+        slots = _zeroed_slots(int(size))
+        _rebuild(self._partitions[partition], slots)
+        self._partitions[partition] = slots
+        self._sizes[partition], self._addresses[partition] = slots.size, slots.ctypes.data
 
 
 def positions_of(keys: NDArray[np.uint64], salt: int) -> NDArray[np.int64]:
@@ -155,7 +168,8 @@ def row_at(card: int, row: int) -> int:
 def _locate(card: int, key: np.uint64) -> tuple[int, np.uint64]:
     """The key's partition and tag."""
     bits = mix(key ^ uint64_at(card)[SALT])
-    return int(np.int64(bits >> np.uint64(64 - PARTITION_BITS))), bits & np.uint64(0xFFFFFFFF)
+    tag = bits >> uint64_at(card)[TAG_SHIFT] & np.uint64(0xFFFFFFFF)
+    return int(np.int64(bits >> np.uint64(64 - PARTITION_BITS))), tag
 
 
 @inlined
@@ -197,7 +211,7 @@ def _find_in(card: int, keys: Keys, found: IntsOut, out: int, columns: int) -> i
     The second takes the first of a vector of slots that has the tag. That needs no branch, and is
     seldom wrong.
     """
-    absent, salt = 0, uint64_at(card)[SALT]
+    absent, salt, shift = 0, uint64_at(card)[SALT], uint64_at(card)[TAG_SHIFT]
     slab, row_bytes = int64_at(card)[SLAB], 4 * int64_at(card)[WORDS]
     for line in range(PARTITIONS // 4 if keys.size > _AHEAD else 0):
         prefetch(card + 8 * SLOTS + 64 * line)
@@ -207,7 +221,7 @@ def _find_in(card: int, keys: Keys, found: IntsOut, out: int, columns: int) -> i
             prefetch(home)
         if _AHEAD <= lead < keys.size + _AHEAD:
             i = np.uint64(lead - _AHEAD)
-            tag = mix(keys[i] ^ salt) & np.uint64(0xFFFFFFFF)
+            tag = mix(keys[i] ^ salt) >> shift & np.uint64(0xFFFFFFFF)
             lane, slots = first_with_high_word(found[i], tag), uint64_at(found[i])
             if lane == LANES and slots[LANES - 1] != 0:  # the line is full, so try the next
                 lane += first_with_high_word(found[i] + 8 * LANES, tag)
@@ -325,6 +339,10 @@ def _remove(card: Int, keys: Keys) -> None:
             slot[0] = (slot[0] >> np.uint64(32) << np.uint64(32)) | np.uint64(row + 1)
             copy_floats(row_at(card, row), last, facts[WORDS])
         zero_floats(last, facts[WORDS])
+        if facts[MARKS]:
+            marks = uint8_at(facts[MARKS])
+            marks[row] = marks[facts[COUNT]]
+            marks[facts[COUNT]] = 0
 
 
 @kernel

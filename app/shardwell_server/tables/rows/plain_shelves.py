@@ -32,7 +32,7 @@ class PlainShelves:
     def __init__(self, plan: Plan, members: Sequence[tuple[Shelf, Optimizer] | None]) -> None:
         self._shelves = shelves = [member[0] if member else None for member in members]
         self._stores = [shelf.store if shelf else None for shelf in shelves]
-        self._cards = np.array([store.cards[0] if store else 0 for store in self._stores], np.int64)
+        self.cards = np.array([store.cards[0] if store else 0 for store in self._stores], np.int64)
         self._widths = plan.widths
         self._blanks = np.array([_blank_of(shelf) for shelf in shelves], np.int64)
         segments = [shelf.segments[0] if shelf else None for shelf in shelves]
@@ -46,20 +46,27 @@ class PlainShelves:
 
     def read(self, bundle: Bundle, out: Floats) -> None:
         sizes, keys = bundle.sizes, bundle.keys
-        found, absent = row_store.find(self._cards, sizes, self._widths, keys, out)
+        found, absent = row_store.find(self.cards, sizes, self._widths, keys, out)
         if absent:
-            _draw_absent(self._cards, self._for_absent, sizes, self._widths, keys, found, out)
+            _draw_absent(self.cards, self._for_absent, sizes, self._widths, keys, found, out)
         elif keys.size >= KEYS_MIN:
             recent_lookups.put(self._name(bundle), found)
 
+    def find(self, bundle: Bundle) -> tuple[NDArray[np.int64], int]:
+        """Each key's row number or ABSENT, and how many are absent."""
+        keys = bundle.keys
+        name = self._name(bundle) if keys.size >= KEYS_MIN else None
+        if (known := recent_lookups.get(name)) is not None:
+            return known, 0
+        found, absent = row_store.find(self.cards, bundle.sizes, self._widths, keys, NO_ROWS)
+        if not absent:
+            recent_lookups.put(name, found)
+        return found, absent
+
     def prepare_push(self, bundle: Bundle, grads: Floats, claim: Claim) -> Callable[[], None]:
         """Each table's keys must be distinct."""
-        stores, cards, sizes, keys = self._stores, self._cards, bundle.sizes, bundle.keys
-        known = recent_lookups.get(self._name(bundle)) if keys.size >= KEYS_MIN else None
-        if known is None:
-            found, absent = row_store.find(cards, sizes, self._widths, keys, NO_ROWS)
-        else:
-            found, absent = known, 0
+        stores, cards, sizes, keys = self._stores, self.cards, bundle.sizes, bundle.keys
+        found, absent = self.find(bundle)
         if absent:
             row_store.reserve(stores, cards, sizes, keys, found, claim)
 
@@ -73,7 +80,7 @@ class PlainShelves:
         return apply
 
     def _name(self, bundle: Bundle) -> object:
-        context = row_store.numbering_of(self._cards), bundle.sizes.tobytes()
+        context = row_store.numbering_of(self.cards), bundle.sizes.tobytes()
         return recent_lookups.name(bundle.keys, context)
 
 

@@ -37,8 +37,10 @@ from shardwell_server.tables.rows.card import (
     CHANGES,
     COUNT,
     EPOCH,
+    HEAT,
     KEY_WORDS,
     LENGTH,
+    MARKS,
     NUMBERING,
     PULLED,
     PULLED_MISSING,
@@ -58,7 +60,6 @@ _INDEX_BYTES_PER_ROW = 16  # at most
 # From here on, the unused end of a huge page costs a row under 3 bytes. Until then, rows move
 # to one only once they fill it.
 _LARGE_ROWS = 800_000
-_SPARE_BYTES_MAX = 4 << 20  # of freed rows, kept resident for the next new ones
 
 # Told how many bytes are about to be taken, and raises if they may not be.
 Claim = Callable[[int], None]
@@ -71,6 +72,8 @@ class Found(NamedTuple):
 
 
 class RowStore:
+    _spare_bytes_max = 4 << 20  # of freed rows, kept resident for the next new ones
+
     def __init__(self, columns: int, salt: int) -> None:
         self.row_bytes = 4 * (KEY_WORDS + columns)
         self._card = np.zeros(LENGTH, np.int64)
@@ -89,6 +92,11 @@ class RowStore:
         return int(self._card[COUNT])
 
     @property
+    def held(self) -> int:
+        """With any rows that it keeps elsewhere."""
+        return self.count
+
+    @property
     def nbytes(self) -> int:
         return self.row_bytes * self.count + self._index.nbytes
 
@@ -104,13 +112,16 @@ class RowStore:
 
     @property
     def epoch(self) -> int:
-        """While it is above 0, each row that changes is stamped with it. 0 forgets the stamps."""
+        """While it is above 0, each row that changes is stamped with it."""
         return int(self._card[EPOCH])
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
         self._card[EPOCH] = epoch
         self._fit_stamps()
+
+    def forget_stamps(self) -> None:
+        self.epoch = 0
 
     @contextmanager
     def unstamped(self) -> Iterator[None]:
@@ -143,6 +154,15 @@ class RowStore:
             add(self.cards, np.array([keys.size]), keys, reserved.found)
         return reserved.found
 
+    def put_rows(
+        self, rows: NDArray[np.float32], claim: Claim = lambda _: None
+    ) -> NDArray[np.int64]:
+        """Whole rows that were kept elsewhere, so it is no change. Returns their numbers."""
+        keys = read_keys(rows, np.arange(len(rows)))
+        found = self.add(keys, self.reserve(keys, claim))
+        _scatter(self.slab, found, 0, rows)
+        return found
+
     def bytes_for(self, new_rows: int) -> int:
         return new_rows * (self.row_bytes + _INDEX_BYTES_PER_ROW)
 
@@ -166,7 +186,7 @@ class RowStore:
         if moving is not None:
             places = self.find(moving[0]).found
             self._stamps[places[places != ABSENT]] = moving[1][places != ABSENT]
-        if (self._card[RESIDENT] - self.count) * self.row_bytes > _SPARE_BYTES_MAX:
+        if (self._card[RESIDENT] - self.count) * self.row_bytes > self._spare_bytes_max:
             used_bytes = self.count * self.row_bytes
             self._memory.madvise(mmap.MADV_DONTNEED, used_bytes + -used_bytes % mmap.PAGESIZE)
             self._card[RESIDENT] = self.count
@@ -175,9 +195,16 @@ class RowStore:
     def rows_at(self, positions: range) -> NDArray[np.int64]:
         return self._index.rows_at(positions)
 
-    def walk(self, after_epoch: int | None = None, scratch: Path | None = None) -> Walk:
-        """The rows as they are now; perhaps only those changed after an epoch."""
+    def walk(
+        self,
+        after_epoch: int | None = None,
+        scratch: Path | None = None,
+        among: NDArray[np.bool_] | None = None,
+    ) -> Walk:
+        """The rows as they are now, or some of them; perhaps only those changed after an epoch."""
         wanted = None if after_epoch is None else self._stamps[: self.count] > after_epoch
+        if among is not None:
+            wanted = among if wanted is None else wanted & among
         self._walks.add(walk := Walk(self.count, wanted, scratch))
         return walk
 
@@ -366,6 +393,10 @@ def _stamp(cards: Ints, sizes: Ints, found: Ints) -> None:
             stamps = uint8_at(int64_at(cards[table])[STAMPS])
             for i in range(start, start + sizes[table]):
                 stamps[found[i]] = epoch
+        if cards[table] and int64_at(cards[table])[MARKS]:
+            marks = uint8_at(int64_at(cards[table])[MARKS])
+            for i in range(start, start + sizes[table]):
+                marks[found[i]] &= HEAT
         start += sizes[table]
 
 

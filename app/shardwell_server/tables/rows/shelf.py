@@ -4,7 +4,7 @@ A plain table has one shelf. Keys that are not admitted, and Paddle's short rows
 ones, whose segments are the first of the full row's.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -27,9 +27,13 @@ from shardwell_server.tables.rows.rules import Target, Updater
 # In float32, adding one show would stop working at 2**24.
 _COUNT_TYPES = (np.float64, np.float64, *[np.float32] * 4)
 
+NewStore = Callable[[int, int], RowStore]  # from its columns and its salt
+
 
 class Shelf:
-    def __init__(self, segments: Sequence[Segment], count_columns: int, salt: int) -> None:
+    def __init__(
+        self, segments: Sequence[Segment], count_columns: int, salt: int, new_store: NewStore
+    ) -> None:
         self.segments = segments
         self.first_counts = FIRST_COUNTS[:count_columns]
         states = [self._first_state(segment) for segment in segments]
@@ -41,7 +45,7 @@ class Shelf:
         self._packed = np.dtype([("", kind) for kind in _COUNT_TYPES[:count_columns]])
         self._counts = range(self.state.stop, self.state.stop + self._packed.itemsize // 4)
         self.blank = np.concatenate([*states, self._pack(self.first_counts[None])[0]])
-        self.store = RowStore(self._counts.stop, salt)
+        self.store = new_store(self._counts.stop, salt)
 
     def rows_of(
         self, keys: NDArray[np.uint64], reserved: Found, *, draw: bool = True

@@ -1,0 +1,182 @@
+"""Pulls and writes on a shard that keeps its cold rows on disk.
+
+A client's request reads its rows from the disk before its turn, so that others go on meanwhile.
+That only saves time: what is still not in memory when its turn comes is read within the turn.
+Afterwards it waits, if it must, until the cache is within its size again.
+"""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from shardwell.protocol import requests, shard_requests
+from shardwell.protocol.bundles import Bundle, Floats, PushBundle, SetBundle
+from shardwell.protocol.errors import (
+    ClusterError,
+    DiskFullError,
+    MemoryLimitError,
+    UnavailableError,
+)
+from shardwell.protocol.replies import DiskUse
+from shardwell.runtime.threads import by_size, in_thread
+from shardwell_server.shard import version_1
+from shardwell_server.shard.memory import CACHE, REPLAY
+from shardwell_server.shard.shard import Shard
+from shardwell_server.shard.upkeep import Spilling, Upkeep
+from shardwell_server.tables.spill.cache import Backing, Miss
+from shardwell_server.tables.spill.folder import RunFolder
+from shardwell_server.tables.table_set import TableSet
+
+R = TypeVar("R")
+
+_FETCHES_MAX = 2  # for one pull
+_READERS_MAX = 2  # or a slow disk would take the threads that other requests need
+_TRIES_MAX = 4  # of a write for which the cache has to give way
+_GROWTH_MAX = 8  # rows in memory, with their state, over the bytes of the request that wrote them
+_ROW_WRITES = (PushBundle, SetBundle, requests.RowWrite, requests.Pushes, requests.Restore)
+
+
+class Spill:
+    def __init__(self, shard: Shard, folder: RunFolder, settings: Spilling) -> None:
+        self.upkeep = Upkeep(shard, folder, settings)
+        self.backing = Backing(folder, lambda size: shard.memory.require_room(size, REPLAY))
+        self._shard = shard
+        self._settings = settings
+        self._readers = asyncio.Semaphore(_READERS_MAX)
+        self._keys_missed = 0
+        self._unmeasured_max = self._unmeasured_bytes = 0
+        shard.memory.spills = True
+
+    async def start(self) -> None:
+        """Once it has recovered. Until then it has no limit, since the log must be replayed."""
+        self.backing.folder.limit_bytes = self._settings.disk_bytes or math.inf
+        await self.upkeep.tidy()
+
+    def describe(self) -> DiskUse:
+        return self.upkeep.describe(self._keys_missed)
+
+    async def pull(
+        self,
+        bundle: Bundle,
+        find_tables: Callable[[], TableSet],
+        read: Callable[[TableSet, bool], Awaitable[Floats]],
+        *,
+        patient: bool,
+    ) -> Floats:
+        """Both are called in the tables' turn. `read` is told whether some rows are on disk."""
+        shard, fetches = self._shard, 0
+        while True:
+            async with shard.turns.reading(bundle.plan.names, patient=patient):
+                tables = find_tables()
+                misses = await tables.misses(bundle, heats=not fetches)
+                if not fetches:
+                    self._keys_missed += sum(miss.keys.size for miss in misses)
+                if not misses or fetches == _FETCHES_MAX or self.upkeep.is_stuck:
+                    rows = await read(tables, bool(misses))
+                    break
+            await self._fetch(tables, misses, find_tables)
+            fetches += 1
+            if shard.valve.is_closed and not patient:
+                await shard.valve.pass_through(writes=False)
+        if fetches:
+            await self._settle(bundle)
+        return rows
+
+    async def write(
+        self,
+        record: requests.Record[Any],
+        enact: Callable[[], Awaitable[R]],
+        *,
+        is_clients: bool,
+        is_replay: bool,
+    ) -> R:
+        """`enact` is the journal's one try. The shard's own records keep their order of arrival."""
+        is_bundle = isinstance(record, PushBundle | SetBundle)
+        if not is_replay and not (is_bundle and self._unmeasured_bytes):
+            self._check(record)
+        if is_clients and isinstance(record, _ROW_WRITES) and self.backing.folder.has_files:
+            await self._fetch_for(record)
+        for tries in range(1, _TRIES_MAX + 1):
+            if (
+                is_clients
+                and isinstance(record, requests.DataWrite)
+                and self._shard.valve.is_closed
+            ):
+                raise UnavailableError("it is waiting for a resize", "not_ready")  # since it came
+            try:
+                reply = await enact()
+                break
+            except MemoryLimitError as error:
+                cached, shortfall = self.upkeep.cached_bytes, self._shard.memory.shortfall_bytes
+                if isinstance(error, DiskFullError) or shortfall > cached or tries == _TRIES_MAX:
+                    raise
+            await self.upkeep.shrink_to(max(0, cached - max(2 * shortfall, cached * tries // 4)))
+        if not isinstance(record, shard_requests.Note):
+            await self._settle(
+                record.bundle if isinstance(record, PushBundle | SetBundle) else None
+            )
+        return reply
+
+    def _check(self, record: requests.Record[Any]) -> None:
+        is_load = isinstance(record, shard_requests.LoadRows) and not record.deleted
+        if (is_load or isinstance(record, _ROW_WRITES)) and (refusal := self.upkeep.refusal()):
+            raise refusal
+        if (
+            isinstance(record, shard_requests.CommitLoad)
+            and record.merge
+            and not record.is_merged
+            and self._shard.staged.keys() & self._shard.tables.keys()
+        ):
+            detail = "a merge into tables on disk goes in steps, which its older backup cannot take"
+            raise ClusterError(f"{detail}: upgrade that first", "upgrade_needed")
+
+    async def _settle(self, bundle: Bundle | None) -> None:
+        """Measuring all tables takes longer than a small request, so those share a measure."""
+        if bundle is not None:
+            self._unmeasured_bytes += _GROWTH_MAX * bundle.nbytes
+            if self._unmeasured_bytes < self._unmeasured_max:
+                return
+        await self.upkeep.settle()
+        self._unmeasured_bytes = 0
+        self._unmeasured_max = min(self.upkeep.step_bytes, self.upkeep.cache_bytes_max // 32)
+
+    async def _fetch_for(self, record: requests.Record[Any]) -> None:
+        shard = self._shard
+        for write in record.unpacked() if isinstance(record, requests.Pushes) else [record]:
+            if isinstance(write, PushBundle | SetBundle):
+                bundle = write.bundle
+            elif isinstance(write, requests.RowWrite):
+                bundle = version_1.as_bundle(shard, write)
+            else:
+                continue
+            async with shard.turns.reading(bundle.plan.names, patient=False):
+                tables = shard.set_for(bundle.plan)
+                misses = await tables.misses(bundle)
+            if misses:
+                await self._fetch(tables, misses, partial(shard.set_for, bundle.plan))
+
+    async def _fetch(
+        self, tables: TableSet, misses: list[Miss], find_tables: Callable[[], TableSet]
+    ) -> None:
+        """Only if there is memory for it."""
+        shard, size_bytes = self._shard, sum(miss.size_bytes for miss in misses)
+
+        def take_in() -> None:
+            for miss, rows in zip(misses, looked, strict=True):
+                miss.cache.take_in(miss, rows)
+
+        try:
+            shard.memory.promise(size_bytes, CACHE)
+        except MemoryLimitError:
+            return
+        try:
+            async with self._readers:
+                looked = await in_thread(lambda: [miss.read() for miss in misses])
+            async with shard.turns.writing(tables.plan.names):
+                if find_tables() is tables:  # else this turn may not be their own
+                    await by_size(4 * size_bytes, take_in)
+            self._unmeasured_bytes += size_bytes
+        finally:
+            shard.memory.kept(size_bytes)

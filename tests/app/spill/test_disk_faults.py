@@ -1,0 +1,308 @@
+"""Damaged, missing, slow and full disks under a shard that spills."""
+
+import asyncio
+import errno
+import os
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import shardwell as sw
+from shardwell.protocol.errors import DiskFullError
+from shardwell_server.log import direct_disk
+from shardwell_server.shard.upkeep import Spilling
+from shardwell_server.tables.spill import frozen
+from support.spill import HastyDisk, evict_all, files_of, spilling
+
+pytestmark = pytest.mark.anyio
+
+SPEC = sw.SparseSpec("t", 16, sw.Sum(), sw.Uniform(5, 6))
+KEYS = np.arange(2000)
+
+
+def rows_of(keys):
+    return np.repeat(np.asarray(keys, "f4")[:, None], 16, axis=1)
+
+
+async def on_disk(ps, node):
+    table = await ps.create_table(SPEC)
+    await table.set(KEYS, rows_of(KEYS))
+    await evict_all(node)
+    return table
+
+
+def overwrite(path, offset, data):
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+DAMAGE = {
+    "a bit": lambda path: overwrite(path, 4096 + 99, bytes([path.read_bytes()[4096 + 99] ^ 1])),
+    "zeros": lambda path: overwrite(path, 4096, bytes(4096)),
+    "another block": lambda path: overwrite(path, 4096, path.read_bytes()[:4096]),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+async def test_a_damaged_block_is_named_and_never_a_wrong_or_fresh_row(damage, tmp_path):
+    async with spilling(tmp_path / "data", tmp_path / "store") as (ps, node):
+        table = await on_disk(ps, node)
+        await ps.save("good")
+        (path,), records = files_of(tmp_path / "data"), node.journal.number
+        DAMAGE[damage](path)
+        calls = [
+            *(table.pull(KEYS), table.contains(KEYS), table.digest(), anext(table.scan())),
+            *(table.push(KEYS, rows_of(KEYS)), table.set(KEYS, rows_of(KEYS)), table.delete(KEYS)),
+        ]
+        for call in [*calls, ps.save("bad")]:
+            with pytest.raises(DiskFullError, match=f"block 1 of {path.name} .* is damaged"):
+                await call
+        assert node.journal.number == records
+        lost = 0
+        for key in KEYS[:200]:
+            try:
+                assert_array_equal(await table.pull([key]), rows_of([key]))
+            except DiskFullError:
+                lost += 1
+        assert 0 < lost < 20
+        await ps.load("good")
+        assert_array_equal(await (await ps.table("t")).pull(KEYS), rows_of(KEYS))
+
+
+async def test_merges_go_on_around_a_damaged_run(tmp_path):
+    async with spilling(tmp_path) as (ps, node):
+        table = await on_disk(ps, node)
+        DAMAGE["zeros"](files_of(tmp_path)[0])
+        for start in range(10_000, 22_000, 400):
+            await table.set(keys := np.arange(start, start + 400), rows_of(keys))
+            await evict_all(node)
+        assert node.failures["disk_failed"] == 1
+        assert len(files_of(tmp_path)) <= 11
+        with pytest.raises(DiskFullError, match="block 1 of"):
+            await table.digest()
+
+
+@pytest.mark.parametrize("spill", [{}, {"spill": None}], ids=["on", "off"])
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (
+            lambda path: overwrite(path, path.stat().st_size - 4096, b"x" * 8),
+            "index of rows-.*damaged",
+        ),
+        (lambda path: os.truncate(path, 8192), "index of rows-.* is damaged"),
+        (lambda path: path.unlink(), "rows-.* cannot be read: No such file"),
+    ],
+)
+async def test_a_start_names_a_file_that_is_not_whole(damage, cause, spill, tmp_path):
+    async with spilling(tmp_path) as (ps, node):
+        await on_disk(ps, node)
+        await node._snapshots.take()
+    damage(*files_of(tmp_path))
+    with pytest.raises(DiskFullError, match=cause):
+        async with spilling(tmp_path, **spill):
+            pass
+
+
+async def test_a_newer_format_is_refused_and_left_alone(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(frozen, "VERSION", 2)
+        async with spilling(tmp_path) as (ps, node):
+            await on_disk(ps, node)
+            await node._snapshots.take()
+    with pytest.raises(sw.InvalidInputError, match="written by a newer Shardwell"):
+        async with spilling(tmp_path):
+            pass
+    assert files_of(tmp_path)
+
+
+async def test_a_snapshot_copies_the_rows_of_a_file_that_somebody_deleted(tmp_path):
+    async with spilling(tmp_path) as (ps, node):
+        digest = await (await on_disk(ps, node)).digest()
+        files_of(tmp_path)[0].unlink()
+        await node._snapshots.take()
+    async with spilling(tmp_path) as (ps, _):
+        assert await (await ps.table("t")).digest() == digest
+
+
+async def test_a_restart_reads_only_what_the_log_touches_and_drops_unlisted_files(tmp_path):
+    roomy = Spilling(cache_bytes=1 << 20)
+    async with spilling(tmp_path, spill=roomy) as (ps, node):
+        table = await on_disk(ps, node)
+        await table.push(KEYS[:500], rows_of(KEYS[:500]))
+        await node._snapshots.take()
+        listed = files_of(tmp_path)
+        await table.push([1999], rows_of([1]))
+        await evict_all(node)
+        assert files_of(tmp_path) != listed
+    async with spilling(tmp_path, spill=roomy) as (ps, node):
+        assert (node.shard.rows_folder.blocks_read, files_of(tmp_path)) == (1, listed)
+        assert node.describe().disk.rows_in_memory == 501
+        assert_array_equal(await (await ps.table("t")).pull([3, 1999]), rows_of([6, 2000]))
+
+
+class GatedDisk(HastyDisk):
+    """The first read of blocks has its data, and then waits to be let through."""
+
+    def __init__(self, path):
+        super().__init__(path)
+        self.is_waiting, self.gate = threading.Event(), threading.Event()
+
+    def read_blocks(self, *arguments):
+        super().read_blocks(*arguments)
+        if not self.is_waiting.is_set():
+            self.is_waiting.set()
+            assert self.gate.wait(60)
+
+
+async def held_up(node, call):
+    task = asyncio.ensure_future(call)
+    assert await asyncio.to_thread(node.shard.rows_folder.disk.is_waiting.wait, 60)
+    return task
+
+
+@pytest.mark.parametrize("slow", ["pull", "push"])
+async def test_a_slow_read_holds_up_no_request_whose_rows_are_in_memory(slow, tmp_path):
+    async with spilling(tmp_path, kind=GatedDisk) as (ps, node):
+        table = await on_disk(ps, node)
+        call = table.pull([7]) if slow == "pull" else table.push([7], rows_of([1]))
+        task = await held_up(node, call)
+        await table.set([-1], rows_of([2]))
+        await table.push([-1], rows_of([3]))
+        assert_array_equal(await table.pull([-1]), rows_of([5]))
+        assert not task.done()
+        node.shard.rows_folder.disk.gate.set()
+        await task
+        assert_array_equal(await table.pull([7]), rows_of([7 + (slow == "push")]))
+
+
+@pytest.mark.parametrize("flushes", [0, 1, 20])
+async def test_a_slow_read_never_brings_back_an_older_row(flushes, tmp_path):
+    async with spilling(tmp_path, kind=GatedDisk) as (ps, node):
+        table = await on_disk(ps, node)
+        task = await held_up(node, table.warm([7, 8, 9]))
+        await table.push([7], rows_of([100]))
+        await table.delete([8])
+        for number in range(flushes):
+            await table.set([5000 + number], rows_of([0]))
+            await evict_all(node)
+        node.shard.rows_folder.disk.gate.set()
+        await task
+        assert_array_equal(await table.pull([7, 8, 9], missing="zeros"), rows_of([107, 0, 9]))
+        assert (await table.stats()).rows == 1999 + flushes
+
+
+async def test_a_write_that_waited_for_the_disk_does_not_pass_a_resize_fence(tmp_path):
+    async with spilling(tmp_path, kind=GatedDisk) as (ps, node):
+        table = await on_disk(ps, node)
+        task, records = await held_up(node, table.push([7], rows_of([1]))), node.journal.number
+        node.shard.valve.close()
+        node.shard.rows_folder.disk.gate.set()
+        await asyncio.wait([task], timeout=0.5)
+        assert node.journal.number == records
+        node.shard.valve.open()
+        await task
+        assert_array_equal(await table.pull([7]), rows_of([8]))
+
+
+async def test_warm_brings_rows_in_and_stores_nothing_new(tmp_path):
+    async with spilling(tmp_path) as (ps, node):
+        table = await on_disk(ps, node)
+        await table.warm([*range(100), 123_456])
+        missed = node.describe().disk.keys_missed
+        assert_array_equal(await table.pull(range(100)), rows_of(range(100)))
+        use = node.describe().disk
+        assert (use.rows_in_memory, use.rows_on_disk, use.keys_missed) == (100, 1900, missed)
+
+
+async def test_the_rows_in_use_stay_in_memory(tmp_path):
+    async with spilling(tmp_path) as (ps, node):
+        table = await on_disk(ps, node)
+        for start in range(100, 2000, 50):
+            before = node.describe().disk.keys_missed
+            await table.pull(range(50))
+            assert start == 100 or node.describe().disk.keys_missed == before
+            await table.pull(range(start, start + 50))
+
+
+async def test_blocks_are_read_one_by_one_where_there_is_no_aio(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "no such call")
+
+    monkeypatch.setattr(direct_disk, "_call", refuse)
+    async with spilling(tmp_path) as (ps, node):
+        assert_array_equal(await (await on_disk(ps, node)).pull(KEYS), rows_of(KEYS))
+
+
+class SmallDisk(HastyDisk):
+    """It tells nothing of how full it is, until a write of rows fails."""
+
+    is_full = False
+
+    def write(self, file, parts, offset):
+        if self.is_full and "rows-" in Path(f"/proc/self/fd/{file}").readlink().name:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        super().write(file, parts, offset)
+
+
+async def test_a_flush_that_finds_no_room_loses_nothing_and_stops_writes(tmp_path):
+    async with spilling(tmp_path / "data", tmp_path / "store", kind=SmallDisk) as (ps, node):
+        table, disk = await on_disk(ps, node), node.shard.rows_folder.disk
+        disk.is_full, expected = True, rows_of(KEYS)
+        await table.push(KEYS[:1000], rows_of(KEYS[:1000]))
+        expected[:1000] *= 2
+        with pytest.raises(DiskFullError, match="the disk is full"):
+            await table.push(KEYS, rows_of(KEYS))
+        assert_array_equal(await table.pull(KEYS), expected)
+        assert node.describe().disk.rows_in_memory == 1000
+        assert await table.delete(KEYS[-10:]) == 10
+        assert (await ps.save("full")).tables == {"t": 1990}
+        assert len(files_of(tmp_path / "data")) == 1
+        disk.is_full = False
+        await node.shard.spill.upkeep.settle()  # as its duties do each second
+        await table.push([1], rows_of([1]))
+
+
+async def test_max_disk_refuses_writes_and_leaves_room_to_shrink_delete_and_save(tmp_path):
+    limit, data = 2 << 20, tmp_path / "data"
+    settings = Spilling(limit, 100_000)
+    async with spilling(data, tmp_path / "store", settings, has_duties=True) as (ps, node):
+        table, held = await ps.create_table(SPEC.changed({"counts": sw.Counts(0.5)})), 0
+        with pytest.raises(DiskFullError, match="--max-disk") as refusal:
+            while held < 100_000:
+                await table.push(np.arange(held, held + 1000), np.ones((1000, 16)))
+                held += 1000
+                if held % 5000 == 0:
+                    await node._snapshots.take()
+                assert node.describe().disk.used_bytes <= limit
+        assert refusal.value.code == "disk_full"
+        assert held * 100 > 0.6 * limit
+        assert (await ps.save("full")).tables == {"t": held}
+        assert await table.shrink() == 0
+        assert await table.delete(range(held // 2)) == held // 2
+        for start in range(0, held // 4, 500):
+            await table.push(np.arange(start, start + 500), np.ones((500, 16)))
+        assert sum(path.stat().st_size for path in files_of(data)) <= limit
+
+
+@pytest.mark.slow
+async def test_steady_churn_takes_at_most_twice_the_rows_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardwell_server.shard.upkeep._SLICE_BYTES_MIN", 200_000)
+    settings, count, used = Spilling(cache_bytes=200_000), 20_000, []
+    async with spilling(tmp_path, spill=settings) as (ps, node):
+        table, rng = await ps.create_table(SPEC), np.random.default_rng(0)
+        for step in range(30):
+            keys = np.arange(2000) + 2000 * step if step < 10 else rng.integers(count, size=2000)
+            await table.push(keys, np.ones((2000, 16)))
+            while await node.shard.spill.upkeep._merge(is_pressed=False):
+                pass
+            if node.shard.spill.upkeep.wants_snapshot(0):
+                await node._snapshots.take()
+            used.append(sum(path.stat().st_size for path in files_of(tmp_path)))
+        assert max(used[10:]) < 2 * count * (8 + 4 * 16)
