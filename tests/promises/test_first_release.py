@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -14,7 +15,7 @@ import shardwell as sw
 from support import needs, releases
 from support.faults import Durable
 from support.releases import Release
-from support.shards import ROOT, Shards, http, wait_for
+from support.shards import ROOT, Shards, http, run, wait_for
 
 pytestmark = pytest.mark.slow
 PROGRAMS = Path(__file__).with_name("programs")
@@ -135,6 +136,20 @@ def test_its_exports_are_imported(stored, suffix):
     with sw.connect_sync("local") as ps:
         ps.import_table("imported", folder / f"plain.{suffix}")
         assert digests(ps) == {"imported": stages["end"]["imported"]}
+
+
+def test_its_model_scores_files_after_the_command_that_predict_advises(first, tmp_path):
+    rows = [f"{n % 2},u{n % 14},{n % 5}.5\n" for n in range(200)]
+    for name, some in (("all.csv", rows), ("held-out.csv", rows[160:])):
+        (tmp_path / name).write_text("".join(["click,user,price\n", *some]))
+    store, data = f"--checkpoints={tmp_path / 'store'}", f"--data={tmp_path / 'all.csv'}"
+    flags = ["--name=old", "--shards=1", "--epochs=1", "--trainers=2", "--mode=geo", "--json"]
+    trained = json.loads(first.run("-m", "shardwell_server", "train", store, data, *flags))
+    predict = ["predict", store, tmp_path / "held-out.csv", "--json"]
+    advice = run(*predict, check=False).stderr.split("`")[1]
+    again = json.loads(run(*shlex.split(advice)[1:], store, data, "--shards=1", "--json").stdout)
+    assert again["digests"] == trained["digests"]
+    assert json.loads(run(*predict).stdout)["log_loss"] == pytest.approx(trained["log_loss"])
 
 
 def test_its_pytorch_checkpoints_load(first, tmp_path):

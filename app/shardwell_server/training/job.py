@@ -46,12 +46,13 @@ def auc_text(auc: float | None) -> str:
     return "undefined (the rows have one label only)" if auc is None else f"{auc:.4f}"
 
 
-def _default_lr(split: Split, settings: Settings) -> float:
+def _default_lr(split: Split, settings: Settings, start: Start) -> float:
     """Every slot moves the logit, so each takes a smaller step when there are many.
 
     In geo mode a trainer learns of the others' steps late, which longer ones make up for.
+    A model of the first release keeps the rate that its tables were created with.
     """
-    is_late = settings.mode == "geo" and settings.trainers > 1
+    is_late = settings.mode == "geo" and settings.trainers > 1 and not start.is_of_first_release
     return (0.34 if is_late else 0.28) / math.sqrt(max(1, split.inputs.keys_per_example))
 
 
@@ -135,7 +136,7 @@ class Job:
         self._recipe = start.recipe or Recipe(
             split.inputs,
             settings.factors,
-            settings.lr or _default_lr(split, settings),
+            settings.lr or _default_lr(split, settings, start),
             settings.seed,
             settings.dtype,
             settings.mode == "geo",

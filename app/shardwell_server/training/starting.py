@@ -16,6 +16,7 @@ class Start:
     own: sw.Checkpoint | None = None
     recipe: Recipe | None = None
     origin: str | None = None
+    is_of_first_release: bool = False  # a model goes on that has no recipe
 
     def applied_to(self, settings: Settings, given: Set[str]) -> Settings:
         """A model keeps its shape. `given` are the settings that are not defaults."""
@@ -42,5 +43,6 @@ async def find_start(ps: sw.Client, name: str, origin: str | None, *, resume: bo
         model, recipe = await recipes.model_in(ps, checkpoints, recipes.named(checkpoints, origin))
         return Start(own, recipe, model)
     if own is not None and (resume or name in recipes.models_among(await ps.tables())):
-        return Start(own, await recipes.recipe_of(ps, own))
+        kept = await recipes.recipe_of(ps, own)
+        return Start(own, kept, is_of_first_release=kept is None)
     return Start(own)

@@ -117,7 +117,7 @@ class Cells:
 
     def likes(self) -> NDArray[np.uint64]:
         wanted = "a rating from 0 to 5"
-        self.require(self.spellings > MISSING, wanted)
+        self.require((self.spellings > MISSING) & (self.spellings & KIND <= FRACTION), wanted)
         ratings = self.amounts()
         self.require((ratings >= 0) & (ratings <= 5), wanted)
         return (ratings >= 4).astype(np.uint64)

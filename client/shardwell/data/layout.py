@@ -213,7 +213,12 @@ def _bare_rows_of(model: Schema, rows: Table) -> Layout | None:
             if is_labelled
             else fields == {len(order) - 1} and not are_labels
         )
-        first = next(n for n, row in enumerate(rows) if n == first or len(row) == max(fields))
+        # A row above them with only one field is one of them, unless it is a title.
+        first = next(
+            n
+            for n, row in enumerate(rows)
+            if n == first or (len(row) == max(fields) and (not is_labelled or _is_label(row[0])))
+        )
     if not fits:
         return None
     if is_labelled:

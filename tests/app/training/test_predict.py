@@ -2,7 +2,6 @@
 
 import csv
 import json
-import shlex
 from types import SimpleNamespace
 
 import numpy as np
@@ -246,19 +245,6 @@ main()
     assert failure(*flags).endswith("3.parquet, line 1: click is '2', not 0 or 1")
 
 
-def test_a_checkpoint_without_types_says_how_to_add_them(cluster, tmp_path):
-    data = write(day(0, 200), tmp_path / "log.csv")
-    trained = report("train", cluster.flag, "--name=old", "--data", data, *FLAGS, "--factors=2")
-    with sw.connect_sync(cluster.url) as ps:  # as the first release saved it
-        metadata = ps.load("old") | {"version": 1, "position": [1, 5, 6, 3, 0]}
-        ps.save("old", tables=["old.embeddings", "old.dense"], metadata=metadata)
-    held_out = write(day(0, 200).slice(160), tmp_path / "rest.csv")
-    advice = failure("predict", cluster.flag, "--name=old", held_out).split("`")[1]
-    again = report(*shlex.split(advice)[1:], cluster.flag, "--data", data, *FLAGS[:2])
-    assert again["digests"] == trained["digests"]
-    assert report("predict", cluster.flag, "--name=old", held_out)["auc"] == trained["auc"]
-
-
 CRITEO = "".join(f"{n % 2}\t" + "3\t" * 13 + "\t".join(["68fd1e64"] * 26) + "\n" for n in range(3))
 
 
@@ -269,6 +255,7 @@ CRITEO = "".join(f"{n % 2}\t" + "3\t" * 13 + "\t".join(["68fd1e64"] * 26) + "\n"
         ("7\t8\t5\t881250949\n9\t8\t2\t881250949\n", "7\t8\n9\t8\n"),
         ("7\t8\t5\t881250949\n9\t8\t2\t881250949\n", "movieId,userId\n8,7\n8,9\n"),
         ("1,2.5,a\n0,3,b\n", "2.5,a\n3,b\n"),
+        ("Clicks,,\n1,2.5,a\n0,3,b\n", "2.5,a\n3,b\n"),
         ("y:0 a:5 a:6 x:0.5\ny:1 x:2\n", "a:5 a:6 x:0.5\nx:2\n"),
         ("1 0 2 11 12 1 0.5\n1 1 1 7 1 2.5\n", "2 11 12 1 0.5\n1 7 1 2.5\n"),
         ("1 3:1 10:0.5\n0 4:2\n", "3:1 10:0.5\n4:2\n"),
