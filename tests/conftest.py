@@ -43,7 +43,6 @@ def store(tmp_path_factory):
 @pytest.fixture(scope="session")
 def clusters(store):
     """Clusters of 1, 2 and 3 shards over one store. Tests share them, and leave them running."""
-    subprocess.run([sys.executable, "-m", "support.warm_start"], check=True)  # once, for all
     with Shards(1, store) as one, Shards(2, store) as two, Shards(3, store) as three:
         yield {1: one, 2: two, 3: three}
 
@@ -118,6 +117,13 @@ def shared_plane(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked as slow")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session):
+    """Kernels are compiled once, and not by every worker and its shards at the same time."""
+    if not hasattr(session.config, "workerinput"):
+        subprocess.run([sys.executable, "-m", "support.warm_start"], check=True)
 
 
 def pytest_runtest_setup(item):

@@ -155,7 +155,11 @@ class Shards:
         self._is_forked = not (
             prefix or popen.keys() - {"env"} or "NUMBA_CACHE_DIR" in popen.get("env", ())
         )
-        self.start(*range(count), wait=wait)
+        try:
+            self.start(*range(count), wait=wait)
+        except BaseException:
+            self.kill(*(shard for shard, each in enumerate(self.processes) if each))
+            raise
 
     def start(self, *shards, wait=True):
         for shard in shards:
