@@ -4,7 +4,8 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -20,12 +21,12 @@ from shardwell.protocol.replies import Standing
 from shardwell.protocol.specs import DenseSpec, PaddleSpec, SparseSpec, Spec, Zeros
 from shardwell.runtime.threads import in_thread
 from shardwell_server.checkpoints import pieces
-from shardwell_server.checkpoints.contents import Contents
+from shardwell_server.checkpoints.contents import Contents, Written
 from shardwell_server.log.journal import Journal
 from shardwell_server.serving.targets import Target, Targets
-from shardwell_server.serving.versions import STEP_ROWS, Changes, Version, Versions
+from shardwell_server.serving.versions import STEP_ROWS, Changes, Undo, Version, Versions
 from shardwell_server.shard.memory import Reservation
-from shardwell_server.tables.table import Table
+from shardwell_server.tables.table import Claim, Table
 
 _GENERATION = "loaded-followed"  # it never changes, so clients need not open tables again
 _POLL_S = 1.0
@@ -146,7 +147,7 @@ class Follower:
             shard.tables = dict(version.tables)
             shard.forget_sets()
         for undo in version.undos.values():
-            await self._apply(undo.table, undo.steps())
+            await self._apply(undo.table, undo.steps(), undo.keys_held)
 
     async def _read(self, target: Target) -> None:
         journal, whole = self._journal, defaultdict[str, list[shard_requests.TableLoad]](list)
@@ -176,43 +177,55 @@ class Follower:
             return False
         if (first := await in_thread(_first_save_after, source, table, held)) is None:
             return False
+        numbers = range(first, len(source.manifest.layers) + 1)
+        saves = [await in_thread(source.save_at, number, [table]) for number in numbers]
+        saved_by = Layout.of_size(source.manifest.shards)
+        found = [piece for save in saves for piece in save.pieces]
         if live.caches:  # the rows that lead back to the last version stay in memory
-            undo_bytes = await in_thread(_undo_bytes, live, source, table, first)
+            most = sum(each.rows for each in found if live.overlaps(Place(each.shard, saved_by)))
+            undo_bytes = most * (4 * live.spec.dim + _UNDO_BYTES_PER_KEY)
             if undo_bytes > _UNDO_SHARE_MAX * self._journal.shard.memory.rows_bytes:
                 return False
-        await self._apply(live, _saved_changes(live, source, table, first))
+        rows = live.place.layout.share_of(sum(piece.rows for piece in found))
+        await self._apply(live, _saved_changes(live, source, table, saves), rows)
         return True
 
-    async def _apply(self, table: Table, changes: Changes) -> None:
+    async def _apply(self, table: Table, changes: Changes, expected_keys: int) -> None:
         """In small steps, between which pulls are answered."""
-        journal, name = self._journal, table.spec.name
+        with self._room() as claim:
+            undos = await self.versions.undos_of(table, min(expected_keys, table.keys_held), claim)
         async for chunk in changes:
             are_gone = not chunk.weights.shape[1]
             for start in range(0, chunk.keys.size, STEP_ROWS):
+                await asyncio.sleep(0)
                 step = chunk.take(slice(start, start + STEP_ROWS))
                 if table.caches:  # so it may read the disk
-                    async with journal.shard.turn_at(table, writes=True):
-                        step = await in_thread(self._about_to_apply, table, step)
+                    async with self._journal.shard.turn_at(table, writes=True):
+                        step = await in_thread(self._about_to_apply, table, step, undos)
                 else:
-                    step = self._about_to_apply(table, step)
+                    step = self._about_to_apply(table, step, undos)
                 if step.keys.size:
                     await asyncio.sleep(0)
-                    await journal.commit(
-                        shard_requests.LoadRows(name, False, *step, None, are_gone)
-                    )
-                await asyncio.sleep(0)
+                    rows = shard_requests.LoadRows(table.spec.name, False, *step, None, are_gone)
+                    await self._journal.commit(rows)
 
-    def _about_to_apply(self, table: Table, step: Chunk) -> Chunk:
+    def _about_to_apply(self, table: Table, step: Chunk, undos: list[Undo]) -> Chunk:
         """Returns the part of it that changes anything."""
         if not step.weights.shape[1]:  # many only wait for admission, and never had a row
             step = step.take(table.read(step.keys, "exists", "zeros") > 0)
         if step.keys.size:
-            room = Reservation(self._journal.shard.memory, False)
-            try:
-                self.versions.about_to_change(table, step.keys, room.for_load)
-            finally:
-                room.release()
+            with self._room() as claim:
+                for undo in undos:
+                    undo.keep(step.keys, claim)
         return step
+
+    @contextmanager
+    def _room(self) -> Iterator[Claim]:
+        room = Reservation(self._journal.shard.memory, False)
+        try:
+            yield room.for_load
+        finally:
+            room.release()
 
     def _named(self, table: str) -> str:
         return qualified(table, self._namespace)
@@ -237,24 +250,10 @@ def _first_save_after(source: Contents, table: str, held: str) -> int | None:
     return None
 
 
-def _undo_bytes(live: Table, source: Contents, table: str, first: int) -> int:
-    """At most."""
-    assert isinstance(live.spec, SparseSpec)
-    saved_by, numbers = (
-        Layout.of_size(source.manifest.shards),
-        range(first, len(source.manifest.layers) + 1),
-    )
-    return (4 * live.spec.dim + _UNDO_BYTES_PER_KEY) * sum(
-        piece.rows
-        for number in numbers
-        for piece in source.save_at(number, [table]).deltas[table].pieces
-        if live.overlaps(Place(piece.shard, saved_by))
-    )
-
-
-async def _saved_changes(live: Table, source: Contents, table: str, first: int) -> Changes:
-    for number in range(first, len(source.manifest.layers) + 1):
-        save = await in_thread(source.save_at, number, [table])
+async def _saved_changes(
+    live: Table, source: Contents, table: str, saves: list[Written]
+) -> Changes:
+    for save in saves:
         async for chunk, _ in pieces.rows_for(live, source, save, table, False):
             yield await in_thread(live.without_state, chunk) if chunk.weights.shape[1] else chunk
 

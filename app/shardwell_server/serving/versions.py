@@ -19,9 +19,10 @@ from shardwell.protocol.plans import PLANNED_TABLES_MAX, Plan
 from shardwell.protocol.requests import Scan
 from shardwell.protocol.specs import SparseSpec
 from shardwell.runtime.cache import Cache
+from shardwell.runtime.threads import in_thread
 from shardwell_server.shard.shard import Shard
 from shardwell_server.tables.kinds import make_table
-from shardwell_server.tables.table import Claim, Keys, Table, no_limit
+from shardwell_server.tables.table import Claim, Keys, Table
 from shardwell_server.tables.table_set import TableSet
 
 STEP_ROWS = 2048  # that change in one turn, for which pulls of their table wait
@@ -33,12 +34,17 @@ Changes = AsyncIterator[Chunk]  # rows, or with no weights, keys that have no ro
 class Undo:
     """What a table had for the keys that have changed since: a row, or none."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, expected_keys: int, claim: Claim) -> None:
         self.table = table
+        place = table.generation, table.place
         self._rows, self._keys = (
-            make_table(spec, spec.optimizer, table.generation, table.place, no_limit)
+            make_table(spec, spec.optimizer, *place, claim, expected_rows=expected_keys)
             for spec in (table.spec, SparseSpec(table.spec.name, 1, Sum()))
         )
+
+    @property
+    def keys_held(self) -> int:
+        return self._keys.keys_held
 
     def keep(self, keys: Keys, claim: Claim) -> None:
         """They are about to change."""
@@ -88,13 +94,14 @@ class Versions:
     def ids(self) -> list[str]:
         return [self.current.id, *self.earlier] if self.current.id else []
 
-    def about_to_change(self, table: Table, keys: Keys, claim: Claim) -> None:
-        name = table.spec.name
-        for version in (self.current, *self.earlier.values()):
-            if version.tables.get(name) is table:
-                if name not in version.undos:
-                    version.undos[name] = Undo(table)
-                version.undos[name].keep(keys, claim)
+    async def undos_of(self, table: Table, expected_keys: int, claim: Claim) -> list[Undo]:
+        """One for each version that has the table. They must `keep` whatever changes in it."""
+        name, held = table.spec.name, (self.current, *self.earlier.values())
+        sharing = [version for version in held if version.tables.get(name) is table]
+        for version in sharing:
+            if name not in version.undos:  # at its full size, since growing would hold up pulls
+                version.undos[name] = await in_thread(Undo, table, expected_keys, claim)
+        return [version.undos[name] for version in sharing]
 
     def switch(self, version_id: str) -> None:
         """To the live tables as they now are."""
