@@ -164,7 +164,7 @@ def measure_redis(folder, rows):
             seconds = timed(redis, ports[0], *command, "--cluster-weight", *weights)
             wait_for(agree, pause_s=0.2)
             after = sizes()
-            assert after.sum() == rows and np.count_nonzero(after) == count
+            assert after.sum() == rows and after[:count].min() > 0.9 * rows / count, after
             found.append((seconds, np.maximum(after - before, 0).sum()))
     return found
 
