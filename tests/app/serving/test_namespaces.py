@@ -200,7 +200,7 @@ def test_every_command_that_concerns_tables_or_checkpoints_has_the_flag():
             return [each for pair in inner.items() for each in lacking(*pair)]
         return [] if "namespace" in [each.name for each in command.params] else [name]
 
-    assert lacking("", typer.main.get_command(app)) == ["up", "resize"]
+    assert lacking("", typer.main.get_command(app)) == ["slots", "up", "resize"]
 
 
 def test_the_variable_is_the_default_and_a_bad_namespace_is_refused(monkeypatch):

@@ -271,4 +271,5 @@ async def test_a_rollback_does_not_wait_for_a_long_save(tmp_path):
             while not node.coordinator._turn.locked():
                 await asyncio.sleep(0.01)
             assert (await asyncio.wait_for(ps.rollback(), 60)).name == "b"
-        await saving
+        with pytest.raises(sw.ConflictError, match="'a' cannot be replaced"):  # it is next in line
+            await saving
