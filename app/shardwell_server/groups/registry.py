@@ -101,6 +101,7 @@ class Groups:
             group.idle_looks = group.idle_looks + 1 if is_idle else 0
             if group.idle_looks > _IDLE_LOOKS_MAX:
                 group.release()
+                self._shard.memory.give_back_soon()
 
     async def hold_steps(self, wanted: Mapping[str, int]) -> dict[str, int]:
         """Apply no step but up to those `wanted`. It gives the open step of each living group."""

@@ -137,6 +137,10 @@ class Memory:
     def release(self, size_bytes: int) -> None:
         self.in_flight_bytes -= size_bytes
 
+    def give_back_soon(self) -> None:
+        """For what was freed long after the request that brought it."""
+        self._has_worked = True
+
     async def keep_lean(self) -> None:
         """Give back what requests left behind, once large ones pause. It runs until cancelled."""
         is_due = False

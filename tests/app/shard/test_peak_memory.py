@@ -124,7 +124,8 @@ def export_and_import(full):
     full.ps.export_table("t0", full.folder / "t0.safetensors")
     with suppress(sw.MemoryLimitError):  # a second copy of the table may not fit
         full.ps.import_table("t0", full.folder / "t0.safetensors")
-    full.ps.drop_table("t0")
+    for name in ("t0", full.tables.pop().spec.name):  # a shard at its limit may have drifted over
+        full.ps.drop_table(name)
     full.ps.import_table("t0", full.folder / "t0.safetensors")
     full.tables[0] = full.ps.table("t0")
 
