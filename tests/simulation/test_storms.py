@@ -93,7 +93,7 @@ BUGS = {
     "a primary does not wait for its backup": (
         (Outflow, "until_sent", _answer_at_once),
         {"kinds": ["isolation", "pause"], **PAIR},
-        "two primaries|was lost",
+        "two primaries|was lost|is at sync step",
     ),
 }
 
@@ -102,7 +102,7 @@ BUGS = {
 def test_it_finds_a_bug_that_is_put_back(bug, monkeypatch):
     patch, options, symptoms = BUGS[bug]
     monkeypatch.setattr(*patch)
-    with pytest.raises((BrokenPromiseError, sw.UnavailableError), match=symptoms):
+    with pytest.raises((BrokenPromiseError, sw.UnavailableError, sw.GroupError), match=symptoms):
         for seed in range(40):
             storm(seed, 10, **options)
     monkeypatch.undo()

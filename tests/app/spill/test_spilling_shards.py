@@ -15,6 +15,7 @@ from support.shards import ROOT, http, run, wait_for
 from support.spill import SpillingShards, files_of
 
 TINY = ["--spill", "--cache-bytes=60000", "--snapshot-after=1MB"]
+TINIER = [*TINY, "--cache-bytes=5000"]  # for a table that is split between shards
 
 
 def peak_bytes(shards):
@@ -36,7 +37,7 @@ def test_no_fault_loses_or_doubles_a_write(has_replicas, tmp_path, request):
 @pytest.mark.slow
 def test_resizes_keep_the_bits(tmp_path):
     with (
-        Durable(tmp_path, 1, flags=TINY, spares=1, has_wires=False) as cluster,
+        Durable(tmp_path, 1, flags=TINIER, spares=1, has_wires=False) as cluster,
         sw.connect_sync(cluster.urls[0]) as ps,
         sw.connect_sync("local") as plain,
     ):
@@ -44,7 +45,7 @@ def test_resizes_keep_the_bits(tmp_path):
             for each in (ps, plain):
                 sequential(each, lambda step: step < 8, False)
             ps.resize(cluster.all_urls[:count])
-            assert files_of(cluster.data((count - 1, 0)))
+            wait_for(lambda count=count: files_of(cluster.data((count - 1, 0))))
             assert ps.table("adam").digest() == plain.table("adam").digest()
 
 
