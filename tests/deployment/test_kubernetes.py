@@ -14,6 +14,7 @@ import yaml
 from support import needs
 from support.containers import Containers
 from support.kubelet import SEARCH, Kubelet
+from support.kubernetes import LOAD, documented, shell
 from support.shards import ROOT, http, status_of, wait_for
 
 pytestmark = pytest.mark.slow
@@ -29,16 +30,6 @@ with sw.connect_sync(os.environ["SHARDWELL_URL"]) as ps:
     input()
     print(table.digest())
 """
-LOAD = """
-import os, select, sys, numpy as np, shardwell as sw
-with sw.connect_sync(os.environ["SHARDWELL_URL"]) as ps:
-    table, pushes = ps.create_table(sw.SparseSpec("t", 4, sw.Sum(), sw.Zeros())), 0
-    print(flush=True)
-    while not select.select([sys.stdin], [], [], 0.02)[0]:
-        table.push(np.arange(100), np.ones((100, 4)))
-        pushes += 1
-    print(pushes, *np.unique(table.pull(np.arange(100))).astype(int))
-"""
 
 
 @pytest.fixture
@@ -51,17 +42,6 @@ def plane(shared_plane):
 def kubelet(plane, image, tmp_path):
     with Containers(image, tmp_path, SEARCH) as containers:
         yield Kubelet(plane, containers)
-
-
-def documented(page, heading):
-    """The commands of the first example under a heading."""
-    section = (ROOT / "docs" / page).read_text().split(f"# {heading}\n")[1]
-    return re.search(r"```bash\n(.*?)```", section, re.DOTALL)[1].replace("\\\n", "").splitlines()
-
-
-def shell(plane, command, cwd=ROOT, **variables):
-    environment = plane.environment | variables
-    return subprocess.check_output(["bash", "-ec", command], cwd=cwd, env=environment, text=True)
 
 
 def deploy(plane, folder):

@@ -11,6 +11,7 @@ import ssl
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -33,14 +34,15 @@ def image_in(folder):
     return Image(Path(root), config)
 
 
-def _build(folder):
+def buildah_in(folder, *arguments):
     command = ["buildah", f"--root={folder}/store", f"--runroot={folder}/run"]
-    command.append("--storage-driver=vfs")
+    command += ["--storage-driver=vfs", *arguments]
     environment = os.environ | {"BUILDAH_ISOLATION": "chroot"}
+    return subprocess.check_output(command, env=environment, text=True).strip()
 
-    def buildah(*arguments):
-        return subprocess.check_output([*command, *arguments], env=environment, text=True).strip()
 
+def _build(folder):
+    buildah = partial(buildah_in, folder)
     base = buildah("from", "scratch")
     root = buildah("mount", base)
     packages = "--include=python3,python3-venv,ca-certificates,libstdc++6"

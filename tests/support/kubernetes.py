@@ -1,7 +1,8 @@
-"""A real Kubernetes control plane on loopback. It has no nodes."""
+"""A real Kubernetes control plane, with no nodes of its own, and the manual's steps for it."""
 
 import json
 import os
+import re
 import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -9,7 +10,19 @@ from pathlib import Path
 import trustme
 
 from support import needs
-from support.shards import free_ports, running, wait_for
+from support.shards import ROOT, free_ports, running, wait_for
+
+# A trainer that pushes until its input ends. It prints how often, and the values that rows have.
+LOAD = """
+import os, select, sys, numpy as np, shardwell as sw
+with sw.connect_sync(os.environ["SHARDWELL_URL"]) as ps:
+    table, pushes = ps.create_table(sw.SparseSpec("t", 4, sw.Sum(), sw.Zeros())), 0
+    print(flush=True)
+    while not select.select([sys.stdin], [], [], 0.02)[0]:
+        table.push(np.arange(100), np.ones((100, 4)))
+        pushes += 1
+    print(pushes, *np.unique(table.pull(np.arange(100))).astype(int))
+"""
 
 
 class ControlPlane:
@@ -46,17 +59,29 @@ class ControlPlane:
         self.pods(0)
 
 
+def documented(page, heading):
+    """The commands of the first example under a heading."""
+    section = (ROOT / "docs" / page).read_text().split(f"# {heading}\n")[1]
+    return re.search(r"```bash\n(.*?)```", section, re.DOTALL)[1].replace("\\\n", "").splitlines()
+
+
+def shell(plane, command, cwd=ROOT, **variables):
+    environment = plane.environment | variables
+    return subprocess.check_output(["bash", "-ec", command], cwd=cwd, env=environment, text=True)
+
+
 @contextmanager
-def control_plane(folder):
+def control_plane(folder, address="127.0.0.1", schedules=False):
+    """Any other `address` must be in a network namespace of the caller's."""
     etcd, apiserver, manager = map(
         needs.program, ("etcd", "kube-apiserver", "kube-controller-manager")
     )
-    clients, peers, api = (f"127.0.0.1:{port}" for port in free_ports(3))
+    clients, peers, api = (f"{address}:{port}" for port in free_ports(3))
     authority = trustme.CA()
     authority.cert_pem.write_to_path(folder / "ca.crt")
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "key")
+    authority.issue_cert(address).private_key_and_cert_chain_pem.write_to_path(folder / "key")
     (folder / "tokens.csv").write_text("dummy-token,admin,1,system:masters\n")
-    cluster = {"server": f"https://{api}", "certificate-authority": str(folder / "ca.crt")}
+    cluster = {"server": f"https://{api}", "certificate-authority": "ca.crt"}
     config = {
         "apiVersion": "v1",
         "kind": "Config",
@@ -86,10 +111,11 @@ def control_plane(folder):
         plane.apiserver = start(
             apiserver,
             etcd_servers=f"http://{clients}",
-            bind_address="127.0.0.1",
-            advertise_address="127.0.0.1",
+            bind_address=address,
+            advertise_address=address,
             secure_port=api.split(":")[1],
             endpoint_reconciler_type="none",
+            kubelet_preferred_address_types="InternalIP",
             tls_cert_file=folder / "key",
             tls_private_key_file=folder / "key",
             token_auth_file=folder / "tokens.csv",
@@ -101,11 +127,8 @@ def control_plane(folder):
         )
         ready = ["get", "--raw=/readyz"]
         wait_for(lambda: plane.kubectl(*ready, check=False).returncode == 0, pause_s=0.3)
-        start(
-            manager,
-            kubeconfig=folder / "kubeconfig",
-            secure_port=0,
-            leader_elect="false",
-            kube_api_qps=200,
-        )
+        alone = {"kubeconfig": folder / "kubeconfig", "secure_port": 0, "leader_elect": "false"}
+        start(manager, **alone, kube_api_qps=200)
+        if schedules:
+            start(needs.program("kube-scheduler"), **alone)
         yield plane
