@@ -47,6 +47,8 @@ def run_example(tmp_path_factory):
     with subprocess.Popen(shlex.split(moved(up)), stdout=subprocess.PIPE, **options) as cluster:
         try:
             assert "ready" in cluster.stdout.readline()
+            # Other pages use its table, also where the README's PyTorch example cannot run.
+            run_example(*next(each for each in examples(PAGES[0]) if "import numpy" in each[1]))
             yield run_example
         finally:
             cluster.send_signal(signal.SIGTERM)

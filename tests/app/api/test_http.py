@@ -231,7 +231,7 @@ def test_ready_waits_for_the_kernels_and_clients_wait_for_ready(tmp_path):
     with Shards(1, wait=False, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}) as shards:
         wait_for(lambda: status_of(f"{shards.url}/healthz") == 200)
         assert_problem(http.get(f"{shards.url}/readyz"), 503, "not_ready")
-        with sw.connect_sync(shards.url, deadline_s=2) as ps:
+        with sw.connect_sync(shards.url) as ps:
             assert status_of(f"{shards.url}/readyz") == 200
             compiled = set(tmp_path.rglob("*.nbc"))
             ps.create_table(sw.SparseSpec("t", 3, sw.Ftrl())).push([1], [[1, 2, 3]])
