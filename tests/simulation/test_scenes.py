@@ -116,6 +116,37 @@ async def test_a_store_that_is_away_fails_saves_and_not_a_restart(world):
     assert (await world.ps.save("a")).tables == {"t": KEYS.size}
 
 
+@scene(shards=1)
+async def test_a_shard_whose_first_sync_failed_takes_writes_once_the_disk_does(world):
+    (machine,) = world.machines
+    machine.kill()
+    before(machine, "truncate", lambda: setattr(machine.drive, "fault", "sync"))  # the log's end
+    assert await pushes(world) == {1}
+    assert machine.node.journal.log.is_broken
+    machine.drive.fault = None
+    await asyncio.sleep(10)
+    await push(world)
+    machine.lose_power()
+    assert await pushes(world) == {2}
+
+
+@scene(shards=1)
+async def test_a_load_that_took_effect_is_not_refused_when_it_is_retried(world):
+    (machine,) = world.machines
+    await world.ps.save("a")
+    await push(world)
+
+    def lose_the_answer_and_the_store():
+        machine.is_store_away = True
+        machine.kill()
+
+    before(machine, "answer Load", lose_the_answer_and_the_store)
+    with pytest.raises(sw.PartialWriteError, match="'a' was loaded, but"):
+        await world.ps.load("a")
+    world.table = await world.ps.table("t")
+    assert await pushes(world) == {1}
+
+
 @scene(shards=1, has_replicas=True)
 async def test_a_handover_to_a_backup_that_has_just_died_does_not_strand_the_lease(world):
     primary, backup = pair_of(world)

@@ -13,7 +13,7 @@ import xxhash
 from shardwell.cluster.catalog import Catalog, new_generation
 from shardwell.protocol import replies, requests, shard_requests
 from shardwell.protocol.counts import no_counts
-from shardwell.protocol.errors import InvalidInputError, ShardwellError
+from shardwell.protocol.errors import InvalidInputError, PartialWriteError, ShardwellError
 from shardwell.protocol.model import IMPORT_PREFIX, STATE_PREFIX, is_temporary, split_name
 from shardwell.protocol.requests import WriteId
 from shardwell.protocol.resize_requests import Resize
@@ -96,8 +96,7 @@ class Coordinator:
             if isinstance(request, requests.Load):
                 self.checkpointed_at = time.monotonic()
                 if "metadata" not in reply:  # which is too large to be recorded
-                    manifest = await in_thread(library.read, self._store(), request.name)
-                    reply = reply | {"metadata": manifest.metadata}
+                    reply = reply | {"metadata": await self._metadata_of_loaded(request.name)}
                 return replies.Loaded(**reply)
             return replies.Removed(**reply) if reply else replies.Done()
 
@@ -124,6 +123,14 @@ class Coordinator:
                     await asyncio.sleep(_RETRY_AFTER_S)
             self.is_due |= not is_primary()
             await asyncio.sleep(_LOOK_EVERY_S)
+
+    async def _metadata_of_loaded(self, name: str) -> dict[str, Any]:
+        """The load has taken effect, so a failure here must not pass for a refusal."""
+        try:
+            return (await in_thread(library.read, self._store(), name)).metadata
+        except ShardwellError as error:
+            detail = f"checkpoint {name!r} was loaded, but its metadata cannot be read: {error}"
+            raise PartialWriteError(detail) from error
 
     async def _resize(self, request: Resize, token: str) -> replies.Resized:
         self.resizer.begin()

@@ -178,9 +178,9 @@ class DataDir:
                 raise OSError(errno.ENOENT, f"{min(gone)} was deleted")
 
     def mend(self) -> None:
-        """Put back what a snapshot does not, if the folder was deleted."""
+        """Write what a snapshot does not, if the folder was deleted or `finish_recovery` failed."""
         with self._writing():
-            if self._claim_if_deleted():
+            if self._claim_if_deleted() or self._mark < 0 or self.version < VERSION:
                 self._start_marks(0)
                 self._write_identity(self.copy_id)
 
