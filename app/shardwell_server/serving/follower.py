@@ -30,6 +30,7 @@ from shardwell_server.tables.table import Claim, Table
 
 _GENERATION = "loaded-followed"  # it never changes, so clients need not open tables again
 _POLL_S = 1.0
+_BUSY_FOR_S, _PAUSE_WHEN_BUSY_S = 0.1, 0.001
 _RETRY_AFTER_S = 10.0
 _COSTLY_KEPT_S = 30.0  # for calls that are under way, and a quick rollback
 _ASK_S = 0.5
@@ -54,6 +55,7 @@ class Follower:
         self._failed: str | None = None  # the id of a target that is not read again at every poll
         self._retry_at = 0.0
         self._complaint: str | None = None
+        self._keys_pulled, self._busy_until = 0, 0.0
 
     @property
     def standing(self) -> Standing:
@@ -195,10 +197,10 @@ class Follower:
         with self._room() as claim:
             undos = await self.versions.undos_of(table, min(expected_keys, table.keys_held), claim)
         async for chunk in changes:
-            are_gone = not chunk.weights.shape[1]
-            for start in range(0, chunk.keys.size, STEP_ROWS):
-                await asyncio.sleep(0)
-                step = chunk.take(slice(start, start + STEP_ROWS))
+            are_gone, end = not chunk.weights.shape[1], 0
+            while (start := end) < chunk.keys.size:
+                end = start + await self._give_way()
+                step = chunk.take(slice(start, end))
                 if table.caches:  # so it may read the disk
                     async with self._journal.shard.turn_at(table, writes=True):
                         step = await in_thread(self._about_to_apply, table, step, undos)
@@ -208,6 +210,14 @@ class Follower:
                     await asyncio.sleep(0)
                     rows = shard_requests.LoadRows(table.spec.name, False, *step, None, are_gone)
                     await self._journal.commit(rows)
+
+    async def _give_way(self) -> int:
+        """It returns the rows of the next step. While pulls come, they get most of the time."""
+        if (pulled := self._journal.shard.keys_pulled) != self._keys_pulled:
+            self._keys_pulled, self._busy_until = pulled, time.monotonic() + _BUSY_FOR_S
+        is_busy = time.monotonic() < self._busy_until
+        await asyncio.sleep(_PAUSE_WHEN_BUSY_S if is_busy else 0)
+        return STEP_ROWS // 8 if is_busy else STEP_ROWS
 
     def _about_to_apply(self, table: Table, step: Chunk, undos: list[Undo]) -> Chunk:
         """Returns the part of it that changes anything."""
