@@ -10,7 +10,6 @@ its time is per slot and not per row, so a run with few rows flatters Shardwell.
 import argparse
 import itertools
 import math
-import re
 import socket
 import subprocess
 import tempfile
@@ -24,7 +23,7 @@ import numpy as np
 
 import shardwell as sw
 from support.faults import Durable
-from support.shards import free_ports, running, wait_for
+from support.shards import free_ports, peak_bytes, running, wait_for
 
 DIM, BATCH, SLOTS = 16, 4096, 16384
 RESIZES = list(itertools.pairwise((2, 3, 6, 2)))
@@ -68,12 +67,6 @@ def under_a_trainer(ps, urls, options):
     return seconds, np.diff(times[times > began - 0.5]).max(), during / before
 
 
-def peak_mib(process):
-    return (
-        int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) >> 10
-    )
-
-
 def measure_shardwell(folder, options):
     flags = [f"--max-memory={options.max_memory_mib}Mi"]
     with (
@@ -88,7 +81,7 @@ def measure_shardwell(folder, options):
         assert table.digest() == digest, "a resize has changed the rows"
         busy = [under_a_trainer(ps, own.all_urls[:count], options) for _, count in RESIZES]
         assert table.stats().rows == options.rows
-        return idle, busy, max(map(peak_mib, own.processes.values()))
+        return idle, busy, max(map(peak_bytes, own.processes.values())) >> 20
 
 
 def redis(port, *command):

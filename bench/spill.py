@@ -11,7 +11,6 @@ Steady churn takes hours to reach at full size, so it has a smaller table and ca
 
 import argparse
 import json
-import re
 import subprocess
 import tempfile
 import time
@@ -25,7 +24,7 @@ from pydantic import ByteSize, TypeAdapter
 from report import show
 
 import shardwell as sw
-from support.shards import Shards
+from support.shards import Shards, peak_bytes
 
 IDS, EXPONENT, RATE = 4096 * 26, 1.05, 0.05
 SCATTER = 2_654_435_761  # a prime, which keeps the hot keys from being neighbours
@@ -65,8 +64,7 @@ class Ours:
 
     @property
     def peak_mib(self):
-        status = Path(f"/proc/{self.shards.processes[0].pid}/status").read_text()
-        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) >> 10
+        return peak_bytes(self.shards.processes[0]) // MIB
 
     def fill(self, count):
         for start in range(0, count, IDS):

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -57,6 +58,12 @@ def status_of(url, client=http):
         return client.get(url).status_code
     except httpx.TransportError:
         return None
+
+
+def peak_bytes(process):
+    """Its largest resident size so far, by the kernel's count."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) << 10
 
 
 def requests_seen(url):

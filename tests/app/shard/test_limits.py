@@ -5,7 +5,6 @@ import re
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -14,7 +13,7 @@ import pytest
 import shardwell as sw
 from shardwell_server.shard import container
 from support.proxy import proxy_for
-from support.shards import Shards, http, run, wait_for
+from support.shards import Shards, http, peak_bytes, run, wait_for
 from support.wire import FRAME, frame
 
 LIMIT = 600 << 20
@@ -40,11 +39,6 @@ def ps(small):
 def metric(shards, series):
     text = http.get(f"{shards.url}/metrics").text
     return float(re.search(rf"^shardwell_{re.escape(series)} (.*)", text, re.MULTILINE)[1])
-
-
-def peak_bytes(shards):
-    status = Path(f"/proc/{shards.processes[0].pid}/status").read_text()
-    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) << 10
 
 
 def half_sent(shards, request):
@@ -79,7 +73,7 @@ def test_a_full_shard_refuses_new_rows_and_does_everything_else(small, ps):
     ps.drop_table("t")
     assert ps.load_table("t", "full").digest() == digest
     assert metric(small, 'refusals_total{code="out_of_memory"}') == 2
-    assert peak_bytes(small) < LIMIT
+    assert peak_bytes(small.processes[0]) < LIMIT
 
 
 def test_busy_tables_keep_a_full_shard_under_its_limit(small, ps):
@@ -96,7 +90,7 @@ def test_busy_tables_keep_a_full_shard_under_its_limit(small, ps):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(train, tables[:-1]))
-    assert len(tables) > 16 and peak_bytes(small) < LIMIT
+    assert len(tables) > 16 and peak_bytes(small.processes[0]) < LIMIT
 
 
 def test_a_create_that_one_shard_has_no_room_for_leaves_nothing():

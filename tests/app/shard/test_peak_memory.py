@@ -1,6 +1,5 @@
 """Every operation on a shard that is full stays under `--max-memory`, by the kernel's own count."""
 
-import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,7 +10,7 @@ import psutil
 import pytest
 
 import shardwell as sw
-from support.shards import Shards, http, wait_for
+from support.shards import Shards, http, peak_bytes, wait_for
 
 pytestmark = pytest.mark.slow
 LIMIT = 700 << 20
@@ -32,13 +31,6 @@ class Full:
                 (table := ps.create_table(spec)).push(KEYS, ONES)
                 self.tables.append(table)
         ps.save("full")
-
-    @property
-    def process(self):
-        return Path(f"/proc/{self.shards.processes[0].pid}")
-
-    def peak_bytes(self):
-        return int(re.search(r"VmHWM:\s*(\d+)", (self.process / "status").read_text())[1]) << 10
 
 
 @pytest.fixture(scope="module")
@@ -167,9 +159,10 @@ def shrink_delete_and_clear(full):
     ],
 )
 def test_it_stays_under_the_limit(full, operation):
-    (full.process / "clear_refs").write_text("5")  # the peak starts again from the present size
+    # The peak starts again from the present size.
+    Path(f"/proc/{full.shards.processes[0].pid}/clear_refs").write_text("5")
     operation(full)
-    assert LIMIT / 2 < full.peak_bytes() < LIMIT
+    assert LIMIT / 2 < peak_bytes(full.shards.processes[0]) < LIMIT
 
 
 def test_runs_that_failed_keep_no_gradients():

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,16 +10,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import shardwell as sw
 from support.faults import Durable, run_faults, sequential
-from support.shards import ROOT, http, run, wait_for
+from support.shards import ROOT, http, peak_bytes, run, wait_for
 from support.spill import SpillingShards, files_of
 
 TINY = ["--spill", "--cache-bytes=60000", "--snapshot-after=1MB"]
 TINIER = [*TINY, "--cache-bytes=5000"]  # for a table that is split between shards
-
-
-def peak_bytes(shards):
-    status = Path(f"/proc/{shards.processes[0].pid}/status").read_text()
-    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) << 10
 
 
 @pytest.mark.slow
@@ -70,17 +64,17 @@ def test_a_table_far_beyond_memory_stays_within_it(tmp_path):
         ps.save("all")
         ps.publish("all")
         table = ps.load_table("t", "all")
-        assert peak_bytes(shards) < limit
+        assert peak_bytes(shards.processes[0]) < limit
         shards.restart(0)
         assert table.digest() == digest
-        assert peak_bytes(shards) < limit
+        assert peak_bytes(shards.processes[0]) < limit
         shards.kill(0)
         refused = run("serve", "--port=0", f"--data-dir={tmp_path / '0'}", *flags, check=False)
         assert "--spill" in refused.stderr
     flags += ["--read-only", "--channel=prod"]
     with SpillingShards(1, tmp_path, store, flags) as shards, sw.connect_sync(shards.url) as ps:
         assert_array_equal(ps.table("t").pull(some), rows_of(some))
-        assert peak_bytes(shards) < limit
+        assert peak_bytes(shards.processes[0]) < limit
 
 
 def test_status_and_the_metrics_show_the_cache_and_the_disk(tmp_path):
