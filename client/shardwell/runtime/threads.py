@@ -20,8 +20,9 @@ _helpers = ThreadPoolExecutor(1)
 
 
 async def in_thread(function: Callable[[*Args], R], *args: *Args) -> R:
-    """Run `function` in a thread."""
-    return await uninterrupted(asyncio.get_running_loop().run_in_executor(None, function, *args))
+    """Run `function` in a thread, which has let go of it and its arguments when this returns."""
+    loop, work = asyncio.get_running_loop(), [lambda: function(*args)]
+    return await uninterrupted(loop.run_in_executor(None, lambda: work.pop()()))
 
 
 async def uninterrupted(work: Awaitable[R]) -> R:

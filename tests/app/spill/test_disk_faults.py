@@ -87,7 +87,7 @@ async def test_merges_go_on_around_a_damaged_run(tmp_path):
             await evict_all(node)
         assert (await table.stats()).rows >= KEYS.size + 15 * 400
         assert node.failures["disk_failed"] == 1
-        assert len(files_of(tmp_path)) <= 15  # of some thirty that were written
+        assert len(files_of(tmp_path)) <= 11
         with pytest.raises(DiskFullError, match="block 1 of"):
             await table.digest()
 

@@ -69,7 +69,7 @@ async def test_every_kind_of_table_keeps_its_bits_through_restarts(kind, plain, 
                 assert_array_equal(own, expected)
             use, described = node.describe().disk, await table.describe(seconds=60)
             assert described.norms == (await model.describe(seconds=60)).norms
-    assert use.keys_missed and use.rows_on_disk > use.rows_in_memory / 2
+    assert use.rows_on_disk > use.rows_in_memory
 
 
 async def test_every_optimizer_keeps_its_bits_when_tables_share_requests(plain, tmp_path):

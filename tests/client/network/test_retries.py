@@ -88,7 +88,7 @@ async def test_a_shard_that_says_it_is_starting_renews_the_deadline():
 
 
 async def test_a_push_that_reached_some_shards_says_which(proxy):
-    async with sw.connect(proxy.urls, deadline_s=2) as ps:
+    async with sw.connect(proxy.urls, deadline_s=1) as ps:
         table = await ps.create_table(COUNTER)
         proxy.fate = on("/push", "lose request")
         with pytest.raises(sw.PartialWriteError, match=r"applied on shards \[0\]") as raised:
@@ -96,11 +96,11 @@ async def test_a_push_that_reached_some_shards_says_which(proxy):
         assert (raised.value.applied, list(raised.value.failed)) == ([0], [1])
         assert f"shard 1 ({proxy.url})" in str(raised.value)
         assert (await table.pull(KEYS))[:, 0].tolist() == [1, 0] * 5
-    assert 3 <= proxy.count("/push") <= 11  # with backoff
+    assert 3 <= proxy.count("/push") <= 10  # with backoff
 
 
 async def test_a_split_push_that_stopped_half_way_says_so(proxy):
-    async with sw.connect(proxy.urls, deadline_s=2, request_bytes_max=12) as ps:
+    async with sw.connect(proxy.urls, deadline_s=0.5, request_bytes_max=12) as ps:
         table = await ps.create_table(COUNTER)
         proxy.fate = lambda _: "lose request" if proxy.count("/push") > 1 else "pass"
         with pytest.raises(sw.PartialWriteError, match="after 1 of its 3 requests"):
