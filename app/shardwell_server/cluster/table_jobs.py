@@ -1,6 +1,7 @@
 """Work on a whole table that takes many turns, so that training goes on in between."""
 
 import asyncio
+from functools import partial
 
 from shardwell.protocol.description import Description
 from shardwell.protocol.errors import ClusterError
@@ -14,6 +15,7 @@ from shardwell.protocol.shard_requests import (
     ShrinkPart,
     ShrinkRange,
 )
+from shardwell.runtime.threads import in_thread
 from shardwell_server.log.entries import Memo
 from shardwell_server.log.journal import Journal
 from shardwell_server.shard import changes
@@ -37,18 +39,19 @@ async def describe(shard: Shard, request: DescribeRows) -> Description:
     clock, address = asyncio.get_running_loop().time, (request.table, request.generation)
     deadline, cursor = clock() + request.seconds, 0
 
-    def examine(table: Table) -> tuple[int, list[Description]]:
-        positions = table.page(cursor, STEP_ROWS // 4)
-        chunks = table.chunks_at(positions, state=False) if positions else []
-        return len(positions), [Description.of(each) for each in chunks if each.weights.shape[1]]
+    def examine(table: Table) -> list[Description]:
+        chunks = table.chunks_at(positions, state=False)
+        return [Description.of(each) for each in chunks if each.weights.shape[1]]
 
     part = shard.current(*address).describe()
     found = Description(rows=part.rows, pulled=part.pulled, pulled_missing=part.pulled_missing)
-    while True:
-        length, pages = await shard.read("describe", *address, examine)
-        found, cursor = Description.sum([found, *pages]), cursor + length
-        if not length or clock() > deadline:
-            return found
+    while positions := shard.current(*address).page(cursor, STEP_ROWS // 4):
+        async with shard.holding(shard.current(*address), positions):
+            pages = await shard.read("describe", *address, examine)
+        found, cursor = Description.sum([found, *pages]), positions.stop
+        if clock() > deadline:
+            break
+    return found
 
 
 async def shrink(journal: Journal, request: ShrinkPart) -> Removed:
@@ -61,7 +64,8 @@ async def shrink(journal: Journal, request: ShrinkPart) -> Removed:
     for positions in ranges_from(cursor, length):
         step = ShrinkRange(*address, request.counts, positions.start, positions.stop)
         memo = Memo(topic, "progress", {"id": request.id, "cursor": positions.stop})
-        removed = await journal.commit(step, memo=memo)
+        async with journal.shard.holding(journal.shard.find(*address), positions):
+            removed = await journal.commit(step, memo=memo)
         assert isinstance(removed, Removed)
         evicted += removed.rows
     await journal.until_safe(is_synced=True)
@@ -104,7 +108,7 @@ async def commit_load(journal: Journal, request: CommitLoad, write_id: WriteId |
             for positions in ranges_from(progress["cursor"], progress["length"]):
                 step = MergeRange(name, request.weights_only, positions.start, positions.stop)
                 memo = Memo(_MERGE, name, progress | {"cursor": positions.stop})
-                await journal.commit(step, memo=memo)
+                await _merge(journal, step, memo)
             record = request.changed({"is_merged": True})
         await journal.commit(record, write_id, Memo(_MERGE))
     except ClusterError as error:
@@ -112,6 +116,18 @@ async def commit_load(journal: Journal, request: CommitLoad, write_id: WriteId |
             raise
         # An older backup knows no steps, so the one record does what is left.
         await journal.commit(request.changed({"is_merged": None}), write_id, Memo(_MERGE))
+
+
+async def _merge(journal: Journal, step: MergeRange, memo: Memo) -> None:
+    shard, positions = journal.shard, range(step.start, step.stop)
+    loaded, live = changes.staged_table(shard, step.table), shard.find(step.table, None)
+    async with shard.holding(loaded, positions):
+        if live.caches:
+            async with shard.turn_at(loaded):
+                chunks = await in_thread(partial(loaded.chunks_at, positions, state=False))
+            while chunks:
+                await shard.warm(live, chunks.pop().keys)
+        await journal.commit(step, memo=memo)
 
 
 async def finish_merge(journal: Journal) -> None:

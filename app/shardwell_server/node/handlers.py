@@ -159,9 +159,11 @@ def _changes(node: "Node", request: requests.Changes, _: Id) -> Awaitable[replie
 
 
 @_handles(requests.Scan)
-def _scan(node: "Node", request: requests.Scan, _: Id) -> Awaitable[replies.Scanned]:
-    address = request.table, request.generation
-    return node.shard.read("scan", *address, lambda table: table.scan(request))
+async def _scan(node: "Node", request: requests.Scan, _: Id) -> replies.Scanned:
+    shard, address = node.shard, (request.table, request.generation)
+    table = shard.current(*address)
+    async with shard.holding(table, table.page(request.cursor, request.rows)):
+        return await shard.read("scan", *address, lambda table: table.scan(request))
 
 
 # Groups.

@@ -82,12 +82,15 @@ class Mover:
         self._is_last.set()
 
     async def _send_page(self, name: str, rows: int) -> int:
+        positions = self._shard.find(name, None).page(self._cursors[name], rows)
+
         def read(table: Table) -> Shares:
-            positions = table.page(self._cursors[name], rows)
             self._cursors[name] = positions.stop
             return self._shares(table, table.chunks_at(positions, state=True), False)
 
-        return await self._send(name, await self._shard.read("resize", name, None, read))
+        async with self._shard.holding(self._shard.find(name, None), positions):
+            shares = await self._shard.read("resize", name, None, read)
+        return await self._send(name, shares)
 
     async def _send_written(self) -> None:
         written, self._written, self._backlog = self._written, [], 0
@@ -114,6 +117,7 @@ class Mover:
             nothing = Chunk.of(gone, np.empty((gone.size, 0), np.float32))
             return self._shares(table, chunks, False) + self._shares(table, [nothing], True)
 
+        await self._shard.warm(self._shard.find(name, None), keys)
         await self._send(name, await self._shard.read("resize", name, None, read))
 
     def _shares(self, table: Table, chunks: list[Chunk], is_deleted: bool) -> Shares:

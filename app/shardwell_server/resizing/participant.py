@@ -112,6 +112,8 @@ class Participant:
 
     async def take_rows(self, request: requests.MoveRows) -> Removed:
         self._own(request.resize)
+        await self._shard.warm(self._shard.find(request.table, None), request.keys)
+        self._own(request.resize)  # still
         chunk = request.keys, request.weights, request.state, request.counts
         record = LoadRows(request.table, False, *chunk, None, request.deleted)
         grown = await self._journal.commit(record)
@@ -199,7 +201,8 @@ class Participant:
                 await journal.commit(DropPart(name), is_synced=False)
                 continue
             for positions in ranges_from(0, len(shard.tables[name].page(0, STEP_ROWS // 2))):
-                await journal.commit(requests.CleanRange(name, positions.start, positions.stop))
+                async with shard.holding(shard.find(name, None), positions):
+                    await journal.commit(requests.CleanRange(name, positions.start, positions.stop))
         for family in () if shard.place.is_member else _SHARED_FAMILIES:
             for topic in journal.memos.family(family):
                 await journal.note(Memo(topic))

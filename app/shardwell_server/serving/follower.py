@@ -202,6 +202,7 @@ class Follower:
                 end = start + await self._give_way()
                 step = chunk.take(slice(start, end))
                 if table.caches:  # so it may read the disk
+                    await self._journal.shard.warm(table, step.keys)
                     async with self._journal.shard.turn_at(table, writes=True):
                         step = await in_thread(self._about_to_apply, table, step, undos)
                 else:

@@ -215,7 +215,7 @@ async def _restore(shard: Shard, record: requests.Restore, room: Reservation) ->
 )
 async def _shrink(shard: Shard, record: shard_requests.ShrinkRange, _: Reservation) -> Change:
     address = record.table, record.generation
-    table = _staged(shard, record.table) if record.staged else _to_write(shard, *address)
+    table = staged_table(shard, record.table) if record.staged else _to_write(shard, *address)
     positions = range(record.start, record.stop)
     apply = await _prepared(table, "shrink", lambda: table.prepare_shrink(record.counts, positions))
     return _in_thread(table, "shrink", apply)
@@ -225,7 +225,7 @@ async def _shrink(shard: Shard, record: shard_requests.ShrinkRange, _: Reservati
     shard_requests.LoadRows, tables=lambda record: STAGED if record.staged else _own(record.table)
 )
 async def _load(shard: Shard, record: shard_requests.LoadRows, room: Reservation) -> Change:
-    table = _staged(shard, record.table) if record.staged else shard.find(record.table, None)
+    table = staged_table(shard, record.table) if record.staged else shard.find(record.table, None)
     chunk = Chunk(record.keys, record.weights, record.state, record.counts)
     claim = room.for_load if record.staged else room.for_rows
     if record.deleted:
@@ -248,7 +248,7 @@ async def _load(shard: Shard, record: shard_requests.LoadRows, room: Reservation
 @_prepares(DiskRows, tables=lambda record: STAGED if record.staged else _own(record.table))
 async def _recover(shard: Shard, record: DiskRows, room: Reservation) -> Change:
     """Only a start meets one, and ends if that is refused. So it need not wait to be applied."""
-    table = _staged(shard, record.table) if record.staged else shard.find(record.table, None)
+    table = staged_table(shard, record.table) if record.staged else shard.find(record.table, None)
     if shard.rows_folder is None:
         raise InvalidInputError("only a snapshot in its own data folder can refer to rows on disk")
     await in_thread(table.recover, record, shard.rows_folder, room.at_once)
@@ -372,7 +372,7 @@ async def _stage_import(shard: Shard, record: shard_requests.StageImport, _: Res
 
 @_prepares(shard_requests.MergeRange, tables=lambda record: STAGED | _own(record.table))
 async def _merge(shard: Shard, record: shard_requests.MergeRange, _: Reservation) -> Change:
-    loaded, live = _staged(shard, record.table), shard.find(record.table, None)
+    loaded, live = staged_table(shard, record.table), shard.find(record.table, None)
     positions = range(record.start, record.stop)
     apply = await timed(
         live, "load", lambda: live.prepare_merge(loaded, positions, record.weights_only)
@@ -445,7 +445,7 @@ def _while_merging(loaded: Table) -> str:
     return f"{loaded.generation}-{loaded.place.shard}"
 
 
-def _staged(shard: Shard, name: str) -> Table:
+def staged_table(shard: Shard, name: str) -> Table:
     if name not in shard.staged:
         raise _not_staged()
     return shard.staged[name]

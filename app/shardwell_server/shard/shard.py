@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import TYPE_CHECKING, TypeVar
 
 from shardwell.protocol.bundles import Bundle, Floats
@@ -17,7 +17,7 @@ from shardwell_server.shard.turns import STAGED, Turns
 from shardwell_server.shard.valve import Valve
 from shardwell_server.tables.spill.cache import Backing
 from shardwell_server.tables.spill.folder import RunFolder
-from shardwell_server.tables.table import Detached, Table
+from shardwell_server.tables.table import Detached, Keys, Table
 from shardwell_server.tables.table_set import TableSet
 
 if TYPE_CHECKING:
@@ -179,6 +179,17 @@ class Shard:
         async with self.turns.reading(frozenset([name]), patient=False):
             table = self.current(name, generation)
             return await timed(table, phase, lambda: work(table))
+
+    async def warm(self, table: Table, keys: Keys) -> None:
+        """Before a turn that needs these keys, so that nobody waits in it for the disk."""
+        if self.spill is not None and table.caches:
+            await self.spill.warm(table, keys)
+
+    def holding(self, table: Table, positions: range) -> AbstractAsyncContextManager[None]:
+        """As `warm`, but with `async with`, around a turn that needs these positions."""
+        if self.spill is not None and table.caches:
+            return self.spill.holding(table, positions)
+        return nullcontext()
 
     async def take_steps(
         self, phase: str, table: Table, steps: Iterator[Callable[[], R]]

@@ -1,13 +1,14 @@
 """Pulls and writes on a shard that keeps its cold rows on disk.
 
-A client's request reads its rows from the disk before its turn, so that others go on meanwhile.
+Work reads what it needs from the disk before its turn, so that requests go on meanwhile.
 That only saves time: what is still not in memory when its turn comes is read within the turn.
 Afterwards it waits, if it must, until the cache is within its size again.
 """
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -27,6 +28,7 @@ from shardwell_server.shard.shard import Shard
 from shardwell_server.shard.upkeep import Spilling, Upkeep
 from shardwell_server.tables.spill.cache import Backing, Miss
 from shardwell_server.tables.spill.folder import RunFolder
+from shardwell_server.tables.table import Keys, Table
 from shardwell_server.tables.table_set import TableSet
 
 R = TypeVar("R")
@@ -76,7 +78,7 @@ class Spill:
                 if not misses or fetches == _FETCHES_MAX or self.upkeep.is_stuck:
                     rows = await read(tables, bool(misses))
                     break
-            await self._fetch(tables, misses, find_tables)
+            await self._fetch_into(tables, misses, find_tables)
             fetches += 1
             if shard.valve.is_closed and not patient:
                 await shard.valve.pass_through(writes=False)
@@ -96,7 +98,7 @@ class Spill:
         is_bundle = isinstance(record, PushBundle | SetBundle)
         if not is_replay and not (is_bundle and self._unmeasured_bytes):
             self._check(record)
-        if is_clients and isinstance(record, _ROW_WRITES) and self.backing.folder.has_files:
+        if is_clients and self.backing.folder.has_files:
             await self._fetch_for(record)
         for tries in range(1, _TRIES_MAX + 1):
             if (
@@ -118,6 +120,28 @@ class Spill:
                 record.bundle if isinstance(record, PushBundle | SetBundle) else None
             )
         return reply
+
+    async def warm(self, table: Table, keys: Keys) -> None:
+        """Bring these keys' rows into memory."""
+        async with self._shard.turn_at(table):
+            misses = await in_thread(table.misses, keys.reshape(-1))
+        if misses:
+            await self._fetch(misses, self._shard.turn_at(table, writes=True), lambda: True)
+
+    @asynccontextmanager
+    async def holding(self, table: Table, positions: range) -> AsyncIterator[None]:
+        """Within it, the files' blocks for these positions are in memory."""
+        spans, size_bytes = [], 0
+        for cache in table.caches:
+            spans += (own := cache.tiers.spans_at(positions))
+            size_bytes += cache.tiers.shape.block_bytes * sum(len(span) for _, span in own)
+        held: object = None
+        with self._room_for(size_bytes) as has_room:
+            if has_room:
+                held = await self._read(lambda: [run.hold(span) for run, span in spans])
+        spans.clear()  # so that files which are merged meanwhile can go
+        yield
+        del held
 
     def _check(self, record: requests.Record[Any]) -> None:
         is_load = isinstance(record, shard_requests.LoadRows) and not record.deleted
@@ -150,33 +174,55 @@ class Spill:
             elif isinstance(write, requests.RowWrite):
                 bundle = version_1.as_bundle(shard, write)
             else:
+                if isinstance(write, requests.Delete | requests.Restore):
+                    await shard.warm(shard.find(write.table, write.generation), write.keys)
                 continue
             async with shard.turns.reading(bundle.plan.names, patient=False):
                 tables = shard.set_for(bundle.plan)
                 misses = await tables.misses(bundle)
             if misses:
-                await self._fetch(tables, misses, partial(shard.set_for, bundle.plan))
+                await self._fetch_into(tables, misses, partial(shard.set_for, bundle.plan))
 
-    async def _fetch(
+    async def _fetch_into(
         self, tables: TableSet, misses: list[Miss], find_tables: Callable[[], TableSet]
     ) -> None:
-        """Only if there is memory for it."""
-        shard, size_bytes = self._shard, sum(miss.size_bytes for miss in misses)
+        turn = self._shard.turns.writing(tables.plan.names)
+        await self._fetch(misses, turn, lambda: find_tables() is tables)
+
+    async def _fetch(
+        self,
+        misses: list[Miss],
+        turn: AbstractAsyncContextManager[None],
+        is_own: Callable[[], bool],
+    ) -> None:
+        """`is_own` says whether the turn is still that of the misses' tables."""
+        size_bytes = sum(miss.size_bytes for miss in misses)
 
         def take_in() -> None:
             for miss, rows in zip(misses, looked, strict=True):
                 miss.cache.take_in(miss, rows)
 
+        with self._room_for(size_bytes) as has_room:
+            if has_room:
+                looked = await self._read(lambda: [miss.read() for miss in misses])
+                async with turn:
+                    if is_own():
+                        await by_size(4 * size_bytes, take_in)
+                self._unmeasured_bytes += size_bytes
+
+    async def _read(self, read: Callable[[], R]) -> R:
+        async with self._readers:
+            return await in_thread(read)
+
+    @contextmanager
+    def _room_for(self, size_bytes: int) -> Iterator[bool]:
+        """Nothing is read ahead unless there is memory for it."""
         try:
-            shard.memory.promise(size_bytes, CACHE)
+            self._shard.memory.promise(size_bytes, CACHE)
         except MemoryLimitError:
+            yield False
             return
         try:
-            async with self._readers:
-                looked = await in_thread(lambda: [miss.read() for miss in misses])
-            async with shard.turns.writing(tables.plan.names):
-                if find_tables() is tables:  # else this turn may not be their own
-                    await by_size(4 * size_bytes, take_in)
-            self._unmeasured_bytes += size_bytes
+            yield True
         finally:
-            shard.memory.kept(size_bytes)
+            self._shard.memory.kept(size_bytes)

@@ -26,7 +26,7 @@ from shardwell_server.tables.rows.index import ABSENT, POSITIONS, positions_of
 from shardwell_server.tables.rows.row_store import RowStore, read_keys
 from shardwell_server.tables.rows.shelf import NewStore, Shelf
 from shardwell_server.tables.rows.walk import Walk
-from shardwell_server.tables.spill.cache import Cache
+from shardwell_server.tables.spill.cache import Cache, Miss
 from shardwell_server.tables.spill.folder import RunFolder
 from shardwell_server.tables.spill.frozen import recover
 from shardwell_server.tables.spill.record import DiskRows
@@ -125,6 +125,9 @@ class RowTable:
             return self._read_weights(keys, missing)
         found = [shelf.store.find(keys).found for shelf in self.shelves if shelf.dim]
         return np.asarray(np.max(found, axis=0) != ABSENT, np.float32)
+
+    def misses(self, keys: Keys) -> list[Miss]:
+        return []
 
     def scan(self, request: Scan) -> Scanned:
         if not (positions := self.page(request.cursor, request.rows)):

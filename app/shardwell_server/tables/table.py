@@ -18,7 +18,7 @@ from shardwell.protocol.requests import Missing, Scan, Select
 from shardwell.protocol.specs import Spec
 from shardwell_server.tables.rows.history import Since as Since
 from shardwell_server.tables.rows.index import POSITIONS as POSITIONS
-from shardwell_server.tables.spill.cache import Cache
+from shardwell_server.tables.spill.cache import Cache, Miss
 from shardwell_server.tables.spill.folder import RunFolder
 from shardwell_server.tables.spill.record import DiskRows
 
@@ -88,6 +88,9 @@ class Table(Protocol):
     def describe(self) -> TablePart: ...
 
     def read(self, keys: Keys, select: Select, missing: Missing) -> Floats: ...
+
+    def misses(self, keys: Keys) -> list[Miss]:
+        """Those of the keys whose rows may be only on disk."""
 
     def scan(self, request: Scan) -> Scanned: ...
 

@@ -16,7 +16,7 @@ from shardwell.protocol.errors import DiskFullError
 from shardwell_server.log import direct_disk
 from shardwell_server.shard.upkeep import Spilling
 from shardwell_server.tables.spill import frozen
-from support.spill import HastyDisk, evict_all, files_of, spilling
+from support.spill import HastyDisk, evict_all, files_of, scanned, spilling
 
 pytestmark = pytest.mark.anyio
 
@@ -184,6 +184,53 @@ async def test_a_slow_read_holds_up_no_request_whose_rows_are_in_memory(slow, tm
         node.shard.rows_folder.disk.gate.set()
         await task
         assert_array_equal(await table.pull([7]), rows_of([7 + (slow == "push")]))
+
+
+class WatchedDisk(HastyDisk):
+    """No read of rows ends before `meanwhile` has."""
+
+    meanwhile = None
+
+    def read(self, *arguments):
+        self.meanwhile and self.meanwhile()
+        return super().read(*arguments)
+
+    def read_blocks(self, *arguments):
+        self.meanwhile and self.meanwhile()
+        super().read_blocks(*arguments)
+
+
+JOBS = {
+    "delete": lambda ps, table: table.delete(KEYS[::2]),
+    "scan": lambda ps, table: scanned(table),
+    "describe": lambda ps, table: table.describe(seconds=60),
+    "shrink": lambda ps, table: table.shrink(),
+    "digest": lambda ps, table: table.digest(),
+    "save": lambda ps, table: ps.save("later"),
+    "merge": lambda ps, table: ps.load_table("t", "first", merge=True),
+}
+
+
+@pytest.mark.parametrize("job", JOBS)
+async def test_no_job_reads_the_disk_while_it_holds_up_the_table(job, tmp_path):
+    roomy, loop, was_free = Spilling(cache_bytes=8 << 20), asyncio.get_running_loop(), []
+
+    async def take_turn():
+        with suppress(TimeoutError):
+            async with asyncio.timeout(2), node.shard.turns.writing(frozenset(["t"])):
+                return True
+        return False
+
+    async with spilling(tmp_path / "data", tmp_path / "own", roomy, kind=WatchedDisk) as (ps, node):
+        table = await ps.create_table(SPEC.changed({"counts": sw.Counts(0.5)}))
+        await table.push(KEYS, rows_of(KEYS))
+        await ps.save("first")
+        await evict_all(node)
+        node.shard.rows_folder.disk.meanwhile = lambda: was_free.append(
+            asyncio.run_coroutine_threadsafe(take_turn(), loop).result()
+        )
+        await JOBS[job](ps, table)
+    assert was_free and all(was_free)
 
 
 @pytest.mark.parametrize("flushes", [0, 1, 20])

@@ -4,6 +4,7 @@ The file has the blocks, and then the index, which also stays in memory: a filte
 the first order in each block. A snapshot has the run's `Facts`.
 """
 
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -53,6 +54,7 @@ class Run:
         self.firsts = index.view(np.uint64)[facts.filter_words :][: facts.blocks]
         self._folder = folder
         self._shape = shape
+        self._held: list[tuple[range, weakref.ref[Blocks]]] = []
 
     @classmethod
     def reopen(cls, folder: RunFolder, shape: Shape, facts: Facts) -> "Run":
@@ -68,6 +70,9 @@ class Run:
     def share_in(self, positions: range) -> float:
         return min(1, len(positions) / (self.facts.stop - self.facts.start))
 
+    def span_at(self, positions: range) -> range:
+        return self.span_of(_orders_at(positions))
+
     def span_of(self, orders: range) -> range:
         """The blocks that may have such records."""
         edges = np.array([orders.start, orders.stop - 1], np.uint64)
@@ -77,9 +82,23 @@ class Run:
     def records(self, orders: range, era: int) -> Records:
         return blocks.unpack(self._shape, self.read(self.span_of(orders)), orders, era == self.era)
 
+    def hold(self, span: range) -> Blocks:
+        """For as long as the caller keeps these blocks, reading any of them needs no disk."""
+        found, alive = self.read(span), [each for each in self._held if each[1]() is not None]
+        self._held = [*alive, (span, weakref.ref(found))]
+        return found
+
     def read(self, span: range) -> Blocks:
         shape, name = self._shape, self.file.name
         found = shape.empty_blocks(len(span))
+        for own, reference in self._held:
+            if (
+                own.start <= span.start
+                and span.stop <= own.stop
+                and (held := reference()) is not None
+            ):
+                found[:] = held[span.start - own.start :][: len(span)]
+                return found
         into = found.reshape(-1).view(np.uint8)
         with self._folder.reading(name):
             filled = self._folder.disk.read(
@@ -128,13 +147,17 @@ def merged(shape: Shape, runs: Sequence[Run], positions: range, era: int) -> Ite
     """Each key's newest record, tombstones too, a window at a time. The newest run is first."""
     if not runs or not positions:
         return
-    orders = range(positions.start << REST_BITS, positions.stop << REST_BITS)
+    orders = _orders_at(positions)
     spans = [run.span_of(orders) for run in runs]
     firsts = [run.firsts[span.start + 1 : span.stop] for run, span in zip(runs, spans, strict=True)]
     step = max(1, WINDOW_BYTES // shape.block_bytes)
     inner = np.unique(np.concatenate(firsts))[step::step].tolist()
     for edges in pairwise([orders.start, *inner, orders.stop]):
         yield Records.newest_of([run.records(range(*edges), era) for run in runs])
+
+
+def _orders_at(positions: range) -> range:
+    return range(positions.start << REST_BITS, positions.stop << REST_BITS)
 
 
 def _first_seal(shape: Shape, file: RunFile) -> int:

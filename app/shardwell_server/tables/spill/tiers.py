@@ -138,17 +138,27 @@ class Tiers:
 
     def held_at(self, positions: range, era: int, after: int | None = None) -> Iterator[Records]:
         """The rows there; perhaps only those with a stamp that is `after` an epoch."""
-        for own, runs in self.slices[bisect_right(self._starts, positions.start) - 1 :]:
-            if own.start >= positions.stop:
-                return
+        for shared, runs in self._slices_within(positions):
             while (
                 runs and after is not None and runs[-1].last_stamp * (runs[-1].era == era) <= after
             ):
                 runs = runs[:-1]
-            shared = range(max(own.start, positions.start), min(own.stop, positions.stop))
             for records in merged(self.shape, runs, shared, era):
                 tags = records.tags()
                 yield records.take((tags < TOMBSTONE) & (after is None or tags > after))
+
+    def spans_at(self, positions: range) -> list[tuple[Run, range]]:
+        """The blocks that `held_at` reads."""
+        slices = self._slices_within(positions)
+        return [(run, run.span_at(shared)) for shared, runs in slices for run in runs]
+
+    def _slices_within(self, positions: range) -> Iterator[Slice]:
+        for own, runs in self.slices[bisect_right(self._starts, positions.start) - 1 :]:
+            if not (
+                shared := range(max(own.start, positions.start), min(own.stop, positions.stop))
+            ):
+                return
+            yield Slice(shared, runs)
 
     def _advance(self, orders: Orders, runs: NDArray[np.int64]) -> None:
         _advance(self._first_orders, self._first_runs, self._cards, orders, runs)
