@@ -6,7 +6,6 @@ It needs etcd, kube-apiserver and kube-controller-manager, as the tests do.
 """
 
 import signal
-import statistics
 import tempfile
 import threading
 import time
@@ -15,12 +14,14 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from report import show
 
 import shardwell as sw
 from support.faults import Durable
 from support.kubernetes import control_plane
 
-KEYS, DIM, ROUNDS, SECONDS = 2_000_000, 16, 3, 6
+KEYS, DIM, ROUNDS, SECONDS = 2_000_000, 16, 3, 4
+STEPS_UNTIL_REUSE = 500  # with those before, they fill a shard's first two log files
 SPEC = sw.SparseSpec("t", DIM, sw.RowWiseAdaGrad())
 rng = np.random.default_rng(0)
 GRADS = rng.standard_normal((4096 * 26, DIM), "f4")
@@ -42,6 +43,16 @@ def ids_per_second(table):
     return steps * len(GRADS) / (time.perf_counter() - start)
 
 
+def compare(tables, phase):
+    rates = {name: [] for name in tables}
+    for _ in range(ROUNDS):
+        for name, table in tables.items():
+            rates[name].append(ids_per_second(table))
+            time.sleep(2)  # for its last sync
+    for name, own in rates.items():
+        show(f"{phase}, {name} beside memory", *np.divide([own, rates["memory"]], 1e6), "M ids/s")
+
+
 def costs(root, plane):
     with ExitStack() as stack:
         clusters = {
@@ -53,17 +64,11 @@ def costs(root, plane):
         for name, cluster in clusters.items():
             stack.enter_context(cluster)
             tables[name] = filled(stack.enter_context(sw.connect_sync(cluster.urls)))
-        rates = {name: [] for name in tables}
-        for _ in range(ROUNDS):
-            for name, table in tables.items():
-                rates[name].append(ids_per_second(table))
-                time.sleep(2)  # for its last sync
-        for name, own in rates.items():
-            ratios = np.divide(own, rates["memory"])
-            print(
-                f"{name}: {statistics.median(own) / 1e6:.2f} M ids/s, "
-                f"{np.median(ratios):.2f} of memory's ({ratios.min():.2f} to {ratios.max():.2f})"
-            )
+        compare(tables, "in new log files")
+        for table in list(tables.values())[1:]:
+            for keys in rng.integers(KEYS, size=(STEPS_UNTIL_REUSE, len(GRADS)), dtype="u4"):
+                table.push(keys, GRADS)
+        compare(tables, "in reused log files")
         pauses("log", clusters["log"], tables["log"], [signal.SIGKILL])
         signals = [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM]
         pauses("failover", clusters["log and backup"], tables["log and backup"], signals)
