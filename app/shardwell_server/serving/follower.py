@@ -86,9 +86,9 @@ class Follower:
             await asyncio.sleep(_POLL_S - time.time() % _POLL_S)  # so that shards look together
             await self.catch_up()
             is_recent = _now() < self._switched_at + _COSTLY_KEPT_S
-            last = list(versions.earlier.values())[:1]
+            last = list(versions.earlier)[:1]
             await self._release_all_but(
-                {each.id for each in last if is_recent or not versions.is_costly(each)}
+                {own for own in last if is_recent or not versions.is_costly(versions.earlier[own])}
             )
 
     async def catch_up(self) -> None:
@@ -128,7 +128,7 @@ class Follower:
                 *(self._ask(shard) for shard in range(self._cluster.layout.count) if shard != own)
             )
             common = newest_common([versions.ids, *filter(None, self._others_hold.values())])
-            versions.release_all_but({*ids, common})
+            await versions.release_all_but({*ids, common})
 
     async def _ask(self, shard: int) -> None:
         with suppress(ShardwellError, TimeoutError):

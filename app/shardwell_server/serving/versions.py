@@ -38,7 +38,9 @@ class Undo:
         self.table = table
         place = table.generation, table.place
         self._rows, self._keys = (
-            make_table(spec, spec.optimizer, *place, claim, expected_rows=expected_keys)
+            make_table(
+                spec, spec.optimizer, *place, claim, expected_rows=expected_keys, is_brief=True
+            )
             for spec in (table.spec, SparseSpec(table.spec.name, 1, Sum()))
         )
 
@@ -109,8 +111,9 @@ class Versions:
         self.earlier = {each.id: each for each in held if each.id not in ("", version_id)}
         self.current, self.is_moving = Version(version_id, dict(self._shard.tables)), False
 
-    def release_all_but(self, ids: Container[str | None]) -> None:
-        self.earlier = {own: each for own, each in self.earlier.items() if own in ids}
+    async def release_all_but(self, ids: Container[str | None]) -> None:
+        released = [self.earlier.pop(own) for own in list(self.earlier) if own not in ids]
+        await in_thread(released.clear)  # unmapping their rows takes a while
 
     def is_costly(self, version: Version) -> bool:
         """Whether it has whole tables of its own that are large beside the current ones."""

@@ -29,10 +29,16 @@ def make_table(
     salt: int | None = None,
     expected_rows: int = 0,
     backing: Backing | None = None,
+    is_brief: bool = False,
 ) -> Table:
-    """With a `backing`, any but a dense table keeps its cold rows there."""
+    """With a `backing`, any but a dense table keeps its cold rows there.
+
+    One that `is_brief` does without huge pages, since taking each stops the process for a while.
+    """
     kind = CountedTable if spec.kind == "sparse" and spec.counts else _KINDS[spec.kind]
     settings = spec, optimizer, generation, place, salt
     table = SPILLED[kind](*settings, backing) if backing and kind in SPILLED else kind(*settings)
+    for shelf in table.shelves:
+        shelf.store.takes_huge_pages = not is_brief
     table.start(expected_rows, claim)
     return table

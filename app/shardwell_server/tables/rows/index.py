@@ -135,7 +135,7 @@ class Index:
             self._fit(partition, needed[partition])
 
     def _fit(self, partition: int, rows: float) -> None:
-        size = _FIRST_SIZES[partition]
+        size, rows = float(_FIRST_SIZES[partition]), float(rows)  # NumPy's scalars are slow
         while rows > _LOAD_MAX * int(size):
             size *= _GROWTH
         slots = _zeroed_slots(int(size))

@@ -79,6 +79,7 @@ class RowStore:
         self._card = np.zeros(LENGTH, np.int64)
         self._card[WORDS], self._card[NUMBERING] = KEY_WORDS + columns, secrets.randbits(62)
         self.cards = np.array([self._card.ctypes.data])
+        self.takes_huge_pages = True
         self._is_large = False
         self._gathered_bytes = 0
         self._index = Index(self._card, salt)
@@ -222,7 +223,7 @@ class RowStore:
         """Prepare an empty store for about this many rows, or refuse at once."""
         claim(rows * self.row_bytes)
         self._index.expect(rows)
-        self._is_large = rows >= _LARGE_ROWS
+        self._is_large = self.takes_huge_pages and rows >= _LARGE_ROWS
 
     def write(self, found: NDArray[np.int64], column: int, values: NDArray[np.float32]) -> None:
         if values.size:
@@ -233,6 +234,13 @@ class RowStore:
             raise InvalidInputError(
                 f"a table is limited to {ROWS_PER_SHARD_MAX} rows per shard", "too_large"
             )
+        attention = self._move_to_huge_pages(rows) if self.takes_huge_pages else ROWS_PER_SHARD_MAX
+        if rows > len(self.slab):
+            self._enlarge(rows)
+        self._card[ROOM] = min(len(self.slab), attention)
+
+    def _move_to_huge_pages(self, rows: int) -> int:
+        """Returns at how many rows there will be more to move."""
         written = self.count * self.row_bytes // buffers.HUGE_PAGE_BYTES * buffers.HUGE_PAGE_BYTES
         if self._gathered_bytes < written and not self._is_large:
             buffers.gather_huge_pages(self._memory, self._gathered_bytes, written)
@@ -240,11 +248,8 @@ class RowStore:
         if rows >= _LARGE_ROWS and not self._is_large:
             self._is_large = True
             buffers.prefer_huge_pages(self._memory)
-        if rows > len(self.slab):
-            self._enlarge(rows)
         next_page = (self._gathered_bytes + buffers.HUGE_PAGE_BYTES) // self.row_bytes
-        attention = ROWS_PER_SHARD_MAX if self._is_large else min(next_page, _LARGE_ROWS)
-        self._card[ROOM] = min(len(self.slab), attention)
+        return ROWS_PER_SHARD_MAX if self._is_large else min(next_page, _LARGE_ROWS)
 
     def _enlarge(self, rows: int) -> None:
         # Pages beyond the last row are never touched, so the slack is not resident.
