@@ -14,7 +14,7 @@ def resize(
     shards: Annotated[int | None, typer.Argument(min=1, help="How many there are to be.")] = None,
     peers: Annotated[str, typer.Option(help="Or every shard's URL, with commas.")] = "",
     rows_per_second: Annotated[
-        float | None, typer.Option(min=1, help="A limit on the copy, to leave training more.")
+        float | None, typer.Option(min=1, help="A fixed limit on the copy.")
     ] = None,
     cancel: Annotated[bool, typer.Option("--cancel", help="End the one under way.")] = False,
     url: Url = DEFAULT_URL,

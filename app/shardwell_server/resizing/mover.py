@@ -66,8 +66,12 @@ class Mover:
             while self._cursors[name] < POSITIONS:
                 began = clock()
                 moved = await self._send_page(name, rows)
+                if rows_per_second is None:
+                    next_at = clock() + self._shard.rest_after(clock() - began)
+                else:
+                    next_at = began + moved / rows_per_second
                 await self._send_written()
-                while rows_per_second and clock() < began + moved / rows_per_second:
+                while clock() < next_at:
                     await asyncio.sleep(_IDLE_S)
                     await self._send_written()
         self.has_copied.set()

@@ -195,14 +195,16 @@ class Participant:
             table.strangers = sent.get(name, 0)
 
     async def _clean(self) -> None:
-        journal, shard = self._journal, self._shard
+        journal, shard, clock = self._journal, self._shard, asyncio.get_running_loop().time
         for name in list(shard.tables):
             if not shard.place.is_member:
                 await journal.commit(DropPart(name), is_synced=False)
                 continue
             for positions in ranges_from(0, len(shard.tables[name].page(0, STEP_ROWS // 2))):
+                began = clock()
                 async with shard.holding(shard.find(name, None), positions):
                     await journal.commit(requests.CleanRange(name, positions.start, positions.stop))
+                await asyncio.sleep(shard.rest_after(clock() - began))
         for family in () if shard.place.is_member else _SHARED_FAMILIES:
             for topic in journal.memos.family(family):
                 await journal.note(Memo(topic))

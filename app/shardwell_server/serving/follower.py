@@ -30,7 +30,7 @@ from shardwell_server.tables.table import Claim, Table
 
 _GENERATION = "loaded-followed"  # it never changes, so clients need not open tables again
 _POLL_S = 1.0
-_BUSY_FOR_S, _PAUSE_WHEN_BUSY_S = 0.1, 0.001
+_PAUSE_WHEN_BUSY_S = 0.001
 _RETRY_AFTER_S = 10.0
 _COSTLY_KEPT_S = 30.0  # for calls that are under way, and a quick rollback
 _ASK_S = 0.5
@@ -55,7 +55,6 @@ class Follower:
         self._failed: str | None = None  # the id of a target that is not read again at every poll
         self._retry_at = 0.0
         self._complaint: str | None = None
-        self._keys_pulled, self._busy_until = 0, 0.0
 
     @property
     def standing(self) -> Standing:
@@ -214,9 +213,7 @@ class Follower:
 
     async def _give_way(self) -> int:
         """It returns the rows of the next step. While pulls come, they get most of the time."""
-        if (pulled := self._journal.shard.keys_pulled) != self._keys_pulled:
-            self._keys_pulled, self._busy_until = pulled, time.monotonic() + _BUSY_FOR_S
-        is_busy = time.monotonic() < self._busy_until
+        is_busy = self._journal.shard.is_busy()
         await asyncio.sleep(_PAUSE_WHEN_BUSY_S if is_busy else 0)
         return STEP_ROWS // 8 if is_busy else STEP_ROWS
 

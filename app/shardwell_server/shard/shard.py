@@ -1,5 +1,6 @@
 """One shard's tables, and how they are read. They change only by records: see `changes`."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
     from shardwell_server.shard.spill import Spill
 
 R = TypeVar("R")
+_BUSY_FOR_S = 0.1
+_REST_PER_SECOND_WORKED = 3  # for each shard, since a trainer waits for whichever is working
+_REST_MAX_S = 0.5  # so that a large cluster's job still gets on
 
 
 class Shard:
@@ -40,6 +44,7 @@ class Shard:
         self.spill: Spill | None = None  # if it keeps its cold rows there
         self.turns = Turns()
         self.keys_pulled = self.keys_pushed = 0
+        self._keys_seen, self._busy_until = 0, 0.0
         self.tables: dict[str, Table] = {}
         self.staged: dict[str, Table] = {}  # of at most one load
         self.also_served: Callable[[], list[Table]] = list  # in a read-only shard's versions
@@ -50,6 +55,18 @@ class Shard:
     @property
     def backing(self) -> Backing | None:
         return self.spill.backing if self.spill else None
+
+    def is_busy(self) -> bool:
+        """Whether clients are pulling or pushing, for a long job that asks at each step."""
+        now = asyncio.get_running_loop().time()
+        if (keys := self.keys_pulled + self.keys_pushed) != self._keys_seen:
+            self._keys_seen, self._busy_until = keys, now + _BUSY_FOR_S
+        return now < self._busy_until
+
+    def rest_after(self, worked_s: float) -> float:
+        """The seconds that a job which is in no hurry then leaves to clients."""
+        rest_s = _REST_PER_SECOND_WORKED * self.place.layout.count * worked_s
+        return min(rest_s, _REST_MAX_S) if self.is_busy() else 0.0
 
     def describe(self, only: str | None = None) -> dict[str, TablePart]:
         for each in self._sets.values():
