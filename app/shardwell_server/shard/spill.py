@@ -7,11 +7,12 @@ Afterwards it waits, if it must, until the cache is within its size again.
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
+from shardwell.network.fan_out import read_all
 from shardwell.protocol import requests, shard_requests
 from shardwell.protocol.bundles import Bundle, Floats, PushBundle, SetBundle
 from shardwell.protocol.errors import (
@@ -26,7 +27,7 @@ from shardwell_server.shard import version_1
 from shardwell_server.shard.memory import CACHE, REPLAY
 from shardwell_server.shard.shard import Shard
 from shardwell_server.shard.upkeep import Spilling, Upkeep
-from shardwell_server.tables.spill.cache import Backing, Miss
+from shardwell_server.tables.spill.cache import Backing, Looked, Miss
 from shardwell_server.tables.spill.folder import RunFolder
 from shardwell_server.tables.table import Keys, Table
 from shardwell_server.tables.table_set import TableSet
@@ -35,6 +36,7 @@ R = TypeVar("R")
 
 _FETCHES_MAX = 2  # for one pull
 _READERS_MAX = 2  # or a slow disk would take the threads that other requests need
+_PART_KEYS = 8192  # of a large fetch
 _TRIES_MAX = 4  # of a write for which the cache has to give way
 _GROWTH_MAX = 8  # rows in memory, with their state, over the bytes of the request that wrote them
 _ROW_WRITES = (PushBundle, SetBundle, requests.RowWrite, requests.Pushes, requests.Restore)
@@ -126,7 +128,8 @@ class Spill:
         async with self._shard.turn_at(table):
             misses = await in_thread(table.misses, keys.reshape(-1))
         if misses:
-            await self._fetch(misses, self._shard.turn_at(table, writes=True), lambda: True)
+            turn = partial(self._shard.turn_at, table, writes=True)
+            await self._fetch(misses, turn, lambda: True)
 
     @asynccontextmanager
     async def holding(self, table: Table, positions: range) -> AsyncIterator[None]:
@@ -186,29 +189,34 @@ class Spill:
     async def _fetch_into(
         self, tables: TableSet, misses: list[Miss], find_tables: Callable[[], TableSet]
     ) -> None:
-        turn = self._shard.turns.writing(tables.plan.names)
+        turn = partial(self._shard.turns.writing, tables.plan.names)
         await self._fetch(misses, turn, lambda: find_tables() is tables)
 
     async def _fetch(
         self,
         misses: list[Miss],
-        turn: AbstractAsyncContextManager[None],
+        turn: Callable[[], AbstractAsyncContextManager[None]],
         is_own: Callable[[], bool],
     ) -> None:
         """`is_own` says whether the turn is still that of the misses' tables."""
-        size_bytes = sum(miss.size_bytes for miss in misses)
 
-        def take_in() -> None:
-            for miss, rows in zip(misses, looked, strict=True):
-                miss.cache.take_in(miss, rows)
-
-        with self._room_for(size_bytes) as has_room:
-            if has_room:
-                looked = await self._read(lambda: [miss.read() for miss in misses])
-                async with turn:
+        async def fetch_each(parts: Iterable[Sequence[Miss]]) -> None:
+            for part in parts:
+                looked = await self._read(partial(_read_each, part))
+                async with turn():
                     if is_own():
-                        await by_size(4 * size_bytes, take_in)
-                self._unmeasured_bytes += size_bytes
+                        await by_size(4 * _size_of(part), _take_in, part, looked)
+
+        with self._room_for(_size_of(misses)) as has_room:
+            if not has_room:
+                return
+            if (count := sum(miss.keys.size for miss in misses) // _PART_KEYS) < 2:
+                await fetch_each([misses])
+            else:  # the disk reads one part while another is checked and taken in
+                small = await in_thread(_split_each, misses)
+                parts = (small[first::count] for first in range(count))
+                await read_all({reader: fetch_each(parts) for reader in range(_READERS_MAX)})
+            self._unmeasured_bytes += _size_of(misses)
 
     async def _read(self, read: Callable[[], R]) -> R:
         async with self._readers:
@@ -226,3 +234,20 @@ class Spill:
             yield True
         finally:
             self._shard.memory.kept(size_bytes)
+
+
+def _size_of(misses: Sequence[Miss]) -> int:
+    return sum(miss.size_bytes for miss in misses)
+
+
+def _split_each(misses: Sequence[Miss]) -> list[Miss]:
+    return [part for miss in misses for part in miss.split(_PART_KEYS)]
+
+
+def _read_each(misses: Sequence[Miss]) -> list[Looked]:
+    return [miss.read() for miss in misses]
+
+
+def _take_in(misses: Sequence[Miss], looked: list[Looked]) -> None:
+    for miss, rows in zip(misses, looked, strict=True):
+        miss.cache.take_in(miss, rows)

@@ -76,6 +76,21 @@ async def test_a_damaged_block_is_named_and_never_a_wrong_or_fresh_row(damage, t
         assert_array_equal(await (await ps.table("t")).pull(KEYS), rows_of(KEYS))
 
 
+async def test_a_large_pull_reads_each_block_about_once_and_names_a_damaged_one(tmp_path):
+    keys = np.arange(50_000)
+    async with spilling(tmp_path, spill=Spilling(cache_bytes=1 << 25)) as (ps, node):
+        table = await ps.create_table(SPEC)
+        await table.set(keys, rows_of(keys))
+        await evict_all(node)
+        assert_array_equal(await table.pull(keys), rows_of(keys))
+        (path,) = files_of(tmp_path)
+        assert 0.9 < node.shard.rows_folder.blocks_read / (path.stat().st_size / 4096) < 1.1
+        await evict_all(node)
+        DAMAGE["zeros"](path)
+        with pytest.raises(DiskFullError, match=f"block 1 of {path.name}"):
+            await table.pull(keys)
+
+
 async def test_merges_go_on_around_a_damaged_run(tmp_path):
     async with spilling(tmp_path) as (ps, node):
         table = await on_disk(ps, node)

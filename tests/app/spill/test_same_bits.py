@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import shardwell as sw
 from shardwell.protocol import optimizers
 from shardwell.protocol.specs import GeoSpec, PaddleSpec
-from shardwell_server.shard import upkeep
+from shardwell_server.shard import spill, upkeep
 from shardwell_server.tables.spill import runs
 from support.spill import do_step, evict_all, facts_of, files_of, scanned, spilling
 
@@ -40,6 +40,7 @@ def small_steps(monkeypatch):
     monkeypatch.setattr(upkeep, "_STEP_BYTES_MIN", 24_000)
     monkeypatch.setattr(upkeep, "_SLICE_BYTES_MIN", 100_000)
     monkeypatch.setattr(runs, "WINDOW_BYTES", 16_000)
+    monkeypatch.setattr(spill, "_PART_KEYS", 100)
 
 
 @pytest.fixture

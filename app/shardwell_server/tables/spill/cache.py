@@ -9,6 +9,7 @@ store needs the table's turn to write. The slow halves, `Miss.read`, `Flush.writ
 `Merge.write`, need no turn.
 """
 
+import copy
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -28,7 +29,8 @@ from shardwell_server.tables.spill.merges import RUNS_MAX as RUNS_MAX
 from shardwell_server.tables.spill.merges import Merge as Merge
 from shardwell_server.tables.spill.runs import Run, write_run
 from shardwell_server.tables.spill.scattered import ScatteredStore
-from shardwell_server.tables.spill.tiers import Looked, Tiers
+from shardwell_server.tables.spill.tiers import Looked as Looked
+from shardwell_server.tables.spill.tiers import Tiers
 
 Keys = NDArray[np.uint64]
 
@@ -61,6 +63,14 @@ class Miss:
     def size_bytes(self) -> int:
         """Of its rows, and of two copies of them on their way in."""
         return 3 * self.cache.bytes_for(self.keys.size)
+
+    def split(self, keys_max: int) -> list["Miss"]:
+        """Keys of one block stay together, so that they still share a read."""
+        keys = self.keys[np.argsort(self._tiers.shape.orders_of(self.keys))]
+        parts = [copy.copy(self) for _ in range(0, keys.size, keys_max)]
+        for part, own in zip(parts, np.array_split(keys, len(parts)), strict=True):
+            part.keys = own
+        return parts
 
     def read(self, words: int | None = None) -> Looked:
         return self._tiers.look_up(self.keys, words or self._tiers.shape.row_words, self.era)
