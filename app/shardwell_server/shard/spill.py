@@ -207,7 +207,8 @@ class Spill:
                     if is_own():
                         await by_size(4 * _size_of(part), _take_in, part, looked)
 
-        with self._room_for(_size_of(misses)) as has_room:
+        size_bytes = _size_of(misses)
+        with self._room_for(size_bytes) as has_room:
             if not has_room:
                 return
             if (count := sum(miss.keys.size for miss in misses) // _PART_KEYS) < 2:
@@ -216,7 +217,7 @@ class Spill:
                 small = await in_thread(_split_each, misses)
                 parts = (small[first::count] for first in range(count))
                 await read_all({reader: fetch_each(parts) for reader in range(_READERS_MAX)})
-            self._unmeasured_bytes += _size_of(misses)
+            self._unmeasured_bytes += size_bytes
 
     async def _read(self, read: Callable[[], R]) -> R:
         async with self._readers:
