@@ -55,10 +55,12 @@ def compare(tables, phase):
 
 def costs(root, plane):
     with ExitStack() as stack:
+        # One thread each, as `shardwell up` gives two shards on two cores.
+        options = {"flags": ["--threads=1"], "has_wires": False}
         clusters = {
-            "memory": Durable(root / "memory", has_log=False, has_wires=False),
-            "log": Durable(root / "log", has_wires=False),
-            "log and backup": Durable(root / "backup", 2, plane.environment, has_wires=False),
+            "memory": Durable(root / "memory", has_log=False, **options),
+            "log": Durable(root / "log", **options),
+            "log and backup": Durable(root / "backup", 2, plane.environment, **options),
         }
         tables = {}
         for name, cluster in clusters.items():

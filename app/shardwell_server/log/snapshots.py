@@ -17,6 +17,7 @@ from shardwell_server.tables.spill.folder import RunFile
 from shardwell_server.tables.spill.record import DiskRows
 
 _LOOK_EVERY_S = 0.1
+_OVERRUN = 1.25  # a busy log grows past its limit until the cut, and the next will do so too
 _RETRY_AFTER_S = 10
 _MEND_AGAIN_AFTER_S = 1
 _log = logging.getLogger("shardwell")
@@ -59,7 +60,8 @@ class Snapshots:
                 async for entry in state:
                     await in_thread(folder.add_to_snapshot, await in_thread(entries.encode, entry))
                 await in_thread(folder.rows.keep_also, self._listed)
-                await in_thread(folder.publish_snapshot, number, self._log_bytes_max())
+                spare_bytes = int(_OVERRUN * self._log_bytes_max())
+                await in_thread(folder.publish_snapshot, number, spare_bytes)
                 await in_thread(folder.rows.keep_only, self._listed)
             finally:
                 self._listed = frozenset()
