@@ -1,7 +1,7 @@
 """One shard's rows into a checkpoint's pieces, and back, a piece at a time."""
 
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from shardwell_server.log.journal import Journal
 from shardwell_server.stores.store import Store
 from shardwell_server.tables.table import STEP_ROWS, Since, Table, ranges_from
 
-_KEYS_PER_RECORD = 1 << 17  # placing a piece of narrow rows at once takes several times its size
+KEYS_PER_RECORD = 1 << 17  # placing a piece of narrow rows at once takes several times its size
 
 
 async def save(journal: Journal, store: Store, request: shard_requests.SavePart) -> SavedPieces:
@@ -68,7 +68,17 @@ async def save(journal: Journal, store: Store, request: shard_requests.SavePart)
     return SavedPieces({name: part for name, (part, _, _) in cuts.items()})
 
 
-async def stage(journal: Journal, store: Store, request: shard_requests.StageLoad) -> None:
+async def _in_records(chunk: Chunk) -> AsyncIterator[Chunk]:
+    for start in range(0, chunk.keys.size, KEYS_PER_RECORD):
+        yield chunk.take(slice(start, start + KEYS_PER_RECORD))
+
+
+async def stage(
+    journal: Journal,
+    store: Store,
+    request: shard_requests.StageLoad,
+    in_steps: Callable[[Chunk], AsyncIterator[Chunk]] = _in_records,
+) -> None:
     """Build the checkpoint's tables beside the live ones, which are not touched."""
     shard, name = journal.shard, request.name
     contents = await in_thread(Contents.of, store, name)
@@ -105,8 +115,7 @@ async def stage(journal: Journal, store: Store, request: shard_requests.StageLoa
                 table, contents, save, plan.source, plan.weights_only, is_reshaped=bool(shape)
             ):
                 try:
-                    for start in range(0, chunk.keys.size, _KEYS_PER_RECORD):
-                        some = chunk.take(slice(start, start + _KEYS_PER_RECORD))
+                    async for some in in_steps(chunk):
                         await journal.commit(
                             shard_requests.LoadRows(
                                 plan.spec.name, True, *some, shape, piece.deleted

@@ -4,10 +4,11 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from shardwell.cluster.versions import newest_common
 from shardwell.network.cluster import Cluster
@@ -38,6 +39,17 @@ _COVERED_MAX = 16  # layers that are searched for a save which they cover
 _UNDO_SHARE_MAX = 1 / 8  # of the memory for rows, for one table of a shard that spills
 _UNDO_BYTES_PER_KEY = 48
 _log = logging.getLogger("shardwell")
+
+
+class _Pace(NamedTuple):
+    """The rows of one step."""
+
+    when_busy: int
+    when_idle: int
+
+
+_CHANGED_ROWS = _Pace(STEP_ROWS // 8, STEP_ROWS)
+_NEW_ROWS = _Pace(STEP_ROWS, pieces.KEYS_PER_RECORD)  # of a table that no pull waits for yet
 
 
 class Follower:
@@ -163,7 +175,7 @@ class Follower:
             stage = shard_requests.StageLoad(
                 source.name, source.manifest.save_id, _GENERATION, False, loads
             )
-            await pieces.stage(journal, source.store, stage)
+            await pieces.stage(journal, source.store, stage, partial(self._in_steps, _NEW_ROWS))
             await journal.commit(shard_requests.CommitLoad(_GENERATION, False))
         for name in journal.shard.tables.keys() - set(map(self._named, target.sources)):
             await journal.commit(shard_requests.DropPart(name))
@@ -196,35 +208,40 @@ class Follower:
         with self._room() as claim:
             undos = await self.versions.undos_of(table, min(expected_keys, table.keys_held), claim)
         async for chunk in changes:
-            are_gone, end = not chunk.weights.shape[1], 0
-            while (start := end) < chunk.keys.size:
-                end = start + await self._give_way()
-                step = chunk.take(slice(start, end))
-                if table.caches:  # so it may read the disk
-                    await self._journal.shard.warm(table, step.keys)
-                    async with self._journal.shard.turn_at(table, writes=True):
-                        step = await in_thread(self._about_to_apply, table, step, undos)
-                else:
-                    step = self._about_to_apply(table, step, undos)
-                if step.keys.size:
+            are_gone = not chunk.weights.shape[1]
+            async for step in self._in_steps(_CHANGED_ROWS, chunk):
+                if (step := await self._about_to_apply(table, step, undos)).keys.size:
                     await asyncio.sleep(0)
                     rows = shard_requests.LoadRows(table.spec.name, False, *step, None, are_gone)
                     await self._journal.commit(rows)
 
-    async def _give_way(self) -> int:
-        """It returns the rows of the next step. While pulls come, they get most of the time."""
-        is_busy = self._journal.shard.is_busy()
-        await asyncio.sleep(_PAUSE_WHEN_BUSY_S if is_busy else 0)
-        return STEP_ROWS // 8 if is_busy else STEP_ROWS
+    async def _in_steps(self, pace: _Pace, chunk: Chunk) -> AsyncIterator[Chunk]:
+        """While pulls come, the steps are short, and the pulls get most of the time."""
+        end = 0
+        while (start := end) < chunk.keys.size:
+            is_busy = self._journal.shard.is_busy()
+            await asyncio.sleep(_PAUSE_WHEN_BUSY_S if is_busy else 0)
+            end = start + (pace.when_busy if is_busy else pace.when_idle)
+            yield chunk.take(slice(start, end))
 
-    def _about_to_apply(self, table: Table, step: Chunk, undos: list[Undo]) -> Chunk:
+    async def _about_to_apply(self, table: Table, step: Chunk, undos: list[Undo]) -> Chunk:
         """Returns the part of it that changes anything."""
-        if not step.weights.shape[1]:  # many only wait for admission, and never had a row
-            step = step.take(table.read(step.keys, "exists", "zeros") > 0)
-        if step.keys.size:
-            with self._room() as claim:
-                for undo in undos:
-                    undo.keep(step.keys, claim)
+
+        def keep(claim: Claim) -> Iterator[None]:
+            nonlocal step
+            if not step.weights.shape[1]:  # many only wait for admission, and never had a row
+                step = step.take(table.read(step.keys, "exists", "zeros") > 0)
+            for undo in undos:
+                yield from undo.keep(step.keys, claim)
+
+        with self._room() as claim:
+            if table.caches:  # so it may read the disk
+                await self._journal.shard.warm(table, step.keys)
+                async with self._journal.shard.turn_at(table, writes=True):
+                    await in_thread(lambda: list(keep(claim)))
+            else:
+                for _ in keep(claim):
+                    await asyncio.sleep(0)
         return step
 
     @contextmanager

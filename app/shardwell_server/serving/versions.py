@@ -5,7 +5,7 @@ that they all still hold.
 """
 
 import time
-from collections.abc import AsyncIterator, Container
+from collections.abc import AsyncIterator, Container, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,7 +23,7 @@ from shardwell.runtime.threads import in_thread
 from shardwell_server.shard.shard import Shard
 from shardwell_server.tables.kinds import make_table
 from shardwell_server.tables.table import Claim, Keys, Table
-from shardwell_server.tables.table_set import TableSet
+from shardwell_server.tables.table_set import Attempt, TableSet
 
 STEP_ROWS = 2048  # that change in one turn, for which pulls of their table wait
 _COPIES_SHARE_MAX = 0.25
@@ -48,12 +48,14 @@ class Undo:
     def keys_held(self) -> int:
         return self._keys.keys_held
 
-    def keep(self, keys: Keys, claim: Claim) -> None:
-        """They are about to change."""
+    def keep(self, keys: Keys, claim: Claim) -> Iterator[None]:
+        """They are about to change. Pulls may be answered wherever it yields."""
         keys = keys[self._keys.read(keys, "exists", "zeros") == 0]
         if keys.size:
             for chunk in self.table.chunks_of(keys)[0]:
+                yield
                 self._rows.prepare_restore(chunk, None, claim)()
+            yield
             self._keys.prepare_set(keys, np.zeros((keys.size, 1), np.float32), claim)()
 
     def patch(self, bundle: Bundle, rows: Floats) -> None:
@@ -132,9 +134,9 @@ class Versions:
             version = self._find(request.version)
             return version.sets.get(bundle.plan) or self._set_of(version, bundle.plan)
 
-        async def read(tables: TableSet, has_misses: bool) -> Floats:
+        async def read(tables: TableSet, attempt: Attempt) -> Floats:
             request.version = version.id
-            rows = await shard.read_rows(tables, bundle, request.into, asked_at, has_misses)
+            rows = await shard.read_rows(tables, bundle, request.into, asked_at, attempt)
             for name in version.undos.keys() & bundle.plan.names if version.undos else ():
                 version.undos[name].patch(bundle, rows)
             return rows
@@ -142,7 +144,7 @@ class Versions:
         if shard.spill is not None:
             return await shard.spill.pull(bundle, find_tables, read, patient=False)
         async with shard.turns.reading(bundle.plan.names, patient=False):
-            return await read(find_tables(), False)
+            return await read(find_tables(), Attempt.FIRST)
 
     def pass_on_seconds(self) -> None:
         for tables in self.current.sets.values():

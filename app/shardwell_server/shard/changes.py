@@ -6,6 +6,7 @@ refuse it. What is prepared is then applied, which may not. Both happen in the r
 
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -42,6 +43,7 @@ Change = Callable[[], Awaitable[Done | Removed]]
 Prepare = Callable[[Shard, K, Reservation], Awaitable[Change]]
 
 DONE = Done()
+_FEW_BYTES = 128 << 10
 _CATALOG = frozenset(["/catalog"])  # for records that count the tables
 
 
@@ -91,9 +93,9 @@ def _to_write(shard: Shard, name: str, generation: str | None) -> Table:
     return table
 
 
-def _in_thread(table: Table, phase: str, apply: Apply) -> Change:
+def _timed(table: Table, phase: str, apply: Apply, *, is_quick: bool = False) -> Change:
     async def change() -> Done | Removed:
-        removed = await timed(table, phase, apply)
+        removed = await timed(table, phase, apply, is_quick=is_quick)
         return DONE if removed is None else Removed(removed)
 
     return change
@@ -186,7 +188,7 @@ async def _delete(shard: Shard, record: requests.Delete, _: Reservation) -> Chan
     shard.set_for(asked.bundle.plan).check_keys(asked.bundle)
     _note_write(shard, table, record.keys)
     apply = await _prepared(table, "delete", lambda: table.prepare_delete(record.keys))
-    return _in_thread(table, "delete", apply)
+    return _timed(table, "delete", apply)
 
 
 @_prepares(requests.Restore, tables=lambda record: _own(record.table))
@@ -206,7 +208,7 @@ async def _restore(shard: Shard, record: requests.Restore, room: Reservation) ->
             raise InvalidInputError("some of these rows belong to other shards", "wrong_shard")
         return table.prepare_restore(chunk, record.shape, room.for_rows)
 
-    return _in_thread(table, "take_in", await timed(table, "take_in", prepare))
+    return _timed(table, "take_in", await timed(table, "take_in", prepare))
 
 
 @_prepares(
@@ -218,7 +220,7 @@ async def _shrink(shard: Shard, record: shard_requests.ShrinkRange, _: Reservati
     table = staged_table(shard, record.table) if record.staged else _to_write(shard, *address)
     positions = range(record.start, record.stop)
     apply = await _prepared(table, "shrink", lambda: table.prepare_shrink(record.counts, positions))
-    return _in_thread(table, "shrink", apply)
+    return _timed(table, "shrink", apply)
 
 
 @_prepares(
@@ -228,12 +230,13 @@ async def _load(shard: Shard, record: shard_requests.LoadRows, room: Reservation
     table = staged_table(shard, record.table) if record.staged else shard.find(record.table, None)
     chunk = Chunk(record.keys, record.weights, record.state, record.counts)
     claim = room.for_load if record.staged else room.for_rows
+    # Pulls wait for its turn to end, and a few rows take less time than a trip to a thread.
+    is_quick = not (record.staged or record.shape or table.caches) and chunk.nbytes < _FEW_BYTES
     if record.deleted:
         apply = await _prepared(table, "load", lambda: table.prepare_delete(record.keys))
     else:
-        apply = await timed(
-            table, "load", lambda: table.prepare_restore(chunk, record.shape, claim)
-        )
+        prepare = partial(table.prepare_restore, chunk, record.shape, claim)
+        apply = await timed(table, "load", prepare, is_quick=is_quick)
 
     def apply_and_count() -> int:
         before = table.rows_held
@@ -242,7 +245,7 @@ async def _load(shard: Shard, record: shard_requests.LoadRows, room: Reservation
             table.strangers += table.rows_held - before
         return table.rows_held - before
 
-    return _in_thread(table, "load", apply_and_count)
+    return _timed(table, "load", apply_and_count, is_quick=is_quick)
 
 
 @_prepares(DiskRows, tables=lambda record: STAGED if record.staged else _own(record.table))
@@ -260,7 +263,7 @@ async def _clean(shard: Shard, record: resize_requests.CleanRange, _: Reservatio
     table = shard.find(record.table, None)
     positions = range(record.start, record.stop)
     apply = await _prepared(table, "resize", lambda: table.prepare_clean(positions))
-    return _in_thread(table, "resize", apply)
+    return _timed(table, "resize", apply)
 
 
 @_prepares(resize_requests.Placement, tables=lambda _: None)
@@ -382,7 +385,7 @@ async def _merge(shard: Shard, record: shard_requests.MergeRange, _: Reservation
         if live.generation != _while_merging(loaded):
             live.generation = _while_merging(loaded)
             shard.forget_sets()
-        return _in_thread(live, "load", apply)()
+        return _timed(live, "load", apply)()
 
     return change
 

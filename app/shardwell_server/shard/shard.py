@@ -19,7 +19,7 @@ from shardwell_server.shard.valve import Valve
 from shardwell_server.tables.spill.cache import Backing
 from shardwell_server.tables.spill.folder import RunFolder
 from shardwell_server.tables.table import Detached, Keys, Table
-from shardwell_server.tables.table_set import TableSet
+from shardwell_server.tables.table_set import Attempt, TableSet
 
 if TYPE_CHECKING:
     from shardwell_server.shard.spill import Spill
@@ -166,7 +166,7 @@ class Shard:
             return await self.spill.pull(
                 bundle,
                 lambda: self.set_for(bundle.plan),
-                lambda tables, misses: self.read_rows(tables, bundle, into, asked_at, misses),
+                lambda tables, attempt: self.read_rows(tables, bundle, into, asked_at, attempt),
                 patient=patient,
             )
         async with self.turns.reading(bundle.plan.names, patient=patient):
@@ -178,14 +178,14 @@ class Shard:
         bundle: Bundle,
         into: Floats | None,
         asked_at: float,
-        has_misses: bool = False,
+        attempt: Attempt = Attempt.FIRST,
     ) -> Floats:
         """The caller has the tables' turn."""
         started = time.perf_counter()
-        if has_misses:
-            rows = await in_thread(tables.read_through, bundle, into)
+        if attempt is Attempt.LAST:
+            rows = await in_thread(tables.read, bundle, into, attempt)
         else:
-            rows = await by_size(tables.work_bytes(bundle), tables.read, bundle, into)
+            rows = await by_size(tables.work_bytes(bundle), tables.read, bundle, into, attempt)
         tables.note(bundle, "pull", time.perf_counter() - started, started - asked_at)
         self.keys_pulled += bundle.keys.size
         return rows
@@ -230,10 +230,10 @@ class Shard:
                     return
 
 
-async def timed(table: Table, phase: str, work: Callable[[], R]) -> R:
-    """In a thread."""
+async def timed(table: Table, phase: str, work: Callable[[], R], *, is_quick: bool = False) -> R:
+    """In a thread, unless it `is_quick`."""
     started = time.perf_counter()
     try:
-        return await in_thread(work)
+        return work() if is_quick else await in_thread(work)
     finally:
         table.seconds[phase] += time.perf_counter() - started

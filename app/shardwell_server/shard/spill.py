@@ -7,6 +7,7 @@ Afterwards it waits, if it must, until the cache is within its size again.
 
 import asyncio
 import math
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from functools import partial
@@ -27,14 +28,13 @@ from shardwell_server.shard import version_1
 from shardwell_server.shard.memory import CACHE, REPLAY
 from shardwell_server.shard.shard import Shard
 from shardwell_server.shard.upkeep import Spilling, Upkeep
-from shardwell_server.tables.spill.cache import Backing, Looked, Miss
+from shardwell_server.tables.spill.cache import Backing, Looked, Miss, NotInMemoryError
 from shardwell_server.tables.spill.folder import RunFolder
 from shardwell_server.tables.table import Keys, Table
-from shardwell_server.tables.table_set import TableSet
+from shardwell_server.tables.table_set import Attempt, TableSet
 
 R = TypeVar("R")
 
-_FETCHES_MAX = 2  # for one pull
 _READERS_MAX = 2  # or a slow disk would take the threads that other requests need
 _PART_KEYS = 8192  # of a large fetch
 _TRIES_MAX = 4  # of a write for which the cache has to give way
@@ -65,26 +65,27 @@ class Spill:
         self,
         bundle: Bundle,
         find_tables: Callable[[], TableSet],
-        read: Callable[[TableSet, bool], Awaitable[Floats]],
+        read: Callable[[TableSet, Attempt], Awaitable[Floats]],
         *,
         patient: bool,
     ) -> Floats:
-        """Both are called in the tables' turn. `read` is told whether some rows are on disk."""
-        shard, fetches = self._shard, 0
-        while True:
+        """Both are called in the tables' turn."""
+        shard = self._shard
+        for attempt in Attempt:
             async with shard.turns.reading(bundle.plan.names, patient=patient):
-                tables = find_tables()
-                misses = await tables.misses(bundle, heats=not fetches)
-                if not fetches:
-                    self._keys_missed += sum(miss.keys.size for miss in misses)
-                if not misses or fetches == _FETCHES_MAX or self.upkeep.is_stuck:
-                    rows = await read(tables, bool(misses))
+                try:
+                    rows = await read(tables := find_tables(), attempt)
                     break
-            await self._fetch_into(tables, misses, find_tables)
-            fetches += 1
+                except NotInMemoryError as error:
+                    misses = error.misses
+                    traceback.clear_frames(error.__traceback__)  # they hold the answer's buffer
+            if attempt is Attempt.FIRST:
+                self._keys_missed += sum(miss.keys.size for miss in misses)
+            if not self.upkeep.is_stuck:
+                await self._fetch_into(tables, misses, find_tables)
             if shard.valve.is_closed and not patient:
                 await shard.valve.pass_through(writes=False)
-        if fetches:
+        if attempt is not Attempt.FIRST:
             await self._settle(bundle)
         return rows
 

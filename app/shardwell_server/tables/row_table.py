@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import TypeVar
 
@@ -34,6 +34,7 @@ from shardwell_server.tables.table import Apply, Claim, Frozen, Keys, Table, no_
 
 R = TypeVar("R")
 Reader = Callable[[Shelf, NDArray[np.int64], Floats], R]
+_CHUNK_TYPES = list(map(np.dtype, ("<u8", "<f4", "<f4", "<f8")))
 
 
 class RowTable:
@@ -124,7 +125,7 @@ class RowTable:
         if select == "weights":
             return self._read_weights(keys, missing)
         found = [shelf.store.find(keys).found for shelf in self.shelves if shelf.dim]
-        return np.asarray(np.max(found, axis=0) != ABSENT, np.float32)
+        return np.asarray(reduce(np.maximum, found) != ABSENT, np.float32)
 
     def misses(self, keys: Keys) -> list[Miss]:
         return []
@@ -151,7 +152,7 @@ class RowTable:
             shelf.read(rows[rows != ABSENT])
             for shelf, rows in zip(self.shelves, found, strict=True)
         ]
-        return chunks, keys[np.max(found, axis=0) == ABSENT]
+        return chunks, keys[reduce(np.maximum, found) == ABSENT]
 
     def positions_of(self, keys: Keys) -> NDArray[np.int64]:
         return positions_of(keys, self.salt)
@@ -309,7 +310,7 @@ class RowTable:
                 (chunk.keys.shape, chunk.weights.shape) == ((rows,), (rows, shelf.dim))
                 and chunk.state.shape in ((rows, 0), (rows, len(shelf.state)))
                 and chunk.counts.shape in ((rows, 0), (rows, shelf.first_counts.size))
-                and [array.dtype.str for array in chunk] == ["<u8", "<f4", "<f4", "<f8"]
+                and [array.dtype for array in chunk] == _CHUNK_TYPES
             ):
                 return shelf
         shapes = ", ".join(f"{name} {each.shape}" for name, each in chunk._asdict().items())

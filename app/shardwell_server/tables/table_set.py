@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from enum import Enum, auto
 
 import numpy as np
 
@@ -19,17 +20,25 @@ from shardwell.tables.routing import has_repeats
 from shardwell_server.tables.row_table import RowTable
 from shardwell_server.tables.rows.index import ABSENT
 from shardwell_server.tables.rows.plain_shelves import PlainShelves, recent_lookups
-from shardwell_server.tables.spill.cache import Miss, touch
+from shardwell_server.tables.spill.cache import Miss, NotInMemoryError, touch
 from shardwell_server.tables.spilled import SpilledTable
 from shardwell_server.tables.table import Apply, Claim, Table
 
 _COUNT_MAX = 1e15
 
 
+class Attempt(Enum):
+    """At a pull, on a shard that spills. Only the first counts as a use of the rows."""
+
+    FIRST = auto()
+    AGAIN = auto()
+    LAST = auto()
+
+
 class TableSet:
     """It is good until one of its tables is replaced or configured.
 
-    `read` and `prepare` are for a bundle that has no `misses`, as found within the same turn.
+    `prepare` is for a bundle that has no `misses`, as found within the same turn.
     """
 
     def __init__(self, plan: Plan, tables: Sequence[Table], place: Place) -> None:
@@ -95,13 +104,21 @@ class TableSet:
                 checked_rate(spec.applied_optimizer, rates[number], spec.name)
             self._good_rates = rates.tobytes()
 
-    def read(self, bundle: Bundle, out: Floats | None = None) -> Floats:
+    def read(self, bundle: Bundle, out: Floats | None, attempt: Attempt = Attempt.FIRST) -> Floats:
+        """It raises NotInMemoryError for rows on disk, but the last attempt blocks to read them."""
         self.check_keys(bundle)
         if out is None:
             out = buffers.flat(bundle.words, np.float32)
         assert out.size == bundle.words, "the kernel would write beyond it"
-        if self._plain is not None:
-            self._plain.read(bundle, out)
+        # Rows are copied as they are found, in the hope that none is on disk.
+        lookup = self._plain and self._plain.find(bundle, out)
+        has_files, heats = self._caches and self._has_files(), attempt is Attempt.FIRST
+        if has_files and attempt is not Attempt.LAST and (misses := self._misses(bundle, heats)):
+            raise NotInMemoryError(misses)
+        if self._plain and lookup:
+            self._plain.finish_read(bundle, *lookup, out)
+        if has_files and attempt is Attempt.LAST:
+            self._complete(bundle, out)
         for number, (wanted, keys, words) in enumerate(bundle.spans() if self._others else ()):
             if number in self._others and keys.start < keys.stop:
                 rows = self._tables[number].read(bundle.keys[keys], wanted.select, wanted.missing)
@@ -110,18 +127,18 @@ class TableSet:
 
     async def misses(self, bundle: Bundle, *, heats: bool = False) -> list[Miss]:
         """The keys whose rows may be on disk. If it `heats`, the others count as used."""
-        if not any(cache.tiers.files for cache in self._caches):
+        if not self._has_files():
             return []
         return await by_size(self.work_bytes(bundle) // 2, self._misses, bundle, heats)
 
-    def read_through(self, bundle: Bundle, out: Floats | None) -> Floats:
-        """As `read`, for a bundle with misses. It blocks."""
-        out = self.read(bundle, out)
+    def _has_files(self) -> bool:
+        return any(cache.tiers.files for cache in self._caches)
+
+    def _complete(self, bundle: Bundle, out: Floats) -> None:
         for number, (wanted, run, words) in enumerate(bundle.spans()):
             if number in self._spilled and number not in self._others:
                 rows = out[words].reshape(-1, wanted.width)
                 self._spilled[number].complete(rows, bundle.keys[run], "weights", wanted.missing)
-        return out
 
     def _misses(self, bundle: Bundle, heats: bool) -> list[Miss]:
         found, absent, misses = None, 0, list[Miss]()

@@ -29,10 +29,11 @@ _idle: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
 _lent: dict[int, tuple[object, mmap.mmap]] = {}
 
 
-def map_memory(size_bytes: int) -> mmap.mmap:
+def map_memory(size_bytes: int, *, takes_huge_pages: bool = True) -> mmap.mmap:
     """Zeroed memory that is resident only once written, and returns to the system when freed."""
     memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
-    prefer_huge_pages(memory)
+    if takes_huge_pages:
+        prefer_huge_pages(memory)
     return memory
 
 

@@ -17,6 +17,6 @@ def test_a_page_that_is_a_part_of_one_partition_leaves_short_runs_of_slots():
     for quarter in range(3):
         page = keys[positions >> 30 == quarter]
         table.prepare_restore(Chunk.of(page, np.ones((page.size, 1), "f4")), None, no_limit)()
-        empty = np.flatnonzero(table.full.store._index._partitions[0] == 0)
+        empty = np.flatnonzero(table.full.store._index._slots_of(0) == 0)
         assert np.diff(empty, prepend=0).max() < page.size / 4
     assert table.keys_held == np.count_nonzero(positions >> 30 < 3)

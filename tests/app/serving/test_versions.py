@@ -89,7 +89,8 @@ def disks(request, tmp_path_factory):
 async def test_every_answer_is_one_release_through_random_history(
     trainer, tmp_path, monkeypatch, seed, disks
 ):
-    monkeypatch.setattr(follower, "STEP_ROWS", 16)
+    monkeypatch.setattr(follower, "_CHANGED_ROWS", follower._Pace(8, 16))
+    monkeypatch.setattr(follower, "_NEW_ROWS", follower._Pace(64, 128))
     monkeypatch.setattr(follower, "_RETRY_AFTER_S", 0)
     rng, expected, numbers = np.random.default_rng(seed), {}, itertools.count()
 

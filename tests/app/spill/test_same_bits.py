@@ -183,3 +183,15 @@ async def test_a_folder_is_switched_on_and_off(kind, plain, tmp_path):
             await node._snapshots.take()
             assert bool(files_of(data)) == is_on
             await do_steps(table, model, range(20 * number + 14, 20 * number + 20))
+
+
+@pytest.mark.parametrize("keys", [300, 3000])
+async def test_a_pull_that_has_to_read_the_disk_is_counted_once(keys, tmp_path):
+    async with spilling(tmp_path) as (ps, node):
+        table = await ps.create_table(KINDS["plain"])
+        await table.push(range(keys), np.ones((keys, 5)))
+        await evict_all(node)
+        await table.pull(range(2 * keys))
+        found, info = await table.describe(), node.describe()
+    assert (found.pulled, found.missing_share, info.keys_pulled) == (2 * keys, 0.5, 2 * keys)
+    assert keys <= info.disk.keys_missed < 1.1 * keys

@@ -83,3 +83,17 @@ def test_walks_and_scans_meet_each_key_once_while_rows_come_and_go(seed):
     assert stayed and stayed <= set(scanned) and len(scanned) == len(set(scanned))
     every = np.arange(9000, dtype="u8")
     assert store.find(every, 1).values[:, 0].tolist() == [k * (k in model) for k in range(9000)]
+
+
+@pytest.mark.parametrize("expected", [1000, 400_000])
+def test_an_index_that_outgrows_what_it_expected_gives_that_memory_back(expected):
+    store, keys = RowStore(1, 7), np.arange(2 * expected + 20_000, dtype=np.uint64)
+    store.expect(expected, lambda _: None)
+    first_bytes, block = store.nbytes, np.frombuffer(store._index._block, np.uint64)
+    rows_for(store, keys[: expected // 2])
+    assert store.nbytes - store.count * store.row_bytes == first_bytes and block.any()
+    for part in np.array_split(keys, 9):
+        rows_for(store, part)
+        assert np.count_nonzero(block) <= store.count
+    assert not block.any()  # pages that were given back read as zeros
+    assert_array_equal(store.find(keys).found, keys)

@@ -227,3 +227,21 @@ def test_bad_calls_name_the_cause_and_change_nothing(ps, call, cause):
 def test_bad_specs_are_refused(make, cause):
     with pytest.raises(sw.InvalidInputError, match=cause):
         make()
+
+
+@pytest.mark.parametrize("between", ["nothing", "adds", "deletes", "adds and deletes"])
+def test_a_push_finds_the_rows_that_came_and_went_since_its_pull(ps, name, between):
+    table, keys = ps.create_table(sw.SparseSpec(name, 1, sw.Sum(), sw.Zeros())), np.arange(6000)
+    expected = (keys < 3000).astype("f4")[:, None]
+    table.set(keys[:3000], expected[:3000])
+    table.pull(keys)
+    if "adds" in between:
+        table.set(keys[4000:4600], np.full((600, 1), 5))
+        expected[4000:4600] = 5
+    if "deletes" in between:
+        table.delete(keys[:600])
+        expected[:600] = 0
+    for pushes in (1, 2):
+        table.push(keys, np.ones((6000, 1)))
+        assert np.array_equal(table.pull(keys), expected + pushes)
+    assert table.stats().rows == 6000

@@ -11,6 +11,8 @@ A key's partition and tag are together its position. That never changes, so a wa
 positions meets every key that stays exactly once, however rows come, go and move meanwhile.
 """
 
+import mmap
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -45,8 +47,6 @@ from shardwell_server.tables.rows.card import (
     MARKS,
     PARTITION_BITS,
     PARTITIONS,
-    PULLED,
-    PULLED_MISSING,
     SALT,
     SLAB,
     SLOTS,
@@ -62,7 +62,11 @@ POSITIONS = PARTITIONS << 32
 _LOAD_MAX = 0.8
 _LOAD_MIN = 0.3  # of an index that is asked to shrink
 _GROWTH = 1.25
-_FIRST_SIZES = 16 * _GROWTH ** (np.arange(PARTITIONS) / PARTITIONS)
+# For each partition, the sizes that it grows through, and the rows that each of those may hold.
+_STAGGERED = np.arange(PARTITIONS)[:, None] / PARTITIONS + np.arange(88)
+_SIZES = (16 * _GROWTH**_STAGGERED).astype(np.int64)
+_CAPACITIES = _LOAD_MAX * _SIZES
+_PAGE_SLOTS = mmap.PAGESIZE // 8
 _MAPPED_SLOTS_MIN = 256  # or the allocator would keep what they outgrow
 _CROWD_MIN = 512
 _SPREAD_MIN = 1 / 256  # of a partition; it bounds the memory that chosen keys could take
@@ -78,9 +82,7 @@ class Index:
         self._card, self._salt = card.ctypes.data, salt
         self._addresses, self._sizes = card[SLOTS:USED:2], card[SLOTS + 1 : USED : 2]
         self._used, self._wanted = card[USED:WANTED], card[WANTED:]
-        self._sizes[:] = _FIRST_SIZES
-        self._partitions = [_zeroed_slots(size) for size in self._sizes.tolist()]
-        self._addresses[:] = [each.ctypes.data for each in self._partitions]
+        self.expect(0)
 
     @property
     def nbytes(self) -> int:
@@ -91,8 +93,22 @@ class Index:
         self._grow(self._wanted)
 
     def expect(self, rows: int) -> None:
-        """Grow once, in place of many times, for about this many rows in all."""
-        self._grow(np.full(PARTITIONS, rows // PARTITIONS))
+        """Size an empty index for about this many rows in all.
+
+        Its partitions start in one block, since making each would hold the GIL for milliseconds.
+        """
+        assert not self._used.any(), "its slots would be lost"
+        steps = np.count_nonzero(rows // PARTITIONS > _CAPACITIES, axis=1)
+        self._sizes[:] = _SIZES[np.arange(PARTITIONS), steps]
+        unit = LANES if self._sizes.min() < _MAPPED_SLOTS_MIN else _PAGE_SLOTS
+        lengths = -(-(self._sizes + 2 * LANES) // unit) * unit
+        self._edges = np.append(0, lengths.cumsum())
+        self._block = buffers.map_memory(8 * int(self._edges[-1]), takes_huge_pages=False)
+        self._moved: dict[int, NDArray[np.uint64]] = {}  # the partitions that have left it
+        slots = np.frombuffer(self._block, np.uint64)
+        self._addresses[:] = slots.ctypes.data + 8 * self._edges[:-1]
+        if rows:  # or the first few inserts would fault in a page for each key
+            slots[::_PAGE_SLOTS] = 0
 
     def spread_for(self, keys: NDArray[np.uint64]) -> None:
         """Absent keys may be one page of a walk through positions, as in a resize.
@@ -109,14 +125,14 @@ class Index:
             low, high = np.clip(np.array([start, stop]) / 2**32 - partition, 0, 1)
             new = keys.size * (high - low) * 2**32 / (stop - start)
             if new >= _CROWD_MIN and _SPREAD_MIN < high - low < 0.9:
-                slots = self._partitions[partition]
+                slots = self._slots_of(partition)
                 held = np.count_nonzero(slots[int(low * slots.size) : int(high * slots.size)])
                 needed[partition] = (held + new) / (high - low)
         self._grow(needed)
 
     def shrink(self) -> None:
         """Those partitions that have become mostly empty."""
-        is_sparse = (self._used < _LOAD_MIN * self._sizes) & (self._sizes > 2 * _FIRST_SIZES)
+        is_sparse = (self._used < _LOAD_MIN * self._sizes) & (self._sizes > 2 * _SIZES[:, 0])
         for partition in np.flatnonzero(is_sparse).tolist():
             self._fit(partition, self._used[partition] * _GROWTH)
 
@@ -135,13 +151,26 @@ class Index:
             self._fit(partition, needed[partition])
 
     def _fit(self, partition: int, rows: float) -> None:
-        size, rows = float(_FIRST_SIZES[partition]), float(rows)  # NumPy's scalars are slow
-        while rows > _LOAD_MAX * int(size):
-            size *= _GROWTH
-        slots = _zeroed_slots(int(size))
-        _rebuild(self._partitions[partition], slots)
-        self._partitions[partition] = slots
+        slots = _zeroed_slots(int(_SIZES[partition, _CAPACITIES[partition].searchsorted(rows)]))
+        _rebuild(self._slots_of(partition), slots)
+        was_in_block, self._moved[partition] = partition not in self._moved, slots
         self._sizes[partition], self._addresses[partition] = slots.size, slots.ctypes.data
+        if was_in_block:
+            self._give_back(partition)
+
+    def _slots_of(self, partition: int) -> NDArray[np.uint64]:
+        if partition in self._moved:
+            return self._moved[partition]
+        size, start = self._sizes[partition], self._edges[partition]
+        return np.frombuffer(self._block, np.uint64, size, 8 * start)
+
+    def _give_back(self, partition: int) -> None:
+        """Its pages of the block. Small partitions share theirs, until the last has left."""
+        start, stop = (8 * self._edges[partition : partition + 2]).tolist()
+        if len(self._moved) == PARTITIONS:
+            self._block.madvise(mmap.MADV_DONTNEED)
+        elif not (start | stop) % mmap.PAGESIZE:
+            self._block.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
 
 def positions_of(keys: NDArray[np.uint64], salt: int) -> NDArray[np.int64]:
@@ -262,11 +291,7 @@ def find(
         width = widths[table] if out.size else 0
         if cards[table] and low < high:
             target = address_of(out) + 4 * (word + (low - first) * width)
-            missing = _find_in(cards[table], keys[low:high], found[low:high], target, width)
-            absent += missing
-            if width:
-                int64_at(cards[table])[PULLED] += high - low
-                int64_at(cards[table])[PULLED_MISSING] += missing
+            absent += _find_in(cards[table], keys[low:high], found[low:high], target, width)
         first, word = first + sizes[table], word + sizes[table] * width
     return absent
 

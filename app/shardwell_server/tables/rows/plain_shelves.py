@@ -4,6 +4,7 @@ A plain shelf has float32 rows of one segment, and no counts.
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,19 +12,33 @@ from numpy.typing import NDArray
 from shardwell.protocol.bundles import Bundle, Floats
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.plans import Plan
-from shardwell.runtime.jit import DoubleRows, Ints, Keys, VectorOut, kernel
+from shardwell.runtime.jit import DoubleRows, Int, Ints, Keys, VectorOut, kernel
 from shardwell.runtime.recent import KEYS_MIN, RecentBatches
-from shardwell.runtime.simd import address_of, copy_floats, int64_at, uint64_at
+from shardwell.runtime.simd import (
+    address_of,
+    copy_floats,
+    int64_at,
+    uint64_at,
+)
 from shardwell_server.tables.rows import row_store
-from shardwell_server.tables.rows.card import COUNT, KEY_WORDS, WORDS
+from shardwell_server.tables.rows.card import COUNT, KEY_WORDS, PULLED, PULLED_MISSING, WORDS
 from shardwell_server.tables.rows.first_values import draw, recipes
 from shardwell_server.tables.rows.index import ABSENT, row_at
 from shardwell_server.tables.rows.row_store import NO_ROWS, Claim
 from shardwell_server.tables.rows.rules import Updater
 from shardwell_server.tables.rows.shelf import Shelf
 
+
+class _Lookup(NamedTuple):
+    """Its absent keys stay so for as long as the stores have as many `rows`."""
+
+    found: NDArray[np.int64]
+    absent: int
+    rows: int
+
+
 # A push usually has the keys of a recent pull. All tables share this, so it does not grow.
-recent_lookups = RecentBatches[NDArray[np.int64]]()
+recent_lookups = RecentBatches[_Lookup]()
 
 
 class PlainShelves:
@@ -44,24 +59,24 @@ class PlainShelves:
         targets = [member[0].target(0, member[1]) if member else None for member in members]
         self._updater = Updater(targets, plan.widths)
 
-    def read(self, bundle: Bundle, out: Floats) -> None:
-        sizes, keys = bundle.sizes, bundle.keys
-        found, absent = row_store.find(self.cards, sizes, self._widths, keys, out)
-        if absent:
-            _draw_absent(self.cards, self._for_absent, sizes, self._widths, keys, found, out)
-        elif keys.size >= KEYS_MIN:
-            recent_lookups.put(self._name(bundle), found)
+    def find(self, bundle: Bundle, out: Floats = NO_ROWS) -> tuple[NDArray[np.int64], int]:
+        """Each key's row number or ABSENT, and how many are absent. `out` gets the weights."""
+        cards, sizes, keys = self.cards, bundle.sizes, bundle.keys
+        if keys.size < KEYS_MIN:
+            return row_store.find(cards, sizes, self._widths, keys, out)
+        name = recent_lookups.name(keys, (row_store.numbering_of(cards), sizes.tobytes()))
+        rows, known = _rows_in(cards), None if out.size else recent_lookups.get(name)
+        if known is None or (known.absent and known.rows != rows):
+            known = _Lookup(*row_store.find(cards, sizes, self._widths, keys, out), rows)
+            recent_lookups.put(name, known)
+        return known.found, known.absent
 
-    def find(self, bundle: Bundle) -> tuple[NDArray[np.int64], int]:
-        """Each key's row number or ABSENT, and how many are absent."""
-        keys = bundle.keys
-        name = self._name(bundle) if keys.size >= KEYS_MIN else None
-        if (known := recent_lookups.get(name)) is not None:
-            return known, 0
-        found, absent = row_store.find(self.cards, bundle.sizes, self._widths, keys, NO_ROWS)
-        if not absent:
-            recent_lookups.put(name, found)
-        return found, absent
+    def finish_read(
+        self, bundle: Bundle, found: NDArray[np.int64], absent: int, out: Floats
+    ) -> None:
+        """After `find`: give absent keys their first weights, and count the pull."""
+        sizes, keys = bundle.sizes, bundle.keys
+        _finish_read(self.cards, self._for_absent, sizes, self._widths, keys, found, absent, out)
 
     def prepare_push(self, bundle: Bundle, grads: Floats, claim: Claim) -> Callable[[], None]:
         """Each table's keys must be distinct."""
@@ -79,10 +94,6 @@ class PlainShelves:
 
         return apply
 
-    def _name(self, bundle: Bundle) -> object:
-        context = row_store.numbering_of(self.cards), bundle.sizes.tobytes()
-        return recent_lookups.name(bundle.keys, context)
-
 
 def _blank_of(shelf: Shelf | None) -> int:
     """The address of a new row's state, or 0 if that is all zeros."""
@@ -90,22 +101,34 @@ def _blank_of(shelf: Shelf | None) -> int:
 
 
 @kernel
-def _draw_absent(
+def _rows_in(cards: Ints) -> int:
+    rows = 0
+    for card in cards:
+        rows += int64_at(card)[COUNT] if card else 0
+    return rows
+
+
+@kernel
+def _finish_read(
     cards: Ints,
     first_values: DoubleRows,
     sizes: Ints,
     widths: Ints,
     keys: Keys,
     found: Ints,
+    absent: Int,
     out: VectorOut,
 ) -> None:
     start, target = 0, address_of(out)
     for table in range(cards.size):
-        for i in range(start, start + sizes[table]):
-            if cards[table] and found[i] == ABSENT:
-                draw(first_values, table, keys[i], target, widths[table])
-            target += 4 * widths[table]
-        start += sizes[table]
+        card, width = cards[table], widths[table]
+        if card:
+            int64_at(card)[PULLED] += sizes[table]
+            for i in range(sizes[table] if absent else 0):
+                if found[start + i] == ABSENT:
+                    draw(first_values, table, keys[start + i], target + 4 * width * i, width)
+                    int64_at(card)[PULLED_MISSING] += 1
+        start, target = start + sizes[table], target + 4 * width * sizes[table]
 
 
 @kernel

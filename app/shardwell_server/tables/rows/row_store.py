@@ -137,6 +137,9 @@ class RowStore:
         """Each key's row number, and a copy of the row's first `columns`."""
         values = buffers.flat(keys.size * columns, np.float32)
         found, absent = find(self.cards, np.array([keys.size]), np.array([columns]), keys, values)
+        if columns:
+            self._card[PULLED] += keys.size
+            self._card[PULLED_MISSING] += absent
         return Found(found, absent, values.reshape(keys.size, columns))
 
     def reserve(self, keys: NDArray[np.uint64], claim: Claim) -> Found:
@@ -400,8 +403,8 @@ def _stamp(cards: Ints, sizes: Ints, found: Ints) -> None:
                 stamps[found[i]] = epoch
         if cards[table] and int64_at(cards[table])[MARKS]:
             marks = uint8_at(int64_at(cards[table])[MARKS])
-            for i in range(start, start + sizes[table]):
-                marks[found[i]] &= HEAT
+            for row in found[start : start + sizes[table]]:
+                marks[row] &= HEAT
         start += sizes[table]
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwell.runtime.jit import Ints, kernel
-from shardwell.runtime.simd import int64_at, uint8_at
+from shardwell.runtime.simd import int64_at, prefetch, uint8_at
 from shardwell_server.tables.rows.card import CHANGES, HEAT, KEY_WORDS, MARKS, PULLED_MISSING
 from shardwell_server.tables.rows.index import ABSENT, POSITIONS
 from shardwell_server.tables.rows.row_store import Claim
@@ -41,6 +41,7 @@ _LEAVING = 1 << 7  # a flush that is under way has it as it is
 _EXTRA_BYTES = 10  # for each row: its mark, its stamp, and its key in a save that is under way
 _EMPTY_BYTES = 256 << 10
 _FLUSHES_REMEMBERED = 16
+_MARKS_AHEAD = 64
 _PARTITION = 1 << 32  # positions
 
 
@@ -74,6 +75,13 @@ class Miss:
 
     def read(self, words: int | None = None) -> Looked:
         return self._tiers.look_up(self.keys, words or self._tiers.shape.row_words, self.era)
+
+
+class NotInMemoryError(Exception):
+    """A pull has found that it needs the disk. It never leaves the shard."""
+
+    def __init__(self, misses: list[Miss]) -> None:
+        self.misses = misses
 
 
 class Flush(NamedTuple):
@@ -300,6 +308,8 @@ def touch(cards: Ints, sizes: Ints, found: Ints) -> None:
         if cards[table] and int64_at(cards[table])[MARKS]:
             marks = uint8_at(int64_at(cards[table])[MARKS])
             for i in range(start, start + sizes[table]):
-                if found[i] != ABSENT and marks[found[i]] & HEAT != HEAT:
-                    marks[found[i]] = marks[found[i]] & ~HEAT | (marks[found[i]] + 1) & HEAT
+                ahead = found[min(i + _MARKS_AHEAD, found.size - 1)]
+                prefetch(int64_at(cards[table])[MARKS] + ahead)
+                if found[i] != ABSENT:
+                    marks[found[i]] += marks[found[i]] & HEAT != HEAT
         start += sizes[table]
