@@ -31,7 +31,7 @@ from shardwell_server.api.socket_call import SocketCall, describing
 _INBOX_BYTES = 16 << 10
 _IDLE_S = 300
 _NOTHING = memoryview(b"")
-_STATUS_LINES = {each: f"HTTP/1.1 {each:d} {each.phrase}\r\n".encode() for each in HTTPStatus}
+_STATUS_LINES = {int(each): f"HTTP/1.1 {each:d} {each.phrase}".encode() for each in HTTPStatus}
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,13 @@ class Connection(asyncio.BufferedProtocol):
             self._transport.close()
 
     # What a call uses.
+
+    def take(self, size: int) -> memoryview | None:
+        """A copy of the next bytes, if they have all come."""
+        if (end := (start := self._start) + size) > self._end:
+            return None
+        self._start = end
+        return memoryview(self._inbox[start:end])
 
     async def fill(self, target: memoryview) -> None:
         count = min(len(target), self._end - self._start)
@@ -240,9 +247,8 @@ class Connection(asyncio.BufferedProtocol):
         await self.respond(start["status"], start["headers"], parts)
 
     def _head_for(self, status: int, headers: Headers) -> bytes:
-        lines = b"".join([b"%b: %b\r\n" % header for header in headers])
         last = b"connection: close\r\n\r\n" if self._is_closing else b"\r\n"
-        return _STATUS_LINES[cast(HTTPStatus, status)] + lines + last
+        return b"\r\n".join([_STATUS_LINES[status], *map(b": ".join, headers), last])
 
     def _make_room(self) -> None:
         """Reading pauses while the inbox is full of what cannot be used yet."""

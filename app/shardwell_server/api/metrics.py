@@ -1,12 +1,20 @@
 """What `/metrics` shows; docs/operations.md lists it."""
 
-import functools
 import time
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Counter, ProcessCollector
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from shardwell.protocol.errors import STATUSES
 from shardwell_server.node.node import Node
@@ -20,14 +28,9 @@ class Metrics(Collector):
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
-        seconds = Histogram(
-            "shardwell_request_seconds",
-            "Time from a request's head to the end of its answer.",
-            ["operation"],
-            buckets=_BUCKETS_S,
-            registry=self.registry,
-        )
-        self._seconds_of = functools.cache(seconds.labels)
+        # By operation. The library's own histogram takes two locks for each request.
+        self._counts = defaultdict[str, list[int]](lambda: [0] * (len(_BUCKETS_S) + 1))
+        self._seconds = defaultdict[str, float](float)
         self._refusals = Counter(
             "shardwell_refusals", "Requests that were not done.", ["code"], registry=self.registry
         )
@@ -37,7 +40,8 @@ class Metrics(Collector):
 
     def observe(self, operation: str, seconds: float, code: str | None) -> None:
         if code is None:
-            self._seconds_of(operation).observe(seconds)
+            self._counts[operation][bisect_left(_BUCKETS_S, seconds)] += 1
+            self._seconds[operation] += seconds
         else:
             self.refused(code)
 
@@ -136,4 +140,13 @@ class Metrics(Collector):
         keys.add_metric(["push"], info.keys_pushed)
         meaning = "Scheduled saves that failed."
         failed = CounterMetricFamily("shardwell_failed_saves", meaning, node.failed_saves)
-        yield from (rows, size, keys, failed, pulled, missing)
+        yield from (rows, size, keys, failed, pulled, missing, self._request_seconds())
+
+    def _request_seconds(self) -> Metric:
+        meaning = "Time from a request's head to the end of its answer."
+        family = HistogramMetricFamily("shardwell_request_seconds", meaning, labels=["operation"])
+        bounds = [*map(floatToGoString, _BUCKETS_S), "+Inf"]
+        for operation, counts in self._counts.items():
+            buckets = list(zip(bounds, accumulate(counts), strict=True))
+            family.add_metric([operation], buckets, self._seconds[operation])
+        return family

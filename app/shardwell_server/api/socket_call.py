@@ -36,6 +36,9 @@ class SocketCall(Call):
         if not self._is_invited and not self.is_read:
             self._is_invited = True
             self._connection.write([b"HTTP/1.1 100 Continue\r\n\r\n"])
+        if self.size is not None and (body := self._connection.take(size)) is not None:
+            self._end_body()
+            return body
         body = buffers.flat(size, np.uint8).data
         if self.size is not None:
             await self._connection.fill(body)

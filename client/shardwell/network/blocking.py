@@ -5,11 +5,12 @@ then sent in the usual way.
 """
 
 import socket
+import struct
 from typing import Any
 
 import httptools
 
-_HEAD_BYTES = 1024
+_FIRST_BYTES = 32 << 10  # the head, and all of a small answer
 
 
 class BlockingConnection:
@@ -20,6 +21,7 @@ class BlockingConnection:
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket.settimeout(timeout_s)
         self._address = address  # until it is connected
+        self._timeout = struct.pack("ll", *divmod(max(1, int(1e6 * timeout_s)), 1_000_000))
         self.headers: dict[bytes, bytes] = {}
 
     def __del__(self) -> None:
@@ -29,11 +31,15 @@ class BlockingConnection:
         if self._address is not None:
             self._socket.connect(self._address)
             self._address = None
+            # The kernel's own timeouts, since Python's cost a poll before every call.
+            self._socket.settimeout(None)
+            for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+                self._socket.setsockopt(socket.SOL_SOCKET, option, self._timeout)
         self._socket.sendall(b"".join(parts))
 
     def receive(self, into: memoryview) -> bool:
         """Whether the answer was a good one that just fills `into`. Else this is of no more use."""
-        head, end, begun = self._socket.recv(_HEAD_BYTES).partition(b"\r\n\r\n")
+        head, end, begun = self._socket.recv(_FIRST_BYTES).partition(b"\r\n\r\n")
         self.headers = {}
         parser = httptools.HttpResponseParser(self)
         try:

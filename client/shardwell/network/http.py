@@ -53,6 +53,7 @@ from shardwell.runtime.threads import by_size
 _FRAME_TYPE = frames.MEDIA_TYPE.encode()
 _ROWS_TYPE = bundle_frames.ROWS_MEDIA_TYPE.encode()
 _NOTHING = memoryview(b"")
+_ANSWERED_WITH_ROWS = PullBundle, PushBundle, SetBundle
 _SINCE_2 = ("id", "is_merged")  # fields that the first release would refuse, even as null
 _SERVING = ("busy", "still_running")
 _GATEWAY_STATUSES = (408, 429, 502, 503, 504)
@@ -146,7 +147,7 @@ class HttpLink:
     ) -> Callable[[], None] | None:
         """The lane for rows: a ready-made head goes out on an open connection."""
         http, tried = self._http, self._current
-        if not isinstance(request, PullBundle | PushBundle) or http.transfer != "float32":
+        if not isinstance(request, (PullBundle, PushBundle)) or http.transfer != "float32":
             return None
         pool, head = self._template_for(request)
         if pool is None or (connection := pool.take_idle()) is None:
@@ -157,7 +158,7 @@ class HttpLink:
             [memoryview(head % size), *parts],
             size,
             _NOTHING if request.into is None else request.into.data.cast("B"),
-            lambda outcome: on_end(self._conclude(cast(Request[R], request), tried, outcome)),
+            lambda outcome: on_end(self._conclude(cast("Request[R]", request), tried, outcome)),
         )
         return functools.partial(self._give_up, connection, tried)
 
@@ -251,7 +252,7 @@ class HttpLink:
                 self._require_current(term)
             if outcome.status != 200:
                 raise self._refusal(outcome)
-            if isinstance(request, PullBundle | PushBundle | SetBundle):
+            if isinstance(request, _ANSWERED_WITH_ROWS):
                 return cast(R, self._rows(request, outcome))
             return cast(R, self._reply(ROUTES[type(request)], outcome))
         except ShardwellError as error:

@@ -181,7 +181,7 @@ class Connection(asyncio.BufferedProtocol):
         if not is_reusable or self._pool.is_closed:
             self._unsent.clear()
             self.transport.abort()
-        self._pool.places.put_nowait(self)
+        self._pool.give_back(self)
 
 
 class Pool:
@@ -191,9 +191,8 @@ class Pool:
         self.is_closed = False
         self.connections: set[Connection] = set()
         # A place is free for a new connection if it has none, or one that has closed.
-        self.places = asyncio.LifoQueue[Connection | None]()
-        for _ in range(_CONNECTIONS_PER_SHARD_MAX):
-            self.places.put_nowait(None)
+        self._places: list[Connection | None] = [None] * _CONNECTIONS_PER_SHARD_MAX
+        self._waiting = deque[asyncio.Future[Connection | None]]()
         self._address = url.raw_host.decode(), url.port or (443 if tls else 80)
         self._tls = tls
         self.blocking: list[BlockingConnection] = []  # that are idle; any thread may take one
@@ -207,24 +206,26 @@ class Pool:
         return None if reached is None else BlockingConnection(*reached, timeout_s)
 
     def take_idle(self) -> Connection | None:
-        try:
-            connection = self.places.get_nowait()
-        except asyncio.QueueEmpty:
-            return None
-        if connection is not None and not connection.transport.is_closing():
-            return connection
-        self.places.put_nowait(None)
+        if self._places and (last := self._places[-1]) and not last.transport.is_closing():
+            return self._places.pop()
         return None
 
     async def take(self) -> Connection:
-        connection = await self.places.get()
+        connection = self._places.pop() if self._places else await self._next_place()
         if connection is not None and not connection.transport.is_closing():
             return connection
         try:
             return await self._connect()
         except BaseException:
-            self.places.put_nowait(None)
+            self.give_back(None)
             raise
+
+    def give_back(self, place: Connection | None) -> None:
+        while self._waiting:
+            if not (first := self._waiting.popleft()).cancelled():
+                first.set_result(place)
+                return
+        self._places.append(place)
 
     def drop_idle(self) -> None:
         """They lead to a process that may be gone, or have a new address."""
@@ -239,6 +240,15 @@ class Pool:
         self.drop_idle()
         for connection in [each for each in self.connections if each.on_end is None]:
             await connection.closed.wait()
+
+    async def _next_place(self) -> Connection | None:
+        self._waiting.append(given := asyncio.Future[Connection | None]())
+        try:
+            return await given
+        except asyncio.CancelledError:
+            if given.done() and not given.cancelled():
+                self.give_back(given.result())
+            raise
 
     async def _connect(self) -> Connection:
         try:

@@ -1,7 +1,7 @@
 """One lookup of any features, as one autograd node. Every module's forward comes here."""
 
+import operator
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,9 @@ def embed(lineup: Lineup, given: Sequence[Feature], *, joined: bool) -> Any:
     else:
         outputs = on_device.embed(lookup, pulled, features, anchors, counts)
     outputs = list(outputs)
+    is_jagged = any([each.jagged is not None for each in features])  # noqa: C419
+    if not (joined or is_jagged or lineup.filled or lineup.is_shared):
+        return outputs
     for n in lineup.filled:
         module = lineup.modules[n]
         is_padding = features[n].ids.long() == module.padding_id
@@ -79,9 +82,8 @@ class _OnHost:
         self._features = features
         self._counts = counts
         self._joined = joined
-        self._jobs = jobs = np.zeros((len(features), pooling.COLUMNS), np.int64)
-        jobs[:, ITEMS] = jobs[:, BAGS] = lookup.sizes
-        jobs[:, WIDTH] = lookup.lineup.widths
+        self._jobs = jobs = lookup.lineup.blank_jobs.copy()
+        jobs[:, ITEMS] = lookup.sizes
         self._has_bags = False
         self._held: list[object] = []  # what the jobs point to
         self._weighted: list[int] = []
@@ -93,23 +95,22 @@ class _OnHost:
     def forward(self) -> tuple[torch.Tensor, ...]:
         jobs, pulled = self._jobs, self._pulled
         assert pulled is not None
-        words = jobs[:, BAGS] * jobs[:, WIDTH]
-        out = buffers.flat(int(words.sum()), np.float32)
+        widths = self._lookup.lineup.widths
+        counts = jobs[:, BAGS].tolist() if self._has_bags else self._lookup.sizes
+        out = buffers.flat(sum(map(operator.mul, counts, widths)), np.float32)
         if self._joined:
-            outputs = [out.reshape(-1, columns := sum(self._lookup.lineup.widths))]
-            jobs[:, ADDRESS], jobs[:, STRIDE] = start_of(out) + 4 * self._columns(), 4 * columns
+            outputs = [out.reshape(-1, columns := self._lookup.lineup.joined_width)]
+            self._point_at_joined(jobs, start_of(out), columns)
         else:
-            outputs, ends = [], list(accumulate(words.tolist()))
-            jobs[:, ADDRESS], jobs[:, STRIDE] = (
-                start_of(out) + 4 * (ends - words),
-                4 * jobs[:, WIDTH],
-            )
-            for feature, width, start, end in zip(
-                self._features, self._lookup.lineup.widths, [0, *ends], ends, strict=False
-            ):
-                outputs.append(out[start:end].reshape(*_leading_axes(feature), width))
+            outputs, places, address, end = [], [], start_of(out), 0
+            for feature, count, width in zip(self._features, counts, widths, strict=True):
+                start, end = end, end + count * width
+                shape = (count,) if feature.bags else feature.ids.shape
+                outputs.append(out[start:end].reshape(*shape, width))
+                places.append((address + 4 * start, 4 * width))
+            jobs[:, ADDRESS : STRIDE + 1] = places
         (pooling.pool if self._has_bags else spread)(*pulled, jobs)
-        if not any(each.requires_grad for each in self.weights):
+        if not (self.weights and any(each.requires_grad for each in self.weights)):
             self._pulled = None
         return tuple(map(torch.from_numpy, outputs))
 
@@ -126,10 +127,7 @@ class _OnHost:
             jobs[:, ADDRESS : STRIDE + 1] = places
         elif (whole := held[0]) is not None:
             used = list(range(len(jobs)))
-            jobs[:, ADDRESS], jobs[:, STRIDE] = (
-                whole.data_ptr() + 4 * self._columns(),
-                4 * whole.stride(0),
-            )
+            self._point_at_joined(jobs, whole.data_ptr(), whole.stride(0))
         else:
             used = []
 
@@ -164,7 +162,8 @@ class _OnHost:
         edges: NDArray[np.int64],
         weights: torch.Tensor | None,
     ) -> None:
-        self._has_bags = True
+        if not self._has_bags:
+            self._has_bags, self._jobs[:, BAGS] = True, self._lookup.sizes
         job[pooling.MODE], job[BAGS] = pooling.MODES[mode], len(edges) - 1
         job[pooling.EDGES] = edges.ctypes.data
         if mode == "max":
@@ -178,13 +177,8 @@ class _OnHost:
             self._weighted.append(number)
             self.weights.append(weights)
 
-    def _columns(self) -> NDArray[np.int64]:
-        """Where each feature starts in a joined row, which is in the caller's order."""
-        widths, order = self._jobs[:, WIDTH], self._lookup.lineup.order
-        if self._lookup.lineup.is_shared:
-            in_order = widths[np.argsort(order)]
-            return np.asarray((in_order.cumsum() - in_order)[order])
-        return np.asarray(widths.cumsum() - widths)
+    def _point_at_joined(self, jobs: NDArray[np.int64], address: int, stride: int) -> None:
+        jobs[:, ADDRESS], jobs[:, STRIDE] = address + self._lookup.lineup.joined_at, 4 * stride
 
     def _weigh(
         self, job: NDArray[np.int64], number: int, like: torch.Tensor
@@ -194,10 +188,6 @@ class _OnHost:
         (rows, inverse, offsets), out = self._pulled, np.zeros(job[ITEMS], np.float32)
         pooling.weigh(job, rows, inverse[self._lookup.spans()[number]], offsets, out)
         return torch.from_numpy(out).view(like.shape).to(like)
-
-
-def _leading_axes(feature: Feature) -> tuple[int, ...]:
-    return (len(feature.bags.edges) - 1,) if feature.bags else tuple(feature.ids.shape)
 
 
 def _as_rows(grad: torch.Tensor) -> torch.Tensor:

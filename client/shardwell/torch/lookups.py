@@ -16,6 +16,7 @@ from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.plans import Plan
 from shardwell.tables.inputs import Keys
 from shardwell.tables.routing import LEFT_OUT, Routing, distinct
+from shardwell.torch import pooling
 from shardwell.torch.table_module import Slot, TableModule
 
 _ID_TYPES = {torch.int64, torch.int32}
@@ -37,6 +38,12 @@ class Lineup:
         self.is_shared = len(numbers) < len(modules)
         self.names = tuple(name for name, _ in numbers)
         self.widths = [module.embedding_dim for module in self.modules]
+        self.joined_width = sum(self.widths)
+        # The byte at which each feature starts in a joined row, which is in the caller's order.
+        starts = [0, *accumulate(4 * module.embedding_dim for module in modules)]
+        self.joined_at = np.array([starts[feature] for feature in self.order])
+        self.blank_jobs = np.zeros((len(modules), pooling.COLUMNS), np.int64)
+        self.blank_jobs[:, pooling.WIDTH] = self.widths
         self.padded = [n for n, module in enumerate(self.modules) if module.padding_key is not None]
         self.has_counts = any(module.table.spec.counts for module in modules)
         self.copies = [slot for slot in self.slots if slot.copy_of is not None]
@@ -78,9 +85,12 @@ class RoutedIds:
     def of(cls, lineup: Lineup, ids: Sequence[Any]) -> "RoutedIds":
         """It copies them, since the caller may reuse its tensors."""
         if all([type(each) is torch.Tensor and each.dtype in _ID_TYPES for each in ids]):  # noqa: C419
+            if len(ids) == 1:
+                joined = ids[0].numpy(force=True).astype(np.uint64, "C").reshape(-1)
+                return cls(lineup, joined, [joined.size])
             flat = [each if each.ndim == 1 else each.reshape(-1) for each in ids]
             try:
-                joined = torch.cat(flat).long().cpu().numpy().view(np.uint64)
+                joined = torch.cat(flat).long().numpy(force=True).view(np.uint64)
                 return cls(lineup, joined, [each.numel() for each in flat])
             except RuntimeError:  # they are on several devices
                 pass
