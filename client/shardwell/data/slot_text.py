@@ -263,25 +263,34 @@ def _arrange(
     words: KeysOut,
     weights: VectorOut,
 ) -> int:
-    """Sorts each line's values into cells. Returns a token that does not suit its slot, or -1."""
+    """Sorts each line's values into cells. Returns a token that does not suit its slot, or -1.
+
+    It first counts them, and places them as they come. For most lines that is all.
+    """
     total = 0
     for line in range(edges.size - 1):
-        cells = offsets[1 + line * traits.size :]
-        for is_placing in range(2):  # first it counts
-            for i in range(edges[line], edges[line + 1]):
-                column = targets[slots[i]]
-                if column == _UNUSED:
+        cells, start, last, is_in_order = offsets[1 + line * traits.size :], total, 0, True
+        for is_sorting in range(2):
+            for i in range(np.uint64(edges[line]), np.uint64(edges[line + 1])):
+                target = targets[slots[i]]
+                if target == _UNUSED:
                     continue
+                column = np.uint64(target)
                 is_float = traits[column] & _FLOAT
                 if kinds[i] > (FRACTION if is_float else WHOLE):
-                    return i
+                    return int(np.int64(i))
                 if traits[column] & _DROPS_ZEROS and abs(reals[i]) < 1e-6:
                     continue
-                if is_placing:
-                    words[cells[column]] = real_bits[i] if is_float else integers[i]
-                    if is_weighted:
-                        weights[cells[column]] = reals[i]
+                place = np.uint64(cells[column] if is_sorting else total)
+                words[place] = real_bits[i] if is_float else integers[i]
+                if is_weighted:
+                    weights[place] = reals[i]
                 cells[column] += 1
-            for column in range(0 if is_placing else traits.size):
-                cells[column], total = total, total + cells[column]
+                is_in_order &= last <= target
+                total, last = total + 1 - is_sorting, target
+            for slot in range(0 if is_sorting else traits.size):
+                size = cells[slot]
+                cells[slot], start = start + size * is_in_order, start + size
+            if is_in_order:
+                break
     return -1

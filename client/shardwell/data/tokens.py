@@ -29,6 +29,7 @@ from shardwell.runtime.jit import (
     kernel,
     mix,
 )
+from shardwell.runtime.simd import address_of, lowest_bit, uint64_at
 
 # How a value is written.
 INTEGER, WHOLE, LONG, FRACTION, OTHER = range(5)  # WHOLE is as 3.0 or 1e3, and LONG over 64 bits
@@ -48,6 +49,8 @@ _NEWLINE, _SPACE, _HASH, _PLUS, _MINUS, _POINT, _ZERO, _COLON = b"\n #+-.0:"
 _E, _I, _Q = b"eiq"
 _LOWER = 0x20
 _POWERS = np.array([float(f"1e{n}") for n in range(309)])
+_WHOLE_POWERS = 10 ** np.arange(9, dtype=u64)
+_EACH_BYTE = u64(0x0101010101010101)
 _TENTH_OF_MAX = (2**64 - 1) // 10
 
 
@@ -121,7 +124,8 @@ class Scanner:
             )
         state = np.array([len(self.names), block.first_line, 0, 0, 0, 0], np.int64)
         form = self._style, self._parts, self._known, self._new_names
-        fault = _scan(np.frombuffer(text, np.uint8), *form, state, *self._lines, *self._tokens)
+        padded = np.frombuffer(text + bytes(8), np.uint8, len(text))  # for `_more_digits`
+        fault = _scan(padded, *form, state, *self._lines, *self._tokens)
         names, line, lines, tokens, at, slot = state.tolist()
         spans = self._new_names[2 * len(self.names) : 2 * names].reshape(-1, 2)
         self.names += [text[start:stop].decode() for start, stop in spans]
@@ -165,14 +169,40 @@ def _is_digit(text: Bytes, at: int) -> bool:
 
 
 @inlined
+def _more_digits(text: Bytes, at: int, digits: u64) -> tuple[int, u64]:
+    """Where they stop, and `digits` with them appended. It takes eight bytes at a time.
+
+    Numbers differ in length, so a branch for each digit would be mispredicted once in each.
+    """
+    count = 8
+    while count == 8:
+        word = uint64_at(address_of(text) + at)[0] ^ _EACH_BYTE * u64(_ZERO)
+        count = lowest_bit((word + _EACH_BYTE * u64(118) | word) & _EACH_BYTE * u64(128)) >> 3
+        word = word << u64(32 - 4 * count) << u64(32 - 4 * count)  # a shift by 64 is undefined
+        word = (word * u64(10) + (word >> u64(8))) & u64(0x00FF00FF00FF00FF)
+        word = (word * u64(100) + (word >> u64(16))) & u64(0x0000FFFF0000FFFF)
+        word = (word * u64(10_000) + (word >> u64(32))) & u64(0xFFFFFFFF)
+        at, digits = at + count, digits * _WHOLE_POWERS[u64(count)] + word
+    return at, digits
+
+
+@inlined
 def _number(text: Bytes, at: int) -> tuple[int, u64, float, int]:
-    """Where it stops, its two readings, and how it is written."""
-    stop, digits = at, u64(0)
-    while _is_digit(text, stop):
-        stop, digits = stop + 1, digits * u64(10) + u64(_byte(text, stop) - _ZERO)
-    if 0 < stop - at < 19 and (_byte(text, stop) <= _SPACE or _byte(text, stop) == _COLON):
-        return stop, digits, float(np.int64(digits)), INTEGER
-    return _any_number(text, at)
+    """Where it stops, its two readings, and how it is written. Most are short, with no sign."""
+    point, digits = _more_digits(text, at, u64(0))
+    stop = point
+    if _byte(text, point) == _POINT:
+        stop, digits = _more_digits(text, point + 1, digits)
+    is_over = _byte(text, stop) <= _SPACE or _byte(text, stop) == _COLON
+    if not (is_over and at < point and stop - at < 19):
+        return _any_number(text, at)
+    real = np.float64(np.int64(digits))
+    if stop == point:
+        return stop, digits, float(real), INTEGER
+    real /= _POWERS[u64(stop - point - 1)]
+    if real < 2.0**53 and real == np.int64(real):
+        return stop, u64(real), float(real), WHOLE
+    return stop, digits, float(real), FRACTION
 
 
 @inlined
@@ -240,6 +270,42 @@ def _slot_of(name: u64, start: int, stop: int, known: KeysOut, new: IntsOut, sta
     return int(np.int64(known[at + u64(1)])) - 1
 
 
+@inlined
+def _tidy_line(
+    text: Bytes,
+    at: int,
+    groups: int,
+    count: int,
+    slots: WordsOut,
+    integers: KeysOut,
+    reals: DoublesOut,
+    kinds: BytesOut,
+    spans: WordsOut,
+) -> tuple[int, int]:
+    """A short cut for a MultiSlot line of numbers between single spaces.
+
+    It gives where they stop and the new count of tokens, or 0 for that if the line is otherwise.
+    """
+    token = u64(count)
+    for slot in range(groups):
+        start = at = at + (slot > 0)
+        left = 0
+        while _is_digit(text, at):
+            at, left = at + 1, 10 * left + _byte(text, at) - _ZERO
+        if not 0 < at - start < 10:
+            return at, 0
+        for _ in range(left):
+            if _byte(text, at) != _SPACE or _byte(text, at + 1) <= _SPACE:
+                return at, 0
+            spans[token + token] = at + 1
+            at, integers[token], reals[token], kinds[token] = _number(text, at + 1)
+            slots[token], spans[token + token + u64(1)] = slot, at
+            token += u64(1)
+        if _byte(text, at) != _SPACE and slot + 1 < groups:
+            return at, 0
+    return at + (_byte(text, at) == _SPACE), int(np.int64(token))
+
+
 @kernel
 def _scan(
     text: Bytes,
@@ -261,6 +327,12 @@ def _scan(
     at = count = found = fault = slot = start = 0
     line = state[1]
     while at < text.size and not fault:
+        if style == _COUNTED:
+            end, more = _tidy_line(text, at, state[0], count, slots, integers, reals, kinds, spans)
+            if _byte(text, end) == _NEWLINE and more > count:
+                lines[found], ends[found] = line, more
+                at, count, found, line = end + 1, more, found + 1, line + 1
+                continue
         seen, slot, left = 0, -1, 0  # `left` counts down a MultiSlot slot's values
         while not fault:
             while _byte(text, at) <= _SPACE and _byte(text, at) != _NEWLINE:
@@ -271,14 +343,6 @@ def _scan(
             if _byte(text, at) == _NEWLINE:
                 break
             is_count = style == _COUNTED and left == 0
-            if (
-                is_count
-                and _is_digit(text, at)
-                and _byte(text, at + 1) == _SPACE
-                and slot + 1 < state[0]
-            ):
-                slot, left, seen, at = slot + 1, _byte(text, at) - _ZERO, seen + 1, at + 2
-                continue  # a short cut, for half of all tokens
             start, integer, real, kind = at, u64(0), 0.0, OTHER
             is_label = style == _LABELLED and seen == 0
             is_query = style == _LABELLED and seen == 1 and _byte(text, at) == _Q

@@ -47,6 +47,16 @@ int64_at, float32_at = _pointer_to(types.int64), _pointer_to(types.float32)
 
 
 @intrinsic
+def lowest_bit(_context: Any, bits: Any) -> Any:
+    """The place of the lowest one that is set; 64 if none is."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(0))
+
+    return types.int64(types.uint64), emit
+
+
+@intrinsic
 def first_with_high_word(_context: Any, address: Any, word: Any) -> Any:
     """Which of the LANES uint64 here is the first with this upper half; LANES if none is."""
 
