@@ -216,3 +216,27 @@ async def test_a_forgotten_client_starts_a_new_session(monkeypatch):
             await table.push(KEYS, ONES)
             ps._connection.cluster.peers[0].link.node.journal.sessions.open("someone-else")
         assert (await table.pull(KEYS) == 3).all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_calls_that_are_cancelled_while_they_wait_for_a_connection_lose_none(proxy, seed):
+    rng = random.Random(seed)
+    async with sw.connect(proxy.urls) as ps:
+        table = await ps.create_table(COUNTER)
+        await table.push(KEYS, ONES)
+        pulls = [asyncio.create_task(table.pull(KEYS)) for _ in range(200)]
+        for cancelled in rng.sample(pulls, 150):
+            await asyncio.sleep(0)
+            cancelled.cancel()
+        await asyncio.wait(pulls)
+        assert all((each.result() == 1).all() for each in pulls if not each.cancelled())
+        proxy.fate, before = lambda head: "stall", proxy.count("/pull")
+        stalled = [asyncio.create_task(table.pull(KEYS)) for _ in range(40)]
+        async with asyncio.timeout(8):
+            while proxy.count("/pull") < before + 32:
+                await asyncio.sleep(0.01)
+        await asyncio.sleep(0.1)
+        assert proxy.count("/pull") == before + 32
+        for each in stalled:
+            each.cancel()
+        await asyncio.wait(stalled)

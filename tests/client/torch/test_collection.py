@@ -1,5 +1,8 @@
 """`EmbeddingCollection` against the same features on torch.nn."""
 
+import os
+import signal
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -261,3 +264,16 @@ def test_bad_input_names_its_feature(connect, change, options, cause):
     ids = {name: each for name, each in (batch(0) | change).items() if each is not None}
     with pytest.raises(sw.InvalidInputError, match=cause):
         collection(connect("local").create_table)(ids, **options)
+
+
+def test_a_lookup_on_a_suspended_shard_ends_within_the_deadline(clusters, connect, name):
+    ps, ids = connect(2, timeout_s=0.5, deadline_s=1), torch.arange(8)
+    module = swt.Embedding(ps.create_table(sw.SparseSpec(name, 4, sw.SGD())))
+    before, shard = module(ids), clusters[2].processes[1]
+    os.kill(shard.pid, signal.SIGSTOP)
+    try:
+        with pytest.raises(sw.UnavailableError, match="shard 1"):
+            module(ids)
+    finally:
+        os.kill(shard.pid, signal.SIGCONT)
+    assert torch.equal(module(ids.flip(0)), before.flip(0))
