@@ -213,7 +213,7 @@ def beside_memory(ours, options, folder):
         for system in (ours, ours, plain, plain):
             system.fill(count)
         ours.rest()
-        for _ in range(options.rounds):
+        for _ in range(3 * options.rounds):  # they differ by less than a round's noise
             for system, own in zip((ours, plain), rates, strict=True):
                 own.append(million_ids(system.step, draw, options.seconds / 2))
                 time.sleep(1)  # for its last sync

@@ -135,8 +135,8 @@ class Versions:
             return version.sets.get(bundle.plan) or self._set_of(version, bundle.plan)
 
         async def read(tables: TableSet, attempt: Attempt) -> Floats:
-            request.version = version.id
             rows = await shard.read_rows(tables, bundle, request.into, asked_at, attempt)
+            request.version = version.id  # only now, since another attempt may find a newer one
             for name in version.undos.keys() & bundle.plan.names if version.undos else ():
                 version.undos[name].patch(bundle, rows)
             return rows

@@ -70,7 +70,7 @@ class Spill:
         patient: bool,
     ) -> Floats:
         """Both are called in the tables' turn."""
-        shard = self._shard
+        shard, has_fetched = self._shard, False
         for attempt in Attempt:
             async with shard.turns.reading(bundle.plan.names, patient=patient):
                 try:
@@ -83,9 +83,11 @@ class Spill:
                 self._keys_missed += sum(miss.keys.size for miss in misses)
             if not self.upkeep.is_stuck:
                 await self._fetch_into(tables, misses, find_tables)
+                has_fetched = True
+            misses.clear()  # so that files which are merged meanwhile can go
             if shard.valve.is_closed and not patient:
                 await shard.valve.pass_through(writes=False)
-        if attempt is not Attempt.FIRST:
+        if has_fetched:
             await self._settle(bundle)
         return rows
 

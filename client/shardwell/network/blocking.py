@@ -5,7 +5,6 @@ then sent in the usual way.
 """
 
 import socket
-import struct
 from typing import Any
 
 import httptools
@@ -21,7 +20,6 @@ class BlockingConnection:
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket.settimeout(timeout_s)
         self._address = address  # until it is connected
-        self._timeout = struct.pack("ll", *divmod(max(1, int(1e6 * timeout_s)), 1_000_000))
         self.headers: dict[bytes, bytes] = {}
 
     def __del__(self) -> None:
@@ -31,10 +29,6 @@ class BlockingConnection:
         if self._address is not None:
             self._socket.connect(self._address)
             self._address = None
-            # The kernel's own timeouts, since Python's cost a poll before every call.
-            self._socket.settimeout(None)
-            for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-                self._socket.setsockopt(socket.SOL_SOCKET, option, self._timeout)
         self._socket.sendall(b"".join(parts))
 
     def receive(self, into: memoryview) -> bool:

@@ -11,7 +11,7 @@ from shardwell.protocol.specs import GeoSpec, PaddleSpec
 from shardwell.tables import planner
 from shardwell_server.serving import follower
 from support.readers import reading
-from support.spill import HastyDisk
+from support.spill import HastyDisk, evict_all
 
 pytestmark = pytest.mark.anyio
 
@@ -339,3 +339,22 @@ class TestFollow:
             await readers.restart(1)  # the store no longer has the newer `a`
             with pytest.raises(sw.ClusterError, match="no version in common"):
                 await self.values(client)
+
+
+@pytest.mark.parametrize("disks", [1], indirect=True)
+async def test_a_pull_that_waits_for_the_disk_through_two_switches_gets_the_newest(
+    release, tmp_path, disks, monkeypatch
+):
+    await release(1)
+    async with reading(tmp_path, 1, disks=disks) as (client, readers):
+        (node,) = readers.nodes
+
+        async def switch_twice(*_):
+            monkeypatch.undo()
+            for value in (2, 3):
+                await release(value, whole=True)
+                await readers.catch_up(0)
+
+        await evict_all(node)
+        monkeypatch.setattr(node.shard.spill, "_fetch_into", switch_twice)
+        assert await served(client) == 3

@@ -195,3 +195,14 @@ async def test_a_pull_that_has_to_read_the_disk_is_counted_once(keys, tmp_path):
         found, info = await table.describe(), node.describe()
     assert (found.pulled, found.missing_share, info.keys_pulled) == (2 * keys, 0.5, 2 * keys)
     assert keys <= info.disk.keys_missed < 1.1 * keys
+
+
+async def test_a_pull_never_waits_for_sweeps_that_are_failing(tmp_path, monkeypatch):
+    async with spilling(tmp_path) as (ps, node):
+        table = await ps.create_table(KINDS["plain"])
+        await table.set(range(3000), rows := np.arange(15_000).reshape(-1, 5))
+        await evict_all(node)
+        monkeypatch.setattr(upkeep.Upkeep, "is_stuck", True)
+        monkeypatch.setattr(upkeep.Upkeep, "settle", lambda _: asyncio.Event().wait())
+        assert_array_equal(await asyncio.wait_for(table.pull(range(3000)), 30), rows)
+        assert node.describe().disk.rows_in_memory == 0
