@@ -31,6 +31,7 @@ class Metrics(Collector):
         # By operation. The library's own histogram takes two locks for each request.
         self._counts = defaultdict[str, list[int]](lambda: [0] * (len(_BUCKETS_S) + 1))
         self._seconds = defaultdict[str, float](float)
+        self._created = time.time()
         self._refusals = Counter(
             "shardwell_refusals", "Requests that were not done.", ["code"], registry=self.registry
         )
@@ -149,4 +150,5 @@ class Metrics(Collector):
         for operation, counts in self._counts.items():
             buckets = list(zip(bounds, accumulate(counts), strict=True))
             family.add_metric([operation], buckets, self._seconds[operation])
+            family.add_sample(f"{family.name}_created", {"operation": operation}, self._created)
         return family
