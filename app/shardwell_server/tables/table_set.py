@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardwell.protocol.arrays import is_finite, require_finite
 from shardwell.protocol.bundles import Bundle, Floats
@@ -104,16 +105,17 @@ class TableSet:
                 checked_rate(spec.applied_optimizer, rates[number], spec.name)
             self._good_rates = rates.tobytes()
 
-    def read(self, bundle: Bundle, out: Floats | None, attempt: Attempt = Attempt.FIRST) -> Floats:
+    def read(self, bundle: Bundle, out: Floats | None, attempt: Attempt) -> Floats:
         """It raises NotInMemoryError for rows on disk, but the last attempt blocks to read them."""
         self.check_keys(bundle)
         if out is None:
             out = buffers.flat(bundle.words, np.float32)
         assert out.size == bundle.words, "the kernel would write beyond it"
         # Rows are copied as they are found, in the hope that none is on disk.
-        lookup = self._plain and self._plain.find(bundle, out)
-        has_files, heats = self._caches and self._has_files(), attempt is Attempt.FIRST
-        if has_files and attempt is not Attempt.LAST and (misses := self._misses(bundle, heats)):
+        lookup = self._plain.find(bundle, out) if self._plain else None
+        has_files = self._caches and self._has_files()
+        may_fetch, heats = has_files and attempt is not Attempt.LAST, attempt is Attempt.FIRST
+        if may_fetch and (misses := self._misses(bundle, heats, lookup)):
             raise NotInMemoryError(misses)
         if self._plain and lookup:
             self._plain.finish_read(bundle, *lookup, out)
@@ -140,10 +142,12 @@ class TableSet:
                 rows = out[words].reshape(-1, wanted.width)
                 self._spilled[number].complete(rows, bundle.keys[run], "weights", wanted.missing)
 
-    def _misses(self, bundle: Bundle, heats: bool) -> list[Miss]:
+    def _misses(
+        self, bundle: Bundle, heats: bool, lookup: tuple[NDArray[np.int64], int] | None = None
+    ) -> list[Miss]:
         found, absent, misses = None, 0, list[Miss]()
         if self._plain is not None:
-            found, absent = self._plain.find(bundle)
+            found, absent = lookup or self._plain.find(bundle)
             if heats:
                 touch(self._plain.cards, bundle.sizes, found)
         for number, (_, run, _) in enumerate(bundle.spans() if absent or self._others else ()):

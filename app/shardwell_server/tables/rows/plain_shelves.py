@@ -14,12 +14,7 @@ from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.plans import Plan
 from shardwell.runtime.jit import DoubleRows, Int, Ints, Keys, VectorOut, kernel
 from shardwell.runtime.recent import KEYS_MIN, RecentBatches
-from shardwell.runtime.simd import (
-    address_of,
-    copy_floats,
-    int64_at,
-    uint64_at,
-)
+from shardwell.runtime.simd import address_of, copy_floats, int64_at, uint64_at
 from shardwell_server.tables.rows import row_store
 from shardwell_server.tables.rows.card import COUNT, KEY_WORDS, PULLED, PULLED_MISSING, WORDS
 from shardwell_server.tables.rows.first_values import draw, recipes
