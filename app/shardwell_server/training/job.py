@@ -15,7 +15,7 @@ from shardwell.data.schema import Schema
 from shardwell_server.training import describing, resuming
 from shardwell_server.training.features import NUMBERS_PER_SLOT_MAX
 from shardwell_server.training.preparing import prepare
-from shardwell_server.training.recipe import Recipe, table_names
+from shardwell_server.training.recipe import Inputs, Recipe, table_names
 from shardwell_server.training.split import OF_SHARES, Split
 from shardwell_server.training.starting import Start, find_start
 from shardwell_server.training.trainer import Settings, Trainer, score
@@ -46,14 +46,18 @@ def auc_text(auc: float | None) -> str:
     return "undefined (the rows have one label only)" if auc is None else f"{auc:.4f}"
 
 
-def _default_lr(split: Split, settings: Settings, start: Start) -> float:
+def _new_recipe(inputs: Inputs, settings: Settings, start: Start) -> Recipe:
     """Every slot moves the logit, so each takes a smaller step when there are many.
 
-    In geo mode a trainer learns of the others' steps late, which longer ones make up for.
-    A model of the first release keeps the rate that its tables were created with.
+    In geo mode a trainer learns of the others' steps late. That holds back the factors, whose
+    small gradients move further under a smaller accumulator.
+    A model of the first release keeps the optimizer that its tables were created with.
     """
-    is_late = settings.mode == "geo" and settings.trainers > 1 and not start.is_of_first_release
-    return (0.34 if is_late else 0.28) / math.sqrt(max(1, split.inputs.keys_per_example))
+    is_geo = settings.mode == "geo"
+    is_late = is_geo and settings.trainers > 1 and not (settings.lr or start.is_of_first_release)
+    rate, accumulator = (0.18, 0.25) if is_late else (0.28, 1)
+    lr = settings.lr or rate / math.sqrt(max(1, inputs.keys_per_example))
+    return Recipe(inputs, settings.factors, lr, settings.seed, settings.dtype, is_geo, accumulator)
 
 
 @dataclass(frozen=True)
@@ -133,14 +137,7 @@ class Job:
             say(f"warning: only the first {NUMBERS_PER_SLOT_MAX} values of {name} are used")
         say(f"{split.examples:,} examples, {split.positives:,} positive")
         self._report.examples, self._report.positives = split.examples, split.positives
-        self._recipe = start.recipe or Recipe(
-            split.inputs,
-            settings.factors,
-            settings.lr or _default_lr(split, settings, start),
-            settings.seed,
-            settings.dtype,
-            settings.mode == "geo",
-        )
+        self._recipe = start.recipe or _new_recipe(split.inputs, settings, start)
 
     async def _train(self, ps: sw.Client, group: sw.Member, start: Start) -> None:
         report, settings = self._report, self._settings

@@ -39,13 +39,14 @@ class Recipe(Model):
     seed: int
     dtype: Precision
     is_geo: bool
+    initial_accumulator: float = 1
     version: Literal[1] = 1
 
     def as_attachments(self) -> dict[str, bytes]:
         return {ATTACHMENT: self.model_dump_json().encode()}
 
     def specs(self, name: str) -> tuple[sw.SparseSpec, sw.DenseSpec]:
-        optimizer = sw.AdaGrad(lr=self.lr, initial_accumulator=1.0)
+        optimizer = sw.AdaGrad(lr=self.lr, initial_accumulator=self.initial_accumulator)
         (sparse, dense), first = table_names(name), sw.Normal(0, 0.01)
         return (
             sw.SparseSpec(sparse, 1 + self.factors, optimizer, first, self.seed, dtype=self.dtype),

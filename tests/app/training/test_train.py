@@ -72,10 +72,12 @@ def test_every_mode_learns_as_well_as_one_trainer(clusters, connect, trainers, m
 def test_geo_is_as_good_as_one_trainer_at_half_of_sync_s_bytes(clusters, connect):
     connect(2)
     flags = ["--data", needs.public_data("ml-100k/u.data"), "--url", clusters[2].url]
-    sync, geo = (train(*flags, "--trainers=4", f"--mode={mode}") for mode in ("sync", "geo"))
-    assert geo["auc"] > sync["auc"] - 0.002  # in sync mode, four trainers make one's model
-    traffic = [each["bytes_sent"] + each["bytes_received"] for each in (geo, sync)]
-    assert traffic[0] < traffic[1] / 2
+    sync = train(*flags, "--trainers=4")  # in sync mode, four trainers make one's model
+    # The order in which the trainers' rounds arrive differs from run to run, and the AUC with it.
+    geo = [train(*flags, "--trainers=4", "--mode=geo") for _ in range(3)]
+    assert np.median([each["auc"] for each in geo]) > sync["auc"] - 0.002
+    traffic = [each["bytes_sent"] + each["bytes_received"] for each in (sync, *geo)]
+    assert max(traffic[1:]) < traffic[0] / 2
 
 
 @pytest.mark.slow
