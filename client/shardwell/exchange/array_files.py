@@ -94,13 +94,13 @@ def from_arrays(
     read: Callable[[list[str], str], Iterator[Sequence[NDArray[Any]]]],
 ) -> Source:
     """`ids` are the flat arrays of integers or text. `read` also gets the weights' name."""
+    wanted = request.options.get("keys")
+    # Keys that went through pandas may be doubles, or a matrix of one column.
+    named = [n for n in shapes if n == wanted or n.lower() in _KEY_NAMES]
+    ids = ids + [n for n in named if n not in ids and shapes[n] and shapes[n][1:] in ((), (1,))]
     others = [name for name in shapes if name not in (*ids, *_COUNTS)]
     weights = request.choose([*shapes] if request.options.get("variable") else others or [*shapes])
-    keys = [
-        name
-        for name in ids
-        if name != weights and (shapes[name] == shapes[weights][:1] or name.lower() in _KEY_NAMES)
-    ]
+    keys = [n for n in ids if n != weights and (shapes[n] == shapes[weights][:1] or n in named)]
     return _source(request, metadata, shapes, keys, weights, lambda names: read(names, weights))
 
 
@@ -173,12 +173,14 @@ def _source(
         source = Source.of_tensor(request, shape, (each[0] for each in read([weights])), default)
     else:
         names = [*keys, weights, *(_COUNTS if set(_COUNTS) <= set(shapes) else ())]
-        if len(shape) != 2 or any(shapes[name] != shape[:1] for name in names if name != weights):
+        columns = shape[:1], (*shape[:1], 1)
+        if len(shape) != 2 or any(shapes[n] not in columns for n in names if n != weights):
             found = ", ".join(f"{name} {shapes[name]}" for name in names)
             raise bad_data(request.path, None, f"{found} are not a row for each key")
 
         def chunk(arrays: Sequence[NDArray[Any]]) -> Chunk:
-            own_keys, own_weights, *counts = arrays
+            own_keys, own_weights = _whole(arrays[0].reshape(-1)), arrays[1]
+            counts = [each.reshape(-1) for each in arrays[2:]]
             if (slot := request.options.get("slot")) is not None:
                 own_keys = hash_ids(slot, own_keys)
             elif own_keys.dtype.kind not in "iu":
@@ -193,6 +195,14 @@ def _source(
     if spec is not None and spec.layout == source.spec.layout:
         source.spec = spec
     return source
+
+
+def _whole(keys: NDArray[Any]) -> NDArray[Any]:
+    """Floats as integers, if they are whole and too small to have been rounded."""
+    if keys.dtype.kind != "f":
+        return keys
+    is_exact = (keys == np.floor(keys)) & (np.abs(keys) < 2.0 ** (np.finfo(keys.dtype).nmant + 1))
+    return keys.astype(np.int64) if is_exact.all() else keys
 
 
 def _stored_spec(request: Request, metadata: Mapping[str, str]) -> Spec | None:

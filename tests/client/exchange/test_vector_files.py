@@ -46,6 +46,25 @@ def test_npz(ps, tmp_path, save):
     assert_array_equal(ps.table("t").pull([9, -1, 2**60 + 1]), VECTORS)
 
 
+@pytest.mark.parametrize("ids", [[9.0, -1.0, 2.0**40], [[9], [-1], [2**40]]])
+@pytest.mark.parametrize(
+    ("name", "options"), [("ids", {}), ("ids", {"variable": "vectors"}), ("no", {"keys": "no"})]
+)
+def test_keys_may_be_doubles_or_a_column(ps, tmp_path, ids, name, options):
+    np.savez(tmp_path / "v.npz", vectors=VECTORS, **{name: ids})
+    ps.import_table("t", tmp_path / "v.npz", **options)
+    assert_array_equal(ps.table("t").pull([9, -1, 2**40]), VECTORS)
+
+
+@pytest.mark.parametrize(
+    "ids", [[1, 2, 2.5], [1, 2, np.nan], [1, 2, 2.0**53], np.float32([2**24] * 3)]
+)
+def test_floats_that_may_not_be_the_keys_are_refused(ps, tmp_path, ids):
+    np.savez(tmp_path / "v.npz", vectors=VECTORS, ids=ids)
+    with pytest.raises(sw.InvalidInputError, match="ids are not integers"):
+        ps.import_table("t", tmp_path / "v.npz", variable="vectors")
+
+
 @pytest.mark.parametrize("header", ["", "3 3\n"])
 @pytest.mark.parametrize(
     "saved_as",
