@@ -128,7 +128,7 @@ class Batch:
         matrix = np.zeros((len(self), width), np.float32)
         signed = values.view(np.int64) if values.dtype == np.uint64 else values
         matrix[lengths > 0] = signed.reshape(np.count_nonzero(lengths), width)
-        return matrix
+        return np.nan_to_num(matrix, copy=False)
 
     def take(self, rows: slice | ArrayLike) -> "Batch":
         """Some instances, by a slice, their numbers or a mask."""
@@ -190,6 +190,16 @@ def empty_batch(slots: tuple[Slot, ...]) -> Batch:
 
 def one_each(values: NDArray[Any]) -> Ragged:
     return Ragged(values, np.arange(values.size + 1))
+
+
+def in_places(
+    amounts: NDArray[Any], is_present: NDArray[np.bool_], offsets: NDArray[np.int64]
+) -> Ragged:
+    """Lists with gaps. A gap that amounts follow stays, as NaN, so that they keep their places."""
+    before, placed = offsets_of(is_present), np.full(is_present.size, np.nan)
+    placed[is_present] = amounts
+    is_kept = before[:-1] < np.repeat(before[offsets[1:]], np.diff(offsets))
+    return Ragged(placed[is_kept], offsets_of(is_kept)[offsets])
 
 
 def known_names(wanted: Iterable[str], held: Mapping[str, object]) -> list[str]:

@@ -11,16 +11,17 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardwell.data import spelling
-from shardwell.data.batch import Ragged, offsets_of
+from shardwell.data.batch import Ragged, in_places, offsets_of
 from shardwell.data.files import bad_data
 from shardwell.data.schema import Column
 from shardwell.data.spelling import FRACTION, INTEGER, KIND, MISSING, SCIENTIFIC, UNCLEAR
-from shardwell.tables.hashing import hash_spans, text_spans
+from shardwell.tables.hashing import hash_ids, hash_spans, text_spans
 
 ID_BYTES_MAX = 256
 AMOUNT_MAX = 3.4e38
 _POSITIVE = spelling.short_words("1", "+1", "true", "yes")
 _NEGATIVE = spelling.short_words("0", "-1", "false", "no")
+TRUTHS = "true", "false"
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,17 @@ class Cells:
             is_needed = needs_label and column.reading in ("label", "rating")
             is_present = (cells.spellings > MISSING) | is_needed
         if not is_present.all():
+            if column.reading == "amounts" and column.separator is not None:
+                is_place = (cells.stops > cells.starts) | (not column.separator.isspace())
+                amounts, offsets = cells.take(is_present).amounts(), offsets_of(is_place)[offsets]
+                return in_places(amounts, is_present[is_place], offsets)
             cells, offsets = cells.take(is_present), offsets_of(is_present)[offsets]
         values: NDArray[Any]
         if column.reading == "text":
             cells = cells.as_ids() if is_tidied else cells
             values = hash_spans(column.slot.name.lower(), cells.text, cells.starts, cells.stops)
+            if is_tidied and column.example.lower() in TRUTHS:
+                cells.respell_truths(column, values)
         elif column.reading == "ids":
             values = cells.as_ids().integers()
         elif column.reading == "amounts":
@@ -98,6 +105,15 @@ class Cells:
         sources = np.arange(stops.size)
         sources[chosen] = stops.size + np.arange(chosen.size)
         return Cells.of(self.path, self.name, self.lines, strings.take(sources))
+
+    def respell_truths(self, column: Column, keys: NDArray[np.uint64]) -> None:
+        """Each program writes true and false in a letter case of its own: the example's counts."""
+        example, words = column.example, self._words()
+        spell = next((case for case in (str.upper, str.title) if case(example) == example), str)
+        for truth in TRUTHS:
+            keys[words == spelling.short_words(truth)] = hash_ids(
+                column.slot.name.lower(), spell(truth)
+            )
 
     def amounts(self) -> NDArray[np.float64]:
         found = self.spellings
@@ -164,9 +180,13 @@ class Cells:
     def _doubles(self) -> NDArray[np.float64]:
         return np.asarray(self.strings(as_numbers=True).cast(pa.float64()))
 
-    def _truths(self) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    def _words(self) -> NDArray[np.uint64]:
         words = np.empty(self.starts.size, np.uint64)
         spelling.pack_words(self.text, self.starts, self.stops, words)
+        return words
+
+    def _truths(self) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        words = self._words()
         return np.isin(words, _POSITIVE), np.isin(words, _NEGATIVE)
 
     def _split(self, separator: str) -> tuple["Cells", NDArray[np.int64]]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow.compute as pc
 
 from shardwell.data import spelling
 from shardwell.data.batch import Batch, Slot
@@ -98,14 +99,14 @@ class Delimited(Format):
             example, separator = findings.example(name), roles.lists.get(name)
             slot = Slot(name, "float", True) if is_amounts else Slot(name)
             columns.append(Column(slot, "amounts" if is_amounts else "text", example, separator))
-        order = [] if layout.has_header else kept
+        order = [] if layout.header else kept
         left_out = {n: why for n, why in self._unused(layout).items() if n != self.id_name}
         self.schema = Schema("table", layout.kind, label, columns, order, left_out, doubts)
 
     def adopt(self, model: Schema, *, is_scoring: bool = False) -> None:
         super().adopt(model, is_scoring=is_scoring)
         self._layouts.clear()
-        self._roles = self._roles._replace(line_id=None)
+        self._roles = self._roles._replace(line_id=None).lowered()
         if is_scoring and self.id_name is None and "id" in self._first()[1].columns:
             self.id_name = "id"
 
@@ -121,6 +122,9 @@ class Delimited(Format):
             raise bad_data(path, None, f"it has no column {self.id_name!r}")
         options = {"is_tidied": self.schema.format == "table", "needs_label": not self._is_scoring}
         for rows in self._rows(path, layout):
+            self.empty_rows += rows.dropped
+            if layout.header and layout.label is None:  # else its label gives it away
+                _refuse_header(path, layout, rows)
             values = {
                 column.slot: _cells(path, layout, rows, name).values(column, **options)
                 for column, name in sources
@@ -221,6 +225,16 @@ class Delimited(Format):
 def _cells(path: Path, layout: Layout, rows: Rows, name: str | None) -> Cells:
     column = layout.columns.index(name) if name is not None and name in layout.columns else None
     return rows.cells(path, name or "", column, layout.separator)
+
+
+def _refuse_header(path: Path, layout: Layout, rows: Rows) -> None:
+    """Files that were joined repeat it. A byte order mark may hide its first name."""
+    alike, names = np.arange(rows.lines.size), list(enumerate(layout.header))
+    for column, name in names[1:] or names:
+        cells = rows.cells(path, name, column, layout.separator).take(alike)
+        if not (alike := alike[np.asarray(pc.equal(cells.strings(), name))]).size:
+            return
+    raise bad_data(path, rows.lines[alike[0]], "it repeats the header: remove it")
 
 
 def _tally(findings: Findings, file: int, cells: Cells) -> None:

@@ -29,6 +29,7 @@ class Rows(NamedTuple):
     text: NDArray[np.uint8]
     starts: NDArray[np.int64]
     stops: NDArray[np.int64]
+    dropped: int  # rows of empty cells, as against empty lines
 
     def cells(self, path: Path, name: str, column: int | None, separator: str) -> Cells:
         """With no column, they are empty."""
@@ -60,14 +61,14 @@ def read_rows(path: Path, separator: str, width: int, skip: int) -> Iterator[Row
             room = min(int(np.count_nonzero(content == _NEWLINE)), _CELLS_MAX // width + 1)
             at = 0
             while at < content.size:
-                state, lines = np.array([at, line]), np.empty(room, np.int64)
+                state, lines = np.array([at, line, 0]), np.empty(room, np.int64)
                 starts, stops = np.empty((2, width, room), np.int64)
                 if (count := _split(content, ord(character), state, lines, starts, stops)) < 0:
                     rows, line = _parse(path, block[at:].decode(), file, character, width, line)
                     yield rows
                     break
-                at, line = state.tolist()
-                yield Rows(lines[:count], content, starts[:, :count], stops[:, :count])
+                at, line, dropped = state.tolist()
+                yield Rows(lines[:count], content, starts[:, :count], stops[:, :count], dropped)
 
 
 def _parse(
@@ -78,7 +79,7 @@ def _parse(
     reader = csv.reader(
         itertools.chain(lines, file), delimiter=separator, skipinitialspace=True, strict=True
     )
-    numbers, cells = [], list[bytes]()
+    numbers, cells, dropped = [], list[bytes](), 0
     while (done := reader.line_num) < len(lines):
         try:
             fields = next(reader)
@@ -93,11 +94,14 @@ def _parse(
         if any(map(str.strip, fields)):
             numbers.append(line + done)
             cells += encoded + [b""] * (width - len(encoded))
+        elif lines[done].strip(" \n"):
+            dropped += 1
     content = np.frombuffer(b"".join(cells), np.uint8)
     edges = offsets_of(np.fromiter(map(len, cells), np.int64))
     starts, stops = (each.reshape(-1, width).T.copy() for each in (edges[:-1], edges[1:]))
     trim(content, starts.reshape(-1), stops.reshape(-1))
-    return Rows(np.array(numbers, np.int64), content, starts, stops), line + reader.line_num
+    rows = Rows(np.array(numbers, np.int64), content, starts, stops, dropped)
+    return rows, line + reader.line_num
 
 
 @kernel
@@ -109,19 +113,20 @@ def _split(
     starts: IntRowsOut,
     stops: IntRowsOut,
 ) -> int:
-    """Returns how many rows it found, or -1. `state` is the byte and the line that come next.
+    """Returns how many rows it found, or -1.
 
+    `state` is the byte and the line that come next, and the count of dropped rows.
     `content` ends with a newline. Doubled quotes are made single where they stand.
     """
     at, line, row, width = state[0], state[1], 0, starts.shape[0]
     while at < content.size and row < lines.size:
-        column, is_filled, end = 0, False, separator
+        column, is_filled, end, is_quoted = 0, False, separator, False
         while end != _NEWLINE:
             while byte(content, at) == _SPACE:
                 at += 1
             start = stop = at
             if byte(content, at) == _QUOTE:
-                at += 1
+                at, is_quoted = at + 1, True
                 while byte(content, at) != _QUOTE or byte(content, at + 1) == _QUOTE:
                     if byte(content, at) == _NEWLINE:
                         return -1
@@ -145,6 +150,8 @@ def _split(
             for rest in range(column, width):
                 starts[rest, row] = stops[rest, row] = 0
             lines[row], row = line, row + 1
+        elif column > 1 or is_quoted:
+            state[2] += 1
         line += 1
     state[0], state[1] = at, line
     return row

@@ -36,6 +36,7 @@ class Format(ABC):
         self.format, self.files = form, list(files)
         self.id_name = ids if isinstance(ids, str) and ids else None
         self.columns_met: set[str] = set()  # in the files that were read
+        self.empty_rows = 0  # which those had, and which gave no instance
         self._roots, self._given, self._ids, self._roles = files, given, ids, roles
         self._is_adopted = self._is_scoring = False
 
@@ -67,7 +68,8 @@ class Format(ABC):
     def adopt(self, model: Schema, *, is_scoring: bool = False) -> None:
         """Read the files as a model's were. An ignored column of the model's is then empty.
 
-        To score them they need no labels, and line ids are kept as they are written.
+        To score them they need no labels, and line ids are kept as they are written. To train on,
+        the schema takes in the label's new name and what is ignored, so that scores will match.
         """
         roles, columns = self._roles.lowered(), {c.slot.name.lower(): c for c in model.columns}
         for name in roles.typed:
@@ -75,10 +77,16 @@ class Format(ABC):
                 raise InvalidInputError(f"the model has no column {name!r}")
             wanted = {"float": roles.categorical, "uint64": roles.numeric}[column.slot.type]
             if name in wanted or roles.lists.get(name) not in (None, column.separator):
-                raise InvalidInputError(
-                    f"the model reads {name} in another way, which only a new model can change"
-                )
-        self.schema, self._is_adopted, self._is_scoring = model, True, is_scoring
+                raise _read_otherwise(name)
+        names = [each.slot.name for each in model.columns]
+        empty = [
+            n for n in names if folded(n) in roles.ignore or (is_scoring and n in model.left_out)
+        ]
+        left_out = {name: why for name, why in model.left_out.items() if name not in names}
+        model = model if is_scoring else _relabelled(model, self._roles.label)
+        self.schema = model.changed({"left_out": left_out | dict.fromkeys(empty, ASKED)})
+        self._roles = self._roles._replace(ignore=[*self._roles.ignore, *empty])
+        self._is_adopted, self._is_scoring = True, is_scoring
 
     def strangers(self) -> list[str]:
         """The columns that were met and that an adopted schema knows nothing of."""
@@ -142,6 +150,26 @@ class Format(ABC):
         unused = dict.fromkeys([*passed_over, *named(roles.ignore)], ASKED)
         slots = [s.changed(changes.get(s.name, {})) for s in found if s.name not in unused]
         return labels[0] if len(labels) == 1 else None, slots, unused
+
+
+def _read_otherwise(name: str) -> InvalidInputError:
+    cause = f"the model reads {name} in another way, which only a new model can change"
+    return InvalidInputError(cause)
+
+
+def _relabelled(model: Schema, label: str | None) -> Schema:
+    if label is None or folded(label) == folded(model.label or ""):
+        return model
+    names = {folded(each.slot.name) for each in model.columns}
+    if model.has_ratings or model.order or folded(label) in names:
+        raise _read_otherwise(label)
+    columns = [
+        each.changed({"slot": each.slot.changed({"name": label})})
+        if each.slot.name == model.label
+        else each
+        for each in model.columns
+    ]
+    return model.changed({"label": label, "columns": columns})
 
 
 def as_given(found: Sequence[Slot], given: Given | None) -> list[Slot]:

@@ -22,6 +22,7 @@ _CRITEO_WIDTH_MIN = 34  # its last fields are often empty, and some programs tri
 _RATING_COLUMNS = ["user", "item", "rating", "timestamp"]
 _RATING_NAMES = re.compile(r"(user|movie|item)[ _]?(?:id)?")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?([eE][+-]\d+)?")
+_PLAIN_WORD = re.compile(r"(?i)(?!(na|n/a|nan|null|none)$).*[g-z].*")  # no mark, nor hexadecimal
 _HEX_ID = re.compile(r"[0-9a-fA-F]{8}")
 _TYPED_NAME = re.compile(r"(.+):(token|float|token_seq|float_seq)")  # RecBole's
 Table = list[list[str]]
@@ -39,7 +40,7 @@ class Layout(NamedTuple):
     label: str | None
     types: Mapping[str, str] = {}
     separator: str = ""
-    has_header: bool = True
+    header: Sequence[str] = ()  # as it is written
     blanks: int = 0
 
     def may_match(self, other: "Layout") -> bool:
@@ -64,7 +65,9 @@ def detect(path: Path, roles: Roles, model: Schema | None = None) -> Layout | No
         rows = tables[separator]
         if model is not None:
             found = (
-                _header_of(model, rows, roles.label) if has_header else _bare_rows_of(model, rows)
+                _header_of(model, rows, roles.label)
+                if has_header
+                else _bare_rows_of(path, model, rows)
             )
         elif has_header:
             found = _header(path, rows, roles.label)
@@ -78,7 +81,8 @@ def detect(path: Path, roles: Roles, model: Schema | None = None) -> Layout | No
                 cause = f"two columns are named {repeated[0]!r}"
                 raise bad_data(path, found.lines_before_rows, cause)
             label = None if found.label == roles.line_id else found.label
-            return found._replace(label=label, separator=separator, has_header=has_header)
+            header = rows[found.lines_before_rows - 1] if has_header else ()
+            return found._replace(label=label, separator=separator, header=header)
     start = f"it starts {next(filter(str.strip, lines))[:80]!r}"
     if model is not None:
         names = ", ".join(column.slot.name for column in model.columns[:30])
@@ -192,7 +196,7 @@ def _bare_rows(rows: Table, separator: str) -> Layout | None:
     return Layout(BARE, first, columns, "label", blanks=len(columns) - width)
 
 
-def _bare_rows_of(model: Schema, rows: Table) -> Layout | None:
+def _bare_rows_of(path: Path, model: Schema, rows: Table) -> Layout | None:
     """Rows as the model's files had them, or without the label."""
     first, sample, width = _data_rows(rows)
     if not sample or not model.order:
@@ -223,7 +227,21 @@ def _bare_rows_of(model: Schema, rows: Table) -> Layout | None:
         return None
     if is_labelled:
         return Layout(kind, first, order, model.label)
-    return Layout(kind, first, [name for name in order if name != model.label], None)
+    names = [name for name in order if name != model.label]
+    if kind == BARE and _starts_with_names(model, names, sample):
+        cause = "it looks like a header, but the model's files had none: remove it"
+        raise bad_data(path, first + 1, cause)
+    return Layout(kind, first, names, None)
+
+
+def _starts_with_names(model: Schema, names: list[str], sample: Table) -> bool:
+    """The first row has no number, and has a word where the model and the others have none."""
+    numeric = {each.slot.name for each in model.columns if _number(each.example) is not None}
+    columns = dict(zip(names, zip(*sample, strict=True), strict=True))
+    return all(_number(field) is None for field in sample[0]) and any(
+        _PLAIN_WORD.fullmatch(first) and not any(map(_PLAIN_WORD.fullmatch, others))
+        for first, *others in (columns[name] for name in names if name in numeric)
+    )
 
 
 def _most(votes: list[bool]) -> bool:

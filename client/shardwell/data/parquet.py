@@ -125,6 +125,7 @@ class Parquet(Format):
 
     def adopt(self, model: Schema, *, is_scoring: bool = False) -> None:
         super().adopt(model, is_scoring=is_scoring)
+        self._lowered = self._roles.lowered()
         if is_scoring and self.id_name is None:
             with open_parquet(self.files[0]) as file:
                 self.id_name = next((name for name in types_of(file) if name.lower() == "id"), None)

@@ -1,5 +1,6 @@
 """A Parquet column's values as a slot's."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardwell.data.batch import Ragged, offsets_of
-from shardwell.data.cells import AMOUNT_MAX, Cells
+from shardwell.data.batch import Ragged, in_places, offsets_of
+from shardwell.data.cells import AMOUNT_MAX, TRUTHS, Cells
 from shardwell.data.files import bad_data
 from shardwell.data.parquet_files import is_list, is_text, plain
 from shardwell.data.schema import Column
@@ -22,8 +23,7 @@ def flattened(array: pa.Array, *, keeps_nulls: bool = False) -> tuple[pa.Array, 
     """The values and each row's offset. Nulls, and NaN, are left out."""
     offsets = np.arange(len(array) + 1)
     if is_list(array.type):
-        offsets = offsets_of(np.asarray(pc.list_value_length(array).fill_null(0)))
-        array, keeps_nulls = array.flatten(), False
+        array, offsets, keeps_nulls = array.flatten(), offsets_of(_lengths(array)), False
     array = plain(array)
     if array.type == pa.string_view():
         array = array.cast(pa.large_string())
@@ -39,19 +39,31 @@ def values_of(
     path: Path, rows: NDArray[Any], column: Column, given: pa.Array, *, is_tidied: bool
 ) -> Ragged:
     """If it `is_tidied`, it gives what the same column of a delimited table would."""
+    found = _present(path, rows, column, given, is_tidied)
+    is_vector = column.reading == "amounts" and column.separator is None and is_list(given.type)
+    if not is_vector or found.values.size == (lengths := _lengths(given)).sum():
+        return found
+    singly = _present(path, np.repeat(rows, lengths), column, given.flatten(), is_tidied)
+    return in_places(singly.values, np.diff(singly.offsets) > 0, offsets_of(lengths))
+
+
+def _lengths(lists: pa.Array) -> NDArray[np.int64]:
+    return np.asarray(pc.list_value_length(lists).fill_null(0), np.int64)
+
+
+def _present(
+    path: Path, rows: NDArray[Any], column: Column, given: pa.Array, is_tidied: bool
+) -> Ragged:
     name, reading = column.slot.name, column.reading
     keeps_nulls = is_tidied and reading == "text" and column.separator is None
     array, offsets = flattened(given, keeps_nulls=keeps_nulls)
     is_plain = len(array) == rows.size and not is_list(given.type)
     kind, lines = array.type, rows if is_plain else np.repeat(rows, np.diff(offsets))
     is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
-    if types.is_boolean(kind) and is_tidied and column.example.lower() in ("true", "false"):
+    if types.is_boolean(kind) and is_tidied and column.example.lower() in TRUTHS:
         is_number = reading != "text"
-        if not is_number:
-            spell = next(
-                (f for f in (str.upper, str.title) if f(column.example) == column.example), str
-            )
-            array = pc.if_else(array, spell("true"), spell("false"))
+    if types.is_timestamp(kind) and reading == "text" and is_tidied:
+        array = _times_like(column.example, array)
     if types.is_temporal(kind) and reading == "amounts":
         array, is_number = array.view(pa.int64() if kind.bit_width == 64 else pa.int32()), True
     if not is_number:
@@ -95,6 +107,15 @@ def as_text(array: pa.Array) -> pa.Array:
         whole = pc.if_else(is_whole, array, 0).cast(pa.int64()).cast(pa.string())
         return pc.if_else(is_whole, whole, array.cast(pa.string()))
     return array.cast(pa.large_string())
+
+
+def _times_like(example: str, times: pa.Array) -> pa.Array:
+    """pandas writes a column of times only as precisely as it needs, down to the bare date."""
+    texts = as_text(times)
+    if not re.fullmatch(r"\d{4}-\d\d-\d\d([ T][\d:.]+)?", example):
+        return texts
+    texts = pc.replace_substring_regex(texts, rf"^(.{{{len(example)}}})[ 0:.]*$", r"\1")
+    return pc.replace_substring(texts, " ", "T") if "T" in example else texts
 
 
 def _as_ids(name: str, numbers: NDArray[Any]) -> NDArray[np.uint64]:

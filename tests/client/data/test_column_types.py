@@ -53,6 +53,35 @@ def test_a_missing_mark_leaves_an_amount_out(reader, mark):
     assert values(reader(column([mark, "2.5", mark, "3"]))) == [[], [2.5], [], [3]]
 
 
+@pytest.mark.parametrize(
+    ("content", "separator"),
+    [
+        ({"label": [1] * 4, "x": [[None, 2.5], [1.5, None], [np.nan, None], [1.5, 2.5]]}, None),
+        ({"label": [1] * 4, "x": [["NA", "2.5"], ["1.5", None], None, ["1.5", "2.5"]]}, None),
+        ({"label": [1] * 4, "x": ["NA^2.5", "1.5^", None, "1.5^2.5"]}, "^"),
+        (column(["^2.5", "1.5^nan", "^", "1.5^2.5^"]), "^"),
+        (column(["[nan  2.5]", "[1.5 nan]", "[]", "[ 1.5  2.5]"]), " "),
+    ],
+)
+def test_amounts_keep_their_places_in_a_list_with_gaps(reader, content, separator):
+    (batch,) = reader(content, numeric="x", lists=separator and {"x": separator})
+    np.testing.assert_array_equal(batch["x"].values, [np.nan, 2.5, 1.5, 1.5, 2.5])
+    assert batch["x"].offsets.tolist() == [0, 2, 3, 3, 5]
+    assert batch.take([0, 2, 3]).dense("x").tolist() == [[0, 2.5], [0, 0], [1.5, 2.5]]
+
+
+def test_truths_are_one_id_in_any_letter_case(reader):
+    log = reader(column(["True", "FALSE", "true", ""]), column(["TRUE", "false"]))
+    assert values(log) == keys(["True", "False", "True", "", "True", "False"])
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_a_header_among_rows_without_labels_is_named(reader, mark):
+    log = reader(f"line,x,y\na,x,b\nb,c,y\n{mark}line,x,y\nc,d,e\n", ids="line")
+    with pytest.raises(sw.InvalidInputError, match="line 4: it repeats the header"):
+        list(log)
+
+
 @pytest.mark.parametrize("cell", ["2.500000e+00", "25e-1", "+2.5", ".25E1", "0.0025e3", "2.50"])
 def test_one_fraction_in_any_file_makes_amounts(reader, monkeypatch, cell):
     monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 500)
