@@ -24,8 +24,8 @@ from shardwell_server.cli import (
 )
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command(cls=train.Command)(train.train)
 for command in (
-    train.train,
     predict.predict,
     data.slots,
     up.up,

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
+from typer.core import TyperCommand
 
 from shardwell_server.cli.common import Json, Namespace, notes, print_json, results, target
 from shardwell_server.cli.data import (
@@ -32,6 +33,16 @@ if TYPE_CHECKING:
 _Precision = Literal["float32", "float16", "bfloat16"]
 # How long a silent trainer counts as alive. Those that are started here are watched anyway.
 _LEASE_S, _WATCHED_LEASE_S = 30, 180
+
+
+class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """All the files that follow --test are held out, as when a shell has expanded a glob."""
+        marked = list[str]()
+        for word in args:
+            follows_test = marked[-2:-1] == ["--test"] or "".join(marked[-1:]).startswith("--test=")
+            marked += ["--test", word] if follows_test and not word.startswith("-") else [word]
+        return super().parse_args(ctx, marked)
 
 
 def train(

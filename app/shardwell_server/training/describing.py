@@ -39,6 +39,14 @@ def on_strangers(names: list[str]) -> str:
     return f"left out, since the model was trained without them: {', '.join(map(_shown, names))}"
 
 
+def on_unknown_ids(schema: Schema, names: list[str]) -> str:
+    examples = {each.slot.name: each.example for each in schema.columns}
+    listed = ", ".join(f"{_shown(name)} (such as {examples[name]!r})" for name in names[:30])
+    return (
+        f"warning: the model knows no id of these slots. Are they written as it had them? {listed}"
+    )
+
+
 def _type(column: Column, schema: Schema) -> str:
     if column.slot.name == schema.label:
         return "label (4 or more)" if column.reading == "rating" else "label"

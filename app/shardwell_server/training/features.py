@@ -49,9 +49,7 @@ def featurize(inputs: Inputs, block: Batch, labels: NDArray[np.float32]) -> Batc
             continue
         own = block.gather(rows * len(block.slots) + column)
         if slot.type != "float":
-            # Two slots may number their ids alike. A table's are hashed with their column already.
-            is_hashed = inputs.files.format == "table"
-            ids = own.words if is_hashed else mix_each(own.words ^ sw.hash_ids(slot.name, ""))
+            ids = keys_of(inputs, slot.name, own.words)
             keys.append(Ragged(ids, own.offsets, _tamed(own.weights)))
             continue
         for place in range(width := inputs.widths[slot.name]):
@@ -67,6 +65,11 @@ def featurize(inputs: Inputs, block: Batch, labels: NDArray[np.float32]) -> Batc
         NUMBERS: Ragged(np.hstack(numbers).ravel(), np.arange(len(block) + 1) * inputs.numbers),
     }
     return Batch.of(columns, block.origins)
+
+
+def keys_of(inputs: Inputs, slot: str, ids: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Two slots may number their ids alike. A table's are hashed with their column already."""
+    return ids if inputs.files.format == "table" else mix_each(ids ^ sw.hash_ids(slot, ""))
 
 
 def _tamed(weights: NDArray[np.float32] | None) -> NDArray[np.float32] | None:

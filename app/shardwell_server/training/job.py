@@ -135,9 +135,13 @@ class Job:
             say(describing.on_strangers(split.strangers))
         for name in split.too_wide:
             say(f"warning: only the first {NUMBERS_PER_SLOT_MAX} values of {name} are used")
-        say(f"{split.examples:,} examples, {split.positives:,} positive")
+        held_out = split.examples - split.training
+        say(f"{split.examples:,} examples, {split.positives:,} positive, {held_out:,} held out")
         self._report.examples, self._report.positives = split.examples, split.positives
-        self._recipe = start.recipe or _new_recipe(split.inputs, settings, start)
+        recipe = start.recipe or _new_recipe(split.inputs, settings, start)
+        lr = settings.lr or recipe.latest_lr
+        changes = {"inputs": split.inputs, "latest_lr": None if lr == recipe.lr else lr}
+        self._recipe = recipe.changed(changes)
 
     async def _train(self, ps: sw.Client, group: sw.Member, start: Start) -> None:
         report, settings = self._report, self._settings

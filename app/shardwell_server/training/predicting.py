@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ from shardwell.data.schema import Schema
 from shardwell.groups.scores import Scores
 from shardwell_server.training import describing
 from shardwell_server.training import recipe as recipes
-from shardwell_server.training.features import featurize, labels_in, require_widths
+from shardwell_server.training.features import featurize, keys_of, labels_in, require_widths
 from shardwell_server.training.model import Machine
 from shardwell_server.training.recipe import Recipe, table_names
 from shardwell_server.training.scores_file import ScoresFile
@@ -44,22 +44,35 @@ class Predictor:
     console: Console
     keys: int = 0
     unseen: int = 0
+    knows_any: dict[str, bool] = field(default_factory=dict)  # of each slot's ids
 
-    async def logits(self, batch: Batch) -> NDArray[np.float32]:
+    async def logits(self, block: Batch, labels: NDArray[np.float32]) -> NDArray[np.float32]:
         inputs, (sparse, dense) = self.recipe.inputs, table_names(self.name)
+        batch = featurize(inputs, block, labels)
         machine, version = Machine(batch, inputs.keys_per_example, inputs.numbers), self.ps.version
         # In one pull, so that a cluster that serves answers both from one checkpoint.
         rows = await self.ps.pull({sparse: machine.keys, dense: None}, missing="zeros")
         if self.ps.version != version:
             await self._check_new_version()
+        known = machine.keys[rows[sparse].any(axis=1)]
         self.keys += machine.keys.size
-        self.unseen += int(np.count_nonzero(~rows[sparse].any(axis=1)))
+        self.unseen += machine.keys.size - known.size
+        self._compare(block, known)
         return machine.predict(rows[sparse], rows[dense])
+
+    def _compare(self, block: Batch, known: NDArray[np.uint64]) -> None:
+        """A column that is written in another way has only ids that the model has not seen."""
+        inputs = self.recipe.inputs
+        for name in (slot.name for slot in block.slots if slot.type != "float"):
+            is_open = name != inputs.files.label and not self.knows_any.get(name)
+            if is_open and (ids := block[name].values).size:
+                self.knows_any[name] = bool(np.isin(known, keys_of(inputs, name, ids)).any())
 
     async def _check_new_version(self) -> None:
         checkpoints = await _checkpoints(self.ps)
         served = recipes.named(checkpoints, str(self.ps.version))
-        if (await recipes.model_in(self.ps, checkpoints, served, self.name))[1] != self.recipe:
+        _, recipe = await recipes.model_in(self.ps, checkpoints, served, self.name)
+        if recipe.changed({"latest_lr": self.recipe.latest_lr}) != self.recipe:
             raise sw.ConflictError(f"the cluster now serves {served.name!r}, another model")
         self.console.print(f"from here on, the rows are scored by {served.name}")
 
@@ -115,12 +128,20 @@ async def predict(
             for block in streams.batched(log.read(path, log.slots), SCORING_BATCH):
                 require_widths(path, block, inputs.widths)
                 labels = labels_in(path, block, str(log.label), fewest=0)
-                logits = await predictor.logits(featurize(inputs, block, np.nan_to_num(labels)))
+                logits = await predictor.logits(block, np.nan_to_num(labels))
                 scores.add(logits[~np.isnan(labels)], labels[~np.isnan(labels)])
                 examples += len(block)
                 if written:
                     written.add(np.exp(-np.logaddexp(0, -logits)), block.ids)
     notes = [describing.on_strangers(log.strangers())] if log.strangers() else []
+    unknown = [name for name, is_known in predictor.knows_any.items() if not is_known]
+    if unknown := [name for name in unknown if name not in log.schema.left_out]:
+        notes.append(describing.on_unknown_ids(inputs.files, unknown))
+    if output and log.empty_rows and not log.id_name:
+        notes.append(
+            f"warning: {log.empty_rows:,} rows have only empty cells and got no score, so the "
+            "scores do not line up with the rows. --id COLUMN writes an id beside each"
+        )
     for note in (*notes, *(written.notes() if written else ())):
         console.print(note)
     return Outcome(

@@ -40,6 +40,7 @@ class Recipe(Model):
     dtype: Precision
     is_geo: bool
     initial_accumulator: float = 1
+    latest_lr: float | None = None  # where a later run gave another
     version: Literal[1] = 1
 
     def as_attachments(self) -> dict[str, bytes]:

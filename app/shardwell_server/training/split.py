@@ -95,7 +95,8 @@ class Split:
             cause = f"{self.training} rows to train on and {held_out} to score"
             cause = cause if not (self.training and held_out) else "no features"
             raise sw.InvalidInputError(f"{cause} are too few", "bad_data")
-        self.inputs = known or Inputs(log.schema, widths, ids / self.examples + numbers)
+        inputs = known or Inputs(log.schema, widths, ids / self.examples + numbers)
+        self.inputs = inputs.changed({"files": log.schema})
 
         digests = "".join(each.digest for each in censuses)
         self.fingerprint = (

@@ -75,7 +75,7 @@ class Trainer:
         self._settings = settings
         self._rank = rank if split.is_shared else 0
         self._mine = slice(None) if split.is_shared else slice(rank, None, settings.trainers)
-        self._lr = None if settings.lr == recipe.lr else settings.lr
+        self._lr = recipe.latest_lr
         self.stopwatch = Stopwatch()
         self.epoch = 0  # passes that have ended
         self.done = 0  # all ranks' examples, in this pass

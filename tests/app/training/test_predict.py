@@ -2,6 +2,7 @@
 
 import csv
 import json
+from datetime import datetime
 from types import SimpleNamespace
 
 import numpy as np
@@ -190,6 +191,43 @@ def test_training_goes_on_from_yesterday_s_model(model, cluster, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_model_keeps_what_a_later_run_changed(model, cluster, tmp_path):
+    today = day(1, 200)
+    today = today.append_column("buy", pa.array(1 - np.asarray(today["click"])))
+    data = write(today, tmp_path / f"today.{model.form}")
+    train = ["train", cluster.flag, "--data", data, "--epochs=1"]
+    flags = ["--name=changed", "--lr=0.01", "--label=buy", "--ignore=user"]
+    changed = report(*train, f"--from={model.name}", *flags)
+    held_out = write(today.slice(160), tmp_path / "held.csv")
+    done = run("predict", cluster.flag, "--name=changed", held_out, "--json")
+    assert json.loads(done.stdout)["auc"] == changed["auc"] < 0.5
+    assert "warning" not in done.stderr
+    kept = report(*train, "--from=changed", "--name=kept")
+    repeated = report(*train, "--from=changed", "--name=kept", "--lr=0.01", "--label=buy")
+    assert kept["digests"] == repeated["digests"]
+    assert "reads price in another way" in failure(*train, "--from=changed", "--label=price")
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_every_file_after_the_test_flag_is_held_out(cluster, tmp_path, joined):
+    a, b, c, d = (write(day(n, 10 * n), tmp_path / f"{n}.csv") for n in range(1, 5))
+    tested = [f"--test={c}", d] if joined else ["--test", c, d]
+    done = run("train", "--data", a, b, *tested, cluster.flag, *FLAGS, "--epochs=1")
+    assert "100 examples" in done.stderr and "70 held out" in done.stderr
+
+
+@pytest.mark.parametrize("model", ["csv"], indirect=True)
+@pytest.mark.parametrize("first", ["a", '"a\nb"'])
+def test_predict_names_unknown_ids_and_rows_with_no_score(model, tmp_path, first):
+    rows = f"user,price,os,tags,new\n{first},0.5,10,1,TRUE\n,,,,\n\nu2,0.5,beta,2,False\n"
+    (tmp_path / "rows.csv").write_text(rows)
+    notes = run(*model.predict, tmp_path / "rows.csv", "--output", tmp_path / "out.csv").stderr
+    assert "1 rows have only empty cells" in notes
+    (unknown,) = (line for line in notes.splitlines() if "knows no id" in line)
+    assert "user (such as" in unknown and unknown.count("such as") == 1
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["csv"], indirect=True)
 def test_trainers_parse_only_their_share_and_agree_on_types(model, cluster, tmp_path):
     whole = day(0).set_column(3, "price", pa.array([1.0] * 750 + [0.5] * 250))
@@ -245,6 +283,37 @@ main()
     assert failure(*flags).endswith("3.parquet, line 1: click is '2', not 0 or 1")
 
 
+def read(path, content, model=None):
+    path.write_text(content) if isinstance(content, str) else pq.write_table(content, path)
+    log = Flags().open(find_files(path), model)
+    log.adopt(model, is_scoring=True) if model else log.settle_alone()
+    return log.schema, records(log.read(log.files[0], log.slots))
+
+
+@pytest.mark.parametrize("unit", ["s", "us", "ns"])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["2024-01-10", "2030-10-20"],
+        ["2024-01-10 00:00:00", "2024-01-10 12:30:00"],
+        ["2024-01-10T00:00:00", "2024-01-10T12:30:10"],
+        ["2024-01-10 00:00", "2024-01-10 12:30"],
+    ],
+)
+def test_times_in_parquet_are_the_ids_that_they_were_in_a_table(tmp_path, unit, texts):
+    model, expected = read(tmp_path / "log", "label,at\n" + "".join(f"1,{n}\n" for n in texts))
+    times = pa.array(map(datetime.fromisoformat, texts), pa.timestamp(unit))
+    assert read(tmp_path / "log", pa.table({"label": [1, 1], "at": times}), model)[1] == expected
+
+
+def test_a_header_is_not_scored_by_a_model_that_had_none(tmp_path):
+    model, _ = read(tmp_path / "log", "1,7,Rome\n0,8,Oslo\n")
+    with pytest.raises(sw.InvalidInputError, match="line 1: it looks like a header"):
+        read(tmp_path / "log", "user,city\n7,Rome\n8,Oslo\n", model)
+    for rows in ("NA,Rome\n8,Oslo\n", "fa3,Rome\n8,Oslo\n", "guest,Rome\nguest,Oslo\n"):
+        assert len(read(tmp_path / "log", rows, model)[1]) == 2
+
+
 CRITEO = "".join(f"{n % 2}\t" + "3\t" * 13 + "\t".join(["68fd1e64"] * 26) + "\n" for n in range(3))
 
 
@@ -265,12 +334,6 @@ CRITEO = "".join(f"{n % 2}\t" + "3\t" * 13 + "\t".join(["68fd1e64"] * 26) + "\n"
     ids=lambda value: value[:9],
 )
 def test_every_format_is_read_without_its_labels(tmp_path, labelled, unlabelled):
-    def read(content, model=None):
-        (tmp_path / "log").write_text(content)
-        log = Flags().open(find_files(tmp_path / "log"), model)
-        log.adopt(model, is_scoring=True) if model else log.settle_alone()
-        return log.schema, records(log.read(log.files[0], log.slots))
-
-    model, expected = read(labelled)
-    assert read(labelled, model)[1] == expected
-    assert read(unlabelled, model)[1] == [row | {model.label: []} for row in expected]
+    model, expected = read(path := tmp_path / "log", labelled)
+    assert read(path, labelled, model)[1] == expected
+    assert read(path, unlabelled, model)[1] == [row | {model.label: []} for row in expected]
