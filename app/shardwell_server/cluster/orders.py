@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from shardwell.cluster.catalog import Catalog, reach_primaries, survey
 from shardwell.network.cluster import Cluster
 from shardwell.network.fan_out import Failures, settle
+from shardwell.protocol.replies import ShardInfo
 from shardwell.protocol.requests import R, Write
 from shardwell.protocol.shard_requests import Order
 
@@ -18,10 +19,11 @@ class Orders:
         self.confirm = confirm
         self._own_term: int | None = None  # with no Lease, each start takes the next
 
-    async def survey(self, only: str | None = None) -> Catalog:
+    async def survey(self, only: str | None = None, joining: Sequence[ShardInfo] = ()) -> Catalog:
+        """A shard that is `joining` may have obeyed a later term before it was retired."""
         await reach_primaries(self.cluster.peers)
         catalog = await survey(self.cluster, only)
-        latest = max(shard.obeys for shard in catalog.shards)
+        latest = max(shard.obeys for shard in (*catalog.shards, *joining))
         if catalog.speaks > 1 and (self._own_term is None or self._own_term < latest):
             self._own_term = min(latest + 1, _TERM_MAX)
         return catalog

@@ -60,9 +60,9 @@ class Resizer:
         self.on_need(len(everyone))
         spares = self._orders.cluster.peers_at(everyone)[layout.count :]
         describing = read_all({n: peer.call(DescribeShard()) for n, peer in enumerate(spares)})
-        infos = await self._unless_cancelled([describing])
-        catalog = await self._orders.survey()
-        checks.require_ready(catalog, list(infos[0].values()), target)
+        joining = list((await self._unless_cancelled([describing]))[0].values())
+        catalog = await self._orders.survey(joining=joining)
+        checks.require_ready(catalog, joining, target)
         changes = {"resize": token, "stage": "copying", "target": target.peers}
         rows = {name: target.share_of(table.rows) for name, table in catalog.tables.items()}
         plan = requests.PlanResize(

@@ -338,6 +338,15 @@ def test_a_kill_during_the_copy_leaves_one_whole_layout(cluster, ps, victim):
     assert ps.table("t").digest() == digest
 
 
+def test_a_retired_shard_is_taken_back_after_shard_0_has_restarted(cluster, ps):
+    digest = filled(ps).digest()
+    cluster.restart((0, 0))
+    ps.resize(cluster.all_urls[:1])
+    cluster.restart((0, 0))  # only the retired shard now knows of the term before
+    ps.resize(cluster.all_urls[:2])
+    assert ps.num_shards == 2 and ps.table("t").digest() == digest
+
+
 def test_new_flags_are_taken_and_a_count_that_it_never_had_is_refused(cluster, ps):
     digest = filled(ps).digest()
     ps.resize(cluster.all_urls[:3])
