@@ -170,7 +170,12 @@ class Coordinator:
         await self.intents.finish([LAYOUT])
         catalog = await self._orders.survey(subject)
         if self.intents.pending:
-            await self.intents.finish(None if subject is None else [subject])
+            replaces = isinstance(request, requests.DropTable) or (
+                isinstance(request, requests.Load) and not request.merge
+            )
+            await self.intents.finish(
+                None if subject is None else [subject], may_leave_shrinks=replaces
+            )
             await self._fence()
             catalog = await self._orders.survey(subject)
         if (reply := self.intents.reply_to(token)) is not None:

@@ -23,7 +23,7 @@ from shardwell.protocol.model import Model
 from shardwell.protocol.replies import Removed
 from shardwell.protocol.requests import Write
 from shardwell.protocol.routes import ROUTES
-from shardwell.protocol.shard_requests import Note, Order
+from shardwell.protocol.shard_requests import Note, Order, ShrinkPart
 from shardwell_server.cluster.orders import Orders
 from shardwell_server.log.entries import Memo
 from shardwell_server.log.journal import Journal
@@ -48,8 +48,8 @@ class Intent(Model):
     """If all shards take the `trial`, the `last` order follows. If one does not, `undo` does.
 
     A trial that was cut off is tried again if it `resumes`, and is otherwise undone unanswered.
-    No two intents that share one of their `subjects` are ever pending. `peers` are the shards that
-    it goes to, if those are not the cluster's.
+    No two intents that share one of their `subjects` are ever pending, but for a shrink and what
+    replaces its rows. `peers` are the shards that it goes to, if those are not the cluster's.
     """
 
     id: str
@@ -61,6 +61,10 @@ class Intent(Model):
     resumes: bool = True
     outcome: Outcome | None = Outcome()
     peers: list[str] | None = None
+
+    @property
+    def is_shrink(self) -> bool:
+        return self.last is not None and self.last[0] == ROUTES[ShrinkPart].path
 
 
 def stored(order: Write[Any]) -> Stored:
@@ -111,15 +115,22 @@ class Intents:
         self, intent: Intent, prepare: Prepare = lambda: asyncio.sleep(0)
     ) -> dict[str, Any]:
         """`prepare` is the beginning of the trial."""
-        assert all(set(each.subjects).isdisjoint(intent.subjects) for each in self.pending)
+        others = [each for each in self.pending if not each.is_shrink]
+        assert all(set(each.subjects).isdisjoint(intent.subjects) for each in others)
         await self._keep(intent.id, intent)
         await self._finish(intent, prepare)
         reply = self.reply_to(intent.id)
         assert reply is not None
         return reply
 
-    async def finish(self, subjects: Collection[str] | None = None) -> None:
-        """Those that are pending and have any of these subjects, or all. It raises at the end."""
+    async def finish(
+        self, subjects: Collection[str] | None = None, *, may_leave_shrinks: bool = False
+    ) -> None:
+        """Those that are pending and have any of these subjects, or all. It raises at the end.
+
+        A shrink needs sound rows and room, so it must not block the drop or load that mends those.
+        It then ends of itself, as its table's generation is gone.
+        """
         failures = []
         for intent in self.pending:
             if subjects is None or not set(subjects).isdisjoint(intent.subjects):
@@ -127,7 +138,8 @@ class Intents:
                     await self._finish(intent, None)
                     _log.info("a change to %s that was cut off has ended", intent.subjects[0])
                 except ShardwellError as error:
-                    failures.append(error)
+                    if not (may_leave_shrinks and intent.is_shrink):
+                        failures.append(error)
         if failures:
             raise failures[0]
 
