@@ -94,7 +94,7 @@ class Snapshots:
 
     def _files(self) -> frozenset[RunFile]:
         spill = self._journal.shard.spill
-        return spill.upkeep.files() if spill else frozenset()
+        return spill.upkeep.room.files() if spill else frozenset()
 
     def _would_free_rows(self) -> bool:
         spill, folder = self._journal.shard.spill, self._log.folder

@@ -43,17 +43,30 @@ LOAD = Use(
 )
 GROUPS = Use(0.5, "it has no room to hold this for the group")
 # A shard that spills fills the larger part with its cache, which gives way only after a write.
-CACHE = Use(0.6, "the rows of this request do not fit in memory at once. Send fewer, or add memory")
+CACHE = Use(
+    0.6,
+    "the rows of one request, or of one step of a load or shrink, do not fit in memory at once. "
+    "Add memory, or send smaller requests",
+)
 # More than any record had when it was accepted, so that what was accepted can be replayed.
 REPLAY = Use(
     0.75, "what it has logged does not fit. Give it more memory, or use --spill", "load_too_large"
 )
+FROM_DISK = CACHE._replace(share_of_reserve=REPLAY.share_of_reserve)
 
 
 def use_one_heap() -> None:
     """glibc gives each thread a heap of its own, whose end it never trims."""
     if hasattr(_libc, "malloc_trim"):
         _libc.mallopt(_M_ARENA_MAX, 1)
+
+
+async def give_back() -> None:
+    """What requests have left behind."""
+    forget_lookups()
+    buffers.release_idle()
+    if hasattr(_libc, "malloc_trim"):
+        await in_thread(_libc.malloc_trim, 0)
 
 
 def resident_bytes() -> int:
@@ -142,15 +155,12 @@ class Memory:
         self._has_worked = True
 
     async def keep_lean(self) -> None:
-        """Give back what requests left behind, once large ones pause. It runs until cancelled."""
+        """Give memory back once large requests pause. It runs until cancelled."""
         is_due = False
         while True:
             await asyncio.sleep(_PAUSE_S)
             if is_due and not self._has_worked:
-                forget_lookups()
-                buffers.release_idle()
-                if hasattr(_libc, "malloc_trim"):
-                    await in_thread(_libc.malloc_trim, 0)
+                await give_back()
             is_due, self._has_worked = self._has_worked, False
 
 

@@ -25,7 +25,7 @@ from shardwell.protocol.errors import (
 from shardwell.protocol.replies import DiskUse
 from shardwell.runtime.threads import by_size, in_thread
 from shardwell_server.shard import version_1
-from shardwell_server.shard.memory import CACHE, REPLAY
+from shardwell_server.shard.memory import CACHE, FROM_DISK, give_back
 from shardwell_server.shard.shard import Shard
 from shardwell_server.shard.upkeep import Spilling, Upkeep
 from shardwell_server.tables.spill.cache import Backing, Looked, Miss, NotInMemoryError
@@ -45,7 +45,7 @@ _ROW_WRITES = (PushBundle, SetBundle, requests.RowWrite, requests.Pushes, reques
 class Spill:
     def __init__(self, shard: Shard, folder: RunFolder, settings: Spilling) -> None:
         self.upkeep = Upkeep(shard, folder, settings)
-        self.backing = Backing(folder, lambda size: shard.memory.require_room(size, REPLAY))
+        self.backing = Backing(folder, lambda size: shard.memory.require_room(size, FROM_DISK))
         self._shard = shard
         self._settings = settings
         self._readers = asyncio.Semaphore(_READERS_MAX)
@@ -56,7 +56,7 @@ class Spill:
     async def start(self) -> None:
         """Once it has recovered. Until then it has no limit, since the log must be replayed."""
         self.backing.folder.limit_bytes = self._settings.disk_bytes or math.inf
-        await self.upkeep.tidy()
+        await self.upkeep.room.tidy()
 
     def describe(self) -> DiskUse:
         return self.upkeep.describe(self._keys_missed)
@@ -117,9 +117,11 @@ class Spill:
                 break
             except MemoryLimitError as error:
                 cached, shortfall = self.upkeep.cached_bytes, self._shard.memory.shortfall_bytes
-                if isinstance(error, DiskFullError) or shortfall > cached or tries == _TRIES_MAX:
+                is_hopeless = tries > 1 and shortfall > cached
+                if isinstance(error, DiskFullError) or is_hopeless or tries == _TRIES_MAX:
                     raise
             await self.upkeep.shrink_to(max(0, cached - max(2 * shortfall, cached * tries // 4)))
+            await give_back()
         if not isinstance(record, shard_requests.Note):
             await self._settle(
                 record.bundle if isinstance(record, PushBundle | SetBundle) else None
@@ -137,10 +139,8 @@ class Spill:
     @asynccontextmanager
     async def holding(self, table: Table, positions: range) -> AsyncIterator[None]:
         """Within it, the files' blocks for these positions are in memory."""
-        spans, size_bytes = [], 0
-        for cache in table.caches:
-            spans += (own := cache.tiers.spans_at(positions))
-            size_bytes += cache.tiers.shape.block_bytes * sum(len(span) for _, span in own)
+        spans = [each for cache in table.caches for each in cache.tiers.spans_at(positions)]
+        size_bytes = sum(run.block_bytes * len(span) for run, span in spans)
         held: object = None
         with self._room_for(size_bytes) as has_room:
             if has_room:

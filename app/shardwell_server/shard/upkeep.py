@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from shardwell.protocol.errors import DiskFullError, MemoryLimitError, ShardwellError
 from shardwell.protocol.replies import DiskUse
 from shardwell.runtime.threads import in_thread
-from shardwell_server.tables.spill.cache import HOTTEST, RUNS_MAX, Cache, Merge
-from shardwell_server.tables.spill.folder import RunFile, RunFolder, no_room
+from shardwell_server.shard.disk_room import DiskRoom
+from shardwell_server.tables.spill.cache import HOTTEST, RUNS_MAX, Cache, Flush, Merge
+from shardwell_server.tables.spill.folder import RunFolder, no_room
 from shardwell_server.tables.table import POSITIONS, Table
 
 if TYPE_CHECKING:
@@ -30,7 +31,6 @@ _FILLED_SHARE = 0.9  # of the cache, beyond which rows leave before any request 
 _CACHE_SHARE_MIN = 1 / 8  # of the memory for rows
 _LAPS_MAX = 5  # in which any row that is left alone cools
 _STEP_BYTES_MIN, _SLICE_BYTES_MIN = 8 << 20, 32 << 20
-_LOG_BYTES_MIN = 16 << 20  # of the disk that rows leave free
 _READS_TO_REPLAY_MAX = 1 << 20
 _log = logging.getLogger("shardwell")
 
@@ -45,12 +45,14 @@ class Spilling(NamedTuple):
 class Upkeep:
     def __init__(self, shard: "Shard", folder: RunFolder, settings: Spilling) -> None:
         self.folder = folder
+        self.room = DiskRoom(
+            folder, lambda: (c for _, c in self._caches()), lambda: self.step_bytes
+        )
         self.on_failure: Callable[[str], None] = lambda code: None
         self._shard = shard
         self._settings = settings
         self._sweeping, self._merging = asyncio.Lock(), asyncio.Lock()
         self._laps = 0
-        self._free_bytes = math.inf
         self._is_running = False
         self._sweep_failure: tuple[str, str] | None = None  # its detail and code
         self._complaint = ""
@@ -76,7 +78,7 @@ class Upkeep:
         """After rows have come into memory. What fails here is for a later write to report."""
         try:
             await self.shrink_to(self._target_bytes(1))
-            if self._lack_of_disk():
+            if self.room.lack():
                 await self._reclaim()
             elif not self._is_running:  # as in a recovery
                 await self._merge(is_pressed=False)
@@ -108,7 +110,7 @@ class Upkeep:
         """Why it takes no more rows, if it does not."""
         if self._sweep_failure is not None and self.is_stuck:
             return DiskFullError(*self._sweep_failure)
-        if (cause := self._lack_of_disk()) and not (self._has_stale_rows() or self._retained()):
+        if cause := self.room.lasting_lack():
             return no_room(cause)
         if self._unfixed_bytes() < _CACHE_SHARE_MIN * self._shard.memory.rows_bytes:
             return MemoryLimitError(
@@ -119,20 +121,17 @@ class Upkeep:
 
     # The disk.
 
-    def files(self) -> frozenset[RunFile]:
-        return frozenset[RunFile]().union(*(cache.tiers.files for _, cache in self._caches()))
-
     def wants_snapshot(self, log_bytes: int) -> bool:
         """One frees the files that only the last still lists, and spares a restart its reads.
 
         It also replaces one that has all rows in it, as a new backup's does.
         """
-        retained, cached = self._retained(), self.cached_bytes
+        retained, cached = self.room.retained_bytes(), self.cached_bytes
         written = self.folder.written_bytes - self.folder.snapshot_at_bytes
         return (
             (not self.folder.kept and written > self.cache_bytes_max)
             or retained > max(cached, (self.folder.used_bytes - retained) // 8)
-            or bool(retained and (self._sweep_failure or self._lack_of_disk()))
+            or bool(retained and (self._sweep_failure or self.room.lack()))
             or (self.folder.blocks_read > _READS_TO_REPLAY_MAX and log_bytes > cached)
         )
 
@@ -171,8 +170,8 @@ class Upkeep:
         return False
 
     async def _merge_ahead(self) -> bool:
-        await self.tidy()
-        return await (self._reclaim() if self._lack_of_disk() else self._merge(is_pressed=False))
+        await self.room.tidy()
+        return await (self._reclaim() if self.room.lack() else self._merge(is_pressed=False))
 
     def _tables(self) -> Iterable[Table]:
         shard = self._shard
@@ -214,9 +213,10 @@ class Upkeep:
         step_bytes = self.step_bytes
         flush = await self._in_turn(table, lambda: cache.sweep(step_bytes, heat_max))
         if flush is not None:
+            flush = await self._fitted(flush)
             run = await in_thread(flush.write, cache.tiers)
             await self._in_turn(table, lambda: cache.finish_flush(flush, run))
-            await self.tidy()
+            await self.room.tidy()
 
     async def _merge(self, *, is_pressed: bool) -> bool:
         """The most urgent one, if any is due."""
@@ -228,13 +228,13 @@ class Upkeep:
                 for table, cache in self._caches()
                 for merge in (cache.merges_under_pressure() if is_pressed else cache.merges_due)
             ]
-            if not due:
+            if not due or self.room.holds_up_merges():
                 return False
             chosen = max(due, key=lambda each: each[2].gain if is_pressed else each[2].urgency)
             due.clear()
             await self._carry_out(*chosen)
             del chosen  # so that the merged files can go
-        await self.tidy()
+        await self.room.tidy()
         return True
 
     async def _carry_out(self, table: Table, cache: Cache, merge: Merge) -> None:
@@ -250,66 +250,49 @@ class Upkeep:
             raise
         await self._in_turn(table, lambda: cache.finish_merge(merge, run))
 
-    def _working_bytes(self) -> float:
-        """Of disk, for the flushes and merges that a delete or a shrink brings."""
-        largest = max((cache.tiers.largest_bytes for _, cache in self._caches()), default=0)
-        return 2 * (self.step_bytes + largest)
-
-    def _lack_of_disk(self) -> str | None:
-        working = self._working_bytes()
-        if self.folder.used_bytes + working > self.folder.limit_bytes:
-            return "it is near --max-disk"
-        if self._free_bytes < working + self.cached_bytes + _LOG_BYTES_MIN:  # and a snapshot
-            return "the disk is nearly full"
-        return None
-
-    def _has_stale_rows(self) -> bool:
-        return sum(cache.stale_bytes for _, cache in self._caches()) > self._working_bytes() / 8
-
-    def _retained(self) -> int:
-        """The bytes that a snapshot would free."""
-        return sum(file.size_bytes for file in self.folder.kept - self.files())
+    async def _fitted(self, flush: Flush) -> Flush:
+        """--max-disk holds back neither tombstones nor the rows that there is no memory for."""
+        rows_bytes = flush.rows.nbytes
+        while not self.room.could_merge_after(rows_bytes) and await self._free_some():
+            pass
+        if not self.room.passes_limit(rows_bytes) or self._shard.memory.excess_bytes():
+            return flush
+        if not flush.gone.size:
+            raise no_room("--max-disk is reached")
+        return flush._replace(rows=flush.rows[:0], stamps=flush.stamps[:0])
 
     async def _reclaim(self) -> bool:
         """One step towards room on disk, if there is enough to gain."""
-        if self._retained():
-            return await self._until_snapshot()
-        if not self._has_stale_rows():
+        if self.room.is_about_to_grow():
+            return await self._until_freed()
+        if not self.room.is_worth_merging():
             return False
         async with self._sweeping:
             for table, cache in [each for each in self._caches() if each[1].gone.count]:
                 cache.hand = 0
-                while cache.hand < POSITIONS:
+                while cache.hand < POSITIONS and not self.room.holds_up_merges():
                     await self._sweep(table, cache, -1)
         return await self._merge(is_pressed=True)
 
     async def _free_some(self) -> bool:
-        if self._retained():
-            return await self._until_snapshot()
-        return await self._merge(is_pressed=True)
+        if not self.room.is_about_to_grow() and await self._merge(is_pressed=True):
+            return True
+        return self.room.is_about_to_grow() and await self._until_freed()  # after another's merge
 
-    async def _until_snapshot(self) -> bool:
-        kept = {file.number for file in self.folder.kept}
+    async def _until_freed(self) -> bool:
+        """As a rule by the next snapshot."""
+        old_bytes = self.room.old_bytes()
         for _ in range(int(_SNAPSHOT_WAIT_S / _LOOK_EVERY_S) if self._is_running else 0):
             await asyncio.sleep(_LOOK_EVERY_S)
-            if not kept <= {file.number for file in self.folder.kept}:
-                await self.tidy()
+            await self.room.tidy()
+            if self.room.old_bytes() < old_bytes or not self.room.is_about_to_grow():
                 return True
         return False
-
-    async def tidy(self) -> None:
-        """Delete the files that nothing needs, and see what that leaves free."""
-
-        def tidy() -> int:
-            self.folder.delete_unused()
-            return self.folder.disk.free_bytes()
-
-        self._free_bytes = await in_thread(tidy)
 
     async def _clear_up_after(self, error: DiskFullError) -> None:
         """Its frames refer to the file that was begun, which would keep that on the disk."""
         traceback.clear_frames(error.__traceback__)
-        await self.tidy()
+        await self.room.tidy()
 
     async def _in_turn(self, table: Table, work: Callable[[], R]) -> R:
         async with self._shard.turn_at(table, writes=True):

@@ -71,7 +71,9 @@ async def resume(work: Coroutine[Any, Any, R], awaited: object) -> R:
             result: R = end.value
             return result
 
-    return await relay(awaited)
+    relaying = relay(awaited)
+    del awaited  # or its result would last as long as the work
+    return await relaying
 
 
 async def by_size(work_bytes: int, function: Callable[[*Args], R], *args: *Args) -> R:

@@ -28,8 +28,8 @@ def rows_of(keys):
     return np.repeat(np.asarray(keys, "f4")[:, None], 16, axis=1)
 
 
-async def on_disk(ps, node):
-    table = await ps.create_table(SPEC)
+async def on_disk(ps, node, spec=SPEC):
+    table = await ps.create_table(spec)
     await table.set(KEYS, rows_of(KEYS))
     await evict_all(node)
     return table
@@ -73,6 +73,26 @@ async def test_a_damaged_block_is_named_and_never_a_wrong_or_fresh_row(damage, t
                 lost += 1
         assert 0 < lost < 20
         await ps.load("good")
+        assert_array_equal(await (await ps.table("t")).pull(KEYS), rows_of(KEYS))
+
+
+@pytest.mark.parametrize("way_out", ["load", "drop"])
+async def test_a_shrink_that_cannot_end_does_not_block_the_way_out(way_out, tmp_path):
+    spec = SPEC.changed({"counts": sw.Counts(0.5)})
+    async with spilling(tmp_path / "data", tmp_path / "store") as (ps, node):
+        table = await on_disk(ps, node, spec)
+        await ps.save("good")
+        DAMAGE["zeros"](files_of(tmp_path / "data")[0])
+        for call in (table.shrink(min_score=1), ps.load("good", merge=True)):
+            with pytest.raises(sw.PartialWriteError, match="is damaged"):
+                await call
+        if way_out == "load":
+            await ps.load("good")
+        else:
+            await ps.drop_table("t")
+            await on_disk(ps, node, spec)
+        await node.coordinator.intents.finish()
+        assert node.coordinator.intents.pending == []
         assert_array_equal(await (await ps.table("t")).pull(KEYS), rows_of(KEYS))
 
 
@@ -335,6 +355,16 @@ async def test_a_flush_that_finds_no_room_loses_nothing_and_stops_writes(tmp_pat
         await table.push([1], rows_of([1]))
 
 
+async def until_under(data, size_bytes):
+    """Merges free the disk in the background, and only for as long as it is short."""
+    async with asyncio.timeout(120):
+        while True:
+            with suppress(FileNotFoundError):
+                if sum(path.stat().st_size for path in files_of(data)) <= size_bytes:
+                    return
+            await asyncio.sleep(0.05)
+
+
 async def test_max_disk_refuses_writes_and_leaves_room_to_shrink_delete_and_save(tmp_path):
     limit, data = 2 << 20, tmp_path / "data"
     settings = Spilling(limit, 100_000)
@@ -354,7 +384,49 @@ async def test_max_disk_refuses_writes_and_leaves_room_to_shrink_delete_and_save
         assert await table.delete(range(held // 2)) == held // 2
         for start in range(0, held // 4, 500):
             await table.push(np.arange(start, start + 500), np.ones((500, 16)))
-        assert sum(path.stat().st_size for path in files_of(data)) <= limit
+        await until_under(data, limit)
+
+
+async def filled_up(table, start=0):
+    with pytest.raises(DiskFullError, match="--max-disk"):
+        for held in range(start, 500_000, 2000):
+            await table.set(keys := np.arange(held, held + 2000), rows_of(keys))
+    return held
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cache_bytes", [2 << 20, 10 << 20, 40 << 20])
+async def test_a_shrink_fits_a_full_disk_whatever_is_only_in_the_cache(
+    tmp_path, monkeypatch, cache_bytes
+):
+    for module in ("shard.upkeep", "log.snapshots"):
+        monkeypatch.setattr(f"shardwell_server.{module}._LOOK_EVERY_S", 0.005)
+    settings = Spilling(limit := 16 << 20, cache_bytes)
+    async with spilling(tmp_path, spill=settings, has_duties=True) as (ps, node):
+        table = await ps.create_table(SPEC.changed({"counts": sw.Counts(0.5)}))
+        held = await filled_up(table)
+        assert 0.6 * limit < held * 100 < limit
+        assert await table.shrink() == 0
+        await evict_all(node)
+        assert node.describe().disk.used_bytes <= limit
+        assert await table.delete(range(held // 2)) == held // 2
+        assert 1.3 * held < await filled_up(table, held) < 1.7 * held
+        assert_array_equal(await table.pull(keys := np.arange(held // 2, held)), rows_of(keys))
+
+
+@pytest.mark.slow
+async def test_files_that_are_over_max_disk_at_a_start_can_be_brought_under_it(tmp_path):
+    async with spilling(tmp_path, spill=Spilling(2 << 20, 100_000), has_duties=True) as (ps, node):
+        held = await filled_up(await ps.create_table(SPEC))
+        await node._snapshots.take()
+    async with spilling(tmp_path, spill=Spilling(1 << 20, 100_000), has_duties=True) as (ps, node):
+        table = await ps.table("t")
+        with pytest.raises(DiskFullError, match="--max-disk"):
+            await table.set([0], rows_of([0]))
+        assert await table.delete(range(2000, held)) == held - 2000
+        await until_under(tmp_path, 1 << 20)
+        await table.set([0], rows_of([0]))
+        assert_array_equal(await table.pull(KEYS), rows_of(KEYS))
 
 
 @pytest.mark.slow

@@ -169,7 +169,7 @@ async def test_a_digest_is_of_one_instant_whatever_follows(kind, plain, tmp_path
         await node._snapshots.take()
         assert f"{sum([term async for term in steps]) % 2**64:016x}" == expected
         del own, steps
-        await node.shard.spill.upkeep.tidy()
+        await node.shard.spill.upkeep.room.tidy()
         assert not files_of(tmp_path / "data")
 
 

@@ -23,7 +23,7 @@ from shardwell_server.tables.rows.card import CHANGES, HEAT, KEY_WORDS, MARKS, P
 from shardwell_server.tables.rows.index import ABSENT, POSITIONS
 from shardwell_server.tables.rows.row_store import Claim
 from shardwell_server.tables.spill import filters, merges
-from shardwell_server.tables.spill.blocks import TOMBSTONE, Records, Shape, keys_of
+from shardwell_server.tables.spill.blocks import PAGE_BYTES, TOMBSTONE, Records, Shape, keys_of
 from shardwell_server.tables.spill.folder import RunFolder
 from shardwell_server.tables.spill.merges import RUNS_MAX as RUNS_MAX
 from shardwell_server.tables.spill.merges import Merge as Merge
@@ -130,8 +130,17 @@ class Cache(ScatteredStore):
 
     @property
     def stale_bytes(self) -> int:
-        """At least about so much of the disk can be freed."""
-        return max(0, self.tiers.records - self.held) * self.row_bytes
+        """At least about so much of the disk can be freed: old records, and the runs' padding."""
+        old_records = max(0, self.tiers.records - self.held)
+        return old_records * self.row_bytes + self.tiers.newer_runs * PAGE_BYTES
+
+    @property
+    def merged_bytes(self) -> int:
+        """Of disk, if all its rows left memory and were merged."""
+        shape = self.tiers.shape
+        return int(
+            self.held * (shape.block_bytes / shape.block_rows + merges.OLDEST_BITS_PER_KEY / 8)
+        )
 
     def forget_stamps(self) -> None:
         super().forget_stamps()

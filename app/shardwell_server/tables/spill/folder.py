@@ -96,10 +96,6 @@ class RunFolder:
         return file
 
     def append(self, file: RunFile, data: memoryview) -> None:
-        if self.used_bytes + len(data) > self.limit_bytes:
-            self.delete_unused()
-        if self.used_bytes + len(data) > self.limit_bytes:
-            raise no_room("--max-disk is reached")
         offset = file.size_bytes
         self._sizes[file.name] = file.size_bytes = offset + len(data)
         with _writing():

@@ -1,5 +1,6 @@
 """When a slice's runs are merged, which bounds both the reads for a key and the disk used."""
 
+import math
 from collections.abc import Iterator
 from itertools import takewhile
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from shardwell_server.tables.spill.tiers import Slice, Tiers
 
 RUNS_MAX = 8  # in a slice; one more makes a merge due
 NEWER_BITS_PER_KEY = 14
-_OLDEST_BITS_PER_KEY = 10  # it has most of the keys, and is asked least
+OLDEST_BITS_PER_KEY = 10  # it has most of the keys, and is asked least
 _NEWER_SHARE_MAX = 0.4  # of the oldest run's records
 
 
@@ -28,8 +29,8 @@ class Merge(NamedTuple):
 
     @property
     def gain(self) -> float:
-        """The records that it may free, at most."""
-        return sum(self.part.records()[: None if self.part.is_shared else -1])
+        """The records that it may free, at most. Slices that share a run must go in a row."""
+        return math.inf if self.part.is_shared else sum(self.part.records()[:-1])
 
     @property
     def can_be_split(self) -> bool:
@@ -42,7 +43,7 @@ class Merge(NamedTuple):
         """It blocks, and needs no turn. About `live_share` of the store's records still count."""
         (positions, runs), records = self.part, sum(self.part.records())
         if self.is_whole:
-            words = filters.words_for(int(records * max(0.5, live_share)), _OLDEST_BITS_PER_KEY)
+            words = filters.words_for(int(records * max(0.5, live_share)), OLDEST_BITS_PER_KEY)
         else:
             words = filters.words_for(int(records), NEWER_BITS_PER_KEY)
 

@@ -48,6 +48,7 @@ class Run:
         self.file = file
         self.facts = facts
         self.era, self.last_stamp = NO_ERA, 0
+        self.block_bytes = shape.block_bytes
         self.is_damaged = False
         self.seal = _first_seal(shape, file)
         self.filter = index.view(np.uint64)[: facts.filter_words]

@@ -63,8 +63,10 @@ class Tiers:
         self.files = frozenset(run.file for run in distinct)
         self.index_bytes = sum(run.facts.index_bytes for run in distinct)
         self.records = sum(run.facts.records for run in distinct)
+        self.newer_runs = sum(len(each.runs[1:]) for each in self.slices)
         self.most_runs = int(np.diff(self._first_runs).max())
-        self.largest_bytes = max(each.size_bytes() for each in self.slices)
+        # A shared run is freed only once all of it has been merged, so it counts whole.
+        self.largest_bytes = max(sum(run.file.size_bytes for run in s.runs) for s in self.slices)
 
     @classmethod
     def reopen(cls, folder: RunFolder, shape: Shape, listed: NDArray[np.int64]) -> "Tiers":
