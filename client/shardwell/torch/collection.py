@@ -1,5 +1,6 @@
 """`EmbeddingCollection`: all of a model's features in one lookup."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -66,7 +67,10 @@ class EmbeddingCollection(torch.nn.ModuleDict):
         clicks, features = clicks or {}, []
         try:
             for name in names:
-                features.append(members[name].feature(ids[name], clicks.get(name)))
+                member = members[name]
+                if member._forward_hooks or member._forward_pre_hooks:  # noqa: SLF001
+                    _warn_of_hook(name)
+                features.append(member.feature(ids[name], clicks.get(name)))
         except InvalidInputError as error:
             raise InvalidInputError(f"feature {name!r}: {error}") from None
         return names, features
@@ -86,3 +90,11 @@ class EmbeddingCollection(torch.nn.ModuleDict):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_lineups": {}}
+
+
+def _warn_of_hook(feature: str) -> None:
+    warnings.warn(
+        f"a collection does not call the module of feature {feature!r}, so its forward hook does "
+        "not run. Put the hook on the collection",
+        stacklevel=1,
+    )

@@ -115,8 +115,12 @@ class _OnHost:
         return tuple(map(torch.from_numpy, outputs))
 
     def backward(
-        self, grads: Sequence[torch.Tensor | None], anchors: Sequence[torch.Tensor]
+        self,
+        grads: Sequence[torch.Tensor | None],
+        anchors: Sequence[torch.Tensor],
+        needs: Sequence[bool],
     ) -> list[torch.Tensor | None]:
+        """`needs` says which anchors were trainable in the forward pass."""
         jobs = self._jobs.copy()
         held = [None if each is None else _as_rows(each) for each in grads]
         if not self._joined:
@@ -144,7 +148,7 @@ class _OnHost:
             self._weigh(jobs[number], number, weights) if number in used else None
             for number, weights in zip(self._weighted, self.weights, strict=True)
         ]
-        trained = [number for number in used if anchors[number].requires_grad]
+        trained = [number for number in used if needs[number] and anchors[number].requires_grad]
         return backward.keep(self._lookup, anchors, trained, self._counts, summing) + of_weights
 
     def frozen(self, outputs: Sequence[torch.Tensor], needs: Sequence[bool]) -> list[torch.Tensor]:
@@ -208,4 +212,4 @@ class _Rows(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, *context.work.backward(grads, context.anchors)
+        return None, *context.work.backward(grads, context.anchors, context.needs_input_grad[1:])

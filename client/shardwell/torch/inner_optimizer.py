@@ -3,10 +3,13 @@
 Anchors are in their tables' groups. A tool that also met them here would clip them twice.
 """
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
+
+from shardwell.torch.table_module import TableModule
 
 Group = MutableMapping[str, Any]
 
@@ -18,6 +21,7 @@ class InnerOptimizer:
         self._size = 0
         self._held: list[torch.Tensor] = []  # the anchors among its parameters
         self._views: dict[int, Group] = {}
+        self._was_compared = False
 
     @property
     def has_usual_state(self) -> bool:
@@ -34,6 +38,33 @@ class InnerOptimizer:
                 if not self._anchors.isdisjoint(group["params"])
             }
         return [self._views.get(number, group) for number, group in enumerate(groups)]
+
+    def compare_once(self, tables: Sequence[Group], modules: Sequence[TableModule]) -> None:
+        """Log what a group that holds an anchor would have done to an `nn.Embedding`."""
+        if self._was_compared:
+            return
+        self._was_compared, own = True, {each.get("table"): each for each in tables}
+        by_anchor = {each.anchor: each for each in modules if each.anchor.requires_grad}
+        lost: dict[str, set[str]] = {}
+        for group in self.optimizer.param_groups:
+            held = [by_anchor[each] for each in group["params"] if each in by_anchor]
+            for module in held:
+                table, optimizer = own[module.slot.name], module.table.spec.optimizer
+                differs = {
+                    "weight_decay": group.get("weight_decay")
+                    and not getattr(optimizer, "weight_decay", 0),
+                    "lr": len(held) == len(group["params"]) and group.get("lr") != table["lr"],
+                    "scheduler": "initial_lr" in group and "initial_lr" not in table,
+                }
+                for setting in filter(differs.get, differs):
+                    lost.setdefault(setting, set()).add(module.slot.name)
+        for setting, names in lost.items():
+            logging.getLogger("shardwell").warning(
+                "the dense optimizer's %s does not reach the tables %s. They take their settings "
+                "from their specs, and their rates from the TableOptimizer's groups",
+                setting,
+                sorted(names),
+            )
 
     def step(self) -> None:
         grads = [anchor.grad for anchor in self._held]

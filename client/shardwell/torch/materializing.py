@@ -139,7 +139,9 @@ class Single(nn.Module):
         super().__init__()
         self.rows = rows
         self.embedding_dim = module.embedding_dim
-        self.padding = module.padding_id
+        self.padding_idx, self.padding = module.padding_idx, module.padding_id
+        if "num_embeddings" in vars(module):  # of the module that it was offloaded from
+            self.num_embeddings = module.num_embeddings
         row = getattr(module, "padding_row", None)
         self.register_buffer(
             "padding_row", module.anchor.detach().new_zeros(1) if row is None else row.clone()

@@ -4,9 +4,11 @@ import logging
 import re
 import secrets
 import sys
+import warnings
 import weakref
 import zlib
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
 from typing import TypeVar, cast
@@ -28,6 +30,7 @@ from shardwell.torch.team import Team
 
 M = TypeVar("M", bound=nn.Module)
 Own = nn.Embedding | nn.EmbeddingBag
+_ITEMS_MAX = 10_000  # a longer container is a vocabulary or the like, and is not looked through
 
 
 def offload(
@@ -88,6 +91,7 @@ def offload(
         made[module].tie_to(made[chosen[tied[module.weight][0]]])
         if name:
             model.set_submodule(name, made[module])
+    _warn_of_leftovers(model, chosen)
     if torchrec is not None:
         model = torchrec.with_collections_replaced(model)
     return cast(M, made.get(model, model))  # type: ignore[call-overload]
@@ -136,6 +140,26 @@ def _require_apart(
         raise InvalidInputError(f"two modules would have one table's name, among {tables}")
 
 
+def _warn_of_leftovers(model: nn.Module, chosen: dict[str, Own]) -> None:
+    """PyTorch knows nothing of what a plain list, tuple or dict holds."""
+    old = {id(each): name for name, own in chosen.items() for each in (own, own.weight) if name}
+    for module in model.modules():
+        for attribute, held in vars(module).items():
+            for name in {old[id(each)] for each in _within(held) if id(each) in old}:
+                warnings.warn(
+                    f"{type(module).__name__}.{attribute} still holds the old module {name!r} "
+                    "or its weight, which is no longer trained. Use an nn.ModuleList there",
+                    stacklevel=3,
+                )
+
+
+def _within(held: object, depth: int = 4) -> Iterator[object]:
+    if depth and isinstance(held, list | tuple | dict) and len(held) <= _ITEMS_MAX:
+        for each in held.values() if isinstance(held, dict) else held:
+            yield each
+            yield from _within(each, depth - 1)
+
+
 def _refusal(name: str, cause: str) -> InvalidInputError:
     return InvalidInputError(f"module {name!r} {cause}. Leave it as it is, with keep=[{name!r}]")
 
@@ -143,7 +167,7 @@ def _refusal(name: str, cause: str) -> InvalidInputError:
 def _fill(ps: SyncClient, spec: SparseSpec, weight: torch.Tensor) -> None:
     """Under another name first, so that no process meets the table half filled."""
     live = ps.tables().get(spec.name)
-    if weight.is_meta or (live is not None and live.spec != spec):
+    if live is not None and live.spec != spec:
         return
     if live is not None and live.rows:
         logging.getLogger("shardwell").warning(
@@ -151,6 +175,8 @@ def _fill(ps: SyncClient, spec: SparseSpec, weight: torch.Tensor) -> None:
             "To start afresh, drop it or give offload another prefix",
             spec.name,
         )
+        return
+    if weight.is_meta:
         return
     filling = ps.create_table(spec.changed({"name": IMPORT_PREFIX + secrets.token_hex(8)}))
     connection, step = ps.wrapped.planner.connection, max(1, 4 * CHUNK_BYTES // (4 * spec.dim))

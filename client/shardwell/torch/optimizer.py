@@ -21,6 +21,7 @@ from shardwell.torch.courier import Courier
 from shardwell.torch.dense import DenseParameters
 from shardwell.torch.gradients import Share, as_one_push
 from shardwell.torch.inner_optimizer import InnerOptimizer, by_parameter, numbered, parameters_in
+from shardwell.torch.stand_in import warn_of_anchor
 from shardwell.torch.table_module import OwnOptimizer, TableModule
 
 
@@ -46,6 +47,8 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
             raise InvalidInputError(
                 "TableOptimizer takes the model itself, and an optimizer that is built"
             )
+        if isinstance(dense, torch.optim.LBFGS):
+            raise InvalidInputError("LBFGS tries several steps, and a table takes each for good")
         self.table_modules = [each for each in model.modules() if isinstance(each, TableModule)]
         self._tables: dict[tuple[Courier, str], list[TableModule]] = {}
         for module in self.table_modules:
@@ -92,6 +95,9 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         for module in self.table_modules:
             module.slot.warn_if_stale_copy()
             module.slot.optimizer = weakref.ref(self)
+            if not module.anchor.is_meta and module.anchor.any():
+                remedy = "Initialize the weights before offload, or use the table's set"
+                warn_of_anchor(module.slot.name, "was given a value", remedy)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters to the PyTorch optimizer that was given as `dense`."""
@@ -173,6 +179,7 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         for courier, own in pushes.items():
             courier.push(own)
         if self._inner is not None and not is_skipped:
+            self._inner.compare_once(self._own_groups, self.table_modules)
             self._inner.step()
         if self.dense_tables is not None:
             self.dense_tables.pull()

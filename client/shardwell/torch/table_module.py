@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from shardwell.torch.optimizer import TableOptimizer
 
 SparseHandle = SyncSparseTable | SyncSharedSparseTable
+_CHECK_EVERY = 64  # backward passes, after the first few
 
 
 class _Copied(NamedTuple):
@@ -58,6 +59,7 @@ class Slot:
         self.offloaded: weakref.ref[torch.Tensor] | None = None  # the weight that it replaced
         self.was_stepped = False  # by another optimizer, since its last backward
         self.copy_of: _Copied | None = None  # for a deep copy that has not warned yet
+        self._passes = 0
 
     def warn_if_stale_copy(self) -> None:
         if (copied := self.copy_of) is None or copied.steps == self.courier.steps:
@@ -92,14 +94,16 @@ class Slot:
         gradient.is_zeroed = False
 
     def show_gradient(self, anchor: torch.Tensor) -> None:
+        stand_in, self._passes = self.gradient.stand_in, self._passes + 1
+        if self.tell_ddp is None and (self._passes < 4 or not self._passes % _CHECK_EVERY):
+            stand_in = None
         try:
-            stand_in = self.gradient.stand_in
             anchor.grad = self._new_stand_in(anchor) if stand_in is None else stand_in
         except RuntimeError:  # the module has been moved or cast since
             anchor.grad = self._new_stand_in(anchor)
 
     def _new_stand_in(self, anchor: torch.Tensor) -> StandIn:
-        """What is checked here is checked in the first backward pass alone, to cost nothing."""
+        """What is checked here is checked in only some backward passes, to cost next to nothing."""
         self.gradient.stand_in = stand_in = StandIn.of(anchor, self.gradient, self.name)
         if has_hooks(anchor):
             warn_of_anchor(self.name, "has a hook", "Read or clip its grad after backward")
@@ -138,6 +142,8 @@ class TableModule(torch.nn.Module):
             self.padding_id = None if key is None else int(key.view(np.int64))
         elif name == "weight":
             raise InvalidInputError(f"the weight is in table {self.table.name!r}: use its set")
+        elif name in ("max_norm", "scale_grad_by_freq") and value:
+            raise InvalidInputError(f"table {self.table.name!r} lacks {name}")
         if name in ("missing", "padding_idx", "padding_row"):
             self.slot.lineup = self.slot.preloaded = None
             Slot.settings_changed += 1

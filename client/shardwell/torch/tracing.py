@@ -27,3 +27,8 @@ def refuse_tracing() -> None:
         or torch._C._get_dispatch_mode(_MAKE_FX) is not None  # noqa: SLF001
     ):
         raise InvalidInputError(_REFUSAL)
+    if torch._C._are_functorch_transforms_active():  # noqa: SLF001
+        raise InvalidInputError(
+            "torch.func cannot transform a module whose rows are in a table. Call it outside, "
+            "and pass its output in; or use shardwell.torch.materialize first"
+        )

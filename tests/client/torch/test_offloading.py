@@ -65,6 +65,22 @@ def test_device_and_dtype_are_kept_on_the_way_in_and_out(local, device, dtype):
     torch.testing.assert_close(found, [theirs(some[0])] * 2, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize(
+    "hold", [lambda m: [m], lambda m: {"a": m}, lambda m: ([("w", m.weight)],)]
+)
+def test_an_embedding_that_a_plain_container_also_holds_is_named(local, hold):
+    model = Scorer()
+    model.fields = hold(model.users)
+    with pytest.warns(UserWarning, match="Scorer.fields still holds the old module 'users'"):
+        swt.offload(model, local)
+
+
+def test_a_materialized_module_keeps_the_attributes_that_models_read(local):
+    live = swt.offload(nn.Embedding(6, 4, padding_idx=2), local, initializer=sw.Zeros())
+    plain = swt.materialize(live)
+    assert (plain.num_embeddings, plain.embedding_dim, plain.padding_idx) == (6, 4, 2)
+
+
 def test_it_never_overwrites_a_trained_table(ps, caplog):
     first = swt.offload(Scorer(), ps)
     train(first, swt.TableOptimizer(first), batches(2))
@@ -75,9 +91,10 @@ def test_it_never_overwrites_a_trained_table(ps, caplog):
         weightless = Scorer()
     for model in (grown, weightless):
         model.head = first.head
+        caplog.clear()
         found = weights_of(swt.offload(model, ps))
         assert_same({key: found[key] for key in trained}, trained, 0)
-    assert "'users' has rows already" in caplog.text
+        assert "'users' has rows already" in caplog.text
     with pytest.raises(sw.ShardwellError, match="optimizer"):
         swt.offload(model := Scorer(), ps, optimizer=sw.Adam())
     assert isinstance(model.users, nn.Embedding)

@@ -165,6 +165,66 @@ def test_what_cannot_reach_the_rows_is_told(local, backward, cause):
         optimizer.step()
 
 
+@pytest.mark.parametrize("before", [1, 20])
+def test_a_penalty_that_starts_late_is_told(local, before):
+    model, _ = twins(local)
+    train(model, optimizer := optimizer_for(model), batches(before))
+    with pytest.warns(UserWarning, match="part of the loss"):
+        for ids in batches(1 if before == 1 else 64):
+            optimizer.zero_grad()
+            penalized(model, ids)
+
+
+def test_initializing_through_the_parameters_is_told(local):
+    model, _ = twins(local)
+    for each in model.parameters():
+        nn.init.uniform_(each, 1, 2)
+    with pytest.warns(UserWarning, match="table 'twin.*was given a value"):
+        optimizer_for(model)
+
+
+@pytest.mark.parametrize("setting", [None, "weight_decay", "lr", "scheduler"])
+def test_what_the_dense_optimizer_would_have_done_to_the_rows_is_logged(local, caplog, setting):
+    model = swt.offload(nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 1)), local)
+    groups = [{"params": each.parameters()} for each in model] if setting == "lr" else None
+    decay = 0.1 * (setting == "weight_decay")
+    dense = torch.optim.SGD(groups or model.parameters(), 0.7, weight_decay=decay)
+    optimizer = swt.TableOptimizer(model, dense)
+    torch.optim.lr_scheduler.StepLR(dense if setting == "scheduler" else optimizer, 1)
+    for _ in range(2):
+        model(torch.arange(3)).sum().backward()
+        optimizer.step()
+    told = [each.split(".")[0] for each in caplog.messages if "does not reach" in each]
+    assert told == [f"the dense optimizer's {setting} does not reach the tables ['0']"] * bool(
+        setting
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_table_that_was_frozen_in_the_forward_pass_is_not_trained(local, dtype):
+    bag = swt.offload(nn.EmbeddingBag(6, 4, mode="sum").to(dtype), local)
+    optimizer, before = swt.TableOptimizer(bag), bag.table.digest()
+    weights = torch.ones(2, 3, dtype=dtype, requires_grad=True)
+    loss = bag.requires_grad_(False)(torch.arange(6).view(2, 3), None, weights).sum()
+    bag.requires_grad_(True)
+    loss.backward()
+    optimizer.step()
+    assert bag.table.digest() == before and weights.grad.any()
+
+
+def test_what_a_table_cannot_do_is_named(local):
+    model = swt.offload(nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 1)), local)
+    with pytest.raises(sw.InvalidInputError, match="LBFGS"):
+        swt.TableOptimizer(model, torch.optim.LBFGS(model.parameters()))
+    with pytest.raises(sw.InvalidInputError, match=r"torch\.func"):
+        torch.vmap(model)(torch.arange(3))
+    with pytest.raises(sw.InvalidInputError, match="lacks max_norm"):
+        model[0].max_norm = 1.0
+    model[0].register_forward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="feature 'a', so its forward hook"):
+        swt.EmbeddingCollection({"a": model[0]})({"a": torch.arange(3)})
+
+
 @pytest.mark.parametrize(
     "change",
     [
