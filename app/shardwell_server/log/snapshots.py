@@ -31,7 +31,6 @@ class Snapshots:
         self._journal = journal
         self._log = log
         self._log_bytes_min = log_bytes_min
-        self._listed = frozenset[RunFile]()  # by the one that is being taken
 
     async def cut(self, *, lists_files: bool = False) -> tuple[int, AsyncIterator[Entry]]:
         """Start a new file of the log, and give the number and the state that it follows.
@@ -45,8 +44,8 @@ class Snapshots:
         async with journal.frozen():
             await (in_thread(log.folder.mend) if log.is_broken else log.sync())
             await in_thread(log.folder.start_log, journal.number)
-            self._listed = self._files() if lists_files else frozenset()
-            return journal.number, state_of(journal, lists_files=bool(self._listed))
+            log.folder.rows.listed = listed = self._files() if lists_files else frozenset()
+            return journal.number, state_of(journal, lists_files=bool(listed))
 
     async def take(self) -> None:
         log, folder = self._log, self._log.folder
@@ -59,12 +58,12 @@ class Snapshots:
             try:
                 async for entry in state:
                     await in_thread(folder.add_to_snapshot, await in_thread(entries.encode, entry))
-                await in_thread(folder.rows.keep_also, self._listed)
+                await in_thread(folder.rows.keep_also, folder.rows.listed)
                 spare_bytes = int(_OVERRUN * self._log_bytes_max())
                 await in_thread(folder.publish_snapshot, number, spare_bytes)
-                await in_thread(folder.rows.keep_only, self._listed)
+                await in_thread(folder.rows.keep_only, folder.rows.listed)
             finally:
-                self._listed = frozenset()
+                folder.rows.listed = frozenset()
                 await in_thread(folder.drop_draft)
             if is_mending:
                 _log.warning("a new snapshot is safe, and it takes writes again")

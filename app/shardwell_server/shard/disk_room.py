@@ -40,13 +40,10 @@ class DiskRoom:
     def files(self) -> frozenset[RunFile]:
         return frozenset[RunFile]().union(*(cache.tiers.files for cache in self._caches()))
 
-    def old_bytes(self) -> int:
-        """Of the files that no table has."""
-        return self._folder.used_bytes - sum(file.size_bytes for file in self.files())
-
     def retained_bytes(self) -> int:
-        """Those that a snapshot would free."""
-        return sum(file.size_bytes for file in self._folder.kept - self.files())
+        """Of the files that a snapshot would free."""
+        folder = self._folder
+        return sum(file.size_bytes for file in (folder.kept | folder.listed) - self.files())
 
     def lack(self) -> str | None:
         """Why it has too little just now, if it has."""
@@ -54,7 +51,7 @@ class DiskRoom:
 
     def lasting_lack(self) -> str | None:
         """One that no merge mends. The cache's rows count too, since a shrink writes them all."""
-        if (cause := self.lack()) and not (self.is_worth_merging() or self.is_about_to_grow()):
+        if (cause := self.lack()) and not (self.is_worth_merging() or self.retained_bytes()):
             return cause
         # An eighth more for those, as they have no slices yet to size the merges by.
         needed = sum(cache.merged_bytes + cache.cached_bytes // 8 for cache in self._caches())
@@ -68,10 +65,10 @@ class DiskRoom:
 
     def holds_up_merges(self) -> bool:
         """A merge may pass --max-disk, but not while what an earlier one freed is still there."""
-        return self.passes_limit(self._merge_bytes()) and self.old_bytes() > self._step_bytes()
-
-    def is_about_to_grow(self) -> bool:
-        return bool(self.retained_bytes()) or self.holds_up_merges()
+        if not self.passes_limit(self._merge_bytes()):
+            return False
+        old_bytes = self._folder.used_bytes - sum(file.size_bytes for file in self.files())
+        return old_bytes > self._step_bytes()
 
     def is_worth_merging(self) -> bool:
         return sum(cache.stale_bytes for cache in self._caches()) > self._working_bytes() / 8

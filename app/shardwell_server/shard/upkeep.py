@@ -234,7 +234,7 @@ class Upkeep:
             due.clear()
             await self._carry_out(*chosen)
             del chosen  # so that the merged files can go
-        await self.room.tidy()
+            await self.room.tidy()
         return True
 
     async def _carry_out(self, table: Table, cache: Cache, merge: Merge) -> None:
@@ -255,7 +255,9 @@ class Upkeep:
         rows_bytes = flush.rows.nbytes
         while not self.room.could_merge_after(rows_bytes) and await self._free_some():
             pass
-        if not self.room.passes_limit(rows_bytes) or self._shard.memory.excess_bytes():
+        if not self.room.passes_limit(rows_bytes) or (
+            self._shard.memory.excess_bytes() and not self.room.holds_up_merges()
+        ):
             return flush
         if not flush.gone.size:
             raise no_room("--max-disk is reached")
@@ -263,8 +265,8 @@ class Upkeep:
 
     async def _reclaim(self) -> bool:
         """One step towards room on disk, if there is enough to gain."""
-        if self.room.is_about_to_grow():
-            return await self._until_freed()
+        if self.room.retained_bytes():
+            return await self._until_snapshot()
         if not self.room.is_worth_merging():
             return False
         async with self._sweeping:
@@ -275,17 +277,22 @@ class Upkeep:
         return await self._merge(is_pressed=True)
 
     async def _free_some(self) -> bool:
-        if not self.room.is_about_to_grow() and await self._merge(is_pressed=True):
-            return True
-        return self.room.is_about_to_grow() and await self._until_freed()  # after another's merge
+        """It waits for a snapshot, but not for a save, which may keep old files for long."""
+        try:
+            if not self.room.retained_bytes() and await self._merge(is_pressed=True):
+                return True
+        except DiskFullError as error:
+            self._complain(error)
+        return await self._until_snapshot()  # perhaps after another's merge
 
-    async def _until_freed(self) -> bool:
-        """As a rule by the next snapshot."""
-        old_bytes = self.room.old_bytes()
+    async def _until_snapshot(self) -> bool:
+        retained = self.room.retained_bytes()
         for _ in range(int(_SNAPSHOT_WAIT_S / _LOOK_EVERY_S) if self._is_running else 0):
+            if not (retained and self.room.lack()):  # or none would be taken
+                break
             await asyncio.sleep(_LOOK_EVERY_S)
-            await self.room.tidy()
-            if self.room.old_bytes() < old_bytes or not self.room.is_about_to_grow():
+            if self.room.retained_bytes() < retained:
+                await self.room.tidy()
                 return True
         return False
 

@@ -415,6 +415,25 @@ async def test_a_shrink_fits_a_full_disk_whatever_is_only_in_the_cache(
 
 
 @pytest.mark.slow
+async def test_nothing_waits_for_the_files_that_a_long_save_keeps(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardwell_server.shard.upkeep._SNAPSHOT_WAIT_S", 10_000)
+    settings, keys = Spilling(limit := 4 << 20, 200_000), np.arange(25_000)
+    async with spilling(tmp_path, spill=settings, has_duties=True) as (ps, node):
+        table = await ps.create_table(SPEC)
+        for part in np.split(keys, 25):
+            await table.set(part, rows_of(part))
+        async with node.journal.frozen():
+            saving = node.shard.tables["t"].digest_steps(None)
+        async with asyncio.timeout(120):
+            for part in np.split(keys, 25) * 3:
+                with suppress(DiskFullError):
+                    await table.set(part, rows_of(part))
+                assert_array_equal(await table.pull(part[::-9]), rows_of(part[::-9]))
+        assert 0.9 * limit < node.describe().disk.used_bytes < 1.2 * limit
+        del saving
+
+
+@pytest.mark.slow
 async def test_files_that_are_over_max_disk_at_a_start_can_be_brought_under_it(tmp_path):
     async with spilling(tmp_path, spill=Spilling(2 << 20, 100_000), has_duties=True) as (ps, node):
         held = await filled_up(await ps.create_table(SPEC))

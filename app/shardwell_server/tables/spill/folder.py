@@ -71,6 +71,7 @@ class RunFolder:
         self.blocks_read = 0  # for single keys, since the last snapshot
         self.snapshot_at_bytes = 0  # what had been written by then
         self.kept: frozenset[RunFile] = frozenset()  # for a restart
+        self.listed: frozenset[RunFile] = frozenset()  # by the snapshot that is being taken
         self._sizes: dict[str, int] = {}
         self._unused: list[tuple[str, int]] = []
         self._numbers: Iterator[int] | None = None
