@@ -135,6 +135,8 @@ def train(
         raise typer.BadParameter("--rank needs --url, --name and a larger --trainers")
     if geo_deltas and mode != "geo":
         raise typer.BadParameter("--geo-deltas needs --mode geo")
+    if test and not (data or more_data):
+        raise typer.BadParameter("give --data too: every file that follows --test is held out")
     if launched:
         notes.quiet = True
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # it has started nothing to clean up

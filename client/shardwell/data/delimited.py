@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwell.data import spelling
@@ -98,7 +99,9 @@ class Delimited(Format):
                 doubts += self._doubts(name, findings)
             example, separator = findings.example(name), roles.lists.get(name)
             slot = Slot(name, "float", True) if is_amounts else Slot(name)
-            columns.append(Column(slot, "amounts" if is_amounts else "text", example, separator))
+            column = Column(slot, "amounts" if is_amounts else "text", example, separator)
+            is_numbered = is_open and bool(example) and not findings.get(name, "word")
+            columns.append(column.changed({"has_only_numbers": is_numbered}))
         order = [] if layout.header else kept
         left_out = {n: why for n, why in self._unused(layout).items() if n != self.id_name}
         self.schema = Schema("table", layout.kind, label, columns, order, left_out, doubts)
@@ -228,11 +231,12 @@ def _cells(path: Path, layout: Layout, rows: Rows, name: str | None) -> Cells:
 
 
 def _refuse_header(path: Path, layout: Layout, rows: Rows) -> None:
-    """Files that were joined repeat it. A byte order mark may hide its first name."""
-    alike, names = np.arange(rows.lines.size), list(enumerate(layout.header))
-    for column, name in names[1:] or names:
+    """Files that were joined repeat it, perhaps after a byte order mark."""
+    alike = np.arange(rows.lines.size)
+    for column, name in enumerate(layout.header):
         cells = rows.cells(path, name, column, layout.separator).take(alike)
-        if not (alike := alike[np.asarray(pc.equal(cells.strings(), name))]).size:
+        is_name = pc.is_in(cells.strings(), pa.array([name, f"\ufeff{name}", f'\ufeff"{name}"']))
+        if not (alike := alike[np.asarray(is_name)]).size:
             return
     raise bad_data(path, rows.lines[alike[0]], "it repeats the header: remove it")
 

@@ -78,12 +78,13 @@ class Format(ABC):
             wanted = {"float": roles.categorical, "uint64": roles.numeric}[column.slot.type]
             if name in wanted or roles.lists.get(name) not in (None, column.separator):
                 raise _read_otherwise(name)
-        names = [each.slot.name for each in model.columns]
+        model = model if is_scoring else _relabelled(model, self._roles.label)
+        names = [each.slot.name for each in model.columns if each.slot.name != model.label]
         empty = [
             n for n in names if folded(n) in roles.ignore or (is_scoring and n in model.left_out)
         ]
-        left_out = {name: why for name, why in model.left_out.items() if name not in names}
-        model = model if is_scoring else _relabelled(model, self._roles.label)
+        used = {folded(each.slot.name) for each in model.columns}
+        left_out = {name: why for name, why in model.left_out.items() if folded(name) not in used}
         self.schema = model.changed({"left_out": left_out | dict.fromkeys(empty, ASKED)})
         self._roles = self._roles._replace(ignore=[*self._roles.ignore, *empty])
         self._is_adopted, self._is_scoring = True, is_scoring
@@ -160,8 +161,7 @@ def _read_otherwise(name: str) -> InvalidInputError:
 def _relabelled(model: Schema, label: str | None) -> Schema:
     if label is None or folded(label) == folded(model.label or ""):
         return model
-    names = {folded(each.slot.name) for each in model.columns}
-    if model.has_ratings or model.order or folded(label) in names:
+    if folded(label) in {folded(each.slot.name) for each in model.columns}:
         raise _read_otherwise(label)
     columns = [
         each.changed({"slot": each.slot.changed({"name": label})})
@@ -169,7 +169,9 @@ def _relabelled(model: Schema, label: str | None) -> Schema:
         else each
         for each in model.columns
     ]
-    return model.changed({"label": label, "columns": columns})
+    is_new = label not in model.order
+    order = [label if is_new and name == model.label else name for name in model.order]
+    return model.changed({"label": label, "columns": columns, "order": order})
 
 
 def as_given(found: Sequence[Slot], given: Given | None) -> list[Slot]:

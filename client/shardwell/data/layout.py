@@ -236,7 +236,7 @@ def _bare_rows_of(path: Path, model: Schema, rows: Table) -> Layout | None:
 
 def _starts_with_names(model: Schema, names: list[str], sample: Table) -> bool:
     """The first row has no number, and has a word where the model and the others have none."""
-    numeric = {each.slot.name for each in model.columns if _number(each.example) is not None}
+    numeric = {each.slot.name for each in model.columns if each.has_only_numbers}
     columns = dict(zip(names, zip(*sample, strict=True), strict=True))
     return all(_number(field) is None for field in sample[0]) and any(
         _PLAIN_WORD.fullmatch(first) and not any(map(_PLAIN_WORD.fullmatch, others))

@@ -40,11 +40,13 @@ def values_of(
 ) -> Ragged:
     """If it `is_tidied`, it gives what the same column of a delimited table would."""
     found = _present(path, rows, column, given, is_tidied)
-    is_vector = column.reading == "amounts" and column.separator is None and is_list(given.type)
+    is_vector = column.reading == "amounts" and is_list(given.type)
     if not is_vector or found.values.size == (lengths := _lengths(given)).sum():
         return found
     singly = _present(path, np.repeat(rows, lengths), column, given.flatten(), is_tidied)
-    return in_places(singly.values, np.diff(singly.offsets) > 0, offsets_of(lengths))
+    if (counts := np.diff(singly.offsets)).max(initial=0) > 1:  # each value is a list itself
+        return found
+    return in_places(singly.values, counts > 0, offsets_of(lengths))
 
 
 def _lengths(lists: pa.Array) -> NDArray[np.int64]:

@@ -48,6 +48,7 @@ class Column(Model):
     example: str = ""
     separator: str | None = None  # between the values in one cell
     is_optional: bool = False
+    has_only_numbers: bool = False  # in a table
 
 
 class Schema(Model):

@@ -312,6 +312,27 @@ def test_a_header_is_not_scored_by_a_model_that_had_none(tmp_path):
         read(tmp_path / "log", "user,city\n7,Rome\n8,Oslo\n", model)
     for rows in ("NA,Rome\n8,Oslo\n", "fa3,Rome\n8,Oslo\n", "guest,Rome\nguest,Oslo\n"):
         assert len(read(tmp_path / "log", rows, model)[1]) == 2
+    model, _ = read(tmp_path / "log", "1,7,Rome\n0,guest,Oslo\n")
+    assert len(read(tmp_path / "log", "guest,Rome\n8,Oslo\n", model)[1]) == 2
+
+
+@pytest.mark.parametrize(
+    ("content", "flags"),
+    [
+        ("click,buy,u\n1,0,7\n0,1,8\n", {}),
+        (pa.table({"click": [1, 0], "buy": [0, 1], "u": [7, 8]}), {}),
+        ("click:1 buy:0 u:7\nclick:0 buy:1 u:8\n", {}),
+        ("1 1 1 0 1 7\n1 0 1 1 1 8\n", {"slots": "click,buy,u"}),
+    ],
+    ids=["table", "parquet", "slot:value", "multislot"],
+)
+def test_a_column_that_was_ignored_can_become_the_label(tmp_path, content, flags):
+    path = tmp_path / "log"
+    path.write_text(content) if isinstance(content, str) else pq.write_table(content, path)
+    (first := Flags(ignore=["buy"], **flags).open(find_files(path))).settle_alone()
+    (later := Flags(label="buy").open(find_files(path), first.schema)).adopt(first.schema)
+    for rows in (records(later.read(path, later.slots)), read(path, content, later.schema)[1]):
+        assert [row["buy"] for row in rows] == [[0], [1]]
 
 
 CRITEO = "".join(f"{n % 2}\t" + "3\t" * 13 + "\t".join(["68fd1e64"] * 26) + "\n" for n in range(3))

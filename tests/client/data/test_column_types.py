@@ -58,6 +58,7 @@ def test_a_missing_mark_leaves_an_amount_out(reader, mark):
     [
         ({"label": [1] * 4, "x": [[None, 2.5], [1.5, None], [np.nan, None], [1.5, 2.5]]}, None),
         ({"label": [1] * 4, "x": [["NA", "2.5"], ["1.5", None], None, ["1.5", "2.5"]]}, None),
+        ({"label": [1] * 4, "x": [[None, 2.5], [1.5], None, [1.5, 2.5]]}, "^"),
         ({"label": [1] * 4, "x": ["NA^2.5", "1.5^", None, "1.5^2.5"]}, "^"),
         (column(["^2.5", "1.5^nan", "^", "1.5^2.5^"]), "^"),
         (column(["[nan  2.5]", "[1.5 nan]", "[]", "[ 1.5  2.5]"]), " "),
@@ -77,7 +78,7 @@ def test_truths_are_one_id_in_any_letter_case(reader):
 
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
 def test_a_header_among_rows_without_labels_is_named(reader, mark):
-    log = reader(f"line,x,y\na,x,b\nb,c,y\n{mark}line,x,y\nc,d,e\n", ids="line")
+    log = reader(f"line,x,y\na,x,y\nline,c,y\n{mark}line,x,y\nc,d,e\n", ids="line")
     with pytest.raises(sw.InvalidInputError, match="line 4: it repeats the header"):
         list(log)
 
