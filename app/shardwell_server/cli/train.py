@@ -141,7 +141,7 @@ def train(
         notes.quiet = True
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # it has started nothing to clean up
         stop_with_parent()
-    if has_files := bool(data or more_data or test):
+    if has_files := bool(data or more_data):
         files, tested = files_in(data, more_data), files_in(test) if test else {}
         if both := {*map(Path.resolve, files)} & {*map(Path.resolve, tested)}:
             raise typer.BadParameter(f"{min(both)} is among the files of both --data and --test")

@@ -128,7 +128,8 @@ class Batch:
         matrix = np.zeros((len(self), width), np.float32)
         signed = values.view(np.int64) if values.dtype == np.uint64 else values
         matrix[lengths > 0] = signed.reshape(np.count_nonzero(lengths), width)
-        return np.nan_to_num(matrix, copy=False)
+        matrix[np.isnan(matrix)] = 0
+        return matrix
 
     def take(self, rows: slice | ArrayLike) -> "Batch":
         """Some instances, by a slice, their numbers or a mask."""

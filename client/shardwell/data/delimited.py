@@ -17,7 +17,16 @@ from shardwell.data.files import bad_data
 from shardwell.data.findings import EXAMPLE, Findings, Sighting
 from shardwell.data.formats import Files, Format, Given, is_parquet
 from shardwell.data.layout import RATINGS, Layout, detect, rating_name
-from shardwell.data.schema import ASKED, ROW_ID, ROW_NUMBER, Column, FormatName, Roles, Schema
+from shardwell.data.schema import (
+    ASKED,
+    ROW_ID,
+    ROW_NUMBER,
+    Column,
+    FormatName,
+    Reading,
+    Roles,
+    Schema,
+)
 from shardwell.protocol.errors import InvalidInputError
 
 _SPELLINGS = np.arange(256)
@@ -99,9 +108,9 @@ class Delimited(Format):
                 doubts += self._doubts(name, findings)
             example, separator = findings.example(name), roles.lists.get(name)
             slot = Slot(name, "float", True) if is_amounts else Slot(name)
-            column = Column(slot, "amounts" if is_amounts else "text", example, separator)
+            reading: Reading = "amounts" if is_amounts else "text"
             is_numbered = is_open and bool(example) and not findings.get(name, "word")
-            columns.append(column.changed({"has_only_numbers": is_numbered}))
+            columns.append(Column(slot, reading, example, separator, has_only_numbers=is_numbered))
         order = [] if layout.header else kept
         left_out = {n: why for n, why in self._unused(layout).items() if n != self.id_name}
         self.schema = Schema("table", layout.kind, label, columns, order, left_out, doubts)
