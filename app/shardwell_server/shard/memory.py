@@ -61,12 +61,12 @@ def use_one_heap() -> None:
         _libc.mallopt(_M_ARENA_MAX, 1)
 
 
-async def give_back() -> None:
-    """What requests have left behind."""
+def give_back() -> None:
+    """What requests have left behind. It takes milliseconds."""
     forget_lookups()
     buffers.release_idle()
     if hasattr(_libc, "malloc_trim"):
-        await in_thread(_libc.malloc_trim, 0)
+        _libc.malloc_trim(0)
 
 
 def resident_bytes() -> int:
@@ -88,6 +88,7 @@ class Memory:
         self.shortfall_bytes = 0  # of what was last refused
         self._reserve_bytes = 0
         self._has_worked = False
+        self._in_vain_at = -math.inf  # when giving back last left too little room
         self._promised_bytes = 0  # to records that are prepared and not yet applied
         self._promising = threading.Lock()
 
@@ -127,16 +128,25 @@ class Memory:
 
     def require_room(self, size_bytes: int, use: Use) -> None:
         ceiling = self.rows_limit_bytes + int(self._reserve_bytes * use.share_of_reserve)
-        if resident_bytes() + self._promised_bytes + size_bytes <= ceiling:
+        allowed = ceiling - self._promised_bytes - size_bytes
+        if resident_bytes() <= allowed or self._frees_down_to(allowed):
             return
+        used = resident_bytes() + self._promised_bytes
+        self.shortfall_bytes = max(0, used + size_bytes - ceiling)
+        raise MemoryLimitError(
+            f"{use.refusal}. It uses {_mib(used)}, needs {_mib(size_bytes)} more, and keeps "
+            f"{_mib(self.limit_bytes - ceiling)} of its {_mib(self.limit_bytes)} in reserve",
+            use.code,
+        )
+
+    def _frees_down_to(self, size_bytes: int) -> bool:
+        """What was freed is no reason to refuse. A full shard does not trim for every refusal."""
         buffers.release_idle()
-        if (used := resident_bytes() + self._promised_bytes) + size_bytes > ceiling:
-            self.shortfall_bytes = used + size_bytes - ceiling
-            raise MemoryLimitError(
-                f"{use.refusal}. It uses {_mib(used)}, needs {_mib(size_bytes)} more, and keeps "
-                f"{_mib(self.limit_bytes - ceiling)} of its {_mib(self.limit_bytes)} in reserve",
-                use.code,
-            )
+        if resident_bytes() > size_bytes and time.monotonic() > self._in_vain_at + _PAUSE_S:
+            give_back()
+            if resident_bytes() > size_bytes:
+                self._in_vain_at = time.monotonic()
+        return resident_bytes() <= size_bytes
 
     def admit(self, size_bytes: int, held_bytes: int = 0) -> None:
         """Count more bytes in flight, for a request that holds some already. One always fits."""
@@ -160,7 +170,7 @@ class Memory:
         while True:
             await asyncio.sleep(_PAUSE_S)
             if is_due and not self._has_worked:
-                await give_back()
+                await in_thread(give_back)
             is_due, self._has_worked = self._has_worked, False
 
 

@@ -121,7 +121,7 @@ class Spill:
                 if isinstance(error, DiskFullError) or is_hopeless or tries == _TRIES_MAX:
                     raise
             await self.upkeep.shrink_to(max(0, cached - max(2 * shortfall, cached * tries // 4)))
-            await give_back()
+            await in_thread(give_back)
         if not isinstance(record, shard_requests.Note):
             await self._settle(
                 record.bundle if isinstance(record, PushBundle | SetBundle) else None

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import shardwell as sw
-from shardwell_server.shard import container
+from shardwell_server.shard import container, memory
 from support.proxy import proxy_for
 from support.shards import Shards, http, peak_bytes, run, wait_for
 from support.wire import FRAME, frame
@@ -91,6 +91,18 @@ def test_busy_tables_keep_a_full_shard_under_its_limit(small, ps):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(train, tables[:-1]))
     assert len(tables) > 16 and peak_bytes(small.processes[0]) < LIMIT
+
+
+@pytest.mark.parametrize("use", [memory.ROWS, memory.LOAD, memory.GROUPS, memory.REPLAY])
+def test_memory_that_was_freed_is_no_reason_to_refuse(use):
+    memory.give_back()
+    guard = memory.Memory(memory.resident_bytes() + (50 << 20))
+    pieces = [b"x" * (64 << 10) + bytes([n % 256]) for n in range(1600)]
+    del pieces[:-1]  # the last holds the heap's end, so the others stay resident
+    assert memory.resident_bytes() > guard.limit_bytes
+    guard.require_room(10 << 20, use)
+    with pytest.raises(sw.MemoryLimitError):
+        guard.require_room(100 << 20, use)
 
 
 def test_a_create_that_one_shard_has_no_room_for_leaves_nothing():
