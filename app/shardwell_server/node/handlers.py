@@ -16,6 +16,7 @@ from shardwell.protocol.errors import (
     MOVED,
     ClusterError,
     InvalidInputError,
+    MemoryLimitError,
     PartialWriteError,
     ShardwellError,
 )
@@ -313,6 +314,16 @@ async def _shrink(node: "Node", request: shard_requests.ShrinkPart, _: Id) -> re
 async def _stage(node: "Node", request: shard_requests.StageLoad, _: Id) -> replies.Done:
     async with node.long_job:
         await table_jobs.finish_merge(node.journal)
+        try:
+            await pieces.stage(node.journal, node.store, request)
+            return DONE
+        except MemoryLimitError:
+            if node.snapshots is None or not node.snapshots.turn.locked():
+                raise
+        # The snapshot may hold the very tables that were dropped to make room.
+        await node.journal.commit(shard_requests.DiscardLoad())
+        async with node.snapshots.turn:
+            node.memory.give_back_soon()
         await pieces.stage(node.journal, node.store, request)
     return DONE
 

@@ -111,20 +111,20 @@ class Node:
         self.journal = Journal(self.shard, Sessions(), duties.log, self._outflow)
         self.groups = Groups(self.journal)
         self.replica: Replica | None = None
-        self._snapshots: Snapshots | None = None
+        self.snapshots: Snapshots | None = None
         self.shard.rows_folder = rows = duties.log.folder.rows if duties.log else duties.rows
         if duties.spill is not None and rows is not None:
             self.shard.spill = Spill(self.shard, rows, duties.spill)
             self.shard.spill.upkeep.on_failure = self.count_failure
         if duties.log is not None:
             duties.log.on_failure = self.count_failure
-            self._snapshots = Snapshots(self.journal, duties.log, duties.log_bytes_min)
+            self.snapshots = Snapshots(self.journal, duties.log, duties.log_bytes_min)
             if duties.lease is not None and self._outflow is not None:
                 self.replica = Replica(
                     duties.replica,
                     journal=self.journal,
                     log=duties.log,
-                    snapshots=self._snapshots,
+                    snapshots=self.snapshots,
                     outflow=self._outflow,
                     lease=duties.lease,
                     other=dial(replica_urls(self.url)[1 - duties.replica]),
@@ -178,8 +178,8 @@ class Node:
     async def do_duties(self) -> None:
         """Until it is cancelled."""
         duties = [self.memory.keep_lean(), self.journal.watch(), self._tidy_up(), self._report()]
-        if self._duties.log is not None and self._snapshots is not None:
-            duties += self._duties.log.keep_synced(), self._snapshots.keep_log_short()
+        if self._duties.log is not None and self.snapshots is not None:
+            duties += self._duties.log.keep_synced(), self.snapshots.keep_log_short()
         duties += (each.run() for each in (self.replica, self.follower) if each)
         if self.shard.spill is not None:
             duties.append(self.shard.spill.upkeep.run())

@@ -71,6 +71,7 @@ async def retire(shard: Shard, tables: list[Table | None]) -> Done:
     shard.forget_sets()
     await in_thread(tables.clear)  # unmapping gigabytes takes a while
     buffers.release_idle()
+    shard.memory.give_back_soon()
     return DONE
 
 

@@ -7,6 +7,7 @@ rest is a reserve for requests in flight, saves and recycled buffers.
 import asyncio
 import ctypes
 import functools
+import gc
 import math
 import mmap
 import os
@@ -87,10 +88,10 @@ class Memory:
         self.rows_bytes = limit_bytes  # the larger part
         self.shortfall_bytes = 0  # of what was last refused
         self._reserve_bytes = 0
-        self._has_worked = False
+        self._has_worked = self._may_hold_garbage = False
         self._in_vain_at = -math.inf  # when giving back last left too little room
         self._promised_bytes = 0  # to records that are prepared and not yet applied
-        self._promising = threading.Lock()
+        self._promising = threading.RLock()  # a collection under it may end a reservation
 
     def set_baseline(self) -> None:
         """Call once the idle process has reached its size."""
@@ -143,10 +144,16 @@ class Memory:
         """What was freed is no reason to refuse. A full shard does not trim for every refusal."""
         buffers.release_idle()
         if resident_bytes() > size_bytes and time.monotonic() > self._in_vain_at + _PAUSE_S:
-            give_back()
+            self._collect_and_give_back()
             if resident_bytes() > size_bytes:
                 self._in_vain_at = time.monotonic()
         return resident_bytes() <= size_bytes
+
+    def _collect_and_give_back(self) -> None:
+        if self._may_hold_garbage:
+            self._may_hold_garbage = False
+            gc.collect()  # the traceback of a refusal can hold a whole table, in a cycle
+        give_back()
 
     def admit(self, size_bytes: int, held_bytes: int = 0) -> None:
         """Count more bytes in flight, for a request that holds some already. One always fits."""
@@ -162,7 +169,8 @@ class Memory:
 
     def give_back_soon(self) -> None:
         """For what was freed long after the request that brought it."""
-        self._has_worked = True
+        self._has_worked = self._may_hold_garbage = True
+        self._in_vain_at = -math.inf
 
     async def keep_lean(self) -> None:
         """Give memory back once large requests pause. It runs until cancelled."""
@@ -170,7 +178,7 @@ class Memory:
         while True:
             await asyncio.sleep(_PAUSE_S)
             if is_due and not self._has_worked:
-                await in_thread(give_back)
+                await in_thread(self._collect_and_give_back)
             is_due, self._has_worked = self._has_worked, False
 
 

@@ -105,6 +105,41 @@ def test_memory_that_was_freed_is_no_reason_to_refuse(use):
         guard.require_room(100 << 20, use)
 
 
+def filled(ps, spec):
+    table, ones, rows = ps.create_table(spec), np.ones((20_000, 64), "f4"), 0
+    with pytest.raises(sw.MemoryLimitError):
+        while True:
+            table.push(np.arange(rows, rows + 20_000), ones)
+            rows += 20_000
+    return table
+
+
+def test_a_refused_load_keeps_none_of_what_it_read(tmp_path):
+    flags = ["--max-memory=600Mi", f"--data-dir={tmp_path}/data"]
+    with Shards(1, tmp_path / "store", flags) as shards, sw.connect_sync(shards.url) as ps:
+        # A table with counts is not refused before it is read, since its size is not known.
+        filled(ps, sw.SparseSpec("counted", 64, sw.Adam(), counts=sw.Counts(0.9)))
+        ps.save("counted")
+        with pytest.raises(sw.MemoryLimitError):
+            ps.load("counted")
+        shard, full = psutil.Process(shards.processes[0].pid), metric(shards, "rows_limit_bytes")
+        wait_for(lambda: shard.memory_info().rss < full + (20 << 20), 30)
+
+
+def test_a_load_waits_for_the_snapshot_that_holds_the_dropped_tables(tmp_path):
+    flags = ["--max-memory=600Mi", f"--data-dir={tmp_path}/data", "--snapshot-after=1Mi"]
+    draft = tmp_path / "data/snapshot.draft"
+    with Shards(1, tmp_path / "store", flags) as shards, sw.connect_sync(shards.url) as ps:
+        table = filled(ps, SPEC)
+        ps.save("full")
+        digest = table.digest()
+        wait_for(lambda: not draft.exists())
+        while not draft.exists():
+            table.push(np.arange(20_000), np.ones((20_000, 64), "f4"))
+        ps.drop_table("t")
+        assert ps.load_table("t", "full").digest() == digest
+
+
 def test_a_create_that_one_shard_has_no_room_for_leaves_nothing():
     with Shards(2) as shards:
         shards.flags = ["--max-memory=400Mi"]

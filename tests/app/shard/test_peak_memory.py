@@ -118,6 +118,7 @@ def export_and_import(full):
         full.ps.import_table("t0", full.folder / "t0.safetensors")
     for name in ("t0", full.tables.pop().spec.name):  # a shard at its limit may have drifted over
         full.ps.drop_table(name)
+    wait_for(lambda: not (full.folder / "data/snapshot.draft").exists())  # it would hold them
     full.ps.import_table("t0", full.folder / "t0.safetensors")
     full.tables[0] = full.ps.table("t0")
 
