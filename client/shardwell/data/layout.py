@@ -10,6 +10,7 @@ from typing import NamedTuple
 from shardwell.data.fields import split_line
 from shardwell.data.files import bad_data
 from shardwell.data.schema import Roles, Schema
+from shardwell.data.spelling import MISSING_MARKS
 from shardwell.data.text import first_lines
 
 LABELS = ("label", "click")
@@ -22,7 +23,6 @@ _CRITEO_WIDTH_MIN = 34  # its last fields are often empty, and some programs tri
 _RATING_COLUMNS = ["user", "item", "rating", "timestamp"]
 _RATING_NAMES = re.compile(r"(user|movie|item)[ _]?(?:id)?")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?([eE][+-]\d+)?")
-_PLAIN_WORD = re.compile(r"(?i)(?!(na|n/a|nan|null|none)$).*[g-z].*")  # no mark, nor hexadecimal
 _HEX_ID = re.compile(r"[0-9a-fA-F]{8}")
 _TYPED_NAME = re.compile(r"(.+):(token|float|token_seq|float_seq)")  # RecBole's
 Table = list[list[str]]
@@ -239,9 +239,14 @@ def _starts_with_names(model: Schema, names: list[str], sample: Table) -> bool:
     numeric = {each.slot.name for each in model.columns if each.has_only_numbers}
     columns = dict(zip(names, zip(*sample, strict=True), strict=True))
     return all(_number(field) is None for field in sample[0]) and any(
-        _PLAIN_WORD.fullmatch(first) and not any(map(_PLAIN_WORD.fullmatch, others))
+        _is_plain_word(first) and not any(map(_is_plain_word, others))
         for first, *others in (columns[name] for name in names if name in numeric)
     )
+
+
+def _is_plain_word(field: str) -> bool:
+    """Neither a mark for a missing value, nor hexadecimal."""
+    return field.lower() not in MISSING_MARKS and bool(re.search("(?i)[g-z]", field))
 
 
 def _most(votes: list[bool]) -> bool:

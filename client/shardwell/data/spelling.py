@@ -20,7 +20,8 @@ def short_words(*words: str) -> np.ndarray[tuple[int], np.dtype[u64]]:
     return np.array([int.from_bytes(word.encode()) for word in words], u64)
 
 
-_MARKS = short_words(*r"na n/a nan -nan null none \n #n/a #na <na> ? - .".split())  # noqa: SIM905
+MISSING_MARKS = r"na n/a nan -nan null none \n #n/a #na <na> ? - .".split()  # noqa: SIM905
+_MARKS = short_words(*MISSING_MARKS)
 _INFINITIES = short_words("inf", "+inf", "-inf", "infinity")
 
 

@@ -310,7 +310,8 @@ def test_a_header_is_not_scored_by_a_model_that_had_none(tmp_path):
     model, _ = read(tmp_path / "log", "1,7,Rome\n0,8,Oslo\n")
     with pytest.raises(sw.InvalidInputError, match="line 1: it looks like a header"):
         read(tmp_path / "log", "user,city\n7,Rome\n8,Oslo\n", model)
-    for rows in ("NA,Rome\n8,Oslo\n", "fa3,Rome\n8,Oslo\n", "guest,Rome\nguest,Oslo\n"):
+    marked = [f"{mark},Rome\n8,Oslo\n" for mark in ("NA", r"\N", "#N/A", "<NA>", "-nan")]
+    for rows in (*marked, "fa3,Rome\n8,Oslo\n", "guest,Rome\nguest,Oslo\n"):
         assert len(read(tmp_path / "log", rows, model)[1]) == 2
     model, _ = read(tmp_path / "log", "1,7,Rome\n0,guest,Oslo\n")
     assert len(read(tmp_path / "log", "guest,Rome\n8,Oslo\n", model)[1]) == 2
