@@ -1,5 +1,6 @@
 """For Accelerate: after `include_tables`, `save_state` and `load_state` cover the rows."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -21,19 +22,26 @@ def include_tables(accelerator: Accelerator, ps: SyncClient) -> None:
 
     The rows of a folder that Accelerate's `total_limit` deletes are deleted too.
     """
+    save_state, there_before = accelerator.save_state, list[Path]()
+
+    @functools.wraps(save_state)
+    def note_folders_and_save(*args: Any, **kwargs: Any) -> Any:
+        """No hook comes before folders are deleted, and one that is gone by then was moved."""
+        project = accelerator.project_configuration
+        if project.automatic_checkpoint_naming:
+            there_before[:] = Path(project.project_dir, "checkpoints").resolve().glob("*")
+        return save_state(*args, **kwargs)
 
     def save(models: list[torch.nn.Module], weights: list[Any], folder: str) -> None:
         team, path = _team_of(models), Path(folder).resolve()
-        has_limit = accelerator.project_configuration.total_limit is not None
-
-        def is_gone(other: str) -> bool:
-            is_deleted = Path(other).parent == path.parent and not Path(other).exists()
-            return other == str(path) or (has_limit and is_deleted)
 
         def write() -> None:
-            name = companions.save_beside(ps, str(path), team.tables)
+            is_new = not (path / _FILE).exists()
+            name = companions.save_beside(ps, str(path), team.tables, is_new=is_new)
             (path / _FILE).write_text(json.dumps(companions.pointer_to(name)))
-            companions.delete_beside(ps, is_gone, team.tables, but=name)
+            for gone in (path, *(each for each in there_before if not each.exists())):
+                companions.delete_beside(ps, str(gone), team.tables, but=name)
+            there_before.clear()
 
         team.once(write)
         # Their stamps were taken while another rank's last push could still be under way.
@@ -54,6 +62,7 @@ def include_tables(accelerator: Accelerator, ps: SyncClient) -> None:
         team.once(read)
         team.reopen(ps)
 
+    accelerator.save_state = note_folders_and_save
     accelerator.register_save_state_pre_hook(save)
     accelerator.register_load_state_pre_hook(load)
 

@@ -4,8 +4,10 @@ Each key's gradients go to one rank, which pushes their mean. So the optimizer s
 see on the joined batch, and a rank's traffic does not grow with the number of ranks.
 """
 
+import logging
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from shardwell.protocol.errors import InvalidInputError
 from shardwell.tables.routing import take_runs
 from shardwell.torch.courier import Courier
 from shardwell.torch.gradients import Share, as_one_push
-from shardwell.torch.ranks import Ranks, ranks_of
+from shardwell.torch.ranks import Ranks, ranks_of, telling_of_a_long_wait
 from shardwell.torch.table_module import TableModule
 
 
@@ -26,6 +28,9 @@ class Averaging:
         self.is_due = True  # whether a backward pass may have come since the last mean
         self.is_joinable = False  # whether a rank that has run out of data will answer for it
         self.is_round_open = False  # whether such a rank waits to hear that the step is over
+        self.is_held_back = False  # whether the last backward pass was under DDP's no_sync
+        self._has_told = self._has_met = False
+        self._together: list[Averaging] = []
         self._model = weakref.ref(model)
         self._tables = tables
         self._ddp: Any = lambda: None
@@ -54,23 +59,49 @@ class Averaging:
             self.is_round_open = False
             ranks.gather([0])
 
-    def follow(self, ddp: torch.nn.Module) -> bool:
-        """Use the group of the model's wrapper. False if there is nothing to average."""
+    def follow(self, ddp: torch.nn.Module, together: list["Averaging"]) -> bool:
+        """Use the group of the model's wrapper. False if there is nothing to average.
+
+        `together` are those of all the model's optimizers, in the order in which they run.
+        """
+        self._together = together
         if self._ddp() is not ddp:
             self._ddp, self._ranks = weakref.ref(ddp), None
         return self.ranks is not None
+
+    def answer(self) -> None:
+        """On a rank that has run out of data. The others take all their means before any step."""
+        together = [each for each in self._together or [self] if each.ranks is not None]
+        if together[:1] != [self] or not self.is_synced:
+            return
+        for each in together:
+            each.is_due, each.is_held_back = True, False
+            each.run(has_data=False)
+        for each in together:
+            each.end_round()
 
     def run(self, *, has_data: bool = True) -> None:
         """Every rank calls this at the same point."""
         if not self.is_due or (ranks := self.ranks) is None:
             return
+        if self.is_held_back and not self._has_told:
+            self._has_told = True
+            logging.getLogger("shardwell").warning(
+                "a step follows a backward pass under no_sync, as in local SGD. The ranks share "
+                "their rows, so the tables' gradients are averaged all the same"
+            )
         takers, divisor = self._takers(ranks, has_data)
         self.is_due, self.is_round_open = False, self.is_joined
         by_courier: dict[Courier, list[list[TableModule]]] = {}
         for modules in self._tables:
+            for module in () if has_data else modules:
+                module.slot.gradient.clear()
             by_courier.setdefault(modules[0].slot.courier, []).append(modules)
-        for courier, tables in by_courier.items():
-            self._average(ranks, courier, tables, takers, divisor)
+        duty = "step a TableOptimizer, unless it has average=False"
+        with nullcontext() if self._has_met else telling_of_a_long_wait(duty):
+            for courier, tables in by_courier.items():
+                self._average(ranks, courier, tables, takers, divisor)
+        self._has_met = True
 
     def _takers(self, ranks: Ranks, has_data: bool) -> tuple[list[int], int]:
         """The ranks that still step, and what a sum is divided by."""

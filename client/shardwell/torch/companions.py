@@ -4,7 +4,6 @@ import hashlib
 import logging
 import re
 import secrets
-from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
@@ -13,6 +12,7 @@ from shardwell.protocol.replies import Checkpoint
 from shardwell.sync import SyncClient
 
 _VERSION = 1
+_log = logging.getLogger("shardwell")
 
 
 def pointer_to(name: str) -> dict[str, Any]:
@@ -23,37 +23,55 @@ def pointer_to(name: str) -> dict[str, Any]:
 def load_beside(ps: SyncClient, pointer: dict[str, Any], tables: list[str]) -> None:
     if pointer["version"] > _VERSION:
         raise InvalidInputError("a later release of Shardwell saved this: upgrade to load it")
-    ps.load(pointer["rows"], tables=tables)
+    try:
+        ps.load(pointer["rows"], tables=tables)
+    except NotFoundError as error:
+        if error.code == "checkpoint_not_found":
+            error.add_note(
+                "It held this file's rows. They were in another cluster's store, or this is a copy "
+                "of a file that has since been replaced or deleted"
+            )
+        raise
 
 
-def save_beside(ps: SyncClient, path: str, tables: list[str]) -> str:
-    """Its name is new, so that the file which is about to be replaced keeps its rows until then."""
-    name = f"{_stem(path)}-{secrets.token_hex(4)}"
-    ps.save(name, tables=tables, metadata={"beside": path})
+def save_beside(ps: SyncClient, path: str, tables: list[str], *, is_new: bool) -> str:
+    """Its name is new, so that the file which is about to be replaced keeps its rows until then.
+
+    If the file `is_new`, any earlier rows of its path belong to a file that may have been moved.
+    """
+    name, earlier = f"{_stem(path)}-{secrets.token_hex(4)}", _rows_of(ps, path, tables)
+    if is_new and earlier:
+        _log.warning("%s was moved or deleted, so its rows stay: %r", path, earlier[-1].name)
+    first = earlier[-1].metadata.get("first") if earlier and not is_new else name
+    ps.save(name, tables=tables, metadata={"beside": path, "first": first})
     return name
 
 
-def delete_beside(
-    ps: SyncClient, is_gone: Callable[[str], bool], tables: list[str], but: str | None = None
-) -> None:
-    """The rows of the files that are gone. Training goes on if they cannot be deleted.
-
-    Another job may have used the same path on another machine, so only these tables' are deleted.
-    """
-    for each in ps.checkpoints():
-        path = _path_of(each)
-        if path and each.name != but and each.tables.keys() == set(tables) and is_gone(path):
-            try:
+def delete_beside(ps: SyncClient, path: str, tables: list[str], but: str | None = None) -> None:
+    """The rows of the file that was there last. Training goes on if they cannot be deleted."""
+    for each in _rows_of(ps, path, tables):
+        try:
+            if each.name != but:
                 ps.delete_checkpoint(each.name)
-            except NotFoundError:
-                pass
-            except ShardwellError as error:  # it is published, or the token may not delete
-                logging.getLogger("shardwell").warning("checkpoint %r stays: %s", each.name, error)
+        except NotFoundError:
+            pass
+        except ShardwellError as error:  # it is published, or the token may not delete
+            _log.warning("checkpoint %r stays: %s", each.name, error)
 
 
-def _path_of(checkpoint: Checkpoint) -> str | None:
-    path = checkpoint.metadata.get("beside")
-    return path if isinstance(path, str) and checkpoint.name.startswith(_stem(path)) else None
+def _rows_of(ps: SyncClient, path: str, tables: list[str]) -> list[Checkpoint]:
+    """Those of the latest file at the path, which all name the `first` that were saved for it.
+
+    Another job may have used the same path on another machine, so only these tables' count.
+    """
+    own = [
+        each
+        for each in ps.checkpoints()
+        if each.metadata.get("beside") == path
+        and each.name.startswith(_stem(path))
+        and each.tables.keys() == set(tables)
+    ]
+    return [each for each in own if each.metadata.get("first") == own[-1].metadata.get("first")]
 
 
 def _stem(path: str) -> str:

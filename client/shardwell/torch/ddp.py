@@ -4,6 +4,7 @@ Frameworks wrap a model out of its owner's sight, so each wrapper is noticed as 
 """
 
 import functools
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -27,17 +28,26 @@ class _Watch:
         self._modules = modules
         self._in_forward: Any = None  # the wrapper, during its call
         self._began_in = -1
+        self._hooks_seen = 0
 
     def optimizers(self) -> list["TableOptimizer"]:
         references = dict.fromkeys(module.slot.optimizer for module in self._modules)
         return [each for own in references if own and (each := own()) is not None]
 
+    def followers(self, ddp: Any) -> list["TableOptimizer"]:
+        """The optimizers that average over this wrapper's ranks."""
+        optimizers = self.optimizers()
+        together = [each.averaging for each in optimizers]
+        return [each for each in optimizers if each.averaging.follow(ddp, together)]
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_forward(self, ddp: Any, _: object) -> None:
         self._in_forward = ddp
-        for optimizer in self.optimizers():
-            optimizer.averaging.follow(ddp)
+        for optimizer in self.followers(ddp):
             optimizer.averaging.end_round()
+        if len(hooks := getattr(ddp, "_comm_hooks", [])) > self._hooks_seen:
+            self._hooks_seen = len(hooks)
+            _warn_of_hook(hooks[-1][0])
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after_forward(self, ddp: Any, _: object, outputs: Any) -> None:
@@ -64,7 +74,7 @@ class _Watch:
             if module.anchor.grad is not None:
                 module.slot.show_gradient(module.anchor)
         for optimizer in self.optimizers():
-            optimizer.averaging.is_due = True
+            optimizer.averaging.is_due, optimizer.averaging.is_held_back = True, not is_synced
             if is_synced:
                 optimizer.averaging.run()
 
@@ -80,7 +90,7 @@ class _Join(Join):
         enable: bool = True,
         throw_on_early_termination: bool = False,
     ) -> None:
-        self._optimizers = [each for each in watch.optimizers() if each.averaging.follow(ddp)]
+        self._optimizers = watch.followers(ddp)
         super().__init__(
             [ddp, *self._optimizers],
             enable,
@@ -92,6 +102,15 @@ class _Join(Join):
         for optimizer in self._optimizers if failure[0] is None else ():
             optimizer.averaging.end_round()
         super().__exit__(*failure)
+
+
+def _warn_of_hook(hook: object) -> None:
+    """PyTorch's default hooks all take the mean, as tables do."""
+    if not getattr(hook, "__module__", "").endswith("ddp_comm_hooks.default_hooks"):
+        warnings.warn(
+            "DDP's communication hook does not reach the tables, whose gradients are averaged",
+            stacklevel=1,
+        )
 
 
 def _on_registration(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:

@@ -39,25 +39,41 @@ class InnerOptimizer:
             }
         return [self._views.get(number, group) for number, group in enumerate(groups)]
 
+    def replace_groups(self, groups: Iterable[Group]) -> None:
+        plain = [each if isinstance(each, dict) else dict(each) for each in groups]
+        self.optimizer.param_groups, self._size = plain, -1
+
     def compare_once(self, tables: Sequence[Group], modules: Sequence[TableModule]) -> None:
         """Log what a group that holds an anchor would have done to an `nn.Embedding`."""
         if self._was_compared:
             return
         self._was_compared, own = True, {each.get("table"): each for each in tables}
-        by_anchor = {each.anchor: each for each in modules if each.anchor.requires_grad}
+        by_anchor: dict[torch.Tensor, TableModule] = {
+            each.anchor: each for each in modules if each.anchor.requires_grad
+        }
         lost: dict[str, set[str]] = {}
         for group in self.optimizer.param_groups:
             held = [by_anchor[each] for each in group["params"] if each in by_anchor]
             for module in held:
                 table, optimizer = own[module.slot.name], module.table.spec.optimizer
+                # With another rule, as Adam beside AdaGrad, another rate is to be expected.
+                is_alike = type(optimizer).__name__.lower() == type(self.optimizer).__name__.lower()
+                is_meant = is_alike or len(held) == len(group["params"])
                 differs = {
                     "weight_decay": group.get("weight_decay")
                     and not getattr(optimizer, "weight_decay", 0),
-                    "lr": len(held) == len(group["params"]) and group.get("lr") != table["lr"],
+                    "lr": is_meant and group.get("lr") != table["lr"],
                     "scheduler": "initial_lr" in group and "initial_lr" not in table,
                 }
                 for setting in filter(differs.get, differs):
                     lost.setdefault(setting, set()).add(module.slot.name)
+        named = {by_anchor[each].slot.name for each in self._held if each in by_anchor}
+        if named and (left_out := {each.slot.name for each in by_anchor.values()} - named):
+            logging.getLogger("shardwell").warning(
+                "the dense optimizer leaves out the tables %s, but a TableOptimizer trains all of "
+                "its model's. Freeze them, or give it only a part of the model",
+                sorted(left_out),
+            )
         for setting, names in lost.items():
             logging.getLogger("shardwell").warning(
                 "the dense optimizer's %s does not reach the tables %s. They take their settings "

@@ -1,10 +1,13 @@
 """For Lightning: with `Trainer(callbacks=[TableCheckpoints(ps)])`, checkpoints cover the rows."""
 
 import functools
+import warnings
 from pathlib import Path
 from typing import Any
 
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelPruning
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from shardwell.protocol.errors import InvalidInputError
@@ -26,6 +29,8 @@ class TableCheckpoints(Callback):  # type: ignore[misc]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Lightning calls this before it reads or writes any checkpoint."""
+        if any(isinstance(each, ModelPruning) for each in trainer.callbacks):
+            warnings.warn("ModelPruning passes over the rows that are in tables", stacklevel=1)
         if not isinstance(trainer.strategy.checkpoint_io, _WithRows):
             trainer.strategy.checkpoint_io = files = _WithRows(self._ps, trainer)
             # No hook is both run on every rank and told the path.
@@ -46,14 +51,15 @@ class _WithRows(CheckpointIO):  # type: ignore[misc]
         team, path = self._team(), _whole(filepath)
 
         def save_rows() -> None:
-            self._rows = companions.save_beside(self._ps, path, team.tables)
+            is_new = not _exists(path)
+            self._rows = companions.save_beside(self._ps, path, team.tables, is_new=is_new)
 
         if team.tables:
             team.once(save_rows)
         try:
             save_file(filepath, *args, **kwargs)
             if self._rows is not None:
-                companions.delete_beside(self._ps, path.__eq__, team.tables, but=self._rows)
+                companions.delete_beside(self._ps, path, team.tables, but=self._rows)
         finally:
             self._rows = None
 
@@ -73,14 +79,20 @@ class _WithRows(CheckpointIO):  # type: ignore[misc]
         return checkpoint
 
     def remove_checkpoint(self, path: Any) -> None:
+        was_there = _exists(path)  # else it may have been moved, to keep it
         self._files.remove_checkpoint(path)
-        companions.delete_beside(self._ps, _whole(path).__eq__, self._team().tables)
+        if was_there:
+            companions.delete_beside(self._ps, _whole(path), self._team().tables)
 
     def teardown(self) -> None:
         self._files.teardown()
 
     def _team(self) -> Team:
         return Team({"model": self._trainer.lightning_module})
+
+
+def _exists(path: Any) -> bool:
+    return bool(get_filesystem(path).exists(str(path)))
 
 
 def _whole(path: Any) -> str:

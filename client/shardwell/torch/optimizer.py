@@ -21,7 +21,6 @@ from shardwell.torch.courier import Courier
 from shardwell.torch.dense import DenseParameters
 from shardwell.torch.gradients import Share, as_one_push
 from shardwell.torch.inner_optimizer import InnerOptimizer, by_parameter, numbered, parameters_in
-from shardwell.torch.stand_in import warn_of_anchor
 from shardwell.torch.table_module import OwnOptimizer, TableModule
 
 
@@ -49,6 +48,12 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
             )
         if isinstance(dense, torch.optim.LBFGS):
             raise InvalidInputError("LBFGS tries several steps, and a table takes each for good")
+        if hasattr(dense, "gradient_state"):
+            warnings.warn(
+                "Accelerate's accumulation and scaling do not reach the tables of a TableOptimizer "
+                "that is built around a prepared optimizer. Build it first, and give it to prepare",
+                stacklevel=2,
+            )
         self.table_modules = [each for each in model.modules() if isinstance(each, TableModule)]
         self._tables: dict[tuple[Courier, str], list[TableModule]] = {}
         for module in self.table_modules:
@@ -95,9 +100,18 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         for module in self.table_modules:
             module.slot.warn_if_stale_copy()
             module.slot.optimizer = weakref.ref(self)
-            if not module.anchor.is_meta and module.anchor.any():
-                remedy = "Initialize the weights before offload, or use the table's set"
-                warn_of_anchor(module.slot.name, "was given a value", remedy)
+            module.slot.warn_if_written(module.anchor)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Lightning's fine-tuning assigns the groups that it had, when it resumes."""
+        if name == "param_groups" and hasattr(self, "_own_groups"):
+            own, others = value[: len(self._own_groups)], value[len(self._own_groups) :]
+            if _outline(own) != _outline(self._own_groups) or (others and self._inner is None):
+                raise InvalidInputError("a TableOptimizer's groups must start with its tables'")
+            self._own_groups, value = list(own), list(value)
+            if self._inner is not None:
+                self._inner.replace_groups(others)
+        super().__setattr__(name, value)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters to the PyTorch optimizer that was given as `dense`."""
@@ -184,6 +198,9 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         if self.dense_tables is not None:
             self.dense_tables.pull()
         self._wait_for_pushes()
+        for module in self.table_modules:
+            if module.slot.copies:
+                module.slot.warn_of_written_copies()
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -334,13 +351,7 @@ class _Shadow(JoinHook):
         self._optimizer = optimizer
 
     def main_hook(self) -> None:
-        averaging = self._optimizer.averaging
-        if averaging.ranks is not None and averaging.is_synced:
-            for module in self._optimizer.table_modules:
-                module.slot.gradient.clear()
-            averaging.is_due = True
-            averaging.run(has_data=False)
-            averaging.end_round()
+        self._optimizer.averaging.answer()
 
 
 def _settings(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Pulls for many modules at once, now or a batch ahead."""
 
 import itertools
+import logging
 import sys
 import time
 import warnings
@@ -65,7 +66,7 @@ class Prefetcher(Generic[B]):
         return getattr(self._batches, name)
 
     def __iter__(self) -> Iterator[B]:
-        _warn_if_not_split(self._batches)
+        _warn_if_hidden(self._batches)
         couriers: set[Courier] = set()
         batches, pulls = _ReadAhead(iter(self._batches)), list[_Pull]()
         following = self._read(batches)
@@ -124,11 +125,17 @@ class _ReadAhead(Generic[B]):
             next(self._batches, None)
 
 
-def _warn_if_not_split(batches: object) -> None:
+def _warn_if_hidden(batches: object) -> None:
     """Lightning and Accelerate split a loader among the ranks, but not one that they cannot see."""
+    if type(batches) is not data.DataLoader:
+        return
+    if (gradients := _accumulation()) and gradients.num_steps > 1:
+        logging.getLogger("shardwell").warning(
+            "Accelerate cannot prepare a DataLoader that is inside a Prefetcher, and so takes no "
+            "step at its end. Wrap the prepared loader"
+        )
     if (
-        type(batches) is data.DataLoader
-        and type(getattr(batches.batch_sampler, "sampler", None)) in _WHOLE_SAMPLERS
+        type(getattr(batches.batch_sampler, "sampler", None)) in _WHOLE_SAMPLERS
         and is_distributed()
         and not sys.modules.keys().isdisjoint(("lightning", "pytorch_lightning", "accelerate"))
     ):
@@ -139,9 +146,14 @@ def _warn_if_not_split(batches: object) -> None:
         )
 
 
-def _ended_loader() -> Any:
+def _accumulation() -> Any:
+    """Accelerate's state of it, if that is imported."""
     state = sys.modules.get("accelerate.state")
-    gradients = state and state.GradientState()
+    return state and state.GradientState()
+
+
+def _ended_loader() -> Any:
+    gradients = _accumulation()
     return gradients.active_dataloader if gradients and gradients.end_of_dataloader else None
 
 

@@ -1,6 +1,9 @@
 """What the ranks of `torch.distributed` trade: numbers, and their tables' gradients."""
 
-from collections.abc import Sequence
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,7 @@ from shardwell.protocol.plans import Plan
 from shardwell.tables.outgoing import Outgoing, counts_in, merge
 
 _KEY_WORDS = 2
+_PATIENCE_S = 30
 
 
 class Ranks:
@@ -83,6 +87,18 @@ class Ranks:
         taken = given.new_empty(sum(received or sent))
         dist.all_to_all_single(taken, given, received or sent, sent, self.group)
         return taken.cpu().numpy()
+
+
+@contextmanager
+def telling_of_a_long_wait(duty: str) -> Iterator[None]:
+    """A rank that does alone what all must do would otherwise hang in silence."""
+    told = "it has waited %d s for the other ranks. Every rank must %s", _PATIENCE_S, duty
+    timer = threading.Timer(_PATIENCE_S, logging.getLogger("shardwell").warning, told)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def is_distributed() -> bool:

@@ -59,6 +59,8 @@ class Slot:
         self.offloaded: weakref.ref[torch.Tensor] | None = None  # the weight that it replaced
         self.was_stepped = False  # by another optimizer, since its last backward
         self.copy_of: _Copied | None = None  # for a deep copy that has not warned yet
+        self.version_at_copy = 0  # of such a copy's anchor
+        self.copies: list[weakref.ref[TableModule]] = []  # until they have warned
         self._passes = 0
 
     def warn_if_stale_copy(self) -> None:
@@ -76,6 +78,19 @@ class Slot:
                 "its own, use shardwell.torch.materialize",
                 stacklevel=1,
             )
+
+    def warn_of_written_copies(self) -> None:
+        """Some tools average into a copy's parameters, and never call it."""
+        copies = [each for own in self.copies if (each := own()) and each.slot.copy_of]
+        self.copies = list(map(weakref.ref, copies))
+        for each in copies:
+            if each.anchor._version != each.slot.version_at_copy:
+                each.slot.warn_if_stale_copy()
+
+    def warn_if_written(self, anchor: torch.Tensor) -> None:
+        if not anchor.is_meta and anchor.any():
+            remedy = "Initialize the weights before offload, or use the table's set"
+            warn_of_anchor(self.name, "was given a value", remedy)
 
     def drop_if_zeroed(self, anchor: torch.Tensor, *, is_step: bool) -> None:
         """`zero_grad` on the model drops the rows' gradient too.
@@ -105,6 +120,7 @@ class Slot:
     def _new_stand_in(self, anchor: torch.Tensor) -> StandIn:
         """What is checked here is checked in only some backward passes, to cost next to nothing."""
         self.gradient.stand_in = stand_in = StandIn.of(anchor, self.gradient, self.name)
+        self.warn_if_written(anchor)
         if has_hooks(anchor):
             warn_of_anchor(self.name, "has a hook", "Read or clip its grad after backward")
         if self.tell_ddp is None and torch._C._current_graph_task_id() != -1:
@@ -208,7 +224,10 @@ class TableModule(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self.slot = Slot(self.table)
-        self.slot.copy_of, self.slot.gradient = state["slot"]
+        copied, self.slot.gradient = state["slot"]
+        self.slot.copy_of, self.slot.version_at_copy = copied, self.anchor._version
+        if (original := copied.original()) is not None:
+            original.slot.copies.append(weakref.ref(self))
         _modules.add(self)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:

@@ -11,7 +11,7 @@ from shardwell.protocol.errors import CheckpointError, InvalidInputError
 from shardwell.sync import SyncClient
 from shardwell.torch.courier import Courier
 from shardwell.torch.optimizer import TableOptimizer
-from shardwell.torch.ranks import ranks_of
+from shardwell.torch.ranks import ranks_of, telling_of_a_long_wait
 from shardwell.torch.table_module import TableModule
 
 _ROUND_S = 2  # NCCL ends a process that waits long in one collective
@@ -52,7 +52,8 @@ class Team:
             for dense in self._dense:
                 dense.pull()
             return min(ranks) == communicator.group.rank
-        self._who_failed(False)
+        with telling_of_a_long_wait("save or load a model that has tables"):
+            self._who_failed(False)
         return self._ranks is None or self._ranks.rank == 0
 
     def once(self, work: Callable[[], object]) -> None:

@@ -183,6 +183,48 @@ def test_initializing_through_the_parameters_is_told(local):
         optimizer_for(model)
 
 
+def test_a_write_to_the_parameters_after_the_optimizer_is_built_is_told(local):
+    model, _ = twins(local)
+    optimizer = optimizer_for(model)
+    for each in model.parameters():
+        each.data.uniform_(1, 2)
+    with pytest.warns(UserWarning, match="table 'twin.*was given a value"):
+        train(model, optimizer, batches(1))
+
+
+def test_a_copy_that_is_averaged_into_and_never_called_is_told(local):
+    model, _ = twins(local)
+    optimizer, average = optimizer_for(model), copy.deepcopy(model)
+    train(model, optimizer, batches(2))
+    for own, theirs in zip(average.parameters(), model.parameters(), strict=True):
+        own.detach().lerp_(theirs.detach(), 0.5)
+    with pytest.warns(UserWarning, match="neither keeps nor averages"):
+        train(model, optimizer, batches(1))
+
+
+@pytest.mark.parametrize(
+    ("rate", "modules", "expected"),
+    [(0.1, 3, None), (0.5, 3, "lr does not reach"), (0.1, 2, "leaves out the tables ['0']")],
+)
+def test_another_rate_or_a_table_left_out_is_logged(local, caplog, rate, modules, expected):
+    parts = nn.Embedding(3, 2), nn.Embedding(3, 2), nn.Linear(2, 1)
+    model = swt.offload(nn.ModuleList(parts), local, optimizer=sw.SGD(0.1))
+    swt.TableOptimizer(model, torch.optim.SGD(model[-modules:].parameters(), rate)).step()
+    told = [each for each in caplog.messages if "dense optimizer" in each]
+    assert [expected in each for each in told] == [True] * bool(expected)
+
+
+def test_groups_that_are_assigned_take_effect(local):
+    pair = twins(local)
+    for model in pair:
+        optimizer = optimizer_for(model)
+        optimizer.param_groups = [{**each, "lr": 0.3} for each in optimizer.param_groups]
+        train(model, optimizer, batches(3))
+    assert_same(*pair)
+    with pytest.raises(sw.InvalidInputError, match="must start with its tables'"):
+        optimizer_for(pair[0]).param_groups = []
+
+
 @pytest.mark.parametrize("setting", [None, "weight_decay", "lr", "scheduler"])
 def test_what_the_dense_optimizer_would_have_done_to_the_rows_is_logged(local, caplog, setting):
     model = swt.offload(nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 1)), local)
@@ -589,9 +631,11 @@ def test_a_file_s_rows_are_deleted_unless_published_or_another_job_s(local, tmp_
     for table in "ab":
         local.create_table(sw.SparseSpec(table, 1))
     path = str(tmp_path / ".épreuve 1.ckpt")
-    _, published, newest = (companions.save_beside(local, path, ["a"]) for _ in range(3))
-    of_another_job = companions.save_beside(local, path, ["b"])
+    _, published, newest = (
+        companions.save_beside(local, path, ["a"], is_new=not n) for n in range(3)
+    )
+    of_another_job = companions.save_beside(local, path, ["b"], is_new=True)
     local.publish(published, channel="beside")
-    companions.delete_beside(local, path.__eq__, ["a"], but=newest)
+    companions.delete_beside(local, path, ["a"], but=newest)
     left = {each.name for each in local.checkpoints() if each.metadata.get("beside") == path}
     assert left == {published, newest, of_another_job} and f"{published!r} stays" in caplog.text

@@ -1,8 +1,10 @@
 """Both twins under Accelerate, on however many ranks this is started with."""
 
+import logging
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -101,6 +103,35 @@ def check_that_every_rank_s_last_push_is_saved(root):
     assert rows_beside(root) == ["now"]
 
 
+def check_that_a_moved_folder_keeps_its_rows(root, automatic):
+    (ours, _), history = twins(ps), []
+    project = ProjectConfiguration(root, automatic_checkpoint_naming=automatic, total_limit=2)
+    run = Run(ours, project_config=project)
+    include_tables(own := run.accelerator, ps)
+    for epoch in range(5):
+        run.epoch(), history.append(weights_of(ours))
+        folder = Path(own.save_state(None if automatic else root / "latest"))
+        own.wait_for_everyone()
+        if epoch < 2 and own.is_main_process:
+            folder.rename(root / f"kept{epoch}")
+        own.wait_for_everyone()
+    assert len(rows_beside(folder.parent)) == 3 + automatic
+    for epoch in (0, 1):
+        own.load_state(root / f"kept{epoch}")
+        assert_same(ours, history[epoch], 0)
+
+
+def check_the_wrong_orders():
+    (ours, _), logger = twins(ps), logging.getLogger("shardwell")
+    own = Run(ours, gradient_accumulation_steps=2).accelerator
+    with pytest.warns(UserWarning, match="Build it first"):
+        swt.TableOptimizer(ours, own.prepare(torch.optim.SGD(ours.parameters())))
+    loader = own.prepare(swt.Prefetcher(DataLoader(batches(1)[0], 8), ours.ids_of))
+    with mock.patch.object(logger, "warning") as told, warnings.catch_warnings(action="ignore"):
+        list(loader)
+    assert "takes no step at its end" in told.call_args.args[0]
+
+
 if __name__ == "__main__":
     warnings.filterwarnings("error", module="shardwell")
     assert Accelerator(cpu=True).num_processes == int(sys.argv[3])
@@ -110,4 +141,8 @@ if __name__ == "__main__":
         compare(2e-3, scales=True, exact=True)
         check_checkpoints(Path(sys.argv[2]).resolve())
         check_that_every_rank_s_last_push_is_saved(Path(sys.argv[2]).resolve())
+        for automatic in (False, True):
+            root = Path(sys.argv[2], f"moved{automatic}").resolve()
+            check_that_a_moved_folder_keeps_its_rows(root, automatic)
+        check_the_wrong_orders()
     print("checked")

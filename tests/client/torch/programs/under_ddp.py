@@ -1,16 +1,19 @@
 """Each rank runs the same loop on both twins under DDP, and compares their weights."""
 
 import copy
+import logging
 import sys
 import threading
 import warnings
 from contextlib import nullcontext
+from datetime import timedelta
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
@@ -143,6 +146,53 @@ def check_that_a_long_save_is_waited_for_in_rounds():
     assert ps.verify_checkpoint("in-rounds").tables
 
 
+def check_an_optimizer_for_each_part_with_uneven_data():
+    pair = twins(ps)
+    for model in pair:
+        ddp, tied = (
+            DistributedDataParallel(model),
+            torch.nn.ModuleList([model.items, model.history]),
+        )
+        optimizers = [optimizer_for(each) for each in (model.users, tied, model.head)]
+        with ddp.join():
+            for ids in own_batches(2 + 3 * dist.get_rank()):
+                ddp.zero_grad()
+                loss_of(ddp(ids)).backward()
+                for each in reversed(optimizers):
+                    each.step()
+    dist.barrier()
+    assert_same(*pair)
+
+
+def check_that_other_ways_to_reduce_are_told():
+    (ours, _), (ids,) = twins(ps), own_batches(1)
+    ddp, optimizer = DistributedDataParallel(ours), optimizer_for(ours)
+    ddp.register_comm_hook(None, noop_hook)
+    with pytest.warns(UserWarning, match="communication hook does not reach"), ddp.no_sync():
+        loss_of(ddp(ids)).backward()
+    with mock.patch.object(logging.getLogger("shardwell"), "warning") as told:
+        optimizer.step()
+    assert "as in local SGD" in told.call_args_list[0].args[0]
+
+
+def check_that_a_rank_says_what_it_waits_for():
+    """The other rank comes only once it has said so."""
+    (ours, _), store = twins(ps), dist.distributed_c10d._get_default_store()
+    duties = {"step": optimizer_for(ours).step, "save": partial(swt.save, ps, "late", {"m": ours})}
+
+    def tell(text, *values):
+        store.set((text % values).partition("Every rank must ")[2][:4], "")
+
+    for duty, work in duties.items():
+        if dist.get_rank():
+            store.wait([duty], timedelta(seconds=60))
+        with (
+            mock.patch("shardwell.torch.ranks._PATIENCE_S", 0),
+            mock.patch.object(logging.getLogger("shardwell"), "warning", tell),
+        ):
+            work()
+
+
 if __name__ == "__main__":
     warnings.filterwarnings("error", module="shardwell")
     dist.init_process_group("gloo")
@@ -163,6 +213,9 @@ if __name__ == "__main__":
         compare(partial(joined, skips=(1, 4, 6)))
         compare(partial(joined, skips=(1, 4, 6), by_hand=True))
         check_that_a_long_save_is_waited_for_in_rounds()
+        check_an_optimizer_for_each_part_with_uneven_data()
+        check_that_other_ways_to_reduce_are_told()
+        check_that_a_rank_says_what_it_waits_for()
         check_what_is_told()
     print("checked")
     dist.destroy_process_group()

@@ -8,14 +8,28 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    ModelCheckpoint,
+    ModelPruning,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
 from torch.utils.data import DataLoader, DistributedSampler
 
 import shardwell as sw
 import shardwell.torch as swt
 from shardwell.torch.lightning import TableCheckpoints
-from support.twins import assert_same, batches, is_ours, loss_of, optimizer_for, twins, weights_of
+from support.twins import (
+    LR,
+    assert_same,
+    batches,
+    is_ours,
+    loss_of,
+    optimizer_for,
+    twins,
+    weights_of,
+)
 
 RANKS, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
 DATA = batches(1, 56 * RANKS)[0]
@@ -126,6 +140,54 @@ def check_that_every_rank_s_last_push_is_saved(folder):
     assert_same(ours, task.saved, 0)
 
 
+def check_that_a_moved_file_keeps_its_rows(folder):
+    class Moving(Task):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 1 and RANK == 0:
+                (folder / "epoch=0.ckpt").rename(folder / "first.ckpt")
+                (folder / "last.ckpt").rename(folder / "second.ckpt")
+
+    (ours, _), files = twins(ps), ModelCheckpoint(folder, "{epoch}", save_last=True)
+    (run := trainer(4, [files, TableCheckpoints(ps)])).fit(task := Moving(ours))
+    run.strategy.barrier()
+    assert rows_beside(folder) == ["epoch=0.ckpt", "epoch=3.ckpt", "last.ckpt", "last.ckpt"]
+    for name, epoch in (("first", 0), ("last", 3), ("second", 0)):
+        run.test(task, DataLoader(DATA, 8), ckpt_path=folder / f"{name}.ckpt", verbose=False)
+        assert_same(ours, task.history[epoch], 0)
+
+
+class Thawing(BaseFinetuning):
+    def freeze_before_training(self, task):
+        task.model.head.weight.requires_grad_(False)
+
+    def finetune_function(self, task, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(task.model.head, optimizer)
+
+
+def check_that_fine_tuning_resumes(folder):
+    class Tuned(Task):
+        def configure_optimizers(self):
+            dense = torch.optim.SGD([each for each in self.parameters() if each.requires_grad], LR)
+            return swt.TableOptimizer(self, dense) if is_ours(self) else dense
+
+    pair = twins(ps, sw.SGD(LR))
+    for number, model in enumerate(pair):
+        files = ModelCheckpoint(folder / str(number))
+        trainer(2, [Thawing(), files, TableCheckpoints(ps)]).fit(Tuned(model))
+        run = trainer(4, [Thawing(), TableCheckpoints(ps)])
+        run.fit(Tuned(model), ckpt_path=files.best_model_path)
+    assert_same(*pair)
+
+
+def check_what_is_told():
+    with pytest.warns(UserWarning, match="neither keeps nor averages"):
+        trainer(3, [StochasticWeightAveraging(0.05, 1)]).fit(Task(twins(ps)[0]))
+    with pytest.warns(UserWarning, match="ModelPruning passes over"):
+        callbacks = [ModelPruning("l1_unstructured"), TableCheckpoints(ps)]
+        trainer(1, callbacks).fit(Task(twins(ps)[0]))
+
+
 if __name__ == "__main__":
     warnings.filterwarnings("error", module="shardwell")
     root = Path(sys.argv[2]).resolve()
@@ -141,7 +203,11 @@ if __name__ == "__main__":
         check_checkpoints(root / "plain", None, True)
         check_checkpoints(root / "linked", True, "link")
         check_that_every_rank_s_last_push_is_saved(root)
-        if RANKS > 1:
+        check_that_a_moved_file_keeps_its_rows(root / "moved")
+        if RANKS == 1:
+            check_that_fine_tuning_resumes(root / "tuned")
+            check_what_is_told()
+        else:
             ours, _ = twins(ps)
             with pytest.warns(UserWarning, match="every rank reads all"):
                 trainer(1).fit(Manual(ours), swt.Prefetcher(DataLoader(DATA, 8), ours.ids_of))
