@@ -57,6 +57,8 @@ class Endpoint:
             namespace = codec.namespace_of(call)
             call.subject = request = namespaces.inward(request, namespace)
             # All that could refuse it comes before the call, so that a refusal changes nothing.
+            if node.follower is not None and not self.has_bundles:  # so it has a task of its own
+                held_version.set(_version_in(call))
             keys, answer_bytes = self._size_up(request, write_id, limit)
             more_bytes = keys * _SCRATCH_BYTES_PER_KEY + answer_bytes * cost
             memory.admit(more_bytes, held_bytes)
@@ -74,14 +76,11 @@ class Endpoint:
         self, call: Call, request: requests.Request[Any], write_id: requests.WriteId | None
     ) -> object:
         """A read-only shard's answer has its version's id in a header, and so may a request."""
-        asked = call.headers.get(VERSION_HEADER, b"").decode("latin-1") or None
         if isinstance(request, bundles.PullBundle):
-            request.version = asked
+            request.version = _version_in(call)
             reply = await self._node.send(request)
             call.more_headers.append((VERSION_HEADER, (request.version or "").encode()))
             return reply
-        if not self.has_bundles:  # so it has a task of its own
-            held_version.set(asked)
         answer = await self._node.send(request, write_id)
         if isinstance(answer, Rows | Pulled | LookedUp) and answer.version:
             call.more_headers.append((VERSION_HEADER, answer.version.encode()))
@@ -121,7 +120,7 @@ class Endpoint:
         if isinstance(request, requests.Scan):
             return min(CHUNK_BYTES // 2, 1024 * request.rows)
         if isinstance(request, requests.Lookup):
-            spec = self._node.shard.served(request.table, None).spec
+            spec = self._node.shard.to_pull(request.table, None).spec
             return requests.keys_in(request) * 4 * planned(spec, None).width
         if isinstance(request, requests.ReadAttachment):
             return min(CHUNK_BYTES, limit_bytes)
@@ -129,3 +128,7 @@ class Endpoint:
         if isinstance(request, requests.Pulls | requests.Pushes):
             pulls = requests.pulls_in(request)
         return sum(Asked(self._node.shard, pull).answer_bytes for pull in pulls)
+
+
+def _version_in(call: Call) -> str | None:
+    return call.headers.get(VERSION_HEADER, b"").decode("latin-1") or None

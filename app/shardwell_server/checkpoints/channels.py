@@ -21,7 +21,7 @@ VERSION = 1
 _FOLDER = ".channels"
 _RELEASES_MAX = 1000
 _PROTECTED = 2  # the release in force, and the one that a rollback goes to
-# A rollback waits for no save, so this keeps it apart from whatever relies on a channel's state.
+# A channel changes during saves, so this keeps it apart from whatever relies on its state.
 _changing = threading.Lock()
 
 
@@ -43,16 +43,25 @@ class Channel(Model):
 
 
 def read(store: Store, channel: str) -> Channel:
-    content = store.get(f"{_FOLDER}/{channel}")
-    return Channel() if content is None else _decode(channel, bytes(content))
+    if (content := store.get(f"{_FOLDER}/{channel}")) is not None:
+        return _decode(channel, bytes(content))
+    store.files(_FOLDER)  # only a listing tells of a bucket that does not exist
+    return Channel()
 
 
-def add_release(store: Store, request: Publish, save_id: str, token: str) -> Release:
+def add_release(
+    store: Store, request: Publish, save_id: str, token: str, before: Channel
+) -> Release:
+    """`before` is the channel as it was when the request came."""
     with _changing:
         if library.read(store, request.name).save_id != save_id:
             detail = f"checkpoint {request.name!r} was replaced while it was verified"
             raise CheckpointError(f"{detail}: publish it again", "store_failed")
-        channel = open_to(store, request).with_release(request.name, save_id, token)
+        channel = open_to(store, request)
+        if channel.is_held and channel.changed_by != before.changed_by:
+            detail = f"channel {request.channel!r} was rolled back while {request.name!r} was"
+            raise ConflictError(f"{detail} verified: to undo that, publish again", "channel_held")
+        channel = channel.with_release(request.name, save_id, token)
         _write(store, request.channel, channel)
     return channel.releases[-1]
 

@@ -147,7 +147,7 @@ def serve(
     from shardwell_server.shard import container
     from shardwell_server.shard.memory import Memory, use_one_heap
     from shardwell_server.shard.upkeep import Spilling
-    from shardwell_server.stores.locations import open_store, require_writable
+    from shardwell_server.stores.locations import open_store, require_writable, store_id
 
     use_one_heap()
     container.allow_most_files()
@@ -205,6 +205,7 @@ def serve(
         lease=_lease(f"{lease}-{shard}", lease_seconds) if lease else None,
         replica=replica,
         schedule=Schedule(save_every, save_name, keep, publish) if save_every else None,
+        store_id=store_id(checkpoints) if checkpoints else None,
         serves=served,
         namespace=namespace,
         url_of=url_of,

@@ -96,6 +96,7 @@ async def _look(cluster: "Cluster", given: list[str], digest: bool) -> Status:
         "tables": {name: table.model_dump(mode="json") for name, table in tables.items()},
         "problems": [
             *map(str, failed.values()),
+            *_disagreements(infos),
             *filter(None, (t.problem for t in tables.values())),
         ],
         "warnings": [
@@ -130,6 +131,23 @@ async def _look(cluster: "Cluster", given: list[str], digest: bool) -> Status:
         if digest and not table.problem:
             found["tables"][name]["digest"] = await table_digest(cluster, name, table.generation)
     return found
+
+
+def _disagreements(infos: dict[int, "ShardInfo"]) -> list[str]:
+    from shardwell.cluster.versions import newest_common
+
+    holds, counts = (
+        [info.standing.holds for info in infos.values()],
+        {i.shards for i in infos.values()},
+    )
+    if any(holds) and newest_common(holds) is None:
+        return [
+            "the shards have no version in common, so pulls fail. If that lasts, see that they "
+            "have one store and channel, and publish or save a whole checkpoint"
+        ]
+    if len(counts) > 1 and not any(info.resizing for info in infos.values()):
+        return [f"the shards disagree on how many they are: {sorted(counts)}"]
+    return []
 
 
 async def _others(

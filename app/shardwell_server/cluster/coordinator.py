@@ -73,7 +73,7 @@ class Coordinator:
             address = self._store(), request.channel
             return await in_thread(channels.roll_back, *address, _token(write_id))
         if isinstance(request, requests.Publish):
-            contents = await in_thread(releases.verified, self._store(), request)
+            return await self._publish(request, _token(write_id))
         async with self._turn:
             await self._orders.confirm()
             match request:
@@ -82,8 +82,6 @@ class Coordinator:
                     return replies.Done()
                 case requests.Prune():
                     return await in_thread(releases.prune, self._store(), request)
-                case requests.Publish():
-                    return await in_thread(releases.publish, contents, request, _token(write_id))
             if isinstance(request, requests.Save):
                 return await self._save(request, write_id)
             try:
@@ -123,6 +121,14 @@ class Coordinator:
                     await asyncio.sleep(_RETRY_AFTER_S)
             self.is_due |= not is_primary()
             await asyncio.sleep(_LOOK_EVERY_S)
+
+    async def _publish(self, request: requests.Publish, token: str) -> replies.Release:
+        """It takes no turn, or it could come long after its caller had given up."""
+        store = self._store()
+        before = await in_thread(channels.open_to, store, request)
+        save_id = await in_thread(releases.verify, store, request, before)
+        await self._orders.confirm()
+        return await in_thread(channels.add_release, store, request, save_id, token, before)
 
     async def _metadata_of_loaded(self, name: str) -> dict[str, Any]:
         """The load has taken effect, so a failure here must not pass for a refusal."""

@@ -1,4 +1,4 @@
-"""Publishing, deleting and pruning. Every function blocks, and is called in shard 0's turn."""
+"""Publishing, deleting and pruning. Every function blocks, and is called on shard 0."""
 
 from fnmatch import fnmatchcase
 from itertools import pairwise
@@ -12,17 +12,13 @@ from shardwell_server.cluster.origins import supersedes
 from shardwell_server.stores.store import Store
 
 
-def verified(store: Store, request: requests.Publish) -> Contents:
-    """It needs no turn. A schedule does not read again what it has published before."""
-    contents, channel = Contents.of(store, request.name), channels.open_to(store, request)
+def verify(store: Store, request: requests.Publish, channel: channels.Channel) -> str:
+    """It gives the save's id. A schedule does not read again what it has published before."""
+    contents = Contents.of(store, request.name)
     if request.is_scheduled and channel.releases:
         _require_same_model(contents, channel.releases[-1].name, request.channel)
     contents.verify({each.save_id for each in channel.releases} if request.is_scheduled else set())
-    return contents
-
-
-def publish(contents: Contents, request: requests.Publish, token: str) -> replies.Release:
-    return channels.add_release(contents.store, request, contents.manifest.save_id, token)
+    return contents.manifest.save_id
 
 
 def delete(store: Store, name: str) -> None:

@@ -18,7 +18,7 @@ _HASH_WORK_BYTES = 1024  # for each id
 
 async def look_up(shard: Shard, planner: Planner, request: Lookup) -> LookedUp:
     """On a read-only shard, the answer has the id of its version."""
-    table = shard.served(request.table, None)
+    table = shard.to_pull(request.table, None)
     if isinstance(spec := table.spec, DenseSpec):
         raise InvalidInputError(f"table {request.table!r} is dense: it has no keys to look up")
     if request.keys is not None:

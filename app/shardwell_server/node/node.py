@@ -74,6 +74,7 @@ class Duties:
     lease: Lease | None = None
     replica: int = 0
     schedule: Schedule | None = None
+    store_id: str | None = None  # the same on shards that were given the same store
     serves: Targets | None = None  # if it is read-only
     namespace: str = ""  # of what it serves
     url: str | None = None  # its own, which a spare's layout lacks
@@ -241,6 +242,7 @@ class Node:
             free_disk_bytes=self.shard.rows_folder.room_bytes() if self.shard.rows_folder else None,
             spills=self.shard.spill is not None,
             disk=self.shard.spill.describe() if self.shard.spill else None,
+            store_id=self._duties.store_id,
             speaks=SPEAKS,
             obeys=self._coordinator_term,
             staged=next((table.generation for table in self.shard.staged.values()), None),
@@ -370,7 +372,10 @@ class Node:
                 is_due = error.code != "upgrade_needed"
             if not self.is_primary:
                 self.participant.give_up()
-            await asyncio.sleep(_REPORT_AGAIN_S if is_due or resize else _REPORT_EVERY_S)
+            # With no log, shard 0 forgets a resize, and one shard must soon tell it.
+            is_witness = number == 1 and layout.epoch and self._duties.log is None
+            is_urgent = is_due or resize or is_witness
+            await asyncio.sleep(_REPORT_AGAIN_S if is_urgent else _REPORT_EVERY_S)
             is_due |= bool(self.shard.staged) and not self.long_job.locked()
 
     async def _own_term(self) -> int | None:

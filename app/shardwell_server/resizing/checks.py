@@ -44,6 +44,11 @@ def require_ready(catalog: Catalog, spares: Sequence[ShardInfo], target: Layout)
             )
         if info.standing.log_bytes is None and first.standing.log_bytes is not None:
             raise refused(f"{url} has no --data-dir, as shard 0 has")
+    # Shards that mount one store in different places show that the ids prove nothing.
+    stores = {info.store_id for info in catalog.shards}
+    for info in spares if first.store_id else ():
+        if not info.store_id or (len(stores) == 1 and info.store_id not in stores):
+            raise refused(f"{target.peers[info.shard]} lacks the --checkpoints that shard 0 has")
     _require_room(catalog, [*catalog.shards, *spares], target)
 
 

@@ -10,10 +10,10 @@ from shardwell.cluster.catalog import reach_primaries
 from shardwell.network.cluster import Cluster
 from shardwell.network.peer import Peer
 from shardwell.protocol import resize_requests as requests
-from shardwell.protocol.errors import ConflictError
+from shardwell.protocol.errors import ClusterError, ConflictError
 from shardwell.protocol.replies import Removed, Resizing, StepsReached
 from shardwell.protocol.resize_requests import Placement
-from shardwell.protocol.shard_requests import DescribePart, DropPart, LoadRows, Note
+from shardwell.protocol.shard_requests import DescribePart, DropPart, LoadRows, Note, Reconcile
 from shardwell_server.groups.registry import Groups
 from shardwell_server.log.entries import Memo
 from shardwell_server.log.journal import Journal
@@ -131,9 +131,17 @@ class Participant:
 
     async def take_layout(self, request: requests.TakeLayout) -> None:
         shard, placement = self._shard, request.placement
-        if placement.epoch > shard.placement.epoch and not (shard.tables or shard.placement.resize):
-            plain = placement.changed({"resize": None, "stage": None, "target": None})
-            await self._journal.commit(plain, is_synced=True)
+        if placement.epoch <= shard.placement.epoch or shard.placement.resize:
+            return
+        if shard.tables:
+            raise ClusterError(
+                f"shard {shard.place.shard} restarted with the count of before a resize, "
+                f"{shard.place.layout.count}, and has other tables since. Restart it with the "
+                "present flags and load a checkpoint, or restart the others with its flags",
+                "shards_disagree",
+            )
+        plain = placement.changed({"resize": None, "stage": None, "target": None})
+        await self._journal.commit(plain, is_synced=True)
 
     async def agree_with_shard_0(self) -> None:
         """For a shard that has missed its word on a resize, or where one has forgotten a resize."""
@@ -155,9 +163,10 @@ class Participant:
             if own.epoch and own.layout.count <= number < first.shards:
                 return  # no resize has named it, so another process has its number
             newer = Placement(first.epoch, first.peers, [*own.counts, first.shards])
-            await self.take_layout(requests.TakeLayout(newer))
+            if not self._shard.tables:
+                await self.take_layout(requests.TakeLayout(newer))
         elif own.resize is None and first.epoch < own.epoch and self._shard.place.is_member:
-            await self._cluster.peers[0].call(requests.TakeLayout(own))
+            await self._tell_shard_0(own)
 
     def give_up(self) -> None:
         """What is only in this process's memory."""
@@ -165,6 +174,19 @@ class Participant:
             self._moving.cancel()
         self._mover = self._moving = None
         self._stop_watching()
+
+    async def _tell_shard_0(self, own: Placement) -> None:
+        """If it has gone on alone, it cannot fence this shard's rows, which are now stale."""
+        shard, first = self._shard, self._cluster.peers[0]
+        try:
+            await first.call(requests.TakeLayout(own))
+        except ClusterError as error:
+            if error.code != "shards_disagree":
+                raise
+            generations = {name: [table.generation] for name, table in shard.tables.items()}
+            shard.fence(dict.fromkeys(shard.tables, error.to_problem()), generations)
+        else:
+            await first.call(Reconcile())
 
     def _own(self, resize: str) -> Mover:
         mover, moving = self._mover, self._moving

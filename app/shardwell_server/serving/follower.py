@@ -14,7 +14,7 @@ from shardwell.cluster.versions import newest_common
 from shardwell.network.cluster import Cluster
 from shardwell.protocol import shard_requests
 from shardwell.protocol.chunks import Chunk
-from shardwell.protocol.errors import ShardwellError
+from shardwell.protocol.errors import NotFoundError, ShardwellError
 from shardwell.protocol.layout import Layout, Place
 from shardwell.protocol.model import checkpoint_in, qualified, split_name
 from shardwell.protocol.optimizers import Sum
@@ -106,7 +106,7 @@ class Follower:
         wanted = None
         try:
             await self._take_back()
-            target = await in_thread(self._targets.look)
+            target = await self._look()
             if target is not None and (wanted := target.id) != self.versions.current.id:
                 if wanted == self._failed and _now() < self._retry_at:
                     return
@@ -118,6 +118,20 @@ class Follower:
             self._retry_at = _now() + _RETRY_AFTER_S * (wanted == self._failed)
             self._complaint, self._failed = str(error), wanted
             await self._journal.commit(shard_requests.DiscardLoad())
+
+    async def _look(self) -> Target | None:
+        """A store that is not mounted must not pass for one that has nothing yet."""
+        if (target := await in_thread(self._targets.look)) is not None:
+            return target
+        own, layout = self._journal.shard.place
+        neighbours = {(own + step) % layout.count for step in (-1, 1)} - {own}
+        await asyncio.gather(*map(self._ask, neighbours))
+        serving = [shard for shard in neighbours if self._others_hold.get(shard)]
+        # It looks again, since the first release may just have come.
+        if serving and (target := await in_thread(self._targets.look)) is None:
+            detail = f"its store has nothing to serve, though shard {min(serving)} serves"
+            raise NotFoundError(f"{detail}: see that it is the same store", "checkpoint_not_found")
+        return target
 
     async def _move_to(self, target: Target) -> None:
         versions = self.versions

@@ -42,7 +42,10 @@ class Published:
 
     def look(self) -> Target | None:
         if not (releases := channels.read(self._store, self._channel).releases):
-            return self._target
+            if self._target is not None:
+                detail = f"channel {self._channel!r} has gone from the store, or the store has gone"
+                raise NotFoundError(detail, "checkpoint_not_found")
+            return None
         release, known = releases[-1], self._target and self._target.newest
         if not known or (known.name, known.manifest.save_id) != (release.name, release.save_id):
             contents = Contents.of(self._store, release.name)
@@ -86,9 +89,7 @@ class Followed:
         names = set(library.names(self._store)) - self._strangers
         scheduled = sorted(name for name in names if is_scheduled(name, self._name))
         found = self._manifests(names.difference(scheduled))
-        self._strangers |= {
-            name for name, each in found.items() if self._name not in (name, each.root)
-        }
+        self._strangers |= found.keys() - _built_on(self._name, found)
         latest = (self._manifests([name]) for name in reversed(scheduled))
         found |= next(filter(None, latest), {})
         line = [
@@ -122,6 +123,18 @@ class Followed:
         others = sorted({sources[table].folder for table in stored} - {newest.folder})
         suffix = f"/{checksum(map(str.encode, others))}" if others else ""
         return Target(newest.folder + suffix, newest, sources)
+
+
+def _built_on(first: str, found: dict[str, Manifest]) -> set[str]:
+    """With `first` itself. If that has a base of its own, it is not the others' root."""
+    line, size = {first}, 0
+    while size < (size := len(line)):
+        line |= {
+            name
+            for name, each in found.items()
+            if not line.isdisjoint([each.root, each.base, *(own.name for own in each.layers)])
+        }
+    return line
 
 
 def _is_newer(one: Contents, other: Contents) -> bool:

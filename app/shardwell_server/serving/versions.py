@@ -20,6 +20,7 @@ from shardwell.protocol.requests import Scan
 from shardwell.protocol.specs import SparseSpec
 from shardwell.runtime.cache import Cache
 from shardwell.runtime.threads import in_thread
+from shardwell.tables.planner import held_version
 from shardwell_server.shard.shard import Shard
 from shardwell_server.tables.kinds import make_table
 from shardwell_server.tables.table import Claim, Keys, Table
@@ -92,7 +93,7 @@ class Versions:
         self.earlier: dict[str, Version] = {}  # by id, the newest first
         self.is_moving = False  # whether the live tables may differ from the current version
         self._shard = shard
-        shard.also_served = self._all_tables
+        shard.also_served, shard.in_version = self._all_tables, self._table_asked_for
 
     @property
     def ids(self) -> list[str]:
@@ -153,6 +154,9 @@ class Versions:
     def _all_tables(self) -> list[Table]:
         held = (self.current, *self.earlier.values())
         return [table for version in held for table in version.tables.values()]
+
+    def _table_asked_for(self, name: str) -> Table | None:
+        return self._find(held_version.get()).tables.get(name)
 
     def _find(self, wanted: str | None) -> Version:
         if not wanted or wanted == self.current.id:

@@ -48,6 +48,7 @@ class Shard:
         self.tables: dict[str, Table] = {}
         self.staged: dict[str, Table] = {}  # of at most one load
         self.also_served: Callable[[], list[Table]] = list  # in a read-only shard's versions
+        self.in_version: Callable[[str], Table | None] = lambda _: None  # that a request is for
         self._sets: dict[Plan, TableSet] = {}
         self._planned_tables = 0
         self._fenced: dict[tuple[str, str], Problem] = {}  # by name and generation
@@ -101,6 +102,10 @@ class Shard:
         if generation not in (None, self.place.layout.stamped(table.generation)):
             raise self._resized()
         return table
+
+    def to_pull(self, name: str, generation: str | None) -> Table:
+        """As `current`, but the version that is asked for may have had another of that name."""
+        return self.current(name, generation) if (held := self.in_version(name)) is None else held
 
     def _resized(self) -> ClusterError:
         count = self.place.layout.count

@@ -21,7 +21,7 @@ class Asked:
     """A pull as a bundle, and the way from that bundle's rows to the pull's answer."""
 
     def __init__(self, shard: Shard, pull: Pull) -> None:
-        table = shard.current(pull.table, pull.generation)
+        table = shard.to_pull(pull.table, pull.generation)
         if isinstance(table.spec, DenseSpec):
             if pull.select != "weights":
                 raise _no_keys(pull.table)

@@ -4,6 +4,8 @@ import os
 import secrets
 from pathlib import Path
 
+import xxhash
+
 from shardwell.protocol.errors import CheckpointError, InvalidInputError
 from shardwell_server.stores.folder import FolderStore
 from shardwell_server.stores.store import Store
@@ -24,6 +26,14 @@ def open_store(location: str | os.PathLike[str], deadline_s: float = DEADLINE_S)
     if "://" in url:
         raise InvalidInputError("the checkpoint store must be a folder or s3://bucket/prefix")
     return FolderStore(Path(location))
+
+
+def store_id(location: str) -> str:
+    """The same for two spellings of one place, without telling readers where that is."""
+    whole = (
+        location.rstrip("/") if "://" in location else str(Path(location).expanduser().resolve())
+    )
+    return xxhash.xxh3_64_hexdigest(os.fsencode(whole))
 
 
 def require_writable(location: str) -> None:

@@ -183,6 +183,7 @@ class ShardInfo(ClusterInfo):
     `speaks` is its version of the protocol between shards, and `obeys` the latest term of shard
     0's that it has met. `staged` is the generation of a load that it holds beside its tables.
     `others` are the URLs of the spares that a resize has named, and of the shards that it retired.
+    `store_id` is the same on shards whose `--checkpoints` name the same place.
     """
 
     boot: str
@@ -202,6 +203,7 @@ class ShardInfo(ClusterInfo):
     free_disk_bytes: int | None = None
     spills: bool = False
     disk: DiskUse | None = None
+    store_id: str | None = None
 
     def __repr__(self) -> str:
         memory = f"{_size(self.resident_bytes)} of {_size(self.limit_bytes)}"

@@ -17,7 +17,7 @@ def info(shard, **fields):
     known = {"shards": 1, "peers": URLS[:1], "boot": "", "keys_pulled": 0, "keys_pushed": 0}
     known |= {"resident_bytes": 0, "limit_bytes": 100 * GIB, "free_disk_bytes": 100 * GIB}
     known |= {"tables": {}, "release": "0.2", "standing": Standing(log_bytes=0)}
-    return ShardInfo(shard=shard, **known | fields)
+    return ShardInfo(shard=shard, **{"store_id": "a"} | known | fields)
 
 
 def check(**of_the_spare):
@@ -35,6 +35,8 @@ def check(**of_the_spare):
     [
         ({"release": "0.3"}, sw.ConflictError, "http://b runs release 0.3, and shard 0 0.2"),
         ({"standing": Standing()}, sw.ConflictError, "http://b has no --data-dir"),
+        ({"store_id": None}, sw.ConflictError, "http://b lacks the --checkpoints"),
+        ({"store_id": "b"}, sw.ConflictError, "http://b lacks the --checkpoints"),
         ({"staged": "g"}, sw.ConflictError, "has not finished"),
         ({"limit_bytes": 3 * GIB}, sw.MemoryLimitError, "more memory.* 4 shards would fit"),
         ({"free_disk_bytes": 6 * GIB}, sw.DiskFullError, r"more disk.* \d shards would fit"),

@@ -363,6 +363,32 @@ def test_new_flags_are_taken_and_a_count_that_it_never_had_is_refused(cluster, p
     assert "shard 0 of 3, not 0 of 4" in run("serve", *flags, check=False).stderr
 
 
+def test_a_spare_with_another_store_is_refused(cluster, ps, tmp_path):
+    cluster.flags = [*cluster.flags, f"--checkpoints={tmp_path}/stroe"]
+    cluster.restart((2, 0))
+    with pytest.raises(sw.ConflictError, match="lacks the --checkpoints"):
+        ps.resize(cluster.all_urls[:3])
+
+
+@pytest.mark.parametrize("goes_on_alone", [False, True])
+def test_rows_are_refused_once_shard_0_has_forgotten_them_and_a_resize(tmp_path, goes_on_alone):
+    def look_up():
+        return http.post(f"{cluster.all_urls[1]}/v1/tables/t/lookup", json={"keys": [1]})
+
+    with Durable(tmp_path, 1, spares=1, has_log=False, has_wires=False) as cluster:
+        with sw.connect_sync(cluster.urls[0]) as ps:
+            filled(ps, 10), ps.save("before")
+            ps.resize(cluster.all_urls)
+        cluster.processes[1, 0].send_signal(signal.SIGSTOP)
+        cluster.restart((0, 0))
+        with sw.connect_sync(cluster.urls[0]) as ps:
+            goes_on_alone and ps.load("before")
+        cluster.processes[1, 0].send_signal(signal.SIGCONT)
+        wait_for(lambda: look_up().status_code == 409)
+        cause = "count of before a resize" if goes_on_alone else "restarted empty"
+        assert cause in look_up().json()["detail"]
+
+
 def test_a_shard_that_is_removed_too_early_is_named(cluster, ps):
     filled(ps)
     cluster.stop((1, 0))

@@ -166,5 +166,16 @@ def test_a_header_holds_several_lookups_to_one_version(tmp_path, flags):
             assert look_up().json()["values"] == [[2, 2]] * 2
             pulled = post(serving.url, "/tables/t/pull", space | held, keys=[0]).json()
             assert pulled == {"values": [[1, 1]], "version": "v1"}
+            held = {"Shardwell-Version": look_up().headers["Shardwell-Version"]}
+            ps.drop_table("t")
+            if "--stock-http" in flags:
+                ps.create_table(sw.SparseSpec("t", 3))
+            ps.create_table(sw.SparseSpec("other", 1))
+            ps.publish(ps.save("v3").name)
+            for url in serving.urls:
+                wait_for(lambda url=url: http.get(f"{url}/v1/standing").json()["version"] == "v3")
+            assert look_up(held).json()["values"] == [[2, 2]] * 2
+            pulled = post(serving.url, "/tables/t/pull", space | held, keys=[0]).json()
+            assert pulled == {"values": [[2, 2]], "version": "v2"}
             gone = look_up({"Shardwell-Version": "v0/save-1-0"})
             assert (gone.status_code, gone.json()["code"]) == (409, "version_gone")

@@ -4,11 +4,13 @@ import asyncio
 import json
 import subprocess
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import shardwell as sw
+from shardwell_server.checkpoints.contents import Contents
 from support import needs
 from support.nodes import in_process
 from support.shards import Shards, http, run, wait_for
@@ -257,6 +259,41 @@ def test_scheduled_saves_publish_themselves_until_a_rollback_or_a_new_model(tmp_
         ps.save("new-model")
         ps.publish("new-model")
         wait_for(lambda: ps.releases()[-1].name.startswith("auto-"))
+
+
+@pytest.mark.anyio
+async def test_a_publish_neither_waits_for_a_save_nor_undoes_a_later_rollback(tmp_path):
+    is_verifying, may_end = threading.Event(), threading.Event()
+
+    def slowly(*_):
+        is_verifying.set()
+        assert may_end.wait(60)
+
+    async with in_process(tmp_path / "data", tmp_path / "store") as (ps, node):
+        await ps.create_table(SPEC)
+        for name in "abc":
+            await ps.save(name)
+        async with node.coordinator._turn, asyncio.timeout(60):  # as a save or a resize holds it
+            await ps.publish("a"), await ps.publish("b")
+        with mock.patch.object(Contents, "verify", slowly):
+            publishing = asyncio.create_task(ps.publish("c"))
+            await asyncio.to_thread(is_verifying.wait, 60)
+            await ps.rollback()
+            may_end.set()
+            with pytest.raises(sw.ConflictError, match="rolled back while 'c' was verified"):
+                await publishing
+        assert names(await ps.releases()) == ["a"]
+        assert (await ps.publish("c")).name == "c"
+
+
+def test_status_fails_for_shards_that_have_no_version_in_common(ps, tmp_path):
+    save(ps, "a", "b")
+    ps.publish("a"), ps.publish("b", "staging")
+    with Shards(2, tmp_path, ["--read-only", "--channel=prod"]) as serving:
+        serving.flags = ["--read-only", "--channel=staging"]
+        serving.restart(1)
+        done = run("status", "--url", serving.url, check=False)
+    assert done.returncode == 1 and "no version in common" in done.stdout
 
 
 @pytest.mark.anyio

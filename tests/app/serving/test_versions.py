@@ -247,6 +247,30 @@ async def test_a_shard_that_cannot_read_its_first_release_is_not_ready(release, 
         assert await served(client) == 1
 
 
+@pytest.mark.parametrize("follow", [None, "v1"])
+async def test_a_store_that_has_gone_does_not_pass_for_an_empty_one(release, tmp_path, follow):
+    await release(1)
+    async with reading(tmp_path, 2, follow) as (client, readers):
+        away = tmp_path.rename(f"{tmp_path}-away")
+        await readers.restart(1)
+        await readers.catch_up()
+        assert not readers.nodes[0].standing.in_step
+        with pytest.raises(sw.UnavailableError, match="though shard 0 serves"):
+            readers.nodes[1].require_caught_up()
+        away.rename(tmp_path)
+        await readers.catch_up()
+        assert await served(client) == 1 and all(each.standing.in_step for each in readers.nodes)
+
+
+async def test_a_checkpoint_that_has_a_base_is_followed_too(release, trainer, tmp_path):
+    await release(1), await release(2)
+    async with reading(tmp_path, 2, "v2") as (client, readers):
+        await release(3), await release(4)
+        await trainer.save("a-branch", base="v1")
+        await readers.catch_up()
+        assert await served(client) == 4
+
+
 async def test_a_table_that_a_release_lacks_is_back_after_a_rollback(release, trainer, tmp_path):
     await release(1)
     async with reading(tmp_path, 2) as (client, readers):

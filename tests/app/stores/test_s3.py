@@ -50,6 +50,11 @@ def test_save_list_replace_load_and_delete(s3):
         new.load("day-10")
 
 
+def test_a_bucket_that_does_not_exist_is_no_empty_channel(s3):
+    done = run("releases", "--checkpoints=s3://modls/x", env=environment(s3), check=False)
+    assert done.returncode and "NoSuchBucket" in done.stderr
+
+
 def test_a_server_that_dies_in_mid_save_costs_only_that_save(s3):
     with (
         Shards(2, "s3://models/crash", env=environment(s3)) as shards,
