@@ -35,6 +35,10 @@ class Channel(Model):
     is_held: bool = False
     changed_by: str = ""
 
+    def was_rolled_back_since(self, before: "Channel") -> bool:
+        is_withdrawn = any(each not in self.releases for each in before.releases[-1:])
+        return is_withdrawn or (self.is_held and self.changed_by != before.changed_by)
+
     def with_release(self, name: str, save_id: str, token: str) -> "Channel":
         releases = self.releases
         if not releases or (releases[-1].name, releases[-1].save_id) != (name, save_id):
@@ -58,7 +62,7 @@ def add_release(
             detail = f"checkpoint {request.name!r} was replaced while it was verified"
             raise CheckpointError(f"{detail}: publish it again", "store_failed")
         channel = open_to(store, request)
-        if channel.is_held and channel.changed_by != before.changed_by:
+        if channel.was_rolled_back_since(before):
             detail = f"channel {request.channel!r} was rolled back while {request.name!r} was"
             raise ConflictError(f"{detail} verified: to undo that, publish again", "channel_held")
         channel = channel.with_release(request.name, save_id, token)

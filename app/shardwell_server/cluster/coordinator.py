@@ -13,7 +13,12 @@ import xxhash
 from shardwell.cluster.catalog import Catalog, new_generation
 from shardwell.protocol import replies, requests, shard_requests
 from shardwell.protocol.counts import no_counts
-from shardwell.protocol.errors import InvalidInputError, PartialWriteError, ShardwellError
+from shardwell.protocol.errors import (
+    CheckpointError,
+    InvalidInputError,
+    PartialWriteError,
+    ShardwellError,
+)
 from shardwell.protocol.model import IMPORT_PREFIX, STATE_PREFIX, is_temporary, split_name
 from shardwell.protocol.requests import WriteId
 from shardwell.protocol.resize_requests import Resize
@@ -61,6 +66,7 @@ class Coordinator:
         self.saves = Saves(orders, self.origins, store)
         self._turn = asyncio.Lock()
         self._has_fenced = True  # perhaps, in an earlier process
+        self._saving: str | None = None  # the checkpoint's name
         self._makers: dict[str, str] = {}  # by temporary table, the client that created it
 
     async def carry_out(
@@ -128,6 +134,9 @@ class Coordinator:
         before = await in_thread(channels.open_to, store, request)
         save_id = await in_thread(releases.verify, store, request, before)
         await self._orders.confirm()
+        if request.name == self._saving:  # or that save would be refused at its very end
+            detail = f"checkpoint {request.name!r} is being replaced: publish it once it is saved"
+            raise CheckpointError(detail, "store_failed")
         return await in_thread(channels.add_release, store, request, save_id, token, before)
 
     async def _metadata_of_loaded(self, name: str) -> dict[str, Any]:
@@ -200,6 +209,7 @@ class Coordinator:
         return {} if intent is None else await self.intents.carry_out(intent)
 
     async def _save(self, request: requests.Save, write_id: WriteId | None) -> replies.Checkpoint:
+        self._saving = request.name
         try:
             await self.intents.finish([LAYOUT])
             catalog = await self._orders.survey()
@@ -218,6 +228,7 @@ class Coordinator:
             self.checkpointed_at = time.monotonic()
             return saved
         finally:
+            self._saving = None
             # Only what the same client created for this save, so that it needs no right to drop.
             for table in request.tables or ():
                 if write_id is not None and self._makers.get(table) == write_id.client:

@@ -45,8 +45,11 @@ def prune(store: Store, request: requests.Prune) -> replies.Pruned:
             kept.append(each)
         elif each.name not in protected:
             going.insert(0, each.name)
-    for name in () if request.dry_run else going:
-        delete(store, name)
+    for name in [] if request.dry_run else list(going):
+        try:
+            delete(store, name)
+        except ConflictError:  # it has been published meanwhile
+            going.remove(name)
     return replies.Pruned(going)
 
 

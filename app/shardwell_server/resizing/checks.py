@@ -48,7 +48,10 @@ def require_ready(catalog: Catalog, spares: Sequence[ShardInfo], target: Layout)
     stores = {info.store_id for info in catalog.shards}
     for info in spares if first.store_id else ():
         if not info.store_id or (len(stores) == 1 and info.store_id not in stores):
-            raise refused(f"{target.peers[info.shard]} lacks the --checkpoints that shard 0 has")
+            raise refused(
+                f"{target.peers[info.shard]} lacks the --checkpoints that shard 0 has. If it "
+                "mounts that store elsewhere, give it a link at the same path"
+            )
     _require_room(catalog, [*catalog.shards, *spares], target)
 
 

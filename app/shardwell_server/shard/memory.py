@@ -129,10 +129,9 @@ class Memory:
 
     def require_room(self, size_bytes: int, use: Use) -> None:
         ceiling = self.rows_limit_bytes + int(self._reserve_bytes * use.share_of_reserve)
-        allowed = ceiling - self._promised_bytes - size_bytes
-        if resident_bytes() <= allowed or self._frees_down_to(allowed):
+        if self._used_bytes() + size_bytes <= ceiling or self._frees_down_to(ceiling - size_bytes):
             return
-        used = resident_bytes() + self._promised_bytes
+        used = self._used_bytes()
         self.shortfall_bytes = max(0, used + size_bytes - ceiling)
         raise MemoryLimitError(
             f"{use.refusal}. It uses {_mib(used)}, needs {_mib(size_bytes)} more, and keeps "
@@ -140,14 +139,17 @@ class Memory:
             use.code,
         )
 
+    def _used_bytes(self) -> int:
+        return resident_bytes() + self._promised_bytes
+
     def _frees_down_to(self, size_bytes: int) -> bool:
         """What was freed is no reason to refuse. A full shard does not trim for every refusal."""
         buffers.release_idle()
-        if resident_bytes() > size_bytes and time.monotonic() > self._in_vain_at + _PAUSE_S:
+        if self._used_bytes() > size_bytes and time.monotonic() > self._in_vain_at + _PAUSE_S:
             self._collect_and_give_back()
-            if resident_bytes() > size_bytes:
+            if self._used_bytes() > size_bytes:
                 self._in_vain_at = time.monotonic()
-        return resident_bytes() <= size_bytes
+        return self._used_bytes() <= size_bytes
 
     def _collect_and_give_back(self) -> None:
         if self._may_hold_garbage:

@@ -29,9 +29,9 @@ def open_store(location: str | os.PathLike[str], deadline_s: float = DEADLINE_S)
 
 
 def store_id(location: str) -> str:
-    """The same for two spellings of one place, without telling readers where that is."""
+    """It tells stores apart, without telling every reader where they are."""
     whole = (
-        location.rstrip("/") if "://" in location else str(Path(location).expanduser().resolve())
+        location.rstrip("/") if "://" in location else str(Path(location).expanduser().absolute())
     )
     return xxhash.xxh3_64_hexdigest(os.fsencode(whole))
 

@@ -22,26 +22,28 @@ def include_tables(accelerator: Accelerator, ps: SyncClient) -> None:
 
     The rows of a folder that Accelerate's `total_limit` deletes are deleted too.
     """
-    save_state, there_before = accelerator.save_state, list[Path]()
+    save_state, pointers_before = accelerator.save_state, dict[Path, bytes]()
 
     @functools.wraps(save_state)
     def note_folders_and_save(*args: Any, **kwargs: Any) -> Any:
-        """No hook comes before folders are deleted, and one that is gone by then was moved."""
+        """No hook comes before Accelerate deletes folders."""
         project = accelerator.project_configuration
+        pointers_before.clear()
         if project.automatic_checkpoint_naming:
-            there_before[:] = Path(project.project_dir, "checkpoints").resolve().glob("*")
+            folders = Path(project.project_dir, "checkpoints").resolve().glob("*")
+            pointers_before.update({each: _pointer_in(each) for each in folders})
         return save_state(*args, **kwargs)
 
     def save(models: list[torch.nn.Module], weights: list[Any], folder: str) -> None:
         team, path = _team_of(models), Path(folder).resolve()
 
         def write() -> None:
-            is_new = not (path / _FILE).exists()
-            name = companions.save_beside(ps, str(path), team.tables, is_new=is_new)
+            gone = {own: text for own, text in pointers_before.items() if _pointer_in(own) != text}
+            name = companions.save_beside(ps, str(path), team.tables)
+            gone.setdefault(path, _pointer_in(path))
             (path / _FILE).write_text(json.dumps(companions.pointer_to(name)))
-            for gone in (path, *(each for each in there_before if not each.exists())):
-                companions.delete_beside(ps, str(gone), team.tables, but=name)
-            there_before.clear()
+            for own, text in gone.items():
+                companions.delete_beside(ps, str(own), text, but=name)
 
         team.once(write)
         # Their stamps were taken while another rank's last push could still be under way.
@@ -72,3 +74,7 @@ def _team_of(models: list[torch.nn.Module]) -> Team:
     if not team.tables:
         raise InvalidInputError("no prepared model has a table: give the model to `prepare`")
     return team
+
+
+def _pointer_in(folder: Path) -> bytes:
+    return (folder / _FILE).read_bytes() if (folder / _FILE).exists() else b""

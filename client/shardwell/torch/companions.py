@@ -8,7 +8,6 @@ from pathlib import PurePath
 from typing import Any
 
 from shardwell.protocol.errors import InvalidInputError, NotFoundError, ShardwellError
-from shardwell.protocol.replies import Checkpoint
 from shardwell.sync import SyncClient
 
 _VERSION = 1
@@ -34,44 +33,28 @@ def load_beside(ps: SyncClient, pointer: dict[str, Any], tables: list[str]) -> N
         raise
 
 
-def save_beside(ps: SyncClient, path: str, tables: list[str], *, is_new: bool) -> str:
-    """Its name is new, so that the file which is about to be replaced keeps its rows until then.
-
-    If the file `is_new`, any earlier rows of its path belong to a file that may have been moved.
-    """
-    name, earlier = f"{_stem(path)}-{secrets.token_hex(4)}", _rows_of(ps, path, tables)
-    if is_new and earlier:
-        _log.warning("%s was moved or deleted, so its rows stay: %r", path, earlier[-1].name)
-    first = earlier[-1].metadata.get("first") if earlier and not is_new else name
-    ps.save(name, tables=tables, metadata={"beside": path, "first": first})
+def save_beside(ps: SyncClient, path: str, tables: list[str]) -> str:
+    """Its name is new, so that the file which is about to be replaced keeps its rows until then."""
+    name = f"{_stem(path)}-{secrets.token_hex(4)}"
+    ps.save(name, tables=tables, metadata={"beside": path})
     return name
 
 
-def delete_beside(ps: SyncClient, path: str, tables: list[str], but: str | None = None) -> None:
-    """The rows of the file that was there last. Training goes on if they cannot be deleted."""
-    for each in _rows_of(ps, path, tables):
-        try:
-            if each.name != but:
-                ps.delete_checkpoint(each.name)
-        except NotFoundError:
-            pass
-        except ShardwellError as error:  # it is published, or the token may not delete
-            _log.warning("checkpoint %r stays: %s", each.name, error)
+def delete_beside(ps: SyncClient, path: str, old_text: bytes, but: str | None = None) -> None:
+    """The rows that were saved for this path, and that its last file named in its text.
 
-
-def _rows_of(ps: SyncClient, path: str, tables: list[str]) -> list[Checkpoint]:
-    """Those of the latest file at the path, which all name the `first` that were saved for it.
-
-    Another job may have used the same path on another machine, so only these tables' count.
+    Any others belong to files that were moved. Training goes on if they cannot be deleted.
     """
-    own = [
-        each
-        for each in ps.checkpoints()
-        if each.metadata.get("beside") == path
-        and each.name.startswith(_stem(path))
-        and each.tables.keys() == set(tables)
-    ]
-    return [each for each in own if each.metadata.get("first") == own[-1].metadata.get("first")]
+    for name in [each.name for each in ps.checkpoints() if each.metadata.get("beside") == path]:
+        if name.encode() in old_text:
+            try:
+                ps.delete_checkpoint(name)
+            except NotFoundError:
+                pass
+            except ShardwellError as error:  # it is published, or the token may not delete
+                _log.warning("checkpoint %r stays: %s", name, error)
+        elif name != but and not old_text:
+            _log.warning("checkpoint %r stays, since its file %s may have been moved", name, path)
 
 
 def _stem(path: str) -> str:

@@ -2,8 +2,10 @@
 
 import functools
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -51,15 +53,15 @@ class _WithRows(CheckpointIO):  # type: ignore[misc]
         team, path = self._team(), _whole(filepath)
 
         def save_rows() -> None:
-            is_new = not _exists(path)
-            self._rows = companions.save_beside(self._ps, path, team.tables, is_new=is_new)
+            self._rows = companions.save_beside(self._ps, path, team.tables)
 
         if team.tables:
             team.once(save_rows)
         try:
+            old_text = b"" if self._rows is None else _text_of(path)
             save_file(filepath, *args, **kwargs)
             if self._rows is not None:
-                companions.delete_beside(self._ps, path, team.tables, but=self._rows)
+                companions.delete_beside(self._ps, path, old_text, but=self._rows)
         finally:
             self._rows = None
 
@@ -79,10 +81,9 @@ class _WithRows(CheckpointIO):  # type: ignore[misc]
         return checkpoint
 
     def remove_checkpoint(self, path: Any) -> None:
-        was_there = _exists(path)  # else it may have been moved, to keep it
+        old_text = _text_of(path)
         self._files.remove_checkpoint(path)
-        if was_there:
-            companions.delete_beside(self._ps, _whole(path), self._team().tables)
+        companions.delete_beside(self._ps, _whole(path), old_text)
 
     def teardown(self) -> None:
         self._files.teardown()
@@ -91,8 +92,15 @@ class _WithRows(CheckpointIO):  # type: ignore[misc]
         return Team({"model": self._trainer.lightning_module})
 
 
-def _exists(path: Any) -> bool:
-    return bool(get_filesystem(path).exists(str(path)))
+def _text_of(path: Any) -> bytes:
+    """What `torch.save` wrote there beside the tensors, if anything. It is never unpickled."""
+    with (
+        suppress(OSError, ValueError, BadZipFile),
+        get_filesystem(path).open(str(path)) as file,
+        ZipFile(file) as archive,
+    ):
+        return b"".join(archive.read(each) for each in archive.namelist() if each.endswith(".pkl"))
+    return b""
 
 
 def _whole(path: Any) -> str:

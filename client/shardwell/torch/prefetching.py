@@ -10,6 +10,7 @@ from concurrent.futures import Future, wait
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+import torch
 from torch.utils import data
 
 from shardwell.protocol.bundles import Floats
@@ -129,10 +130,10 @@ def _warn_if_hidden(batches: object) -> None:
     """Lightning and Accelerate split a loader among the ranks, but not one that they cannot see."""
     if type(batches) is not data.DataLoader:
         return
-    if (gradients := _accumulation()) and gradients.num_steps > 1:
+    if (gradients := _accumulation()) and gradients.num_steps > 1 and torch.is_grad_enabled():
         logging.getLogger("shardwell").warning(
             "Accelerate cannot prepare a DataLoader that is inside a Prefetcher, and so takes no "
-            "step at its end. Wrap the prepared loader"
+            "step at its end. To train on it, wrap the prepared loader"
         )
     if (
         type(getattr(batches.batch_sampler, "sampler", None)) in _WHOLE_SAMPLERS

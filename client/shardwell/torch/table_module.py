@@ -84,7 +84,7 @@ class Slot:
         copies = [each for own in self.copies if (each := own()) and each.slot.copy_of]
         self.copies = list(map(weakref.ref, copies))
         for each in copies:
-            if each.anchor._version != each.slot.version_at_copy:
+            if _writes_to(each.anchor) != each.slot.version_at_copy:
                 each.slot.warn_if_stale_copy()
 
     def warn_if_written(self, anchor: torch.Tensor) -> None:
@@ -225,7 +225,7 @@ class TableModule(torch.nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self.slot = Slot(self.table)
         copied, self.slot.gradient = state["slot"]
-        self.slot.copy_of, self.slot.version_at_copy = copied, self.anchor._version
+        self.slot.copy_of, self.slot.version_at_copy = copied, _writes_to(self.anchor)
         if (original := copied.original()) is not None:
             original.slot.copies.append(weakref.ref(self))
         _modules.add(self)
@@ -264,6 +264,10 @@ class TableModule(torch.nn.Module):
 
 
 _modules = weakref.WeakSet[TableModule]()
+
+
+def _writes_to(anchor: torch.Tensor) -> int:
+    return 0 if anchor.is_inference() else anchor._version
 
 
 class OwnOptimizer:

@@ -262,7 +262,8 @@ def test_scheduled_saves_publish_themselves_until_a_rollback_or_a_new_model(tmp_
 
 
 @pytest.mark.anyio
-async def test_a_publish_neither_waits_for_a_save_nor_undoes_a_later_rollback(tmp_path):
+@pytest.mark.parametrize("next_release", [None, "b"])
+async def test_a_publish_neither_waits_for_a_save_nor_undoes_a_rollback(tmp_path, next_release):
     is_verifying, may_end = threading.Event(), threading.Event()
 
     def slowly(*_):
@@ -278,12 +279,29 @@ async def test_a_publish_neither_waits_for_a_save_nor_undoes_a_later_rollback(tm
         with mock.patch.object(Contents, "verify", slowly):
             publishing = asyncio.create_task(ps.publish("c"))
             await asyncio.to_thread(is_verifying.wait, 60)
-            await ps.rollback()
-            may_end.set()
-            with pytest.raises(sw.ConflictError, match="rolled back while 'c' was verified"):
-                await publishing
-        assert names(await ps.releases()) == ["a"]
+        await ps.rollback()
+        if next_release:
+            await ps.publish(next_release)
+        may_end.set()
+        with pytest.raises(sw.ConflictError, match="rolled back while 'c' was verified"):
+            await publishing
+        assert names(await ps.releases())[-1] == (next_release or "a")
         assert (await ps.publish("c")).name == "c"
+
+
+@pytest.mark.anyio
+async def test_a_publish_does_not_spoil_the_save_that_replaces_its_checkpoint(tmp_path):
+    async with in_process(tmp_path / "data", tmp_path / "store") as (ps, node):
+        await ps.create_table(SPEC)
+        await ps.save("latest")
+        async with node.shard.turns.writing(None):  # for which the save waits
+            saving = asyncio.create_task(ps.save("latest"))
+            while not node.coordinator._saving:
+                await asyncio.sleep(0.01)
+            with pytest.raises(sw.CheckpointError, match="is being replaced"):
+                await ps.publish("latest")
+        await saving
+        assert (await ps.publish("latest")).name == "latest"
 
 
 def test_status_fails_for_shards_that_have_no_version_in_common(ps, tmp_path):

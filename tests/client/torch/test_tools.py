@@ -214,6 +214,14 @@ def test_another_rate_or_a_table_left_out_is_logged(local, caplog, rate, modules
     assert [expected in each for each in told] == [True] * bool(expected)
 
 
+def test_a_model_can_be_copied_in_inference_mode(local):
+    (model, _), (ids,) = twins(local), batches(1)
+    with torch.inference_mode():
+        other = copy.deepcopy(model)
+        torch.testing.assert_close(other(ids), model(ids))
+    train(model, optimizer_for(model), batches(1))
+
+
 def test_groups_that_are_assigned_take_effect(local):
     pair = twins(local)
     for model in pair:
@@ -628,14 +636,13 @@ def test_metadata_takes_tensors_and_numpy_s_scalars(local, name):
 def test_a_file_s_rows_are_deleted_unless_published_or_another_job_s(local, tmp_path, caplog):
     from shardwell.torch import companions
 
-    for table in "ab":
-        local.create_table(sw.SparseSpec(table, 1))
+    local.create_table(sw.SparseSpec("a", 1))
     path = str(tmp_path / ".épreuve 1.ckpt")
-    _, published, newest = (
-        companions.save_beside(local, path, ["a"], is_new=not n) for n in range(3)
+    old, published, of_another_job, newest = (
+        companions.save_beside(local, path, ["a"]) for _ in range(4)
     )
-    of_another_job = companions.save_beside(local, path, ["b"], is_new=True)
     local.publish(published, channel="beside")
-    companions.delete_beside(local, path, ["a"], but=newest)
+    for name in (old, published):
+        companions.delete_beside(local, path, name.encode(), but=newest)
     left = {each.name for each in local.checkpoints() if each.metadata.get("beside") == path}
     assert left == {published, newest, of_another_job} and f"{published!r} stays" in caplog.text

@@ -121,6 +121,16 @@ def check_that_a_moved_folder_keeps_its_rows(root, automatic):
         assert_same(ours, history[epoch], 0)
 
 
+def check_that_a_folder_s_name_can_be_used_again(root):
+    ours, _ = twins(ps)
+    for _ in range(2):
+        project = ProjectConfiguration(root, automatic_checkpoint_naming=True, total_limit=1)
+        include_tables(own := Run(ours, project_config=project).accelerator, ps)
+        own.save_state()
+    own.wait_for_everyone()
+    assert rows_beside(root / "checkpoints") == ["checkpoint_0"]
+
+
 def check_the_wrong_orders():
     (ours, _), logger = twins(ps), logging.getLogger("shardwell")
     own = Run(ours, gradient_accumulation_steps=2).accelerator
@@ -144,5 +154,7 @@ if __name__ == "__main__":
         for automatic in (False, True):
             root = Path(sys.argv[2], f"moved{automatic}").resolve()
             check_that_a_moved_folder_keeps_its_rows(root, automatic)
+        if sys.argv[3] == "1":  # Accelerate's other ranks may find the old folder still there
+            check_that_a_folder_s_name_can_be_used_again(Path(sys.argv[2], "again").resolve())
         check_the_wrong_orders()
     print("checked")

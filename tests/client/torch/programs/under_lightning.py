@@ -146,12 +146,15 @@ def check_that_a_moved_file_keeps_its_rows(folder):
             if self.current_epoch == 1 and RANK == 0:
                 (folder / "epoch=0.ckpt").rename(folder / "first.ckpt")
                 (folder / "last.ckpt").rename(folder / "second.ckpt")
+            if self.current_epoch == 2 and RANK == 0:
+                (folder / "last.ckpt").rename(folder / "third.ckpt")
+                (folder / "second.ckpt").rename(folder / "last.ckpt")
 
     (ours, _), files = twins(ps), ModelCheckpoint(folder, "{epoch}", save_last=True)
     (run := trainer(4, [files, TableCheckpoints(ps)])).fit(task := Moving(ours))
     run.strategy.barrier()
     assert rows_beside(folder) == ["epoch=0.ckpt", "epoch=3.ckpt", "last.ckpt", "last.ckpt"]
-    for name, epoch in (("first", 0), ("last", 3), ("second", 0)):
+    for name, epoch in (("first", 0), ("last", 3), ("third", 1)):
         run.test(task, DataLoader(DATA, 8), ckpt_path=folder / f"{name}.ckpt", verbose=False)
         assert_same(ours, task.history[epoch], 0)
 
