@@ -99,7 +99,7 @@ async def test_a_torn_sync_mark_does_not_make_a_reused_log_file_look_damaged(wor
     for _ in range(2):
         for _ in range(3):
             await push(world)
-        await machine.node._snapshots.take()
+        await machine.node.snapshots.take()
     machine.kill()
     machine.drive.names["synced"].write(b"torn", 0)
     assert await pushes(world) == {7}

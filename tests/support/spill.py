@@ -68,7 +68,7 @@ async def spilling(data, store=None, spill=TINY, *, kind=HastyDisk, has_duties=F
     try:
         await node.recover()
         if has_duties:
-            jobs = node.shard.spill.upkeep.run(), node._snapshots.keep_log_short()
+            jobs = node.shard.spill.upkeep.run(), node.snapshots.keep_log_short()
             running = list(map(asyncio.create_task, jobs))
         with mock.patch.object(Dialer, "dial", return_value=Cluster([LocalLink(node)], Patience())):
             ps = await sw.connect("local")

@@ -142,7 +142,7 @@ async def test_merges_go_on_around_a_damaged_run(tmp_path):
 async def test_a_start_names_a_file_that_is_not_whole(damage, cause, spill, tmp_path):
     async with spilling(tmp_path) as (ps, node):
         await on_disk(ps, node)
-        await node._snapshots.take()
+        await node.snapshots.take()
     damage(*files_of(tmp_path))
     with pytest.raises(DiskFullError, match=cause):
         async with spilling(tmp_path, **spill):
@@ -154,7 +154,7 @@ async def test_a_newer_format_is_refused_and_left_alone(tmp_path, monkeypatch):
         patch.setattr(frozen, "VERSION", 2)
         async with spilling(tmp_path) as (ps, node):
             await on_disk(ps, node)
-            await node._snapshots.take()
+            await node.snapshots.take()
     with pytest.raises(sw.InvalidInputError, match="written by a newer Shardwell"):
         async with spilling(tmp_path):
             pass
@@ -165,7 +165,7 @@ async def test_a_snapshot_copies_the_rows_of_a_file_that_somebody_deleted(tmp_pa
     async with spilling(tmp_path) as (ps, node):
         digest = await (await on_disk(ps, node)).digest()
         files_of(tmp_path)[0].unlink()
-        await node._snapshots.take()
+        await node.snapshots.take()
     async with spilling(tmp_path) as (ps, _):
         assert await (await ps.table("t")).digest() == digest
 
@@ -175,7 +175,7 @@ async def test_a_restart_reads_only_what_the_log_touches_and_drops_unlisted_file
     async with spilling(tmp_path, spill=roomy) as (ps, node):
         table = await on_disk(ps, node)
         await table.push(KEYS[:500], rows_of(KEYS[:500]))
-        await node._snapshots.take()
+        await node.snapshots.take()
         listed = files_of(tmp_path)
         await table.push([1999], rows_of([1]))
         await evict_all(node)
@@ -375,7 +375,7 @@ async def test_max_disk_refuses_writes_and_leaves_room_to_shrink_delete_and_save
                 await table.push(np.arange(held, held + 1000), np.ones((1000, 16)))
                 held += 1000
                 if held % 5000 == 0:
-                    await node._snapshots.take()
+                    await node.snapshots.take()
                 assert node.describe().disk.used_bytes <= limit
         assert refusal.value.code == "disk_full"
         assert held * 100 > 0.6 * limit
@@ -437,7 +437,7 @@ async def test_nothing_waits_for_the_files_that_a_long_save_keeps(tmp_path, monk
 async def test_files_that_are_over_max_disk_at_a_start_can_be_brought_under_it(tmp_path):
     async with spilling(tmp_path, spill=Spilling(2 << 20, 100_000), has_duties=True) as (ps, node):
         held = await filled_up(await ps.create_table(SPEC))
-        await node._snapshots.take()
+        await node.snapshots.take()
     async with spilling(tmp_path, spill=Spilling(1 << 20, 100_000), has_duties=True) as (ps, node):
         table = await ps.table("t")
         with pytest.raises(DiskFullError, match="--max-disk"):
@@ -460,6 +460,6 @@ async def test_steady_churn_takes_at_most_twice_the_rows_on_disk(tmp_path, monke
             while await node.shard.spill.upkeep._merge(is_pressed=False):
                 pass
             if node.shard.spill.upkeep.wants_snapshot(0):
-                await node._snapshots.take()
+                await node.snapshots.take()
             used.append(sum(path.stat().st_size for path in files_of(tmp_path)))
         assert max(used[10:]) < 2 * count * (8 + 4 * 16)

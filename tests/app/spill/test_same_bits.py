@@ -64,7 +64,7 @@ async def test_every_kind_of_table_keeps_its_bits_through_restarts(kind, plain, 
             table = await ps.create_table(KINDS[kind])
             assert await facts_of(table) == await facts_of(model)
             await do_steps(table, model, range(start, start + 15), key_count)
-            await node._snapshots.take()
+            await node.snapshots.take()
             await do_steps(table, model, range(start + 15, start + 25), key_count)
             for own, expected in zip(await scanned(table), await scanned(model), strict=True):
                 assert_array_equal(own, expected)
@@ -121,7 +121,7 @@ async def test_an_incremental_save_has_only_the_changes_wherever_they_lie(tmp_pa
         await ps.save("first")
         await table.push(range(1000), np.ones((1000, 64)))
         await evict_all(node)
-        await node._snapshots.take()
+        await node.snapshots.take()
         assert (await ps.save("second", base="first")).bytes == pytest.approx(264_000, rel=0.02)
     # The stamps on disk are of another process's epochs.
     async with spilling(tmp_path / "data", tmp_path / "own") as (ps, node):
@@ -148,7 +148,7 @@ async def test_writers_saves_and_snapshots_overlap_with_sweeps_and_merges(plain,
         table = await ps.create_table(KINDS["plain"])
         writing = asyncio.gather(*(write(table, rank) for rank in range(4)))
         while not writing.done():
-            await asyncio.gather(node._snapshots.take(), table.warm(range(3200)))
+            await asyncio.gather(node.snapshots.take(), table.warm(range(3200)))
         await writing
         await asyncio.gather(*(write(model, rank) for rank in range(4)))
         assert await facts_of(table) == await facts_of(model)
@@ -166,7 +166,7 @@ async def test_a_digest_is_of_one_instant_whatever_follows(kind, plain, tmp_path
         steps = node.shard.take_steps("digest", own, own.digest_steps(None))
         await do_steps(table, model, range(20, 40))
         await ps.drop_table("t")
-        await node._snapshots.take()
+        await node.snapshots.take()
         assert f"{sum([term async for term in steps]) % 2**64:016x}" == expected
         del own, steps
         await node.shard.spill.upkeep.room.tidy()
@@ -180,7 +180,7 @@ async def test_a_folder_is_switched_on_and_off(kind, plain, tmp_path):
         async with spilling(data, **({} if is_on else {"spill": None})) as (ps, node):
             table = await ps.create_table(KINDS[kind])
             await do_steps(table, model, range(20 * number, 20 * number + 14))
-            await node._snapshots.take()
+            await node.snapshots.take()
             assert bool(files_of(data)) == is_on
             await do_steps(table, model, range(20 * number + 14, 20 * number + 20))
 
