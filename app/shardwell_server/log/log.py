@@ -26,6 +26,11 @@ class Log:
         self._appended = self._synced = 0
         self._syncing = asyncio.Lock()
 
+    @property
+    def synced(self) -> int:
+        """The number of the last record that a loss of power would leave."""
+        return self._synced
+
     def start_at(self, number: int) -> None:
         """All up to this record is safe."""
         self._appended = self._synced = number

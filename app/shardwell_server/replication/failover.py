@@ -22,6 +22,7 @@ class Standby:
     is_stopping: bool
     unchanged_since: float
     lease_s: float
+    records: int
 
 
 class Decision(Enum):
@@ -41,7 +42,8 @@ def decide(state: Standby, lease: LeaseState | None, now: float) -> Decision:
         return Decision.WAIT
     if lease is None:
         return Decision.COMPARE if state.is_whole else Decision.START_EMPTY
-    if not state.is_whole:
+    # A start passes over a last record that is damaged.
+    if not state.is_whole or state.records + 1 < lease.records:
         return Decision.WAIT
     if own == lease.in_step:
         return Decision.TAKE_OVER  # the primary has handed over, or gone silent

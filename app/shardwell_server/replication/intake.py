@@ -33,7 +33,9 @@ class Intake:
 
     @property
     def progress(self) -> Progress:
-        return Progress(self._log.folder.copy_id, self._journal.number, entries.VERSION)
+        return Progress(
+            self._log.folder.copy_id, self._journal.number, entries.VERSION, self._log.synced
+        )
 
     async def fence(self, term: int) -> None:
         """Refuse every earlier term, and finish what was accepted."""

@@ -16,6 +16,7 @@ from shardwell_server.replication.lease_state import LeaseState
 
 _IN_STEP = "shardwell/in-step"
 _HANDED_OVER_BY = "shardwell/handed-over-by"
+_RECORDS = "shardwell/records"
 _TIMEOUT_S = 2
 
 
@@ -51,7 +52,11 @@ class ShardLease:
                 name=self._name,
                 resourceVersion=state.version,
                 labels={"app.kubernetes.io/name": "shardwell"},
-                annotations={_IN_STEP: state.in_step, _HANDED_OVER_BY: state.handed_over_by},
+                annotations={
+                    _IN_STEP: state.in_step,
+                    _HANDED_OVER_BY: state.handed_over_by,
+                    _RECORDS: str(state.records),
+                },
             ),
             spec=LeaseSpec(
                 holderIdentity=state.holder,
@@ -82,6 +87,7 @@ def _state_of(lease: Lease) -> LeaseState:
         term=spec.leaseTransitions or 0,
         version=metadata.resourceVersion,
         handed_over_by=annotations.get(_HANDED_OVER_BY, ""),
+        records=int(annotations.get(_RECORDS, 0)),
     )
 
 

@@ -6,13 +6,17 @@ from typing import Protocol
 
 @dataclass(frozen=True)
 class LeaseState:
-    """`holder`, `in_step` and `handed_over_by` are data folders' ids, or empty for none."""
+    """`holder`, `in_step` and `handed_over_by` are data folders' ids, or empty for none.
+
+    Each of those folders has synced `records`, so one with fewer is an old copy of it.
+    """
 
     holder: str
     in_step: str
     term: int
     version: str | None = None  # Kubernetes's; None for a Lease that does not exist
     handed_over_by: str = ""
+    records: int = 0
 
 
 class Lease(Protocol):

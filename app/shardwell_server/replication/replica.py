@@ -5,6 +5,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +14,7 @@ from dataclasses import replace
 from shardwell.network.link import Link
 from shardwell.protocol import replies
 from shardwell.protocol.errors import ConflictError, ShardwellError, UnavailableError
-from shardwell.protocol.shard_requests import Nudge, Replicate
+from shardwell.protocol.shard_requests import GetStanding, Nudge, Replicate
 from shardwell_server.log.journal import Journal
 from shardwell_server.log.log import Log
 from shardwell_server.log.snapshots import Snapshots
@@ -35,6 +36,9 @@ _NO_PRIMARY = (
     "there is no primary, and this replica may lack answered writes. Start the other one; if its "
     "data folder is gone for good, delete the shard's Lease"
 )
+_OTHER_LEASE = (
+    "its Lease does not exist, and the other replica is a primary: has that another --lease?"
+)
 _log = logging.getLogger("shardwell")
 
 
@@ -53,6 +57,7 @@ class Replica:
     ) -> None:
         self._number = number
         self._journal = journal
+        self._own_log = log
         self._folder = log.folder
         self._snapshots = snapshots
         self._outflow = outflow
@@ -164,7 +169,11 @@ class Replica:
                 stream = outflow.stream
                 in_step = stream.copy_id if stream is not None and stream.is_in_step else ""
                 outflow.is_alone &= not in_step  # even if the swap's answer is lost
-                if swapped := await self._lease.swap(replace(held, in_step=in_step)):
+                records = min(
+                    self._own_log.synced, stream.synced if stream and in_step else math.inf
+                )
+                renewed = replace(held, in_step=in_step, records=int(records))
+                if swapped := await self._lease.swap(renewed):
                     is_news = in_step not in ("", held.in_step)
                     self._seen, outflow.is_alone = swapped, not in_step
                     outflow.changed()
@@ -194,6 +203,7 @@ class Replica:
             is_stopping=self._is_stopping,
             unchanged_since=self._unchanged_since,
             lease_s=self._lease.duration_s,
+            records=self._journal.number,
         )
         decision = decide(state, lease, _now())
         is_overdue = _now() > state.unchanged_since + 3 * state.lease_s + HEAD_START_S
@@ -206,7 +216,9 @@ class Replica:
             case Decision.START_EMPTY, _:
                 await self._intake.drop_half_a_copy()
             case Decision.COMPARE, _:
-                other = await asyncio.wait_for(self._other.send(Nudge()), 2)
+                other = await asyncio.wait_for(self._other.send(GetStanding()), 2)
+                if other.role == "primary":
+                    raise UnavailableError(_OTHER_LEASE)
                 if founds_the_lease(self._journal.number, self._number, other.records):
                     # Other shards remember the terms of a deleted Lease, which this may not.
                     term = max(self._intake.term, int(time.time()) - _TERMS_EPOCH_S)

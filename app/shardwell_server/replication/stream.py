@@ -28,7 +28,7 @@ class Stream:
 
     def __init__(self, link: Link, term: int) -> None:
         self.copy_id = ""  # the backup's
-        self.records = 0  # that the backup has
+        self.records = self.synced = 0  # that the backup has, and of those on its disk
         self.reads = entries.VERSION  # the newest version of entries that it can read
         self.is_live = False  # whether each new record is queued, and its writer waits for it
         self.is_in_step = False  # whether the backup also has all that came before those
@@ -106,7 +106,7 @@ class Stream:
             except TimeoutError:
                 raise UnavailableError("it did not answer in time") from None
             self._offset += fragment.size
-            self.copy_id, self.records = reply.copy_id, reply.records
+            self.copy_id, self.records, self.synced = reply.copy_id, reply.records, reply.synced
             self.reads = min(self.reads, reply.reads)
 
     async def _send_log(self, folder: DataDir, number: int, span: range, timeout_s: float) -> None:

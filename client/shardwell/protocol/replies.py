@@ -105,12 +105,14 @@ class StepsReached(Reply):
 class Progress(Reply):
     """`copy_id` names the content of a data folder, and `records` counts what it has logged.
 
-    `reads` is the newest version of the log's entries that it can read.
+    `reads` is the newest version of the log's entries that it can read. `synced` counts the
+    records that have reached its disk.
     """
 
     copy_id: str
     records: int
     reads: int = 1
+    synced: int = 0
 
 
 class Standing(Reply):

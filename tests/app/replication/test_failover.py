@@ -1,6 +1,7 @@
 """The rule of failover, as the pure function that it is."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
@@ -23,8 +24,10 @@ LEASES = [
 ]
 
 
-def decision(lease, quiet_s, copy_id="own", *, is_whole=True, is_stopping=False):
-    return decide(Standby(copy_id, is_whole, is_stopping, 100, LEASE_S), lease, 100 + quiet_s)
+def decision(lease, quiet_s, copy_id="own", *, is_whole=True, is_stopping=False, records=0):
+    return decide(
+        Standby(copy_id, is_whole, is_stopping, 100, LEASE_S, records), lease, 100 + quiet_s
+    )
 
 
 @pytest.mark.parametrize(
@@ -50,6 +53,13 @@ def test_a_replica_that_may_lack_an_answered_write_never_takes_over():
         assert decision(lease, quiet_s, "emptied") is not Decision.TAKE_OVER
         assert decision(lease, quiet_s, is_whole=False) is not Decision.TAKE_OVER
         assert decision(lease, quiet_s, is_stopping=True) is not Decision.TAKE_OVER
+
+
+def test_an_old_copy_of_a_folder_never_takes_over():
+    for lease in LEASES:
+        counted = replace(lease, records=10)
+        assert decision(counted, LONG_AFTER, records=8) is Decision.WAIT
+        assert decision(counted, LONG_AFTER, records=10) is decision(lease, LONG_AFTER)
 
 
 def test_any_replica_that_the_lease_names_takes_over_in_the_end():

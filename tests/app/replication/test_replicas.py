@@ -1,9 +1,12 @@
 """Primaries and backups, with their Leases on a real API server."""
 
+import asyncio
+import os
 import shutil
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import AsyncMock, Mock
+from unittest.mock import AsyncMock, Mock, patch
 
 import numpy as np
 import pytest
@@ -14,9 +17,11 @@ from shardwell.protocol.replies import Done
 from shardwell.protocol.shard_requests import DropPart
 from shardwell_server.cluster.coordinator import Coordinator
 from shardwell_server.cluster.orders import Orders
+from shardwell_server.replication.lease import ShardLease
 from support.faults import Durable, run_faults
+from support.groups import new_name
 from support.nodes import in_process
-from support.shards import http, status_of
+from support.shards import http, status_of, wait_for
 
 pytestmark = pytest.mark.slow
 SPEC = sw.SparseSpec("t", 4, sw.Sum(), sw.Zeros())
@@ -78,6 +83,56 @@ def test_a_backup_that_is_behind_or_empty_never_takes_over(pair):
     assert pair.pushes() == {2}
     pair.wait_until_whole()
     assert pair.with_role(0, "primary") == backup
+
+
+def records_in_the_lease(pair, plane):
+    name = next(each for each in pair.flags if each.startswith("--lease=")).partition("=")[2]
+
+    async def read():
+        with patch.dict(os.environ, KUBECONFIG=plane.environment["KUBECONFIG"]):
+            lease = ShardLease(f"{name}-0", 2)
+        try:
+            return (await lease.read()).records
+        finally:
+            await lease.close()
+
+    return asyncio.run(read())
+
+
+@pytest.mark.parametrize("copied", ["backup", "primary"])
+def test_an_old_copy_of_a_folder_does_not_erase_the_other(pair, shared_plane, tmp_path, copied):
+    places = {role: pair.with_role(0, role) for role in ("primary", "backup")}
+    shutil.copytree(pair.data(places[copied]), tmp_path / "old")
+    for _ in range(4):
+        pair.push()
+    records = pair.standing(places["primary"])["records"]
+    wait_for(lambda: records_in_the_lease(pair, shared_plane) >= records)
+    pair.stop(places["backup"])
+    if copied == "backup":
+        pair.stop(places["primary"])
+    else:
+        wait_for(lambda: not pair.standing(places["primary"])["in_step"])
+    shutil.rmtree(pair.data(places["backup"]))
+    (tmp_path / "old").rename(pair.data(places["backup"]))
+    for place in pair.places if copied == "backup" else [places["backup"]]:
+        pair.start(place)
+    pair.wait_until_whole()
+    assert pair.pushes() == {5}
+
+
+def test_a_replica_with_another_lease_does_not_become_a_second_primary(pair):
+    first, second = pair.places
+    if pair.with_role(0, "primary") == first:
+        pair.stop(first, signal.SIGTERM), pair.start(first), pair.wait_until_whole()
+    pair.flags = [*pair.flags, f"--lease={new_name()}"]
+    pair.restart(first)  # it would win a tie
+    wait_for(lambda: status_of(f"{pair.direct(first)}/v1/standing") == 200)
+    time.sleep(2)  # four looks at its Lease
+    assert [pair.standing(each)["role"] for each in pair.places] == ["backup", "primary"]
+    pair.push()
+    pair.restart(second)
+    pair.wait_until_whole()
+    assert pair.pushes() == {2}
 
 
 def test_only_losing_both_the_backup_and_the_api_server_stops_writes(pair, shared_plane):
