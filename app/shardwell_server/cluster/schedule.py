@@ -4,10 +4,12 @@ import asyncio
 import logging
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from shardwell.cluster.catalog import survey
+from shardwell.network.cluster import Cluster
 from shardwell.network.peer import Peer
 from shardwell.protocol import requests
 from shardwell.protocol.errors import InvalidInputError, ShardwellError
@@ -17,6 +19,7 @@ from shardwell.protocol.shard_requests import DescribeShard
 
 _TIME = "-########-######-###"
 _LOSS_FACTOR = 4
+_SETTLING_SHARE = 0.1  # of the interval, for the other shards to start in
 _log = logging.getLogger("shardwell")
 
 
@@ -42,7 +45,7 @@ class Schedule:
                 raise InvalidInputError(f"{name!r} is not a name: use up to 128 of A-Z a-z 0-9 _.-")
 
     async def run(
-        self, coordinator: Peer, is_serving: Callable[[], bool], on_failure: Callable[[str], None]
+        self, cluster: Cluster, is_serving: Callable[[], bool], on_failure: Callable[[str], None]
     ) -> None:
         @contextmanager
         def reported() -> Iterator[None]:
@@ -53,15 +56,31 @@ class Schedule:
                     _log.error("a scheduled save failed: %s", error)
                     on_failure(error.code)
 
+        coordinator = cluster.peers[0]
+        wait_s = await self._first_wait_s(coordinator)
         while True:
-            await asyncio.sleep(self.every_s)
+            await asyncio.sleep(wait_s)
+            wait_s = self.every_s
             with reported():
-                tables = (await coordinator.call(DescribeShard())).tables if is_serving() else {}
                 # Shard 0 may have lost its tables, which is a failure if the others have not.
-                for namespace in sorted({"", *(split_name(name)[1] for name in tables)}):
+                shards = (await survey(cluster)).shards if is_serving() else []
+                for namespace in sorted({split_name(t)[1] for each in shards for t in each.tables}):
                     with reported():
                         if is_serving():
                             await self._save(coordinator, namespace)
+
+    async def _first_wait_s(self, coordinator: Peer) -> float:
+        """A shard that keeps restarting with its tables must still come to save them."""
+        with suppress(ShardwellError):
+            if (await coordinator.call(DescribeShard())).tables:
+                ages_s = [
+                    (datetime.now(UTC) - each.created).total_seconds()
+                    for each in (await coordinator.call(requests.ListCheckpoints())).checkpoints
+                    if is_scheduled(split_name(each.name)[0], self.name)
+                ]
+                left_s = self.every_s - max(0, min(ages_s, default=self.every_s))
+                return max(left_s, _SETTLING_SHARE * self.every_s)
+        return self.every_s
 
     async def _save(self, coordinator: Peer, namespace: str) -> None:
         listed = (await coordinator.call(requests.ListCheckpoints())).checkpoints

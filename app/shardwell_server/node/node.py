@@ -202,7 +202,7 @@ class Node:
             coordinator.saves.keep_checking(self.count_failure),
         ]
         if schedule is not None:
-            duties.append(schedule.run(self.cluster.peers[0], is_primary, on_failed_save))
+            duties.append(schedule.run(self.cluster, is_primary, on_failed_save))
         return duties
 
     def count_failure(self, code: str) -> None:

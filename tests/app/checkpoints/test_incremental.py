@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import tracemalloc
 from unittest.mock import Mock, call
 
@@ -13,7 +14,7 @@ from shardwell_server.serving.targets import Followed
 from shardwell_server.stores.folder import FolderStore
 from shardwell_server.tables.rows.row_store import RowStore
 from support.rows import rows_for
-from support.shards import Shards, run, wait_for
+from support.shards import Shards, http, run, wait_for
 
 SPEC = sw.SparseSpec("t", 8, sw.Adam(), admission=sw.AdmitByCount(2), counts=sw.Counts(max_idle=1))
 
@@ -94,6 +95,23 @@ def test_the_commands_list_verify_and_delete(connect, clusters, store, name):
     piece.write_bytes(piece.read_bytes()[:-1] + b"\x55")
     done = run("checkpoints", "verify", f"{name}.1", url, check=False)
     assert done.returncode == 1 and f"{piece.name} does not match" in done.stderr
+
+
+def test_a_restart_does_not_put_off_a_scheduled_save_that_is_due(tmp_path):
+    flags = [f"--data-dir={tmp_path}/data", "--save-every=40"]
+    with Shards(1, tmp_path / "store", flags) as shards, sw.connect_sync(shards.url) as ps:
+        ps.create_table(SPEC)
+        shards.restart(0)
+        wait_for(ps.checkpoints, timeout_s=30, pause_s=0.2)
+
+
+def test_a_schedule_fails_aloud_once_shard_0_has_lost_a_namespace(tmp_path):
+    with Shards(2, tmp_path, ["--save-every=0.2"]) as shards:
+        with sw.connect_sync(shards.url, namespace="ads") as ps:
+            ps.create_table(SPEC)
+        shards.restart(0)
+        failed = re.compile(r"^shardwell_failed_saves_total [1-9]", re.MULTILINE)
+        wait_for(lambda: failed.search(http.get(f"{shards.url}/metrics").text))
 
 
 def test_a_serving_cluster_follows_scheduled_saves(tmp_path, rng):
