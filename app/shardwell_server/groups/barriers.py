@@ -82,6 +82,13 @@ class Barriers:
             self._withdraw(rank, ticket)
         del self._tickets[rank]
 
+    def forget_waits(self, rank: int) -> None:
+        """Unlike `forget`, it keeps the results that the rank may still ask for."""
+        tickets = self._tickets[rank]
+        for ticket in [ticket for ticket, round in tickets.items() if round and round.is_open]:
+            self._withdraw(rank, ticket)
+            del tickets[ticket]
+
     def advance(self) -> None:
         for (name, stepping), round in list(self._open.items()):
             if round.close_if_full(self._roster.expected(stepping=stepping)):

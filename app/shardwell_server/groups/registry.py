@@ -25,6 +25,7 @@ from shardwell_server.groups.steps import Steps
 from shardwell_server.log.entries import Memo
 from shardwell_server.log.journal import Journal
 from shardwell_server.shard.memory import GROUPS
+from shardwell_server.shard.sessions import POLL_S
 
 _ALIGN_WITHIN_S = 10
 _HAS_MESSAGES = "messages"  # the key of a memo
@@ -250,7 +251,12 @@ class Groups:
             group = self._start(request.group, request.size)
         if group.roster.admit(request):
             group.barriers.forget(request.rank)
-            group.steps.forget(request.rank)
+            # The whole job may have been killed and started again. A rank that still waits asks
+            # all the time, and would only bring its part anew.
+            for rank, seat in group.roster.seats.items():
+                if rank == request.rank or seat.silent_s > 1.5 * POLL_S:
+                    group.barriers.forget_waits(rank)
+                    group.steps.forget(rank)
         await group.remember_seat(request.rank)
         return replies.Joined(group.steps.number)
 

@@ -17,6 +17,10 @@ class Seat:
     is_stepping: bool = True
 
     @property
+    def silent_s(self) -> float:
+        return time.monotonic() - (self.alive_until - self.lease_s)
+
+    @property
     def is_dead(self) -> bool:
         return not self.has_left and time.monotonic() > self.alive_until
 

@@ -209,7 +209,9 @@ class Geo(Delivery):
         else:
             remote = await self._client.create_table(spec.changed({"optimizer": Sum()}))
         async with self._turn:
-            if spec.name not in self._copies:
+            if spec.name in self._copies:
+                await uninterrupted(self._copies[spec.name].receive())  # it may have been loaded
+            else:
                 pace = _pace(own.optimizer, self._settings.deltas, self._group.size)
                 own = own.changed({"optimizer": pace.optimizer})
                 await in_thread(_rehearse, own)

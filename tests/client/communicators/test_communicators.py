@@ -2,7 +2,10 @@
 
 import asyncio
 import random
+import subprocess
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -184,6 +187,43 @@ def test_a_background_failure_surfaces_on_the_next_call(connect, ps):
         counts.push([1], [[1]])
         with pytest.raises(sw.ClusterError, match="is gone"):
             wait_for(communicator.step, timeout_s=20)
+
+
+KILLED_IN_A_STEP = """
+import sys, shardwell as sw
+with sw.connect_sync(sys.argv[1]) as ps, sw.SyncMember(ps, sys.argv[2], 1, 2, timeout_s=0.1) as own:
+    communicator = own.communicator("sync").__enter__()
+    communicator.create_table(sw.SparseSpec("counts", 1, sw.Sum(), sw.Zeros())).push([0], [[100]])
+    try:
+        communicator.step()
+    except sw.GroupError:
+        __import__("os")._exit(9)
+"""
+
+
+def test_a_job_that_starts_again_gets_no_gradient_of_the_one_that_was_killed(url, ps):
+    name = new_name()
+    assert subprocess.run([sys.executable, "-c", KILLED_IN_A_STEP, url, name]).returncode == 9
+    time.sleep(2)  # far less than its lease
+    with sw.SyncMember(ps, name, 0, 2, timeout_s=0.1) as first, first.communicator("sync") as own:
+        own.create_table(COUNTS).push([0], [[1]])
+        with pytest.raises(sw.GroupError, match=r"ranks \[1\]"):
+            own.step()
+        with sw.SyncMember(ps, name, 1, 2):
+            pass
+        own.step()
+    assert ps.table("counts").pull(0) == 1
+
+
+def test_a_geo_table_that_is_opened_again_after_a_load_has_the_loaded_rows(ps):
+    name = new_name()
+    with sw.SyncMember(ps, name, 0, 1) as member, member.communicator("geo") as communicator:
+        communicator.create_table(COUNTS).push(KEYS, ONES)
+        communicator.save(name)
+        communicator.create_table(COUNTS).push(KEYS, ONES)
+        communicator.barrier()
+        ps.load(name)
+        assert_array_equal(communicator.create_table(COUNTS).pull(KEYS), ONES)
 
 
 @pytest.mark.parametrize(("deltas", "expected"), [("sum", -4), ("mean", -2)])
