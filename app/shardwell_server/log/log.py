@@ -28,8 +28,8 @@ class Log:
 
     @property
     def synced(self) -> int:
-        """The number of the last record that a loss of power would leave."""
-        return self._synced
+        """The number of the last record that a loss of power is known to leave."""
+        return 0 if self.is_broken else self._synced
 
     def start_at(self, number: int) -> None:
         """All up to this record is safe."""

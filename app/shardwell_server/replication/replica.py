@@ -34,11 +34,9 @@ _POLL_S = 0.5
 _TERMS_EPOCH_S = 1_735_689_600  # 2025, since a Lease holds its term in 31 bits
 _NO_PRIMARY = (
     "there is no primary, and this replica may lack answered writes. Start the other one; if its "
-    "data folder is gone for good, delete the shard's Lease"
+    "data folder is gone for good, or is an old copy too, delete the shard's Lease"
 )
-_OTHER_LEASE = (
-    "its Lease does not exist, and the other replica is a primary: has that another --lease?"
-)
+_OTHER_LEASE = "its Lease does not exist, and the other replica serves: has that the same --lease?"
 _log = logging.getLogger("shardwell")
 
 
@@ -217,7 +215,7 @@ class Replica:
                 await self._intake.drop_half_a_copy()
             case Decision.COMPARE, _:
                 other = await asyncio.wait_for(self._other.send(GetStanding()), 2)
-                if other.role == "primary":
+                if other.role != "backup":
                     raise UnavailableError(_OTHER_LEASE)
                 if founds_the_lease(self._journal.number, self._number, other.records):
                     # Other shards remember the terms of a deleted Lease, which this may not.
@@ -230,7 +228,9 @@ class Replica:
         if own != self._folder.copy_id or not self._folder.is_sealed:
             return
         async with self._swapping:
-            swapped = await self._lease.swap(LeaseState(own, "", lease.term + 1, lease.version))
+            records = min(lease.records, self._own_log.synced)
+            claim = LeaseState(own, "", lease.term + 1, lease.version, records=records)
+            swapped = await self._lease.swap(claim)
             if swapped is None:
                 return
             self._seen, outflow.is_alone, outflow.is_primary = swapped, True, True

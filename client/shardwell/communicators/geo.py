@@ -18,6 +18,7 @@ from shardwell.network.fan_out import read_all
 from shardwell.protocol.arrays import as_keys
 from shardwell.protocol.bundles import Floats
 from shardwell.protocol.counts import no_counts
+from shardwell.protocol.layout import unstamped
 from shardwell.protocol.optimizers import AdaGrad, Optimizer, PaddleSummary, RowWiseAdaGrad, Sum
 from shardwell.protocol.replies import Changed
 from shardwell.protocol.requests import Changes
@@ -100,6 +101,7 @@ class _Copy:
         self._was_pulled = False  # since the last push
         self._versions: dict[int, int] = {}  # by shard: every change up to it has been fetched
         self._versions_of: object = None
+        self._generation = self._opened_generation()  # as of the last round
 
     async def pull(self, keys: Keys, *, zeros: bool) -> Floats:
         await self._hold(keys)
@@ -131,8 +133,17 @@ class _Copy:
         divisors = np.clip(turns, self._pace.divisor_min, self._pace.divisor_max)
         return np.asarray(1 / divisors[:, None], np.float32)
 
+    async def reopen(self) -> None:
+        """What was trained before a load must not be sent on top of the loaded rows."""
+        if self._touched and self._generation != self._opened_generation():
+            keys = distinct(np.concatenate(self._touched)).keys
+            await self._live.set(keys, await self._base.pull(keys))
+            self._touched, self._follows_pull = [], []
+        await self.receive()
+
     async def receive(self) -> None:
         """The versions move last, so a lost reply or a failure loses no change."""
+        self._generation = self._opened_generation()
         if self._is_dense:
             await self._fetch(self._held[0])
             return
@@ -145,6 +156,9 @@ class _Copy:
             changed = changed[await self._live.contains(changed)]
         await self._fetch(changed)
         self._versions = {shard: reply.version for shard, reply in replies.items()}
+
+    def _opened_generation(self) -> str:
+        return unstamped(self._remote.planner.connection.generation(*self._remote.names))
 
     async def _changes(self) -> dict[int, Changed]:
         connection, (name,) = self._remote.planner.connection, self._remote.names
@@ -210,7 +224,7 @@ class Geo(Delivery):
             remote = await self._client.create_table(spec.changed({"optimizer": Sum()}))
         async with self._turn:
             if spec.name in self._copies:
-                await uninterrupted(self._copies[spec.name].receive())  # it may have been loaded
+                await uninterrupted(self._copies[spec.name].reopen())
             else:
                 pace = _pace(own.optimizer, self._settings.deltas, self._group.size)
                 own = own.changed({"optimizer": pace.optimizer})

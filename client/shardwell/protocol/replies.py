@@ -185,7 +185,7 @@ class ShardInfo(ClusterInfo):
     `speaks` is its version of the protocol between shards, and `obeys` the latest term of shard
     0's that it has met. `staged` is the generation of a load that it holds beside its tables.
     `others` are the URLs of the spares that a resize has named, and of the shards that it retired.
-    `store_id` is the same on shards whose `--checkpoints` name the same place.
+    `store_id` is the same on shards whose `--checkpoints` have the same URL or absolute path.
     """
 
     boot: str

@@ -222,6 +222,7 @@ def test_a_geo_table_that_is_opened_again_after_a_load_has_the_loaded_rows(ps):
         communicator.save(name)
         communicator.create_table(COUNTS).push(KEYS, ONES)
         communicator.barrier()
+        communicator.create_table(COUNTS).push(KEYS, 100 * ONES)  # which is not sent
         ps.load(name)
         assert_array_equal(communicator.create_table(COUNTS).pull(KEYS), ONES)
 
