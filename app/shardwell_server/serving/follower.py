@@ -124,7 +124,7 @@ class Follower:
         if (target := await in_thread(self._targets.look)) is not None:
             return target
         own, layout = self._journal.shard.place
-        neighbours = {(own + step) % layout.count for step in (-1, 1)} - {own}
+        neighbours = {own - 1, own + 1}.intersection(layout.shards)
         await asyncio.gather(*map(self._ask, neighbours))
         serving = [shard for shard in neighbours if self._others_hold.get(shard)]
         # It looks again, since the first release may just have come.
