@@ -212,7 +212,8 @@ def serve(
         patience=Patience(deadline_s=deadline),
     )
     memory = Memory(
-        _parse_size(max_memory, "--max-memory") if max_memory else container.memory_bytes()
+        _parse_size(max_memory, "--max-memory") if max_memory else container.memory_bytes(),
+        owns_process=True,
     )
     use_threads(threads or container.cores())
     known = Keyring(tokens) if tokens else None

@@ -81,12 +81,15 @@ def _own_sizes(process: int) -> int:
 
 
 class Memory:
-    def __init__(self, limit_bytes: int) -> None:
+    """Only a shard that `owns_process` collects garbage, which takes long among others' objects."""
+
+    def __init__(self, limit_bytes: int, *, owns_process: bool = False) -> None:
         self.limit_bytes = limit_bytes
         self.in_flight_bytes = 0
         self.spills = False
         self.rows_bytes = limit_bytes  # the larger part
         self.shortfall_bytes = 0  # of what was last refused
+        self._owns_process = owns_process
         self._reserve_bytes = 0
         self._has_worked = self._may_hold_garbage = False
         self._in_vain_at = -math.inf  # when giving back last left too little room
@@ -152,7 +155,7 @@ class Memory:
         return self._used_bytes() <= size_bytes
 
     def _collect_and_give_back(self) -> None:
-        if self._may_hold_garbage:
+        if self._may_hold_garbage and self._owns_process:
             self._may_hold_garbage = False
             gc.collect()  # the traceback of a refusal can hold a whole table, in a cycle
         give_back()
