@@ -69,12 +69,16 @@ class Log:
         """Until it is cancelled."""
         while True:
             await asyncio.sleep(_SYNC_EVERY_S)
-            if self.folder.is_sealed and not self.is_broken:
-                try:
-                    await self.sync()
-                except UnavailableError:
-                    continue
-                await self._succeeds(self.folder.require_present)
+            await self.check()
+
+    async def check(self) -> None:
+        """Sync, and see that the folder is still there. If either fails, the log is broken."""
+        if self.folder.is_sealed and not self.is_broken:
+            try:
+                await self.sync()
+            except UnavailableError:
+                return
+            await self._succeeds(self.folder.require_present)
 
     async def _succeeds(self, work: Callable[[], None]) -> bool:
         copy_id = self.folder.copy_id

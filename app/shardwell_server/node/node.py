@@ -311,8 +311,13 @@ class Node:
     async def close(self) -> None:
         self.participant.give_up()
         await self.journal.sessions.finish()
-        if (log := self._duties.log) is not None and not log.is_broken:
-            await log.sync()
+        if (log := self._duties.log) is not None and self.is_ready:
+            await log.check()
+            if log.is_broken and self.snapshots is not None and self.replica is None:
+                try:
+                    await self.snapshots.take()  # its rows may be in memory alone
+                except ShardwellError as error:
+                    _log.error("it stops, though its data folder may lack its rows: %s", error)
         if self.replica is not None:
             await self.replica.close()
         for link in self._links:

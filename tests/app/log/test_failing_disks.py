@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import signal
 
 import numpy as np
 import pytest
@@ -64,6 +65,15 @@ def test_a_deleted_data_folder_is_noticed_and_written_again(tmp_path):
         add_one(table)
         cluster.restart()
         assert set(table.pull(range(10)).flat) == {2}
+
+
+def test_a_shard_that_stops_first_writes_its_deleted_folder_again(tmp_path):
+    with Durable(tmp_path, 1, has_wires=False) as cluster, sw.connect_sync(cluster.urls) as ps:
+        add_one(table := ps.create_table(SPEC))
+        shutil.rmtree(cluster.data(ONLY))
+        cluster.stop(ONLY, signal.SIGTERM)
+        cluster.start(ONLY)
+        assert set(table.pull(range(10)).flat) == {1}
 
 
 def test_a_store_that_cannot_be_written_fails_saves_and_not_a_restart(tmp_path):
