@@ -66,6 +66,10 @@ class Faults:
     async def _alone(self, kind, machine, seconds):
         """These take a copy away, so the manual promises nothing if another fault comes too."""
         await asyncio.sleep(7 if "late messages" in self._kinds else 1)
+        machines = self._world.machines  # a stop waits for a long change, and then kills
+        await self._world.until(
+            lambda: not any(m.is_stopping for m in machines), "all have stopped"
+        )
         await self._world.until_whole()
         self._count(kind, machine, seconds)
         if kind == "deleted Lease":

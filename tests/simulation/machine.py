@@ -56,6 +56,7 @@ class Machine:
 
     def start(self):
         self.process = process = Process(self.name)
+        self.is_stopping = False
         process.spawn(self._run(process))
 
     def kill(self, down_s=0.1):
@@ -84,6 +85,7 @@ class Machine:
                 self.kill(down_s)
 
         if self._is_listening and self.node.is_ready:
+            self.is_stopping = True
             self.process.spawn(shut_down(self.process, self.node))
         else:
             self.kill(down_s)
