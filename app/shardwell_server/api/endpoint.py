@@ -56,9 +56,9 @@ class Endpoint:
             request, write_id = await codec.parse(call, body, self._kind, self._params, is_binary)
             namespace = codec.namespace_of(call)
             call.subject = request = namespaces.inward(request, namespace)
-            # All that could refuse it comes before the call, so that a refusal changes nothing.
             if node.follower is not None and not self.has_bundles:  # so it has a task of its own
                 held_version.set(_version_in(call))
+            # All that could refuse it comes before the call, so that a refusal changes nothing.
             keys, answer_bytes = self._size_up(request, write_id, limit)
             more_bytes = keys * _SCRATCH_BYTES_PER_KEY + answer_bytes * cost
             memory.admit(more_bytes, held_bytes)

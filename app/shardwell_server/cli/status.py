@@ -136,10 +136,8 @@ async def _look(cluster: "Cluster", given: list[str], digest: bool) -> Status:
 def _disagreements(infos: dict[int, "ShardInfo"]) -> list[str]:
     from shardwell.cluster.versions import newest_common
 
-    holds, counts = (
-        [info.standing.holds for info in infos.values()],
-        {i.shards for i in infos.values()},
-    )
+    holds = [info.standing.holds for info in infos.values()]
+    counts = {info.shards for info in infos.values()}
     if any(holds) and newest_common(holds) is None:
         return [
             "the shards have no version in common, so pulls fail. If that lasts, see that they "

@@ -251,10 +251,11 @@ class Groups:
             group = self._start(request.group, request.size)
         if group.roster.admit(request):
             group.barriers.forget(request.rank)
+            group.steps.forget(request.rank)
             # The whole job may have been killed and started again. A rank that still waits asks
             # all the time, and would only bring its part anew.
             for rank, seat in group.roster.seats.items():
-                if rank == request.rank or seat.silent_s > 1.5 * POLL_S:
+                if seat.silent_s > 1.5 * POLL_S:
                     group.barriers.forget_waits(rank)
                     group.steps.forget(rank)
         await group.remember_seat(request.rank)

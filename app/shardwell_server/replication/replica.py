@@ -5,7 +5,6 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -167,10 +166,10 @@ class Replica:
                 stream = outflow.stream
                 in_step = stream.copy_id if stream is not None and stream.is_in_step else ""
                 outflow.is_alone &= not in_step  # even if the swap's answer is lost
-                records = min(
-                    self._own_log.synced, stream.synced if stream and in_step else math.inf
-                )
-                renewed = replace(held, in_step=in_step, records=int(records))
+                records = self._own_log.synced
+                if stream is not None and in_step:
+                    records = min(records, stream.synced)
+                renewed = replace(held, in_step=in_step, records=records)
                 if swapped := await self._lease.swap(renewed):
                     is_news = in_step not in ("", held.in_step)
                     self._seen, outflow.is_alone = swapped, not in_step

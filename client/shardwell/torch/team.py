@@ -52,9 +52,11 @@ class Team:
             for dense in self._dense:
                 dense.pull()
             return min(ranks) == communicator.group.rank
+        if self._ranks is None:
+            return True
         with telling_of_a_long_wait("save or load a model that has tables"):
             self._who_failed(False)
-        return self._ranks is None or self._ranks.rank == 0
+        return self._ranks.rank == 0
 
     def once(self, work: Callable[[], object]) -> None:
         """The lowest rank does it while the others wait, and all raise if it fails."""
