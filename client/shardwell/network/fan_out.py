@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from shardwell.network.peer import Call, Peer, no_reply_in_time
+from shardwell.network.peer import Call, Peer
 from shardwell.protocol.errors import MOVED, PartialWriteError, ShardwellError
 from shardwell.protocol.requests import Request, Write
 
@@ -50,7 +50,7 @@ def write_error(applied: list[int], failed: Failures) -> ShardwellError:
 class FanOut(Generic[T]):
     """Sends each shard its requests, in order. Each that is answered is taken off its list.
 
-    A lone request whose first attempt succeeds needs no task, and all share one future and timer.
+    A lone request whose first attempt succeeds needs no task, and all share one future.
     """
 
     __slots__ = ("_began", "_flying", "_landed", "_loop", "_queues", "_tasks", "replies")
@@ -64,28 +64,23 @@ class FanOut(Generic[T]):
 
     async def run(self, peers: Sequence[Peer]) -> Failures:
         self._began, self._landed = self._loop.time(), self._loop.create_future()
-        timer, timeout_s = None, 0.0
         try:
             for shard, queue in self._queues.items():
                 peer = peers[shard]
                 call = Call(peer, queue[0])
                 if len(queue) == 1 and call.start(partial(self._on_end, shard, peer)):
-                    self._flying[shard], timeout_s = call, peer.first_timeout_s
+                    self._flying[shard] = call
                 elif len(self._queues) == 1:
                     return (await settle({shard: self._go_on(peer, call, queue)}))[1]
                 else:
                     self._tasks[shard] = task = asyncio.create_task(self._go_on(peer, call, queue))
                     task.add_done_callback(lambda _, call=call: call.end())  # type: ignore[misc]
             if self._flying:
-                timer = self._loop.call_later(timeout_s, self._time_out, peers)
                 await self._landed
             return dict(sorted((await settle(self._tasks))[1].items())) if self._tasks else {}
         except BaseException:
             await self._abandon()
             raise
-        finally:
-            if timer is not None:
-                timer.cancel()
 
     def _on_end(self, shard: int, peer: Peer, outcome: T | ShardwellError) -> None:
         call, queue = self._flying.pop(shard), self._queues[shard]
@@ -99,12 +94,6 @@ class FanOut(Generic[T]):
             self.replies.append(outcome)
         if not self._flying and not self._landed.done():
             self._landed.set_result(None)
-
-    def _time_out(self, peers: Sequence[Peer]) -> None:
-        for shard, call in list(self._flying.items()):
-            assert call.give_up is not None
-            call.give_up()
-            self._on_end(shard, peers[shard], no_reply_in_time())
 
     async def _go_on(
         self,

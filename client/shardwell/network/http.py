@@ -143,6 +143,7 @@ class HttpLink:
         self,
         request: Request[R],
         write_id: WriteId | None,
+        timeout_s: float,
         on_end: Callable[[R | ShardwellError], None],
     ) -> Callable[[], None] | None:
         """The lane for rows: a ready-made head goes out on an open connection."""
@@ -160,6 +161,7 @@ class HttpLink:
             _NOTHING if request.into is None else request.into.data.cast("B"),
             lambda outcome: on_end(self._conclude(cast("Request[R]", request), tried, outcome)),
         )
+        connection.fail_after(timeout_s)
         return functools.partial(self._give_up, connection, tried)
 
     def pull_here(self, request: PullBundle, timeout_s: float) -> Callable[[], bool] | None:

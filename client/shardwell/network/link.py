@@ -7,6 +7,8 @@ from shardwell.protocol.bundles import PullBundle
 from shardwell.protocol.errors import ShardwellError, UnavailableError
 from shardwell.protocol.requests import R, Request, WriteId
 
+NO_REPLY_IN_TIME = "no reply in time"
+
 
 class NoReplyError(UnavailableError):
     """The attempt got no answer. Unless `sent` is false, the shard may have acted on it."""
@@ -30,6 +32,7 @@ class Link(Protocol):
         self,
         request: Request[R],
         write_id: WriteId | None,
+        timeout_s: float,
         on_end: Callable[[R | ShardwellError], None],
     ) -> Callable[[], None] | None:
         """As `send`, with no task. It gives a way to give up, or None if it cannot send at once."""

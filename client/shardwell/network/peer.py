@@ -11,7 +11,7 @@ from typing import Generic
 
 from pydantic import Field
 
-from shardwell.network.link import Link, NoReplyError, replica_urls
+from shardwell.network.link import NO_REPLY_IN_TIME, Link, NoReplyError, replica_urls
 from shardwell.protocol.errors import (
     ClusterError,
     GroupError,
@@ -119,12 +119,13 @@ class Call(Generic[R]):
 
     def start(self, on_end: Callable[[R | ShardwellError], None]) -> bool:
         """Make the first attempt now, if that needs no wait. Then `finish` or `end` must follow."""
+        peer = self._peer
         if isinstance(self._request, DataWrite):
-            self._session = self._peer.for_rows
+            self._session = peer.for_rows
             if not self._session.is_open:
                 return False
             self._write_id = self._session.next_id()
-        self.give_up = self._peer.link.start(self._request, self._write_id, on_end)
+        self.give_up = peer.link.start(self._request, self._write_id, peer.first_timeout_s, on_end)
         return self.give_up is not None
 
     async def finish(self, failure: ShardwellError | None = None, spent_s: float = 0) -> R:
@@ -208,7 +209,7 @@ class Call(Generic[R]):
             async with asyncio.timeout(timeout_s):
                 return await link.send(self._request, self._write_id)
         except TimeoutError:
-            raise no_reply_in_time() from None
+            raise NoReplyError(NO_REPLY_IN_TIME) from None
 
     def _given_up(self, last: UnavailableError) -> UnavailableError:
         detail = f"gave up within {self._peer.patience.deadline_s:g} s: {last.detail}"
@@ -216,7 +217,3 @@ class Call(Generic[R]):
             known = "may or may not have been" if self._may_have_arrived else "was not"
             detail += f"; the write {known} applied there"
         return UnavailableError(detail, last.code)
-
-
-def no_reply_in_time() -> NoReplyError:
-    return NoReplyError("no reply in time")

@@ -1,6 +1,7 @@
 """An httpx transport that sends arrays without joining them and reads a body into one buffer."""
 
 import asyncio
+import math
 import ssl
 from collections import deque
 from collections.abc import AsyncIterator, Callable
@@ -13,6 +14,7 @@ import numpy as np
 
 from shardwell.network.addresses import connect_to_any
 from shardwell.network.blocking import BlockingConnection
+from shardwell.network.link import NO_REPLY_IN_TIME
 from shardwell.protocol.limits import FRAME_BYTES_MAX
 from shardwell.runtime import buffers
 
@@ -58,6 +60,10 @@ class Connection(asyncio.BufferedProtocol):
         self.closed = asyncio.Event()
         self.on_end: OnEnd | None = None  # while an exchange is under way
         self._pool = pool
+        self._loop = asyncio.get_running_loop()
+        # The timer outlasts an exchange, since a new one for each would cost more than looking.
+        self._timer: asyncio.TimerHandle | None = None
+        self._due = self._timer_due = math.inf
         self._inbox = memoryview(bytearray(_READ_BYTES))
         self._parser = httptools.HttpResponseParser(self)
         self._unsent: deque[memoryview] = deque()
@@ -79,6 +85,12 @@ class Connection(asyncio.BufferedProtocol):
             for start in range(0, len(part), _WRITE_BYTES)
         )
         self._write_more()
+
+    def fail_after(self, timeout_s: float) -> None:
+        """Unless the exchange that is under way has ended by then."""
+        self._due = self._loop.time() + timeout_s
+        if self._due < self._timer_due:
+            self._set_timer(self._due)
 
     def abandon(self) -> None:
         """Give the exchange up. `on_end` is not called."""
@@ -114,6 +126,7 @@ class Connection(asyncio.BufferedProtocol):
             self._finish()
         else:
             self._fail(httpx.ReadError(str(exc or "the connection was closed")))
+        self._set_timer(math.inf)
         self._pool.connections.discard(self)
         self.closed.set()
 
@@ -122,7 +135,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self._is_paused = False
-        asyncio.get_running_loop().call_soon(self._write_more)
+        self._loop.call_soon(self._write_more)
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._headers[name.lower()] = value
@@ -153,6 +166,17 @@ class Connection(asyncio.BufferedProtocol):
     def on_message_complete(self) -> None:
         self._is_complete = self._status > 0
 
+    def _set_timer(self, due: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = self._loop.call_at(due, self._on_timer) if due < math.inf else None
+        self._timer_due = due
+
+    def _on_timer(self) -> None:
+        if self._due <= self._timer_due:
+            self._fail(httpx.ReadTimeout(NO_REPLY_IN_TIME))
+        self._set_timer(self._due)
+
     def _write_more(self) -> None:
         while self._unsent and not self._is_paused and not self.transport.is_closing():
             batch = [self._unsent.popleft()]  # one system call
@@ -177,7 +201,7 @@ class Connection(asyncio.BufferedProtocol):
     def _release(self, *, is_reusable: bool) -> None:
         self.on_end = self._chunks = None
         self._into = self._body = self._unfilled = _NOTHING
-        self._status, self._headers, self._is_complete = 0, {}, False
+        self._status, self._headers, self._is_complete, self._due = 0, {}, False, math.inf
         if not is_reusable or self._pool.is_closed:
             self._unsent.clear()
             self.transport.abort()
@@ -200,10 +224,11 @@ class Pool:
 
     def take_blocking(self, timeout_s: float) -> BlockingConnection | None:
         """None with TLS, or while the usual connections have not reached the shard."""
-        with suppress(IndexError):
+        try:
             return self.blocking.pop()
-        reached = self._reached
-        return None if reached is None else BlockingConnection(*reached, timeout_s)
+        except IndexError:
+            reached = self._reached
+            return None if reached is None else BlockingConnection(*reached, timeout_s)
 
     def take_idle(self) -> Connection | None:
         if self._places and (last := self._places[-1]) and not last.transport.is_closing():
@@ -272,7 +297,7 @@ class Pool:
 class DirectTransport(httpx.AsyncBaseTransport):
     """It keeps connections open.
 
-    It has no timeouts of its own: callers cancel, and a cancelled exchange closes its connection.
+    Its requests have no timeouts: callers cancel, and a cancelled exchange closes its connection.
     """
 
     def __init__(self, tls: ssl.SSLContext | None = None) -> None:
