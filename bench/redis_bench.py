@@ -92,7 +92,7 @@ class Trainer:
         routes, runs = self.route(keys)
         rows, pulled = self.get(routes.keys, runs), buffers.flat(grads.size, np.float32)
         routes.spread(rows[:, :-1].flatten(), routing.runs_of([pulled.reshape(grads.shape)]))
-        summed = routes.combine(routing.runs_of([grads]), add=True).reshape(-1, self.dim)
+        summed = routes.combine(routing.runs_of([grads]), add=True)[0].reshape(-1, self.dim)
         rows[:, -1] += np.einsum("ij,ij->i", summed, summed) / self.dim
         rows[:, :-1] -= summed * (0.05 / (np.sqrt(rows[:, -1:]) + 1e-10))
         self.set(routes.keys, runs, rows)

@@ -87,16 +87,27 @@ def copy_floats(_context: Any, target: Any, source: Any, count: Any) -> Any:
 
 @intrinsic
 def add_floats(_context: Any, target: Any, first: Any, second: Any, count: Any, scale: Any) -> Any:
-    """target = first + scale * second"""
+    """target = first + scale * second. It says if that is finite, at no cost unless it is asked."""
 
-    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        # A value less itself has no bit set, unless it is NaN or infinite.
+        bits = {_FLOATS: ir.VectorType(_WORD, LANES), _FLOAT: _WORD}
+        seen = {kind: cgutils.alloca_once_value(builder, own(None)) for kind, own in bits.items()}
+
         def add(kind: Any, target: Any, first: Any, second: Any) -> None:
             term = builder.fmul(_spread(builder, arguments[4], kind), builder.load(second, align=4))
-            builder.store(builder.fadd(builder.load(first, align=4), term), target, align=4)
+            builder.store(
+                total := builder.fadd(builder.load(first, align=4), term), target, align=4
+            )
+            rest = builder.bitcast(builder.fsub(total, total), bits[kind])
+            builder.store(builder.or_(builder.load(seen[kind]), rest), seen[kind])
 
         _along(builder, arguments[:3], arguments[3], add)
+        lanes = builder.bitcast(builder.load(seen[_FLOATS]), ir.IntType(32 * LANES))
+        found = (cgutils.is_null(builder, each) for each in (lanes, builder.load(seen[_FLOAT])))
+        return builder.and_(*found)
 
-    return types.void(*[types.int64] * 4, types.float32), emit
+    return types.boolean(*[types.int64] * 4, types.float32), emit
 
 
 @intrinsic

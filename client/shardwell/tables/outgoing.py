@@ -22,6 +22,7 @@ class Outgoing:
 
     routing: Routing
     values: Floats
+    is_checked: bool = False  # found finite; whoever changes the values at will must unset it
     counts: Floats | None = None
     rates: NDArray[np.float64] | None = None
 
@@ -29,7 +30,7 @@ class Outgoing:
         return self.routing.bundles(self.values, self.counts, self.rates)
 
     def require_finite(self) -> None:
-        if not is_finite(self.values):
+        if not self.is_checked and not is_finite(self.values):
             for _, bundle, run in self.bundles():
                 for table, _, words in bundle.spans():
                     if not is_finite(self.values[run][words]):
@@ -76,7 +77,7 @@ def merge(
     totals = np.bincount(numbers, sizes, len(plan.tables)).astype(np.int64)
     routing = route(plan, totals, keys, layout)
     runs = np.stack([sizes, widths, addresses, 4 * widths], axis=1)[order]
-    merged = Outgoing(routing, routing.combine(runs, add=add))
+    merged = Outgoing(routing, *routing.combine(runs, add=add))
     if counted or any(bundle.counts is not None for bundle in bundles):
         merged.counts = routing.combine_counts(np.concatenate(list(map(counts_in, bundles)))[items])
     if any(bundle.rates is not None for bundle in bundles):

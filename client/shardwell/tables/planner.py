@@ -11,6 +11,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -34,12 +35,11 @@ from shardwell.protocol.counts import ONE_SHOW
 from shardwell.protocol.errors import MOVED, ClusterError, PartialWriteError, ShardwellError
 from shardwell.protocol.layout import Layout
 from shardwell.protocol.limits import FRAME_BYTES_MAX, KEYS_PER_REQUEST_MAX
-from shardwell.protocol.plans import Plan
+from shardwell.protocol.plans import Plan, PlannedTable
 from shardwell.protocol.replies import Removed
 from shardwell.protocol.requests import Delete, Request, Write
 from shardwell.runtime import buffers
 from shardwell.runtime.recent import KEYS_MIN, RecentBatches
-from shardwell.runtime.simd import start_of
 from shardwell.runtime.threads import by_size
 from shardwell.tables.inputs import Given, Keys, Wanted
 from shardwell.tables.outgoing import Outgoing, merge, tables_in
@@ -103,9 +103,9 @@ class Planner:
         """A checked copy of each table's rows: gradients to `add` up, or weights to set."""
         keys, values, counts, rates = zip(*given, strict=True)
         routing = self.route(plan, keys)
-        outgoing = Outgoing(routing, routing.combine(runs_of(values), add=add))
+        outgoing = Outgoing(routing, *routing.combine(runs_of(values), add=add))
         outgoing.require_finite()
-        if not add:  # also in rows that a later one replaces
+        if not outgoing.is_checked:  # as in a row that a later one replaces
             for table, rows in zip(plan.tables, values, strict=True):
                 require_finite(rows, table.table)
         if any(each is not None for each in counts):
@@ -343,19 +343,22 @@ def _cut_off_by(cause: ShardwellError) -> PartialWriteError:
 
 def _assemble(routing: Routing, rows: Floats, wanted: Sequence[Wanted]) -> list[Floats]:
     tables = routing.plan.tables
-    if len(tables) == 1 and tables[0].blocks:  # whose blocks are in order already
-        return [rows[: math.prod(wanted[0].shape)].reshape(wanted[0].shape)]
-    words = [each.keys.size * table.width for each, table in zip(wanted, tables, strict=True)]
-    out = buffers.flat(sum(words), np.float32)
-    results: list[NDArray[np.float32]] = []
-    runs: list[int] = []
-    address, at = start_of(out), 0
-    for (keys, shape), table, count in zip(wanted, tables, words, strict=True):
-        if table.blocks:
-            results.append(out[at : at + math.prod(shape)].reshape(shape))
-        else:
-            results.append(out[at : at + count].reshape(*shape, table.width))
-        runs += keys.size, table.width, address + 4 * at, 4 * table.width
-        at += count
-    routing.spread(rows, np.array(runs).reshape(-1, 4))
-    return results
+    if len(tables) > 1:
+        words = [each.keys.size * table.width for each, table in zip(wanted, tables, strict=True)]
+        out, ends = buffers.flat(sum(words), np.float32), accumulate(words)
+        matrices = [
+            out[end - count : end].reshape(-1, table.width)
+            for end, count, table in zip(ends, words, tables, strict=True)
+        ]
+    elif tables[0].blocks:  # which are in order already
+        return [_shaped(rows, wanted[0], tables[0])]
+    else:
+        matrices = [buffers.empty((wanted[0].keys.size, tables[0].width), np.float32)]
+    routing.spread(rows, runs_of(matrices))
+    return list(map(_shaped, matrices, wanted, tables))
+
+
+def _shaped(rows: Floats, wanted: Wanted, table: PlannedTable) -> Floats:
+    if table.blocks:
+        return rows.reshape(-1)[: math.prod(wanted.shape)].reshape(wanted.shape)
+    return rows.reshape(*wanted.shape, table.width)

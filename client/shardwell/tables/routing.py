@@ -18,12 +18,14 @@ from shardwell.runtime import buffers
 from shardwell.runtime.jit import (
     Bits,
     Flag,
+    Int,
     IntRows,
     IntRowsOut,
     Ints,
     IntsOut,
     Keys,
     KeysOut,
+    Matrix,
     Vector,
     VectorOut,
     WordsOut,
@@ -36,6 +38,7 @@ from shardwell.runtime.simd import (
     address_of,
     copy_floats,
     prefetch,
+    prefetch_bytes,
     start_of,
     zero_floats,
 )
@@ -47,7 +50,7 @@ Runs = NDArray[np.int64]
 LEFT_OUT = -1  # in `inverse`, for an item that has no key, such as padding
 # Results do not depend on it, and without it chosen keys could make probing quadratic.
 _SALT = np.uint64(secrets.randbits(64))
-_AHEAD = 16  # items whose cache misses overlap
+_AHEAD = 16  # items whose cache misses overlap; the hardware follows no long stride
 _ONE_COLUMN = Plan([PlannedTable("keys", None, 1)])
 
 
@@ -111,11 +114,13 @@ class Routing:
         assert rows.size == self.edges[-1][1], "the kernel would read beyond the rows"
         spread(rows, self.inverse, self.offsets, runs)
 
-    def combine(self, runs: Runs, *, add: bool) -> Floats:
-        """Flat rows, one for each key: the sum of its items' rows, in order, or the last one."""
+    def combine(self, runs: Runs, *, add: bool) -> tuple[Floats, bool]:
+        """Flat rows, one for each key: the sum of its items' rows, in order, or the last one.
+
+        It also says whether they, and all the items' rows, are finite.
+        """
         rows = buffers.flat(self.edges[-1][1], np.float32)
-        combine(runs, self.inverse, self.offsets, add, rows)
-        return rows
+        return rows, combine(runs, self.inverse, self.offsets, add, rows)
 
     def combine_counts(self, counts: Floats) -> Floats:
         """From a row for each item. Shows and clicks are summed, and a key's last slot wins."""
@@ -171,9 +176,10 @@ def has_repeats(sizes: NDArray[np.int64], keys: NDArray[np.uint64]) -> bool:
 
 def runs_of(arrays: Sequence[Floats]) -> Runs:
     """For plain matrices with a row for each item. They must outlive the runs' use."""
-    assert all(each.flags.c_contiguous for each in arrays), "a copy would be freed before its use"
-    runs = [(*each.shape, start_of(each.reshape(-1)), 4 * each.shape[1]) for each in arrays]
-    return np.array(runs, np.int64).reshape(-1, 4)
+    runs = np.empty((len(arrays), 4), np.int64)
+    for number, matrix in enumerate(arrays):
+        _describe_run(matrix, runs, number)
+    return runs
 
 
 def flat_runs(rows: Floats, sizes: NDArray[np.int64], widths: NDArray[np.int64]) -> Runs:
@@ -189,6 +195,13 @@ def _runs_by_table(lengths: NDArray[np.int64]) -> list[list[slice]]:
         [slice(end - length, end) for end, length in zip(*own, strict=True) if length]
         for own in zip(ends.T.tolist(), lengths.T.tolist(), strict=True)
     ]
+
+
+@kernel
+def _describe_run(matrix: Matrix, runs: IntRowsOut, number: Int) -> None:
+    count, width = matrix.shape
+    runs[number, 0], runs[number, 1] = count, width
+    runs[number, 2], runs[number, 3] = address_of(matrix), 4 * width
 
 
 @inlined
@@ -288,24 +301,35 @@ def _has_repeats(keys: Keys, sizes: Ints, salt: Bits, slots: WordsOut) -> bool:
     return False
 
 
+@inlined
+def _prefetch_key_row(rows: Vector, inverse: Ints, offsets: Ints, item: int, width: int) -> None:
+    """That of an item some way ahead of this one."""
+    number = inverse[np.uint64(min(int(np.int64(item)) + _AHEAD, inverse.size - 1))]
+    if number != LEFT_OUT:
+        prefetch_bytes(address_of(rows) + 4 * offsets[np.uint64(number)], 4 * width)
+
+
 @kernel
-def combine(runs: IntRows, inverse: Ints, offsets: Ints, add: Flag, rows: VectorOut) -> None:
-    item = seen = 0
+def combine(runs: IntRows, inverse: Ints, offsets: Ints, add: Flag, rows: VectorOut) -> bool:
+    """Whether all that it wrote was finite: a second pass would find the rows out of cache."""
+    item, seen, is_finite = 0, 0, True
     for run in range(runs.shape[0]):
         count, width, source, stride = runs[run, 0], runs[run, 1], runs[run, 2], runs[run, 3]
         for i in range(np.uint64(item), np.uint64(item + count)):
             number = inverse[i]
-            prefetch(source + _AHEAD * stride)  # the hardware follows no long stride
+            prefetch_bytes(source + _AHEAD * stride, 4 * width)
+            _prefetch_key_row(rows, inverse, offsets, i, width)
             if number != LEFT_OUT:
                 target = address_of(rows) + 4 * offsets[np.uint64(number)]
                 # Whether a key is new cannot be predicted, so that is no branch. A new one's row
                 # is its item's plus nought times the same, which has the item's bits.
                 keeps = -np.int64(add and number < seen)
                 first = int(target & keeps | source & ~keeps)
-                add_floats(target, first, source, width, np.float32(-keeps))
+                is_finite &= add_floats(target, first, source, width, np.float32(-keeps))
                 seen = max(seen, number + 1)
             source += stride
         item += count
+    return is_finite
 
 
 @kernel
@@ -315,6 +339,8 @@ def spread(rows: Vector, inverse: Ints, offsets: Ints, runs: IntRows) -> None:
         count, width, target, stride = runs[run, 0], runs[run, 1], runs[run, 2], runs[run, 3]
         for i in range(np.uint64(item), np.uint64(item + count)):
             number = inverse[i]
+            prefetch_bytes(target + _AHEAD * stride, 4 * width)
+            _prefetch_key_row(rows, inverse, offsets, i, width)
             if number == LEFT_OUT:
                 zero_floats(target, width)
             else:

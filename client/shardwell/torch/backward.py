@@ -16,8 +16,8 @@ from shardwell.torch.lookups import RoutedIds
 from shardwell.torch.stand_in import other_optimizer
 from shardwell.torch.table_module import warn_if_untrained
 
-# From a lookup of only some features, and their numbers in the whole one, to its flat gradient.
-Summing = Callable[[RoutedIds, list[int]], Floats]
+# From a lookup of only some features, and their numbers in the whole one, to its gradient.
+Summing = Callable[[RoutedIds, list[int]], Outgoing]
 
 
 def counts_for(lookup: RoutedIds, features: Sequence[Feature]) -> list[Floats] | None:
@@ -78,7 +78,7 @@ def _summed(
     lookup: RoutedIds, used: list[int], counts: list[Floats] | None, summing: Summing
 ) -> tuple[RoutedIds, Outgoing]:
     own = lookup if len(used) == len(lookup.sizes) else lookup.of_some(used)
-    push = Outgoing(own.routing, summing(own, used))
+    push = summing(own, used)
     if counts is not None and own.lineup.has_counts:
         push.counts = own.routing.combine_counts(np.concatenate([counts[n] for n in used]))
     return own, push

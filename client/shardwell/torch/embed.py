@@ -12,6 +12,7 @@ from shardwell.protocol.bundles import Floats
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.runtime import buffers
 from shardwell.runtime.simd import start_of
+from shardwell.tables.outgoing import Outgoing
 from shardwell.tables.routing import spread
 from shardwell.torch import backward, on_device, pooling, stamps
 from shardwell.torch.features import Feature
@@ -135,14 +136,14 @@ class _OnHost:
         else:
             used = []
 
-        def summing(own: RoutedIds, numbers: list[int]) -> Floats:
+        def summing(own: RoutedIds, numbers: list[int]) -> Outgoing:
             routing, chosen = own.routing, jobs if len(numbers) == len(jobs) else jobs[numbers]
             if not self._has_bags:
-                return routing.combine(chosen, add=True)
+                return Outgoing(routing, *routing.combine(chosen, add=True))
             summed = buffers.flat(routing.words, np.float32)
             summed.fill(0)
             pooling.unpool(chosen, routing.inverse, routing.offsets, summed)
-            return summed
+            return Outgoing(routing, summed)
 
         of_weights = [
             self._weigh(jobs[number], number, weights) if number in used else None

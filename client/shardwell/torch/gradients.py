@@ -60,6 +60,7 @@ class RowGradient:
             (share, rows), self._lent = self._lent, None
             runs = share.push.routing.word_runs()[share.number]
             put_runs(share.push.values, runs, rows.detach().float().cpu().numpy())
+            share.push.is_checked = False
         return self.local if local_only or not self.averaged else self.averaged + self.local
 
     def lend(self, like: torch.Tensor) -> torch.Tensor:

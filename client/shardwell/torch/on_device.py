@@ -15,6 +15,7 @@ from torch.nn import functional
 from shardwell.protocol.bundles import Floats
 from shardwell.protocol.layout import ONE_SHARD
 from shardwell.protocol.plans import PlannedTable, plan_of
+from shardwell.tables.outgoing import Outgoing
 from shardwell.tables.routing import LEFT_OUT, combine, flat_runs, route, spread
 from shardwell.torch import backward
 from shardwell.torch.features import Feature
@@ -99,7 +100,7 @@ class _Crossing:
     ) -> list[torch.Tensor | None]:
         given = {n: each for n, each in enumerate(grads) if each is not None}
 
-        def summing(own: RoutedIds, used: list[int]) -> Floats:
+        def summing(own: RoutedIds, used: list[int]) -> Outgoing:
             flat = torch.cat([given[feature].reshape(-1) for feature in used])
             host = self._buffer(flat.numel(), torch.float32).copy_(flat)  # which waits for it
             whole, part = self._lookup.spans(), own.spans()
@@ -112,8 +113,8 @@ class _Crossing:
                 flat_runs(host.numpy(), self._sizes[used], self._widths[used]),
             )
             summed = np.empty(routing.words, np.float32)
-            combine(runs, routing.inverse[np.concatenate(items)], routing.offsets, True, summed)
-            return summed
+            inverse = routing.inverse[np.concatenate(items)]
+            return Outgoing(routing, summed, combine(runs, inverse, routing.offsets, True, summed))
 
         trained = [feature for feature in given if anchors[feature].requires_grad]
         return backward.keep(self._lookup, anchors, trained, self._counts, summing)

@@ -22,7 +22,7 @@ def test_shares_are_those_of_plain_python(tables, shards):
     values = [rng.integers(99, size=(len(listed), dim)).astype("f4") for listed, dim in tables]
     sizes, flat = np.array(list(map(len, keys))), np.concatenate(keys)
     routing = route(plan, sizes, flat, layout)
-    last, sums = (routing.combine(runs_of(values), add=add) for add in (False, True))
+    last, sums = (routing.combine(runs_of(values), add=add)[0] for add in (False, True))
 
     bundles = {shard: bundle for shard, bundle, _ in routing.bundles(last)}
     assert list(bundles) == sorted({key % shards for key in flat.tolist()})
@@ -43,3 +43,20 @@ def test_shares_are_those_of_plain_python(tables, shards):
         routing.spread(np.append(sums, np.float32(0)), runs_of(spread))
     strays = [number for number, key in enumerate(flat.tolist()) if key % shards]
     assert Place(0, layout).first_stray(flat, sizes, plan.blocks) == (*strays, -1)[0]
+
+
+@given(st.data(), st.integers(1, 19), st.booleans())
+def test_a_combination_tells_if_any_row_or_sum_is_not_finite(data, dim, add):
+    keys = np.array(data.draw(st.lists(st.integers(0, 5), min_size=1, max_size=12)), np.uint64)
+    rows = np.ones((keys.size, dim), np.float32)
+    odd = st.sampled_from([np.nan, np.inf, -np.inf, 3e38, 3e38, -0.0, 1e-45])
+    column = data.draw(st.integers(0, dim - 1))
+    for row in data.draw(st.sets(st.integers(0, keys.size - 1), max_size=3)):
+        rows[row, column] = data.draw(odd)
+    sums = np.zeros((6, dim), np.float32)
+    with np.errstate(all="ignore"):
+        np.add.at(sums, keys, rows)
+    plan = Plan([PlannedTable("t", None, dim)])
+    routing = route(plan, np.array([keys.size]), keys, Layout.of_size(2))
+    _, is_finite = routing.combine(runs_of([rows]), add=add)
+    assert is_finite == np.isfinite(sums if add else rows).all()
