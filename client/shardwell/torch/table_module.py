@@ -102,11 +102,20 @@ class Slot:
         if is_replaced and ((gradient.take() and not gradient.is_spent) or grad.any()):  # type: ignore[union-attr]
             remedy = "Call backward, and change the grad only in place"
             warn_of_anchor(self.name, "was given another grad", remedy)
-        if gradient.is_spent or (
-            (grad is None or gradient.is_zeroed) and not (is_step and self.was_stepped)
-        ):
+        if grad is None or gradient.is_zeroed:
+            if gradient.is_spent or not (is_step and self.was_stepped):
+                gradient.clear()
+            else:
+                anchor.grad, gradient.is_zeroed = None, False
+        elif gradient.is_spent:
+            is_kept = grad is gradient.stand_in and gradient.take()
             gradient.clear()
-        gradient.is_zeroed = False
+            if is_kept:
+                warnings.warn(
+                    f"the gradient of table {self.name!r} was not zeroed after its last step. "
+                    "PyTorch would use it again, but a table forgets it. Call zero_grad",
+                    stacklevel=1,
+                )
 
     def show_gradient(self, anchor: torch.Tensor) -> None:
         stand_in, self._passes = self.gradient.stand_in, self._passes + 1

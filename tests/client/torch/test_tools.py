@@ -243,7 +243,7 @@ def test_what_the_dense_optimizer_would_have_done_to_the_rows_is_logged(local, c
     torch.optim.lr_scheduler.StepLR(dense if setting == "scheduler" else optimizer, 1)
     for _ in range(2):
         model(torch.arange(3)).sum().backward()
-        optimizer.step()
+        optimizer.step(), optimizer.zero_grad()
     told = [each.split(".")[0] for each in caplog.messages if "does not reach" in each]
     assert told == [f"the dense optimizer's {setting} does not reach the tables ['0']"] * bool(
         setting
@@ -325,6 +325,30 @@ def test_a_refused_step_names_its_table_and_changes_nothing(ps, fault):
     assert_same(ours, theirs, 0)
     optimizer.param_groups[1]["lr"] = LR
     train(ours, optimizer, rest), train(theirs, optimizer_for(theirs), rest)
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.parametrize("has_backward", [False, True])
+def test_a_gradient_that_is_not_zeroed_after_its_step_is_told(local, has_backward, apart):
+    (ours, theirs), (first, second) = twins(local, apart=apart), batches(2)
+    train(ours, optimizer := optimizer_for(ours), [first])
+    with pytest.warns(UserWarning, match="table 'twin.*Call zero_grad"):
+        if has_backward:
+            loss_of(ours(second)).backward()
+        optimizer.step()
+    train(theirs, optimizer_for(theirs), [first, second][: 1 + has_backward])
+    assert_same(ours.items, theirs.items)
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_a_dense_optimizer_may_step_and_zero_before_the_tables_step(local, set_to_none):
+    ours, theirs = twins(local, sw.SGD(LR))
+    dense, tables = torch.optim.SGD(ours.parameters(), LR), swt.TableOptimizer(ours)
+    for ids in batches(3):
+        loss_of(ours(ids)).backward()
+        dense.step(), dense.zero_grad(set_to_none), tables.step()
+    train(theirs, optimizer_for(theirs, torch.optim.SGD), batches(3))
     assert_same(ours, theirs)
 
 
@@ -531,7 +555,7 @@ def test_the_client_sees_a_step_within_a_prefetcher(ps, name, exact):
     ]
     for step, read in enumerate(swt.Prefetcher(readers, lambda _: {module: ids}, exact=exact), 1):
         (-module(ids).sum()).backward()
-        optimizer.step()
+        optimizer.step(), optimizer.zero_grad()
         assert read() == step
 
 
