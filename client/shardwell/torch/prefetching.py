@@ -62,6 +62,11 @@ class Prefetcher(Generic[B]):
         return len(self._batches)  # type: ignore[arg-type]
 
     def __getattr__(self, name: str) -> Any:
+        if name == "prefetch_factor":  # which only a tool that builds a loader anew asks for
+            raise InvalidInputError(
+                "a Prefetcher cannot be rebuilt as a DataLoader. Give skip_first_batches or the "
+                "like the loader itself, and wrap what it returns"
+            )
         if name not in _OF_THE_LOADER:
             raise AttributeError(f"a Prefetcher has no attribute {name!r}")
         return getattr(self._batches, name)

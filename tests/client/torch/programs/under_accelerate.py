@@ -131,6 +131,20 @@ def check_that_a_folder_s_name_can_be_used_again(root):
     assert rows_beside(root / "checkpoints") == ["checkpoint_0"]
 
 
+def check_that_first_batches_are_skipped():
+    pair = twins(ps)
+    for model in pair:
+        run = Run(model)
+        skip = run.accelerator.skip_first_batches
+        with pytest.raises(sw.InvalidInputError, match="wrap what it returns"):
+            skip(swt.Prefetcher(run.loader, model.ids_of), 2)
+        run.loader = skip(run.loader, 2)
+        if is_ours(model):
+            run.loader = swt.Prefetcher(run.loader, model.ids_of, exact=True)
+        run.epoch()
+    assert_same(*pair)
+
+
 def check_the_wrong_orders():
     (ours, _), logger = twins(ps), logging.getLogger("shardwell")
     own = Run(ours, gradient_accumulation_steps=2).accelerator
@@ -156,5 +170,6 @@ if __name__ == "__main__":
             check_that_a_moved_folder_keeps_its_rows(root, automatic)
         if sys.argv[3] == "1":  # Accelerate's other ranks may find the old folder still there
             check_that_a_folder_s_name_can_be_used_again(Path(sys.argv[2], "again").resolve())
+        check_that_first_batches_are_skipped()
         check_the_wrong_orders()
     print("checked")
