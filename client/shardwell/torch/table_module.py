@@ -216,6 +216,15 @@ class TableModule(torch.nn.Module):
         """Share its anchor, as PyTorch's modules share a weight. Both must be of one table."""
         self.anchor, self.slot.gradient = other.anchor, other.slot.gradient
 
+    def reset_parameters(self) -> None:
+        # Rows are shared by every trainer, so no one module may throw them away.
+        if self.plain_table.stats().rows:
+            warnings.warn(
+                f"reset_parameters leaves the rows of table {self.slot.name!r} as they are. To "
+                "start afresh, drop the table or use another name, and build the model again",
+                stacklevel=2,
+            )
+
     def extra_repr(self) -> str:
         return f"{self.table.name!r}, {self.embedding_dim}"
 

@@ -95,6 +95,11 @@ class EmbeddingBagCollection(torch.nn.Module):
             values = process_pooled_embeddings(pooled, order)
         return torchrec.KeyedTensor(self._keys, self._lengths, values.float())
 
+    def reset_parameters(self) -> None:
+        """It warns of each table that has rows, since those stay."""
+        for module in self.embedding_bags.values():
+            cast(EmbeddingBag, module).reset_parameters()
+
     def embedding_bag_configs(self) -> list[Any]:
         """The configs that it was given."""
         return self._configs

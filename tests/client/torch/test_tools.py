@@ -183,6 +183,17 @@ def test_initializing_through_the_parameters_is_told(local):
         optimizer_for(model)
 
 
+def test_a_reset_that_leaves_rows_as_they_are_is_told(local):
+    def reset(model):
+        model.apply(lambda each: getattr(each, "reset_parameters", lambda: None)())
+
+    ours, theirs = twins(local)
+    with pytest.warns(UserWarning, match="leaves the rows of table 'twin"):
+        reset(ours)
+    assert_same(ours.items, theirs.items, 0)
+    reset(swt.offload(nn.Embedding(3, 2, device="meta"), local))  # whose rows are yet to start
+
+
 def test_a_write_to_the_parameters_after_the_optimizer_is_built_is_told(local):
     model, _ = twins(local)
     optimizer = optimizer_for(model)

@@ -87,6 +87,17 @@ def test_outputs_and_training_are_torchrec_s(connect, torchrec, stand_in, kind, 
     torch.testing.assert_close(swt.materialize(ours)(features).values(), theirs(features).values())
 
 
+def test_a_reset_is_told_once_there_are_rows(connect, torchrec, stand_in):
+    stand_in(configs(torchrec), connect("local"), prefix="empty.").reset_parameters()
+    theirs = torchrec.EmbeddingBagCollection(configs(torchrec))
+    expected = theirs(features := batch(torchrec, 0)).values()
+    ours = swt.offload(theirs, connect("local"))
+    with pytest.warns(UserWarning, match="leaves the rows of table") as told:
+        ours.reset_parameters()
+    assert len(told) == 3
+    torch.testing.assert_close(ours(features).values(), expected)
+
+
 def test_half_precision_tables_give_float32(connect, torchrec):
     theirs = torchrec.EmbeddingBagCollection(configs(torchrec, data_type=torchrec.DataType.FP16))
     expected = theirs(features := batch(torchrec, 0)).values()
