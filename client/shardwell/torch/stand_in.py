@@ -49,9 +49,14 @@ class StandIn(torch.Tensor):
         stand_in.gradient, stand_in.table = gradient, table
         return stand_in
 
-    def warn_if_added_to(self) -> None:
-        """Autograd adds to it only if the loss has used the anchor's own value."""
-        if self._version:
+    def check_after_backward(self) -> None:
+        if torch.is_grad_enabled():  # as it is here only with create_graph
+            warnings.warn(
+                f"create_graph gives the gradient of table {self.table!r} no graph, so second "
+                "derivatives lack its part. Use torch.autograd.grad by the module's output",
+                stacklevel=1,
+            )
+        if self._version:  # autograd adds to it only if the loss has used the anchor's own value
             remedy = "For a penalty on rows, use the module's output or the table's weight_decay"
             warn_of_anchor(self.table, "is a part of the loss", remedy)
 

@@ -133,7 +133,7 @@ class Slot:
         if has_hooks(anchor):
             warn_of_anchor(self.name, "has a hook", "Read or clip its grad after backward")
         if self.tell_ddp is None and torch._C._current_graph_task_id() != -1:
-            torch.autograd.Variable._execution_engine.queue_callback(stand_in.warn_if_added_to)
+            torch.autograd.Variable._execution_engine.queue_callback(stand_in.check_after_backward)
         return stand_in
 
 

@@ -136,6 +136,22 @@ def test_autograd_grad_gives_norms_and_leaves_the_step_alone(local, apart):
     assert_same(*pair)
 
 
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_second_derivatives_go_by_the_output_and_not_the_anchor(local, dtype):
+    pair = twins(local)
+    for model in pair:
+        optimizer = optimizer_for(model.to(dtype))
+        for ids in batches(2):
+            loss = loss_of(model.head((rows := model.items(ids)).sin()))
+            (slopes,) = torch.autograd.grad(loss, rows, create_graph=True)
+            (loss + slopes.square().sum()).backward()
+            optimizer.step(), optimizer.zero_grad()
+    assert_same(*pair)
+    with pytest.warns(UserWarning, match="table 'twin.* no graph"):
+        loss_of(pair[0](ids)).backward(create_graph=True)
+
+
 def penalized(model, ids):
     (loss_of(model(ids)) + sum(each.square().sum() for each in model.parameters())).backward()
 
