@@ -1,9 +1,12 @@
 """One checkpoint for a model's tables and its PyTorch state, which is an attachment of it."""
 
 import copy
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
+
+import torch
 
 from shardwell.cluster import attachments
 from shardwell.protocol.errors import InvalidInputError, NotFoundError
@@ -11,6 +14,7 @@ from shardwell.protocol.model import STATE_PREFIX
 from shardwell.protocol.replies import Checkpoint
 from shardwell.sync import SyncClient
 from shardwell.torch import stamps, state
+from shardwell.torch.table_module import TableModule
 from shardwell.torch.team import Team
 
 ATTACHMENT = "torch"
@@ -59,6 +63,7 @@ def load(ps: SyncClient, name: str, objects: Mapping[str, Any]) -> dict[str, Any
     states = _read_states(ps, name, saved, team)
     if missing := (objects.keys() - states.keys()) | (set(team.tables) - saved.tables.keys()):
         raise InvalidInputError(f"checkpoint {name!r} has no {min(missing)!r}")
+    unasked = _stamps_without_a_model(objects)
     with stamps.ignored():
         before = copy.deepcopy({key: each.state_dict() for key, each in objects.items()})
         try:
@@ -71,12 +76,27 @@ def load(ps: SyncClient, name: str, objects: Mapping[str, Any]) -> dict[str, Any
                 each.load_state_dict(before[key])
             raise
     team.reopen(ps)
+    if changed := sorted(unasked.items() - _stamps_without_a_model(objects).items()):
+        warnings.warn(
+            f"loading the optimizer has also replaced the rows of table {changed[0][0]!r}, which "
+            "are stored with their state. Load the model too, so that its dense weights match",
+            stacklevel=2,
+        )
     return saved.metadata
 
 
 def states_in(ps: SyncClient, name: str, save_id: str | None = None) -> dict[str, Any]:
     cluster = ps.wrapped.planner.connection.cluster
     return state.decode(ps.thread.run(attachments.download(cluster, name, ATTACHMENT, save_id)))
+
+
+def _stamps_without_a_model(objects: Mapping[str, Any]) -> dict[str, float]:
+    """Those of the tables that come only with an optimizer, or with its scheduler."""
+    models = [each for each in objects.values() if isinstance(each, torch.nn.Module)]
+    optimizers = [getattr(each, "optimizer", each) for each in objects.values()]
+    slots = [m.slot for each in optimizers for m in getattr(each, "table_modules", ())]
+    own = {m.slot.name for each in models for m in each.modules() if isinstance(m, TableModule)}
+    return {s.name: stamps.stamp_of(s.courier, s.name) for s in slots if s.name not in own}
 
 
 def _read_states(ps: SyncClient, name: str, saved: Checkpoint, team: Team) -> dict[str, Any]:

@@ -396,6 +396,22 @@ def test_a_state_dict_warns_only_over_rows_that_have_changed(ps, connect, name):
     assert not elsewhere.anchor.any()
 
 
+@pytest.mark.parametrize("part", ["optimizer", "schedule"])
+def test_a_load_without_the_model_says_that_it_replaces_rows(ps, name, part):
+    ours, theirs = twins(ps)
+    optimizer = optimizer_for(ours)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    objects = {"model": ours, "optimizer": optimizer, "schedule": schedule}
+    swt.save(ps, name, objects)
+    train(ours, optimizer, batches(2))
+    with pytest.warns(UserWarning, match="also replaced the rows of table 'twin"):
+        swt.load(ps, name, {part: objects[part]})
+    for key, each in objects.items():  # one after the other, they need no warning
+        swt.load(ps, name, {key: each})
+    train(ours, optimizer, batches(2)), train(theirs, optimizer_for(theirs), batches(2))
+    assert_same(ours, theirs)
+
+
 def test_the_twin_s_state_dict_is_refused_even_when_not_strict(local):
     ours, theirs = twins(local)
     with pytest.raises(RuntimeError, match=r"users.weight is for table .* before `offload`"):
