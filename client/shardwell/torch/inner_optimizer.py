@@ -22,6 +22,7 @@ class InnerOptimizer:
         self._held: list[torch.Tensor] = []  # the anchors among its parameters
         self._views: dict[int, Group] = {}
         self._was_compared = False
+        self._frozen = [each for each in self._anchors if not each.requires_grad]
 
     @property
     def has_usual_state(self) -> bool:
@@ -43,10 +44,19 @@ class InnerOptimizer:
         plain = [each if isinstance(each, dict) else dict(each) for each in groups]
         self.optimizer.param_groups, self._size = plain, -1
 
-    def compare_once(self, tables: Sequence[Group], modules: Sequence[TableModule]) -> None:
-        """Log what a group that holds an anchor would have done to an `nn.Embedding`."""
-        if self._was_compared:
+    def add_group(self, group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(group)
+        self._was_compared &= self._anchors.isdisjoint(self.optimizer.param_groups[-1]["params"])
+
+    def compare(self, tables: Sequence[Group], modules: Sequence[TableModule]) -> None:
+        """Log what a group that holds an anchor would have done to an `nn.Embedding`.
+
+        That is done at the first step, and when a table is unfrozen or its anchor is added.
+        """
+        thawed = {each for each in self._frozen if each.requires_grad}
+        if self._was_compared and not thawed:
             return
+        self._frozen = [each for each in self._frozen if each not in thawed]
         self._was_compared, own = True, {each.get("table"): each for each in tables}
         by_anchor: dict[torch.Tensor, TableModule] = {
             each.anchor: each for each in modules if each.anchor.requires_grad
@@ -68,7 +78,15 @@ class InnerOptimizer:
                 for setting in filter(differs.get, differs):
                     lost.setdefault(setting, set()).add(module.slot.name)
         named = {by_anchor[each].slot.name for each in self._held if each in by_anchor}
-        if named and (left_out := {each.slot.name for each in by_anchor.values()} - named):
+        late = {by_anchor[each].slot.name for each in thawed} - named
+        for name in sorted(late):
+            logging.getLogger("shardwell").warning(
+                "table %r was unfrozen, and trains at the rate %g of its own group in the "
+                "TableOptimizer. Lightning's fine-tuning does not reach that group: set its lr",
+                name,
+                own[name]["lr"],
+            )
+        if named and (left_out := {each.slot.name for each in by_anchor.values()} - named - late):
             logging.getLogger("shardwell").warning(
                 "the dense optimizer leaves out the tables %s, but a TableOptimizer trains all of "
                 "its model's. Freeze them, or give it only a part of the model",

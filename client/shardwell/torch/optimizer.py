@@ -1,9 +1,11 @@
 """The optimizer whose step pushes."""
 
+import logging
 import math
+import sys
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -120,8 +122,9 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         elif self._inner is None:
             raise InvalidInputError("more parameters need a PyTorch optimizer as `dense`")
         else:
-            self._inner.optimizer.add_param_group(param_group)
+            self._inner.add_group(param_group)
             self._link_groups()
+            _log_if_first_rate_misleads(self.param_groups[0], self._inner.groups()[0])
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -193,7 +196,7 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         for courier, own in pushes.items():
             courier.push(own)
         if self._inner is not None and not is_skipped:
-            self._inner.compare_once(self._own_groups, self.table_modules)
+            self._inner.compare(self._own_groups, self.table_modules)
             self._inner.step()
         if self.dense_tables is not None:
             self.dense_tables.pull()
@@ -360,6 +363,17 @@ def _settings(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _outline(groups: list[dict[str, Any]]) -> list[tuple[str | None, int]]:
     return [(group.get("table"), len(group["params"])) for group in groups]
+
+
+def _log_if_first_rate_misleads(table: Mapping[str, Any], dense: Mapping[str, Any]) -> None:
+    if table["lr"] != dense["lr"] and {"lightning", "pytorch_lightning"} & sys.modules.keys():
+        logging.getLogger("shardwell").warning(
+            "Lightning's fine-tuning works out a new group's rate from the first group's, which is "
+            "%g for table %r, and not the dense optimizer's %g. Give it a rate of its own",
+            table["lr"],
+            table["table"],
+            dense["lr"],
+        )
 
 
 def _warn_of_cycled_momentum(table: str) -> None:

@@ -241,6 +241,24 @@ def test_another_rate_or_a_table_left_out_is_logged(local, caplog, rate, modules
     assert [expected in each for each in told] == [True] * bool(expected)
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_table_that_is_added_later_at_another_rate_is_logged(local, caplog, is_frozen):
+    pair = twins(local, sw.SGD(LR))
+    for model in pair:
+        model.users.requires_grad_(not is_frozen)
+        dense = torch.optim.SGD([*model.items.parameters(), *model.head.parameters()], LR)
+        optimizer = swt.TableOptimizer(model, dense) if is_ours(model) else dense
+        optimizer.step()
+        added = {"params": model.users.requires_grad_().parameters(), "lr": LR / 4}
+        optimizer.add_param_group(added)
+        if is_ours(model):
+            optimizer.step()
+            optimizer.param_groups[0]["lr"] = LR / 4
+        train(model, optimizer, batches(3))
+    assert caplog.text.count("lr does not reach the tables ['twin") == 1
+    assert_same(*pair)
+
+
 def test_a_model_can_be_copied_in_inference_mode(local):
     (model, _), (ids,) = twins(local), batches(1)
     with torch.inference_mode():

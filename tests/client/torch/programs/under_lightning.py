@@ -1,9 +1,11 @@
 """Both twins under Lightning's Trainer, on however many ranks this is started with."""
 
+import logging
 import os
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import pytest
@@ -168,12 +170,13 @@ class Thawing(BaseFinetuning):
             self.unfreeze_and_add_param_group(task.model.head, optimizer)
 
 
-def check_that_fine_tuning_resumes(folder):
-    class Tuned(Task):
-        def configure_optimizers(self):
-            dense = torch.optim.SGD([each for each in self.parameters() if each.requires_grad], LR)
-            return swt.TableOptimizer(self, dense) if is_ours(self) else dense
+class Tuned(Task):
+    def configure_optimizers(self):
+        dense = torch.optim.SGD([each for each in self.parameters() if each.requires_grad], LR)
+        return swt.TableOptimizer(self, dense) if is_ours(self) else dense
 
+
+def check_that_fine_tuning_resumes(folder):
     pair = twins(ps, sw.SGD(LR))
     for number, model in enumerate(pair):
         files = ModelCheckpoint(folder / str(number))
@@ -181,6 +184,30 @@ def check_that_fine_tuning_resumes(folder):
         run = trainer(4, [Thawing(), TableCheckpoints(ps)])
         run.fit(Tuned(model), ckpt_path=files.best_model_path)
     assert_same(*pair)
+
+
+def check_that_fine_tuning_says_which_rates_it_misses():
+    class ThawingRows(BaseFinetuning):
+        def freeze_before_training(self, task):
+            self.freeze([task.model.users, task.model.head])
+
+        def finetune_function(self, task, epoch, optimizer):
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(
+                    [task.model.users, task.model.head], optimizer, 0.03
+                )
+                for group in optimizer.param_groups:
+                    if group.get("table", "").endswith("users"):
+                        group["lr"] = 0.03  # as is advised
+
+    pair, logger = twins(ps, sw.SGD(LR)), logging.getLogger("shardwell")
+    with mock.patch.object(logger, "warning") as told:
+        for model in pair:
+            trainer(3, [ThawingRows()]).fit(Tuned(model))
+        assert ["was unfrozen" in each.args[0] for each in told.call_args_list] == [True]
+        assert_same(*pair)
+        trainer(2, [Thawing()]).fit(Tuned(twins(ps, sw.SGD(2 * LR))[0]))
+        assert "from the first group's" in told.call_args.args[0]
 
 
 def check_what_is_told():
@@ -209,6 +236,7 @@ if __name__ == "__main__":
         check_that_a_moved_file_keeps_its_rows(root / "moved")
         if RANKS == 1:
             check_that_fine_tuning_resumes(root / "tuned")
+            check_that_fine_tuning_says_which_rates_it_misses()
             check_what_is_told()
         else:
             ours, _ = twins(ps)
