@@ -22,7 +22,13 @@ from shardwell.groups.group import Group
 from shardwell.groups.membership import Deadline
 from shardwell.groups.together import Together
 from shardwell.protocol.bundles import Floats
-from shardwell.protocol.errors import CheckpointError, GroupError, InvalidInputError, ShardwellError
+from shardwell.protocol.errors import (
+    CheckpointError,
+    ClusterError,
+    GroupError,
+    InvalidInputError,
+    ShardwellError,
+)
 from shardwell.protocol.specs import DenseSpec, SparseSpec
 from shardwell.runtime.threads import uninterrupted
 from shardwell.tables.handles import SparseTable
@@ -30,6 +36,8 @@ from shardwell.tables.outgoing import Outgoing
 from shardwell.tables.routing import Routing
 
 _DELIVERIES = {"sync": Lockstep, "half-async": Delivery, "async": Delivery, "geo": Geo}
+_REOPEN = "Open it again with the communicator's create_table"
+_REJOIN = "This communicator cannot go on: join a new group, and open the table there"
 
 
 class CommunicatorOptions(TypedDict, total=False):
@@ -173,11 +181,20 @@ class Communicator:
 
     async def fetch(self, routing: Routing) -> Floats:
         self._check()
-        return await self._delivery.fetch(routing)
+        try:
+            return await self._delivery.fetch(routing)
+        except ClusterError as error:
+            _advise(error, _REOPEN)
+            raise
 
     async def enqueue(self, push: Outgoing) -> None:
         self._check()
-        if (queued := await self._delivery.accept(push)) is not None:
+        try:
+            queued = await self._delivery.accept(push)
+        except ClusterError as error:
+            _advise(error, _REOPEN)
+            raise
+        if queued is not None:
             await self._put(queued)
 
     def _check(self) -> None:
@@ -249,5 +266,13 @@ class Communicator:
                 return error  # the step is kept, and goes on if the missing rank returns
             except Exception as error:
                 # Sending it again might apply it twice, so every later call raises this.
+                _advise(error, _REJOIN)
                 self._failure = error
         return self._failure
+
+
+def _advise(error: Exception, remedy: str) -> None:
+    """A shard's own advice is for a plain handle."""
+    if isinstance(error, ClusterError) and error.code == "table_replaced":
+        error.detail = f"{error.detail.partition('. Open it again')[0]}. {remedy}"
+        error.args = (error.detail,)

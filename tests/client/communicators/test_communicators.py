@@ -227,6 +227,29 @@ def test_a_geo_table_that_is_opened_again_after_a_load_has_the_loaded_rows(ps):
         assert_array_equal(communicator.create_table(COUNTS).pull(KEYS), ONES)
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_the_advice_about_a_replaced_table_works(url, ps, name, mode):
+    def load():
+        with sw.connect_sync(url) as other:
+            other.load(name)
+
+    with (
+        pytest.raises(sw.ClusterError, match="opened it. This communicator cannot go on: join"),
+        sw.SyncMember(ps, new_name(), 0, 1) as member,
+        member.communicator(mode) as communicator,
+    ):
+        (counts := communicator.create_table(COUNTS)).push(KEYS, ONES)
+        communicator.save(name), load()
+        with pytest.raises(sw.ClusterError, match="with the communicator's create_table$"):
+            counts.pull([99])
+        communicator.create_table(COUNTS)
+        assert_array_equal(counts.pull(KEYS), ONES)
+        load(), counts.push(KEYS, ONES)
+    with sw.SyncMember(ps, new_name(), 0, 1) as member, member.communicator(mode) as communicator:
+        communicator.create_table(COUNTS).push(KEYS, ONES)
+    assert_array_equal(ps.table("counts").pull(KEYS), 2 * ONES)
+
+
 @pytest.mark.parametrize(("deltas", "expected"), [("sum", -4), ("mean", -2)])
 def test_geo_holds_none_of_a_delta_back(url, deltas, expected):
     def work(_, member):
