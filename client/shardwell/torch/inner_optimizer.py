@@ -4,6 +4,7 @@ Anchors are in their tables' groups. A tool that also met them here would clip t
 """
 
 import logging
+import re
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from shardwell.torch.table_module import TableModule
 
 Group = MutableMapping[str, Any]
+_BY_NORM = re.compile("lars|larc|lamb|adafactor", re.IGNORECASE)
 
 
 class InnerOptimizer:
@@ -73,6 +75,7 @@ class InnerOptimizer:
                     "weight_decay": group.get("weight_decay")
                     and not getattr(optimizer, "weight_decay", 0),
                     "lr": is_meant and group.get("lr") != table["lr"],
+                    "scaling by a weight's norm": _BY_NORM.search(type(self.optimizer).__name__),
                     "scheduler": "initial_lr" in group and "initial_lr" not in table,
                 }
                 for setting in filter(differs.get, differs):

@@ -259,6 +259,14 @@ def test_a_table_that_is_added_later_at_another_rate_is_logged(local, caplog, is
     assert_same(*pair)
 
 
+def test_an_optimizer_that_scales_by_a_weight_s_norm_is_logged(local, caplog):
+    ours, theirs = twins(local, sw.SGD(LR))
+    train(ours, optimizer_for(ours, torch.optim.Adafactor), batches(1))
+    assert "scaling by a weight's norm does not reach the tables ['twin" in caplog.text
+    train(theirs, optimizer_for(theirs, torch.optim.SGD), batches(1))
+    assert_same(ours.items, theirs.items)
+
+
 def test_a_model_can_be_copied_in_inference_mode(local):
     (model, _), (ids,) = twins(local), batches(1)
     with torch.inference_mode():
