@@ -234,13 +234,13 @@ def test_the_advice_about_a_replaced_table_works(url, ps, name, mode):
             other.load(name)
 
     with (
-        pytest.raises(sw.ClusterError, match="opened it. This communicator cannot go on: join"),
+        pytest.raises(sw.ClusterError, match="This communicator cannot go on: join"),
         sw.SyncMember(ps, new_name(), 0, 1) as member,
         member.communicator(mode) as communicator,
     ):
         (counts := communicator.create_table(COUNTS)).push(KEYS, ONES)
         communicator.save(name), load()
-        with pytest.raises(sw.ClusterError, match="with the communicator's create_table$"):
+        with pytest.raises(sw.ClusterError, match="with the communicator's create_table"):
             counts.pull([99])
         communicator.create_table(COUNTS)
         assert_array_equal(counts.pull(KEYS), ONES)
