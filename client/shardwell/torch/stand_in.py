@@ -27,6 +27,11 @@ _CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max", "nan_to_num", "neg", "sign
 _NORMS = {"norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm"}
 # A 2-norm serves these as well as the values do, since squares are taken to be summed.
 _TRUE_OF_NORM = _NORMS | {"isfinite", "isnan", "isinf", "pow", "__pow__", "square"}
+# These take a row's place for its id.
+_PICKS = {"__getitem__", "select", "narrow", "index_select"}
+# These count the zeros of the rows that were not used.
+_STATISTICS = {"mean", "std", "var", "std_mean", "var_mean", "median", "quantile", "histc"}
+_ELEMENTWISE = {"abs", "pow", "__pow__", "square", "view", "reshape", "flatten"}
 _CONVERSIONS = {"to", "cpu", "cuda", "float", "double", "contiguous"}
 
 
@@ -82,11 +87,61 @@ class StandIn(torch.Tensor):
                 return _change(func, name, ours, args, kwargs)
             if isinstance(kwargs.get("out"), StandIn):
                 raise _unsupported(kwargs["out"], f"{name}(out=)")
+            if name in _PICKS and args and isinstance(args[0], StandIn) and _picks_rows(name, args):
+                raise _unsupported(args[0], "picking rows")
             order = _order_of(args, kwargs) if name in _NORMS else 2
+            first = args[0] if args else None
             args, kwargs = tree_map_only(
                 StandIn, lambda each: _read(each, name, order), (args, kwargs)
             )
-            return func(*args, **kwargs)
+            return _watched(func(*args, **kwargs), name, first)
+
+
+class _UsedRows(torch.Tensor):
+    """What was worked out element by element from a stand-in, as in `grad.abs().mean()`."""
+
+    table: str
+
+    @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_function__(
+        cls, func: Callable[..., Any], kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if StandIn in kinds:
+            return NotImplemented
+        with torch._C.DisableTorchFunctionSubclass():
+            name, result = getattr(func, "__name__", ""), func(*args, **kwargs or {})
+            return _watched(result, name, args[0] if args else None)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(torch.Tensor).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, _: object) -> torch.Tensor:
+        return self.clone()
+
+
+def _watched(result: Any, name: str, source: object) -> Any:
+    if isinstance(source, StandIn | _UsedRows):
+        if name in _STATISTICS:
+            warnings.warn(
+                f"the gradient of table {source.table!r} has only the rows that were used, so its "
+                f"{name} lacks the others' zeros. Use a sum or a norm, or leave out its anchor",
+                stacklevel=1,
+            )
+        elif name in _ELEMENTWISE:
+            result = result.as_subclass(_UsedRows)
+            result.table = source.table
+    return result
+
+
+def _picks_rows(name: str, args: tuple[Any, ...]) -> bool:
+    if name != "__getitem__":
+        return len(args) < 2 or args[1] in (0, -2)
+    index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+    if isinstance(index, torch.Tensor):  # a mask of elements is made from the gradient itself
+        return index.dtype != torch.bool
+    is_all = isinstance(index, slice) and index == slice(None)
+    return not (is_all or index is None or index is ...)
 
 
 def _is_in_place(name: str) -> bool:

@@ -56,6 +56,12 @@ def by_hand(model, _):
     return norm
 
 
+def by_column(model, _):
+    for each in (*model.users.parameters(), model.head.weight):
+        each.grad[:, :2].mul_(0.5)
+    return sum(each[each.abs() > 0.01].abs().sum() for each in grads_of(model))
+
+
 def after_a_cast(model, _):
     model.double().float().cpu()
     return utils.clip_grad_norm_(model.parameters(), 0.3)
@@ -73,6 +79,7 @@ TOOLS = {
     "value foreach": lambda model, _: utils.clip_grad_value_(model.parameters(), 0.02, True),
     "total": lambda model, _: utils.get_total_norm(grads_of(model)),
     "by hand": by_hand,
+    "by column": by_column,
     "after a cast": after_a_cast,
 }
 
@@ -332,6 +339,10 @@ def test_what_a_table_cannot_do_is_named(local):
     "change",
     [
         lambda grad: grad.add_(1),
+        lambda grad: grad[3].zero_(),
+        lambda grad: grad.data[:5, :].mul_(0),
+        lambda grad: grad[np.array([1, 2])],
+        lambda grad: grad.narrow(0, 0, 2).zero_(),
         lambda grad: grad.copy_(torch.ones(1)),
         lambda grad: setattr(grad, "data", grad.data.clamp(-1, 1)),
     ],
@@ -341,6 +352,17 @@ def test_a_change_that_needs_every_row_is_refused(local, change):
     loss_of(model(batches(1)[0])).backward()
     with pytest.raises(sw.InvalidInputError, match="gradient of table 'twin"):
         change(model.users.anchor.grad)
+
+
+@pytest.mark.parametrize("read", [torch.std, lambda grad: grad.abs().flatten().mean()])
+def test_a_statistic_that_lacks_the_unused_rows_is_told(local, read):
+    ours, theirs = twins(local)
+    for model in (ours, theirs):
+        loss_of(model(batches(1)[0])).backward()
+    with pytest.warns(UserWarning, match="table 'twin.*lacks the others' zeros"):
+        read(ours.users.anchor.grad)
+    grads = ours.users.anchor.grad, theirs.users.weight.grad
+    torch.testing.assert_close(*((copy.deepcopy(each.abs()) * each).sum() for each in grads))
 
 
 @pytest.mark.parametrize("is_built_first", [False, True])
