@@ -13,6 +13,7 @@ import torch
 from shardwell.torch.table_module import TableModule
 
 Group = MutableMapping[str, Any]
+_OF_A_RULE = "momentum", "nesterov", "betas", "amsgrad", "lr_decay", "weight_decay"
 _BY_NORM = re.compile("lars|larc|lamb|adafactor", re.IGNORECASE)
 
 
@@ -24,6 +25,8 @@ class InnerOptimizer:
         self._held: list[torch.Tensor] = []  # the anchors among its parameters
         self._views: dict[int, Group] = {}
         self._was_compared = False
+        self._paired: tuple[int, int] | None = None  # a table's group, and that with its anchor
+        self._rates = 0.0, 0.0  # of those two, at the last step
         self._frozen = [each for each in self._anchors if not each.requires_grad]
 
     @property
@@ -57,6 +60,7 @@ class InnerOptimizer:
         """
         thawed = {each for each in self._frozen if each.requires_grad}
         if self._was_compared and not thawed:
+            self._compare_changes(tables)
             return
         self._frozen = [each for each in self._frozen if each not in thawed]
         self._was_compared, own = True, {each.get("table"): each for each in tables}
@@ -64,10 +68,13 @@ class InnerOptimizer:
             each.anchor: each for each in modules if each.anchor.requires_grad
         }
         lost: dict[str, set[str]] = {}
-        for group in self.optimizer.param_groups:
+        for number, group in enumerate(self.optimizer.param_groups):
             held = [by_anchor[each] for each in group["params"] if each in by_anchor]
             for module in held:
                 table, optimizer = own[module.slot.name], module.table.spec.optimizer
+                if self._paired is None and "initial_lr" not in group and "lr" in group:
+                    self._paired = [each is table for each in tables].index(True), number
+                    self._rates = float(table["lr"]), float(group["lr"])
                 # With another rule, as Adam beside AdaGrad, another rate is to be expected.
                 is_alike = type(optimizer).__name__.lower() == type(self.optimizer).__name__.lower()
                 is_meant = is_alike or len(held) == len(group["params"])
@@ -76,8 +83,13 @@ class InnerOptimizer:
                     and not getattr(optimizer, "weight_decay", 0),
                     "lr": is_meant and group.get("lr") != table["lr"],
                     "scaling by a weight's norm": _BY_NORM.search(type(self.optimizer).__name__),
+                    "maximize": group.get("maximize"),
+                    "step hook": getattr(self.optimizer, "_optimizer_step_pre_hooks", None),
                     "scheduler": "initial_lr" in group and "initial_lr" not in table,
                 }
+                for name in _OF_A_RULE if is_alike else ():
+                    if group.get(name) and group[name] != getattr(optimizer, name, None):
+                        differs[name] = True
                 for setting in filter(differs.get, differs):
                     lost.setdefault(setting, set()).add(module.slot.name)
         named = {by_anchor[each].slot.name for each in self._held if each in by_anchor}
@@ -101,6 +113,20 @@ class InnerOptimizer:
                 "from their specs, and their rates from the TableOptimizer's groups",
                 setting,
                 sorted(names),
+            )
+
+    def _compare_changes(self, tables: Sequence[Group]) -> None:
+        """An `nn.Embedding` would have had one rate with the group that holds its anchor."""
+        if self._paired is None or self._paired[1] >= len(self.optimizer.param_groups):
+            return
+        table, group = tables[self._paired[0]], self.optimizer.param_groups[self._paired[1]]
+        before, self._rates = self._rates, (float(table["lr"]), float(group["lr"]))
+        if (before[0] == self._rates[0]) != (before[1] == self._rates[1]):
+            self._paired = None
+            logging.getLogger("shardwell").warning(
+                "of the rates of table %r and of the dense optimizer, only one was changed. Each "
+                "table is a group: to change all rates, go through the TableOptimizer's groups",
+                table["table"],
             )
 
     def step(self) -> None:

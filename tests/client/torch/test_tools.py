@@ -274,6 +274,33 @@ def test_an_optimizer_that_scales_by_a_weight_s_norm_is_logged(local, caplog):
     assert_same(ours.items, theirs.items)
 
 
+@pytest.mark.parametrize("setting", ["maximize", "momentum", "step hook"])
+def test_a_dense_setting_that_the_rows_go_without_is_logged(local, caplog, setting):
+    ours, theirs = twins(local, sw.SGD(LR))
+    options = {"maximize": setting == "maximize", "momentum": 0.9 * (setting == "momentum")}
+    dense = torch.optim.SGD(ours.parameters(), LR, **options)
+    if setting == "step hook":
+        dense.register_step_pre_hook(lambda *_: utils.clip_grad_value_(ours.parameters(), 0.01))
+    train(ours, swt.TableOptimizer(ours, dense), batches(1))
+    assert f"{setting} does not reach the tables ['twin" in caplog.text
+    train(theirs, optimizer_for(theirs, torch.optim.SGD), batches(1))
+    assert_same(ours.items, theirs.items)
+
+
+@pytest.mark.parametrize("changed", [slice(None), slice(1), slice(-1, None)])
+def test_a_rate_that_is_changed_in_only_some_groups_is_logged(local, caplog, changed):
+    pair = twins(local)
+    for model in pair:
+        optimizer = optimizer_for(model)
+        for ids in batches(4):
+            train(model, optimizer, [ids])
+            for group in optimizer.param_groups[changed]:
+                group["lr"] /= 2
+    is_same = torch.allclose(*(model(batches(1)[0]) for model in pair), atol=1e-5)
+    assert is_same == (changed == slice(None))
+    assert caplog.text.count("only one was changed") == (not is_same)
+
+
 def test_a_model_can_be_copied_in_inference_mode(local):
     (model, _), (ids,) = twins(local), batches(1)
     with torch.inference_mode():
