@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from shardwell.tables.sightings import counts_of
 from shardwell.torch.features import Feature
 from shardwell.torch.gradients import Share, as_one_push
 from shardwell.torch.lookups import RoutedIds
-from shardwell.torch.stand_in import other_optimizer
+from shardwell.torch.stand_in import other_optimizer, warn_if_graph_is_made
 from shardwell.torch.table_module import warn_if_untrained
 
 # From a lookup of only some features, and their numbers in the whole one, to its gradient.
@@ -115,7 +116,9 @@ def _return_norms(
     """
     if _asked.task != (task := torch._C._current_graph_task_id()):
         _asked.task, _asked.met = task, {}
-        torch.autograd.Variable._execution_engine.queue_callback(_asked.met.clear)
+        at_the_end = torch.autograd.Variable._execution_engine.queue_callback
+        at_the_end(_asked.met.clear)
+        at_the_end(partial(warn_if_graph_is_made, own.lineup.slots[0].name))
     last_table = -1
     for feature, slot, table in zip(asked, own.lineup.slots, own.lineup.tables, strict=True):
         growth = 0.0

@@ -92,6 +92,7 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         # A communicator's ranks all step, even one whose scaler skips, so it must leave that to us.
         self._step_supports_amp_scaling = is_shared
         self._averages = average
+        self._has_told_to_zero = False
         tables = list(self._tables.values())
         self.averaging = Averaging(model, tables if average and not is_shared else [])
         self._rates: dict[Courier, tuple[object, Any]] = {}
@@ -236,6 +237,16 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         for group, settings in zip(own, _settings(groups), strict=False):
             group.update(settings)
         self._link_groups()
+
+    def note_unzeroed(self, table: str) -> None:
+        # For its modules; it is not public. A loop may well mean it, so it is no warning.
+        if not self._has_told_to_zero:
+            self._has_told_to_zero = True
+            logging.getLogger("shardwell").warning(
+                "the gradient of table %r was not zeroed after its last step. PyTorch would use it "
+                "again, but a table forgets it. Call zero_grad",
+                table,
+            )
 
     # The next three let it take part in `torch.distributed.algorithms.Join`.
 

@@ -55,12 +55,7 @@ class StandIn(torch.Tensor):
         return stand_in
 
     def check_after_backward(self) -> None:
-        if torch.is_grad_enabled():  # as it is here only with create_graph
-            warnings.warn(
-                f"create_graph gives the gradient of table {self.table!r} no graph, so second "
-                "derivatives lack its part. Use torch.autograd.grad by the module's output",
-                stacklevel=1,
-            )
+        warn_if_graph_is_made(self.table)
         if self._version:  # autograd adds to it only if the loss has used the anchor's own value
             remedy = "For a penalty on rows, use the module's output or the table's weight_decay"
             warn_of_anchor(self.table, "is a part of the loss", remedy)
@@ -142,6 +137,16 @@ def _picks_rows(name: str, args: tuple[Any, ...]) -> bool:
         return index.dtype != torch.bool
     is_all = isinstance(index, slice) and index == slice(None)
     return not (is_all or index is None or index is ...)
+
+
+def warn_if_graph_is_made(table: str) -> None:
+    """For the end of a backward pass, where gradients are enabled only with `create_graph`."""
+    if torch.is_grad_enabled():
+        warnings.warn(
+            f"create_graph gives the gradient of table {table!r} no graph, so second derivatives "
+            "lack its part. Use torch.autograd.grad by the module's output",
+            stacklevel=1,
+        )
 
 
 def _is_in_place(name: str) -> bool:

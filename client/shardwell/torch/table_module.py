@@ -110,12 +110,8 @@ class Slot:
         elif gradient.is_spent:
             is_kept = grad is gradient.stand_in and gradient.take()
             gradient.clear()
-            if is_kept:
-                warnings.warn(
-                    f"the gradient of table {self.name!r} was not zeroed after its last step. "
-                    "PyTorch would use it again, but a table forgets it. Call zero_grad",
-                    stacklevel=1,
-                )
+            if is_kept and self.optimizer and (optimizer := self.optimizer()):
+                optimizer.note_unzeroed(self.name)
 
     def show_gradient(self, anchor: torch.Tensor) -> None:
         stand_in, self._passes = self.gradient.stand_in, self._passes + 1

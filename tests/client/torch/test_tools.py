@@ -157,6 +157,8 @@ def test_second_derivatives_go_by_the_output_and_not_the_anchor(local, dtype):
     assert_same(*pair)
     with pytest.warns(UserWarning, match="table 'twin.* no graph"):
         loss_of(pair[0](ids)).backward(create_graph=True)
+    with pytest.warns(UserWarning, match="table 'twin.* no graph"):
+        torch.autograd.grad(loss_of(pair[0](ids)), pair[0].users.anchor, create_graph=True)
 
 
 def penalized(model, ids):
@@ -432,25 +434,27 @@ def test_a_refused_step_names_its_table_and_changes_nothing(ps, fault):
 
 @pytest.mark.parametrize("apart", [False, True])
 @pytest.mark.parametrize("has_backward", [False, True])
-def test_a_gradient_that_is_not_zeroed_after_its_step_is_told(local, has_backward, apart):
+def test_a_gradient_that_is_not_zeroed_after_its_step_is_told(local, caplog, has_backward, apart):
     (ours, theirs), (first, second) = twins(local, apart=apart), batches(2)
     train(ours, optimizer := optimizer_for(ours), [first])
-    with pytest.warns(UserWarning, match="table 'twin.*Call zero_grad"):
-        if has_backward:
-            loss_of(ours(second)).backward()
-        optimizer.step()
+    assert "zero_grad" not in caplog.text
+    if has_backward:
+        loss_of(ours(second)).backward()
+    optimizer.step(), optimizer.step()
+    assert caplog.text.count("Call zero_grad") == 1
     train(theirs, optimizer_for(theirs), [first, second][: 1 + has_backward])
     assert_same(ours.items, theirs.items)
 
 
 @pytest.mark.parametrize("set_to_none", [False, True])
-def test_a_dense_optimizer_may_step_and_zero_before_the_tables_step(local, set_to_none):
+def test_a_dense_optimizer_may_step_and_zero_before_the_tables_step(local, caplog, set_to_none):
     ours, theirs = twins(local, sw.SGD(LR))
     dense, tables = torch.optim.SGD(ours.parameters(), LR), swt.TableOptimizer(ours)
     for ids in batches(3):
         loss_of(ours(ids)).backward()
         dense.step(), dense.zero_grad(set_to_none), tables.step()
     train(theirs, optimizer_for(theirs, torch.optim.SGD), batches(3))
+    assert "zero_grad" not in caplog.text
     assert_same(ours, theirs)
 
 
@@ -673,7 +677,7 @@ def test_the_client_sees_a_step_within_a_prefetcher(ps, name, exact):
     ]
     for step, read in enumerate(swt.Prefetcher(readers, lambda _: {module: ids}, exact=exact), 1):
         (-module(ids).sum()).backward()
-        optimizer.step(), optimizer.zero_grad()
+        optimizer.step()
         assert read() == step
 
 

@@ -188,13 +188,13 @@ def test_many_tables_take_one_pull_and_one_push_per_shard(connect, clusters):
     assert requests() - before == 10
     swt.preload(dict.fromkeys(model, (KEYS[:5], KEYS[5:])))
     sum(each(part).sum() for each in model for part in KEYS.split(5)).backward()
-    optimizer.step(), optimizer.zero_grad()
+    optimizer.step()
     assert requests() - before == 12
     torch.testing.assert_close([each(KEYS) + 1 for each in model], first)
     before = requests()
     for ids in swt.Prefetcher([KEYS] * 20, lambda ids: dict.fromkeys(model, ids)):
         sum(each(ids).sum() for each in model).backward()
-        optimizer.step(), optimizer.zero_grad()
+        optimizer.step()
     assert requests() - before == 20 + 2
 
 
@@ -207,7 +207,7 @@ def test_prefetched_rows_lack_exactly_the_last_push(connect):
     for _ in range(2):
         for ids in swt.Prefetcher(loader, lambda ids: {module: ids}):
             (-(rows := module(ids)).sum()).backward()
-            optimizer.step(), optimizer.zero_grad()
+            optimizer.step()
             seen.append(rows[0, 0].item())
     assert seen == [0, 0, 1, 2, 3, 4, 6, 6, 7, 8, 9, 10]
     with pytest.raises(sw.InvalidInputError, match="NaN"):
@@ -266,7 +266,6 @@ def test_dense_parameters_in_tables(connect, clusters, name, mode):
                 schedule.step()
             swt.save(ps, name, {"model": model, "optimizer": optimizer})
             saved = model(every[0]).item()
-            optimizer.zero_grad()
             model(every[1]).backward()
             optimizer.step()
             swt.load(ps, name, {"model": model, "optimizer": optimizer})
@@ -311,7 +310,7 @@ def test_a_prefetcher_s_last_push_is_sent_when_the_client_closes(connect, cluste
         )
         for _ in range(3):
             module(next(batches)).sum().backward()
-            optimizer.step(), optimizer.zero_grad()
+            optimizer.step()
     batches.close()
     assert table.pull([0]).tolist() == [[-3]]
 
