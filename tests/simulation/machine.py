@@ -138,7 +138,8 @@ class Machine:
         world, settings = self.world, self.world.settings
         place = Place(self.shard, Layout(0, tuple(world.urls[: settings.shards])))
         disk = FakeDisk(self.drive, process, self._step)
-        self.log = Log(DataDir(disk, place), syncs_always=settings.syncs_always)
+        folder = DataDir(disk, place, is_lone=not settings.has_replicas)
+        self.log = Log(folder, syncs_always=settings.syncs_always)
         lease = FakeLease(world.leases, self.shard, world.network, self.name, process)
         duties = Duties(
             log=self.log,

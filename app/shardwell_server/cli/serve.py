@@ -194,7 +194,7 @@ def serve(
         served_rows = data_dirs.emptied_rows(DirectDisk(data_dir / "served"))
     elif data_dir is not None:
         folder = data_dirs.DataDir(
-            DirectDisk(data_dir), Place(shard, Layout(0, tuple(urls or [""])))
+            DirectDisk(data_dir), Place(shard, Layout(0, tuple(urls or [""]))), is_lone=not lease
         )
         record_log = Log(folder, syncs_always=fsync == "always")
     duties = Duties(

@@ -51,7 +51,9 @@ def emptied_rows(disk: Disk) -> RunFolder:
 
 
 class DataDir:
-    def __init__(self, disk: Disk, place: Place) -> None:
+    """If it `is_lone`, its shard has no Lease, so no other folder gets its records."""
+
+    def __init__(self, disk: Disk, place: Place, *, is_lone: bool = False) -> None:
         self.scratch = disk.scratch
         self.rows = RunFolder(disk)
         self.log_bytes = 0  # since the last snapshot's instant
@@ -60,6 +62,9 @@ class DataDir:
         self.first_count = place.layout.count  # of shards, until its log says otherwise
         self._disk = disk
         self._place = place
+        self._is_lone = is_lone
+        self._lone_after: int | None = None  # the last record before it ran without a Lease
+        self._is_identity_due = False
         self._file = self._draft = self._mark = -1
         self._draft_bytes = self._reused_bytes = self._last_start = 0
         self._needed: dict[str, str] = {}  # by kind, the newest file that must be there
@@ -84,10 +89,22 @@ class DataDir:
             "use `shardwell resize`; or save with the old one, start on empty folders and load"
         )
 
+    def has_lone_records(self, last: int) -> bool:
+        """Whether some up to `last` were written without a Lease, and never sent to a backup."""
+        return self._lone_after is not None and last > self._lone_after
+
+    def share_lone_records(self) -> None:
+        """Its replica is the primary, so no backup can take over without them."""
+        if self._lone_after is not None:
+            self._lone_after, self._is_identity_due = None, True
+        if self._is_identity_due:
+            with self._writing():
+                self._write_identity(self.copy_id)
+
     def reset(self) -> None:
         """Empty it, under a new id. Until it is sealed, a start empties it again."""
         self.copy_id, self.is_sealed = secrets.token_hex(8), False
-        self.first_count = self._place.layout.count
+        self.first_count, self._lone_after = self._place.layout.count, None
         with self._writing():
             self._claim_if_deleted()
             self._write_identity(None)
@@ -139,10 +156,12 @@ class DataDir:
         self.last_file_bytes = self._last_start
 
     def finish_recovery(self, number: int) -> None:
+        if self._is_lone and (self._lone_after is None or number < self._lone_after):
+            self._lone_after, self._is_identity_due = number, True
         with self._writing():
             self._disk.sync(self._file)
             self._start_marks(number)
-            if self.version < VERSION:
+            if self._is_identity_due:
                 self._write_identity(self.copy_id)
 
     def append(self, parts: Sequence[memoryview]) -> None:
@@ -180,7 +199,7 @@ class DataDir:
     def mend(self) -> None:
         """Write what a snapshot does not, if the folder was deleted or `finish_recovery` failed."""
         with self._writing():
-            if self._claim_if_deleted() or self._mark < 0 or self.version < VERSION:
+            if self._claim_if_deleted() or self._mark < 0 or self._is_identity_due:
                 self._start_marks(0)
                 self._write_identity(self.copy_id)
 
@@ -330,7 +349,8 @@ class DataDir:
             shard, shards, copy_id = facts["shard"], facts["shards"], facts["copy_id"]
         except (orjson.JSONDecodeError, KeyError, TypeError):
             raise self._refusal(f"{_IDENTITY} is damaged. {_REMEDY}") from None
-        self.first_count = int(shards)
+        self.first_count, self._lone_after = int(shards), facts.get("lone_after")
+        self._is_identity_due = self.version < VERSION
         if shard != self._place.shard:
             raise self.not_ours(shard, shards)
         return str(copy_id) if copy_id else None
@@ -338,6 +358,7 @@ class DataDir:
     def _write_identity(self, copy_id: str | None) -> None:
         shard = self._place.shard
         facts = {"version": VERSION, "shard": shard, "shards": self.first_count, "copy_id": copy_id}
+        facts["lone_after"] = self._lone_after
         self._disk.delete(draft := f"{_IDENTITY}.draft")
         file = self._disk.open(draft)
         try:
@@ -347,7 +368,7 @@ class DataDir:
             self._disk.close(file)
         self._disk.rename(draft, _IDENTITY)
         self._disk.sync_names()
-        self.version = VERSION
+        self.version, self._is_identity_due = VERSION, False
 
     def _refusal(self, cause: str) -> InvalidInputError:
         return InvalidInputError(f"--data-dir {self._disk.path} cannot be used: {cause}")

@@ -23,6 +23,7 @@ class Standby:
     unchanged_since: float
     lease_s: float
     records: int
+    has_lone_records: bool = False  # from a run without the Lease, which the other replica lacks
 
 
 class Decision(Enum):
@@ -49,7 +50,8 @@ def decide(state: Standby, lease: LeaseState | None, now: float) -> Decision:
         return Decision.TAKE_OVER  # the primary has handed over, or gone silent
     # No term has begun since this folder was the primary's, so it has every answered write.
     was_primary = own == (lease.holder or lease.handed_over_by)
-    if was_primary and (not lease.in_step or quiet_s > state.lease_s + HEAD_START_S):
+    has_no_heir = not lease.in_step or state.has_lone_records
+    if was_primary and (has_no_heir or quiet_s > state.lease_s + HEAD_START_S):
         return Decision.TAKE_OVER
     return Decision.WAIT
 

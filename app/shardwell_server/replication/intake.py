@@ -16,6 +16,11 @@ from shardwell_server.log.journal import Journal
 from shardwell_server.log.log import Log
 from shardwell_server.log.snapshots import Snapshots
 
+_LONE_WRITES = (
+    "the backup's --data-dir took writes without --lease, which a copy of the primary would erase. "
+    "To keep them and lose the primary's, stop the primary, move its folder away, delete the "
+    "shard's Lease and start it again. To lose them, start the backup on an empty folder"
+)
 _log = logging.getLogger("shardwell")
 
 
@@ -23,6 +28,7 @@ class Intake:
     def __init__(self, journal: Journal, log: Log, snapshots: Snapshots) -> None:
         self.term = 0  # the lowest that it accepts
         self.stream: str | None = None
+        self.refusal: str | None = None  # why it takes no stream
         self._journal = journal
         self._log = log
         self._snapshots = snapshots
@@ -41,7 +47,7 @@ class Intake:
         """Refuse every earlier term, and finish what was accepted."""
         self.term = max(self.term, term)
         async with self._turn:
-            self.stream = None
+            self.stream = self.refusal = None
 
     async def drop_half_a_copy(self) -> None:
         """As a restart would."""
@@ -57,6 +63,11 @@ class Intake:
             if request.term < self.term:
                 raise ConflictError(f"term {request.term} is over", "stale_term")
             self.term = request.term
+            if self._log.folder.has_lone_records(self._journal.number):
+                if self.refusal is None:
+                    _log.error("%s", _LONE_WRITES)
+                self.refusal = _LONE_WRITES
+                raise InvalidInputError(_LONE_WRITES)
             data = np.empty(0, np.uint8) if request.data is None else request.data.reshape(-1)
             if request.offset == 0 and not data.size:
                 return self.progress

@@ -82,7 +82,8 @@ class Replica:
             lag = 0 if in_step else self._journal.number - (stream.records if stream else 0)
             return replies.Standing("primary", self._number, seen.term, in_step, max(0, lag))
         in_step = self._intake.stream is not None and seen.in_step == self._folder.copy_id
-        return replies.Standing("backup", self._number, seen.term, in_step)
+        problem = self._intake.refusal
+        return replies.Standing("backup", self._number, seen.term, in_step, problem=problem)
 
     def require_term(self, term: int | None) -> None:
         if self.term != term:
@@ -201,6 +202,7 @@ class Replica:
             unchanged_since=self._unchanged_since,
             lease_s=self._lease.duration_s,
             records=self._journal.number,
+            has_lone_records=self._folder.has_lone_records(self._journal.number),
         )
         decision = decide(state, lease, _now())
         is_overdue = _now() > state.unchanged_since + 3 * state.lease_s + HEAD_START_S

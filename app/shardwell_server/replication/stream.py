@@ -55,6 +55,7 @@ class Stream:
         if journal.shard.spill is not None:
             self._live_timeout_s = _SPILLING_TIMEOUT_S
         async with snapshots.turn:
+            await in_thread(folder.share_lone_records)
             number, state = await snapshots.cut()
             async for entry in state:
                 if self.reads < entries.VERSION and not entries.fits_version_1(entry):

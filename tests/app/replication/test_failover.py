@@ -55,6 +55,13 @@ def test_a_replica_that_may_lack_an_answered_write_never_takes_over():
         assert decision(lease, quiet_s, is_stopping=True) is not Decision.TAKE_OVER
 
 
+def test_a_primary_that_has_since_run_alone_gives_its_backup_no_head_start():
+    state = Standby("own", True, False, 100, LEASE_S, 0, has_lone_records=True)
+    for lease in LEASES:
+        takes_over = decide(state, lease, 100) is Decision.TAKE_OVER
+        assert takes_over == ("own" in (lease.holder or lease.in_step, lease.handed_over_by))
+
+
 def test_an_old_copy_of_a_folder_never_takes_over():
     for lease in LEASES:
         counted = replace(lease, records=10)

@@ -21,7 +21,7 @@ from shardwell_server.replication.lease import ShardLease
 from support.faults import Durable, run_faults
 from support.groups import new_name
 from support.nodes import in_process
-from support.shards import http, status_of, wait_for
+from support.shards import Shards, http, status_of, wait_for
 
 pytestmark = pytest.mark.slow
 SPEC = sw.SparseSpec("t", 4, sw.Sum(), sw.Zeros())
@@ -201,3 +201,43 @@ async def test_the_rollback_of_a_create_carries_the_term(tmp_path):
         with pytest.raises(sw.MemoryLimitError):
             await Coordinator(node.journal, orders, None).carry_out(requests.CreateTable(SPEC))
     assert cluster.peers[0].call.call_args.args[0] == DropPart("t", term=7)
+
+
+def run_alone(pair, place, pushes):
+    with (
+        Shards(1, flags=[f"--data-dir={pair.data(place)}"]) as lone,
+        sw.connect_sync(lone.url) as ps,
+    ):
+        for _ in range(pushes):
+            ps.table("t").push(range(100), np.ones((100, 4)))
+
+
+def test_a_folder_that_took_writes_without_a_lease_is_not_emptied(pair, shared_plane):
+    old, new = pair.with_role(0, "primary"), pair.with_role(0, "backup")
+    pair.stop(old)
+    run_alone(pair, old, pushes=3)
+    wait_for(lambda: pair.standing(new)["role"] == "primary")
+    pair.start(old)
+    wait_for(lambda: status_of(f"{pair.direct(old)}/v1/standing") == 200)
+    wait_for(lambda: pair.standing(old)["in_step"] or pair.standing(old)["problem"])
+    assert "without --lease" in str(pair.standing(old)["problem"])
+    assert status_of(f"{pair.direct(old)}/readyz") == 503
+    pair.stop(new)
+    shutil.rmtree(pair.data(new))
+    shared_plane.kubectl("delete", "lease", f"{pair.flags[-1].partition('=')[2]}-0")
+    pair.start(new)
+    pair.wait_until_whole()
+    assert pair.pushes() == {4}
+    pair.restart(old)  # its writes are now the pair's, so it may be emptied
+    pair.wait_until_whole()
+    assert (pair.with_role(0, "primary"), pair.pushes()) == (new, {4})
+
+
+def test_a_folder_that_was_only_read_without_a_lease_rejoins(pair):
+    backup = pair.with_role(0, "backup")
+    pair.stop(backup)
+    run_alone(pair, backup, pushes=0)
+    pair.push()
+    pair.start(backup)
+    wait_for(lambda: status_of(f"{pair.direct(backup)}/readyz") == 200, timeout_s=30)
+    assert pair.pushes() == {2}
