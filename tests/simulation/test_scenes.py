@@ -2,6 +2,7 @@
 
 import asyncio
 import tempfile
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -156,6 +157,21 @@ async def test_a_handover_to_a_backup_that_has_just_died_does_not_strand_the_lea
     await push(world)
     assert world.primary_of(0) is primary
     assert await pushes(world) == {2}
+
+
+@scene(shards=1, has_replicas=True)
+async def test_a_backup_that_refuses_its_copy_is_sent_few_until_it_restarts(world):
+    primary, backup = pair_of(world)
+    snapshots = primary.node.snapshots
+    with patch.object(snapshots, "cut", wraps=snapshots.cut) as cut:
+        backup.drive.fault = "full"
+        await push(world)
+        await asyncio.sleep(150)
+    assert 5 < cut.call_count < 15
+    backup.drive.fault = None
+    backup.kill(1)
+    await asyncio.sleep(5)
+    assert primary.node.standing.in_step
 
 
 @scene(shards=1, has_replicas=True)

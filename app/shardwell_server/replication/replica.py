@@ -30,6 +30,7 @@ from shardwell_server.replication.outflow import Outflow
 from shardwell_server.replication.stream import Stream
 
 _POLL_S = 0.5
+_COPY_AGAIN_S_MAX = 60
 _TERMS_EPOCH_S = 1_735_689_600  # 2025, since a Lease holds its term in 31 bits
 _NO_PRIMARY = (
     "there is no primary, and this replica may lack answered writes. Start the other one; if its "
@@ -128,23 +129,38 @@ class Replica:
         await self._lease.close()
 
     async def _keep_backup(self) -> None:
-        outflow = self._outflow
+        outflow, pause_s = self._outflow, _POLL_S
         while True:
             if outflow.is_primary and outflow.is_alone and self._seen is not None:
                 outflow.stream = stream = Stream(self._other, self._seen.term)
+                is_refused = False
                 try:
                     await stream.catch_up(self._journal, self._snapshots, self._folder)
+                    pause_s = _POLL_S
                     self._complain("backup", "")
                     self._nudged.set()  # to have the Lease name it
                     outflow.changed()
                     await stream.carry(outflow.changed)
                 except ShardwellError as error:
                     self._complain("backup", f"the backup is out of step: {error}")
+                    # Only a backup that has answered once has cost a copy.
+                    is_refused = bool(stream.copy_id) and not isinstance(error, UnavailableError)
                 if stream.is_live:
                     self._nudged.set()  # writes wait until the Lease says so
                 outflow.stream = None
                 outflow.changed()
+                if is_refused:
+                    await self._until_backup_restarts(pause_s)
+                    pause_s = min(2 * pause_s, _COPY_AGAIN_S_MAX)
             await asyncio.sleep(_POLL_S)
+
+    async def _until_backup_restarts(self, timeout_s: float) -> None:
+        """It may then have the memory or the disk that it lacked."""
+        with suppress(ShardwellError, TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while self._outflow.is_primary:
+                    await asyncio.sleep(_POLL_S)
+                    await self._other.send(GetStanding())
 
     async def _keep_lease(self) -> None:
         while True:
