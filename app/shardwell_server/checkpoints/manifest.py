@@ -18,6 +18,7 @@ VERSION = 2
 _BLANK = b"0" * 16
 _SINCE_VERSION_1: dict[str, Any] = {
     "layers": True,
+    "ancestors": True,
     "attachments": True,
     "tables": {"__all__": {"decays", "covers", "origin", "since", "stamp", "stored_rows"}},
 }
@@ -76,6 +77,7 @@ class Manifest(Model):
     base: Name | None = None
     root: Name | None = None  # the first of its line of bases
     layers: list[Layer] = Field(default_factory=list)  # oldest first
+    ancestors: list[Name] = Field(default_factory=list)  # the rest of that line, oldest first
     attachments: dict[Name, list[Piece]] = Field(default_factory=dict)
 
     @property
@@ -138,6 +140,8 @@ def damaged(name: str, cause: str) -> CheckpointError:
 def encode(manifest: Manifest, version: int = VERSION) -> bytes:
     assert version == VERSION or not (manifest.layers or manifest.attachments)
     fields = manifest.model_dump(mode="json", exclude=_SINCE_VERSION_1 if version == 1 else None)
+    if not manifest.ancestors:  # so that a shard which lacks the field reads all that it can
+        fields.pop("ancestors", None)
     blank = orjson.dumps({"version": version, "checksum": _BLANK.decode()} | fields)
     return blank.replace(_BLANK, checksum([blank]).encode(), 1)
 

@@ -16,12 +16,13 @@ from shardwell.protocol.shard_requests import SavePart
 from shardwell.runtime.threads import in_thread
 from shardwell_server.checkpoints import channels, library
 from shardwell_server.checkpoints.contents import Contents
-from shardwell_server.checkpoints.manifest import VERSION, Manifest, SavedTable
+from shardwell_server.checkpoints.manifest import VERSION, Layer, Manifest, SavedTable
 from shardwell_server.cluster.orders import Orders
 from shardwell_server.cluster.origins import Origins, supersedes
 from shardwell_server.stores.store import Store
 
 _LAYERS_MAX = 100
+_ANCESTORS_ALWAYS = 1000
 _ROWS_ALWAYS = 1 << 16
 _SWEEP_EVERY_S = 600
 _CHECKED_BYTES_MIN = 256 << 20  # after each incremental save; or twice what it wrote
@@ -149,8 +150,20 @@ def assemble(
         base=base.name if base else None,
         root=(base.manifest.root or base.name) if base else None,
         layers=layers[first:],
+        ancestors=_ancestors(base, layers[first:]) if base else [],
         attachments=request.attachments,
     )
+
+
+def _ancestors(base: Contents, layers: list[Layer]) -> list[str]:
+    """A follower of any of them needs these, once the checkpoints in between are deleted."""
+    before = base.manifest
+    line = [*before.ancestors, *(each.name for each in before.layers), before.base]
+    named = {base.name, before.root, *(each.name for each in layers)}
+    names = [name for name in dict.fromkeys(line) if name and name not in named]
+    old, recent = names[:-_ANCESTORS_ALWAYS], names[-_ANCESTORS_ALWAYS:]
+    stored = set(library.names(base.store) if old else ())
+    return [*(name for name in old if name in stored), *recent]
 
 
 def _put(contents: Contents, version: int, is_replacing: bool) -> None:

@@ -180,3 +180,27 @@ def test_a_follower_does_not_keep_reading_other_manifests(tmp_path):
             followed.look()
             ps.save(f"prod-{number}")
     assert store.get.call_args_list.count(call("other/manifest.json")) == 1
+
+
+@pytest.mark.parametrize("kept", ["prod", "day-1"])
+def test_pruning_does_not_cut_the_line_of_a_followed_name_with_a_base(tmp_path, monkeypatch, kept):
+    monkeypatch.setattr("shardwell_server.cluster.saves._ANCESTORS_ALWAYS", 1)
+    with sw.connect_sync("local", checkpoints=tmp_path) as ps:
+        table = ps.create_table(sw.SparseSpec("t", 1))
+        ps.save("first")
+        ps.save(base := "prod", base="first")
+        for day in range(1, 7):
+            ps.load(base)  # so the next save is whole, and has no layers
+            table.set([1], [[day]])
+            ps.save(f"day-{day}", base=base)
+            if base != kept:
+                ps.delete_checkpoint(base)
+            base = f"day-{day}"
+        ps.save("a-branch", base="first")
+    ancestors = json.loads((tmp_path / "day-6/manifest.json").read_text())["ancestors"]
+    assert ancestors == [kept, "day-4"]
+    with (
+        Shards(1, tmp_path, ["--read-only", "--follow=prod"]) as serving,
+        sw.connect_sync(serving.url) as reader,
+    ):
+        assert (reader.table("t").pull([1]).item(), reader.version) == (6, "day-6")
