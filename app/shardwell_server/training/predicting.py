@@ -142,6 +142,10 @@ async def predict(
             f"warning: {log.empty_rows:,} rows have only empty cells and got no score, so the "
             "scores do not line up with the rows. --id COLUMN writes an id beside each"
         )
+    notes += (
+        f"warning: {footer} was scored as a row. If it is a footer, remove it"
+        for footer in log.footers
+    )
     for note in (*notes, *(written.notes() if written else ())):
         console.print(note)
     return Outcome(

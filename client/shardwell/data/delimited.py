@@ -41,6 +41,8 @@ _DRESSED_AMOUNT = re.compile(
     rf"-?{_CURRENCY} ?-?[\d,.]+[.,]\d+|-?[\d,.]+[.,]\d+\s?{_CURRENCY}"
     r"|-?\d{1,3}((,\d{3})+\.\d+|(\.\d{3})+,\d+|([\s']\d{3})+[.,]\d+|([\xa0\u202f]\d{3})+)"
 )
+_PROSE = re.compile(r"[\s:]")
+_FOOTER_CONTEXT = 100  # rows that a last one is compared with
 _JOINED_IDS = re.compile(r"\[?\d+([,; ])[\d,; ]*\d]?|\['[^']*'([, ]).*|[^|^]+([|^])[^|^].*")
 
 
@@ -133,8 +135,11 @@ class Delimited(Format):
         if id_name not in (None, *layout.columns):
             raise bad_data(path, None, f"it has no column {self.id_name!r}")
         options = {"is_tidied": self.schema.format == "table", "needs_label": not self._is_scoring}
+        footer = None
         for rows in self._rows(path, layout):
             self.empty_rows += rows.dropped
+            if self._is_scoring and rows.lines.size:
+                footer = _footer_in(path, layout, rows)
             if layout.header and layout.label is None:  # else its label gives it away
                 _refuse_header(path, layout, rows)
             values = {
@@ -147,6 +152,7 @@ class Delimited(Format):
                 cells = cells if self._is_scoring else cells.as_ids()
                 batch = replace(batch, ids=cells.line_ids(may_be_empty=self._is_scoring))
             yield batch
+        self.footers += filter(None, [footer])
 
     def _layout(self, path: Path) -> Layout | None:
         if path not in self._layouts:
@@ -248,6 +254,16 @@ def _refuse_header(path: Path, layout: Layout, rows: Rows) -> None:
         if not (alike := alike[np.asarray(is_name)]).size:
             return
     raise bad_data(path, rows.lines[alike[0]], "it repeats the header: remove it")
+
+
+def _footer_in(path: Path, layout: Layout, rows: Rows) -> str | None:
+    """A last row that has only words in its first cell, unlike those before. It may be valid."""
+    if (rows.stops[1:, -1] > rows.starts[1:, -1]).any():
+        return None
+    cells = rows.cells(path, "", 0, layout.separator)
+    *before, last = (cells[row] for row in range(rows.lines.size)[-_FOOTER_CONTEXT:])
+    is_odd = _PROSE.search(last) and not any(map(_PROSE.search, before))
+    return f"{path}, line {rows.lines[-1]}: {last[:40]!r}" if is_odd else None
 
 
 def _tally(findings: Findings, file: int, cells: Cells) -> None:

@@ -37,6 +37,7 @@ class Format(ABC):
         self.id_name = ids if isinstance(ids, str) and ids else None
         self.columns_met: set[str] = set()  # in the files that were read
         self.empty_rows = 0  # which those had, and which gave no instance
+        self.footers: list[str] = []  # where their last rows look like none
         self._roots, self._given, self._ids, self._roles = files, given, ids, roles
         self._is_adopted = self._is_scoring = False
 

@@ -227,6 +227,24 @@ def test_predict_names_unknown_ids_and_rows_with_no_score(model, tmp_path, first
     assert "user (such as" in unknown and unknown.count("such as") == 1
 
 
+@pytest.mark.parametrize("model", ["csv"], indirect=True)
+@pytest.mark.parametrize(
+    ("lines", "is_footer"),
+    [
+        ("u1,0.5,10,1,TRUE\nTotal: 1 rows\n\n", True),
+        ("u1,0.5,10,1,TRUE\n(1 row),,,,", True),
+        ("u1,0.5,10,1,TRUE\nu2\n", False),
+        ("u1,0.5,10,1,TRUE\nAda King,0.5\n", False),
+        ("Grace Hopper,0.5,10,1,TRUE\nAda King\n", False),
+    ],
+)
+def test_predict_names_a_last_line_that_looks_like_a_footer(model, tmp_path, lines, is_footer):
+    (tmp_path / "rows.csv").write_text(f"user,price,os,tags,new\n{lines}")
+    done = run(*model.predict, tmp_path / "rows.csv", "--json")
+    assert json.loads(done.stdout)["examples"] == 2
+    assert ("rows.csv, line 3" in done.stderr and "footer" in done.stderr) == is_footer
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["csv"], indirect=True)
 def test_trainers_parse_only_their_share_and_agree_on_types(model, cluster, tmp_path):
