@@ -68,6 +68,13 @@ class LocalCluster:
         self._ports[shard : shard + 1], self.urls[shard:] = [port], [url_of(listener)]
         self.processes.append(self.start(shard, listener))
 
+    def refuse(self, cause: str) -> None:
+        """Tell shard 0 that it will get no more shards than are running."""
+        self.needed, pipe = len(self.processes), self.processes[0].stdin
+        assert pipe is not None
+        with suppress(OSError):  # it has ended
+            os.write(pipe.fileno(), cause.encode())
+
     def remove(self) -> None:
         _stop([self.processes.pop()])
         self.urls.pop()
@@ -161,9 +168,12 @@ def _spawn(arguments: Sequence[str], *files: int, is_heard: bool = False) -> Pro
     )
 
 
-def stop_with_parent() -> None:
+def stop_with_parent(on_refusal: Callable[[str], None] = lambda cause: None) -> None:
+    """`on_refusal` is called in another thread, if the parent cannot do what `ask_for` said."""
+
     def watch() -> None:
-        os.read(0, 1)  # the parent writes nothing, so this returns when it is gone
+        while cause := os.read(0, 4096):  # which is empty once the parent is gone
+            on_refusal(cause.decode(errors="replace"))
         os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -226,7 +226,6 @@ def serve(
         listener = launcher.listen(host, port)
     else:
         listener = socket.socket(fileno=launcher_socket)
-        launcher.stop_with_parent()
     address = launcher.url_of(listener, "https" if certificate else "http")
     logs.configure(shard, log_level)
     log = logging.getLogger("shardwell")
@@ -238,6 +237,8 @@ def serve(
     node = Node(
         place, store, memory, partial(HttpLink, http), replace(duties, url=own_url or address)
     )
+    if launcher_socket is not None:
+        launcher.stop_with_parent(node.coordinator.resizer.give_up)
     if launcher_port and not shard:
         node.coordinator.resizer.on_need = launcher.ask_for
     protection = server.Protection(known, certificate, request_timeout)

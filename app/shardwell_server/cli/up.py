@@ -23,13 +23,13 @@ def up(
     max_disk: MaxDisk = None,
 ) -> None:
     """Run a cluster on this machine until Ctrl-C. With --data-dir, a killed shard is restarted."""
-    from shardwell.protocol.errors import InvalidInputError
     from shardwell_server.launcher import local_cluster
 
     disk_bytes = disk_limit(data_dir, spill, max_disk)
     flags = ["--spill"] * spill + [f"--max-disk={disk_bytes}"] * bool(disk_bytes)
     with local_cluster(shards, checkpoints, port, "warning", data_dir, flags) as cluster:
-        while not all(map(_is_ready, cluster.urls)) or _follow_resize(cluster):
+        # Data folders may be those of a cluster that has grown, which needs all of its shards.
+        while not all(map(_is_ready, cluster.urls)) or _follow_resize(cluster, must=bool(data_dir)):
             if any(each.poll() is not None for each in cluster.processes):
                 raise typer.Exit(1)  # the shard has said why
             time.sleep(_LOOK_EVERY_S)
@@ -38,11 +38,7 @@ def up(
         ended = set[object]()
         while not ended.issuperset(cluster.processes):
             time.sleep(_LOOK_EVERY_S)
-            try:
-                _follow_resize(cluster)
-            except InvalidInputError as error:
-                notes.print(f"shard {len(cluster.processes)} was not started: {error}")
-                cluster.needed = len(cluster.processes)
+            _follow_resize(cluster, must=False)
             for shard, process in enumerate(cluster.processes):
                 if process in ended or (status := process.poll()) is None:
                     continue
@@ -55,11 +51,20 @@ def up(
         raise typer.Exit(1)
 
 
-def _follow_resize(cluster: "LocalCluster") -> bool:
-    """Whether it started or stopped any shard."""
+def _follow_resize(cluster: "LocalCluster", *, must: bool) -> bool:
+    """Whether it had to start or stop any shard."""
+    from shardwell.protocol.errors import InvalidInputError
+
     needed, running = cluster.needed, len(cluster.processes)
     for shard in range(running, needed):
-        cluster.add()
+        try:
+            cluster.add()
+        except InvalidInputError as error:
+            cluster.refuse(cause := f"shard {shard} was not started: {error}")
+            if must:
+                raise
+            notes.print(cause)
+            break
         notes.print(f"shard {shard} is starting at {cluster.urls[shard]}")
     for shard in reversed(range(needed, running)):
         cluster.remove()

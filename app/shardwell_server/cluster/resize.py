@@ -1,7 +1,7 @@
 """Shard 0's part in a resize, which is an intent whose trial has several rounds."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from shardwell.network.fan_out import read_all
@@ -14,6 +14,8 @@ from shardwell_server.cluster.intents import LAYOUT, Intent, Intents, Outcome, s
 from shardwell_server.cluster.orders import Orders
 from shardwell_server.resizing import checks
 from shardwell_server.shard.shard import Shard
+
+_LOOK_EVERY_S = 0.2
 
 
 class Resizer:
@@ -29,6 +31,7 @@ class Resizer:
         self._url_of = url_of
         self._cancelled: asyncio.Event | None = None  # while one is asked for and can be cancelled
         self._is_asked_for = False
+        self._refusal: str | None = None  # the launcher's
 
     def begin(self) -> None:
         """Before it waits for its turn."""
@@ -45,6 +48,10 @@ class Resizer:
             involved = [each.peers for each in self._intents.pending if each.peers]
             self.on_need(max(map(len, [self._shard.place.layout.peers, *involved])))
 
+    def give_up(self, cause: str) -> None:
+        """From any thread: the launcher cannot start a shard, so it is no use to wait for that."""
+        self._refusal = cause
+
     def cancel(self) -> None:
         if self._cancelled is None:
             raise ConflictError("no resize is under way, or it has committed", "resize_refused")
@@ -57,10 +64,13 @@ class Resizer:
         if target.peers == layout.peers:
             return reply
         everyone = max(layout.peers, target.peers, key=len)
+        self._refusal = None
         self.on_need(len(everyone))
         spares = self._orders.cluster.peers_at(everyone)[layout.count :]
         describing = read_all({n: peer.call(DescribeShard()) for n, peer in enumerate(spares)})
-        joining = list((await self._unless_cancelled([describing]))[0].values())
+        # Shards that are given by URL need not be the launcher's.
+        waiting = describing if request.peers else self._unless_refused(describing)
+        joining = list((await self._unless_cancelled([waiting]))[0].values())
         catalog = await self._orders.survey(joining=joining)
         checks.require_ready(catalog, joining, target)
         changes = {"resize": token, "stage": "copying", "target": target.peers}
@@ -97,6 +107,16 @@ class Resizer:
         if steps:
             await orders.to_all(requests.HoldSteps(resize, steps), orders.cluster.layout.peers)
         await orders.to_all(requests.FenceRows(resize), urls)
+
+    async def _unless_refused(self, call: Awaitable[Any]) -> Any:
+        task = asyncio.ensure_future(call)
+        try:
+            while not (await asyncio.wait([task], timeout=_LOOK_EVERY_S))[0]:
+                if self._refusal is not None:
+                    raise checks.refused(self._refusal)
+            return task.result()
+        finally:
+            task.cancel()
 
     async def _unless_cancelled(self, calls: list[Any]) -> list[Any]:
         """It ends with the first that fails."""

@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 import signal
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -422,6 +423,26 @@ def test_up_starts_and_stops_its_own_shards(tmp_path):
         ps.resize(1)
         wait_for(lambda: running() == [True, False, False, False])
         assert ps.table("t").digest() == digest
+
+
+def test_up_says_at_once_that_a_new_shard_s_port_is_taken(tmp_path):
+    ports = free_ports(2)
+    process = Forked(["up", "--shards=1", f"--port={ports[0]}", f"--checkpoints={tmp_path}"])
+    try:
+        with sw.connect_sync(f"http://127.0.0.1:{ports[0]}") as ps:
+            digest = filled(ps, 10).digest()
+            with (
+                socket.create_server(("127.0.0.1", ports[1])),
+                pytest.raises(
+                    sw.ConflictError, match=f"not resized: .* port {ports[1]}: .* in use"
+                ),
+            ):
+                ps.resize(2)
+            ps.resize(2)
+            assert (ps.num_shards, ps.table("t").digest()) == (2, digest)
+    finally:
+        process.send_signal(signal.SIGTERM)
+        process.wait()
 
 
 def test_a_read_only_cluster_says_what_to_do_instead(tmp_path):
