@@ -119,7 +119,8 @@ class Standing(Reply):
     """A process's part in its shard. `lag_records` is how far a primary's backup is behind.
 
     A follower serves the checkpoint `version`, which is `lag_s` old. It `holds` the ids of the
-    versions that it can answer from, with that one first. `problem` is why it cannot follow.
+    versions that it can answer from, with that one first. `problem` is why it cannot follow, or
+    why a backup takes no copy.
     """
 
     role: Literal["single", "primary", "backup", "follower"] = "single"
