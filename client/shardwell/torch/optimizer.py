@@ -92,7 +92,8 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         # A communicator's ranks all step, even one whose scaler skips, so it must leave that to us.
         self._step_supports_amp_scaling = is_shared
         self._averages = average
-        self._has_told_to_zero = False
+        self._logged: set[str] = set()
+        self._decays = self._decays_asked()
         tables = list(self._tables.values())
         self.averaging = Averaging(model, tables if average and not is_shared else [])
         self._rates: dict[Courier, tuple[object, Any]] = {}
@@ -196,6 +197,7 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
                 slot.gradient.is_spent, slot.preloaded, slot.was_stepped = True, None, False
         for courier, own in pushes.items():
             courier.push(own)
+        self._log_if_decays_changed()
         if self._inner is not None and not is_skipped:
             self._inner.compare(self._own_groups, self.table_modules)
             self._inner.step()
@@ -210,14 +212,18 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
     def state_dict(self) -> dict[str, Any]:
         """The groups' settings and the state of `dense`. The rows' state is in their tables."""
         self._link_groups()
+        for before in self._optimizer_state_dict_pre_hooks.values():
+            before(self)
         if (inner := self._inner) is None or inner.has_usual_state:
-            return numbered(inner.state() if inner else {}, self.param_groups)
-        # The first release's form, in which that of `dense` may be anything.
-        return {"groups": _settings(self._own_groups), "dense": inner.optimizer.state_dict()}
+            state = numbered(inner.state() if inner else {}, self.param_groups)
+        else:  # the first release's form, in which that of `dense` may be anything
+            state = {"groups": _settings(self._own_groups), "dense": inner.optimizer.state_dict()}
+        return self._through(self._optimizer_state_dict_post_hooks, state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the `state_dict` of an optimizer with the same tables."""
         self._link_groups()
+        state_dict = self._through(self._optimizer_load_state_dict_pre_hooks, dict(state_dict))
         inner, own, is_usual = self._inner, self._own_groups, "groups" not in state_dict
         groups = state_dict["param_groups" if is_usual else "groups"]
         if is_usual:
@@ -237,16 +243,17 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         for group, settings in zip(own, _settings(groups), strict=False):
             group.update(settings)
         self._link_groups()
+        self._decays = self._decays_asked()
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
 
     def note_unzeroed(self, table: str) -> None:
         # For its modules; it is not public. A loop may well mean it, so it is no warning.
-        if not self._has_told_to_zero:
-            self._has_told_to_zero = True
-            logging.getLogger("shardwell").warning(
-                "the gradient of table %r was not zeroed after its last step. PyTorch would use it "
-                "again, but a table forgets it. Call zero_grad",
-                table,
-            )
+        self._log_once(
+            "the gradient of table %r was not zeroed after its last step. PyTorch would use it "
+            "again, but a table forgets it. Call zero_grad",
+            table,
+        )
 
     # The next three let it take part in `torch.distributed.algorithms.Join`.
 
@@ -275,6 +282,28 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
             anchors = [module.anchor for module in modules]
             groups.append({"params": anchors, "lr": getattr(optimizer, "lr", 0.0), "table": name})
         return groups
+
+    def _through(self, hooks: Mapping[int, Any], state: dict[str, Any]) -> dict[str, Any]:
+        for hook in hooks.values():
+            state = state if (changed := hook(self, state)) is None else changed
+        return state
+
+    def _log_once(self, message: str, table: str) -> None:
+        if message not in self._logged:
+            self._logged.add(message)
+            logging.getLogger("shardwell").warning(message, table)
+
+    def _decays_asked(self) -> list[Any]:
+        return [group.get("weight_decay") for group in self._own_groups]
+
+    def _log_if_decays_changed(self) -> None:
+        before, self._decays = self._decays, self._decays_asked()
+        if before != self._decays:
+            pairs = zip(self._own_groups, before, self._decays, strict=True)
+            self._log_once(
+                "a weight_decay that is set in a group does not reach table %r. Use its configure",
+                next(group.get("table", "dense") for group, old, new in pairs if old != new),
+            )
 
     def _link_groups(self) -> None:
         if (inner := self._inner) is not None:

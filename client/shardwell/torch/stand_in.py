@@ -89,13 +89,14 @@ class StandIn(torch.Tensor):
             args, kwargs = tree_map_only(
                 StandIn, lambda each: _read(each, name, order), (args, kwargs)
             )
-            return _watched(func(*args, **kwargs), name, first)
+            return _watched(func(*args, **kwargs), name, first, args[0] if args else None)
 
 
 class _UsedRows(torch.Tensor):
-    """What was worked out element by element from a stand-in, as in `grad.abs().mean()`."""
+    """A view of a stand-in, or what was worked out from one element by element."""
 
     table: str
+    is_view: bool
 
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -105,8 +106,11 @@ class _UsedRows(torch.Tensor):
         if StandIn in kinds:
             return NotImplemented
         with torch._C.DisableTorchFunctionSubclass():
-            name, result = getattr(func, "__name__", ""), func(*args, **kwargs or {})
-            return _watched(result, name, args[0] if args else None)
+            name, first = getattr(func, "__name__", ""), args[0] if args else None
+            rows = first if isinstance(first, _UsedRows) and first.is_view else None
+            if rows is not None and _is_in_place(name):
+                _require_zeros_kept(rows, func, name, [rows], args, kwargs or {})
+            return _watched(func(*args, **kwargs or {}), name, first, rows)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.as_subclass(torch.Tensor).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
@@ -115,18 +119,45 @@ class _UsedRows(torch.Tensor):
         return self.clone()
 
 
-def _watched(result: Any, name: str, source: object) -> Any:
+def _watched(result: Any, name: str, source: object, rows: Any) -> Any:
+    """`rows` are the gradient's own, if `source` stands for those or is a view of them."""
     if isinstance(source, StandIn | _UsedRows):
+        is_view = type(result) is torch.Tensor and rows is not None and _overlap(result, rows)
         if name in _STATISTICS:
             warnings.warn(
                 f"the gradient of table {source.table!r} has only the rows that were used, so its "
                 f"{name} lacks the others' zeros. Use a sum or a norm, or leave out its anchor",
                 stacklevel=1,
             )
-        elif name in _ELEMENTWISE:
+        elif name in _ELEMENTWISE or is_view:
             result = result.as_subclass(_UsedRows)
-            result.table = source.table
+            result.table, result.is_view = source.table, is_view
     return result
+
+
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return not first.is_sparse and first.untyped_storage() is second.untyped_storage()
+
+
+def _require_zeros_kept(
+    named: StandIn | _UsedRows,
+    func: Callable[..., Any],
+    name: str,
+    rows: list[torch.Tensor],
+    args: tuple[Any, ...],
+    kwargs: Any,
+) -> None:
+    """An in-place call is tried on zeros, which are what the rows that were not used would have."""
+    if _verb_of(name) not in _SCALINGS:  # whose factor may well be NaN
+        zeros = list(map(torch.zeros_like, rows))
+        func(zeros if isinstance(args[0], list | tuple) else zeros[0], *args[1:], **kwargs)
+        if any(each.any() for each in zeros):
+            raise _unsupported(named, f"{name}, which would change a zero,")
+
+
+def _verb_of(name: str) -> str:
+    verb = name.removeprefix("_foreach_").rstrip("_")
+    return _UNSCALING if verb.endswith(_UNSCALING) else verb
 
 
 def _picks_rows(name: str, args: tuple[Any, ...]) -> bool:
@@ -191,8 +222,7 @@ def _read(stand_in: StandIn, name: str, order: float) -> torch.Tensor:
 def _change(
     func: Callable[..., Any], name: str, ours: list[StandIn], args: tuple[Any, ...], kwargs: Any
 ) -> Any:
-    verb, (target, *rest) = name.removeprefix("_foreach_").rstrip("_"), args
-    verb = _UNSCALING if verb.endswith(_UNSCALING) else verb
+    verb, (target, *rest) = _verb_of(name), args
     if verb == "zero" or (verb == "fill" and rest == [0]):
         for each in ours:
             each.gradient.is_zeroed = True
@@ -213,6 +243,9 @@ def _change(
             return each.new_zeros(1)
         return own.clone() if is_unscaling and gradient.is_unscaled else own
 
+    if verb in _CLAMPS:
+        rows = [in_place_of(each, norms=False) for each in _listed(target)]
+        _require_zeros_kept(ours[0], func, name, rows, args, kwargs)
     for norms in (False, True) if verb in _SCALINGS else (False,):
         if not norms or any(each.gradient.norms is not None for each in ours):
             real = [in_place_of(each, norms=norms) for each in _listed(target)]
@@ -237,7 +270,7 @@ def _all_reduce(func: Callable[..., Any], tensor: StandIn, *args: Any, **kwargs:
     return func(tensor.new_zeros(1), *args, **kwargs)
 
 
-def _unsupported(stand_in: StandIn, what: str) -> InvalidInputError:
+def _unsupported(stand_in: StandIn | _UsedRows, what: str) -> InvalidInputError:
     return InvalidInputError(
         f"{what} cannot be done to the gradient of table {stand_in.table!r}, which has only the "
         "rows that were used. It can be scaled, clamped and zeroed. Else leave out its anchor"

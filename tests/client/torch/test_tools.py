@@ -62,6 +62,12 @@ def by_column(model, _):
     return sum(each[each.abs() > 0.01].abs().sum() for each in grads_of(model))
 
 
+def through_views(model, _):
+    for each in grads_of(model):
+        each.view(-1).clamp_(-0.05, 0.05).masked_fill_(each.view(-1).abs() < 0.01, 0)
+    return max(each.abs().add_(1).max() for each in grads_of(model))
+
+
 def after_a_cast(model, _):
     model.double().float().cpu()
     return utils.clip_grad_norm_(model.parameters(), 0.3)
@@ -80,6 +86,7 @@ TOOLS = {
     "total": lambda model, _: utils.get_total_norm(grads_of(model)),
     "by hand": by_hand,
     "by column": by_column,
+    "through views": through_views,
     "after a cast": after_a_cast,
 }
 
@@ -303,6 +310,31 @@ def test_a_rate_that_is_changed_in_only_some_groups_is_logged(local, caplog, cha
     assert caplog.text.count("only one was changed") == (not is_same)
 
 
+def test_a_weight_decay_that_is_set_later_is_logged_once(local, caplog):
+    model, _ = twins(local)
+    train(model, optimizer := optimizer_for(model), batches(2))
+    assert "weight_decay" not in caplog.text
+    for decay in (0.1, 0.2):
+        for group in optimizer.param_groups:
+            group["weight_decay"] = decay
+        train(model, optimizer, batches(1))
+    assert caplog.text.count("does not reach table 'twin") == 1
+
+
+def test_the_hooks_of_an_optimizer_s_state_run(local):
+    def calls_in(optimizer):
+        calls = []
+        optimizer.register_state_dict_pre_hook(lambda _: calls.append("saving"))
+        optimizer.register_state_dict_post_hook(lambda _, state: {"wrapped": state})
+        optimizer.register_load_state_dict_pre_hook(lambda _, state: state.pop("wrapped"))
+        optimizer.register_load_state_dict_post_hook(lambda _: calls.append("loaded"))
+        optimizer.load_state_dict(state := optimizer.state_dict())
+        return calls, list(state)
+
+    ours, theirs = (calls_in(optimizer_for(model)) for model in twins(local))
+    assert ours == theirs == (["saving", "loaded"], ["wrapped"])
+
+
 def test_a_model_can_be_copied_in_inference_mode(local):
     (model, _), (ids,) = twins(local), batches(1)
     with torch.inference_mode():
@@ -369,6 +401,10 @@ def test_what_a_table_cannot_do_is_named(local):
     [
         lambda grad: grad.add_(1),
         lambda grad: grad[3].zero_(),
+        lambda grad: grad.view(-1).add_(1),
+        lambda grad: grad.t()[0].normal_(),
+        lambda grad: grad.clamp_(min=0.1),
+        lambda grad: torch._foreach_clamp_max_([grad], -0.1),
         lambda grad: grad.data[:5, :].mul_(0),
         lambda grad: grad[np.array([1, 2])],
         lambda grad: grad.narrow(0, 0, 2).zero_(),
