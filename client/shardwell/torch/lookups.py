@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -177,12 +178,20 @@ class Preloaded:
                 left[feature] -= size
         return lookup, Pulled(self.rows, inverse, own.routing.offsets)
 
+    @cached_property
+    def _features_by_slot(self) -> dict[Slot, list[tuple[int, slice]]]:
+        """Each module calls by itself, and must not have to look through all the others."""
+        found: dict[Slot, list[tuple[int, slice]]] = {}
+        for feature, span in enumerate(self.lookup.spans()):
+            found.setdefault(self.lookup.lineup.slots[feature], []).append((feature, span))
+        return found
+
     def _find(self, lookup: RoutedIds) -> tuple[NDArray[np.int64], Any] | None:
-        own, spans, parts, features = self.lookup, self.lookup.spans(), [], list[int]()
+        own, parts, features = self.lookup, [], list[int]()
         for slot, span in zip(lookup.lineup.slots, lookup.spans(), strict=True):
             ids = lookup.ids[span]
-            for feature in (n for n, each in enumerate(own.lineup.slots) if each is slot):
-                held, inverse = own.ids[spans[feature]], own.routing.inverse[spans[feature]]
+            for feature, held_at in self._features_by_slot.get(slot, ()):
+                held, inverse = own.ids[held_at], own.routing.inverse[held_at]
                 if (places := _places_among(held, ids)) is not None:
                     parts.append(inverse[places])
                     features.append(feature)
