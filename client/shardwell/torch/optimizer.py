@@ -1,8 +1,6 @@
 """The optimizer whose step pushes."""
 
-import logging
 import math
-import sys
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
@@ -17,7 +15,7 @@ from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.optimizers import GradientOptimizer, Optimizer, checked_rate
 from shardwell.sync import SyncCommunicator, SyncSparseTable
 from shardwell.tables.outgoing import Outgoing
-from shardwell.torch import ddp  # noqa: F401
+from shardwell.torch import ddp, notices  # noqa: F401
 from shardwell.torch.averaging import Averaging
 from shardwell.torch.courier import Courier
 from shardwell.torch.dense import DenseParameters
@@ -92,8 +90,7 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         # A communicator's ranks all step, even one whose scaler skips, so it must leave that to us.
         self._step_supports_amp_scaling = is_shared
         self._averages = average
-        self._logged: set[str] = set()
-        self._decays = self._decays_asked()
+        self.notices = notices.Notices(self._own_groups)
         tables = list(self._tables.values())
         self.averaging = Averaging(model, tables if average and not is_shared else [])
         self._rates: dict[Courier, tuple[object, Any]] = {}
@@ -126,7 +123,7 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         else:
             self._inner.add_group(param_group)
             self._link_groups()
-            _log_if_first_rate_misleads(self.param_groups[0], self._inner.groups()[0])
+            notices.log_if_first_rate_misleads(self.param_groups[0], self._inner.groups()[0])
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -197,7 +194,7 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
                 slot.gradient.is_spent, slot.preloaded, slot.was_stepped = True, None, False
         for courier, own in pushes.items():
             courier.push(own)
-        self._log_if_decays_changed()
+        self.notices.compare_decays(self._own_groups)
         if self._inner is not None and not is_skipped:
             self._inner.compare(self._own_groups, self.table_modules)
             self._inner.step()
@@ -243,17 +240,9 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         for group, settings in zip(own, _settings(groups), strict=False):
             group.update(settings)
         self._link_groups()
-        self._decays = self._decays_asked()
+        self.notices.accept_decays(own)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
-
-    def note_unzeroed(self, table: str) -> None:
-        # For its modules; it is not public. A loop may well mean it, so it is no warning.
-        self._log_once(
-            "the gradient of table %r was not zeroed after its last step. PyTorch would use it "
-            "again, but a table forgets it. Call zero_grad",
-            table,
-        )
 
     # The next three let it take part in `torch.distributed.algorithms.Join`.
 
@@ -288,23 +277,6 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
             state = state if (changed := hook(self, state)) is None else changed
         return state
 
-    def _log_once(self, message: str, table: str) -> None:
-        if message not in self._logged:
-            self._logged.add(message)
-            logging.getLogger("shardwell").warning(message, table)
-
-    def _decays_asked(self) -> list[Any]:
-        return [group.get("weight_decay") for group in self._own_groups]
-
-    def _log_if_decays_changed(self) -> None:
-        before, self._decays = self._decays, self._decays_asked()
-        if before != self._decays:
-            pairs = zip(self._own_groups, before, self._decays, strict=True)
-            self._log_once(
-                "a weight_decay that is set in a group does not reach table %r. Use its configure",
-                next(group.get("table", "dense") for group, old, new in pairs if old != new),
-            )
-
     def _link_groups(self) -> None:
         if (inner := self._inner) is not None:
             self.param_groups[len(self._own_groups) :] = inner.groups()  # type: ignore[assignment]
@@ -337,7 +309,7 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
             for module in modules[1:]:
                 shares[courier] += module.slot.gradient.take()
                 if module.slot.gradient.changes > first.holder.changes:
-                    _warn_of_tied_change(name)
+                    notices.warn_of_tied_change(name)
         pushes: dict[Courier, list[Outgoing]] = {}
         for courier, own in shares.items():
             pushes[courier] = []
@@ -370,7 +342,7 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
                     has_rate = isinstance(optimizer, GradientOptimizer)
                     rates[name] = checked_rate(optimizer, rate, name) if has_rate else math.nan
                     if is_cycled and hasattr(optimizer, "betas"):
-                        _warn_of_cycled_momentum(name)
+                        notices.warn_of_cycled_momentum(name)
             self._rates[courier] = known = asked, np.array([rates[name] for name in names])
         return known[1]
 
@@ -403,30 +375,3 @@ def _settings(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _outline(groups: list[dict[str, Any]]) -> list[tuple[str | None, int]]:
     return [(group.get("table"), len(group["params"])) for group in groups]
-
-
-def _log_if_first_rate_misleads(table: Mapping[str, Any], dense: Mapping[str, Any]) -> None:
-    if table["lr"] != dense["lr"] and {"lightning", "pytorch_lightning"} & sys.modules.keys():
-        logging.getLogger("shardwell").warning(
-            "Lightning's fine-tuning works out a new group's rate from the first group's, which is "
-            "%g for table %r, and not the dense optimizer's %g. Give it a rate of its own",
-            table["lr"],
-            table["table"],
-            dense["lr"],
-        )
-
-
-def _warn_of_cycled_momentum(table: str) -> None:
-    warnings.warn(
-        f"table {table!r} takes only its rate from a scheduler, and keeps its own betas. "
-        "Give the scheduler cycle_momentum=False",
-        stacklevel=1,
-    )
-
-
-def _warn_of_tied_change(table: str) -> None:
-    warnings.warn(
-        f"several modules share table {table!r}, and its gradient was changed through a later one "
-        "but not the first, which holds it. Give the tool the parameters of all of them",
-        stacklevel=5,
-    )

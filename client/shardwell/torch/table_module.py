@@ -111,7 +111,7 @@ class Slot:
             is_kept = grad is gradient.stand_in and gradient.take()
             gradient.clear()
             if is_kept and self.optimizer and (optimizer := self.optimizer()):
-                optimizer.note_unzeroed(self.name)
+                optimizer.notices.tell_of_unzeroed(self.name)
 
     def show_gradient(self, anchor: torch.Tensor) -> None:
         stand_in, self._passes = self.gradient.stand_in, self._passes + 1
