@@ -135,7 +135,7 @@ def _built_on(first: str, found: dict[str, Manifest]) -> set[str]:
             if not line.isdisjoint([each.root, each.base, *(own.name for own in each.layers)])
             # A name from long ago may since have been given to another model.
             or any(
-                own == first or found[own].root == each.root
+                own not in found or found[own].root == each.root
                 for own in line.intersection(each.ancestors)
             )
         }

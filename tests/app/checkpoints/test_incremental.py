@@ -1,6 +1,7 @@
 """Saves of one instant, saves of changes, scheduled saves, and clusters that follow them."""
 
 import asyncio
+import itertools
 import json
 import re
 import tracemalloc
@@ -204,3 +205,23 @@ def test_pruning_does_not_cut_the_line_of_a_followed_name_with_a_base(tmp_path, 
         sw.connect_sync(serving.url) as reader,
     ):
         assert (reader.table("t").pull([1]).item(), reader.version) == (6, "day-6")
+
+
+def test_a_followed_name_that_another_model_takes_leaves_its_old_line(tmp_path):
+    with sw.connect_sync("local", checkpoints=tmp_path) as ps:
+        table = ps.create_table(sw.SparseSpec("t", 1))
+        ps.save("first")
+        for base, name in itertools.pairwise(["first", "prod", "day-1", "day-2"]):
+            ps.load(base)
+            table.set([1], [[1]])
+            ps.save(name, base=base)
+        ps.delete_checkpoint("prod"), ps.delete_checkpoint("day-1")
+        with sw.connect_sync("local", checkpoints=tmp_path) as other:
+            other.create_table(sw.SparseSpec("t", 1)).set([1], [[2]])
+            other.save("prod")
+        ps.save("day-3", base="day-2")
+    with (
+        Shards(1, tmp_path, ["--read-only", "--follow=prod"]) as serving,
+        sw.connect_sync(serving.url) as reader,
+    ):
+        assert (reader.table("t").pull([1]).item(), reader.version) == (2, "prod")
