@@ -45,6 +45,7 @@ class RowGradient:
         self.is_spread = False  # whether other ranks have a part of it
         self.is_spent = False  # by a step; it can still be looked at
         self.is_zeroed = False
+        self.lacks_spent = False  # which PyTorch would still have, since nothing zeroed it
         self.is_unscaled = False
         self.changes = 0  # that tools have made through this module's anchor
         self._lent: tuple[Share, torch.Tensor] | None = None

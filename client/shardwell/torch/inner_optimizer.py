@@ -72,7 +72,7 @@ class InnerOptimizer:
             held = [by_anchor[each] for each in group["params"] if each in by_anchor]
             for module in held:
                 table, optimizer = own[module.slot.name], module.table.spec.optimizer
-                if self._paired is None and "initial_lr" not in group and "lr" in group:
+                if self._paired is None and "initial_lr" not in group and group.get("lr"):
                     self._paired = [each is table for each in tables].index(True), number
                     self._rates = float(table["lr"]), float(group["lr"])
                 # With another rule, as Adam beside AdaGrad, another rate is to be expected.
@@ -120,9 +120,10 @@ class InnerOptimizer:
         if self._paired is None or self._paired[1] >= len(self.optimizer.param_groups):
             return
         table, group = tables[self._paired[0]], self.optimizer.param_groups[self._paired[1]]
-        before, self._rates = self._rates, (float(table["lr"]), float(group["lr"]))
+        before, self._rates = self._rates, (float(table["lr"]), float(group["lr"] or 0))
+        if before != self._rates:
+            self._paired = None  # a scheduler that has changed both may later hold one at its floor
         if (before[0] == self._rates[0]) != (before[1] == self._rates[1]):
-            self._paired = None
             logging.getLogger("shardwell").warning(
                 "of the rates of table %r and of the dense optimizer, only one was changed. Each "
                 "table is a group: to change all rates, go through the TableOptimizer's groups",

@@ -44,7 +44,8 @@ class Notices:
 
 
 def log_if_first_rate_misleads(table: Group, dense: Group) -> None:
-    if table["lr"] != dense["lr"] and {"lightning", "pytorch_lightning"} & sys.modules.keys():
+    has_lightning = not sys.modules.keys().isdisjoint(("lightning", "pytorch_lightning"))
+    if has_lightning and dense.get("lr") not in (None, table["lr"]):
         _log.warning(
             "Lightning's fine-tuning works out a new group's rate from the first group's, which is "
             "%g for table %r, and not the dense optimizer's %g. Give it a rate of its own",

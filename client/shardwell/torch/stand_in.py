@@ -31,7 +31,7 @@ _TRUE_OF_NORM = _NORMS | {"isfinite", "isnan", "isinf", "pow", "__pow__", "squar
 _PICKS = {"__getitem__", "select", "narrow", "index_select"}
 # These count the zeros of the rows that were not used.
 _STATISTICS = {"mean", "std", "var", "std_mean", "var_mean", "median", "quantile", "histc"}
-_ELEMENTWISE = {"abs", "pow", "__pow__", "square", "view", "reshape", "flatten"}
+_ELEMENTWISE = {"abs", "pow", "__pow__", "square", "view", "reshape", "flatten", "detach"}
 _CONVERSIONS = {"to", "cpu", "cuda", "float", "double", "contiguous"}
 
 
@@ -82,10 +82,10 @@ class StandIn(torch.Tensor):
                 return _change(func, name, ours, args, kwargs)
             if isinstance(kwargs.get("out"), StandIn):
                 raise _unsupported(kwargs["out"], f"{name}(out=)")
-            if name in _PICKS and args and isinstance(args[0], StandIn) and _picks_rows(name, args):
-                raise _unsupported(args[0], "picking rows")
-            order = _order_of(args, kwargs) if name in _NORMS else 2
             first = args[0] if args else None
+            if name in _PICKS and isinstance(first, StandIn) and _picks_rows(name, args, kwargs):
+                _warn_of_used_rows(first, "a row's place in it is not its id")
+            order = _order_of(args, kwargs) if name in _NORMS else 2
             args, kwargs = tree_map_only(
                 StandIn, lambda each: _read(each, name, order), (args, kwargs)
             )
@@ -108,9 +108,13 @@ class _UsedRows(torch.Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             name, first = getattr(func, "__name__", ""), args[0] if args else None
             rows = first if isinstance(first, _UsedRows) and first.is_view else None
-            if rows is not None and _is_in_place(name):
-                _require_zeros_kept(rows, func, name, [rows], args, kwargs or {})
-            return _watched(func(*args, **kwargs or {}), name, first, rows)
+            kwargs, may_add = kwargs or {}, _is_in_place(name) and _verb_of(name) not in _SCALINGS
+            if rows is not None and may_add and _changes_zeros(func, [rows], args, kwargs):
+                _warn_of_used_rows(rows, f"{name} does not reach the others")
+            return _watched(func(*args, **kwargs), name, first, rows)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.as_subclass(torch.Tensor), spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.as_subclass(torch.Tensor).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
@@ -122,13 +126,9 @@ class _UsedRows(torch.Tensor):
 def _watched(result: Any, name: str, source: object, rows: Any) -> Any:
     """`rows` are the gradient's own, if `source` stands for those or is a view of them."""
     if isinstance(source, StandIn | _UsedRows):
-        is_view = type(result) is torch.Tensor and rows is not None and _overlap(result, rows)
+        is_view = isinstance(result, torch.Tensor) and rows is not None and _overlap(result, rows)
         if name in _STATISTICS:
-            warnings.warn(
-                f"the gradient of table {source.table!r} has only the rows that were used, so its "
-                f"{name} lacks the others' zeros. Use a sum or a norm, or leave out its anchor",
-                stacklevel=1,
-            )
+            _warn_of_used_rows(source, f"its {name} lacks the others' zeros")
         elif name in _ELEMENTWISE or is_view:
             result = result.as_subclass(_UsedRows)
             result.table, result.is_view = source.table, is_view
@@ -139,20 +139,13 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     return not first.is_sparse and first.untyped_storage() is second.untyped_storage()
 
 
-def _require_zeros_kept(
-    named: StandIn | _UsedRows,
-    func: Callable[..., Any],
-    name: str,
-    rows: list[torch.Tensor],
-    args: tuple[Any, ...],
-    kwargs: Any,
-) -> None:
+def _changes_zeros(
+    func: Callable[..., Any], rows: list[torch.Tensor], args: tuple[Any, ...], kwargs: Any
+) -> bool:
     """An in-place call is tried on zeros, which are what the rows that were not used would have."""
-    if _verb_of(name) not in _SCALINGS:  # whose factor may well be NaN
-        zeros = list(map(torch.zeros_like, rows))
-        func(zeros if isinstance(args[0], list | tuple) else zeros[0], *args[1:], **kwargs)
-        if any(each.any() for each in zeros):
-            raise _unsupported(named, f"{name}, which would change a zero,")
+    zeros = list(map(torch.zeros_like, rows))
+    func(zeros if isinstance(args[0], list | tuple) else zeros[0], *args[1:], **kwargs)
+    return any(each.any() for each in zeros)
 
 
 def _verb_of(name: str) -> str:
@@ -160,9 +153,17 @@ def _verb_of(name: str) -> str:
     return _UNSCALING if verb.endswith(_UNSCALING) else verb
 
 
-def _picks_rows(name: str, args: tuple[Any, ...]) -> bool:
+def _warn_of_used_rows(gradient: StandIn | _UsedRows, outcome: str) -> None:
+    warnings.warn(
+        f"the gradient of table {gradient.table!r} has only the rows that were used, so {outcome}. "
+        "Use only sums, norms, scaling and clamping, or leave out its anchor",
+        stacklevel=1,
+    )
+
+
+def _picks_rows(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if name != "__getitem__":
-        return len(args) < 2 or args[1] in (0, -2)
+        return (args[1] if len(args) > 1 else kwargs.get("dim")) in (0, -2)
     index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
     if isinstance(index, torch.Tensor):  # a mask of elements is made from the gradient itself
         return index.dtype != torch.bool
@@ -245,7 +246,8 @@ def _change(
 
     if verb in _CLAMPS:
         rows = [in_place_of(each, norms=False) for each in _listed(target)]
-        _require_zeros_kept(ours[0], func, name, rows, args, kwargs)
+        if _changes_zeros(func, rows, args, kwargs):
+            raise _unsupported(ours[0], f"{name}, which would change a zero,")
     for norms in (False, True) if verb in _SCALINGS else (False,):
         if not norms or any(each.gradient.norms is not None for each in ours):
             real = [in_place_of(each, norms=norms) for each in _listed(target)]
@@ -270,7 +272,7 @@ def _all_reduce(func: Callable[..., Any], tensor: StandIn, *args: Any, **kwargs:
     return func(tensor.new_zeros(1), *args, **kwargs)
 
 
-def _unsupported(stand_in: StandIn | _UsedRows, what: str) -> InvalidInputError:
+def _unsupported(stand_in: StandIn, what: str) -> InvalidInputError:
     return InvalidInputError(
         f"{what} cannot be done to the gradient of table {stand_in.table!r}, which has only the "
         "rows that were used. It can be scaled, clamped and zeroed. Else leave out its anchor"

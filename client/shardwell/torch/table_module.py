@@ -110,8 +110,9 @@ class Slot:
         elif gradient.is_spent:
             is_kept = grad is gradient.stand_in and gradient.take()
             gradient.clear()
-            if is_kept and self.optimizer and (optimizer := self.optimizer()):
-                optimizer.notices.tell_of_unzeroed(self.name)
+            gradient.lacks_spent = bool(is_kept)
+        if is_step and gradient.lacks_spent and self.optimizer and (optimizer := self.optimizer()):
+            optimizer.notices.tell_of_unzeroed(self.name)
 
     def show_gradient(self, anchor: torch.Tensor) -> None:
         stand_in, self._passes = self.gradient.stand_in, self._passes + 1

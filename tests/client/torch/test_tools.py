@@ -400,14 +400,8 @@ def test_what_a_table_cannot_do_is_named(local):
     "change",
     [
         lambda grad: grad.add_(1),
-        lambda grad: grad[3].zero_(),
-        lambda grad: grad.view(-1).add_(1),
-        lambda grad: grad.t()[0].normal_(),
         lambda grad: grad.clamp_(min=0.1),
         lambda grad: torch._foreach_clamp_max_([grad], -0.1),
-        lambda grad: grad.data[:5, :].mul_(0),
-        lambda grad: grad[np.array([1, 2])],
-        lambda grad: grad.narrow(0, 0, 2).zero_(),
         lambda grad: grad.copy_(torch.ones(1)),
         lambda grad: setattr(grad, "data", grad.data.clamp(-1, 1)),
     ],
@@ -417,6 +411,62 @@ def test_a_change_that_needs_every_row_is_refused(local, change):
     loss_of(model(batches(1)[0])).backward()
     with pytest.raises(sw.InvalidInputError, match="gradient of table 'twin"):
         change(model.users.anchor.grad)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda grad: grad[3].zero_(),
+        lambda grad: grad.data[:5, :].mul_(0),
+        lambda grad: grad[np.array([1, 2])],
+        lambda grad: grad.narrow(dim=0, start=0, length=2).zero_(),
+        lambda grad: grad.view(-1).flatten().add_(1),
+        lambda grad: grad.t()[0].normal_(),
+    ],
+)
+def test_a_use_that_takes_a_gradient_for_all_rows_is_told(local, use):
+    model, _ = twins(local)
+    loss_of(model(batches(1)[0])).backward()
+    with pytest.warns(UserWarning, match="table 'twin.*only the rows that were used"):
+        use(model.users.anchor.grad)
+
+
+def test_what_is_read_from_a_gradient_serves_as_any_tensor(local):
+    def figures(grad):
+        column, largest = grad.select(dim=1, index=0), grad.flatten()[grad.argmax()]
+        return f"{column.sum():.4f} {largest:.4f} {nn.Parameter(grad.abs()).sum():.4f}"
+
+    ours, theirs = twins(local)
+    for model in (ours, theirs):
+        loss_of(model(batches(1)[0])).backward()
+    assert figures(ours.users.anchor.grad) == figures(theirs.users.weight.grad)
+
+
+def test_correct_loops_get_no_line_in_the_log(local, caplog):
+    pair = twins(local)
+    for model in pair:
+        optimizer = optimizer_for(model)
+        for ids in batches(3):
+            train(model, optimizer, [ids])
+            loss_of(model(ids)).backward()  # as a generator's pass through its discriminator
+    assert_same(*pair)
+    optimizer = swt.TableOptimizer(pair[0], torch.optim.SGD(pair[0].parameters(), LR / 100))
+    schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, min_lr=LR / 1000)
+    for ids in batches(5):
+        train(pair[0], optimizer, [ids])
+        schedule.step(1)
+    assert not caplog.messages
+
+
+def test_a_dense_optimizer_may_have_no_rate(local):
+    class SelfPaced(torch.optim.Optimizer):
+        def step(self):
+            self.param_groups[0]["steps"] += 1
+
+    model, _ = twins(local)
+    dense = SelfPaced(model.parameters(), {"lr": None, "steps": 0})
+    train(model, swt.TableOptimizer(model, dense), batches(2))
+    assert dense.param_groups[0]["steps"] == 2
 
 
 @pytest.mark.parametrize("read", [torch.std, lambda grad: grad.abs().flatten().mean()])
