@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from shardwell.runtime import buffers
 from shardwell.runtime.jit import mix
 from shardwell_server.tables.rows.index import POSITIONS
 from shardwell_server.tables.rows.row_store import RowStore, read_keys
@@ -97,3 +98,21 @@ def test_an_index_that_outgrows_what_it_expected_gives_that_memory_back(expected
         assert np.count_nonzero(block) <= store.count
     assert not block.any()  # pages that were given back read as zeros
     assert_array_equal(store.find(keys).found, keys)
+
+
+@pytest.mark.parametrize("writes", [1, 7])
+@pytest.mark.parametrize("takes_huge_pages", [True, False])
+def test_each_full_huge_page_is_gathered_once_by_the_write_that_fills_it(
+    monkeypatch, writes, takes_huge_pages
+):
+    gathered, page = [], buffers.HUGE_PAGE_BYTES
+    monkeypatch.setattr(
+        buffers,
+        "gather_huge_pages",
+        lambda _, start, stop: gathered.extend(range(start, stop, page)),
+    )
+    store = RowStore(254, 7)  # a row of 1 KiB
+    store.takes_huge_pages = takes_huge_pages
+    for keys in np.array_split(np.arange(7 * 1024, dtype=np.uint64), writes):
+        rows_for(store, keys)
+    assert gathered == ([0, page, 2 * page] if takes_huge_pages else [])

@@ -156,6 +156,8 @@ class RowStore:
         """Each key's row number. This cannot fail."""
         if reserved.absent:
             add(self.cards, np.array([keys.size]), keys, reserved.found)
+            if self.takes_huge_pages:  # now, since a table that was set whole may never grow again
+                self._move_to_huge_pages(self.count)
         return reserved.found
 
     def put_rows(
