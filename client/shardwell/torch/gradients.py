@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,9 @@ from shardwell.protocol.plans import plan_of
 from shardwell.tables.outgoing import Outgoing, merge, tables_in
 from shardwell.tables.planner import Planner
 from shardwell.tables.routing import put_runs, take_runs
+
+if TYPE_CHECKING:
+    from shardwell.torch.stand_in import StandIn
 
 NORM_TYPES = (1, 2, math.inf)  # that are worked out over all ranks
 
@@ -31,14 +34,16 @@ class RowGradient:
 
     def __init__(self, planner: Planner) -> None:
         self.tied = [self]
-        self.stand_in: torch.Tensor | None = None  # through which tools reach it
+        self.stand_in: StandIn | None = None  # through which tools reach it
+        self.drops = 0  # times that the anchor's grad was set to None
         self._planner = planner
         self.clear()
 
     def __deepcopy__(self, _: object) -> "RowGradient":
         return RowGradient(self._planner)  # a parameter's copy has no gradient either
 
-    def clear(self) -> None:
+    def clear(self, *, is_dropped: bool = False) -> None:
+        self.drops += is_dropped
         self.local: list[Share] = []
         self.averaged: list[Share] = []  # this rank's keys of the mean over all ranks
         self.norms: torch.Tensor | None = None  # of that whole mean, if they are known

@@ -133,7 +133,7 @@ class TableOptimizer(torch.optim.Optimizer, OwnOptimizer, Joinable):
         if self.averaging.is_round_open:
             self.averaging.end_round()
         for module in self.table_modules:
-            module.slot.gradient.clear()
+            module.slot.gradient.clear(is_dropped=set_to_none)
         if not set_to_none:
             super().zero_grad(set_to_none)
             return

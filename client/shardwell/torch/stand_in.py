@@ -7,6 +7,7 @@ unscaling, zeroing and logging work as on an `nn.Embedding`, and cost nothing un
 import threading
 import warnings
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any, Self
 
 import torch
@@ -45,14 +46,31 @@ other_optimizer = _InOptimizer()
 
 
 class StandIn(torch.Tensor):
-    gradient: RowGradient
+    """It serves until the anchor's grad is set to None, so that one kept beyond that is known."""
+
+    _source: RowGradient
+    drops: int
     table: str
 
     @classmethod
-    def of(cls, anchor: torch.Tensor, gradient: RowGradient, table: str) -> Self:
-        stand_in = torch.zeros_like(anchor, requires_grad=False).as_subclass(cls)
-        stand_in.gradient, stand_in.table = gradient, table
+    def of(cls, zeros: torch.Tensor, gradient: RowGradient, table: str) -> Self:
+        stand_in: Self = torch.Tensor._make_subclass(cls, zeros)  # noqa: SLF001
+        stand_in._source, stand_in.drops, stand_in.table = gradient, gradient.drops, table
         return stand_in
+
+    @property
+    def gradient(self) -> RowGradient:
+        """An empty one if its own is gone, so that nothing done to it reaches a later one."""
+        return deepcopy(self._source) if self.warn_if_gone() else self._source
+
+    def warn_if_gone(self) -> bool:
+        if is_gone := self.drops != self._source.drops:
+            warnings.warn(
+                f"a gradient of table {self.table!r} was kept beyond zero_grad, and has lost its "
+                "values. Take its norm before that, or let the backward passes add up",
+                stacklevel=1,
+            )
+        return is_gone
 
     def check_after_backward(self) -> None:
         warn_if_graph_is_made(self.table)

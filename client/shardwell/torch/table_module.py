@@ -98,13 +98,14 @@ class Slot:
         A dense optimizer may step and zero first, and the rows' gradient must outlive that.
         """
         gradient, grad = self.gradient, anchor.grad
-        is_replaced = grad is not gradient.stand_in and grad is not None and is_step
+        is_gone = type(grad) is StandIn and grad.warn_if_gone()
+        is_replaced = is_step and grad is not None and grad is not gradient.stand_in and not is_gone
         if is_replaced and ((gradient.take() and not gradient.is_spent) or grad.any()):  # type: ignore[union-attr]
             remedy = "Call backward, and change the grad only in place"
             warn_of_anchor(self.name, "was given another grad", remedy)
         if grad is None or gradient.is_zeroed:
             if gradient.is_spent or not (is_step and self.was_stepped):
-                gradient.clear()
+                gradient.clear(is_dropped=grad is None)
             else:
                 anchor.grad, gradient.is_zeroed = None, False
         elif gradient.is_spent:
@@ -115,9 +116,12 @@ class Slot:
             optimizer.notices.tell_of_unzeroed(self.name)
 
     def show_gradient(self, anchor: torch.Tensor) -> None:
-        stand_in, self._passes = self.gradient.stand_in, self._passes + 1
+        gradient = self.gradient
+        stand_in, self._passes = gradient.stand_in, self._passes + 1
         if self.tell_ddp is None and (self._passes < 4 or not self._passes % _CHECK_EVERY):
             stand_in = None
+        elif stand_in is not None and stand_in.drops != gradient.drops:
+            stand_in = gradient.stand_in = StandIn.of(stand_in, gradient, self.name)
         try:
             anchor.grad = self._new_stand_in(anchor) if stand_in is None else stand_in
         except RuntimeError:  # the module has been moved or cast since
@@ -125,7 +129,8 @@ class Slot:
 
     def _new_stand_in(self, anchor: torch.Tensor) -> StandIn:
         """What is checked here is checked in only some backward passes, to cost next to nothing."""
-        self.gradient.stand_in = stand_in = StandIn.of(anchor, self.gradient, self.name)
+        zeros = torch.zeros_like(anchor, requires_grad=False)
+        self.gradient.stand_in = stand_in = StandIn.of(zeros, self.gradient, self.name)
         self.warn_if_written(anchor)
         if has_hooks(anchor):
             warn_of_anchor(self.name, "has a hook", "Read or clip its grad after backward")

@@ -197,6 +197,62 @@ def test_what_cannot_reach_the_rows_is_told(local, backward, cause):
         optimizer.step()
 
 
+def put_back(model, kept):
+    for each, grad in zip(model.parameters(), kept, strict=True):
+        each.grad = grad
+
+
+def read(_, kept):
+    return [each.norm() for each in kept if each is not None]
+
+
+@pytest.mark.parametrize("before", [0, 9])
+@pytest.mark.parametrize("use", [put_back, read])
+@pytest.mark.parametrize(
+    ("zeroes_model", "passes"), [(False, 0), (False, 1), (False, 2), (True, 1), (True, 2)]
+)
+def test_a_gradient_that_is_kept_beyond_zero_grad_is_told(local, before, use, zeroes_model, passes):
+    model, _ = twins(local)
+    train(model, optimizer := optimizer_for(model), batches(before))
+    zero_grad, (ids,) = (model if zeroes_model else optimizer).zero_grad, batches(1)
+    zero_grad()
+    loss_of(model(ids)).backward()
+    kept = [each.grad for each in model.parameters()]
+    zero_grad()
+    for _ in range(passes):
+        zero_grad()
+        loss_of(model(ids)).backward()
+    with pytest.warns(UserWarning, match="table 'twin.*kept beyond zero_grad"):
+        use(model, kept)
+        optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore:.*kept beyond zero_grad")
+def test_a_change_to_an_earlier_gradient_does_not_reach_a_later_one(local):
+    for model in (pair := twins(local)):
+        optimizer, earlier = optimizer_for(model), []
+        for ids in batches(8):
+            optimizer.zero_grad()
+            loss_of(model(ids)).backward()
+            for each in earlier:
+                each.mul_(3).zero_()
+            earlier = grads_of(model)
+            optimizer.step()
+    assert_same(*pair)
+
+
+def test_gradients_that_are_zeroed_in_place_can_be_kept(local):
+    for model in (pair := twins(local)):
+        optimizer, kept = optimizer_for(model), None
+        for ids in batches(8):
+            optimizer.zero_grad(set_to_none=False)
+            loss_of(model(ids)).backward()
+            for each in (kept := kept or grads_of(model)):
+                each.mul_(0.5)
+            optimizer.step()
+    assert_same(*pair)
+
+
 @pytest.mark.parametrize("before", [1, 20])
 def test_a_penalty_that_starts_late_is_told(local, before):
     model, _ = twins(local)
