@@ -69,6 +69,7 @@ class _Watch:
             # A callback that another queues runs after all the first ones, and so after DDP's.
             _engine.queue_callback(lambda: _engine.queue_callback(lambda: self._end(is_synced)))
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _end(self, is_synced: bool) -> None:
         for module in self._modules:
             if module.anchor.grad is not None:

@@ -211,6 +211,7 @@ class _Rows(torch.autograd.Function):
         return outputs
 
     @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.autograd.function.once_differentiable
     def backward(context: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         return None, *context.work.backward(grads, context.anchors, context.needs_input_grad[1:])

@@ -135,6 +135,7 @@ class _Distinct(torch.autograd.Function):
         return matrices
 
     @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.autograd.function.once_differentiable
     def backward(context: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         return None, *context.crossing.backward(grads, context.anchors)
