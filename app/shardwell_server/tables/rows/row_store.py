@@ -156,8 +156,7 @@ class RowStore:
         """Each key's row number. This cannot fail."""
         if reserved.absent:
             add(self.cards, np.array([keys.size]), keys, reserved.found)
-            if self.takes_huge_pages:  # now, since a table that was set whole may never grow again
-                self._move_to_huge_pages(self.count)
+            self._grow(self.count)  # to huge pages now: a table set whole may get no more rows
         return reserved.found
 
     def put_rows(
