@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 DATA ?=
 SLOW ?=
+SMOKE ?=
 
 .PHONY: install demo test lint bench
 
@@ -17,7 +18,7 @@ demo: install
 	$(BIN)/shardwell train $(if $(DATA),--data "$(DATA)")
 
 test: install
-	$(BIN)/pytest --numprocesses=3 $(if $(SLOW),--slow)
+	$(BIN)/pytest --numprocesses=3 $(if $(SLOW),--slow) $(if $(SMOKE),--smoke)
 
 lint: install
 	$(BIN)/ruff check

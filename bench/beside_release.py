@@ -1,6 +1,6 @@
 """This code beside an earlier release from the git history, taking turns.
 
-    PYTHONPATH=tests python bench/beside_release.py requests|shards|bench [COMMIT]
+    PYTHONPATH=tests python bench/beside_release.py requests|shards|bench [RELEASE]
 
 requests  Processor time of the client and of the shard, for a pull or a push of 50 keys.
 shards    The client's processor time for a step of 4096 x 26 ids, on 2 and on 64 shards.
@@ -8,21 +8,41 @@ bench     `shardwell bench` at dim 16, with uniform ids.
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
 from collections import defaultdict
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 from report import show, spread
 
-from shardwell_server.launcher import local_cluster
 from support import releases
 from support.shards import free_ports
 
 ROUNDS = 5
 CLIENT = Path(__file__).with_name("timed_client.py")
+
+
+@dataclass(frozen=True)
+class Release:
+    """A checkout, whose packages take the place of the installed ones."""
+
+    folder: Path
+
+    def start(self, *arguments, **options):
+        paths = os.pathsep.join(str(self.folder / part) for part in ("client", "app"))
+        environment = os.environ | {"PYTHONPATH": paths, "SHARDWELL_IN_MEMORY": "1"}
+        command = [sys.executable, "-P", *map(str, arguments)]
+        return subprocess.Popen(command, env=environment, text=True, **options)
+
+    def run(self, *arguments):
+        with self.start(*arguments, stdout=subprocess.PIPE) as process:
+            output = process.communicate()[0]
+        assert process.returncode == 0
+        return output
 
 
 def client(stack, release, *arguments):
@@ -62,18 +82,24 @@ def requests(stack, both):
 
 
 def shards(stack, both):
-    """Both clients use today's shards, since only their own time counts."""
-    urls = {count: stack.enter_context(local_cluster(count)).urls[0] for count in (2, 64)}
+    def cluster(release, count):
+        flags = [f"--shards={count}", "--port=0", f"--checkpoints={store}"]
+        up = release.start("-m", "shardwell_server", "up", *flags, stdout=subprocess.PIPE)
+        stack.enter_context(up)
+        stack.callback(up.terminate)
+        return up.stdout.readline().split()[-1]
+
+    store, counts = stack.enter_context(tempfile.TemporaryDirectory()), (2, 64)
     found = alternate(
         {
-            (name, count): client(stack, release, "steps", url)
+            (name, count): client(stack, release, "steps", cluster(release, count))
             for name, release in both.items()
-            for count, url in urls.items()
+            for count in counts
         }
     )
     further = []
     for name in both:
-        few, many = (found[name, count]["step"] for count in urls)
+        few, many = (found[name, count]["step"] for count in counts)
         print(f"{name}: {spread(few)} ms on 2 shards, {spread(many)} ms on 64")
         further.append([(more - less) / 62 for less, more in zip(few, many, strict=True)])
     show("each further shard", *([1000 * ms for ms in own] for own in further), "µs")
@@ -96,8 +122,9 @@ def bench(_, both):
 
 if __name__ == "__main__":
     job = {each.__name__: each for each in (requests, shards, bench)}[sys.argv[1]]
-    cache = Path(tempfile.gettempdir(), "shardwell-releases")
-    cache.mkdir(exist_ok=True)
-    earlier = releases.installed(sys.argv[2] if sys.argv[2:] else releases.FIRST, cache)
+    name = sys.argv[2] if sys.argv[2:] else max(releases.COMMITS)
+    folder = Path(tempfile.gettempdir(), "shardwell-releases", name)  # it keeps compiled kernels
+    if not folder.exists():
+        releases.extract(name, folder)
     with ExitStack() as stack:
-        job(stack, {"now": releases.Release(), "then": earlier})
+        job(stack, {"now": Release(releases.ROOT), "then": Release(folder)})

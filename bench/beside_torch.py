@@ -24,8 +24,8 @@ from torch import nn
 
 import shardwell as sw
 import shardwell.torch as swt
-from shardwell_server.benchmark.measure import filled_table, time_steps
-from shardwell_server.benchmark.workload import Workload, draw_batches
+from shardwell_jobs.benchmark.measure import filled_table, time_steps
+from shardwell_jobs.benchmark.workload import Workload, draw_batches
 from shardwell_server.launcher import local_cluster
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -1,4 +1,4 @@
-"""A whole DLRM on two shards, beside its twin on `nn.Embedding`.
+"""A whole DLRM on two shards, beside its twins on `nn.Embedding` and on FBGEMM, TorchRec's kernel.
 
     python bench/dlrm.py [BATCH ...]
 
@@ -58,18 +58,36 @@ def layers(*widths):
     return nn.Sequential(*itertools.chain.from_iterable(steps))
 
 
-def remote(ps):
+def remote(ps, prefix):
     modules = {}
     for name, (rows, dim) in zip(NAMES, SHAPES, strict=True):
-        table = ps.create_table(sw.SparseSpec(name, dim, sw.AdaGrad()))
+        table = ps.create_table(sw.SparseSpec(prefix + name, dim, sw.AdaGrad()))
         table.set(np.arange(rows), table.pull(np.arange(rows)))
         modules[name] = swt.Embedding(table)
     return swt.EmbeddingCollection(modules)
 
 
-def trainer(features, sparse_optimizer):
+def fused():
+    """Return a lookup whose backward pass updates the rows. It needs fbgemm-gpu-cpu."""
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
+
+    tables = ops.SplitTableBatchedEmbeddingBagsCodegen(
+        [(*shape, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU) for shape in SHAPES],
+        optimizer=ops.OptimType.EXACT_ADAGRAD,
+        device="cpu",
+    )
+
+    def features(ids):
+        flat = torch.cat(list(ids.values()))
+        rows = tables(flat, torch.arange(len(flat) + 1)).split([dim for _, dim in SHAPES], 1)
+        return dict(zip(NAMES, rows, strict=True))
+
+    return features
+
+
+def trainer(features, *sparse_optimizers):
     dense = Dense()
-    optimizers = [sparse_optimizer, torch.optim.Adagrad(dense.parameters())]
+    optimizers = [*sparse_optimizers, torch.optim.Adagrad(dense.parameters())]
 
     def steps(batches):
         for amounts, ids, labels in batches:
@@ -79,6 +97,9 @@ def trainer(features, sparse_optimizer):
             nn.functional.binary_cross_entropy_with_logits(logits, labels).backward()
             for optimizer in optimizers:
                 optimizer.step()
+        for optimizer in optimizers:
+            if isinstance(optimizer, swt.TableOptimizer):
+                optimizer.flush()
 
     return steps
 
@@ -97,21 +118,30 @@ def main():
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # random labels drive gradients towards zero
     torch.sparse.check_sparse_tensor_invariants.disable()
-    with local_cluster(2) as cluster, sw.connect_sync(cluster.urls) as ps:
-        features, twin = remote(ps), Local()
+    with (
+        local_cluster(2) as cluster,
+        sw.connect_sync(cluster.urls) as ps,
+        sw.connect_sync(cluster.urls) as other,
+    ):
+        features, cached, twin = remote(ps, ""), remote(other, "cached."), Local()
         ours = trainer(features, swt.TableOptimizer(features))
+        with_cache = trainer(cached, swt.TableOptimizer(cached, cache="2Gi"))
         systems = {
             "collection": ours,
             "prefetched": lambda all_: ours(swt.Prefetcher(all_, lambda b: {features: b[1]})),
+            "cached": lambda all_: with_cache(swt.Prefetcher(all_, lambda b: {cached: b[1]})),
+            "FBGEMM": trainer(fused()),
             "nn.Embedding": trainer(twin, torch.optim.Adagrad(twin.parameters())),
         }
         for batch in args.batches:
             pool = itertools.cycle([drawn(batch) for _ in range(41)])
+            with_cache(itertools.islice(pool, 41))
             taken = in_turns(systems, pool, args.rounds)
             rates = {name: [1000 * batch / ms for ms in own] for name, own in taken.items()}
-            for name in ("collection", "prefetched"):
-                what = f"batch {batch}, {name} beside nn.Embedding"
-                show(what, rates[name], rates["nn.Embedding"], "examples/s")
+            for name, peer in itertools.product(
+                ["collection", "prefetched", "cached"], ["nn.Embedding", "FBGEMM"]
+            ):
+                show(f"batch {batch}, {name} beside {peer}", rates[name], rates[peer], "examples/s")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,17 @@
 """What the log and a backup cost, how long a failover takes, and what a save does to requests.
 
-    PYTHONPATH=tests python bench/durability.py
+    PYTHONPATH=tests python bench/durability.py [syncs]
 
-It needs etcd, kube-apiserver and kube-controller-manager, as the tests do.
+`syncs` only compares the choices of `--fsync`. The rest needs etcd, kube-apiserver and
+kube-controller-manager, as the tests do.
 """
 
 import signal
+import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -51,6 +54,42 @@ def compare(tables, phase):
             time.sleep(2)  # for its last sync
     for name, own in rates.items():
         show(f"{phase}, {name} beside memory", *np.divide([own, rates["memory"]], 1e6), "M ids/s")
+
+
+def steps_per_second(tables, keys):
+    """Each table handle pulls and pushes this many keys a step, in a thread of its own."""
+    batches, end = rng.integers(KEYS, size=(16, keys)), time.perf_counter() + 1
+
+    def train(table):
+        steps = 0
+        while time.perf_counter() < end:
+            table.pull(batch := batches[steps % len(batches)])
+            table.push(batch, GRADS[:keys])
+            steps += 1
+        return steps
+
+    with ThreadPoolExecutor(len(tables)) as pool:
+        return sum(pool.map(train, tables)) / (time.perf_counter() - end + 1)
+
+
+def sync_costs(root):
+    with ExitStack() as stack:
+        handles = {}
+        for name in ("memory", "second", "always"):
+            flags = ["--threads=1", *([] if name == "memory" else [f"--fsync={name}"])]
+            options = {"flags": flags, "has_log": name != "memory", "has_wires": False}
+            urls = stack.enter_context(Durable(root / name, **options)).urls
+            clients = [stack.enter_context(sw.connect_sync(urls)) for _ in range(8)]
+            handles[name] = [filled(clients[0]), *(ps.table("t") for ps in clients[1:])]
+        for keys, trainers in ((50, 1), (50, 8), (512 * 26, 1), (4096 * 26, 1)):
+            rates = {name: [] for name in handles}
+            for _ in range(ROUNDS):
+                for name, tables in handles.items():
+                    rates[name].append(steps_per_second(tables[:trainers], keys))
+                    time.sleep(1.2 if name == "second" else 0)  # for its last sync
+            for name in ("second", "always"):
+                what = f"{keys} keys, {trainers} trainers, --fsync {name} beside memory"
+                show(what, rates[name], rates["memory"], "steps/s")
 
 
 def costs(root, plane):
@@ -136,6 +175,9 @@ def save_under_load(root):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
+        sync_costs(Path(folder, "syncs"))
+        if sys.argv[1:] == ["syncs"]:
+            sys.exit()
         save_under_load(Path(folder))
         with control_plane(Path(folder)) as plane:
             costs(Path(folder), plane)

@@ -1,6 +1,6 @@
 """Strikes simulated clusters with faults, and counts the promises that were broken.
 
-    python bench/faults.py [--faults 10000] [--first-seed 0] [--every-step]
+    python bench/faults.py [--faults 10000] [--first-seed 0] [--every-step | --remedy]
 
 The shards, their routes and the clients are the real ones; tests/simulation has the rest.
 """
@@ -17,6 +17,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from simulation.changes import Operator
+from simulation.remedy import remedy_run
 from simulation.steps import at_every_step
 from simulation.storm import FAULTS, storm
 
@@ -26,6 +27,13 @@ def one_storm(seed):
         return *storm(seed)[:2], None
     except Exception as error:
         return Counter(), Counter(), f"seed {seed}: {error!r}"
+
+
+def one_remedy(seed):
+    try:
+        return Counter(runs=1), remedy_run(seed)[0], None
+    except Exception as error:
+        return Counter(), Counter(), f"seed {seed} of simulation.remedy: {error!r}"
 
 
 def one_change(case):
@@ -44,10 +52,12 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--processes", type=int, default=os.cpu_count())
     parser.add_argument("--every-step", action="store_true", help="of each change, not storms")
+    parser.add_argument("--remedy", action="store_true", help="after flipped bits and old folders")
     options, began = parser.parse_args(), time.monotonic()
     seeds = range(options.first_seed, options.first_seed - (-options.faults // FAULTS))
     cases = itertools.product(Operator.CHANGES, (False, True))
-    run, inputs = (one_change, cases) if options.every_step else (one_storm, seeds)
+    one_seed = one_remedy if options.remedy else one_storm
+    run, inputs = (one_change, cases) if options.every_step else (one_seed, seeds)
     faults, work, broken = Counter(), Counter(), []
     with ProcessPoolExecutor(options.processes) as pool:
         for struck, done, failure in pool.map(run, inputs):

@@ -15,10 +15,10 @@ from fastapi import FastAPI, Response
 from report import show
 
 import shardwell as sw
-from shardwell.network.http import HttpClient
-from shardwell.network.transport import DirectTransport
-from shardwell_server.benchmark.measure import filled_table
-from shardwell_server.benchmark.workload import all_keys
+from shardwell.transport.connection_pool import DirectTransport
+from shardwell.transport.http import HttpClient
+from shardwell_jobs.benchmark.measure import filled_table
+from shardwell_jobs.benchmark.workload import all_keys
 from shardwell_server.launcher import listen, local_cluster, url_of
 
 ROUNDS, CALLS = 15, 500

@@ -24,8 +24,8 @@ import uvloop
 from report import show, spread
 
 import shardwell as sw
+from shardwell_jobs.benchmark.workload import all_keys
 from shardwell_server import launcher
-from shardwell_server.benchmark.workload import all_keys
 
 KEYS, DIM = 200, 16
 CHANGED_SHARE = 0.2  # of the rows, in an incremental release

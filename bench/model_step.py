@@ -32,6 +32,8 @@ COMPARED = [
     ("collection", "Paddle"),
     ("collection", "one table"),
     ("collection", "nn.Embedding"),
+    ("offloaded", "nn.Embedding"),
+    ("offloaded, prefetched", "nn.Embedding"),
     ("preload", "nn.Embedding"),
     ("modules swapped", "nn.Embedding"),
 ]
@@ -43,13 +45,23 @@ def filled(ps, name, rows):
     return swt.Embedding(table)
 
 
+class Fields(nn.Module):
+    def __init__(self, tables, rows):
+        super().__init__()
+        self.fields = nn.ModuleList(nn.Embedding(rows, DIM, sparse=True) for _ in range(tables))
+
+    def forward(self, ids):
+        return torch.cat([field(own) for field, own in zip(self.fields, ids, strict=True)], 1)
+
+
 def systems(ps, tables, batch):
     """By name, a function that takes some steps. Each step's ids have a row for each table."""
     rows, names = ROWS // tables, [f"t{number}" for number in range(tables)]
     grads, starts = torch.randn(batch, tables * DIM), torch.arange(tables)[:, None] * rows
     one = filled(ps, "one", ROWS)
     features = swt.EmbeddingCollection({name: filled(ps, name, rows) for name in names})
-    twin = nn.ModuleList(nn.Embedding(rows, DIM, sparse=True) for _ in names)
+    twin = Fields(tables, rows)
+    offloaded = swt.offload(Fields(tables, rows), ps, optimizer=sw.RowWiseAdaGrad(), resume=True)
     modules = list(features.values())
     for_one, for_many = swt.TableOptimizer(one), swt.TableOptimizer(features)
 
@@ -76,16 +88,17 @@ def systems(ps, tables, batch):
         return swt.Prefetcher(by_name(batches), lambda ids: {features: ids}, exact=exact)
 
     joined = loop(lambda ids: features(ids, joined=True), for_many)
+    one_line = loop(offloaded, swt.TableOptimizer(offloaded))
     found = {
+        "offloaded": one_line,
+        "offloaded, prefetched": lambda batches: one_line(swt.Prefetcher(batches)),
         "collection": lambda batches: joined(by_name(batches)),
         "prefetched": lambda batches: joined(prefetched(batches, False)),
         "prefetched exactly": lambda batches: joined(prefetched(batches, True)),
         "one table": loop(lambda ids: one((ids + starts).T).flatten(1), for_one),
         "preload": loop(preloaded, for_many),
         "modules swapped": loop(lambda ids: by_module(modules, ids), for_many),
-        "nn.Embedding": loop(
-            lambda ids: by_module(twin, ids), torch.optim.Adagrad(twin.parameters())
-        ),
+        "nn.Embedding": loop(twin, torch.optim.Adagrad(twin.parameters())),
     }
     if importlib.util.find_spec("fbgemm_gpu"):
         found["FBGEMM"] = fbgemm(tables, rows, grads)

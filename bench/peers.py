@@ -23,8 +23,8 @@ import uvloop
 from report import ratios, show, spread
 
 import shardwell as sw
-from shardwell_server.benchmark.measure import filled_table, measure, time_steps
-from shardwell_server.benchmark.workload import Workload, all_keys, draw_batches
+from shardwell_jobs.benchmark.measure import filled_table, measure, time_steps
+from shardwell_jobs.benchmark.workload import Workload, all_keys, draw_batches
 from shardwell_server.launcher import local_cluster
 
 KEYS = 2_000_000

@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import psutil
 
-from shardwell.protocol.layout import Layout
+from shardwell.protocol.layout import ShardLayout
 from shardwell.protocol.plans import PlannedTable, plan_of
 from shardwell.runtime import buffers
 from shardwell.tables import routing
@@ -54,7 +54,7 @@ class Trainer:
         self.dim = dim
         self.plan, self.layout = (
             plan_of((PlannedTable("t", None, dim),)),
-            Layout.of_size(len(ports)),
+            ShardLayout.of_size(len(ports)),
         )
 
     def route(self, keys):
@@ -91,7 +91,7 @@ class Trainer:
     def step(self, keys, grads):
         routes, runs = self.route(keys)
         rows, pulled = self.get(routes.keys, runs), buffers.flat(grads.size, np.float32)
-        routes.spread(rows[:, :-1].flatten(), routing.runs_of([pulled.reshape(grads.shape)]))
+        routes.scatter_rows(rows[:, :-1].flatten(), routing.runs_of([pulled.reshape(grads.shape)]))
         summed = routes.combine(routing.runs_of([grads]), add=True)[0].reshape(-1, self.dim)
         rows[:, -1] += np.einsum("ij,ij->i", summed, summed) / self.dim
         rows[:, :-1] -= summed * (0.05 / (np.sqrt(rows[:, -1:]) + 1e-10))

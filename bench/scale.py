@@ -18,8 +18,8 @@ import uvloop
 from report import show, spread
 
 import shardwell as sw
-from shardwell_server.benchmark.measure import IN_FLIGHT, filled_table, time_steps
-from shardwell_server.benchmark.workload import Workload, all_keys, draw_batches
+from shardwell_jobs.benchmark.measure import IN_FLIGHT, filled_table, time_steps
+from shardwell_jobs.benchmark.workload import Workload, all_keys, draw_batches
 from shardwell_server.launcher import local_cluster
 
 ROUNDS = 5

@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f docker/Dockerfile -t shardwell:0.2.0 .
+# From the repository's root: docker build -f docker/Dockerfile -t shardwell:0.3.0.dev0 .
 # The base needs python3 (3.11 or later) with venv, glibc and libstdc++.
 ARG BASE=python:3.11-slim-bookworm
 
@@ -16,7 +16,7 @@ COPY app /source/app
 # hadolint ignore=DL3013
 RUN python3 -m venv /opt/shardwell \
     && pip install --no-cache-dir "/source[s3,k8s]" \
-    && python -c "import shardwell.data, shardwell_server.api.server; shardwell.runtime.jit.warm_kernels()"
+    && python -c "import shardwell.data, shardwell_server.http.server; shardwell.runtime.jit.warm_kernels()"
 
 FROM runtime
 COPY --from=build /opt/shardwell /opt/shardwell
@@ -24,7 +24,11 @@ COPY --from=build /opt/shardwell /opt/shardwell
 RUN python -m compileall -q -x '/(test|tests|site-packages)/' \
         "$(python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')" \
     && install -d -o 10001 -g 10001 /checkpoints /data
-ENV SHARDWELL_HOST=::
+# On this address, `serve` starts only with --tokens or --no-auth.
+ENV SHARDWELL_HOST=:: \
+    SHARDWELL_DATA_DIR=/data
+VOLUME ["/data", "/checkpoints"]
+WORKDIR /
 USER 10001:10001
 EXPOSE 8470
 ENTRYPOINT ["shardwell"]

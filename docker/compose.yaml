@@ -1,9 +1,9 @@
 # Build the image, then: docker compose -f docker/compose.yaml run --rm trainer
-# No port is published, so the shards run without tokens.
+# No port is published, so the shards run without tokens. Set SHARDWELL_TOKENS before you publish one.
 name: shardwell
 
 x-container: &container
-  image: shardwell:0.2.0
+  image: shardwell:0.3.0.dev0
   pull_policy: never
   read_only: true
   cap_drop: [ALL]
@@ -15,7 +15,7 @@ x-shard: &shard
     SHARDWELL_SHARDS: "2"
     SHARDWELL_PEERS: http://shard-{shard}:8470
     SHARDWELL_CHECKPOINTS: /checkpoints
-  volumes: ["checkpoints:/checkpoints"]
+    SHARDWELL_NO_AUTH: "true"
   mem_limit: 2g
   stop_grace_period: 10m
   healthcheck:
@@ -30,9 +30,11 @@ services:
   shard-0:
     <<: *shard
     command: [serve, --shard=0]
+    volumes: ["data-0:/data", "checkpoints:/checkpoints"]
   shard-1:
     <<: *shard
     command: [serve, --shard=1]
+    volumes: ["data-1:/data", "checkpoints:/checkpoints"]
   trainer:
     <<: *container
     command: [train, "--url=http://shard-0:8470"]
@@ -42,3 +44,5 @@ services:
 
 volumes:
   checkpoints:
+  data-0:
+  data-1:

@@ -84,7 +84,7 @@ def heading(name, thing):
 
 
 def members(kind):
-    """Those with a docstring of ours. Specs and errors have none that users call."""
+    """List the members that have a docstring of ours, unless it starts with "Internal:"."""
     if not inspect.isclass(kind) or issubclass(kind, BaseModel | Exception):
         return
     own = [vars(base) for base in kind.__mro__ if base.__module__.startswith("shardwell")]
@@ -95,6 +95,7 @@ def members(kind):
             name[0] != "_"
             and inspect.isfunction(member := getattr(member, "__func__", member))
             and member.__doc__
+            and not member.__doc__.startswith("Internal:")
         ):
             waits = inspect.iscoroutinefunction(member) or inspect.isasyncgenfunction(member)
             yield f"  - `{'async ' * waits}{name}({arguments(member)})`: {summary(member)}"

@@ -85,9 +85,7 @@ def main(options, stack):
         (ids[rows], numbers[rows], labels[rows]) for rows in mine.split(options.batch)
     ] * options.epochs
     if options.url:
-        batches = swt.Prefetcher(
-            batches, lambda batch: {model.linear: batch[0], model.factors: batch[0]}
-        )
+        batches = swt.Prefetcher(batches)
 
     dist.barrier()
     start = time.perf_counter()

@@ -30,7 +30,3 @@ class Recommender(nn.Module):
         """The mean squared error."""
         scores = self.head(self.users(users) * self.items(items)).squeeze(1)
         return (scores - ratings).square().mean()
-
-    def ids_of(self, batch):
-        """What a Prefetcher pulls ahead."""
-        return {self.users: batch[0], self.items: batch[1]}

@@ -66,9 +66,7 @@ def main(options, stack):
             for rows in torch.randperm(cut).split(options.batch)
         )
         if options.url:
-            batches = swt.Prefetcher(
-                batches, lambda batch: {model.users: batch[0], model.items: batch[1]}
-            )
+            batches = swt.Prefetcher(batches)
         for *inputs, labels in batches:
             nn.functional.binary_cross_entropy_with_logits(model(*inputs), labels).backward()
             for optimizer in optimizers:

@@ -92,6 +92,7 @@ def served_auc(pipe, name, expected, labels):
 
 
 def train(model, optimizers, users, items, liked):
+    model.train()
     for _ in range(EPOCHS):
         for rows in torch.randperm(len(liked)).split(BATCH):
             logits = model(users[rows], items[rows])
@@ -115,7 +116,7 @@ def main(options):
             evicted = model.users.table.shrink() + model.items.table.shrink()
             swt.save(ps, name, state, base=good)
             with torch.no_grad():
-                expected[name] = model(*sample[:2]).numpy()
+                expected[name] = model.eval()(*sample[:2]).numpy()
             ps.publish(name)
             if day == 1:
                 pipe.send("start")

@@ -28,14 +28,14 @@ accelerator = Accelerator(
 )
 
 with sw.connect_sync(options.url) as ps:
-    inner = swt.offload(Recommender(), ps, optimizer=sw.AdaGrad(lr=0.2), prefix="accelerate.")
-    optimizer = swt.TableOptimizer(inner, torch.optim.Adam(inner.parameters(), 0.01))
+    model = swt.offload(Recommender(), ps, optimizer=sw.AdaGrad(lr=0.2), prefix="accelerate.")
+    optimizer = swt.TableOptimizer(model, torch.optim.Adam(model.parameters(), 0.01))
     model, optimizer, loader = accelerator.prepare(
-        inner, optimizer, DataLoader(training, 128, shuffle=True)
+        model, optimizer, DataLoader(training, 128, shuffle=True)
     )
     include_tables(accelerator, ps)
     for _ in range(4):
-        for batch in swt.Prefetcher(loader, inner.ids_of, exact=True):
+        for batch in swt.Prefetcher(loader):
             with accelerator.accumulate(model):
                 accelerator.backward(model(*batch))
                 if accelerator.sync_gradients:

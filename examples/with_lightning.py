@@ -27,8 +27,7 @@ class Task(lightning.LightningModule):
     def train_dataloader(self):
         # Lightning cannot add this sampler to a loader that is inside a Prefetcher.
         sampler = DistributedSampler(TRAINING, self.trainer.world_size, self.global_rank)
-        loader = DataLoader(TRAINING, 128, sampler=sampler)
-        return swt.Prefetcher(loader, self.model.ids_of, exact=True)
+        return swt.Prefetcher(DataLoader(TRAINING, 128, sampler=sampler))
 
     def val_dataloader(self):
         return DataLoader(HELD_OUT, 1024)

@@ -1,6 +1,8 @@
+import contextlib
 import itertools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,14 +13,18 @@ from hypothesis import HealthCheck, settings
 
 import shardwell as sw
 from support import needs
+from support.devices import require_device
 from support.image import image_in
 from support.kubernetes import control_plane
 from support.s3 import S3Server
-from support.shards import Shards
+from support.shards import ROOT, Shards
 
 # The workers fill the cores already, and idle threads that spin would only slow them.
 for _library in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"):
     os.environ.setdefault(_library, "1")
+# A background job ignores these signals, and so would every process that a test stops with them.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -27,7 +33,17 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+if "SHARDWELL_TEST_DATA" in os.environ:  # tests run in another directory
+    os.environ["SHARDWELL_TEST_DATA"] = str(Path(os.environ["SHARDWELL_TEST_DATA"]).resolve())
 _numbers = itertools.count()
+_FOLDERS_AT_START = pytest.StashKey[set]()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def working_directory(tmp_path_factory):
+    """Commands keep their data under the working directory by default."""
+    with contextlib.chdir(tmp_path_factory.mktemp("working-directory")):
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -117,29 +133,63 @@ def shared_plane(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked as slow")
+    parser.addoption("--smoke", action="store_true", help="run only each file's first quick test")
+
+
+def pytest_configure(config):
+    if config.option.durations is None:
+        config.option.durations, config.option.durations_min = 15, 1.0
+
+
+def _folders_in_repository():
+    ignored = ("__pycache__", "build", "dist")
+    return {path for path in ROOT.glob("[!.]*") if path.is_dir() and path.name not in ignored}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session):
     """Kernels are compiled once, and not by every worker and its shards at the same time."""
     if not hasattr(session.config, "workerinput"):
+        session.stash[_FOLDERS_AT_START] = _folders_in_repository()
         subprocess.run([sys.executable, "-m", "support.warm_start"], check=True)
+
+
+def pytest_sessionfinish(session):
+    """Fail the run if a test has left a data folder or a checkpoint store in the repository."""
+    if _FOLDERS_AT_START in session.stash:
+        for folder in sorted(_folders_in_repository() - session.stash[_FOLDERS_AT_START]):
+            reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+            reporter.write_line(f"\nFAILED: a test left {folder} behind", red=True)
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("left out: it is slow, and runs with `make test SLOW=1`")
-    if item.get_closest_marker("cuda") and not needs.module("torch").cuda.is_available():
-        pytest.skip("left out: needs a GPU")
+    if item.get_closest_marker("cuda"):
+        require_device()
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """With several workers each file stays on one, and so do all that may need the image."""
-    slow = {"test_image", "test_kubernetes"}
+def pytest_collection_modifyitems(config, items):
+    if config.option.smoke:
+        first_of_file = {}
+        for item in items:
+            if not item.get_closest_marker("slow"):
+                first_of_file.setdefault(item.path, item)
+        config.hook.pytest_deselected(items=list(set(items) - set(first_of_file.values())))
+        items[:] = first_of_file.values()
     # The longest go first, so that no worker is left running alone at the end.
-    items.sort(key=lambda item: (item.path.stem not in slow, item.path.stem != "test_train"))
+    items.sort(key=lambda item: _worker_group(item) != "image")
     for item in items:
-        item.add_marker(
-            pytest.mark.xdist_group("image" if item.path.stem in slow else item.path.stem)
-        )
+        if group := _worker_group(item):
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
+def _worker_group(item):
+    """Name the tests that must share a worker with this one. Most can run on any worker."""
+    if item.path.stem in ("test_image", "test_kubernetes"):
+        return "image"
+    fixtures = item._fixtureinfo.name2fixturedefs.values()
+    # A module's fixture is costly to set up again, and its tests may build on one another.
+    return item.path.stem if any(fixture[-1].scope == "module" for fixture in fixtures) else None

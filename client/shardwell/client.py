@@ -1,4 +1,4 @@
-"""The client: connecting, tables and checkpoints."""
+"""The async client: connecting, and the calls about several tables, checkpoints and the cluster."""
 
 import logging
 import os
@@ -12,33 +12,33 @@ from typing import Any, Self, TypedDict, Unpack, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shardwell.cluster import attachments as attached
+from shardwell.cluster import attachments as attachment_io
 from shardwell.cluster import resizing
-from shardwell.cluster.catalog import seconds_between, survey
-from shardwell.cluster.connection import Connection
-from shardwell.cluster.options import Dialer, Options
+from shardwell.cluster.connection import ClusterConnection
+from shardwell.cluster.options import ConnectOptions, Dialer
+from shardwell.cluster.state import describe_cluster, seconds_between
 from shardwell.exchange.options import ExportOptions, ImportOptions, Transfer, require_known
-from shardwell.network.link import replica_urls
 from shardwell.protocol import requests, shard_requests
 from shardwell.protocol.arrays import from_tensor
 from shardwell.protocol.errors import (
-    ClusterError,
+    AccessError,
     InvalidInputError,
     NotFoundError,
     UnavailableError,
 )
 from shardwell.protocol.limits import METADATA_DEPTH_MAX
-from shardwell.protocol.model import EVERY_NAMESPACE, checkpoint_in
+from shardwell.protocol.model import checkpoint_in
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.replies import Checkpoint, Release, ShardInfo, TableStats
 from shardwell.protocol.requests import Missing
 from shardwell.protocol.resize_requests import CancelResize, Resize
-from shardwell.protocol.spec_changes import require_same_spec
+from shardwell.protocol.spec_changes import require_same_table
 from shardwell.protocol.specs import DenseSpec, SparseSpec, Spec
 from shardwell.runtime.threads import in_thread
 from shardwell.tables import inputs
 from shardwell.tables.handles import DenseTable, SparseTable
 from shardwell.tables.planner import Fetch, Planner
+from shardwell.transport.link import replica_urls
 
 Gradients = Mapping[str, tuple[ArrayLike, ArrayLike] | ArrayLike]
 
@@ -51,8 +51,8 @@ class PushOptions(TypedDict, total=False):
     missing: Missing
 
 
-def connect(target: str | Sequence[str], **options: Unpack[Options]) -> "Client":
-    """A client for any one shard's URL, a list of all of them, or `"local"` (in this process).
+def connect(target: str | Sequence[str], **options: Unpack[ConnectOptions]) -> "Client":
+    """Return a client for any one shard's URL, a list of all of them, or `"local"` (in-process).
 
     Use it with `async with`, or await it and call `close()`.
     """
@@ -60,9 +60,9 @@ def connect(target: str | Sequence[str], **options: Unpack[Options]) -> "Client"
 
 
 class Client:
-    """What `connect` gives."""
+    """A connection to a cluster, as `connect` returns it."""
 
-    def __init__(self, target: str | Sequence[str], **options: Unpack[Options]) -> None:
+    def __init__(self, target: str | Sequence[str], **options: Unpack[ConnectOptions]) -> None:
         self._dialer = Dialer(target, options)
         self._planner: Planner | None = None
         self._profile_start: Sequence[ShardInfo] | None = None
@@ -78,17 +78,13 @@ class Client:
         if self._planner is None:
             cluster = await self._dialer.dial()
             try:
-                if (await survey(cluster)).speaks < 2 and self._dialer.namespace not in (
-                    "",
-                    EVERY_NAMESPACE,
-                ):
-                    raise ClusterError(
-                        "namespaces need newer shards: upgrade the shards first", "upgrade_needed"
-                    )
+                await describe_cluster(cluster)  # raises unless the shards form one cluster
             except BaseException:
                 await cluster.close()
                 raise
-            self._planner = Planner(Connection(cluster, self._dialer.limits.request_bytes_max))
+            self._planner = Planner(
+                ClusterConnection(cluster, self._dialer.limits.request_bytes_max)
+            )
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -98,29 +94,31 @@ class Client:
         await self.close()
 
     async def close(self) -> None:
-        """Close the connections. A `"local"` shard's rows are gone."""
+        """Close the connections. A `"local"` shard's rows are discarded."""
         planner, self._planner = self._planner, None
         if planner is not None:
+            for finish in list(planner.connection.before_close):
+                await finish()
             await planner.connection.cluster.close()
 
     @property
     def num_shards(self) -> int:
-        """How many shards the cluster has."""
+        """The number of shards in the cluster."""
         return self._connection.cluster.layout.count
 
     @property
     def namespace(self) -> str:
-        """That of its tables, groups, checkpoints and channels. The default one is empty."""
+        """The namespace of the client's tables, groups, checkpoints and channels; "" by default."""
         return self._dialer.namespace
 
     @property
     def version(self) -> str | None:
-        """On a read-only cluster, the checkpoint that the last pull was answered from."""
+        """The checkpoint that answered the last pull, if the cluster is read-only."""
         return checkpoint_in(self.planner.version)
 
     @property
     def traffic(self) -> tuple[int, int]:
-        """The bytes of the bodies that this client has sent and received."""
+        """The total bytes of the request bodies sent, and of the reply bodies received."""
         links = [peer.link for peer in self._connection.cluster.peers]
         return sum(link.bytes_sent for link in links), sum(link.bytes_received for link in links)
 
@@ -131,33 +129,39 @@ class Client:
     async def create_table(self, spec: SparseSpec | DenseSpec) -> SparseTable | DenseTable:
         """Create a table, or open the one that has an equal spec: every trainer may call this.
 
-        Another spec is an error that shows the difference.
+        If only the learning rate differs, the table takes the new one. Any other difference is an
+        error, which shows it.
         """
         request, connection = requests.CreateTable(spec), self._connection
-        catalog = await connection.survey(request.table, explains=False)
-        connection.require_not_lost([request.table], catalog)
-        existing = catalog.tables.get(request.table)
-        # Opening needs no turn with shard 0, which may be busy with a long save.
-        part = catalog.shards[0].tables.get(request.table)
-        if part is not None and part.saved_spec is not None:  # the cluster only serves it
-            require_same_spec(part.saved_spec, spec)
-        elif existing is None or existing.problem or existing.spec != spec:
-            await connection.coordinate(request)
+        cluster_state = await connection.describe_cluster(request.table, list_if_missing=False)
+        connection.require_not_lost([request.table], cluster_state)
+        existing = cluster_state.tables.get(request.table)
+        # Open an existing table without the coordinator, which may be busy with a long save.
+        part = cluster_state.shards[0].tables.get(request.table)
+        if part is not None and part.saved_spec is not None:  # the cluster is read-only
+            require_same_table(part.saved_spec, spec, is_read_only=True)
+        elif existing is None or existing.problem:
+            await connection.call_coordinator(request)
+        elif existing.spec != spec:
+            require_same_table(existing.spec, spec)
+            with suppress(AccessError):  # a client that may not push has no use for the rate
+                await connection.call_coordinator(request)
         return await self.table(request.table)
 
     async def table(self, name: str) -> SparseTable | DenseTable:
         """Open a table that exists."""
         connection = self._connection
-        connection.open(name, await connection.survey(requests.GetTable(name).table))
-        sparse = isinstance(connection.opened(name).spec, SparseSpec)
+        connection.open(name, await connection.describe_cluster(requests.GetTable(name).table))
+        sparse = isinstance(connection.opened_table(name).spec, SparseSpec)
         return (SparseTable if sparse else DenseTable)(self.planner, name)
 
     async def pull(
         self, keys: Mapping[str, ArrayLike | None], *, missing: Missing = "initial"
     ) -> dict[str, NDArray[np.float32]]:
-        """Rows of several tables, by name, in one request per shard. A dense table's keys are None.
+        """Read rows of several tables, in one request per shard.
 
-        Each is as the table's own `pull` gives it.
+        `keys` maps table names to keys, or to None for a dense table. The result maps the names to
+        what each table's `pull` would return.
         """
         return await self._pull(keys, missing, self.planner.fetch)
 
@@ -181,40 +185,50 @@ class Client:
         """Apply gradients to several tables, by name, in one request per shard.
 
         A sparse table takes `(keys, grads)`, and a dense one its gradient. `lr`, `shows`, `clicks`
-        and `slots` map names to what the table's own `push` takes; `lr` may also be one for all.
-        With `then_pull` and `missing`, the same requests then do a `pull`, which is returned.
+        and `slots` map names to what each table's `push` takes; `lr` may also be one number for
+        all. With `then_pull`, the same requests then do a `pull` with `missing`, and its result is
+        returned.
         """
         if unknown := options.keys() - PushOptions.__optional_keys__:
             raise InvalidInputError(f"push takes no option {min(unknown)!r}")
-        planner, (names, specs) = self.planner, await self._opened(grads)
-        seen = {"shows": options.get("shows"), "clicks": options.get("clicks")}
-        seen["slots"] = options.get("slots")
-        given = inputs.gradients_by_table(specs, grads, options.get("lr"), seen)
+        planner, (names, specs) = self.planner, await self._open_tables(grads)
+        counts = {"shows": options.get("shows"), "clicks": options.get("clicks")}
+        counts["slots"] = options.get("slots")
+        push_inputs = inputs.gradients_by_table(specs, grads, options.get("lr"), counts)
         missing = options.get("missing", "initial")
-        if not given:
+        if not push_inputs:
             return None if then_pull is None else await self.pull(then_pull, missing=missing)
-        outgoing = await planner.prepared(planner.connection.plan(names), given)
+        routed_push = await planner.prepare_write(planner.connection.plan(names), push_inputs)
         if then_pull is None or then_pull == {}:
-            await planner.push(outgoing)
+            await planner.push(routed_push)
             return None if then_pull is None else {}
-        return await self._pull(then_pull, missing, partial(planner.push, outgoing))
+        return await self._pull(then_pull, missing, partial(planner.push, routed_push))
 
     async def tables(self) -> dict[str, TableStats]:
-        """Every table's statistics, by name."""
-        return (await self._connection.survey()).tables
+        """Return every table's statistics, by name."""
+        return (await self._connection.describe_cluster()).tables
 
     async def shards(self) -> Sequence[ShardInfo]:
-        """Each shard's memory and its share of each table."""
-        return (await survey(self._connection.cluster)).shards
+        """Return each shard's memory use and its share of each table."""
+        return (await describe_cluster(self._connection.cluster)).shards
 
     async def drop_table(self, name: str) -> None:
-        """Remove a table and free its memory. Checkpoints keep theirs."""
+        """Remove a table and free its memory. Checkpoints of it are not affected."""
         try:
-            await self._connection.coordinate(requests.DropTable(name))
+            await self._connection.call_coordinator(requests.DropTable(name))
         except NotFoundError:
-            if not self._connection.forget(name):
+            if not self._connection.close_table(name):
                 raise
-        self._connection.forget(name)
+        self._connection.close_table(name)
+
+    async def accept_loss(self, name: str) -> None:
+        """Put a table that has lost writes back in service, with the rows that are left.
+
+        A shard refuses such a table after it has started on a damaged data folder, or on an old
+        copy of one. The usual remedy is `load`, which makes all shards' rows agree again.
+        """
+        await self._connection.call_coordinator(requests.AcceptLoss(name))
+        await self.table(name)
 
     async def save(
         self,
@@ -225,44 +239,52 @@ class Client:
         base: str | None = None,
         attachments: Mapping[str, bytes] | None = None,
     ) -> Checkpoint:
-        """Save tables with their optimizer state. An older `name` is replaced only once whole.
+        """Save tables with their optimizer state. An older `name` is replaced atomically.
 
+        If the older one is an unrelated model, or has tables or attachments that this save lacks,
+        it is kept under another name. That name is logged, and returned as `kept_as`.
         With a `base`, which may be `name`, only the changes since that checkpoint are written.
-        `metadata` is JSON of up to 1 MiB and 32 levels. `attachments` are kept as they are.
+        `metadata` is JSON of up to 1 MiB and 32 levels. `attachments` are stored byte for byte.
         """
         fields: dict[str, Any] = {
             "tables": tables,
-            "metadata": _plain(metadata or {}),
+            "metadata": _to_json_value(metadata or {}),
             "base": base,
         }
         if attachments:
-            requests.Save(name, metadata=fields["metadata"], base=base)  # before the upload
-            fields["attachments"] = await attached.upload(
+            requests.Save(name, metadata=fields["metadata"], base=base)  # validate before uploading
+            fields["attachments"] = await attachment_io.upload(
                 self._connection.cluster, name, attachments
             )
-        saved = await self._connection.coordinate(requests.Save(name, **fields))
+        saved = await self._connection.call_coordinator(requests.Save(name, **fields))
         if saved.warning is not None:
             logging.getLogger("shardwell").warning("%s", saved.warning)
         return saved
 
     async def attachment(self, checkpoint: str, name: str) -> bytes:
-        """One of the `attachments` that a checkpoint was saved with."""
-        return await attached.download(self._connection.cluster, checkpoint, name)
+        """Return one of the `attachments` that a checkpoint was saved with."""
+        return await attachment_io.download(self._connection.cluster, checkpoint, name)
 
     async def load(
         self,
         name: str,
         *,
-        tables: Sequence[str] | None = None,
+        tables: Sequence[str] | Mapping[str, str] | None = None,
         merge: bool = False,
         resize: bool = False,
     ) -> dict[str, Any]:
         """Replace or create the checkpoint's tables, and return the metadata saved with it.
 
         With `merge`, saved rows overwrite live ones and the other live rows stay. With `resize`, a
-        live dense table of another shape keeps that, and takes the saved weights that fit.
+        live dense table of another shape keeps its shape, and takes the saved weights that fit.
+        `tables` may map each name to load into to its name in the checkpoint.
         """
-        return await self._load(name=name, tables=tables, merge=merge, resize=resize)
+        targets = None
+        if isinstance(tables, Mapping):
+            targets, tables = list(tables), list(tables.values())
+        return await self._load(
+            name=name, tables=tables, targets=targets, merge=merge, resize=resize
+        )
 
     async def load_table(
         self,
@@ -275,10 +297,10 @@ class Client:
         merge: bool = False,
         resize: bool = False,
     ) -> SparseTable | DenseTable:
-        """Load one table, under the name `into` if given, and leave the rest.
+        """Load one table of a checkpoint, under the name `into` if that is given.
 
-        `weights_only` starts optimizer state afresh and keeps a live table's spec. So does
-        `optimizer`, which also replaces the table's.
+        `weights_only` resets the optimizer state, and keeps a live table's spec. `optimizer` does
+        the same, and also replaces the table's optimizer.
         """
         await self._load(
             name=checkpoint,
@@ -313,39 +335,49 @@ class Client:
         return await exporting.export_table(await self.table(table), target, options)  # type: ignore[no-any-return]
 
     async def checkpoints(self) -> list[Checkpoint]:
-        """The checkpoints in the store, oldest first. One that cannot be read is logged instead."""
+        """List the checkpoints in the store, oldest first. Unreadable ones are logged instead."""
         reply = await self._connection.cluster.peers[0].call(requests.ListCheckpoints())
         for cause in reply.unreadable.values():
             logging.getLogger("shardwell").warning("%s", cause)
         return reply.checkpoints
 
     async def verify_checkpoint(self, name: str) -> Checkpoint:
-        """Have a shard read and check every piece that it needs."""
+        """Have a shard read every file that the checkpoint needs, and verify its checksum."""
         return await self._connection.cluster.peers[0].call(requests.VerifyCheckpoint(name))
 
     async def delete_checkpoint(self, name: str) -> None:
-        """Delete it, but for pieces that another checkpoint needs."""
+        """Delete a checkpoint, except for the pieces that another one needs."""
         await self._connection.cluster.peers[0].call(requests.DeleteCheckpoint(name))
 
     async def prune(self, pattern: str, *, keep: int, dry_run: bool = False) -> list[str]:
-        """Delete the checkpoints that match a pattern such as `day-*`, but the newest `keep`.
+        """Delete the checkpoints that match a pattern such as `day-*`, except the newest `keep`.
 
-        It returns their names. A channel's last two releases stay, and if the kept ones are all of
-        a model that was trained from nothing, so does the last checkpoint of the model before.
+        Returns the deleted names. A channel's last two releases are never deleted. If all the kept
+        checkpoints are of one model that was trained from scratch, the previous model's last
+        checkpoint stays too. Checkpoints that a save kept match only a pattern that starts with
+        `kept-`.
         """
         request = requests.Prune(pattern, keep, dry_run)
         return (await self._connection.cluster.peers[0].call(request)).names
 
-    async def publish(self, name: str, channel: str = "prod") -> Release:
-        """Verify a checkpoint, and have every cluster that serves the channel serve it."""
-        return await self._connection.cluster.peers[0].call(requests.Publish(channel, name))
+    async def publish(self, name: str, channel: str = "prod", *, force: bool = False) -> Release:
+        """Verify a checkpoint, and have every cluster that serves the channel serve it.
+
+        Without `force`, it raises `ConflictError` with the code `unsafe_release` if a weight is
+        NaN or infinite, or if a table or the dense weights of the current release are missing.
+        """
+        request = requests.Publish(channel, name, force=force)
+        return await self._connection.cluster.peers[0].call(request)
 
     async def rollback(self, channel: str = "prod") -> Release:
         """Withdraw the channel's last release, and return the one before, which is then served."""
         return await self._connection.cluster.peers[0].call(requests.Rollback(channel))
 
     async def releases(self, channel: str = "prod") -> list[Release]:
-        """The channel's releases, oldest first. The last is in force."""
+        """Return the channel's releases, oldest first. The last is the current one.
+
+        A release that was rolled back is listed in `withdrawn` of the release before it.
+        """
         request = requests.ListReleases(channel)
         return (await self._connection.cluster.peers[0].call(request)).releases
 
@@ -356,10 +388,10 @@ class Client:
         rows_per_second: float | None = None,
         progress: resizing.Progress | None = None,
     ) -> None:
-        """Move the rows to other shards while training goes on: to these URLs, or to this many.
+        """Move the rows to these URLs, or to this many shards, while training continues.
 
-        Shards are added, as spares, or removed at the end. `progress` is called now and then with
-        the share that is copied and an estimate of the seconds left.
+        Shards are added or removed at the end of the list, and new ones start as spares. `progress`
+        is called periodically with the fraction copied and an estimate of the seconds left.
         """
         is_count = not isinstance(shards, Sequence)
         target: dict[str, Any] = {"shards" if is_count else "peers": shards}
@@ -367,17 +399,17 @@ class Client:
         await resizing.resize(self._connection.cluster, request, progress)
 
     async def cancel_resize(self) -> None:
-        """End the resize that is under way with nothing changed, unless it has committed."""
+        """Cancel the resize in progress, unless it has committed. The cluster keeps its shards."""
         await self._connection.cluster.peers[0].call(CancelResize())
 
     async def start_profiler(self) -> None:
-        """Note the time that the shards have spent so far."""
+        """Start measuring the time that the shards spend on requests."""
         self._profile_start = await self.shards()
 
     async def stop_profiler(self) -> list[dict[str, dict[str, float]]]:
-        """Seconds since the start, of all clients' requests: by shard, then table, then phase.
+        """Return the seconds spent since `start_profiler`, by shard, then table, then phase.
 
-        Phases are `queue`, `pull`, `push` and so on.
+        All clients' requests are included. Phases are `queue`, `pull`, `push` and so on.
         """
         start, self._profile_start = self._profile_start, None
         if start is None:
@@ -388,12 +420,12 @@ class Client:
     async def stop_shards(self) -> None:
         """Stop every shard as SIGTERM does, without saving."""
         with suppress(UnavailableError):  # the others are stopped even if shard 0 is down
-            await self._connection.cluster.catch_up()
+            await self._connection.cluster.refresh_layout()
         if any(len(replica_urls(peer.link.url)) > 1 for peer in self._connection.cluster.peers):
             raise InvalidInputError(
                 "backups would take over: stop replicas where they were started"
             )
-        await self._connection.cluster.ask_all(shard_requests.StopShard())
+        await self._connection.cluster.call_all(shard_requests.StopShard())
 
     @property
     def planner(self) -> Planner:  # for the rest of the package; it is not public
@@ -402,18 +434,23 @@ class Client:
         return self._planner
 
     @property
-    def _connection(self) -> Connection:
+    def _connection(self) -> ClusterConnection:
         return self.planner.connection
 
-    async def _opened(self, by_name: Mapping[str, object]) -> tuple[tuple[str, ...], list[Spec]]:
-        """Sparse tables first, if they may travel in half precision."""
+    async def _open_tables(
+        self, by_name: Mapping[str, object]
+    ) -> tuple[tuple[str, ...], list[Spec]]:
+        """Open the named tables, and return their names and specs in the order of the request.
+
+        With half-precision transfer, the frame format needs the sparse tables first.
+        """
         if not isinstance(by_name, Mapping):
             raise InvalidInputError(
-                f"it takes a mapping by table name, not {type(by_name).__name__}"
+                f"the call takes a mapping by table name, not {type(by_name).__name__}"
             )
         connection = self._connection
         await connection.open_all(by_name)
-        specs = [connection.opened(name).spec for name in by_name]
+        specs = [connection.opened_table(name).spec for name in by_name]
         if self._dialer.limits.transfer == "float32":
             return tuple(by_name), specs
         specs.sort(key=lambda spec: isinstance(spec, DenseSpec))
@@ -422,29 +459,34 @@ class Client:
     async def _pull(
         self, keys: Mapping[str, ArrayLike | None], missing: Missing, fetch: Fetch
     ) -> dict[str, NDArray[np.float32]]:
-        names, specs = await self._opened(keys)
-        wanted = [inputs.wanted(spec, keys[spec.name]) for spec in specs]
+        names, specs = await self._open_tables(keys)
+        pull_inputs = [inputs.pull_input(spec, keys[spec.name]) for spec in specs]
         plan = self._connection.plan(names, "weights", inputs.checked_missing(missing))
-        pulled = await self.planner.pull(plan, wanted, fetch) if names else []
-        # In the caller's order.
+        pulled = await self.planner.pull(plan, pull_inputs, fetch) if names else []
+        # `fromkeys` restores the caller's order of the tables.
         return dict.fromkeys(keys) | dict(zip(names, pulled, strict=True))  # type: ignore[return-value]
 
     async def _load(self, **fields: Any) -> dict[str, Any]:
         connection = self._connection
-        loaded = await connection.coordinate(requests.Load(**fields))
-        catalog = await connection.survey()
+        request = requests.Load(**fields, keep_specs=sorted(connection.kept_specs) or None)
+        loaded = await connection.call_coordinator(request)
+        cluster_state = await connection.describe_cluster()
         for name in loaded.tables:
-            connection.open(name, catalog)
+            connection.open(name, cluster_state)
         for name, resized in loaded.resized.items():
             logging.getLogger("shardwell").warning("table %r was %s", name, resized)
+        for name in loaded.reset:
+            logging.getLogger("shardwell").warning(
+                "table %r was saved with another kind of optimizer, so its own starts afresh", name
+            )
         return loaded.metadata
 
 
-def _plain(value: Any, depth: int = METADATA_DEPTH_MAX) -> Any:
-    """A loss is usually NumPy's or PyTorch's."""
+def _to_json_value(value: Any, depth: int = METADATA_DEPTH_MAX) -> Any:
+    """Convert NumPy and PyTorch values in metadata, such as a loss, to Python's types."""
     if depth and isinstance(value, Mapping):
-        return {key: _plain(each, depth - 1) for key, each in value.items()}
+        return {key: _to_json_value(item, depth - 1) for key, item in value.items()}
     if depth and isinstance(value, list | tuple):
-        return [_plain(each, depth - 1) for each in value]
+        return [_to_json_value(item, depth - 1) for item in value]
     value = from_tensor(value)
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else value

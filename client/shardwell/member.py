@@ -1,4 +1,4 @@
-"""A rank in a group, with the communicator and the stages that are built on it."""
+"""`Member`: a group's public interface, with its communicator, dataset sharing and stages."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Unpack
@@ -43,7 +43,7 @@ class Member(Group):
         self._remote_workers: dict[int, RemoteWorker] = {}
 
     def communicator(self, mode: Mode, **options: Unpack[CommunicatorOptions]) -> Communicator:
-        """Carries this rank's pushes. Use it with `async with`: leaving delivers what is queued."""
+        """Create this rank's communicator. Use it with `async with`, which flushes on exit."""
         if self._has_communicator:
             raise InvalidInputError("a group has one communicator: join another for a second")
         communicator = Communicator(self._client, self, mode, **options)
@@ -51,15 +51,15 @@ class Member(Group):
         return communicator
 
     async def shuffle(self, dataset: "Dataset") -> None:
-        """Deal all ranks' instances out anew, in memory. Every rank calls this, before a pass."""
-        from shardwell.data import sharing  # slow to import, and by now it has been
+        """Shuffle instances across all ranks, in memory. Every rank calls this, before a pass."""
+        from shardwell.data import sharing  # not at the top, because it is slow to import
 
         await sharing.shuffle(self, dataset)
 
     async def merge_lines(
         self, dataset: "Dataset", **policy: Unpack["MergeOptions"]
     ) -> "MergeReport":
-        """As the dataset's `merge`, across trainers. Every rank calls this, and gets the totals."""
+        """Run the dataset's `merge` across all ranks. Every rank calls this, and gets totals."""
         from shardwell.data import sharing
 
         return await sharing.merge_lines(self, dataset, policy)
@@ -69,5 +69,5 @@ class Member(Group):
         await StageServer(self, stages).serve(stops)
 
     def worker(self, rank: int) -> RemoteWorker:
-        """A handle for calling the stages that another rank serves."""
+        """Return a handle for calling the stages that another rank serves."""
         return self._remote_workers.setdefault(rank, RemoteWorker(self, rank))

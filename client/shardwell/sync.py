@@ -1,4 +1,7 @@
-"""The same client with blocking calls: each runs on an event loop in a thread of its own."""
+"""The blocking client, which runs the async client on an event loop in a background thread.
+
+Each class here wraps an async one, and has the same methods without `await`.
+"""
 
 import asyncio
 import functools
@@ -22,7 +25,7 @@ from typing import (
 import uvloop
 
 from shardwell.client import Client
-from shardwell.cluster.options import Options
+from shardwell.cluster.options import ConnectOptions
 from shardwell.communicators.communicator import (
     Communicator,
     CommunicatorOptions,
@@ -43,6 +46,8 @@ Shared = TypeVar("Shared", SharedSparseTable, SharedDenseTable)
 
 
 class LoopThread:
+    """A daemon thread with an event loop, on which other threads run coroutines."""
+
     def __init__(self) -> None:
         self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
         self._loop = self._runner.get_loop()
@@ -50,7 +55,7 @@ class LoopThread:
         self.thread = threading.Thread(target=self._serve, name="shardwell", daemon=True)
         self.thread.start()
         self.is_running = True
-        # Such as sending a push that waits, which no later call of this client may miss.
+        # `shardwell.torch` adds hooks here that flush its deferred push, so later calls see it.
         self.before_call: list[Callable[[], None]] = []
         self.before_stop: list[Callable[[], None]] = []
 
@@ -58,16 +63,22 @@ class LoopThread:
     def is_usable(self) -> bool:
         return self.is_running and os.getpid() == self._process
 
-    def start(self, coroutine: Coroutine[Any, Any, R]) -> Future[R]:
+    def require_usable(self) -> None:
         if not self.is_usable:
-            coroutine.close()
             raise InvalidInputError(
                 "the client is closed, or belongs to the process that this one was forked from"
             )
+
+    def start(self, coroutine: Coroutine[Any, Any, R]) -> Future[R]:
+        """Schedule a coroutine on the loop, without waiting for it."""
+        if not self.is_usable:
+            coroutine.close()
+            self.require_usable()
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def run(self, coroutine: Coroutine[Any, Any, R]) -> R:
-        if threading.current_thread() is self.thread:  # it would wait for itself
+        """Run a coroutine on the loop, and block until it returns."""
+        if threading.current_thread() is self.thread:  # blocking here would deadlock
             coroutine.close()
             raise InvalidInputError("a callback cannot use the client that calls it")
         try:
@@ -80,7 +91,7 @@ class LoopThread:
         try:
             return future.result()
         finally:
-            future.cancel()  # after Ctrl-C
+            future.cancel()  # has an effect only if Ctrl-C interrupted the wait
 
     def stop(self) -> None:
         self.is_running = False
@@ -93,6 +104,8 @@ class LoopThread:
 
 
 class _Blocking(Generic[T]):
+    """The base of the blocking wrappers: an async object, and the thread that runs its calls."""
+
     def __init__(self, wrapped: T, thread: LoopThread) -> None:
         self.wrapped = wrapped
         self.thread = thread
@@ -112,18 +125,21 @@ class _Blocking(Generic[T]):
 def _blocking(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]],
 ) -> Callable[Concatenate[_Blocking[Any], P], R]:
+    """Turn an async method into a blocking one, which also wraps any table handle it returns."""
+
     @functools.wraps(method)
     def call(self: _Blocking[Any], /, *args: P.args, **kwargs: P.kwargs) -> R:
         result = self.thread.run(method(self.wrapped, *args, **kwargs))
-        handle = _HANDLES.get(type(result))
+        handle = _SYNC_HANDLES.get(type(result))
         return result if handle is None else cast(R, handle(result, self.thread))
 
     return call
 
 
-def _opening(
+def _blocking_table_opener(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, SparseTable | DenseTable]],
 ) -> Callable[Concatenate[_Blocking[Any], P], "SyncSparseTable | SyncDenseTable"]:
+    """Do what `_blocking` does, with the return type of a method that opens a table."""
     return cast(Any, _blocking(method))  # type: ignore[no-any-return]
 
 
@@ -155,13 +171,13 @@ class SyncSparseTable(_SyncTable[SparseTable, SparseSpec]):
     shrink = _blocking(SparseTable.shrink)
 
     def scan(self, page_rows: int = 65_536) -> Iterator[Page]:
-        """As `SparseTable.scan`."""
+        """Iterate over the table's rows in pages, as `SparseTable.scan` does."""
         pages = self.wrapped.scan(page_rows)
 
-        async def following() -> Page | None:
+        async def next_page() -> Page | None:
             return await anext(pages, None)
 
-        while (page := self.thread.run(following())) is not None:
+        while (page := self.thread.run(next_page())) is not None:
             yield page
 
 
@@ -171,7 +187,7 @@ class SyncDenseTable(_SyncTable[DenseTable, DenseSpec]):
     set = _blocking(DenseTable.set)
 
 
-class _Context(_Blocking[T]):
+class _BlockingContext(_Blocking[T]):
     def __enter__(self) -> Self:
         self.thread.run(cast(Any, self.wrapped).__aenter__())
         return self
@@ -184,7 +200,7 @@ class _SyncSharedTable(_SyncHandle[Shared, S], Generic[Shared, S, T]):
     @property
     def table(self) -> T:
         plain = self.wrapped.table
-        return cast(T, _HANDLES[type(plain)](plain, self.thread))
+        return cast(T, _SYNC_HANDLES[type(plain)](plain, self.thread))
 
 
 class SyncSharedSparseTable(_SyncSharedTable[SharedSparseTable, SparseSpec, SyncSparseTable]):
@@ -197,7 +213,7 @@ class SyncSharedDenseTable(_SyncSharedTable[SharedDenseTable, DenseSpec, SyncDen
     push = _blocking(SharedDenseTable.push)
 
 
-class SyncCommunicator(_Context[Communicator]):
+class SyncCommunicator(_BlockingContext[Communicator]):
     step = _blocking(Communicator.step)
     worker_done = _blocking(Communicator.worker_done)
     flush = _blocking(Communicator.flush)
@@ -219,8 +235,8 @@ class SyncRemoteWorker(_Blocking[RemoteWorker]):
     stop = _blocking(RemoteWorker.stop)
 
 
-class SyncMember(_Context[Member]):
-    """As `Member`, for a client from `connect_sync`. Use it with `with`."""
+class SyncMember(_BlockingContext[Member]):
+    """The blocking form of `Member`, for a client from `connect_sync`. Use it with `with`."""
 
     barrier = _blocking(Member.barrier)
     sum = _blocking(Member.sum)
@@ -246,7 +262,7 @@ class SyncMember(_Context[Member]):
         return SyncRemoteWorker(self.wrapped.worker(rank), self.thread)
 
 
-_HANDLES: dict[type, type[_Blocking[Any]]] = {
+_SYNC_HANDLES: dict[type, type[_Blocking[Any]]] = {
     SparseTable: SyncSparseTable,
     DenseTable: SyncDenseTable,
     SharedSparseTable: SyncSharedSparseTable,
@@ -255,7 +271,7 @@ _HANDLES: dict[type, type[_Blocking[Any]]] = {
 
 
 class SyncClient(_Blocking[Client]):
-    table = _opening(Client.table)
+    table = _blocking_table_opener(Client.table)
     pull = _blocking(Client.pull)
     push = _blocking(Client.push)
     tables = _blocking(Client.tables)
@@ -264,9 +280,10 @@ class SyncClient(_Blocking[Client]):
     stop_profiler = _blocking(Client.stop_profiler)
     stop_shards = _blocking(Client.stop_shards)
     drop_table = _blocking(Client.drop_table)
+    accept_loss = _blocking(Client.accept_loss)
     save = _blocking(Client.save)
     load = _blocking(Client.load)
-    load_table = _opening(Client.load_table)
+    load_table = _blocking_table_opener(Client.load_table)
     import_table = _blocking(Client.import_table)
     export_table = _blocking(Client.export_table)
     checkpoints = _blocking(Client.checkpoints)
@@ -286,7 +303,7 @@ class SyncClient(_Blocking[Client]):
     def create_table(self, spec: DenseSpec) -> SyncDenseTable: ...
     def create_table(self, spec: Any) -> SyncSparseTable | SyncDenseTable:
         """Create a table, or open the one that has an equal spec: every trainer may call this."""
-        return _opening(Client.create_table)(self, spec)
+        return _blocking_table_opener(Client.create_table)(self, spec)
 
     @property
     def num_shards(self) -> int:
@@ -320,8 +337,11 @@ class SyncClient(_Blocking[Client]):
         self.close()
 
 
-def connect_sync(target: str | Sequence[str], **options: Unpack[Options]) -> SyncClient:
-    """As `connect`, but connected at once and blocking. It also works inside a running loop."""
+def connect_sync(target: str | Sequence[str], **options: Unpack[ConnectOptions]) -> SyncClient:
+    """Connect as `connect` does, and return a blocking client that is already open.
+
+    It also works inside a running event loop.
+    """
     client, thread = Client(target, **options), LoopThread()
     try:
         thread.run(client.__aenter__())

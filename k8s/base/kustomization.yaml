@@ -10,6 +10,8 @@ resources:
   - disruption-budget.yaml
   - network-policy.yaml
   - scale-guard.yaml
+configurations:
+  - scale-guard-fields.yaml
 
 configMapGenerator:
   - name: shardwell
@@ -20,6 +22,7 @@ configMapGenerator:
       - PODS=2
       - SHARDWELL_CHECKPOINTS=/checkpoints
       - SHARDWELL_DATA_DIR=/data
+      - SHARDWELL_SAVE_EVERY=3600 # the data folders survive a restart, but not a lost volume
       - SCHEME=http
   - name: shardwell-client
     options: {disableNameSuffixHash: true}

@@ -3,7 +3,7 @@
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: shardwell-scale-guard
+  name: shardwell # see scale-guard-fields.yaml
 spec:
   matchConstraints:
     objectSelector:
@@ -20,7 +20,11 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: shardwell-scale-guard
+  name: shardwell # see scale-guard-fields.yaml
 spec:
-  policyName: shardwell-scale-guard
+  policyName: shardwell # see scale-guard-fields.yaml
   validationActions: [Deny]
+  matchResources:
+    namespaceSelector:
+      matchLabels:
+        kubernetes.io/metadata.name: shardwell

@@ -23,7 +23,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: trainer
-          image: shardwell:0.2.0
+          image: shardwell:0.3.0.dev0
           # On a synthetic log. For your own, mount it and add --data.
           args:
             - train
@@ -32,6 +32,7 @@ spec:
             - --trainers=$(TRAINERS)
             - --rank=$(RANK)
             - --name=fm-$(JOB_ID)
+            - --resume # for the pods of a Job that was suspended
           envFrom:
             - configMapRef: {name: shardwell-client}
           env:

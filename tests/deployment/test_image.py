@@ -3,11 +3,13 @@
 import json
 import platform
 import subprocess
+from collections import defaultdict
 
 import pytest
 
 from support import needs
 from support.containers import Containers
+from support.hosts import hosts
 from support.shards import ROOT, status_of, wait_for
 
 pytestmark = pytest.mark.slow
@@ -55,20 +57,48 @@ def test_the_compose_services_train(image, tmp_path):
     with Containers(image, tmp_path) as containers:
         addresses = {name: containers.new_address() for name in services}
         containers.publish(addresses.items())
-        volume = containers.volume()
-        for name in services["trainer"]["depends_on"]:
+        volumes = defaultdict(containers.volume)
+
+        def start(name):
             service = services[name]
-            containers.start(
+            process = containers.start(
                 [*image.config["Entrypoint"], *service["command"]],
                 service["environment"],
-                [(volume, each["target"], False) for each in service["volumes"]],
+                [(volumes[each["source"]], each["target"], False) for each in service["volumes"]],
                 addresses[name],
                 memory_bytes=service["mem_limit"],
             )
-        for name in services["trainer"]["depends_on"]:
-            wait_for(lambda name=name: status_of(f"http://{addresses[name]}:8470/readyz") == 200)
+            wait_for(lambda: status_of(f"http://{addresses[name]}:8470/readyz") == 200)
+            return process
+
+        def rows():
+            status = ["status", "--json", "--url=http://shard-0:8470"]
+            tables = json.loads(containers.run([*image.config["Entrypoint"], *status]))["tables"]
+            return {name: table["rows_per_shard"] for name, table in tables.items()}
+
+        shards = {name: start(name) for name in services["trainer"]["depends_on"]}
+        for name in shards:
             _, *check = services[name]["healthcheck"]["test"]
             containers.run([each.replace("127.0.0.1", addresses[name]) for each in check])
         output = containers.run([*image.config["Entrypoint"], *services["trainer"]["command"]])
+        trained = rows()
+        for name, process in shards.items():
+            containers.stop(process)
+            start(name)
+        assert rows() == trained != {}
     assert "reloaded into 2 shards: 0.7" in output
-    assert list(volume.glob("fm-*/manifest.json"))
+    assert list(volumes["checkpoints"].glob("fm-*/manifest.json"))
+
+
+def test_by_default_it_keeps_a_data_folder_and_wants_tokens(image, tmp_path):
+    serve = [*image.config["Entrypoint"], *image.config["Cmd"]]
+    with Containers(image, tmp_path) as containers, hosts(1) as (host,):
+        # Only the image's own address is beyond loopback, and only in a namespace of its own.
+        address = dict(each.split("=", 1) for each in image.config["Env"])["SHARDWELL_HOST"]
+        refused = host.submit(containers.start, serve, address=address, stderr=subprocess.PIPE)
+        assert "--no-auth" in refused.result().communicate(timeout=120)[1]
+        data, address = containers.volume(), containers.new_address()
+        containers.start(serve, mounts=[(data, "/data", False)], address=address)
+        wait_for(lambda: status_of(f"http://{address}:8470/readyz") == 200)
+        assert (data / "shard.json").exists()
+    assert image.config["Volumes"].keys() == {"/data", "/checkpoints"}

@@ -115,6 +115,25 @@ def test_every_overlay_s_pods_are_admitted(plane, folder):
         assert "serving" in each["metadata"]["name"] or selector["matchLabels"].items() <= labels
 
 
+def test_deleting_a_deployment_leaves_the_scale_guard_of_another(plane, tmp_path):
+    shutil.copytree(K8S, tmp_path / "k8s")
+    (other := tmp_path / "other").mkdir()
+    (other / "kustomization.yaml").write_text("namespace: other\nresources: [../k8s/base]\n")
+    deploy(plane, K8S / "base")
+    plane.kubectl("apply", "--warnings-as-errors", "-k", other)
+
+    def is_guarded(namespace):
+        patch = ["patch", "statefulset/shardwell", "-p", '{"spec": {"replicas": 1}}']
+        done = plane.kubectl("-n", namespace, *patch, "--dry-run=server", check=False)
+        return "would remove pods that may hold rows" in done.stderr
+
+    wait_for(lambda: is_guarded("other"), pause_s=0.3)
+    plane.kubectl("delete", "--wait=false", "-k", other)
+    guards = plane.objects("validatingadmissionpolicies,validatingadmissionpolicybindings")
+    assert [each["metadata"]["name"] for each in guards] == ["shardwell", "shardwell"]
+    assert is_guarded("shardwell")
+
+
 def test_the_namespace_refuses_an_unrestricted_pod(plane):
     deploy(plane, K8S / "base")
     plane.pods(2)

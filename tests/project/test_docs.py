@@ -16,7 +16,7 @@ from shardwell_server.cli.main import app
 from support import needs
 from support.shards import ROOT, SHARDWELL, free_ports, run
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 PATH = f"{Path(SHARDWELL).parent}{os.pathsep}{os.environ['PATH']}"
 
 
@@ -54,6 +54,7 @@ def run_example(tmp_path_factory):
             cluster.send_signal(signal.SIGTERM)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(run_example, page):
     if any("import torch" in code for _, code in examples(page)):
@@ -65,10 +66,13 @@ def test_the_examples_run(run_example, page):
                 assert promised in output.splitlines()
 
 
-def test_make_demo_runs_the_main_job():
+@pytest.mark.slow
+def test_make_demo_runs_the_main_job(tmp_path):
     # -o: this environment is in use, so make must not install into it again.
     make = [needs.program("make"), "demo", f"VENV={sys.prefix}", "-o", f"{sys.prefix}/installed"]
-    assert "reloaded into 3 shards" in subprocess.check_output(make, cwd=ROOT, text=True)
+    options = {"cwd": ROOT, "env": os.environ | {"SHARDWELL_CHECKPOINTS": str(tmp_path)}}
+    assert "reloaded into 3 shards" in subprocess.check_output(make, text=True, **options)
+    assert list(tmp_path.glob("*/manifest.json"))
 
 
 def test_the_wire_page_lists_every_error_code_under_its_status():
@@ -94,6 +98,7 @@ def test_links_lead_somewhere(page):
         ]
 
 
+@pytest.mark.slow
 def test_the_api_reference_is_current():
     needs.module("torch")
     written = subprocess.check_output([sys.executable, ROOT / "docs/write_api.py"], text=True)

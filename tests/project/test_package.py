@@ -1,5 +1,6 @@
 """The public surface, and the package as users install it."""
 
+import ast
 import asyncio
 import inspect
 import json
@@ -13,6 +14,7 @@ import tomllib
 import pytest
 
 import shardwell as sw
+import shardwell.data
 from support.shards import ROOT
 
 
@@ -36,9 +38,9 @@ def test_the_public_names():
 @pytest.mark.parametrize("kind", ["Client", "SparseTable", "DenseTable", "Member", "Communicator"])
 def test_the_blocking_client_has_every_call(kind):
     calls = inspect.getmembers(getattr(sw, kind), inspect.iscoroutinefunction)
-    assert {name for name, call in calls if name[0] != "_" and call.__doc__} <= set(
-        dir(getattr(sw, f"Sync{kind}"))
-    )
+    documented = {name: call.__doc__ for name, call in calls if name[0] != "_" and call.__doc__}
+    public = {name for name, text in documented.items() if not text.startswith("Internal:")}
+    assert public and public <= set(dir(getattr(sw, f"Sync{kind}")))
 
 
 def test_the_blocking_client_works_inside_a_running_loop():
@@ -59,6 +61,7 @@ def test_a_trainer_imports_no_server():
         "fastapi",
         "uvicorn",
         "shardwell_server",
+        "shardwell_jobs",
         "torch",
         "polars",
         "pyarrow",
@@ -66,6 +69,37 @@ def test_a_trainer_imports_no_server():
     }.isdisjoint(modules)
     sources = (ROOT / "client").rglob("*.py")
     assert not [path for path in sources if "shardwell_server" in path.read_text()]
+
+
+def test_the_jobs_import_only_public_names_of_the_client():
+    """The import contract sees modules. This also sees names, and imports made for typing."""
+    public = {"shardwell": sw.__all__, "shardwell.data": shardwell.data.__all__}
+    used = set()
+    for path in (ROOT / "app/shardwell_jobs").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and path.name != "readers.py":
+                used |= {(node.module, alias.name) for alias in node.names}
+            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "sw":
+                used.add(("shardwell", node.attr))
+    assert ("shardwell", "connect") in used
+    assert not [
+        (module, name)
+        for module, name in used
+        if module.partition(".")[0] in ("shardwell", "shardwell_server")
+        and name not in public.get(module, ())
+    ]
+
+
+def test_help_imports_no_job():
+    code = """
+import sys
+from shardwell_server.cli.main import app
+app(["train", "--help"], standalone_mode=False)
+print(*sys.modules, file=sys.stderr)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "--replace" in done.stdout
+    assert {"numba", "pyarrow", "shardwell_server.launcher"}.isdisjoint(done.stderr.split())
 
 
 @pytest.mark.slow

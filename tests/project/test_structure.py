@@ -16,9 +16,27 @@ def nodes(kind, but):
 
 
 def test_only_tables_know_how_rows_are_kept():
-    inside = {"shelves", "history", "slab", "cards"}
-    attributes = nodes(ast.Attribute, but="shardwell_server/tables/")
+    inside = {"segments", "slab", "descriptors"}
+    attributes = nodes(ast.Attribute, but="shardwell_server/storage/")
     assert [(file, each.attr) for file, each in attributes if each.attr in inside] == []
+
+
+def test_only_the_storage_engine_knows_whether_rows_spill():
+    engine = r"shardwell_server/(storage/|shard/(engine|spill|row_loader|"
+    engine += r"maintenance|wiring))"
+    modules = r"shardwell_server\.(storage\.(spilled|spilled_set|lsm\.(?!folder|record).*)|"
+    modules += r"shard\.(spill|row_loader|maintenance\..*))"
+    imported = [
+        (file, node.module)
+        for file, node in nodes(ast.ImportFrom, but=engine)
+        if re.fullmatch(modules, node.module or "")
+    ]
+    used = [
+        (file, node.attr)
+        for file, node in nodes(ast.Attribute, but=f"{engine}|client/")
+        if node.attr in {"caches", "lsm_version", "misses", "maintenance", "backing"}
+    ]
+    assert imported == used == []
 
 
 def test_only_the_layout_counts_shards_or_places_anything():

@@ -1,6 +1,7 @@
 """Each change to a cluster, and a plain model of what it must leave."""
 
 import asyncio
+import json
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -87,6 +88,8 @@ class Operator:
                 outcome, allowed = "done", [new]
             except (sw.UnavailableError, sw.PartialWriteError) as error:
                 outcome, allowed = repr(error), [self.state, new]
+            except sw.InvalidInputError as error:
+                raise BrokenPromiseError(f"a valid {change} was refused: {error}") from error
             except sw.ShardwellError as error:
                 outcome, allowed = repr(error), [self.state]
         self.world.note(f"the operator's {change}: {outcome}")
@@ -137,11 +140,13 @@ class Operator:
 
     def import_(self, state, merge=False):
         path, live = Path(self._folder, "a.safetensors"), state.tables.get("a")
-        save_file({"weight": np.array([*_FILE_ROWS.values()], np.float32)[:, None]}, path)
+        keys, weights = np.uint64([*_FILE_ROWS]), np.float32([*_FILE_ROWS.values()])[:, None]
+        export = {"version": 1, "spec": _spec("a").model_dump(mode="json")}  # for a new table
+        save_file({"keys": keys, "weights": weights}, path, {"shardwell": json.dumps(export)})
         rows = (live.rows if live and merge else {}) | _FILE_ROWS
-        options = {"merge": merge} if live else {"spec": _spec("a")}
         imported = Table(live.lr if live else _FIRST_LR, rows)
-        return self.ps.import_table("a", path, **options), state.having(a=imported)
+        importing = self.ps.import_table("a", path, merge=merge and live is not None)
+        return importing, state.having(a=imported)
 
     def import_merge(self, state):
         return self.import_(state, merge=True)

@@ -86,9 +86,9 @@ class Faults:
         """The backup dies with its disk just as the primary has stepped down for it."""
         backup, node = self._world.pairs[primary.shard][primary.replica - 1], primary.node
         primary.terminate(seconds)
-        while node.is_primary and primary.node is node:
+        while node.availability.is_primary() and primary.node is node:
             await asyncio.sleep(0.0005)
-        if not backup.node.is_primary:
+        if not backup.node.availability.is_primary():
             backup.kill(seconds)
             backup.drive.delete_folder()
 

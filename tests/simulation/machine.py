@@ -7,34 +7,38 @@ from types import SimpleNamespace
 
 import httpx
 
-from shardwell.network.http import HttpClient, HttpLink
-from shardwell.network.peer import Patience
 from shardwell.protocol.bundles import PushBundle
-from shardwell.protocol.errors import MemoryLimitError
-from shardwell.protocol.layout import Layout, Place
+from shardwell.protocol.errors import MemoryLimitError, ShardwellError
+from shardwell.protocol.layout import ShardLayout, ShardPlace
 from shardwell.protocol.model import EVERY_NAMESPACE
-from shardwell_server.api.endpoint import Endpoint
-from shardwell_server.api.gate import Gate
-from shardwell_server.log.data_dir import DataDir
-from shardwell_server.log.log import Log
-from shardwell_server.node.node import Duties, Node
-from shardwell_server.shard.memory import REPLAY, Memory
+from shardwell.transport.http import HttpClient, HttpLink
+from shardwell.transport.peer import RetryPolicy
+from shardwell_server.http.endpoint import Endpoint
+from shardwell_server.http.middleware import RequestMiddleware
+from shardwell_server.node.config import NodeConfig
+from shardwell_server.node.failures import FailureCounts
+from shardwell_server.node.node import Node
+from shardwell_server.shard.memory import FROM_DISK, REPLAY, MemoryBudget
+from shardwell_server.wal.data_dir import DataDir
+from shardwell_server.wal.write_ahead_log import WriteAheadLog
 from simulation.clock import Process
 from simulation.network import FakeLease, Transport
 from simulation.storage import Drive, FakeDisk, FakeStore
 
-_GATE = Gate(None, SimpleNamespace(observe=lambda *_: None))
+_MIDDLEWARE = RequestMiddleware(None, SimpleNamespace(observe=lambda *_: None))
 _LOG_BYTES_MIN = 8 << 10
 _GRACE_S = 30
 
 
-class _Memory(Memory):
+class _Memory(MemoryBudget):
     def __init__(self, machine):
         super().__init__(sys.maxsize)
         self._machine = machine
 
-    def require_room(self, size_bytes, use):
-        if self._machine.is_memory_full and use is not REPLAY:
+    def require_available(self, size_bytes, use):
+        # A recovery reads cold rows under the same limit as it replays them.
+        is_replay = use is REPLAY or (use is FROM_DISK and not self._machine.is_running)
+        if self._machine.is_memory_full and not is_replay:
             raise MemoryLimitError(use.refusal, use.code)
 
 
@@ -45,6 +49,7 @@ class Machine:
         self.drive = Drive(world.rng)
         self.process = self.node = self.log = None
         self.is_memory_full = self.is_store_away = False
+        self.may_refuse_to_start, self.refusal = False, None  # the error of its last start
         self.down_s = 0.1  # after it has ended
         self.steady_since = 0.0  # when it last started or went on
         self.on_steps = []  # called at each change to its disk, and each request and answer
@@ -52,7 +57,7 @@ class Machine:
 
     @property
     def is_running(self):
-        return self._is_listening and self.node.is_ready and not self.process.is_paused
+        return self._is_listening and self.node.availability.is_ready and not self.process.is_paused
 
     def start(self):
         self.process = process = Process(self.name)
@@ -76,15 +81,13 @@ class Machine:
         async def shut_down(process, node):
             try:
                 async with asyncio.timeout(_GRACE_S):
-                    if node.replica is not None:
-                        await node.replica.hand_over()
-                    await node.journal.sessions.finish_slow_writes()
+                    await node.lifecycle.drain()
             except TimeoutError:
                 pass
             if process.is_alive:
                 self.kill(down_s)
 
-        if self._is_listening and self.node.is_ready:
+        if self._is_listening and self.node.availability.is_ready:
             self.is_stopping = True
             self.process.spawn(shut_down(self.process, self.node))
         else:
@@ -113,7 +116,7 @@ class Machine:
         is_new = call.kind is PushBundle and call.body not in world.pushes_seen
         if is_new:
             world.pushes_seen.add(call.body)
-        await _GATE.guard(call, Endpoint(node, call.kind, dict(call.params)).serve)
+        await _MIDDLEWARE.guard(call, Endpoint(node.service, call.kind, dict(call.params)).serve)
         if is_new and lease and term and term < lease.term and call.status == 200:
             world.require(
                 not process.is_alive or (node.replica.term or 0) > term,
@@ -125,36 +128,46 @@ class Machine:
         try:
             self.node = node = self._make_node(process)
             self._is_listening = True
-            await node.recover()
-            errors, self.steady_since = None, self.world.now
-            await node.do_duties()
+            await node.lifecycle.recover()
+            errors, self.steady_since, self.refusal = None, self.world.now, None
+            await node.lifecycle.run_background_tasks()
         except Exception as error:
             if process.is_alive:
-                # Only a disk that fails during the start is an excuse.
-                self.world.require(errors not in (None, self.drive.errors), error)
+                if (
+                    self.may_refuse_to_start
+                    and errors is not None
+                    and isinstance(error, ShardwellError)
+                ):
+                    self.refusal = str(error)
+                else:  # only a disk that fails during the start is an excuse
+                    self.world.require(errors not in (None, self.drive.errors), error)
                 self.kill(0.5)
 
     def _make_node(self, process):
         world, settings = self.world, self.world.settings
-        place = Place(self.shard, Layout(0, tuple(world.urls[: settings.shards])))
+        place = ShardPlace(self.shard, ShardLayout(0, tuple(world.urls[: settings.shards])))
         disk = FakeDisk(self.drive, process, self._step)
-        folder = DataDir(disk, place, is_lone=not settings.has_replicas)
-        self.log = Log(folder, syncs_always=settings.syncs_always)
+        folder = DataDir(disk, place, is_standalone=not settings.has_replicas)
+        failures = FailureCounts()
+        self.log = WriteAheadLog(
+            folder, syncs_always=settings.syncs_always, on_failure=failures.record
+        )
         lease = FakeLease(world.leases, self.shard, world.network, self.name, process)
-        duties = Duties(
-            log=self.log,
+        config = NodeConfig(
+            wal=self.log,
             log_bytes_min=_LOG_BYTES_MIN,
             lease=lease if settings.has_replicas else None,
             replica=self.replica,
             url=world.urls[self.shard],
             url_of=world.urls.__getitem__,
-            patience=Patience(deadline_s=settings.peer_deadline_s),
+            retry_policy=RetryPolicy(deadline_s=settings.peer_deadline_s),
+            failures=failures,
             **settings.duties,
         )
         store = FakeStore(world.stored, lambda: self.is_store_away or not process.is_alive)
         transport = Transport(world.network, self.name, process)
         http = HttpClient(transport, lambda: None, namespace=EVERY_NAMESPACE)
-        return Node(place, store, _Memory(self), partial(HttpLink, http), duties)
+        return Node(place, store, _Memory(self), partial(HttpLink, http), config)
 
     async def _start_again(self):
         await asyncio.sleep(self.down_s)

@@ -9,10 +9,10 @@ import httpx
 import numpy as np
 from starlette.routing import compile_path
 
-from shardwell.network.transport import BufferStream
 from shardwell.protocol.errors import UnavailableError
 from shardwell.protocol.routes import ROUTES
-from shardwell_server.api.call import Call
+from shardwell.transport.connection_pool import BufferStream
+from shardwell_server.http.call import HttpCall
 from simulation.clock import Process
 
 API = "api"  # the host of the Leases
@@ -56,9 +56,12 @@ class Network:
         return await answer
 
 
-class FakeCall(Call):
+class FakeCall(HttpCall):
     def __init__(self, request):
         headers = {name.lower(): value for name, value in request.headers.raw}
+        headers[b"host"] = (
+            b"localhost"  # the machines share one middleware, which knows no other name
+        )
         self.body = b"".join(request.stream.parts)
         super().__init__(request.method, headers, len(self.body), None)
         self.kind, self.params = _route_of(request.method, request.url.path)
@@ -67,8 +70,8 @@ class FakeCall(Call):
     async def read(self, size):
         return _aligned(self.body)
 
-    async def answer(self, status, media_type, parts):
-        self.status, headers = status, [(b"content-type", media_type), *self.more_headers]
+    async def respond(self, status, media_type, parts):
+        self.status, headers = status, [(b"content-type", media_type), *self.response_headers]
         body = BufferStream([_aligned(b"".join(parts))])
         self.response = httpx.Response(status, headers=headers, stream=body)
 
@@ -122,7 +125,7 @@ class FakeLease:
     async def read(self):
         return await self._ask(lambda: self._leases.states.get(self._shard))
 
-    async def swap(self, state):
+    async def compare_and_swap(self, state):
         return await self._ask(lambda: self._leases.swap(self._shard, state))
 
     async def close(self):

@@ -12,8 +12,8 @@ import os
 import time
 
 from shardwell.protocol.errors import CheckpointError
-from shardwell_server.log.disk import Disk
-from shardwell_server.stores.store import File
+from shardwell_server.stores.store import FileInfo
+from shardwell_server.wal.disk import Disk
 
 _SECTOR = 512
 
@@ -80,20 +80,20 @@ class Drive:
 class FakeDisk(Disk):
     """One process's `Disk`. Before each change it calls `on_step`, which may kill the process."""
 
-    path, scratch = "simulated", None
+    path, scratch_dir = "simulated", None
 
     def __init__(self, drive, process, on_step):
         self._drive, self._process, self._on_step = drive, process, on_step
         self._files = []
 
-    def claim(self):
+    def lock_folder(self):
         self._step("claim")
         self._drive.has_folder = True
 
     def free_bytes(self):
         return 0 if self._drive.fault == "full" else 1 << 40
 
-    def names(self):
+    def list_files(self):
         return sorted(self._folder())
 
     def open(self, name):
@@ -156,7 +156,7 @@ class FakeDisk(Disk):
             self._drive.names.pop(name, None)
             self._names_changed()
 
-    def sync_names(self):
+    def sync_folder(self):
         self._step("sync names")
         if self._drive.fault == "sync":
             raise self._drive.failure(errno.EIO)
@@ -192,7 +192,7 @@ class FakeStore:
 
     def files(self, folder):
         under = self._under(folder).items()
-        return {name: File(len(each), time.time()) for name, each in under if "/" not in name}
+        return {name: FileInfo(len(each), time.time()) for name, each in under if "/" not in name}
 
     def folders(self, folder):
         return sorted({name.partition("/")[0] for name in self._under(folder) if "/" in name})

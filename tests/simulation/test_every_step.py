@@ -11,6 +11,7 @@ from simulation.steps import at_every_step
 pytestmark = pytest.mark.parametrize("change", Operator.CHANGES)
 
 
+@pytest.mark.slow
 def test_any_fault_at_some_steps(change):
     assert at_every_step(change, every=67).total() > 0
 

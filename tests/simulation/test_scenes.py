@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 import shardwell as sw
 from simulation.network import API
 from simulation.world import Settings, simulate
+from support.errors import raises_code
 
 SPEC = sw.SparseSpec("t", 1, sw.Sum(), sw.Zeros())
 KEYS = np.arange(600)
@@ -28,7 +29,10 @@ def scene(**settings):
                 await asyncio.sleep(1.5)
                 await test(world)
 
-        return lambda: simulate(story, Settings(**settings))
+        def run():  # pytest cannot put a mark on a lambda
+            simulate(story, Settings(**settings))
+
+        return run
 
     return decorate
 
@@ -75,13 +79,37 @@ async def test_after_a_failed_sync_no_write_is_acknowledged_until_a_snapshot_is_
     await asyncio.sleep(10)
     assert not pushing.done()
     assert machine.node.failures["disk_failed"] > 0
-    with pytest.raises(sw.DiskFullError, match="Input/output error"):
+    with raises_code("disk_failed", sw.DiskFullError, match="Input/output error"):
         await push(world)
     assert await pushes(world) == {2}  # pulls go on
     machine.drive.fault = None
     await pushing
     machine.lose_power()
     assert await pushes(world) == {2}
+
+
+async def change_while_syncs_fail(world, change):
+    """A power loss could erase shard 0's record, so no other shard may act on it yet."""
+    coordinator, other = world.machines
+    tables_before = set(other.node.shard.catalog.tables)
+    coordinator.drive.fault = "sync"
+    changing = asyncio.create_task(change)
+    await asyncio.sleep(10)
+    assert set(other.node.shard.catalog.tables) == tables_before
+    coordinator.drive.fault = None
+    await changing
+
+
+@scene(shards=2)
+async def test_a_create_reaches_no_shard_before_its_transaction_is_durable(world):
+    await change_while_syncs_fail(world, world.ps.create_table(SPEC.with_changes({"name": "new"})))
+    assert (await world.ps.tables())["new"].problem is None
+
+
+@scene(shards=2)
+async def test_a_drop_reaches_no_shard_before_its_transaction_is_durable(world):
+    await change_while_syncs_fail(world, world.ps.drop_table("t"))
+    assert not await world.ps.tables()
 
 
 @scene(shards=1, syncs_always=False)
@@ -100,7 +128,7 @@ async def test_a_torn_sync_mark_does_not_make_a_reused_log_file_look_damaged(wor
     for _ in range(2):
         for _ in range(3):
             await push(world)
-        await machine.node.snapshots.take()
+        await machine.node.snapshotter.take_snapshot()
     machine.kill()
     machine.drive.names["synced"].write(b"torn", 0)
     assert await pushes(world) == {7}
@@ -123,7 +151,7 @@ async def test_a_shard_whose_first_sync_failed_takes_writes_once_the_disk_does(w
     machine.kill()
     before(machine, "truncate", lambda: setattr(machine.drive, "fault", "sync"))  # the log's end
     assert await pushes(world) == {1}
-    assert machine.node.journal.log.is_broken
+    assert machine.node.pipeline.wal.is_broken
     machine.drive.fault = None
     await asyncio.sleep(10)
     await push(world)
@@ -162,8 +190,8 @@ async def test_a_handover_to_a_backup_that_has_just_died_does_not_strand_the_lea
 @scene(shards=1, has_replicas=True)
 async def test_a_backup_that_refuses_its_copy_is_sent_few_until_it_restarts(world):
     primary, backup = pair_of(world)
-    snapshots = primary.node.snapshots
-    with patch.object(snapshots, "cut", wraps=snapshots.cut) as cut:
+    snapshots = primary.node.snapshotter
+    with patch.object(snapshots, "begin_snapshot", wraps=snapshots.begin_snapshot) as cut:
         backup.drive.fault = "full"
         await push(world)
         await asyncio.sleep(150)
@@ -171,7 +199,7 @@ async def test_a_backup_that_refuses_its_copy_is_sent_few_until_it_restarts(worl
     backup.drive.fault = None
     backup.kill(1)
     await asyncio.sleep(5)
-    assert primary.node.standing.in_step
+    assert primary.node.status.replica_status.in_step
 
 
 @scene(shards=1, has_replicas=True)
@@ -193,7 +221,7 @@ async def test_replicas_that_both_lost_their_disks_wait_and_say_what_to_do(world
     assert sum("delete the shard's Lease" in line for line in world.history) == 2
     del world.leases.states[0]
     await world.until_whole()
-    with pytest.raises(sw.ClusterError, match="restarted empty"):
+    with raises_code("table_lost", sw.ClusterError):
         await push(world)
 
 
@@ -207,11 +235,12 @@ async def test_deleting_the_lease_helps_a_backup_that_was_left_with_half_a_copy(
     before(backup, "create snapshot.draft", lambda: lose_disk(primary))
     backup.kill()
     await asyncio.sleep(20)
-    assert not backup.log.folder.is_sealed
+    assert not backup.log.data_dir.is_complete
     del world.leases.states[0]
     await world.until_whole()
 
 
+@pytest.mark.slow
 @scene(shards=2, has_replicas=True, syncs_always=False)
 async def test_a_change_to_the_cluster_survives_a_power_cut_of_every_replica(world):
     for count in (1, 2) * 3:
@@ -224,6 +253,7 @@ async def test_a_change_to_the_cluster_survives_a_power_cut_of_every_replica(wor
         assert len(await world.ps.shards()) == count
 
 
+@pytest.mark.slow
 @scene(shards=3, peer_deadline_s=3)
 async def test_a_retired_shard_that_misses_two_resizes_does_not_serve_again(world):
     last, cuts = world.machines[2], world.network.cuts
@@ -241,6 +271,7 @@ async def test_a_retired_shard_that_misses_two_resizes_does_not_serve_again(worl
     assert await pushes(world) == {2}
 
 
+@pytest.mark.slow
 @scene(shards=2, spares=1, has_replicas=True)
 async def test_a_replaced_primary_of_shard_0_cannot_talk_a_shard_out_of_a_resize(world):
     new = cut_off_the_primary(world, 0)
@@ -267,7 +298,7 @@ async def test_a_replaced_primary_of_shard_0_cannot_talk_a_shard_out_of_a_resize
 @scene(shards=2, has_replicas=True)
 async def test_a_replaced_primary_of_another_shard_does_not_get_a_table_fenced(world):
     cut_off_the_primary(world, 1)
-    table = await world.ps.create_table(SPEC.changed({"name": "later"}))
+    table = await world.ps.create_table(SPEC.with_changes({"name": "later"}))
     world.primary_of(0).terminate()
     await asyncio.sleep(10)
     await table.push(KEYS, np.ones((KEYS.size, 1)))
@@ -277,8 +308,8 @@ async def test_a_replaced_primary_of_another_shard_does_not_get_a_table_fenced(w
 async def test_a_request_that_waits_while_its_primary_becomes_the_backup_is_sent_again(world):
     (old, new), cuts = pair_of(world), world.network.cuts
     cuts.append((old.name, API))
-    await world.until(lambda: new.node.is_primary, "the backup has taken over")
-    old.node.shard.valve.close()  # as for a resize
+    await world.until(lambda: new.node.availability.is_primary(), "the backup has taken over")
+    old.node.shard.ownership.throttle.block_all()  # as for a resize
     cuts.clear()
     assert await pushes(world) == {1}
 
@@ -313,6 +344,7 @@ async def test_a_push_that_a_resize_cuts_in_two_is_never_said_to_have_changed_no
     assert (await world.table.pull([0, 5])).tolist() == [[2], [1]]
 
 
+@pytest.mark.slow
 @scene(shards=2, spares=1)
 async def test_an_incremental_save_after_a_resize_there_and_back_loads_on_any_count(world):
     for there in 1, 3:

@@ -2,19 +2,19 @@
 
 import pytest
 
-from shardwell_server.shard import upkeep
-from shardwell_server.shard.upkeep import Spilling
-from shardwell_server.tables.spill.folder import RunFolder
+import shardwell as sw
+from shardwell_server.shard.maintenance import SpillConfig, cache_budget
+from shardwell_server.storage.lsm.folder import RunFolder
 from simulation.storm import storm
 from simulation.world import BrokenPromiseError
 
-SPILL = {"spill": Spilling(cache_bytes=3000)}
+SPILL = {"spill": SpillConfig(cache_bytes=3000)}
 ALONE = {"shards": 1, "spares": 0, "has_replicas": False, "syncs_always": True}
 
 
 @pytest.fixture(autouse=True)
 def small_steps(monkeypatch):
-    monkeypatch.setattr(upkeep, "_STEP_BYTES_MIN", 4000)
+    monkeypatch.setattr(cache_budget, "_STEP_BYTES_MIN", 4000)
 
 
 @pytest.mark.slow
@@ -30,14 +30,15 @@ def _never_sync(folder, file, data):
 
 
 def _keep_nothing(folder, _):
-    folder.kept = frozenset()
+    folder.snapshot_files = frozenset()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("bug", [("append", _never_sync), ("keep_only", _keep_nothing)])
+@pytest.mark.parametrize("bug", [("append", _never_sync), ("set_snapshot_files", _keep_nothing)])
 def test_it_finds_rows_that_a_snapshot_needs_and_the_disk_lacks(bug, monkeypatch):
     options = {"kinds": ["power loss mid-step", "power loss"], "duties": SPILL, **ALONE}
-    with monkeypatch.context() as patch, pytest.raises(BrokenPromiseError, match="is damaged"):
+    found = BrokenPromiseError, sw.ShardwellError
+    with monkeypatch.context() as patch, pytest.raises(found, match="is damaged"):
         patch.setattr(RunFolder, *bug)
         for seed in range(20):
             storm(seed, 10, **options)

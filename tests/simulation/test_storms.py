@@ -10,16 +10,17 @@ import pytest
 import shardwell as sw
 from shardwell.protocol.errors import DiskFullError
 from shardwell.runtime.threads import in_thread
-from shardwell_server.cluster.intents import Intents
-from shardwell_server.log.data_dir import DataDir
-from shardwell_server.log.log import Log
+from shardwell_server.coordinator.transaction_log import TransactionLog
 from shardwell_server.replication import failover, replica
-from shardwell_server.replication.outflow import Outflow
+from shardwell_server.replication.sender import ReplicationSender
+from shardwell_server.wal.data_dir import DataDir
+from shardwell_server.wal.write_ahead_log import WriteAheadLog
 from simulation.storm import storm
 from simulation.world import BrokenPromiseError
 from support.shards import ROOT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_replicas", [False, True])
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3))])
 def test_no_storm_breaks_a_promise(seed, has_replicas):
@@ -71,7 +72,7 @@ ALONE = {"shards": 1, "spares": 0, "has_replicas": False, "syncs_always": True}
 PAIR = ALONE | {"has_replicas": True}
 BUGS = {
     "a failed sync is tried again": (
-        (Log, "_succeeds", _forget_the_failure),
+        (WriteAheadLog, "_succeeds", _forget_the_failure),
         {"kinds": ["failed sync", "failed sync", "power loss"], **ALONE},
         "was lost|is damaged|is missing|not one of",
     ),
@@ -81,7 +82,7 @@ BUGS = {
         "is damaged at byte",
     ),
     "a change to the cluster is not recorded": (
-        (Intents, "_keep", _record_nothing),
+        (TransactionLog, "_write_pending", _record_nothing),
         {"kinds": ["power loss", "full disk"], **ALONE, "shards": 2},
         "half done|not one of",
     ),
@@ -91,13 +92,14 @@ BUGS = {
         "never came to pass|gave up",
     ),
     "a primary does not wait for its backup": (
-        (Outflow, "until_sent", _answer_at_once),
+        (ReplicationSender, "wait_replicated", _answer_at_once),
         {"kinds": ["isolation", "pause"], **PAIR},
         "two primaries|was lost|is at sync step",
     ),
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bug", BUGS)
 def test_it_finds_a_bug_that_is_put_back(bug, monkeypatch):
     patch, options, symptoms = BUGS[bug]

@@ -11,12 +11,12 @@ from importlib import import_module
 from unittest import mock
 
 import shardwell as sw
-from shardwell.protocol.halves import dtype_named
-from shardwell_server.cluster import table_jobs
-from shardwell_server.log.snapshots import Snapshots
+from shardwell.protocol.half_precision import dtype_named
+from shardwell_server.coordinator import table_jobs
 from shardwell_server.replication import stream
 from shardwell_server.resizing import mover, participant
-from shardwell_server.tables.table_set import forget_lookups
+from shardwell_server.storage.table_set import clear_lookup_cache
+from shardwell_server.wal.snapshots import Snapshotter
 from simulation.clock import Process, seeded_loop
 from simulation.machine import Machine
 from simulation.network import Leases, Network, Transport
@@ -28,7 +28,7 @@ _HURRY_S = 0.25
 _SMALLER = [
     *((module, "STEP_ROWS", 32) for module in (table_jobs, mover, participant)),
     (stream, "_FRAGMENT_BYTES", 4096),
-    (Snapshots, "_log_bytes_max", lambda snapshots: 8 * snapshots._log_bytes_min),
+    (Snapshotter, "_log_bytes_max", lambda snapshots: 8 * snapshots._log_bytes_min),
 ]
 
 
@@ -104,7 +104,11 @@ class World(logging.Handler):
 
     def primary_of(self, shard):
         """None unless there is exactly one, as far as they themselves know."""
-        found = [each for each in self.pairs[shard] if each.is_running and each.node.is_primary]
+        found = [
+            each
+            for each in self.pairs[shard]
+            if each.is_running and each.node.availability.is_primary()
+        ]
         return found[0] if len(found) == 1 else None
 
     def is_whole(self, shard):
@@ -112,7 +116,7 @@ class World(logging.Handler):
         pair = self.pairs[shard]
         if not all(each.is_running and not each.log.is_broken for each in pair):
             return False
-        standings = [each.node.standing for each in pair]
+        standings = [each.node.status.replica_status for each in pair]
         return len(pair) == 1 or (
             self.primary_of(shard) is not None and all(each.in_step for each in standings)
         )
@@ -124,9 +128,9 @@ class World(logging.Handler):
             return False
         nodes, coordinator = [each.node for each in primaries], primaries[0].node.coordinator
         return not (
-            coordinator.intents.pending
-            or coordinator._turn.locked()
-            or any(node.shard.staged or node.shard.placement.resize for node in nodes)
+            coordinator.transactions.pending
+            or coordinator._lock.locked()
+            or any(node.shard.catalog.staged or node.shard.placement.resize for node in nodes)
         )
 
     async def until(self, condition, what, within_s=_PATIENCE_S):
@@ -165,7 +169,7 @@ class World(logging.Handler):
 def simulate(story, settings=Settings(), seed=0):
     """What `await story(world)` gives. An error carries the seed and the end of the history."""
     _import_lazy_modules()
-    forget_lookups()  # an earlier run with this seed had tables that would pass for these
+    clear_lookup_cache()  # an earlier run with this seed had tables that would pass for these
     logger, worlds = logging.getLogger("shardwell"), []
 
     async def begin():

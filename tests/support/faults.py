@@ -23,7 +23,6 @@ import numpy as np
 
 import shardwell as sw
 from support.groups import new_name
-from support.releases import Release
 from support.shards import Forked, free_ports, http, status_of, wait_for
 
 KEYS = 3000
@@ -103,7 +102,6 @@ class Durable:
         spares=0,
         has_log=True,
         has_wires=True,
-        release=Release(),
     ):
         self.folder, self.environment = folder, environment
         self.shards, replicas = shards, 2 if environment else 1
@@ -123,19 +121,15 @@ class Durable:
         self.flags += [f"--lease={new_name()}"] if environment else []
         self.processes = {}
         for place in self.places:
-            self.start(place, release)
+            self.start(place)
         self.wait_until_whole()
 
-    def start(self, place, release=Release()):
+    def start(self, place):
         own = [f"--shard={place[0]}", f"--replica={place[1]}", f"--port={self.ports[place][1]}"]
-        own += [f"--data-dir={self.data(place)}"] if self._has_log else []
+        own += [f"--data-dir={self.data(place)}"] if self._has_log else ["--in-memory"]
         peers = ",".join(self.all_urls[: max(self.shards, place[0] + 1)])
         command = ["serve", f"--shards={self.shards}", f"--peers={peers}", *self.flags, *own]
-        self.processes[place] = (
-            release.start("-m", "shardwell_server", *command, environment=self.environment)
-            if release.folder
-            else Forked(command, self.environment)
-        )
+        self.processes[place] = Forked(command, self.environment)
 
     def data(self, place):
         return self.folder / "data-{}-{}".format(*place)

@@ -3,6 +3,7 @@
 import importlib
 import os
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,13 @@ def module(name):
         return importlib.import_module(name)
     except ModuleNotFoundError:
         lacking(f"the package {name}")
+
+
+def installed(*names):
+    """Require packages, but do not import them: their global state would reach other tests."""
+    for name in names:
+        if find_spec(name) is None:
+            lacking(f"the package {name}")
 
 
 def program(name):

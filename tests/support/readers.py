@@ -7,16 +7,17 @@ from unittest import mock
 
 import shardwell as sw
 from shardwell.cluster.options import Dialer
-from shardwell.network.cluster import Cluster
-from shardwell.network.peer import Patience
 from shardwell.protocol.errors import CheckpointError
-from shardwell.protocol.layout import Layout, Place
-from shardwell_server.log.data_dir import emptied_rows
-from shardwell_server.node.node import Duties, Node
-from shardwell_server.serving.targets import Followed, Published
-from shardwell_server.shard.memory import Memory
-from shardwell_server.shard.upkeep import Spilling
+from shardwell.protocol.layout import ShardLayout, ShardPlace
+from shardwell.transport.cluster import Cluster
+from shardwell.transport.peer import RetryPolicy
+from shardwell_server.node.config import NodeConfig
+from shardwell_server.node.node import Node
+from shardwell_server.serving.targets import ChannelSource, CheckpointChainSource
+from shardwell_server.shard.maintenance import SpillConfig
+from shardwell_server.shard.memory import MemoryBudget
 from shardwell_server.stores.folder import FolderStore
+from shardwell_server.wal.data_dir import open_empty_run_folder
 
 
 class WatchedStore(FolderStore):
@@ -34,19 +35,13 @@ class WatchedStore(FolderStore):
 
 
 class _Link:
-    lossy = False
     bytes_sent = bytes_received = 0
 
     def __init__(self, nodes, url):
         self._nodes, self.url = nodes, url
 
     def send(self, request, write_id=None):
-        return self._nodes[int(self.url)].send(request, write_id)
-
-    def start(self, *_):
-        pass
-
-    pull_here = start
+        return self._nodes[int(self.url)].link.send(request, write_id)
 
     async def close(self):
         pass
@@ -55,7 +50,7 @@ class _Link:
 class Readers:
     def __init__(self, folder, count, follow, disks):
         self._folder, self._follow, self._disks = folder, follow, disks
-        self.layout = Layout(0, tuple(map(str, range(count))))
+        self.layout = ShardLayout(0, tuple(map(str, range(count))))
         self.nodes = [None] * count
 
     def link(self, url):
@@ -63,14 +58,18 @@ class Readers:
 
     async def restart(self, shard):
         store = WatchedStore(self._folder)
-        targets = Followed(store, self._follow) if self._follow else Published(store, "prod")
-        place, memory = Place(shard, self.layout), Memory(sys.maxsize)
-        duties = Duties(serves=targets)
+        targets = (
+            CheckpointChainSource(store, self._follow)
+            if self._follow
+            else ChannelSource(store, "prod")
+        )
+        place, memory = ShardPlace(shard, self.layout), MemoryBudget(sys.maxsize)
+        duties = NodeConfig(serves=targets)
         if self._disks:
-            rows = emptied_rows(self._disks[shard])
-            duties = replace(duties, spill=Spilling(cache_bytes=1000), rows=rows)
+            rows = open_empty_run_folder(self._disks[shard])
+            duties = replace(duties, spill=SpillConfig(cache_bytes=1000), rows=rows)
         self.nodes[shard] = Node(place, store, memory, self.link, duties)
-        await self.nodes[shard].recover()
+        await self.nodes[shard].lifecycle.recover()
 
     async def catch_up(self, *shards):
         for shard in shards or range(len(self.nodes)):
@@ -78,7 +77,7 @@ class Readers:
 
     @property
     def versions(self):
-        return [node.standing.version for node in self.nodes]
+        return [node.status.replica_status.version for node in self.nodes]
 
 
 @asynccontextmanager
@@ -92,7 +91,7 @@ async def reading(folder, count, follow=None, deadline_s=30, disks=()):
         await readers.restart(shard)
     links = list(map(readers.link, readers.layout.peers))
     with mock.patch.object(
-        Dialer, "dial", return_value=Cluster(links, Patience(deadline_s=deadline_s))
+        Dialer, "dial", return_value=Cluster(links, RetryPolicy(deadline_s=deadline_s))
     ):
         client = await sw.connect("local")
     async with client:

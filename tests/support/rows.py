@@ -1,4 +1,4 @@
-from shardwell_server.tables.table import no_limit
+from shardwell_server.storage.table import no_limit
 
 
 def rows_for(store, keys):

@@ -85,7 +85,9 @@ class _Relay(BaseHTTPRequestHandler):
         front.seen.append(verb)
         fate = front.fate(verb, self.path)
         status, headers, content = 503, [], b"<Error><Code>SlowDown</Code></Error>"
-        if fate not in ("slow down", "stall"):
+        if fate == "refuse":
+            status, content = 400, b"<Error><Code>InvalidArgument</Code></Error>"
+        elif fate not in ("slow down", "stall"):
             with closing(HTTPConnection(front.behind)) as far:
                 far.request(self.command, self.path, body, dict(self.headers))
                 answer = far.getresponse()

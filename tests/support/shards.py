@@ -177,6 +177,8 @@ class Shards:
                 f"--port={self.ports[shard]}",
             ]
             command += [f"--checkpoints={self.store}"] if self.store else []
+            if not any(str(flag).startswith("--data-dir") for flag in command):
+                command.append("--in-memory")
             if self._is_forked:
                 self.processes[shard] = Forked(command[1:], self._popen.get("env"))
             else:

@@ -1,4 +1,4 @@
-"""A shard that spills, in the test's own process, and work to do on it and on one that does not."""
+"""An in-process spilling shard, and a workload to compare it with an in-memory one."""
 
 import asyncio
 import os
@@ -10,24 +10,25 @@ import numpy as np
 
 import shardwell as sw
 from shardwell.cluster.options import Dialer
-from shardwell.network.cluster import Cluster
-from shardwell.network.peer import Patience
-from shardwell.protocol.layout import Layout, Place
-from shardwell_server.log.data_dir import DataDir
-from shardwell_server.log.direct_disk import DirectDisk
-from shardwell_server.log.log import Log
+from shardwell.protocol.layout import ShardLayout, ShardPlace
+from shardwell.transport.cluster import Cluster
+from shardwell.transport.peer import RetryPolicy
+from shardwell_server.node.config import NodeConfig
 from shardwell_server.node.local import LocalLink
-from shardwell_server.node.node import Duties, Node
-from shardwell_server.shard.memory import Memory
-from shardwell_server.shard.upkeep import Spilling
+from shardwell_server.node.node import Node
+from shardwell_server.shard.maintenance import SpillConfig
+from shardwell_server.shard.memory import MemoryBudget
 from shardwell_server.stores.locations import open_store
+from shardwell_server.wal.data_dir import DataDir
+from shardwell_server.wal.direct_disk import DirectDisk
+from shardwell_server.wal.write_ahead_log import WriteAheadLog
 from support.shards import Shards, wait_for
 
-TINY = Spilling(cache_bytes=30_000)
+TINY = SpillConfig(cache_bytes=30_000)
 
 
 class HastyDisk(DirectDisk):
-    """It outlives a process, and so need not sync. Leaving it is as kill -9."""
+    """A disk that skips syncs, which only a power loss needs. `leave` acts like kill -9."""
 
     def __init__(self, path):
         super().__init__(path)
@@ -49,28 +50,32 @@ class HastyDisk(DirectDisk):
     def sync(self, file):
         pass
 
-    def sync_names(self):
+    def sync_folder(self):
         pass
 
     def leave(self):
-        for file in [*self.files, self._lock]:
+        for file in [*self.files, self._lock_file]:
             os.close(file)
         self.files = None
 
 
 @asynccontextmanager
 async def spilling(data, store=None, spill=TINY, *, kind=HastyDisk, has_duties=False, memory=None):
-    """A client, and its node. Without its duties, it sweeps and merges only after requests."""
-    place, disk = Place(0, Layout(0, ("local",))), kind(data)
-    duties = Duties(Log(DataDir(disk, place), syncs_always=False), spill=spill)
-    node = Node(place, store and open_store(store), memory or Memory(sys.maxsize), None, duties)
+    """Yield a client and its node. Without `has_duties`, maintenance runs only after requests."""
+    place, disk = ShardPlace(0, ShardLayout(0, ("local",))), kind(data)
+    duties = NodeConfig(WriteAheadLog(DataDir(disk, place), syncs_always=False), spill=spill)
+    node = Node(
+        place, store and open_store(store), memory or MemoryBudget(sys.maxsize), None, duties
+    )
     running = []
     try:
-        await node.recover()
+        await node.lifecycle.recover()
         if has_duties:
-            jobs = node.shard.spill.upkeep.run(), node.snapshots.keep_log_short()
+            jobs = node.shard.storage.maintenance.run(), node.snapshotter.snapshot_loop()
             running = list(map(asyncio.create_task, jobs))
-        with mock.patch.object(Dialer, "dial", return_value=Cluster([LocalLink(node)], Patience())):
+        with mock.patch.object(
+            Dialer, "dial", return_value=Cluster([LocalLink(node)], RetryPolicy())
+        ):
             ps = await sw.connect("local")
         async with ps:
             yield ps, node
@@ -87,7 +92,7 @@ def files_of(data):
 
 
 async def evict_all(node):
-    await node.shard.spill.upkeep.shrink_to(0)
+    await node.shard.storage.maintenance.evictor.evict_to(0)
 
 
 async def scanned(table):

@@ -31,11 +31,11 @@ class Scorer(nn.Module):
         return {self.users: (ids[:, 0], ids[:, 1]), self.items: ids[:, 2], self.history: ids}
 
 
-def twins(ps, optimizer=None, model=None, *, apart=False):
+def twins(ps, optimizer=None, model=None, *, apart=False, **options):
     """With `apart`, the tied modules share only their table, as those that are made by hand do."""
     theirs = model or Scorer()
     optimizer, prefix = optimizer or sw.AdaGrad(LR, 1e-3), next(_prefixes)
-    ours = swt.offload(copy.deepcopy(theirs), ps, optimizer=optimizer, prefix=prefix)
+    ours = swt.offload(copy.deepcopy(theirs), ps, optimizer=optimizer, prefix=prefix, **options)
     if apart:
         ours.history = swt.EmbeddingBag(ours.items.table)
         ours.history.num_embeddings = ROWS
@@ -47,6 +47,13 @@ def optimizer_for(model, kind=None):
     parameters = model.parameters()
     stock = kind(parameters, LR) if kind else torch.optim.Adagrad(parameters, LR, eps=1e-3)
     return swt.TableOptimizer(model, stock) if is_ours(model) else stock
+
+
+def train_both(pair, loop, kind=torch.optim.SGD):
+    """Run `loop(model, optimizer)` on both twins, and compare its results and their weights."""
+    results = [loop(model, optimizer_for(model, kind)) for model in pair]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-6)
+    assert_same(*pair)
 
 
 def is_ours(model):

@@ -4,7 +4,7 @@ import gc
 
 import ml_dtypes  # noqa: F401
 
-import shardwell_server.api.server  # noqa: F401
+import shardwell_server.http.server  # noqa: F401
 import support.shards  # noqa: F401
 from shardwell.runtime.jit import warm_kernels
 

@@ -6,6 +6,8 @@ import struct
 import numpy as np
 
 FRAME = {"content-type": "application/vnd.shardwell.frame"}
+INTERNAL = {"shardwell-protocol": "3"}  # for the routes that docs/wire.md does not offer
+AS_A_SHARD = INTERNAL | {"shardwell-namespace": "*"}
 
 
 def frame(fields=None, version=1, **arrays):

@@ -1,1 +1,1 @@
-"""Saved models: their manifests and pieces, by name within a store."""
+"""Checkpoints in a store: their manifests, their files of rows ("pieces"), and release channels."""

@@ -1,29 +1,32 @@
-"""Bytes that a checkpoint carries for its client. They go straight to the store, in parts."""
+"""Attachments: opaque bytes that a client stores with a checkpoint. Every function blocks.
+
+They are uploaded in parts, each of which goes straight to the store.
+"""
 
 import numpy as np
 
 from shardwell.protocol.errors import CheckpointError, NotFoundError
-from shardwell.protocol.replies import Attached, Piece
+from shardwell.protocol.replies import AttachmentPart, Piece
 from shardwell.protocol.requests import Attach, ReadAttachment
-from shardwell_server.checkpoints.contents import Contents
 from shardwell_server.checkpoints.manifest import checksum
-from shardwell_server.stores.store import Store
+from shardwell_server.checkpoints.reader import CheckpointReader
+from shardwell_server.stores.store import CheckpointStore
 
 
-def put(store: Store, request: Attach) -> Piece:
-    """Unless a save names it within the hour, a sweep deletes it."""
+def put(store: CheckpointStore, request: Attach) -> Piece:
+    """Store one part. If no manifest refers to it within an hour, it is deleted as abandoned."""
     data = [request.data.reshape(-1).view(np.uint8).data]
     file, folder = f"attachment-{checksum(data)}", (request.name, request.upload)
     store.put("/".join([*folder, file]), data)
     return Piece(file, 0, 0, len(data[0]), checksum(data), folder=folder)
 
 
-def read(contents: Contents, request: ReadAttachment) -> Attached:
-    manifest, name = contents.manifest, contents.name
+def read(reader: CheckpointReader, request: ReadAttachment) -> AttachmentPart:
+    manifest, name = reader.manifest, reader.name
     if request.save_id not in (None, manifest.save_id):
         raise CheckpointError(f"checkpoint {name!r} was replaced meanwhile", "store_failed")
     pieces = manifest.attachments.get(request.attachment, [])
     if request.part >= len(pieces):
         raise NotFoundError(f"checkpoint {name!r} has no attachment {request.attachment!r}")
-    data = contents.read(contents.folder, pieces[request.part])
-    return Attached(manifest.save_id, len(pieces), np.frombuffer(data, np.uint8))
+    data = reader.read(reader.folder, pieces[request.part])
+    return AttachmentPart(manifest.save_id, len(pieces), np.frombuffer(data, np.uint8))

@@ -1,34 +1,41 @@
-"""Channels: each is one file in the store, which lists its releases. Every function blocks."""
+"""Release channels. Each is one file in the store, which lists its releases.
+
+Every function blocks, and may be called from any thread.
+"""
 
 import functools
 import threading
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Literal
 
-import orjson
 from pydantic import Field
 
 from shardwell.protocol.errors import CheckpointError, ConflictError, NotFoundError
 from shardwell.protocol.model import Model, is_name, split_name
-from shardwell.protocol.replies import Release
+from shardwell.protocol.replies import Release, WithdrawnRelease
 from shardwell.protocol.requests import Publish
-from shardwell_server.checkpoints import library
-from shardwell_server.stores.store import Store
+from shardwell.runtime import checksummed_json
+from shardwell_server.checkpoints import repository
+from shardwell_server.stores.store import CheckpointStore
 
-VERSION = 1
+VERSION = 2
 _FOLDER = ".channels"
 _RELEASES_MAX = 1000
-_PROTECTED = 2  # the release in force, and the one that a rollback goes to
-# A channel changes during saves, so this keeps it apart from whatever relies on its state.
-_changing = threading.Lock()
+_PROTECTED_RELEASES = 2  # the current release, and the one that a rollback returns to
+# A publish or rollback may run during a save or a delete. This lock serializes it with their checks
+# that no channel needs a checkpoint.
+_channel_lock = threading.Lock()
 
 
 class Channel(Model):
-    """The last of its `releases` is in force. `changed_by` tells a retry from a new call.
+    """A channel's stored state. The last of `releases` is the current one.
 
-    After a rollback it `is_held`: scheduled saves do not publish to it until somebody does.
+    `changed_by` is the idempotency token of the last change, which tells a retry from a new call. A
+    rollback sets `is_held`, which stops scheduled saves from publishing until somebody publishes
+    manually.
     """
 
     releases: list[Release] = Field(default_factory=list)
@@ -36,7 +43,7 @@ class Channel(Model):
     changed_by: str = ""
 
     def was_rolled_back_since(self, before: "Channel") -> bool:
-        is_withdrawn = any(each not in self.releases for each in before.releases[-1:])
+        is_withdrawn = any(release not in self.releases for release in before.releases[-1:])
         return is_withdrawn or (self.is_held and self.changed_by != before.changed_by)
 
     def with_release(self, name: str, save_id: str, token: str) -> "Channel":
@@ -45,33 +52,50 @@ class Channel(Model):
             releases = [*releases, Release(name, save_id, datetime.now(UTC))]
         return Channel(releases[-_RELEASES_MAX:], False, token)
 
+    def rolled_back(self, token: str) -> "Channel":
+        """Return the channel with its current release recorded as withdrawn in the previous one."""
+        *older, previous, current = self.releases
+        last = WithdrawnRelease(current.name, current.save_id, current.published, datetime.now(UTC))
+        withdrawn = [*previous.withdrawn, last, *current.withdrawn][-_RELEASES_MAX:]
+        return Channel([*older, previous.with_changes({"withdrawn": withdrawn})], True, token)
 
-def read(store: Store, channel: str) -> Channel:
+
+def read(store: CheckpointStore, channel: str) -> Channel:
     if (content := store.get(f"{_FOLDER}/{channel}")) is not None:
         return _decode(channel, bytes(content))
-    store.files(_FOLDER)  # only a listing tells of a bucket that does not exist
+    store.files(_FOLDER)  # raises if the bucket does not exist, which `get` cannot tell
     return Channel()
 
 
 def add_release(
-    store: Store, request: Publish, save_id: str, token: str, before: Channel
+    store: CheckpointStore,
+    request: Publish,
+    save_id: str,
+    token: str,
+    before: Channel,
+    require_successor: Callable[[Channel], None],
 ) -> Release:
-    """`before` is the channel as it was when the request came."""
-    with _changing:
-        if library.read(store, request.name).save_id != save_id:
+    """Append a release that was checked against `before`, the channel when the request came.
+
+    If another release has been added since, `require_successor` checks it against that one.
+    """
+    with _channel_lock:
+        if repository.read(store, request.name).save_id != save_id:
             detail = f"checkpoint {request.name!r} was replaced while it was verified"
             raise CheckpointError(f"{detail}: publish it again", "store_failed")
-        channel = open_to(store, request)
+        channel = read_for_publish(store, request)
         if channel.was_rolled_back_since(before):
             detail = f"channel {request.channel!r} was rolled back while {request.name!r} was"
             raise ConflictError(f"{detail} verified: to undo that, publish again", "channel_held")
+        if channel.releases[-1:] != before.releases[-1:]:
+            require_successor(channel)
         channel = channel.with_release(request.name, save_id, token)
         _write(store, request.channel, channel)
     return channel.releases[-1]
 
 
-def open_to(store: Store, request: Publish) -> Channel:
-    """It refuses a schedule's release while the channel is held."""
+def read_for_publish(store: CheckpointStore, request: Publish) -> Channel:
+    """Read the channel, and raise if the publish is a scheduled one and the channel is on hold."""
     channel = read(store, request.channel)
     if request.is_scheduled and channel.is_held:
         detail = f"channel {request.channel!r} was rolled back, and waits for somebody to publish"
@@ -79,42 +103,55 @@ def open_to(store: Store, request: Publish) -> Channel:
     return channel
 
 
-def roll_back(store: Store, name: str, token: str) -> Release:
-    with _changing:
+def roll_back(store: CheckpointStore, name: str, token: str) -> Release:
+    """Withdraw the current release and return the previous one. A retry with `token` is a no-op."""
+    with _channel_lock:
         channel = read(store, name)
         if channel.changed_by == token:
             return channel.releases[-1]
         if len(channel.releases) < 2:
             raise NotFoundError(f"channel {name!r} has no earlier release", "checkpoint_not_found")
         earlier = channel.releases[-2]
-        found = library.replaced_by_a_save(store, earlier.name)
-        if found is None or found.save_id != earlier.save_id:
+        manifest = repository.read_if_intact(store, earlier.name)
+        if manifest is None or manifest.save_id != earlier.save_id:
             raise NotFoundError(
                 f"the release before, {earlier.name!r}, has been deleted, replaced or damaged "
                 "since it was published: publish another checkpoint",
                 "checkpoint_not_found",
             )
-        _write(store, name, Channel(channel.releases[:-1], True, token))
-    return earlier
+        _write(store, name, channel := channel.rolled_back(token))
+    return channel.releases[-1]
 
 
-def protected(store: Store, namespace: str, *, passes_damage: bool = False) -> dict[str, str]:
-    """For each of a namespace's checkpoints that must stay as it is, a channel that needs it."""
+def protected_checkpoints(
+    store: CheckpointStore, channels: Iterable[str], *, replacing: str | None = None
+) -> dict[str, str]:
+    """Map each checkpoint that one of these channels needs unchanged to that channel's name.
+
+    A damaged channel raises, but must not stop training from being saved. So for a save that is
+    `replacing` a checkpoint, it only protects that one, if its text still mentions it.
+    """
     needed: dict[str, str] = {}
-    for channel in filter(is_name, store.files(_FOLDER)):
+    for channel in channels:
         try:
-            releases = read(store, channel).releases if split_name(channel)[1] == namespace else []
+            releases = read(store, channel).releases
         except CheckpointError as error:
-            if not passes_damage or error.code != "checkpoint_damaged":
+            if replacing is None or error.code != "checkpoint_damaged":
+                raise
+            if _mentions(store, channel, replacing):
                 raise
         else:
-            needed |= {release.name: channel for release in releases[-_PROTECTED:]}
+            needed |= {release.name: channel for release in releases[-_PROTECTED_RELEASES:]}
     return needed
 
 
-def require_unprotected(store: Store, name: str, action: Literal["deleted", "replaced"]) -> None:
-    # A damaged channel must not stop training from being saved.
-    needed = protected(store, split_name(name)[1], passes_damage=action == "replaced")
+def require_unprotected(
+    store: CheckpointStore, name: str, action: Literal["deleted", "replaced"]
+) -> None:
+    channels = _names_by_namespace(store)[split_name(name).namespace]
+    needed = protected_checkpoints(
+        store, channels, replacing=name if action == "replaced" else None
+    )
     if name in needed:
         raise ConflictError(
             f"checkpoint {name!r} cannot be {action}: it is one of the last two releases of "
@@ -125,17 +162,40 @@ def require_unprotected(store: Store, name: str, action: Literal["deleted", "rep
 
 
 @contextmanager
-def unprotected(store: Store, name: str, action: Literal["deleted", "replaced"]) -> Iterator[None]:
-    """It refuses a checkpoint that a channel needs, and no channel comes to need it meanwhile."""
-    with _changing:
+def while_unprotected(
+    store: CheckpointStore, name: str, action: Literal["deleted", "replaced"]
+) -> Iterator[None]:
+    """Raise if a channel needs the checkpoint, and block changes to channels until exit."""
+    with _channel_lock:
         require_unprotected(store, name, action)
         yield
+
+
+@contextmanager
+def while_unchanged(store: CheckpointStore) -> Iterator[defaultdict[str, list[str]]]:
+    """Yield the channels' names by namespace, and block changes to channels until exit."""
+    with _channel_lock:
+        yield _names_by_namespace(store)
+
+
+def _names_by_namespace(store: CheckpointStore) -> defaultdict[str, list[str]]:
+    names = defaultdict[str, list[str]](list)
+    for name in filter(is_name, store.files(_FOLDER)):
+        names[split_name(name).namespace].append(name)
+    return names
+
+
+def _mentions(store: CheckpointStore, channel: str, checkpoint: str) -> bool:
+    """Search a damaged channel for a checkpoint's name or save id, of which one may be intact."""
+    text = bytes(store.get(f"{_FOLDER}/{channel}") or b"").decode(errors="replace")
+    manifest = repository.read_if_intact(store, checkpoint)
+    return f'"{checkpoint}"' in text or (manifest is not None and manifest.save_id in text)
 
 
 @functools.lru_cache(maxsize=16)  # a read-only shard reads the same text every second
 def _decode(channel: str, content: bytes) -> Channel:
     try:
-        fields = dict(orjson.loads(content))
+        fields = checksummed_json.decode(content, required_since=2)
         if fields.pop("version") > VERSION:
             detail = f"channel {channel!r} was written by a newer Shardwell"
             raise CheckpointError(detail, "checkpoint_too_new")
@@ -146,6 +206,6 @@ def _decode(channel: str, content: bytes) -> Channel:
         ) from None
 
 
-def _write(store: Store, name: str, channel: Channel) -> None:
-    content = orjson.dumps({"version": VERSION} | channel.model_dump(mode="json"))
+def _write(store: CheckpointStore, name: str, channel: Channel) -> None:
+    content = checksummed_json.encode({"version": VERSION} | channel.model_dump(mode="json"))
     store.put(f"{_FOLDER}/{name}", [memoryview(content)])

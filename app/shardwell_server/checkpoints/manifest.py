@@ -1,33 +1,32 @@
-"""The file that makes a checkpoint exist and says where its rows are; see docs/formats.md."""
+"""A checkpoint's manifest, which describes its tables and lists their files; see docs/formats.md.
+
+A checkpoint exists once its manifest is written. An incremental checkpoint is a stack of "layers",
+the earlier saves that it builds on, with its own changes on top.
+"""
 
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated
 
 import orjson
 import xxhash
 from pydantic import Field, JsonValue, ValidationError
 
-from shardwell.protocol.errors import CheckpointError, explain
+from shardwell.protocol.errors import CheckpointError, describe_errors
 from shardwell.protocol.model import Model, Name
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.replies import Checkpoint, Piece
 from shardwell.protocol.specs import Spec
+from shardwell.runtime import checksummed_json
 
 VERSION = 2
-_BLANK = b"0" * 16
-_SINCE_VERSION_1: dict[str, Any] = {
-    "layers": True,
-    "ancestors": True,
-    "attachments": True,
-    "tables": {"__all__": {"decays", "covers", "origin", "since", "stamp", "stored_rows"}},
-}
 
 
-class Delta(Model):
-    """What one save wrote of one table: first `decays` of all counts, then `pieces` in order.
+class TableDelta(Model):
+    """The changes that one save wrote for one table.
 
-    It also leads on from each of the saves that it `covers`, which came after its base.
+    To apply them, multiply all counts by each of `decays`, then apply `pieces` in order. They apply
+    to the save's base, and equally to each of the later saves whose ids are in `covers`.
     """
 
     pieces: list[Piece]
@@ -35,11 +34,14 @@ class Delta(Model):
     covers: list[Name] = Field(default_factory=list, kw_only=True)
 
 
-class SavedTable(Delta):
-    """Shard `n`'s rows start in layer `since[n]`. With no `since`, the table is whole here.
+class SavedTable(TableDelta):
+    """One table in a manifest.
 
-    `origin` stays the same for as long as one table is trained, saved and loaded, and
-    `stamp` until its rows change. `stored_rows` are those of all the pieces that a load reads.
+    Shard `n`'s rows start in layer `since[n]`. If `since` is empty, this save has the entire table.
+
+    `origin` is an id that stays the same while one table is trained, saved and loaded. `stamp` is a
+    fingerprint that changes when its rows do. `stored_rows` counts the rows in all the pieces that
+    a load reads, including rows that later layers overwrite.
     """
 
     spec: Spec
@@ -52,11 +54,16 @@ class SavedTable(Delta):
 
     @property
     def rows(self) -> int:
-        return sum(each.rows for each in self.pieces) if self.live_rows is None else self.live_rows
+        return (
+            sum(piece.rows for piece in self.pieces) if self.live_rows is None else self.live_rows
+        )
 
 
 class Layer(Model):
-    """An earlier save that this one builds on. `checksum` is its index's, and `bytes` its rows'."""
+    """An earlier save that a checkpoint builds on.
+
+    `checksum` is that of its index file, and `bytes` is the size of its pieces.
+    """
 
     name: Name
     save_id: Name
@@ -69,36 +76,46 @@ class Layer(Model):
 
 
 class Manifest(Model):
+    """The contents of `manifest.json`. `shards` is the size of the cluster that saved it."""
+
     save_id: Name
     created: datetime
     shards: Annotated[int, Field(ge=1)]
     tables: dict[Name, SavedTable]
     metadata: dict[str, JsonValue]
     base: Name | None = None
-    root: Name | None = None  # the first of its line of bases
+    root: Name | None = None  # the full checkpoint at the start of the chain of bases
     layers: list[Layer] = Field(default_factory=list)  # oldest first
-    ancestors: list[Name] = Field(default_factory=list)  # the rest of that line, oldest first
+    ancestors: list[Name] = Field(default_factory=list)  # the rest of the chain, oldest first
     attachments: dict[Name, list[Piece]] = Field(default_factory=dict)
 
     @property
     def pieces(self) -> list[Piece]:
-        """Its own. In version 1, also those of its bases."""
+        """The pieces that this save wrote. Format version 1 also lists those of its bases."""
         return [piece for table in self.tables.values() for piece in table.pieces]
 
     @property
-    def attached(self) -> list[Piece]:
+    def attachment_pieces(self) -> list[Piece]:
         return [piece for pieces in self.attachments.values() for piece in pieces]
 
     def folders(self, name: str) -> set[str]:
-        others = {"/".join(each.folder) for each in [*self.pieces, *self.attached] if each.folder}
+        """Return every save folder that the checkpoint needs, given that its name is `name`."""
+        others = {
+            "/".join(piece.folder)
+            for piece in [*self.pieces, *self.attachment_pieces]
+            if piece.folder
+        }
         return {f"{name}/{self.save_id}", *others, *(layer.folder for layer in self.layers)}
 
     def origin_of(self, table: str) -> str:
         return self.tables[table].origin or checksum([self.save_id.encode()])
 
     def index(self) -> bytes:
-        """What a later save needs of this one, which may by then have lost its manifest."""
-        fields = set(Delta.model_fields)
+        """Return the index file, which lists this save's pieces for the saves that build on it.
+
+        They cannot use the manifest, because that may be replaced or deleted.
+        """
+        fields = set(TableDelta.model_fields)
         tables = self.tables.items()
         return orjson.dumps(
             {
@@ -112,17 +129,20 @@ class Manifest(Model):
         return Layer(name, self.save_id, checksum([self.index()]), size_bytes)
 
     def summary(self, name: str) -> Checkpoint:
-        own = [piece for piece in self.pieces if piece.folder is None]
+        written = [
+            piece for piece in self.pieces if not piece.folder or self.save_id in piece.folder
+        ]
         return Checkpoint(
             name=name,
             created=self.created,
             tables={table: saved.rows for table, saved in self.tables.items()},
-            bytes=sum(piece.bytes for piece in [*own, *self.attached]),
+            bytes=sum(piece.bytes for piece in [*written, *self.attachment_pieces]),
             metadata=self.metadata,
             base=self.base,
             root=self.root,
             origins={table: self.origin_of(table) for table in self.tables},
             attachments=list(self.attachments),
+            stamps={table: saved.stamp for table, saved in self.tables.items() if saved.stamp},
         )
 
 
@@ -137,30 +157,22 @@ def damaged(name: str, cause: str) -> CheckpointError:
     return CheckpointError(f"checkpoint {name!r} is damaged: {cause}")
 
 
-def encode(manifest: Manifest, version: int = VERSION) -> bytes:
-    assert version == VERSION or not (manifest.layers or manifest.attachments)
-    fields = manifest.model_dump(mode="json", exclude=_SINCE_VERSION_1 if version == 1 else None)
-    if not manifest.ancestors:  # so that a shard which lacks the field reads all that it can
-        fields.pop("ancestors", None)
-    blank = orjson.dumps({"version": version, "checksum": _BLANK.decode()} | fields)
-    return blank.replace(_BLANK, checksum([blank]).encode(), 1)
+def encode(manifest: Manifest) -> bytes:
+    return checksummed_json.encode({"version": VERSION} | manifest.model_dump(mode="json"))
 
 
 def decode(name: str, content: bytes) -> Manifest:
     try:
-        fields = dict(orjson.loads(content))
-        version, stated = int(fields.pop("version")), str(fields.pop("checksum", "")).encode()
-    except (ValueError, TypeError, KeyError):
-        raise damaged(name, "its manifest cannot be read") from None
-    if version > VERSION:
+        fields = checksummed_json.decode(content, required_since=0)
+    except ValueError as error:
+        raise damaged(name, f"its manifest {error}") from None
+    if (version := int(fields.pop("version"))) > VERSION:
         raise CheckpointError(
-            f"checkpoint {name!r} has format version {version}, and this release reads up to "
+            f"checkpoint {name!r} has format version {version}, and this Shardwell reads up to "
             f"{VERSION}: load it with a newer Shardwell",
             "checkpoint_too_new",
         )
-    if checksum([content.replace(stated, _BLANK, 1)]).encode() != stated:
-        raise damaged(name, "its manifest does not match its checksum")
     try:
         return Manifest.model_validate(fields)
     except ValidationError as error:
-        raise damaged(name, f"in its manifest, {explain(error)}") from None
+        raise damaged(name, f"in its manifest, {describe_errors(error)}") from None

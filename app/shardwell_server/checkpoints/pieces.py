@@ -1,7 +1,11 @@
-"""One shard's rows into a checkpoint's pieces, and back, a piece at a time."""
+"""Saves one shard's rows as a checkpoint's pieces, and loads them back.
+
+Both directions work on one piece at a time, which bounds their memory and lets other requests run.
+"""
 
 import secrets
 from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import numpy as np
@@ -9,151 +13,221 @@ import numpy as np
 from shardwell.protocol import frames, shard_requests
 from shardwell.protocol.chunks import CHUNK_BYTES, Chunk
 from shardwell.protocol.counts import Counts
-from shardwell.protocol.errors import CheckpointError, InvalidInputError
-from shardwell.protocol.layout import Layout, Place
+from shardwell.protocol.errors import CheckpointError, ClusterError, InvalidInputError
+from shardwell.protocol.layout import ShardLayout, ShardPlace
 from shardwell.protocol.replies import Piece, SavedPart, SavedPieces
+from shardwell.protocol.spec_changes import row_contents
 from shardwell.runtime import buffers
 from shardwell.runtime.threads import in_thread
-from shardwell_server.checkpoints.contents import Contents, Written
+from shardwell_server.checkpoints import non_finite
 from shardwell_server.checkpoints.manifest import checksum, damaged
-from shardwell_server.log.journal import Journal
-from shardwell_server.stores.store import Store
-from shardwell_server.tables.table import STEP_ROWS, Since, Table, ranges_from
+from shardwell_server.checkpoints.reader import CheckpointReader, SaveLayer
+from shardwell_server.shard.record_handlers import is_being_merged
+from shardwell_server.storage.table import STEP_ROWS, ChangesSinceSave, Table, ranges_from
+from shardwell_server.stores.store import CheckpointStore
+from shardwell_server.wal.commit_pipeline import CommitPipeline
 
-KEYS_PER_RECORD = 1 << 17  # placing a piece of narrow rows at once takes several times its size
+KEYS_PER_RECORD = 1 << 17  # inserting a full piece of narrow rows needs several times its size
 
 
-async def save(journal: Journal, store: Store, request: shard_requests.SavePart) -> SavedPieces:
-    """All tables as they are at one instant. Other requests run between pieces."""
-    folder, number = f"{request.name}/{request.save_id}", journal.shard.place.shard
+async def save(
+    pipeline: CommitPipeline,
+    store: CheckpointStore,
+    request: shard_requests.SavePart,
+    recall: AbstractAsyncContextManager[None],
+) -> SavedPieces:
+    """Write this shard's pieces, from a snapshot of all the tables at one instant.
+
+    Writes are blocked only while the snapshot is taken. `recall` surrounds that moment.
+
+    During a resize, a table also holds rows of other shards. It is then saved in full, so that its
+    own rows can be counted.
+    """
+    folder, number = f"{request.name}/{request.save_id}", pipeline.shard.place.shard
 
     def write(file: str, arrays: dict[str, Any]) -> Piece:
         parts = frames.encode(arrays)
         store.put(f"{folder}/{file}", parts)
+        is_deleted = "weights" not in arrays
         return Piece(
             file,
             number,
             arrays["keys"].size,
             sum(map(len, parts)),
             checksum(parts),
-            len(arrays) == 1,
+            is_deleted,
+            non_finite=0 if is_deleted else int(non_finite.row_mask(arrays["weights"]).sum()),
         )
 
-    # A primary that was replaced may still be writing its own pieces of this save.
-    shard, cuts, attempt = journal.shard, {}, secrets.token_hex(4)
-    async with journal.frozen():
-        tables = {name: shard.find(name, generation) for name, generation in request.tables.items()}
+    # File names are unique to this attempt, because a primary that was replaced may still be
+    # writing its pieces of the same save.
+    attempt = secrets.token_hex(4)
+    shard, snapshots = pipeline.shard, {}
+    async with recall, pipeline.block_writes():
+        tables = {
+            name: shard.catalog.find(name, generation)
+            for name, generation in request.tables.items()
+        }
         for name, table in tables.items():
-            base = request.bases.get(name)
-            frozen = table.freeze(journal.scratch, base, request.save_id, request.takes_decays)
-            chunks = shard.take_steps("save", table, frozen.steps)
-            since = frozen.since or Since([], [], [])
-            part = SavedPart([], frozen.keys_held, bool(frozen.since), since.decays, since.saves)
-            cuts[name] = part, np.concatenate([np.empty(0, np.uint64), *since.deleted]), chunks
-    for position, (part, deleted, chunks) in enumerate(cuts.values()):
+            if is_being_merged(shard, name):
+                detail = f"a merge into table {name!r} has not finished. Load the table, or drop it"
+                raise ClusterError(detail, "shards_disagree").with_table(name)
+            if table.foreign_rows is None:
+                snapshot = table.snapshot(
+                    pipeline.scratch_dir, request.bases.get(name), request.save_id
+                )
+                chunks = shard.run_steps("save", table, snapshot.steps)
+            else:
+                snapshot = table.snapshot(pipeline.scratch_dir)
+                chunks = shard.run_steps("save", table, snapshot.steps)
+                chunks = _owned_rows(chunks, shard.place, table.blocks)
+            since = snapshot.since or ChangesSinceSave([], [], [])
+            part = SavedPart(
+                [], snapshot.key_count, bool(snapshot.since), since.decays, since.saves
+            )
+            snapshots[name] = part, np.concatenate([np.empty(0, np.uint64), *since.deleted]), chunks
+    for position, (part, deleted, chunks) in enumerate(snapshots.values()):
         stem, pieces = f"table{position}-shard{number}-{attempt}", part.pieces
         for start in range(0, deleted.size, CHUNK_BYTES // 8):
             keys = {"keys": deleted[start : start + CHUNK_BYTES // 8]}
             pieces.append(await in_thread(write, f"{stem}-{len(pieces)}.rows", keys))
         async for chunk in chunks:
             arrays = {
-                name: each
-                for name, each in chunk._asdict().items()
-                if name != "counts" or each.size
+                name: array
+                for name, array in chunk._asdict().items()
+                if name != "counts" or array.size
             }
             if chunk.keys.size:
                 pieces.append(await in_thread(write, f"{stem}-{len(pieces)}.rows", arrays))
             del chunk, arrays
     buffers.release_idle()
-    return SavedPieces({name: part for name, (part, _, _) in cuts.items()})
+    return SavedPieces({name: _counted(part) for name, (part, _, _) in snapshots.items()})
 
 
-async def _in_records(chunk: Chunk) -> AsyncIterator[Chunk]:
+async def _owned_rows(
+    chunks: AsyncIterator[Chunk], place: ShardPlace, blocks: int
+) -> AsyncIterator[Chunk]:
+    async for chunk in chunks:
+        yield await in_thread(lambda rows: rows.take(place.owns(rows.keys, blocks)), chunk)
+
+
+def _counted(part: SavedPart) -> SavedPart:
+    """Give a full save the count of the rows that it has written."""
+    rows = part.rows if part.is_change else sum(piece.rows for piece in part.pieces)
+    return part.model_copy(update={"rows": rows})
+
+
+async def _split_into_records(chunk: Chunk) -> AsyncIterator[Chunk]:
     for start in range(0, chunk.keys.size, KEYS_PER_RECORD):
         yield chunk.take(slice(start, start + KEYS_PER_RECORD))
 
 
 async def stage(
-    journal: Journal,
-    store: Store,
+    pipeline: CommitPipeline,
+    store: CheckpointStore,
     request: shard_requests.StageLoad,
-    in_steps: Callable[[Chunk], AsyncIterator[Chunk]] = _in_records,
+    in_steps: Callable[[Chunk], AsyncIterator[Chunk]] = _split_into_records,
 ) -> None:
-    """Build the checkpoint's tables beside the live ones, which are not touched."""
-    shard, name = journal.shard, request.name
-    contents = await in_thread(Contents.of, store, name)
-    manifest = contents.manifest
+    """Prepare a load: build the checkpoint's tables beside the live ones, which are untouched.
+
+    `in_steps` splits each chunk of rows into the batches that become log records.
+    """
+    shard, name = pipeline.shard, request.name
+    reader = await in_thread(CheckpointReader.of, store, name)
+    manifest = reader.manifest
     if manifest.save_id != request.save_id:
         raise CheckpointError(
             f"checkpoint {name!r} is not the one that shard 0 read: it was replaced "
             "during the load, or the shards do not share one store",
             "store_failed",
         )
-    sources = [plan.source for plan in request.tables]
-    if strangers := [source for source in sources if source not in manifest.tables]:
-        raise InvalidInputError(f"checkpoint {name!r} has no such table {strangers[0]!r}")
-    await journal.commit(shard_requests.DiscardLoad())
-    for plan in request.tables:
-        saved = manifest.tables[plan.source]
-        has_counts = saved.spec.count_columns or plan.spec.count_columns
+    sources = [table_load.source for table_load in request.tables]
+    if unknown := [source for source in sources if source not in manifest.tables]:
+        raise InvalidInputError(f"checkpoint {name!r} has no such table {unknown[0]!r}")
+    await pipeline.commit(shard_requests.DiscardLoad([load.spec.name for load in request.tables]))
+    for table_load in request.tables:
+        saved = manifest.tables[table_load.source]
+        has_counts = saved.spec.count_columns or table_load.spec.count_columns
         add = shard_requests.AddPart(
-            spec=plan.spec,
+            spec=table_load.spec,
             generation=request.generation,
-            optimizer=plan.optimizer,
+            optimizer=table_load.optimizer,
             staged=True,
             expected_rows=0 if has_counts else shard.place.layout.share_of(saved.rows),
         )
-        await journal.commit(add, is_synced=False)
+        await pipeline.commit(add, is_synced=False)
     for number in range(len(manifest.layers) + 1):
-        save = await in_thread(contents.save_at, number, sources)
-        for plan in (plan for plan in request.tables if plan.source in save.deltas):
-            spec, table = manifest.tables[plan.source].spec, shard.staged[plan.spec.name]
-            shape = None if spec.layout == plan.spec.layout else getattr(spec, "shape", ())
-            for decay in save.deltas[plan.source].decays if table.spec.count_columns else ():
-                await _decay(journal, table, decay)
+        save = await in_thread(reader.save_at, number, sources)
+        for table_load in (
+            table_load for table_load in request.tables if table_load.source in save.deltas
+        ):
+            spec, table = (
+                manifest.tables[table_load.source].spec,
+                shard.catalog.staged[table_load.spec.name],
+            )
+            shape = None if spec.layout == table_load.spec.layout else getattr(spec, "shape", ())
+            for decay in save.deltas[table_load.source].decays if table.spec.count_columns else ():
+                await _decay(pipeline, table, decay)
             async for chunk, piece in rows_for(
-                table, contents, save, plan.source, plan.weights_only, is_reshaped=bool(shape)
+                table,
+                reader,
+                save,
+                table_load.source,
+                table_load.weights_only,
+                is_reshaped=bool(shape),
             ):
                 try:
-                    async for some in in_steps(chunk):
-                        await journal.commit(
+                    async for batch in in_steps(chunk):
+                        await pipeline.commit(
                             shard_requests.LoadRows(
-                                plan.spec.name, True, *some, shape, piece.deleted
+                                table_load.spec.name, True, *batch, shape, piece.deleted
                             )
                         )
                 except InvalidInputError as error:
                     raise damaged(name, f"in {piece.file}, {error}") from None
-    await journal.until_safe(is_synced=True)  # or a power cut could leave a part to be committed
+    # Sync before replying, or after a power cut the coordinator could commit an incomplete table.
+    await pipeline.wait_durable(is_synced=True)
 
 
 async def rows_for(
     table: Table,
-    contents: Contents,
-    save: Written,
+    reader: CheckpointReader,
+    save: SaveLayer,
     source: str,
     weights_only: bool,
     *,
     is_reshaped: bool = False,
 ) -> AsyncIterator[tuple[Chunk, Piece]]:
-    """Of the pieces that one save wrote of `source`, the rows that belong in this shard's table."""
-    saved_by = Layout.of_size(contents.manifest.shards)
+    """Yield the rows that one save wrote for the table `source`, and that this shard owns."""
+    saved_layout = ShardLayout.of_size(reader.manifest.shards)
+    is_converted = row_contents(reader.manifest.tables[source].spec) != row_contents(table.spec)
+    # Half precision gives an optimizer without state one word of it, which is not carried over.
+    keeps_state = not weights_only and any(
+        group.optimizer.initial_state(1).size for group in table.spec.weight_groups
+    )
 
     def read(piece: Piece) -> Chunk:
-        chunk = contents.rows(save.folder, piece)
-        if not is_reshaped and not (mine := table.owns(chunk.keys)).all():
-            chunk = chunk.take(mine)
-        return table.without_state(chunk) if weights_only and not piece.deleted else chunk
+        chunk = reader.read_rows(save.folder, piece)
+        if not is_reshaped and not (is_owned := table.owns(chunk.keys)).all():
+            chunk = chunk.take(is_owned)
+        if piece.deleted or not (weights_only or is_converted):
+            return chunk
+        bare = table.without_state(chunk)
+        return bare._replace(state=chunk.state) if keeps_state and bare.keys.size else bare
 
     for piece in save.deltas[source].pieces:
-        if is_reshaped or table.overlaps(Place(piece.shard, saved_by)):
+        if is_reshaped or table.overlaps(ShardPlace(piece.shard, saved_layout)):
             yield await in_thread(read, piece), piece
 
 
-async def _decay(journal: Journal, table: Table, decay: float) -> None:
-    """As a shrink did. What that evicted is among the save's deleted keys."""
+async def _decay(pipeline: CommitPipeline, table: Table, decay: float) -> None:
+    """Replay a shrink's decay of the counts.
+
+    The keys it evicted are in the save's deleted pieces.
+    """
     address = table.spec.name, table.generation
     for positions in ranges_from(0, len(table.page(0, STEP_ROWS))):
-        await journal.commit(
+        await pipeline.commit(
             shard_requests.ShrinkRange(
                 *address, Counts(decay), positions.start, positions.stop, True
             )

@@ -1,1 +1,1 @@
-"""The `shardwell` command: where everything is wired together."""
+"""The `shardwell` command, which also builds and connects the server's components."""

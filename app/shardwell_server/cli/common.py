@@ -1,59 +1,96 @@
-"""Options and output that the subcommands share."""
+"""Options, input checks and output helpers that the subcommands share.
 
-import os
+Those that the jobs use too are defined in `shardwell_jobs`, and re-exported here.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Annotated
 
-import orjson
 import typer
 from pydantic import ByteSize
-from rich.console import Console
+
+from shardwell_jobs.cli.options import (
+    DEFAULT_URL,
+    Json,
+    Namespace,
+    Store,
+    Url,
+    parse_target,
+    print_json,
+    split_urls,
+    stderr_console,
+    stdout_console,
+)
 
 if TYPE_CHECKING:
     import shardwell as sw
 
-DEFAULT_URL = "http://127.0.0.1:8470"
+__all__ = [
+    "DEFAULT_URL",
+    "Json",
+    "Namespace",
+    "Store",
+    "Url",
+    "parse_target",
+    "print_json",
+    "split_urls",
+    "stderr_console",
+    "stdout_console",
+]
 
-_URL = typer.Option(envvar="SHARDWELL_URL", help="Any one shard's URL, or all, with commas.")
-Url = Annotated[str, _URL]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
-Store = Annotated[
-    str | None, typer.Option("--checkpoints", help="A store to open here, in place of a cluster's.")
+Yes = Annotated[
+    bool, typer.Option("--yes", "-y", help="Do not ask for confirmation before discarding data.")
 ]
 
 
-def _use_namespace(namespace: str) -> str:
-    """Every client that the command or its children open reads this."""
-    os.environ["SHARDWELL_NAMESPACE"] = namespace
-    return namespace
+def can_ask(*, yes: bool) -> bool:
+    """Return whether `confirm_loss` would prompt, so that scripts can skip looking for losses."""
+    return not yes and all(stream and stream.isatty() for stream in (sys.stdin, sys.stderr))
 
 
-Namespace = Annotated[
-    str,
-    typer.Option(envvar="SHARDWELL_NAMESPACE", callback=_use_namespace, help="The one to work in."),
-]
+def confirm_loss(question: str, *, yes: bool) -> None:
+    """Ask before discarding data, and exit with status 1 unless the answer is yes.
 
-# Names of files and tables are shown as they are, never read as markup.
-results = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-notes = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
-
-
-def split_urls(urls: str) -> list[str]:
-    return [url.strip() for url in urls.split(",") if url.strip()]
-
-
-def target(url: str) -> str | list[str]:
-    return split_urls(url) if "," in url else url
+    Call this before changing anything. It asks only when stdin and stderr are terminals and
+    `--yes` was not given, so a script never blocks on it.
+    """
+    if not can_ask(yes=yes):
+        return
+    stderr_console.print(f"{question} [y/N] ", end="")
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        stderr_console.print("cancelled: nothing was changed")
+        raise typer.Exit(1)
 
 
-def connect(url: str, store: str | None = None) -> "sw.SyncClient":
+def connect(url: str, store: str | None = None, *, namespace: str | None = None) -> "sw.SyncClient":
+    """Connect to the cluster at `url`, or open `store` directly if one is given."""
     import shardwell as sw
 
-    return sw.connect_sync("local", checkpoints=store) if store else sw.connect_sync(target(url))
+    if store:
+        return sw.connect_sync("local", checkpoints=store, namespace=namespace)
+    return sw.connect_sync(parse_target(url), namespace=namespace)
 
 
-def print_json(content: object) -> None:
-    print(orjson.dumps(content).decode(), flush=True)
+def require_distinct(names: Iterable[str] | None, kind: str) -> None:
+    """Raise if a name is given twice, which usually means that another one is missing."""
+    import shardwell as sw
+
+    for name, count in Counter(names or ()).items():
+        if count > 1:
+            raise sw.InvalidInputError(f"{kind} {name!r} is named more than once")
 
 
-def size(size_bytes: int) -> str:
+def require_tables(names: Iterable[str], existing: Collection[str]) -> None:
+    """Raise unless every name is among the `existing` tables."""
+    import shardwell as sw
+
+    if missing := [repr(name) for name in names if name not in existing]:
+        known = ", ".join(sorted(existing)[:20]) or "none"
+        detail = f"there is no table {' or '.join(missing)} (tables: {known})"
+        raise sw.NotFoundError(detail, "table_not_found")
+
+
+def format_size(size_bytes: int) -> str:
     return ByteSize(size_bytes).human_readable(separator=" ")

@@ -1,6 +1,6 @@
-"""`publish`, `rollback`, `releases` and `prune`: what production serves, and what is kept."""
+"""The `publish`, `rollback`, `releases` and `prune` commands."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,10 +10,18 @@ from shardwell_server.cli.common import (
     Namespace,
     Store,
     Url,
+    Yes,
+    can_ask,
+    confirm_loss,
     connect,
     print_json,
-    results,
+    stdout_console,
 )
+
+if TYPE_CHECKING:
+    from shardwell.protocol.replies import Release
+
+_TIME = "%Y-%m-%d %H:%M:%S UTC"
 
 Channel = Annotated[str, typer.Option(help="The channel's name.")]
 
@@ -21,13 +29,19 @@ Channel = Annotated[str, typer.Option(help="The channel's name.")]
 def publish(
     name: Annotated[str, typer.Argument(help="The checkpoint's name.")],
     channel: Channel = "prod",
+    force: Annotated[
+        bool,
+        typer.Option(
+            "--force", help="Accept non-finite weights, and missing tables or dense weights."
+        ),
+    ] = False,
     url: Url = DEFAULT_URL,
     store: Store = None,
     namespace: Namespace = "",
 ) -> None:
     """Verify a checkpoint, and have every cluster that serves the channel serve it."""
     with connect(url, store) as ps:
-        results.print(f"{channel} now has {ps.publish(name, channel).name}")
+        stdout_console.print(f"{channel} now has {ps.publish(name, channel, force=force).name}")
 
 
 def rollback(
@@ -36,9 +50,9 @@ def rollback(
     store: Store = None,
     namespace: Namespace = "",
 ) -> None:
-    """Go back to the release before. Scheduled saves stop publishing until the next `publish`."""
+    """Return to the previous release. Scheduled saves stop publishing until the next `publish`."""
     with connect(url, store) as ps:
-        results.print(f"{channel} is back at {ps.rollback(channel).name}")
+        stdout_console.print(f"{channel} is back at {ps.rollback(channel).name}")
 
 
 def releases(
@@ -48,26 +62,52 @@ def releases(
     namespace: Namespace = "",
     as_json: Json = False,
 ) -> None:
-    """Show a channel's releases, oldest first. The last is in force."""
+    """Show a channel's history, oldest first, with its rollbacks and its current release."""
     with connect(url, store) as ps:
-        found = ps.releases(channel)
+        history = ps.releases(channel)
     if as_json:
-        print_json({"releases": [each.model_dump(mode="json") for each in found]})
-        return
-    lines = [f"{each.published:%Y-%m-%d %H:%M:%S} UTC  {each.name}" for each in found]
-    results.print("\n".join(lines) or f"nothing has been published to {channel}")
+        print_json({"releases": [release.model_dump(mode="json") for release in history]})
+    else:
+        stdout_console.print(
+            "\n".join(_history_lines(history)) or f"nothing has been published to {channel}"
+        )
 
 
 def prune(
-    pattern: Annotated[str, typer.Argument(help="Such as 'day-*', in quotes.")],
-    keep: Annotated[int, typer.Option(min=0, help="How many of the newest stay.")],
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    pattern: Annotated[str, typer.Argument(help="A quoted name pattern, such as 'day-*'.")],
+    keep: Annotated[int, typer.Option(min=0, help="How many of the newest to keep.")],
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List what would be deleted, and delete nothing.")
+    ] = False,
+    yes: Yes = False,
     url: Url = DEFAULT_URL,
     store: Store = None,
     namespace: Namespace = "",
 ) -> None:
-    """Delete older checkpoints, but no recent release, and not the last of the model before."""
+    """Delete older checkpoints, except recent releases and the previous model's last checkpoint."""
+    from shardwell_server.cli.data_loss import last_copies
+    from shardwell_server.cli.inventory import list_checkpoints, stored_name
+
     with connect(url, store) as ps:
+        if not dry_run and can_ask(yes=yes):
+            candidates = ps.prune(pattern, keep=keep, dry_run=True)
+            stored = {stored_name(name, namespace) for name in candidates}
+            if losses := last_copies(stored, list_checkpoints(url, store)):
+                confirm_loss("\n".join([*losses, "Delete anyway?"]), yes=yes)
         names = ps.prune(pattern, keep=keep, dry_run=dry_run)
     verb = "would delete" if dry_run else "deleted"
-    results.print("\n".join(f"{verb} {name}" for name in names) or "there is nothing to delete")
+    stdout_console.print(
+        "\n".join(f"{verb} {name}" for name in names) or "there is nothing to delete"
+    )
+
+
+def _history_lines(history: "list[Release]") -> list[str]:
+    lines = []
+    for release in history:
+        mark = "  (current)" if release is history[-1] else ""
+        lines.append(f"{release.published:{_TIME}}  {release.name}{mark}")
+        lines += [
+            f"{later.published:{_TIME}}  {later.name}  (rolled back {later.rolled_back:{_TIME}})"
+            for later in release.withdrawn
+        ]
+    return lines

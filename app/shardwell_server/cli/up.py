@@ -1,74 +1,141 @@
-"""`up`: run a whole cluster on this machine."""
+"""`up`: run a whole cluster on this machine, and restart the shards that die."""
 
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardwell_server.cli.common import notes, results
-from shardwell_server.cli.serve import Checkpoints, DataDir, MaxDisk, Spill, disk_limit
+from shardwell_server.cli.common import stderr_console, stdout_console
+from shardwell_server.cli.data_folders import (
+    DEFAULT_STORE,
+    choose_data_dir,
+    default_data_dir,
+    describe_storage,
+)
+from shardwell_server.cli.serve_checks import disk_limit
+from shardwell_server.cli.serve_flags import (
+    AllowHost,
+    Checkpoints,
+    DataDir,
+    InMemory,
+    MaxDisk,
+    Spill,
+)
 
 if TYPE_CHECKING:
     from shardwell_server.launcher import LocalCluster
 
-_LOOK_EVERY_S = 0.2
+_POLL_EVERY_S = 0.2
+_RESTART_EVERY_S = 5  # the least interval, so that a shard which cannot start does not spin
 
 
 def up(
+    context: typer.Context,
     shards: Annotated[int, typer.Option(min=1, max=256, help="How many shards to run.")] = 2,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="The first shard's port.")] = 8470,
-    checkpoints: Checkpoints = "checkpoints",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The first shard's port, or 0 for a free one.")
+    ] = 8470,
+    checkpoints: Checkpoints = DEFAULT_STORE,
     data_dir: DataDir = None,
+    in_memory: InMemory = False,
     spill: Spill = False,
     max_disk: MaxDisk = None,
+    allow_host: AllowHost = None,
 ) -> None:
-    """Run a cluster on this machine until Ctrl-C. With --data-dir, a killed shard is restarted."""
+    """Run a cluster on this machine until Ctrl-C. The same command resumes it, with its rows."""
+    from shardwell_server.cli.stable_ports import choose_first_port, remember_first_port
     from shardwell_server.launcher import local_cluster
 
+    data_dir = choose_data_dir(
+        data_dir, default_data_dir(port), in_memory=in_memory, context=context
+    )
     disk_bytes = disk_limit(data_dir, spill, max_disk)
-    flags = ["--spill"] * spill + [f"--max-disk={disk_bytes}"] * bool(disk_bytes)
+    flags = ["--spill"] if spill else []
+    if disk_bytes:
+        flags.append(f"--max-disk={disk_bytes}")
+    flags += [f"--allow-host={name}" for name in allow_host or ()]
+    stored_shards = len(list(data_dir.glob("shard-*"))) if data_dir else 0
+    if data_dir is not None:
+        _require_known_count(data_dir, shards)
+        port = port or choose_first_port(data_dir, shards)
     with local_cluster(shards, checkpoints, port, "warning", data_dir, flags) as cluster:
-        # Data folders may be those of a cluster that has grown, which needs all of its shards.
-        while not all(map(_is_ready, cluster.urls)) or _follow_resize(cluster, must=bool(data_dir)):
-            if any(each.poll() is not None for each in cluster.processes):
-                raise typer.Exit(1)  # the shard has said why
-            time.sleep(_LOOK_EVERY_S)
-        results.print(f"{len(cluster.urls)} shards are ready at {cluster.urls[0]}")
-        # The others stay up when one dies: they hold rows that may be in no checkpoint.
-        ended = set[object]()
-        while not ended.issuperset(cluster.processes):
-            time.sleep(_LOOK_EVERY_S)
-            _follow_resize(cluster, must=False)
-            for shard, process in enumerate(cluster.processes):
-                if process in ended or (status := process.poll()) is None:
-                    continue
-                notes.print(f"shard {shard} ended with status {status}")
-                if data_dir and status < 0:
-                    cluster.restart(shard)
-                    notes.print(f"shard {shard} is starting again from its log")
-                else:
-                    ended.add(process)
+        # If the cluster grew in an earlier run, shard 0 requests the added shards as it recovers.
+        while not all(map(_is_ready, cluster.urls)) or _follow_resize(cluster, stored_shards):
+            if any(process.poll() is not None for process in cluster.processes):
+                raise typer.Exit(1)  # the shard has logged the cause
+            time.sleep(_POLL_EVERY_S)
+        if data_dir is not None:
+            remember_first_port(data_dir, port)
+        stderr_console.print(describe_storage(data_dir, checkpoints))
+        stdout_console.print(f"{len(cluster.urls)} shards are ready at {cluster.urls[0]}")
+        _supervise(cluster, has_data_dir=data_dir is not None)
         raise typer.Exit(1)
 
 
-def _follow_resize(cluster: "LocalCluster", *, must: bool) -> bool:
-    """Whether it had to start or stop any shard."""
+def _supervise(cluster: "LocalCluster", *, has_data_dir: bool) -> None:
+    """Restart every shard that dies, until a client has stopped them all."""
     from shardwell.protocol.errors import InvalidInputError
 
-    needed, running = cluster.needed, len(cluster.processes)
+    recovery = "from its log" if has_data_dir else "with no rows: load a checkpoint"
+    next_restart_at: dict[int, float] = {}  # by shard, the earliest time of its next restart
+    while any(process.poll() != 0 for process in cluster.processes):
+        time.sleep(_POLL_EVERY_S)
+        _follow_resize(cluster)
+        for shard, process in enumerate(cluster.processes):
+            status = process.poll()  # None while it runs, and 0 if a client has stopped it
+            if not status or time.monotonic() < next_restart_at.get(shard, 0):
+                continue
+            # A shard that a signal killed restarts at once. One that exited may fail every time.
+            next_restart_at[shard] = time.monotonic() + (_RESTART_EVERY_S if status > 0 else 0)
+            stderr_console.print(f"shard {shard} ended with status {status}")
+            try:
+                cluster.restart(shard)
+            except InvalidInputError as error:  # keep running: the others may hold unsaved rows
+                next_restart_at[shard] = time.monotonic() + _RESTART_EVERY_S
+                stderr_console.print(f"shard {shard} was not started: {error}")
+            else:
+                stderr_console.print(f"shard {shard} is starting again {recovery}")
+
+
+def _require_known_count(data_dir: Path, shards: int) -> None:
+    """Reject a shard count that the cluster never had, before new shards create folders for it."""
+    from shardwell.protocol.errors import InvalidInputError
+    from shardwell_server.launcher import shard_dir
+    from shardwell_server.wal.data_dir import first_shard_count
+
+    first_count = first_shard_count(shard_dir(data_dir, 0))
+    if first_count and shards > first_count and not shard_dir(data_dir, shards - 1).exists():
+        raise InvalidInputError(
+            f"{data_dir} holds the data of shard 0 of {first_count}, not of {shards} shards. Start "
+            f"with --shards {first_count} and run `shardwell resize {shards}`, or give another "
+            "--data-dir for an empty cluster"
+        )
+
+
+def _follow_resize(cluster: "LocalCluster", required_shards: int = 0) -> bool:
+    """Run as many shards as shard 0 needs. Return whether any had to be started or stopped.
+
+    Raise if one of the first `required_shards` cannot start. The failure of any other only makes
+    shard 0 refuse the resize, which a client may request even before `up` has seen it get ready.
+    """
+    from shardwell.protocol.errors import InvalidInputError
+
+    needed, running = cluster.shards_needed, len(cluster.processes)
     for shard in range(running, needed):
         try:
             cluster.add()
         except InvalidInputError as error:
-            cluster.refuse(cause := f"shard {shard} was not started: {error}")
-            if must:
+            cause = f"shard {shard} was not started: {error}"
+            cluster.report_launch_failure(cause)
+            if shard < required_shards:
                 raise
-            notes.print(cause)
+            stderr_console.print(cause)
             break
-        notes.print(f"shard {shard} is starting at {cluster.urls[shard]}")
+        stderr_console.print(f"shard {shard} is starting at {cluster.urls[shard]}")
     for shard in reversed(range(needed, running)):
         cluster.remove()
-        notes.print(f"shard {shard} is stopped: the cluster no longer needs it")
+        stderr_console.print(f"shard {shard} is stopped: the cluster no longer needs it")
     return needed != running
 
 

@@ -1,1 +1,1 @@
-"""A running shard: its parts put together, and what answers each request."""
+"""One shard process: how its parts are wired together, started and stopped."""

@@ -1,1 +1,1 @@
-"""A shard's two replicas, and the Lease that says which is primary."""
+"""Primary-backup replication of one shard, with a Kubernetes Lease that elects the primary."""

@@ -1,7 +1,8 @@
-"""When a replica that is not the primary becomes it: a function of state, Lease and time.
+"""The failover rule: a pure function that decides what a replica does while it is not the primary.
 
-A takeover is then a compare-and-swap of the Lease, so these rules need not exclude each other.
-They must only never choose a replica that lacks an answered write, and in time choose one.
+A takeover is a compare-and-swap of the Lease, so it is harmless if both replicas decide on one. The
+rule must only be safe, by never choosing a replica that lacks an acknowledged write, and live, by
+eventually choosing a replica that has them all.
 """
 
 from dataclasses import dataclass
@@ -9,53 +10,61 @@ from enum import Enum, auto
 
 from shardwell_server.replication.lease_state import LeaseState
 
-# A backup that may take over gets this long to do so, before the old primary comes back.
+# Once the Lease has expired, an in-sync backup has this long before the old primary may reclaim it.
 HEAD_START_S = 2
 
 
 @dataclass(frozen=True)
-class Standby:
-    """`unchanged_since` is when this replica last saw the Lease change, or could not see it."""
+class StandbyState:
+    """What a replica that is not the primary knows about itself."""
 
-    copy_id: str
-    is_whole: bool  # whether its tables are all that its folder has
+    copy_id: str  # of its data folder
+    is_complete: bool  # False while it has only a part of a primary's snapshot
     is_stopping: bool
+    # When it last saw the Lease change, or failed to read it. Expiry is measured from here, on the
+    # local clock, so the replicas' clocks need not agree.
     unchanged_since: float
     lease_s: float
-    records: int
-    has_lone_records: bool = False  # from a run without the Lease, which the other replica lacks
+    records: int  # its last LSN
+    # Whether it took writes while it ran without a Lease. The other replica lacks those.
+    has_unreplicated_records: bool = False
+    is_damaged: bool = False  # whether its recovery has lost writes to some table
 
 
-class Decision(Enum):
+class FailoverDecision(Enum):
     WAIT = auto()
-    FOLLOW = auto()  # another replica holds the Lease, and is alive
+    FOLLOW = auto()  # the other replica holds the Lease, and is renewing it
     TAKE_OVER = auto()
-    START_EMPTY = auto()  # there is no Lease, so nobody will finish the copy that it was sent
-    COMPARE = auto()  # there is no Lease, and the replica that has more records makes one
+    START_EMPTY = auto()  # there is no Lease, so no primary will finish this replica's partial copy
+    COMPARE = auto()  # there is no Lease, and the replica with more records creates it
 
 
-def decide(state: Standby, lease: LeaseState | None, now: float) -> Decision:
-    quiet_s, own = now - state.unchanged_since, state.copy_id
-    has_run_out = quiet_s > state.lease_s
-    if lease is not None and lease.holder not in ("", own) and not has_run_out:
-        return Decision.FOLLOW
+def decide(state: StandbyState, lease: LeaseState | None, now: float) -> FailoverDecision:
+    """Return what the replica does next. `lease` is None if the Lease does not exist."""
+    unchanged_s, copy_id = now - state.unchanged_since, state.copy_id
+    has_expired = unchanged_s > state.lease_s
+    if lease is not None and lease.holder not in ("", copy_id) and not has_expired:
+        return FailoverDecision.FOLLOW
     if state.is_stopping:
-        return Decision.WAIT
+        return FailoverDecision.WAIT
     if lease is None:
-        return Decision.COMPARE if state.is_whole else Decision.START_EMPTY
-    # A start passes over a last record that is damaged.
-    if not state.is_whole or state.records + 1 < lease.records:
-        return Decision.WAIT
-    if own == lease.in_step:
-        return Decision.TAKE_OVER  # the primary has handed over, or gone silent
-    # No term has begun since this folder was the primary's, so it has every answered write.
-    was_primary = own == (lease.holder or lease.handed_over_by)
-    has_no_heir = not lease.in_step or state.has_lone_records
-    if was_primary and (has_no_heir or quiet_s > state.lease_s + HEAD_START_S):
-        return Decision.TAKE_OVER
-    return Decision.WAIT
+        return FailoverDecision.COMPARE if state.is_complete else FailoverDecision.START_EMPTY
+    # A folder with fewer records than the Lease says was restored from an old copy. One record may
+    # be missing, because recovery drops a damaged last record.
+    if not state.is_complete or state.records + 1 < lease.records:
+        return FailoverDecision.WAIT
+    if state.is_damaged and lease.in_sync_backup:
+        return FailoverDecision.WAIT  # a takeover would erase the other replica's intact copy
+    if copy_id == lease.in_sync_backup:
+        return FailoverDecision.TAKE_OVER  # the primary has handed over, or stopped renewing
+    # If no term has begun since this replica was the primary, it has every acknowledged write.
+    was_primary = copy_id == (lease.holder or lease.handed_over_by)
+    has_no_successor = not lease.in_sync_backup or state.has_unreplicated_records
+    if was_primary and (has_no_successor or unchanged_s > state.lease_s + HEAD_START_S):
+        return FailoverDecision.TAKE_OVER
+    return FailoverDecision.WAIT
 
 
-def founds_the_lease(own_records: int, own_number: int, other_records: int) -> bool:
-    """Exactly one of the two replicas gets True."""
-    return own_records > other_records or (own_records == other_records and own_number == 0)
+def should_create_lease(last_lsn: int, replica_number: int, other_last_lsn: int) -> bool:
+    """Return True on exactly one of the two replicas: that with more records, or else replica 0."""
+    return last_lsn > other_last_lsn or (last_lsn == other_last_lsn and replica_number == 0)

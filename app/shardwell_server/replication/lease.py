@@ -1,4 +1,8 @@
-"""A shard's Kubernetes Lease. Every change is a compare-and-swap."""
+"""The `Lease` protocol on a Kubernetes Lease object.
+
+The object's resource version makes every update a compare-and-swap. The fields of `LeaseState` that
+its spec has no place for are annotations.
+"""
 
 import asyncio
 import os
@@ -14,18 +18,20 @@ from lightkube.resources.coordination_v1 import Lease
 from shardwell.protocol.errors import InvalidInputError, UnavailableError
 from shardwell_server.replication.lease_state import LeaseState
 
-_IN_STEP = "shardwell/in-step"
+_IN_SYNC_BACKUP = "shardwell/in-step"
 _HANDED_OVER_BY = "shardwell/handed-over-by"
 _RECORDS = "shardwell/records"
 _TIMEOUT_S = 2
 
 
-class ShardLease:
+class KubernetesLease:
+    """The Lease `name` in the namespace of KUBECONFIG, or else of the pod's service account."""
+
     def __init__(self, name: str, duration_s: int) -> None:
         self.duration_s = duration_s
         self._name = name
         try:
-            # Never ~/.kube/config: that may be some other cluster.
+            # Never fall back to ~/.kube/config, which may point at an unrelated cluster.
             file = os.environ.get("KUBECONFIG")
             config = KubeConfig.from_file(file) if file else KubeConfig.from_service_account()
             self._client = AsyncClient(config, trust_env=False)
@@ -35,7 +41,7 @@ class ShardLease:
             ) from None
 
     async def read(self) -> LeaseState | None:
-        async with _reported():
+        async with _api_call():
             try:
                 return _state_of(await self._client.get(Lease, self._name))
             except ApiError as error:
@@ -43,17 +49,17 @@ class ShardLease:
                     raise
                 return None
 
-    async def swap(self, state: LeaseState) -> LeaseState | None:
-        """None if the Lease is no longer at the version of `state`."""
+    async def compare_and_swap(self, state: LeaseState) -> LeaseState | None:
         now = datetime.now(UTC)
-        now = now.replace(microsecond=now.microsecond or 1)  # the format needs a fraction
+        # The API requires fractional seconds, which are left out of the text if they are zero.
+        now = now.replace(microsecond=now.microsecond or 1)
         lease = Lease(
             metadata=ObjectMeta(
                 name=self._name,
                 resourceVersion=state.version,
                 labels={"app.kubernetes.io/name": "shardwell"},
                 annotations={
-                    _IN_STEP: state.in_step,
+                    _IN_SYNC_BACKUP: state.in_sync_backup,
                     _HANDED_OVER_BY: state.handed_over_by,
                     _RECORDS: str(state.records),
                 },
@@ -65,12 +71,12 @@ class ShardLease:
                 renewTime=now,
             ),
         )
-        async with _reported():
+        async with _api_call():
             try:
                 write = self._client.replace if state.version else self._client.create
                 return _state_of(await write(lease))
             except ApiError as error:
-                if error.status.code not in (404, 409):
+                if error.status.code not in (404, 409):  # deleted, or changed by another
                     raise
                 return None
 
@@ -83,7 +89,7 @@ def _state_of(lease: Lease) -> LeaseState:
     annotations = metadata.annotations or {}
     return LeaseState(
         holder=spec.holderIdentity or "",
-        in_step=annotations.get(_IN_STEP, ""),
+        in_sync_backup=annotations.get(_IN_SYNC_BACKUP, ""),
         term=spec.leaseTransitions or 0,
         version=metadata.resourceVersion,
         handed_over_by=annotations.get(_HANDED_OVER_BY, ""),
@@ -92,10 +98,11 @@ def _state_of(lease: Lease) -> LeaseState:
 
 
 @asynccontextmanager
-async def _reported() -> AsyncIterator[None]:
+async def _api_call() -> AsyncIterator[None]:
+    """Limit a call's time, and turn any failure into UnavailableError: its outcome is unknown."""
     try:
         async with asyncio.timeout(_TIMEOUT_S):
             yield
-    except Exception as error:  # whatever it is, the Lease's state is unknown
+    except Exception as error:
         cause = str(error) or type(error).__name__
         raise UnavailableError(f"the Kubernetes API did not answer: {cause[:300]}") from error

@@ -1,4 +1,4 @@
-"""What a shard's Lease says, and what a replica needs of one."""
+"""The content of a shard's Lease, and the interface through which a replica reads and writes it."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -6,27 +6,26 @@ from typing import Protocol
 
 @dataclass(frozen=True)
 class LeaseState:
-    """`holder`, `in_step` and `handed_over_by` are data folders' ids, or empty for none.
+    """One version of the Lease. It names a replica by its data folder's copy id, or none by ""."""
 
-    Each of those folders has synced `records`, so one with fewer is an old copy of it.
-    """
-
-    holder: str
-    in_step: str
-    term: int
-    version: str | None = None  # Kubernetes's; None for a Lease that does not exist
-    handed_over_by: str = ""
+    holder: str  # the primary
+    in_sync_backup: str  # the backup, while that has every acknowledged write
+    term: int  # the fencing token, which grows with every takeover
+    version: str | None = None  # Kubernetes's resource version, or None to create the Lease
+    handed_over_by: str = ""  # the last primary, if it gave up the Lease as it stopped
+    # An LSN that all the named folders have synced. A folder with less is an old copy of one.
     records: int = 0
 
 
 class Lease(Protocol):
-    """Its calls raise UnavailableError if their outcome is not known."""
+    """A linearizable register. A call raises UnavailableError if its outcome is unknown."""
 
     duration_s: int
 
-    async def read(self) -> LeaseState | None: ...
+    async def read(self) -> LeaseState | None:
+        """Return the current state, or None if the Lease does not exist."""
 
-    async def swap(self, state: LeaseState) -> LeaseState | None:
-        """None if the Lease is no longer at the version of `state`."""
+    async def compare_and_swap(self, state: LeaseState) -> LeaseState | None:
+        """Store `state` and return it with its new version, or None if `state.version` is stale."""
 
     async def close(self) -> None: ...

@@ -1,6 +1,8 @@
-"""One of a shard's two processes: it keeps the Lease, and as the primary also a backup.
+"""The role of one of a shard's two processes: primary or backup.
 
-`failover` decides when it takes over. docs/recovery.md has the rules that it follows.
+A replica runs two loops on the event loop. The Lease loop renews the Lease on the primary. On the
+backup it watches the Lease, and takes over when `failover.decide` says so. The replication loop,
+on the primary, catches the backup up and streams to it. docs/recovery.md states the guarantees.
 """
 
 import asyncio
@@ -9,255 +11,306 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Literal
 
-from shardwell.network.link import Link
 from shardwell.protocol import replies
 from shardwell.protocol.errors import ConflictError, ShardwellError, UnavailableError
 from shardwell.protocol.shard_requests import GetStanding, Nudge, Replicate
-from shardwell_server.log.journal import Journal
-from shardwell_server.log.log import Log
-from shardwell_server.log.snapshots import Snapshots
+from shardwell.transport.link import Link
 from shardwell_server.replication.failover import (
     HEAD_START_S,
-    Decision,
-    Standby,
+    FailoverDecision,
+    StandbyState,
     decide,
-    founds_the_lease,
+    should_create_lease,
 )
-from shardwell_server.replication.intake import Intake
 from shardwell_server.replication.lease_state import Lease, LeaseState
-from shardwell_server.replication.outflow import Outflow
-from shardwell_server.replication.stream import Stream
+from shardwell_server.replication.receiver import ReplicationReceiver
+from shardwell_server.replication.sender import ReplicationSender
+from shardwell_server.replication.stream import ReplicationStream
+from shardwell_server.wal.commit_pipeline import CommitPipeline
+from shardwell_server.wal.snapshots import Snapshotter
+from shardwell_server.wal.write_ahead_log import WriteAheadLog
+
+_ProblemArea = Literal["backup", "lease", "primary"]
 
 _POLL_S = 0.5
-_COPY_AGAIN_S_MAX = 60
-_TERMS_EPOCH_S = 1_735_689_600  # 2025, since a Lease holds its term in 31 bits
+_CATCH_UP_BACKOFF_S_MAX = 60
+# A new Lease's first term counts seconds from here, the start of 2025, so that it fits in 31 bits.
+_TERM_EPOCH_S = 1_735_689_600
 _NO_PRIMARY = (
-    "there is no primary, and this replica may lack answered writes. Start the other one; if its "
-    "data folder is gone for good, or is an old copy too, delete the shard's Lease"
+    "there is no primary, and this replica may lack acknowledged writes. Start the other one; if "
+    "its data folder is gone for good, or is an old copy or damaged too, delete the shard's Lease"
 )
-_OTHER_LEASE = "its Lease does not exist, and the other replica serves: has that the same --lease?"
+_LEASES_DIFFER = (
+    "this replica's Lease does not exist, but the other replica is serving. Give both the same "
+    "--lease"
+)
 _log = logging.getLogger("shardwell")
 
 
 class Replica:
+    """Replica `number`, 0 or 1, which starts as a backup. `other` is the link to its peer.
+
+    `on_promotion` is called as it becomes the primary, before it serves any request.
+    """
+
     def __init__(
         self,
         number: int,
         *,
-        journal: Journal,
-        log: Log,
-        snapshots: Snapshots,
-        outflow: Outflow,
+        pipeline: CommitPipeline,
+        wal: WriteAheadLog,
+        snapshotter: Snapshotter,
+        sender: ReplicationSender,
         lease: Lease,
         other: Link,
         on_promotion: Callable[[], None],
     ) -> None:
         self._number = number
-        self._journal = journal
-        self._own_log = log
-        self._folder = log.folder
-        self._snapshots = snapshots
-        self._outflow = outflow
+        self._pipeline = pipeline
+        self._wal = wal
+        self._data_dir = wal.data_dir
+        self._snapshotter = snapshotter
+        self._sender = sender
         self._lease = lease
         self._other = other
         self._on_promotion = on_promotion
-        self._intake = Intake(journal, log, snapshots)
-        self._seen: LeaseState | None = None
-        self._unchanged_since = 0.0
+        self._receiver = ReplicationReceiver(pipeline, wal, snapshotter)
+        self._lease_state: LeaseState | None = None  # as last read or written
+        self._unchanged_since = 0.0  # see `StandbyState`
         self._is_stopping = False
-        self._swapping = asyncio.Lock()
-        self._nudged = asyncio.Event()
-        self._complaints: dict[str, str] = {}
+        self._lease_write_lock = asyncio.Lock()
+        self._poll_now = asyncio.Event()  # wakes the Lease loop early
+        self._problems: dict[_ProblemArea, str | None] = {}
 
     @property
     def term(self) -> int | None:
-        """While it is the primary."""
-        return self._seen.term if self._outflow.is_primary and self._seen else None
+        """The term of which this replica is the primary, or None on a backup."""
+        return self._lease_state.term if self._sender.is_primary and self._lease_state else None
 
     @property
-    def standing(self) -> replies.Standing:
-        seen, stream = self._seen or LeaseState("", "", 0), self._outflow.stream
-        if self._outflow.is_primary:
-            in_step = bool(stream and stream.is_in_step and seen.in_step == stream.copy_id)
-            lag = 0 if in_step else self._journal.number - (stream.records if stream else 0)
-            return replies.Standing("primary", self._number, seen.term, in_step, max(0, lag))
-        in_step = self._intake.stream is not None and seen.in_step == self._folder.copy_id
-        problem = self._intake.refusal
-        return replies.Standing("backup", self._number, seen.term, in_step, problem=problem)
+    def status(self) -> replies.ReplicaStatus:
+        """The role, the term, and whether the backup is in sync, as `/v1/standing` reports them."""
+        lease, stream = self._lease_state or LeaseState("", "", 0), self._sender.stream
+        if self._sender.is_primary:
+            is_in_sync = bool(
+                stream and stream.is_in_sync and lease.in_sync_backup == stream.backup_copy_id
+            )
+            backup_lsn = stream.backup_lsn if stream else 0
+            lag = 0 if is_in_sync else max(0, self._pipeline.last_lsn - backup_lsn)
+            return replies.ReplicaStatus("primary", self._number, lease.term, is_in_sync, lag)
+        is_receiving = self._receiver.stream_id is not None
+        is_in_sync = is_receiving and lease.in_sync_backup == self._data_dir.copy_id
+        return replies.ReplicaStatus(
+            "backup", self._number, lease.term, is_in_sync, problem=self._receiver.problem
+        )
 
     def require_term(self, term: int | None) -> None:
+        """Raise if this replica's role has changed since `self.term` was `term`."""
         if self.term != term:
             raise UnavailableError("this replica is no longer the shard's primary", "not_primary")
 
-    def nudge(self) -> replies.Progress:
-        self._nudged.set()
-        return self._intake.progress
+    def wake(self) -> replies.ReplicationProgress:
+        """Poll the Lease at once, because the other replica has just changed it."""
+        self._poll_now.set()
+        return self._receiver.progress
 
-    async def receive(self, request: Replicate) -> replies.Progress:
-        if self._seen is None or request.term > self._seen.term:
-            # Only the Lease can make it give up what it has.
-            self._nudged.set()
-            raise ConflictError(f"it has not seen term {request.term} yet", "stale_term")
-        if self._outflow.is_primary or request.term < self._seen.term:
-            raise ConflictError(f"term {request.term} is over", "stale_term")
-        return await self._intake.receive(request)
+    async def receive(self, request: Replicate) -> replies.ReplicationProgress:
+        """Handle a fragment of a replication stream, if it is of the Lease's current term."""
+        if self._lease_state is None or request.term > self._lease_state.term:
+            # A new stream erases this replica, so the sender's word for its term is not enough.
+            self._poll_now.set()
+            raise ConflictError(f"the backup has not seen term {request.term} yet", "stale_term")
+        if self._sender.is_primary or request.term < self._lease_state.term:
+            raise ConflictError(f"term {request.term} has ended", "stale_term")
+        return await self._receiver.receive(request)
 
     async def run(self) -> None:
+        """Run both loops until cancelled."""
         self._unchanged_since = _now()
-        await asyncio.gather(self._keep_lease(), self._keep_backup())
+        await asyncio.gather(self._lease_loop(), self._replication_loop())
 
     async def hand_over(self) -> None:
-        """Before it stops. Without a backup in step it stays the holder, for its next start."""
+        """Release the Lease to an in-sync backup before shutdown, so that it need not expire.
+
+        Without such a backup, this replica remains the holder, and resumes when it restarts.
+        """
         self._is_stopping = True
         with suppress(ShardwellError, TimeoutError):
-            if self.standing.role != "primary" or not self.standing.in_step:
+            if not self._can_hand_over():
                 return
-            async with asyncio.timeout(5), self._journal.frozen():
-                await self._journal.confirm_primary()
-                async with self._swapping:
-                    if self.standing.role != "primary" or not self.standing.in_step:
+            async with asyncio.timeout(5), self._pipeline.block_writes():
+                await self._pipeline.confirm_primary()  # which also drains the stream
+                async with self._lease_write_lock:
+                    if not self._can_hand_over():
                         return
                     self._step_down()
-            async with self._swapping, asyncio.timeout(3):
-                assert self._seen is not None
-                offer = replace(self._seen, holder="", handed_over_by=self._folder.copy_id)
-                if await self._lease.swap(offer):
+            async with self._lease_write_lock, asyncio.timeout(3):
+                assert self._lease_state is not None
+                offer = replace(self._lease_state, holder="", handed_over_by=self._data_dir.copy_id)
+                if await self._lease.compare_and_swap(offer):
                     await self._other.send(Nudge())
 
     async def close(self) -> None:
         await self._lease.close()
 
-    async def _keep_backup(self) -> None:
-        outflow, pause_s = self._outflow, _POLL_S
+    def _can_hand_over(self) -> bool:
+        return self._sender.is_primary and bool(self.status.in_step)
+
+    async def _replication_loop(self) -> None:
+        """Start a stream whenever this replica is the primary and the Lease names no backup.
+
+        A stream erases the backup, so none may start while the Lease still names it.
+        """
+        sender, backoff_s = self._sender, _POLL_S
         while True:
-            if outflow.is_primary and outflow.is_alone and self._seen is not None:
-                outflow.stream = stream = Stream(self._other, self._seen.term)
-                is_refused = False
+            if sender.is_primary and sender.is_unreplicated and self._lease_state is not None:
+                timeout_s = self._pipeline.shard.storage.write_timeout_s
+                stream = ReplicationStream(self._other, self._lease_state.term, timeout_s)
+                sender.set_stream(stream)
+                should_back_off = False
                 try:
-                    await stream.catch_up(self._journal, self._snapshots, self._folder)
-                    pause_s = _POLL_S
-                    self._complain("backup", "")
-                    self._nudged.set()  # to have the Lease name it
-                    outflow.changed()
-                    await stream.carry(outflow.changed)
+                    await stream.catch_up(self._pipeline, self._snapshotter, self._data_dir)
+                    backoff_s = _POLL_S
+                    self._set_problem("backup", None)
+                    self._poll_now.set()  # to enter the backup in the Lease
+                    sender.notify_changed()
+                    await stream.send_loop(sender.notify_changed)
                 except ShardwellError as error:
-                    self._complain("backup", f"the backup is out of step: {error}")
-                    # Only a backup that has answered once has cost a copy.
-                    is_refused = bool(stream.copy_id) and not isinstance(error, UnavailableError)
+                    self._set_problem("backup", f"the backup is out of sync: {error}")
+                    # A backup that passes the probe and then rejects the data costs a snapshot per
+                    # attempt. An unreachable one costs only the probe.
+                    passed_probe = bool(stream.backup_copy_id)
+                    should_back_off = passed_probe and not isinstance(error, UnavailableError)
                 if stream.is_live:
-                    self._nudged.set()  # writes wait until the Lease says so
-                outflow.stream = None
-                outflow.changed()
-                if is_refused:
-                    await self._until_backup_restarts(pause_s)
-                    pause_s = min(2 * pause_s, _COPY_AGAIN_S_MAX)
+                    self._poll_now.set()  # writes wait until the backup is removed from the Lease
+                sender.set_stream(None)
+                if should_back_off:
+                    await self._wait_for_backup_restart(backoff_s)
+                    backoff_s = min(2 * backoff_s, _CATCH_UP_BACKOFF_S_MAX)
             await asyncio.sleep(_POLL_S)
 
-    async def _until_backup_restarts(self, timeout_s: float) -> None:
-        """It may then have the memory or the disk that it lacked."""
+    async def _wait_for_backup_restart(self, timeout_s: float) -> None:
+        """Sleep, but return early if the backup goes down: it may restart with more resources."""
         with suppress(ShardwellError, TimeoutError):
             async with asyncio.timeout(timeout_s):
-                while self._outflow.is_primary:
+                while self._sender.is_primary:
                     await asyncio.sleep(_POLL_S)
                     await self._other.send(GetStanding())
 
-    async def _keep_lease(self) -> None:
+    async def _lease_loop(self) -> None:
         while True:
-            self._nudged.clear()
+            self._poll_now.clear()
             try:
-                await (self._renew() if self._outflow.is_primary else self._watch())
-                self._complain("lease", "")
-            except (ShardwellError, TimeoutError) as error:
-                self._unchanged_since = _now()  # its holder may have been renewing it
-                self._complain("lease", str(error))
+                await (self._renew_lease() if self._sender.is_primary else self._watch_lease())
+                self._set_problem("lease", None)
+            except ShardwellError as error:
+                self._unchanged_since = _now()  # the holder may have renewed the Lease unseen
+                self._set_problem("lease", str(error))
             with suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_S):
-                    await self._nudged.wait()
+                    await self._poll_now.wait()
 
-    async def _renew(self) -> None:
-        """Also records whether the backup is in step, and finds out if another has taken over."""
-        outflow, is_news = self._outflow, False
-        async with self._swapping:
-            while outflow.is_primary and (held := self._seen) is not None:
-                stream = outflow.stream
-                in_step = stream.copy_id if stream is not None and stream.is_in_step else ""
-                outflow.is_alone &= not in_step  # even if the swap's answer is lost
-                records = self._own_log.synced
-                if stream is not None and in_step:
-                    records = min(records, stream.synced)
-                renewed = replace(held, in_step=in_step, records=records)
-                if swapped := await self._lease.swap(renewed):
-                    is_news = in_step not in ("", held.in_step)
-                    self._seen, outflow.is_alone = swapped, not in_step
-                    outflow.changed()
+    async def _renew_lease(self) -> None:
+        """Renew the Lease and record the in-sync backup in it, or step down after a takeover."""
+        sender, has_added_backup = self._sender, False
+        async with self._lease_write_lock:
+            while sender.is_primary and (previous := self._lease_state) is not None:
+                stream, backup_id, synced_lsn = sender.stream, "", self._wal.synced_lsn
+                if stream is not None and stream.is_in_sync:
+                    backup_id = stream.backup_copy_id
+                    synced_lsn = min(synced_lsn, stream.backup_synced_lsn)
+                    # This comes first, because the swap may succeed although its reply is lost.
+                    sender.set_unreplicated(False)
+                renewal = replace(previous, in_sync_backup=backup_id, records=synced_lsn)
+                if renewed := await self._lease.compare_and_swap(renewal):
+                    has_added_backup = backup_id not in ("", previous.in_sync_backup)
+                    self._lease_state = renewed
+                    sender.set_unreplicated(not backup_id)
                     break
-                self._seen = seen = await self._lease.read() or replace(held, version=None)
-                if (seen.holder, seen.term) != (held.holder, held.term):
-                    _log.warning("it is no longer the primary: term %d is over", held.term)
+                # If the Lease has been deleted, the next swap creates it again.
+                current = await self._lease.read() or replace(previous, version=None)
+                self._lease_state = current
+                if (current.holder, current.term) != (previous.holder, previous.term):
+                    _log.warning(
+                        "this replica is no longer the primary: term %d has ended", previous.term
+                    )
                     self._step_down()
-        if is_news:
+        if has_added_backup:  # so that the backup reports itself ready without delay
             with suppress(ShardwellError, TimeoutError):
                 await asyncio.wait_for(self._other.send(Nudge()), _POLL_S)
 
     def _step_down(self) -> None:
-        outflow = self._outflow
-        if outflow.stream is not None:
-            outflow.stream.is_live = False
-        outflow.is_primary = outflow.is_alone = False
-        outflow.stream, self._unchanged_since = None, _now()
-        outflow.changed()
+        self._sender.demote()
+        self._unchanged_since = _now()
 
-    async def _watch(self) -> None:
-        if (lease := await self._lease.read()) != self._seen:
-            self._seen, self._unchanged_since = lease, _now()
-        state = Standby(
-            copy_id=self._folder.copy_id,
-            is_whole=self._folder.is_sealed,
+    async def _watch_lease(self) -> None:
+        """Read the Lease, and carry out the failover rule's decision."""
+        if (lease := await self._lease.read()) != self._lease_state:
+            self._lease_state, self._unchanged_since = lease, _now()
+        last_lsn = self._pipeline.last_lsn
+        state = StandbyState(
+            copy_id=self._data_dir.copy_id,
+            is_complete=self._data_dir.is_complete,
             is_stopping=self._is_stopping,
             unchanged_since=self._unchanged_since,
             lease_s=self._lease.duration_s,
-            records=self._journal.number,
-            has_lone_records=self._folder.has_lone_records(self._journal.number),
+            records=last_lsn,
+            has_unreplicated_records=self._data_dir.has_unreplicated_records(last_lsn),
+            is_damaged=self._data_dir.is_damaged,
         )
         decision = decide(state, lease, _now())
         is_overdue = _now() > state.unchanged_since + 3 * state.lease_s + HEAD_START_S
-        self._complain("primary", _NO_PRIMARY if decision is Decision.WAIT and is_overdue else "")
+        is_stuck = decision is FailoverDecision.WAIT and is_overdue
+        self._set_problem("primary", _NO_PRIMARY if is_stuck else None)
         match decision, lease:
-            case Decision.FOLLOW, LeaseState(term=term):
-                self._intake.term = term  # a takeover that failed must not shut it out for good
-            case Decision.TAKE_OVER, LeaseState() as held:
-                await self._take_over(held)
-            case Decision.START_EMPTY, _:
-                await self._intake.drop_half_a_copy()
-            case Decision.COMPARE, _:
-                other = await asyncio.wait_for(self._other.send(GetStanding()), 2)
-                if other.role != "backup":
-                    raise UnavailableError(_OTHER_LEASE)
-                if founds_the_lease(self._journal.number, self._number, other.records):
-                    # Other shards remember the terms of a deleted Lease, which this may not.
-                    term = max(self._intake.term, int(time.time()) - _TERMS_EPOCH_S)
-                    await self._take_over(LeaseState("", "", term))
+            case FailoverDecision.FOLLOW, LeaseState(term=term):
+                self._receiver.follow(term)
+            case FailoverDecision.TAKE_OVER, LeaseState() as current:
+                await self._take_over(current)
+            case FailoverDecision.START_EMPTY, _:
+                await self._receiver.discard_partial_copy()
+            case FailoverDecision.COMPARE, _:
+                await self._create_lease_if_ahead()
+
+    async def _create_lease_if_ahead(self) -> None:
+        """Become the first primary of a new Lease, unless the other replica has more records."""
+        try:
+            other = await asyncio.wait_for(self._other.send(GetStanding()), 2)
+        except TimeoutError:
+            raise UnavailableError("the other replica did not answer in time") from None
+        if other.role != "backup":
+            raise UnavailableError(_LEASES_DIFFER)
+        if should_create_lease(self._pipeline.last_lsn, self._number, other.records):
+            # Other shards still fence by the terms of a deleted Lease, which this replica may not
+            # know. A term from the clock is higher than any of those.
+            term = max(self._receiver.min_term, int(time.time()) - _TERM_EPOCH_S)
+            await self._take_over(LeaseState("", "", term))
 
     async def _take_over(self, lease: LeaseState) -> None:
-        own, outflow = self._folder.copy_id, self._outflow
-        await self._intake.fence(lease.term + 1)
-        if own != self._folder.copy_id or not self._folder.is_sealed:
-            return
-        async with self._swapping:
-            records = min(lease.records, self._own_log.synced)
-            claim = LeaseState(own, "", lease.term + 1, lease.version, records=records)
-            swapped = await self._lease.swap(claim)
-            if swapped is None:
+        """Fence the old primary and claim the next term. Give up if the Lease has changed."""
+        copy_id = self._data_dir.copy_id
+        await self._receiver.fence(lease.term + 1)
+        if copy_id != self._data_dir.copy_id or not self._data_dir.is_complete:
+            return  # a new stream has erased this replica since the decision
+        async with self._lease_write_lock:
+            synced_lsn = min(lease.records, self._wal.synced_lsn)
+            claim = LeaseState(copy_id, "", lease.term + 1, lease.version, records=synced_lsn)
+            claimed = await self._lease.compare_and_swap(claim)
+            if claimed is None:
                 return
-            self._seen, outflow.is_alone, outflow.is_primary = swapped, True, True
+            self._lease_state = claimed
+            self._sender.promote()
             self._on_promotion()
-        _log.warning("it is the primary of term %d", swapped.term)
+        self._problems.clear()  # those of an earlier term are logged again if they recur
+        _log.warning("this replica is the primary of term %d", claimed.term)
 
-    def _complain(self, subject: str, complaint: str) -> None:
-        if complaint and not self._complaints.get(subject):
-            _log.warning("%s", complaint)
-        self._complaints[subject] = complaint
+    def _set_problem(self, area: _ProblemArea, problem: str | None) -> None:
+        """Record an area's current problem, and log it unless the last poll had the same one."""
+        if problem is not None and problem != self._problems.get(area):
+            _log.warning("%s", problem)
+        self._problems[area] = problem
 
 
 def _now() -> float:

@@ -1,4 +1,9 @@
-"""One stream from a primary to its backup: a snapshot, the log since then, and each new record."""
+"""The byte stream of log entries from a primary to its backup.
+
+A stream starts with the catch-up: a snapshot, and then the log that was written meanwhile. After
+that it is *live*, and carries each new record as it is committed. It has one request in flight at a
+time. All methods run on the event loop.
+"""
 
 import asyncio
 import secrets
@@ -6,113 +11,129 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shardwell.network.link import Link
-from shardwell.protocol.errors import ClusterError, UnavailableError
+from shardwell.protocol.errors import UnavailableError
 from shardwell.protocol.shard_requests import Replicate
 from shardwell.runtime import buffers
-from shardwell.runtime.threads import by_size, in_thread
-from shardwell_server.log import entries
-from shardwell_server.log.data_dir import DataDir
-from shardwell_server.log.journal import Journal
-from shardwell_server.log.snapshots import Snapshots
+from shardwell.runtime.threads import in_thread, run_by_size
+from shardwell.transport.link import Link
+from shardwell_server.wal import entries
+from shardwell_server.wal.commit_pipeline import CommitPipeline
+from shardwell_server.wal.data_dir import DataDir
+from shardwell_server.wal.log_files import LogFiles
+from shardwell_server.wal.snapshots import Snapshotter
 
-_FRAGMENT_BYTES = 16 << 20
-_LIVE_TIMEOUT_S = 2  # for which a silent backup may hold up writes
-_SPILLING_TIMEOUT_S = 10  # instead, since a write may first have to read all of its rows
-_COPYING_TIMEOUT_S = 30
+_FRAGMENT_BYTES = 16 << 20  # the most that one request carries
+_PROBE_TIMEOUT_S = 2
+_CATCH_UP_TIMEOUT_S = 30
 _HEARTBEAT_S = 0.5
 
 
-class Stream:
-    """After any error it is of no more use, since what the backup has is unknown."""
+class ReplicationStream:
+    """One attempt to bring a backup in sync and keep it so.
 
-    def __init__(self, link: Link, term: int) -> None:
-        self.copy_id = ""  # the backup's
-        self.records = self.synced = 0  # that the backup has, and of those on its disk
-        self.reads = entries.VERSION  # the newest version of entries that it can read
-        self.is_live = False  # whether each new record is queued, and its writer waits for it
-        self.is_in_step = False  # whether the backup also has all that came before those
-        self.queued = self.delivered = 0  # counts of calls to `queue`
+    After any error the backup's state is unknown, so the primary starts again with a new stream.
+    `live_timeout_s` is how long an unresponsive backup may hold up writes.
+    """
+
+    def __init__(self, link: Link, term: int, live_timeout_s: float) -> None:
+        # What the backup reported in its last reply.
+        self.backup_copy_id = ""
+        self.backup_lsn = self.backup_synced_lsn = 0
+        self.is_live = False  # whether new records are queued here, and their writers wait
+        self.is_in_sync = False  # whether the backup also has every record from before that
+        self.queued_count = self.delivered_count = 0  # of calls to `enqueue`
         self._link = link
         self._term = term
-        self._name = secrets.token_hex(8)
+        self._id = secrets.token_hex(8)
         self._offset = 0
-        self._live_timeout_s = _LIVE_TIMEOUT_S
-        self._waiting: list[memoryview] = []
-        self._is_sync_due = False
-        self._is_due = asyncio.Event()
+        self._live_timeout_s = live_timeout_s
+        self._queued_parts: list[memoryview] = []
+        self._is_sync_requested = False
+        self._should_send = asyncio.Event()
 
-    def queue(self, parts: list[memoryview], *, is_synced: bool = False) -> None:
-        """With no parts, the backup only shows that it is there."""
-        self._waiting += parts
-        self._is_sync_due |= is_synced
-        self.queued += 1
-        self._is_due.set()
+    def enqueue(self, parts: list[memoryview], *, is_synced: bool = False) -> None:
+        """Queue an entry. Empty `parts` only probe that the backup still accepts this term."""
+        self._queued_parts += parts
+        self._is_sync_requested |= is_synced
+        self.queued_count += 1
+        self._should_send.set()
 
-    async def catch_up(self, journal: Journal, snapshots: Snapshots, folder: DataDir) -> None:
-        """Writes go on, but for the last few records."""
-        await self._send([], _LIVE_TIMEOUT_S)
-        if journal.shard.spill is not None:
-            self._live_timeout_s = _SPILLING_TIMEOUT_S
-        async with snapshots.turn:
-            await in_thread(folder.share_lone_records)
-            number, state = await snapshots.cut()
-            async for entry in state:
-                if self.reads < entries.VERSION and not entries.fits_version_1(entry):
-                    detail = "it runs an older Shardwell, which cannot hold this shard's tables"
-                    raise ClusterError(detail, "upgrade_needed")
-                await self._send(await in_thread(entries.encode, entry), _COPYING_TIMEOUT_S)
-            sent, was_behind = 0, None
-            while (behind := folder.last_file_bytes - sent) > _FRAGMENT_BYTES:
-                if was_behind is not None and behind >= was_behind:
-                    break  # it gains no ground, so writes have to wait for it
-                await self._send_log(folder, number, range(sent, sent + behind), _COPYING_TIMEOUT_S)
-                sent, was_behind = sent + behind, behind
-            async with journal.frozen():
-                rest, self.is_live = range(sent, folder.last_file_bytes), True
-            await self._send_log(folder, number, rest, self._live_timeout_s)
-        self.is_in_step = True
+    def stop(self) -> None:
+        """Make `send_loop` return after its next request."""
+        self.is_live = False
 
-    async def carry(self, on_delivery: Callable[[], None]) -> None:
-        """Until it fails. All that was queued during one exchange goes in the next."""
+    async def catch_up(
+        self, pipeline: CommitPipeline, snapshotter: Snapshotter, data_dir: DataDir
+    ) -> None:
+        """Bring the backup in sync from nothing. Writes wait only for the last part of the log."""
+        await self._send([], _PROBE_TIMEOUT_S)  # take no snapshot for an unreachable backup
+        log = data_dir.log
+        async with snapshotter.lock:  # which keeps all new records in one segment
+            await in_thread(data_dir.mark_records_replicated)
+            snapshot_lsn, snapshot = await snapshotter.begin_snapshot()
+            async for entry in snapshot:
+                await self._send(await in_thread(entries.encode, entry), _CATCH_UP_TIMEOUT_S)
+            sent_bytes, previous_lag_bytes = 0, None
+            while (lag_bytes := log.segment_bytes - sent_bytes) > _FRAGMENT_BYTES:
+                if previous_lag_bytes is not None and lag_bytes >= previous_lag_bytes:
+                    break  # the lag is not shrinking, so writes have to wait for the backup
+                span = range(sent_bytes, sent_bytes + lag_bytes)
+                await self._send_log(log, snapshot_lsn, span, _CATCH_UP_TIMEOUT_S)
+                sent_bytes, previous_lag_bytes = span.stop, lag_bytes
+            async with pipeline.block_writes():  # so each record is either in this span or queued
+                last_span, self.is_live = range(sent_bytes, log.segment_bytes), True
+            await self._send_log(log, snapshot_lsn, last_span, self._live_timeout_s)
+        self.is_in_sync = True
+
+    async def send_loop(self, on_delivery: Callable[[], None]) -> None:
+        """Send the queued entries, or else heartbeats, until a request fails or `stop` is called.
+
+        All that is queued during one round trip is batched into the next.
+        """
         loop = asyncio.get_running_loop()
         while self.is_live:
-            heartbeat = loop.call_later(_HEARTBEAT_S, self._is_due.set)
-            await self._is_due.wait()
+            heartbeat = loop.call_later(_HEARTBEAT_S, self._should_send.set)
+            await self._should_send.wait()
             heartbeat.cancel()
-            self._is_due.clear()
-            parts, queued, self._waiting = self._waiting, self.queued, []
-            is_synced, self._is_sync_due = self._is_sync_due, False
+            self._should_send.clear()
+            parts, self._queued_parts = self._queued_parts, []
+            is_synced, self._is_sync_requested = self._is_sync_requested, False
+            queued_count = self.queued_count
             await self._send(parts, self._live_timeout_s, is_synced=is_synced)
-            self.delivered = queued
-            del parts
+            self.delivered_count = queued_count
+            del parts  # or an idle stream would keep the last batch in memory
             on_delivery()
 
     async def _send(
         self, parts: list[memoryview], timeout_s: float, *, is_synced: bool = False
     ) -> None:
-        """It returns once the backup has logged them."""
-        syncs = True if is_synced and self.reads > 1 else None  # the first release cannot be asked
+        """Send bytes in fragments, and return once the backup has logged them."""
         data = buffers.flat(sum(map(len, parts)), np.uint8)
         if parts:
             arrays = [np.frombuffer(part, np.uint8) for part in parts]
-            await by_size(data.size, lambda: np.concatenate(arrays, out=data))
+            await run_by_size(data.size, lambda: np.concatenate(arrays, out=data))
         for start in range(0, max(1, data.size), _FRAGMENT_BYTES):
             fragment = data[start : start + _FRAGMENT_BYTES]
             try:
                 async with asyncio.timeout(timeout_s):
                     reply = await self._link.send(
-                        Replicate(self._term, self._name, self._offset, fragment, syncs)
+                        Replicate(self._term, self._id, self._offset, fragment, is_synced)
                     )
             except TimeoutError:
-                raise UnavailableError("it did not answer in time") from None
+                raise UnavailableError(f"the backup did not answer in {timeout_s:g} s") from None
             self._offset += fragment.size
-            self.copy_id, self.records, self.synced = reply.copy_id, reply.records, reply.synced
-            self.reads = min(self.reads, reply.reads)
+            self.backup_copy_id = reply.copy_id
+            self.backup_lsn, self.backup_synced_lsn = reply.records, reply.synced
 
-    async def _send_log(self, folder: DataDir, number: int, span: range, timeout_s: float) -> None:
-        """These records may be long synced here, so they must be there before it takes over."""
+    async def _send_log(
+        self, log: LogFiles, segment_lsn: int, span: range, timeout_s: float
+    ) -> None:
+        """Send a byte range of a log segment, and have the backup fsync it.
+
+        These records may have been acknowledged as durable, so they must be on the backup's disk
+        before it can take over.
+        """
         for start in span[::_FRAGMENT_BYTES]:
             size = min(_FRAGMENT_BYTES, span.stop - start)
-            data = await in_thread(folder.read_log, number, start, size)
+            data = await in_thread(log.read, segment_lsn, start, size)
             await self._send([data], timeout_s, is_synced=True)

@@ -1,1 +1,1 @@
-"""A change of the shard count while training goes on; docs/architecture.md has its steps."""
+"""The shards' side of changing the shard count during training; see docs/architecture.md."""

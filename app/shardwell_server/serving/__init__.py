@@ -1,1 +1,1 @@
-"""A read-only shard: which checkpoint it is to serve, and how it moves from one to the next."""
+"""Read-only shards: choosing the checkpoint to serve, and switching from one to the next."""

@@ -1,180 +1,156 @@
-"""The version that a shard serves, and earlier ones, each exactly, also while rows change.
+"""The versions of a model that a serving shard can answer from: the current one and earlier ones.
 
-Shards switch at different moments. A client whose answers are of two versions asks again for one
-that they all still hold.
+A pull is answered from exactly one version, even while the follower changes the tables in place.
+Shards switch at different moments, so a client whose replies mix two versions asks again for one
+that every shard still holds. All calls run on the event loop.
 """
 
-import time
-from collections.abc import AsyncIterator, Container, Iterator
+from collections.abc import Container
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from shardwell.protocol.bundles import Bundle, Floats, PullBundle
-from shardwell.protocol.chunks import Chunk
+from shardwell.protocol.bundles import Floats, PullBundle
 from shardwell.protocol.errors import ClusterError, NotFoundError, ShardwellError, UnavailableError
 from shardwell.protocol.model import checkpoint_in
-from shardwell.protocol.optimizers import Sum
 from shardwell.protocol.plans import PLANNED_TABLES_MAX, Plan
-from shardwell.protocol.requests import Scan
-from shardwell.protocol.specs import SparseSpec
-from shardwell.runtime.cache import Cache
+from shardwell.runtime.cache import BoundedCache
 from shardwell.runtime.threads import in_thread
-from shardwell.tables.planner import held_version
 from shardwell_server.shard.shard import Shard
-from shardwell_server.tables.kinds import make_table
-from shardwell_server.tables.table import Claim, Keys, Table
-from shardwell_server.tables.table_set import Attempt, TableSet
+from shardwell_server.storage.factory import make_table_set
+from shardwell_server.storage.table import IndexedSnapshot, ReserveMemory, Table
+from shardwell_server.storage.table_set import TableSet
 
-STEP_ROWS = 2048  # that change in one turn, for which pulls of their table wait
-_COPIES_SHARE_MAX = 0.25
-
-Changes = AsyncIterator[Chunk]  # rows, or with no weights, keys that have no row
-
-
-class Undo:
-    """What a table had for the keys that have changed since: a row, or none."""
-
-    def __init__(self, table: Table, expected_keys: int, claim: Claim) -> None:
-        self.table = table
-        place = table.generation, table.place
-        self._rows, self._keys = (
-            make_table(
-                spec, spec.optimizer, *place, claim, expected_rows=expected_keys, is_brief=True
-            )
-            for spec in (table.spec, SparseSpec(table.spec.name, 1, Sum()))
-        )
-
-    @property
-    def keys_held(self) -> int:
-        return self._keys.keys_held
-
-    def keep(self, keys: Keys, claim: Claim) -> Iterator[None]:
-        """They are about to change. Pulls may be answered wherever it yields."""
-        keys = keys[self._keys.read(keys, "exists", "zeros") == 0]
-        if keys.size:
-            for chunk in self.table.chunks_of(keys)[0]:
-                yield
-                self._rows.prepare_restore(chunk, None, claim)()
-            yield
-            self._keys.prepare_set(keys, np.zeros((keys.size, 1), np.float32), claim)()
-
-    def patch(self, bundle: Bundle, rows: Floats) -> None:
-        for wanted, run, words in bundle.spans():
-            if wanted.table == self.table.spec.name:
-                keys = bundle.keys[run]
-                changed = self._keys.read(keys, "exists", "zeros") > 0
-                earlier = self._rows.read(keys[changed], wanted.select, wanted.missing)
-                rows[words].reshape(-1, wanted.width)[changed] = earlier.reshape(-1, wanted.width)
-
-    async def steps(self) -> Changes:
-        """The changes that bring the table back."""
-        cursor: int | None = 0
-        while cursor is not None:
-            page = self._keys.scan(Scan(self.table.spec.name, cursor=cursor, rows=STEP_ROWS))
-            (chunks, gone), cursor = self._rows.chunks_of(page.arrays["0.keys"]), page.cursor
-            for chunk in [*chunks, Chunk.of(gone, np.empty((gone.size, 0), np.float32))]:
-                yield chunk
+_LARGE_COPY_SHARE = 0.25  # of the current version's bytes
 
 
 @dataclass(eq=False)
-class Version:
-    """Its `tables` may have changed since, and `undos` then lead back to it."""
+class ServedVersion:
+    """One version of the model.
+
+    Versions share a table when a release updates it in place. `snapshots` then has, by table name,
+    the table as it was in this version.
+    """
 
     id: str
     tables: dict[str, Table]
-    undos: dict[str, Undo] = field(default_factory=dict)
-    sets: Cache[Plan, TableSet] = field(default_factory=lambda: Cache(PLANNED_TABLES_MAX))
+    snapshots: dict[str, IndexedSnapshot] = field(default_factory=dict)
+    table_sets: BoundedCache[Plan, TableSet] = field(
+        default_factory=lambda: BoundedCache(PLANNED_TABLES_MAX)
+    )
 
 
-class Versions:
+class VersionManager:
+    """A serving shard's versions. The follower changes them, and pulls read them."""
+
     def __init__(self, shard: Shard) -> None:
-        self.current = Version("", {})
-        self.earlier: dict[str, Version] = {}  # by id, the newest first
-        self.is_moving = False  # whether the live tables may differ from the current version
+        self.current = ServedVersion("", {})
+        self.earlier: dict[str, ServedVersion] = {}  # by id, the newest first
+        self.is_switching = False  # whether the live tables may differ from the current version
         self._shard = shard
-        shard.also_served, shard.in_version = self._all_tables, self._table_asked_for
 
     @property
     def ids(self) -> list[str]:
+        """The ids of the versions that the shard holds, newest first."""
         return [self.current.id, *self.earlier] if self.current.id else []
 
-    async def undos_of(self, table: Table, expected_keys: int, claim: Claim) -> list[Undo]:
-        """One for each version that has the table. They must `keep` whatever changes in it."""
-        name, held = table.spec.name, (self.current, *self.earlier.values())
-        sharing = [version for version in held if version.tables.get(name) is table]
+    async def snapshot_before_writes(
+        self, table: Table, expected_keys: int, reserve_memory: ReserveMemory
+    ) -> list[IndexedSnapshot]:
+        """Give every version that shares this table a snapshot of it, and return them all."""
+        name = table.spec.name
+        sharing = [version for version in self._all() if version.tables.get(name) is table]
         for version in sharing:
-            if name not in version.undos:  # at its full size, since growing would hold up pulls
-                version.undos[name] = await in_thread(Undo, table, expected_keys, claim)
-        return [version.undos[name] for version in sharing]
+            if name not in version.snapshots:
+                async with self._shard.catalog.locked(table):
+                    version.snapshots[name] = await in_thread(
+                        table.indexed_snapshot, expected_keys, reserve_memory
+                    )
+        return [version.snapshots[name] for version in sharing]
 
     def switch(self, version_id: str) -> None:
-        """To the live tables as they now are."""
-        held = (self.current, *self.earlier.values())
-        self.earlier = {each.id: each for each in held if each.id not in ("", version_id)}
-        self.current, self.is_moving = Version(version_id, dict(self._shard.tables)), False
+        """Make the live tables, as they now are, the current version."""
+        self.earlier = {
+            version.id: version for version in self._all() if version.id not in ("", version_id)
+        }
+        self.current = ServedVersion(version_id, dict(self._shard.catalog.tables))
+        self.is_switching = False
+        self._retain_tables()
 
-    async def release_all_but(self, ids: Container[str | None]) -> None:
-        released = [self.earlier.pop(own) for own in list(self.earlier) if own not in ids]
+    async def release_except(self, ids: Container[str | None]) -> None:
+        """Drop every earlier version whose id is not in `ids`."""
+        released = [
+            self.earlier.pop(version_id)
+            for version_id in list(self.earlier)
+            if version_id not in ids
+        ]
+        self._retain_tables()
         await in_thread(released.clear)  # unmapping their rows takes a while
 
-    def is_costly(self, version: Version) -> bool:
-        """Whether it has whole tables of its own that are large beside the current ones."""
+    def is_large_copy(self, version: ServedVersion) -> bool:
+        """Return whether a version has large tables that the current one does not share."""
         current = self.current.tables
-        own = [table for name, table in version.tables.items() if table is not current.get(name)]
+        unshared = [
+            table for name, table in version.tables.items() if table is not current.get(name)
+        ]
         served_bytes = sum(table.describe().bytes for table in current.values())
-        return sum(table.describe().bytes for table in own) > _COPIES_SHARE_MAX * served_bytes
+        return sum(table.describe().bytes for table in unshared) > _LARGE_COPY_SHARE * served_bytes
 
     async def pull(self, request: PullBundle) -> Floats:
-        """It sets the request's version to the one that the rows are of."""
-        shard, bundle, asked_at = self._shard, request.bundle, time.perf_counter()
-        version = self.current
+        """Read the request's rows, and set `request.version` to the version that they came from."""
+        bundle, version = request.bundle, self.current
 
-        def find_tables() -> TableSet:
+        def find_tables(plan: Plan) -> TableSet:
             nonlocal version
-            version = self._find(request.version)
-            return version.sets.get(bundle.plan) or self._set_of(version, bundle.plan)
+            version = self.find(request.version)
+            return version.table_sets.get(plan) or self._make_table_set(version, plan)
 
-        async def read(tables: TableSet, attempt: Attempt) -> Floats:
-            rows = await shard.read_rows(tables, bundle, request.into, asked_at, attempt)
+        def after_read(rows: Floats) -> None:
             request.version = version.id  # only now, since another attempt may find a newer one
-            for name in version.undos.keys() & bundle.plan.names if version.undos else ():
-                version.undos[name].patch(bundle, rows)
-            return rows
+            for wanted, key_span, word_span in bundle.spans() if version.snapshots else ():
+                if (snapshot := version.snapshots.get(wanted.table)) is not None:
+                    table_rows = rows[word_span].reshape(-1, wanted.width)
+                    keys = bundle.keys[key_span]
+                    snapshot.roll_back(keys, wanted.select, wanted.missing, table_rows)
 
-        if shard.spill is not None:
-            return await shard.spill.pull(bundle, find_tables, read, patient=False)
-        async with shard.turns.reading(bundle.plan.names, patient=False):
-            return await read(find_tables(), Attempt.FIRST)
+        storage = self._shard.storage
+        return await storage.pull(bundle, request.into, find_tables, after_read, wait_forever=False)
 
-    def pass_on_seconds(self) -> None:
-        for tables in self.current.sets.values():
-            tables.pass_on_seconds()
+    def flush_timings(self) -> None:
+        for tables in self.current.table_sets.values():
+            tables.flush_timings()
 
-    def _all_tables(self) -> list[Table]:
-        held = (self.current, *self.earlier.values())
-        return [table for version in held for table in version.tables.values()]
-
-    def _table_asked_for(self, name: str) -> Table | None:
-        return self._find(held_version.get()).tables.get(name)
-
-    def _find(self, wanted: str | None) -> Version:
-        if not wanted or wanted == self.current.id:
+    def find(self, version_id: str | None) -> ServedVersion:
+        """Return the version with this id, or the current one if no id is given."""
+        if not version_id or version_id == self.current.id:
             return self.current
-        if wanted not in self.earlier:
-            raise ClusterError(f"it does not hold version {wanted!r} now", "version_gone")
-        return self.earlier[wanted]
+        if version_id not in self.earlier:
+            raise ClusterError(f"the shard does not hold version {version_id!r}", "version_gone")
+        return self.earlier[version_id]
 
-    def _set_of(self, version: Version, plan: Plan) -> TableSet:
-        if lacking := plan.names - version.tables.keys():
-            raise _no_table(version, min(lacking))
+    def _all(self) -> list[ServedVersion]:
+        return [self.current, *self.earlier.values()]
+
+    def _retain_tables(self) -> None:
+        """Tell the catalog which tables still take up memory or disk, though not all are live."""
+        tables = [table for version in self._all() for table in version.tables.values()]
+        self._shard.catalog.retain(tables)
+
+    def _make_table_set(self, version: ServedVersion, plan: Plan) -> TableSet:
+        if missing_names := plan.names - version.tables.keys():
+            raise _missing_table_error(version, min(missing_names))
         tables = [version.tables[name] for name in plan.order]
-        return version.sets.keep(plan, TableSet(plan, tables, self._shard.place), len(tables))
+        return version.table_sets.put(
+            plan, make_table_set(plan, tables, self._shard.place), len(tables)
+        )
 
 
-def _no_table(version: Version, name: str) -> ShardwellError:
-    """Not as for a table that is lost, which a client would refuse even once it is back."""
+def _missing_table_error(version: ServedVersion, name: str) -> ShardwellError:
+    """Return the error for a table that the version lacks.
+
+    The code is never `table_lost`: a client would then refuse the table even after a rollback
+    brings it back.
+    """
     if not version.id:
-        return UnavailableError("it has not been able to read a checkpoint yet", "busy")
-    detail = f"it serves checkpoint {checkpoint_in(version.id)!r}, which has no table {name!r}"
+        return UnavailableError("the shard has not been able to read a checkpoint yet", "busy")
+    checkpoint = checkpoint_in(version.id)
+    detail = f"the shard serves checkpoint {checkpoint!r}, which has no table {name!r}"
     return NotFoundError(detail, "table_not_found")

@@ -1,1 +1,1 @@
-"""One shard in memory: its tables, their turns, its memory and its clients."""
+"""One shard's in-memory state: its tables, their locks, its memory budget and its dedup table."""

@@ -1,257 +1,229 @@
-"""Pulls and writes on a shard that keeps its cold rows on disk.
+"""The storage engine that keeps cold rows on disk, in an LSM tree under a cache of hot rows.
 
-Work reads what it needs from the disk before its turn, so that requests go on meanwhile.
-That only saves time: what is still not in memory when its turn comes is read within the turn.
-Afterwards it waits, if it must, until the cache is within its size again.
+A request prefetches its rows before it takes its locks. Afterwards it waits, if it must, until
+eviction has brought the cache back within its size.
 """
 
-import asyncio
-import math
+import time
 import traceback
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from collections.abc import Iterable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-from shardwell.network.fan_out import read_all
 from shardwell.protocol import requests, shard_requests
 from shardwell.protocol.bundles import Bundle, Floats, PushBundle, SetBundle
-from shardwell.protocol.errors import (
-    ClusterError,
-    DiskFullError,
-    MemoryLimitError,
-    UnavailableError,
-)
+from shardwell.protocol.errors import DiskFullError, MemoryLimitError
 from shardwell.protocol.replies import DiskUse
-from shardwell.runtime.threads import by_size, in_thread
-from shardwell_server.shard import version_1
-from shardwell_server.shard.memory import CACHE, FROM_DISK, give_back
-from shardwell_server.shard.shard import Shard
-from shardwell_server.shard.upkeep import Spilling, Upkeep
-from shardwell_server.tables.spill.cache import Backing, Looked, Miss, NotInMemoryError
-from shardwell_server.tables.spill.folder import RunFolder
-from shardwell_server.tables.table import Keys, Table
-from shardwell_server.tables.table_set import Attempt, TableSet
+from shardwell.protocol.requests import Record
+from shardwell.runtime.threads import in_thread, run_by_size
+from shardwell_server.shard.activity import ClientActivity
+from shardwell_server.shard.catalog import TableCatalog
+from shardwell_server.shard.engine import AfterRead, FindTables, StorageEngine
+from shardwell_server.shard.locks import TableLocks
+from shardwell_server.shard.maintenance import LsmMaintenance
+from shardwell_server.shard.memory import CACHE, REPLAY, MemoryBudget, Reservation, trim_heap
+from shardwell_server.shard.records import PushSequence, adds_rows
+from shardwell_server.shard.row_loader import RowLoader
+from shardwell_server.shard.throttle import WriteThrottle
+from shardwell_server.storage.lsm.cache import CacheMiss, NotInMemoryError
+from shardwell_server.storage.lsm.folder import RunFile
+from shardwell_server.storage.spilled_set import SpilledTableSet
+from shardwell_server.storage.table import Table
+from shardwell_server.storage.table_set import TableSet
 
-R = TypeVar("R")
-
-_READERS_MAX = 2  # or a slow disk would take the threads that other requests need
-_PART_KEYS = 8192  # of a large fetch
-_TRIES_MAX = 4  # of a write for which the cache has to give way
-_GROWTH_MAX = 8  # rows in memory, with their state, over the bytes of the request that wrote them
-_ROW_WRITES = (PushBundle, SetBundle, requests.RowWrite, requests.Pushes, requests.Restore)
+_PULL_ATTEMPTS = 3  # the last reads the disk under its lock, so it cannot miss
+_WRITE_ATTEMPTS = 4
+_GROWTH_MAX = 8  # the assumed cache growth per byte of request, including optimizer state
+# Of the memory for rows: what a served version's old values may take, since they cannot be evicted.
+_SNAPSHOT_SHARE_MAX = 1 / 8
 
 
-class Spill:
-    def __init__(self, shard: Shard, folder: RunFolder, settings: Spilling) -> None:
-        self.upkeep = Upkeep(shard, folder, settings)
-        self.backing = Backing(folder, lambda size: shard.memory.require_room(size, FROM_DISK))
-        self._shard = shard
-        self._settings = settings
-        self._readers = asyncio.Semaphore(_READERS_MAX)
+class SpillingEngine(StorageEngine):
+    """A storage engine for --spill. See `StorageEngine` for the contracts of its methods."""
+
+    write_timeout_s = 10.0  # a write may first have to read all of its rows
+
+    def __init__(
+        self,
+        locks: TableLocks,
+        memory: MemoryBudget,
+        activity: ClientActivity,
+        catalog: TableCatalog,
+        throttle: WriteThrottle,
+        maintenance: LsmMaintenance,
+    ) -> None:
+        super().__init__(locks, memory, activity, maintenance.folder)
+        self.maintenance = maintenance
+        self._catalog = catalog
+        self._throttle = throttle
+        self._loader = RowLoader(maintenance.folder, memory, catalog, self._count_growth)
         self._keys_missed = 0
-        self._unmeasured_max = self._unmeasured_bytes = 0
-        shard.memory.spills = True
+        # An estimate of how much the caches have grown since they were measured, and its limit.
+        self._unmeasured_bytes = self._unmeasured_max = 0
 
     async def start(self) -> None:
-        """Once it has recovered. Until then it has no limit, since the log must be replayed."""
-        self.backing.folder.limit_bytes = self._settings.disk_bytes or math.inf
-        await self.upkeep.room.tidy()
+        await self.maintenance.start()
 
-    def describe(self) -> DiskUse:
-        return self.upkeep.describe(self._keys_missed)
+    async def run(self) -> None:
+        await self.maintenance.run()
 
     async def pull(
         self,
         bundle: Bundle,
-        find_tables: Callable[[], TableSet],
-        read: Callable[[TableSet, Attempt], Awaitable[Floats]],
+        into: Floats | None,
+        find_tables: FindTables,
+        after_read: AfterRead | None,
         *,
-        patient: bool,
+        wait_forever: bool,
     ) -> Floats:
-        """Both are called in the tables' turn."""
-        shard, has_fetched = self._shard, False
-        for attempt in Attempt:
-            async with shard.turns.reading(bundle.plan.names, patient=patient):
+        """Read from memory. On a miss, release the lock, prefetch the cold rows and try again."""
+        asked_at, has_prefetched = time.perf_counter(), False
+        for attempt in range(1, _PULL_ATTEMPTS + 1):
+            async with self._locks.read_lock(bundle.plan.names, wait_forever=wait_forever):
+                tables, started_at = find_tables(bundle.plan), time.perf_counter()
                 try:
-                    rows = await read(tables := find_tables(), attempt)
-                    break
+                    rows = await _read(tables, bundle, into, attempt)
                 except NotInMemoryError as error:
                     misses = error.misses
-                    traceback.clear_frames(error.__traceback__)  # they hold the answer's buffer
-            if attempt is Attempt.FIRST:
+                    traceback.clear_frames(error.__traceback__)  # they hold the reply buffer
+                else:
+                    self._count_pull(tables, bundle, asked_at, started_at)
+                    if after_read is not None:
+                        after_read(rows)
+                    break
+            if attempt == 1:
                 self._keys_missed += sum(miss.keys.size for miss in misses)
-            if not self.upkeep.is_stuck:
-                await self._fetch_into(tables, misses, find_tables)
-                has_fetched = True
-            misses.clear()  # so that files which are merged meanwhile can go
-            if shard.valve.is_closed and not patient:
-                await shard.valve.pass_through(writes=False)
-        if has_fetched:
-            await self._settle(bundle)
+                self.maintenance.compactor.note_missed_pull()
+            if not self.maintenance.evictor.is_stuck:
+                await self._prefetch(tables, misses, find_tables)
+                has_prefetched = True
+            misses.clear()  # so that files which are compacted meanwhile can be deleted
+            if self._throttle.is_blocked and not wait_forever:
+                await self._throttle.wait_until_admitted(writes=False)
+        if has_prefetched:
+            await self._fit_caches(bundle)
         return rows
 
-    async def write(
-        self,
-        record: requests.Record[Any],
-        enact: Callable[[], Awaitable[R]],
-        *,
-        is_clients: bool,
-        is_replay: bool,
-    ) -> R:
-        """`enact` is the journal's one try. The shard's own records keep their order of arrival."""
-        is_bundle = isinstance(record, PushBundle | SetBundle)
-        if not is_replay and not (is_bundle and self._unmeasured_bytes):
-            self._check(record)
-        if is_clients and self.backing.folder.has_files:
-            await self._fetch_for(record)
-        for tries in range(1, _TRIES_MAX + 1):
-            if (
-                is_clients
-                and isinstance(record, requests.DataWrite)
-                and self._shard.valve.is_closed
-            ):
-                raise UnavailableError("it is waiting for a resize", "not_ready")  # since it came
-            try:
-                reply = await enact()
-                break
-            except MemoryLimitError as error:
-                cached, shortfall = self.upkeep.cached_bytes, self._shard.memory.shortfall_bytes
-                is_hopeless = tries > 1 and shortfall > cached
-                if isinstance(error, DiskFullError) or is_hopeless or tries == _TRIES_MAX:
-                    raise
-            await self.upkeep.shrink_to(max(0, cached - max(2 * shortfall, cached * tries // 4)))
-            await in_thread(give_back)
-        if not isinstance(record, shard_requests.Note):
-            await self._settle(
-                record.bundle if isinstance(record, PushBundle | SetBundle) else None
-            )
-        return reply
+    async def before_write(self, record: Record[Any], *, is_from_client: bool) -> None:
+        """Check capacity, and prefetch the rows of a client's write or of a merging load.
 
-    async def warm(self, table: Table, keys: Keys) -> None:
-        """Bring these keys' rows into memory."""
-        async with self._shard.turn_at(table):
-            misses = await in_thread(table.misses, keys.reshape(-1))
-        if misses:
-            turn = partial(self._shard.turn_at, table, writes=True)
-            await self._fetch(misses, turn, lambda: True)
-
-    @asynccontextmanager
-    async def holding(self, table: Table, positions: range) -> AsyncIterator[None]:
-        """Within it, the files' blocks for these positions are in memory."""
-        spans = [each for cache in table.caches for each in cache.tiers.spans_at(positions)]
-        size_bytes = sum(run.block_bytes * len(span) for run, span in spans)
-        held: object = None
-        with self._room_for(size_bytes) as has_room:
-            if has_room:
-                held = await self._read(lambda: [run.hold(span) for run, span in spans])
-        spans.clear()  # so that files which are merged meanwhile can go
-        yield
-        del held
-
-    def _check(self, record: requests.Record[Any]) -> None:
-        is_load = isinstance(record, shard_requests.LoadRows) and not record.deleted
-        if (is_load or isinstance(record, _ROW_WRITES)) and (refusal := self.upkeep.refusal()):
+        No other record waits for a prefetch here, so the others keep their order.
+        """
+        # Small writes skip the capacity check until `_fit_caches` next measures the caches.
+        skips_check = isinstance(record, PushBundle | SetBundle) and self._unmeasured_bytes
+        if not skips_check and adds_rows(record) and (refusal := self.maintenance.write_refusal()):
             raise refusal
-        if (
-            isinstance(record, shard_requests.CommitLoad)
-            and record.merge
-            and not record.is_merged
-            and self._shard.staged.keys() & self._shard.tables.keys()
-        ):
-            detail = "a merge into tables on disk goes in steps, which its older backup cannot take"
-            raise ClusterError(f"{detail}: upgrade that first", "upgrade_needed")
+        if self.maintenance.folder.has_files:
+            if is_from_client:
+                await self._prefetch_for_client(record)
+            elif isinstance(record, shard_requests.MergeRange):
+                await self._prefetch_for_merge(record)
+        self._require_unfenced(record, is_from_client)
 
-    async def _settle(self, bundle: Bundle | None) -> None:
-        """Measuring all tables takes longer than a small request, so those share a measure."""
+    def new_reservation(self, *, is_replay: bool = False) -> Reservation:
+        return Reservation(self._memory, REPLAY if is_replay else CACHE)
+
+    def can_evict_for(self, refusal: MemoryLimitError, attempt: int) -> bool:
+        if isinstance(refusal, DiskFullError) or attempt == _WRITE_ATTEMPTS:
+            return False
+        evictable_bytes = self.maintenance.cache_budget.used_bytes
+        return attempt == 1 or self._memory.shortfall_bytes <= evictable_bytes
+
+    async def evict_for(self, record: Record[Any], attempt: int, *, is_from_client: bool) -> None:
+        """Evict twice the shortfall, and at least a share of the cache that grows per attempt."""
+        cached_bytes = self.maintenance.cache_budget.used_bytes
+        eviction_bytes = max(2 * self._memory.shortfall_bytes, cached_bytes * attempt // 4)
+        await self.maintenance.evictor.evict_to(max(0, cached_bytes - eviction_bytes))
+        await in_thread(trim_heap)
+        self._require_unfenced(record, is_from_client)
+
+    async def after_write(self, record: Record[Any]) -> None:
+        if isinstance(record, PushBundle | SetBundle):
+            await self._fit_caches(record.bundle)
+        elif not isinstance(record, shard_requests.NoOpRecord):
+            await self._fit_caches(None)
+
+    def run_files(self) -> frozenset[RunFile]:
+        return self.maintenance.disk_budget.live_files()
+
+    def wants_snapshot(self, log_bytes: int) -> bool:
+        return self.maintenance.wants_snapshot(log_bytes)
+
+    def reserved_disk_bytes(self, tables: Iterable[Table]) -> int:
+        budget = self.maintenance.cache_budget
+        snapshot_bytes = budget.used_bytes + budget.dense_bytes
+        return snapshot_bytes + self.maintenance.disk_budget.working_bytes()
+
+    @property
+    def snapshot_bytes_max(self) -> float:
+        return _SNAPSHOT_SHARE_MAX * self._memory.rows_bytes
+
+    def describe_disk(self) -> DiskUse:
+        return self.maintenance.describe(self._keys_missed)
+
+    def _backing(self) -> RowLoader:
+        return self._loader
+
+    def _require_unfenced(self, record: Record[Any], is_from_client: bool) -> None:
+        """Refuse a client's write if a resize has fenced the shard while it waited for the disk."""
+        if is_from_client and isinstance(record, requests.DataWrite):
+            self._throttle.require_unblocked()
+
+    def _count_growth(self, size_bytes: int) -> None:
+        self._unmeasured_bytes += size_bytes
+
+    async def _fit_caches(self, bundle: Bundle | None) -> None:
+        """Evict down to the limit. Small requests share one check, since measuring is slow."""
         if bundle is not None:
             self._unmeasured_bytes += _GROWTH_MAX * bundle.nbytes
             if self._unmeasured_bytes < self._unmeasured_max:
                 return
-        await self.upkeep.settle()
+        await self.maintenance.enforce_limits()
         self._unmeasured_bytes = 0
-        self._unmeasured_max = min(self.upkeep.step_bytes, self.upkeep.cache_bytes_max // 32)
+        cache_budget = self.maintenance.cache_budget
+        self._unmeasured_max = min(cache_budget.step_bytes, cache_budget.limit_bytes // 32)
 
-    async def _fetch_for(self, record: requests.Record[Any]) -> None:
-        shard = self._shard
-        for write in record.unpacked() if isinstance(record, requests.Pushes) else [record]:
-            if isinstance(write, PushBundle | SetBundle):
-                bundle = write.bundle
-            elif isinstance(write, requests.RowWrite):
-                bundle = version_1.as_bundle(shard, write)
-            else:
-                if isinstance(write, requests.Delete | requests.Restore):
-                    await shard.warm(shard.find(write.table, write.generation), write.keys)
-                continue
-            async with shard.turns.reading(bundle.plan.names, patient=False):
-                tables = shard.set_for(bundle.plan)
-                misses = await tables.misses(bundle)
-            if misses:
-                await self._fetch_into(tables, misses, partial(shard.set_for, bundle.plan))
+    async def _prefetch_for_client(self, record: Record[Any]) -> None:
+        if isinstance(record, PushBundle | SetBundle):
+            await self._prefetch_bundle(record.bundle)
+        elif isinstance(record, PushSequence):
+            for bundle in record.bundles:
+                await self._prefetch_bundle(bundle)
+        elif isinstance(record, requests.Delete | requests.Restore):
+            await self._catalog.find(record.table, record.generation).ensure_resident(record.keys)
 
-    async def _fetch_into(
-        self, tables: TableSet, misses: list[Miss], find_tables: Callable[[], TableSet]
-    ) -> None:
-        turn = partial(self._shard.turns.writing, tables.plan.names)
-        await self._fetch(misses, turn, lambda: find_tables() is tables)
+    async def _prefetch_for_merge(self, record: shard_requests.MergeRange) -> None:
+        """Prefetch the live rows that the staged table's rows are about to replace."""
+        staged_table, live_table = (
+            self._catalog.staged[record.table],
+            self._catalog.find(record.table),
+        )
+        positions = range(record.start, record.stop)
+        async with self._catalog.locked(staged_table):
+            chunks = await in_thread(partial(staged_table.chunks_at, positions, state=False))
+        while chunks:
+            await live_table.ensure_resident(chunks.pop().keys)
 
-    async def _fetch(
-        self,
-        misses: list[Miss],
-        turn: Callable[[], AbstractAsyncContextManager[None]],
-        is_own: Callable[[], bool],
-    ) -> None:
-        """`is_own` says whether the turn is still that of the misses' tables."""
-
-        async def fetch_each(parts: Iterable[Sequence[Miss]]) -> None:
-            for part in parts:
-                looked = await self._read(partial(_read_each, part))
-                async with turn():
-                    if is_own():
-                        await by_size(4 * _size_of(part), _take_in, part, looked)
-
-        size_bytes = _size_of(misses)
-        with self._room_for(size_bytes) as has_room:
-            if not has_room:
+    async def _prefetch_bundle(self, bundle: Bundle) -> None:
+        async with self._locks.read_lock(bundle.plan.names, wait_forever=False):
+            if not isinstance(tables := self._catalog.table_set_for(bundle.plan), SpilledTableSet):
                 return
-            if (count := sum(miss.keys.size for miss in misses) // _PART_KEYS) < 2:
-                await fetch_each([misses])
-            else:  # the disk reads one part while another is checked and taken in
-                small = await in_thread(_split_each, misses)
-                parts = (small[first::count] for first in range(count))
-                await read_all({reader: fetch_each(parts) for reader in range(_READERS_MAX)})
-            self._unmeasured_bytes += size_bytes
+            misses = await tables.misses(bundle)
+        if misses:
+            await self._prefetch(tables, misses, self._catalog.table_set_for)
 
-    async def _read(self, read: Callable[[], R]) -> R:
-        async with self._readers:
-            return await in_thread(read)
-
-    @contextmanager
-    def _room_for(self, size_bytes: int) -> Iterator[bool]:
-        """Nothing is read ahead unless there is memory for it."""
-        try:
-            self._shard.memory.promise(size_bytes, CACHE)
-        except MemoryLimitError:
-            yield False
-            return
-        try:
-            yield True
-        finally:
-            self._shard.memory.kept(size_bytes)
+    async def _prefetch(
+        self, tables: TableSet, misses: list[CacheMiss], find_tables: FindTables
+    ) -> None:
+        write_lock = partial(self._locks.write_lock, tables.plan.names)
+        await self._loader.prefetch(misses, write_lock, lambda: find_tables(tables.plan) is tables)
 
 
-def _size_of(misses: Sequence[Miss]) -> int:
-    return sum(miss.size_bytes for miss in misses)
-
-
-def _split_each(misses: Sequence[Miss]) -> list[Miss]:
-    return [part for miss in misses for part in miss.split(_PART_KEYS)]
-
-
-def _read_each(misses: Sequence[Miss]) -> list[Looked]:
-    return [miss.read() for miss in misses]
-
-
-def _take_in(misses: Sequence[Miss], looked: list[Looked]) -> None:
-    for miss, rows in zip(misses, looked, strict=True):
-        miss.cache.take_in(miss, rows)
+async def _read(tables: TableSet, bundle: Bundle, into: Floats | None, attempt: int) -> Floats:
+    """Make one attempt at a pull. Only the first counts as a use of the rows, for eviction."""
+    work_bytes = tables.work_bytes(bundle)
+    if not isinstance(tables, SpilledTableSet):
+        return await run_by_size(work_bytes, tables.read, bundle, into)
+    if attempt == _PULL_ATTEMPTS:
+        return await in_thread(tables.read, bundle, into)
+    return await run_by_size(work_bytes, tables.read_resident, bundle, into, attempt == 1)

@@ -1,5 +1,6 @@
 """A checkpoint store in a folder, which may be on a shared file system."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -11,7 +12,8 @@ import numpy as np
 
 from shardwell.protocol.errors import CheckpointError
 from shardwell.runtime import buffers
-from shardwell_server.stores.store import File
+from shardwell.runtime.private_files import make_private_folder, private_opener
+from shardwell_server.stores.store import FileInfo
 
 
 class FolderStore:
@@ -21,10 +23,10 @@ class FolderStore:
     def put(self, key: str, parts: Sequence[memoryview]) -> None:
         path = self._root / key
         draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-        with _reported("write", key):
-            path.parent.mkdir(parents=True, exist_ok=True)
+        with _as_checkpoint_error("write", key):
+            make_private_folder(path.parent)
             try:
-                with draft.open("wb") as file:
+                with open(draft, "wb", opener=private_opener) as file:
                     file.writelines(parts)
                     file.flush()
                     os.fsync(file.fileno())
@@ -35,33 +37,37 @@ class FolderStore:
                 sync_folder(self._root / folder)
 
     def get(self, key: str) -> memoryview | None:
-        with _reported("read", key), suppress(*_ABSENT), (self._root / key).open("rb") as file:
+        with (
+            _as_checkpoint_error("read", key),
+            suppress(*_ABSENT),
+            (self._root / key).open("rb") as file,
+        ):
             content = buffers.empty((os.fstat(file.fileno()).st_size,), np.uint8).data
             return content[: file.readinto(content)]
         return None
 
-    def files(self, folder: str) -> dict[str, File]:
-        found = {}
-        with _reported("list", folder):
+    def files(self, folder: str) -> dict[str, FileInfo]:
+        files = {}
+        with _as_checkpoint_error("list", folder):
             for path in filter(Path.is_file, self._entries(folder)):
-                with suppress(FileNotFoundError):  # another writer's draft
+                with suppress(FileNotFoundError):  # another writer has renamed its draft since
                     status = path.stat()
-                    found[path.name] = File(status.st_size, status.st_mtime)
-        return found
+                    files[path.name] = FileInfo(status.st_size, status.st_mtime)
+        return files
 
     def folders(self, folder: str) -> list[str]:
-        with _reported("list", folder):
-            # One that may not be entered, such as lost+found, is not ours.
+        with _as_checkpoint_error("list", folder):
+            # Skip folders that this process cannot enter, such as lost+found.
             entries = self._entries(folder)
             return [
-                each.name
-                for each in entries
-                if each.is_dir() and os.access(each, os.R_OK | os.X_OK)
+                entry.name
+                for entry in entries
+                if entry.is_dir() and os.access(entry, os.R_OK | os.X_OK)
             ]
 
     def delete(self, key: str) -> None:
         path = self._root / key
-        with _reported("delete", key), suppress(*_ABSENT):
+        with _as_checkpoint_error("delete", key), suppress(*_ABSENT):
             if path.is_dir():
                 shutil.rmtree(path)
             else:
@@ -85,10 +91,11 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def _reported(action: str, key: str) -> Iterator[None]:
+def _as_checkpoint_error(action: str, key: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise CheckpointError(
-            f"cannot {action} {key!r} in the checkpoint store: {error.strerror}", "store_failed"
-        ) from error
+        detail = f"cannot {action} {key!r} in the checkpoint store: {error.strerror}"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            detail += ". Delete or prune checkpoints, or give the store more space"
+        raise CheckpointError(detail, "store_failed") from error

@@ -1,4 +1,4 @@
-"""From what --checkpoints says to a store."""
+"""Opens the store that --checkpoints names."""
 
 import os
 import secrets
@@ -8,14 +8,15 @@ import xxhash
 
 from shardwell.protocol.errors import CheckpointError, InvalidInputError
 from shardwell_server.stores.folder import FolderStore
-from shardwell_server.stores.store import Store
+from shardwell_server.stores.store import CheckpointStore
 
-# S3 takes a signed request for 15 minutes, and temporary credentials may end after 5.
+# A retry reuses its signature. S3 accepts that for 15 minutes, but temporary credentials may
+# expire after 5.
 DEADLINE_S = 270.0
 _PROBE_DEADLINE_S = 10
 
 
-def open_store(location: str | os.PathLike[str], deadline_s: float = DEADLINE_S) -> Store:
+def open_store(location: str | os.PathLike[str], deadline_s: float = DEADLINE_S) -> CheckpointStore:
     url = os.fspath(location)
     if url.startswith("s3://"):
         try:
@@ -29,15 +30,15 @@ def open_store(location: str | os.PathLike[str], deadline_s: float = DEADLINE_S)
 
 
 def store_id(location: str) -> str:
-    """It tells stores apart, without telling every reader where they are."""
-    whole = (
+    """Hash a store's location, so that shards can compare stores without revealing the path."""
+    normalized = (
         location.rstrip("/") if "://" in location else str(Path(location).expanduser().absolute())
     )
-    return xxhash.xxh3_64_hexdigest(os.fsencode(whole))
+    return xxhash.xxh3_64_hexdigest(os.fsencode(normalized))
 
 
 def require_writable(location: str) -> None:
-    """Finds a fault now: at the first save, a restart to mend it would lose the rows."""
+    """Write and delete a probe file, so that a bad store fails at start-up, not at a save."""
     store, probe = open_store(location, _PROBE_DEADLINE_S), f".probe-{secrets.token_hex(6)}"
     try:
         store.put(probe, [memoryview(b"probe")])

@@ -1,11 +1,11 @@
-"""A checkpoint store in an S3 bucket. Endpoint and credentials come from the AWS_ variables."""
+"""A checkpoint store in an S3 bucket. Its settings come from the AWS_ variables and profile."""
 
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 from obstore import store as obstore
@@ -13,22 +13,25 @@ from obstore.exceptions import BaseError, GenericError
 
 from shardwell.protocol.errors import CheckpointError
 from shardwell.runtime import buffers
-from shardwell_server.stores.store import File
+from shardwell_server.stores.aws_profile import profile_options
+from shardwell_server.stores.store import FileInfo
 
-_RETRIES_MAX = 1000  # so that only the time counts
+_RETRIES_MAX = 1000  # so high that only the deadline ends the retries
 _PAUSE_FIRST, _PAUSE_MAX = timedelta(seconds=0.1), timedelta(seconds=10)
-_BROKE_OFF = re.compile("HTTP error: (error sending request|request or response body error)")
+_CONNECTION_ERROR = re.compile("HTTP error: (error sending request|request or response body error)")
 
 R = TypeVar("R")
 
 
 class S3Store:
     def __init__(self, url: str, deadline_s: float) -> None:
-        """A request that fails, or stalls for 30 s, is sent again, until the deadline."""
+        """Open the bucket. Requests that fail or stall for 30 s are retried for `deadline_s`."""
         self._deadline_s, deadline = deadline_s, timedelta(seconds=deadline_s)
-        with _reported("open", url):
+        with _as_checkpoint_error("open", url):
             self._bucket = obstore.S3Store.from_url(
                 url.rstrip("/"),
+                config=cast("obstore.S3Config", profile_options()),
+                disable_bulk_delete=True,  # some stores lack it, and single deletes run in parallel
                 retry_config={
                     "retry_timeout": deadline,
                     "max_retries": _RETRIES_MAX,
@@ -42,7 +45,9 @@ class S3Store:
 
     def put(self, key: str, parts: Sequence[memoryview]) -> None:
         content = b"".join(parts)
-        self._ask("write", key, lambda: self._bucket.put(key, content, use_multipart=False))
+        self._with_retries(
+            "write", key, lambda: self._bucket.put(key, content, use_multipart=False)
+        )
 
     def get(self, key: str) -> memoryview | None:
         def read() -> memoryview | None:
@@ -53,17 +58,23 @@ class S3Store:
                 return aligned
             return None
 
-        return self._ask("read", key, read)
+        return self._with_retries("read", key, read)
 
-    def files(self, folder: str) -> dict[str, File]:
-        listed = self._ask("list", folder, lambda: self._bucket.list_with_delimiter(folder or None))
+    def files(self, folder: str) -> dict[str, FileInfo]:
+        listed = self._with_retries(
+            "list", folder, lambda: self._bucket.list_with_delimiter(folder or None)
+        )
         return {
-            file["path"].rpartition("/")[2]: File(file["size"], file["last_modified"].timestamp())
+            file["path"].rpartition("/")[2]: FileInfo(
+                file["size"], file["last_modified"].timestamp()
+            )
             for file in listed["objects"]
         }
 
     def folders(self, folder: str) -> list[str]:
-        listed = self._ask("list", folder, lambda: self._bucket.list_with_delimiter(folder or None))
+        listed = self._with_retries(
+            "list", folder, lambda: self._bucket.list_with_delimiter(folder or None)
+        )
         return [prefix.rpartition("/")[2] for prefix in listed["common_prefixes"]]
 
     def delete(self, key: str) -> None:
@@ -72,23 +83,23 @@ class S3Store:
                 inside = [file["path"] for file in self._bucket.list(key).collect()]
                 self._bucket.delete(inside or key)
 
-        self._ask("delete", key, delete)
+        self._with_retries("delete", key, delete)
 
-    def _ask(self, action: str, key: str, request: Callable[[], R]) -> R:
-        """obstore does not send a delete again that stalled, or a list whose body broke off."""
+    def _with_retries(self, action: str, key: str, request: Callable[[], R]) -> R:
+        """Retry what obstore does not: a stalled delete, or a listing whose body was cut off."""
         deadline = time.monotonic() + self._deadline_s
-        with _reported(action, key):
+        with _as_checkpoint_error(action, key):
             while True:
                 try:
                     return request()
-                except GenericError as error:  # which has only its text to tell causes apart
-                    if not _BROKE_OFF.search(str(error)) or time.monotonic() > deadline:
+                except GenericError as error:  # obstore gives the cause only as text
+                    if not _CONNECTION_ERROR.search(str(error)) or time.monotonic() > deadline:
                         raise
                 time.sleep(_PAUSE_FIRST.total_seconds())
 
 
 @contextmanager
-def _reported(action: str, key: str) -> Iterator[None]:
+def _as_checkpoint_error(action: str, key: str) -> Iterator[None]:
     try:
         yield
     except (BaseError, OSError, ValueError) as error:

@@ -1,26 +1,28 @@
-"""Where checkpoints live: whole files under slash-separated keys."""
+"""The interface of a checkpoint store: files under slash-separated keys, never partly written."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 
-class File(NamedTuple):
+class FileInfo(NamedTuple):
     size: int
     modified: float
 
 
-class Store(Protocol):
-    """Every method blocks, and fails with a CheckpointError."""
+class CheckpointStore(Protocol):
+    """A folder or a bucket. Every method blocks, and raises CheckpointError on failure."""
 
     def put(self, key: str, parts: Sequence[memoryview]) -> None:
-        """Durably, and all or nothing."""
+        """Write the concatenated `parts` to `key`, atomically and durably."""
 
-    def get(self, key: str) -> memoryview | None: ...
+    def get(self, key: str) -> memoryview | None:
+        """Return the file's content, or None if there is no such file."""
 
-    def files(self, folder: str) -> dict[str, File]:
-        """The files in a folder, by name."""
+    def files(self, folder: str) -> dict[str, FileInfo]:
+        """List the files directly in `folder`, by name."""
 
-    def folders(self, folder: str) -> list[str]: ...
+    def folders(self, folder: str) -> list[str]:
+        """List the names of the folders directly in `folder`."""
 
     def delete(self, key: str) -> None:
-        """A file or a whole folder, if it exists."""
+        """Delete a file, or a folder with all that it holds. A missing key is no error."""

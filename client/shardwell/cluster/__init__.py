@@ -1,1 +1,1 @@
-"""What a client knows of a cluster: how to reach it, and which tables it has."""
+"""A client's view of a cluster: how to connect to it, and which tables it has."""

@@ -1,24 +1,25 @@
-"""Carries a checkpoint's attachments to and from the store, in parts, through shard 0."""
+"""Uploads and downloads a checkpoint's attachments in chunks, through shard 0."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
-from shardwell.network.cluster import Cluster
 from shardwell.protocol.chunks import CHUNK_BYTES
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.model import is_name, new_save_id
 from shardwell.protocol.replies import Piece
 from shardwell.protocol.requests import Attach, ReadAttachment
+from shardwell.transport.cluster import Cluster
 
 
 async def upload(
     cluster: Cluster, checkpoint: str, attachments: Mapping[str, bytes]
 ) -> dict[str, list[Piece]]:
+    """Write attachments to the store, and return the pieces that the `Save` request must list."""
     for name, content in attachments.items():
         if not (isinstance(name, str) and is_name(name) and isinstance(content, bytes | bytearray)):
             raise InvalidInputError(
-                f"attachment {name!r} must have a name as a table's, and be bytes"
+                f"attachment {name!r} must be bytes, with a name that would be valid for a table"
             )
     folder, uploaded = new_save_id(), {}
     for name, content in attachments.items():
@@ -33,10 +34,10 @@ async def upload(
 async def download(
     cluster: Cluster, checkpoint: str, name: str, save_id: str | None = None
 ) -> bytes:
-    """With `save_id`, the checkpoint must still be that save."""
+    """Read one attachment. With `save_id`, fail if another save has replaced that one."""
     first = await cluster.peers[0].call(ReadAttachment(checkpoint, name, 0, save_id))
     rest = [
         await cluster.peers[0].call(ReadAttachment(checkpoint, name, part, first.save_id))
         for part in range(1, first.parts)
     ]
-    return b"".join(each.data.data for each in (first, *rest))
+    return b"".join(reply.data.data for reply in (first, *rest))

@@ -1,4 +1,4 @@
-"""The options of `connect`, and the cluster that they lead to."""
+"""Validates the options of `connect`, and connects to the cluster with them."""
 
 import os
 from collections.abc import Sequence
@@ -8,20 +8,20 @@ from typing import TypedDict
 import httpx
 from pydantic import ConfigDict, Field
 
-from shardwell.network.cluster import Cluster, locate
-from shardwell.network.credentials import token_source, trusting
-from shardwell.network.http import HttpClient
-from shardwell.network.peer import Patience, default_deadline_s
-from shardwell.network.transport import DirectTransport
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.protocol.halves import Precision
+from shardwell.protocol.half_precision import Precision
 from shardwell.protocol.limits import FRAME_BYTES_MAX, FRAME_HEADER_BYTES_MAX
 from shardwell.protocol.model import checked_namespace
 from shardwell.runtime.threads import in_thread
+from shardwell.transport.cluster import Cluster, discover_cluster
+from shardwell.transport.connection_pool import DirectTransport
+from shardwell.transport.credentials import tls_context_for_ca, token_source
+from shardwell.transport.http import HttpClient
+from shardwell.transport.peer import RetryPolicy, default_deadline_s
 
 
-class Options(TypedDict, total=False):
-    """What `connect` and `connect_sync` take; docs/python.md has the defaults."""
+class ConnectOptions(TypedDict, total=False):
+    """The keyword arguments of `connect` and `connect_sync`; docs/python.md has the defaults."""
 
     timeout_s: float
     deadline_s: float
@@ -34,7 +34,7 @@ class Options(TypedDict, total=False):
     checkpoints: str | os.PathLike[str] | None
 
 
-class _Limits(Patience):
+class _ClientLimits(RetryPolicy):
     model_config = ConfigDict(title="connect")
 
     request_bytes_max: int = Field(
@@ -44,9 +44,9 @@ class _Limits(Patience):
 
 
 class Dialer:
-    """Checks the options at once, and reaches the shards when asked."""
+    """Validates the options when it is constructed, and connects when `dial` is called."""
 
-    def __init__(self, target: str | Sequence[str], options: Options) -> None:
+    def __init__(self, target: str | Sequence[str], options: ConnectOptions) -> None:
         if not isinstance(target, Sequence):
             raise InvalidInputError(f"the target must be a URL, a list or 'local', not {target!r}")
         options = options.copy()
@@ -58,7 +58,7 @@ class Dialer:
         namespace = options.pop("namespace", None)
         namespace = os.environ.get("SHARDWELL_NAMESPACE", "") if namespace is None else namespace
         self.namespace = checked_namespace(namespace)
-        self.limits = _Limits(deadline_s=default_deadline_s()).changed(options)
+        self.limits = _ClientLimits(deadline_s=default_deadline_s()).with_changes(options)
         if ca and self._transport:
             raise InvalidInputError("ca= is for the built-in transport: configure yours directly")
         self._ca = ca or os.environ.get("SHARDWELL_CA")
@@ -69,14 +69,16 @@ class Dialer:
 
     async def dial(self) -> Cluster:
         if self._target == "local":
-            # An entry point, because the client must not import the server.
+            # The shard is an entry point, because the client must not import the server.
             open_local = await in_thread(entry_points(group="shardwell.links")["local"].load)
             return Cluster([await open_local(self._checkpoints, self.namespace)], self.limits)
         token = token_source(self._token)
-        transport = self._transport or DirectTransport(trusting(self._ca) if self._ca else None)
+        transport = self._transport or DirectTransport(
+            tls_context_for_ca(self._ca) if self._ca else None
+        )
         http = HttpClient(transport, token, self.limits.transfer, self.namespace)
         try:
-            return await locate(self._target, http, self.limits)
+            return await discover_cluster(self._target, http, self.limits)
         except BaseException:
             await http.aclose()
             raise

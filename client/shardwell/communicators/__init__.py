@@ -1,1 +1,1 @@
-"""Four ways for a group's gradients to reach the tables, behind one interface."""
+"""Delivers a group's gradients to the tables, in sync, half-async, async or geo mode."""

@@ -156,6 +156,7 @@ class Dataset:
             [path for _, path in self._files],
             np.array([source is self._sources[0] for source, _ in self._files]),
             np.array([getattr(source, "format", "") == "multislot" for source, _ in self._files]),
+            next(filter(None, (getattr(source, "label", None) for source in self._sources)), None),
         )
         self.in_memory, report = merge(self.instances, files, policy)
         return report

@@ -86,7 +86,7 @@ class Format(ABC):
         ]
         used = {folded(each.slot.name) for each in model.columns}
         left_out = {name: why for name, why in model.left_out.items() if folded(name) not in used}
-        self.schema = model.changed({"left_out": left_out | dict.fromkeys(empty, ASKED)})
+        self.schema = model.with_changes({"left_out": left_out | dict.fromkeys(empty, ASKED)})
         self._roles = self._roles._replace(ignore=[*self._roles.ignore, *empty])
         self._is_adopted, self._is_scoring = True, is_scoring
 
@@ -150,7 +150,7 @@ class Format(ABC):
         changes |= {name: {"type": "float", "dense": True} for name in named(roles.numeric)}
         passed_over = [s.name for s in found if s.type == "text" and s.name not in changes]
         unused = dict.fromkeys([*passed_over, *named(roles.ignore)], ASKED)
-        slots = [s.changed(changes.get(s.name, {})) for s in found if s.name not in unused]
+        slots = [s.with_changes(changes.get(s.name, {})) for s in found if s.name not in unused]
         return labels[0] if len(labels) == 1 else None, slots, unused
 
 
@@ -165,14 +165,14 @@ def _relabelled(model: Schema, label: str | None) -> Schema:
     if folded(label) in {folded(each.slot.name) for each in model.columns}:
         raise _read_otherwise(label)
     columns = [
-        each.changed({"slot": each.slot.changed({"name": label})})
+        each.with_changes({"slot": each.slot.with_changes({"name": label})})
         if each.slot.name == model.label
         else each
         for each in model.columns
     ]
     is_new = label not in model.order
     order = [label if is_new and name == model.label else name for name in model.order]
-    return model.changed({"label": label, "columns": columns, "order": order})
+    return model.with_changes({"label": label, "columns": columns, "order": order})
 
 
 def as_given(found: Sequence[Slot], given: Given | None) -> list[Slot]:

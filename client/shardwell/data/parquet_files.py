@@ -27,7 +27,9 @@ def open_parquet(path: Path) -> Iterator[Any]:
         if path.suffix.lower() == ".gz" and file.peek(4)[:4] != b"PAR1":  # it is read out of order
             packed = stack.enter_context(gzip.open(file))
             shutil.copyfileobj(packed, file := stack.enter_context(tempfile.TemporaryFile()))
-        opened = pq.ParquetFile(file, buffer_size=1 << 18, pre_buffer=False)
+        opened = pq.ParquetFile(
+            file, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True
+        )
         if repeated := [name for name, n in Counter(opened.schema_arrow.names).items() if n > 1]:
             raise bad_data(path, None, f"two columns are named {repeated[0]!r}")
         yield opened

@@ -12,10 +12,14 @@ from pydantic import Field
 from shardwell.data.batch import LINE_BITS, Batch
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.model import Model
-from shardwell.runtime.jit import mix_each
+from shardwell.runtime.jit import mix_array
 
 Unmatched = Literal["keep", "main", "drop", "error"]
 Conflicts = Literal["first", "drop", "error"]
+_UNCLEAR = (
+    "It is unclear whether such lines are examples or patches. Give the whole log as the dataset's "
+    'first source and the patches after it, or choose unmatched="main", "drop" or "keep"'
+)
 
 
 class MergeOptions(TypedDict, total=False):
@@ -28,7 +32,7 @@ class Policy(Model):
     """docs/data.md says what each choice does."""
 
     lines: int = Field(default=2, ge=0)
-    unmatched: Unmatched = "keep"
+    unmatched: Unmatched | None = None  # "main", unless that could invent or lose an example
     conflicts: Conflicts = "first"
 
 
@@ -60,6 +64,7 @@ class Files(NamedTuple):
     paths: list[Path]
     is_main: NDArray[np.bool_]  # of the first source
     pads_with_zeros: NDArray[np.bool_]  # as MultiSlot does, in a dense slot that a line lacks
+    label: str | None
 
 
 def merge(batch: Batch, files: Files, options: MergeOptions) -> tuple[Batch, MergeReport]:
@@ -82,10 +87,12 @@ def merge(batch: Batch, files: Files, options: MergeOptions) -> tuple[Batch, Mer
     clashes &= is_matched[:, None]
     has_conflict = clashes[:, ~is_dense].any(axis=1)
 
-    def example(group: int) -> str:
+    def example(group: int, cause: str | None = None) -> str:
         first = starts[group]
         line = f"{files.paths[numbers[first]]}, line {line_numbers[first]}"
         where = f"id {ids[first].decode()!r} ({line})"
+        if cause is not None:
+            return f"{where} {cause}"
         if not is_matched[group] and sizes[group] == (policy.lines or max(2, sizes[group])):
             return f"{where} does not have exactly one line in the first source"
         if not is_matched[group]:
@@ -101,9 +108,17 @@ def merge(batch: Batch, files: Files, options: MergeOptions) -> tuple[Batch, Mer
             raise InvalidInputError(
                 f"{example(groups[0])}; {groups.size} ids are like it", "bad_data"
             )
+    if policy.unmatched is None:
+        is_doubtful = _doubtful_ids(lines, starts, is_matched, files, numbers)
+        if (groups := np.flatnonzero(is_doubtful)).size:
+            cause = "has no label in any line" if is_matched[groups[0]] else None
+            raise InvalidInputError(
+                f"{example(groups[0], cause)}; {groups.size} ids are like it. {_UNCLEAR}",
+                "bad_data",
+            )
     is_joined = is_matched & ~(has_conflict & (policy.conflicts == "drop"))
     is_kept = np.repeat(~is_matched, sizes) & (policy.unmatched != "drop")
-    if policy.unmatched == "main":
+    if policy.unmatched in (None, "main"):
         is_kept &= is_main
     kept, count = np.flatnonzero(is_kept), len(batch.slots)
     firsts = np.concatenate([starts[is_joined], kept])
@@ -129,6 +144,33 @@ def require_ids(batch: Batch) -> NDArray[np.bytes_]:
     return np.empty(0, "S1") if batch.ids is None else batch.ids
 
 
+def _doubtful_ids(
+    lines: Batch,
+    starts: NDArray[np.int64],
+    is_matched: NDArray[np.bool_],
+    files: Files,
+    file_numbers: NDArray[np.uint64],
+) -> NDArray[np.bool_]:
+    """Find the ids for which keeping only the first source's unmatched lines may be wrong.
+
+    That is right if the first source is the log and the others are patches. The labels show where
+    it is not so: a line to keep has no real label, or a line to drop is a positive example.
+    """
+    is_main, pads = files.is_main[file_numbers], files.pads_with_zeros[file_numbers]
+    is_one_source = bool(files.is_main.all())
+    if files.label is None:  # then only the order of the sources tells the log from a patch
+        return ~is_matched & is_one_source
+    labels = lines.select([files.label])
+    has_label = np.diff(labels.offsets) > 0
+    is_positive = _cell_sums(labels, labels[files.label].values > 0) > 0
+    is_patch_first = is_positive.any() and not is_positive[is_main].any()
+    # A MultiSlot patch has 0 in place of the label, just as a negative example has.
+    may_be_padding = pads & ~is_positive & (is_one_source or is_patch_first)
+    is_doubtful = np.where(is_main, ~has_label | may_be_padding, is_positive)
+    only_patches = is_one_source & ~np.logical_or.reduceat(has_label, starts)
+    return np.where(is_matched, only_patches, np.logical_or.reduceat(is_doubtful, starts))
+
+
 def _winners(
     lines: Batch, starts: NDArray[np.int64], sizes: NDArray[np.int64], pads: NDArray[np.bool_]
 ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
@@ -148,7 +190,7 @@ def _winners(
         differs = won != numbers
         if slot.dense:
             places = np.arange(own.words.size) - np.repeat(own.offsets[:-1], np.diff(own.offsets))
-            signatures = _cell_sums(own, mix_each(own.words ^ mix_each(places.astype(np.uint64))))
+            signatures = _cell_sums(own, mix_array(own.words ^ mix_array(places.astype(np.uint64))))
             differs = signatures != signatures[won]
         clashes[:, column] = np.logical_or.reduceat(is_filled & differs, starts)
     return winners, clashes

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from shardwell.data.batch import Batch, empty_batch
 from shardwell.data.dataset import Dataset
 from shardwell.data.patching import MergeOptions, MergeReport, Policy, require_ids
+from shardwell.groups.all_or_fail import AllOrFail
 from shardwell.groups.group import Group
-from shardwell.groups.together import Together
 from shardwell.protocol.errors import GroupError, InvalidInputError, ShardwellError
-from shardwell.runtime.jit import mix_each
+from shardwell.runtime.jit import mix_array
 from shardwell.runtime.threads import in_thread
 from shardwell.tables.hashing import hash_bytes
 
@@ -30,7 +30,7 @@ Draw = Callable[[Batch], NDArray[np.uint64]]
 async def shuffle(group: Group, dataset: Dataset) -> None:
     """An instance's trainer and place depend only on its origin, the seed and the pass."""
     salt = np.uint64(xxhash.xxh3_64_intdigest(f"{dataset.seed}/{dataset.epoch}".encode()))
-    await _exchange(group, dataset, lambda batch: mix_each(batch.origins ^ salt))
+    await _exchange(group, dataset, lambda batch: mix_array(batch.origins ^ salt))
 
 
 async def merge_lines(group: Group, dataset: Dataset, options: MergeOptions) -> MergeReport:
@@ -49,7 +49,9 @@ async def merge_lines(group: Group, dataset: Dataset, options: MergeOptions) -> 
 
 
 async def _everywhere(group: Group, work: Callable[[], Any]) -> Any:
-    async with Together(group.who_failed, lambda ranks: GroupError(f"ranks {ranks} have bad data")):
+    async with AllOrFail(
+        group.gather_failures, lambda ranks: GroupError(f"ranks {ranks} have bad data")
+    ):
         return await in_thread(work)
 
 

@@ -1,1 +1,1 @@
-"""One table in from, or out to, files that other programs read and write."""
+"""Imports and exports a table in the file formats of other programs."""

@@ -1,7 +1,8 @@
 """Safetensors and Parquet: a table's keys, weights and counts, without optimizer state.
 
 Both hold `keys`, `weights` and, if the table counts them, `shows` and `clicks`. Under the metadata
-key `shardwell` is JSON with the format's `version` and the table's `spec`.
+key `shardwell` is JSON with the format's `version` and the table's `spec`. Parquet has a
+checksum on each page, and a safetensors file has one of all its contents in its metadata.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,37 +15,41 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import safetensors.numpy
+import xxhash
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from shardwell.data import parquet_files as parquet
 from shardwell.data.files import bad_data
-from shardwell.exchange.source import NEEDS_SLOT, Request, Source, as_weights, row_ranges
+from shardwell.exchange.source import NEEDS_SLOT, ImportJob, ImportSource, as_weights, row_ranges
 from shardwell.protocol.arrays import as_keys
 from shardwell.protocol.chunks import Chunk
-from shardwell.protocol.errors import explain
+from shardwell.protocol.errors import describe_errors
 from shardwell.protocol.model import Model
 from shardwell.protocol.specs import DenseSpec, Spec
+from shardwell.runtime.private_files import PRIVATE_FILE_MODE
 from shardwell.tables.hashing import hash_ids
 
 FAULTS = (safetensors.SafetensorError, *parquet.FAULTS)
 Arrays = Mapping[str, NDArray[Any]]
-_METADATA = "shardwell"
+_METADATA, _CHECKSUM = "shardwell", "shardwell_checksum"
 _COUNTS = ("shows", "clicks")
 _KEY_NAMES = ("keys", "key", "ids", "id")
 _ROW_GROUP_BYTES = 16 << 20
 
 
-class _Description(Model):
+class _FileMetadata(Model):
     version: Literal[1]
     spec: Spec
 
 
 def write_safetensors(path: Path, spec: Spec, arrays: Arrays) -> None:
-    path.touch()
+    path.touch(PRIVATE_FILE_MODE)
     mode = path.stat().st_mode
-    safetensors.numpy.save_file(dict(arrays), path, _metadata(spec))
-    path.chmod(mode)  # the library lets only the owner read it
+    metadata, shapes = _metadata(spec), {name: array.shape for name, array in arrays.items()}
+    metadata[_CHECKSUM] = _checksum(metadata[_METADATA], shapes, arrays)
+    safetensors.numpy.save_file(dict(arrays), path, metadata)
+    path.chmod(mode)  # the library would shut out the owner's group too
 
 
 def write_parquet(path: Path, spec: Spec, arrays: Arrays) -> None:
@@ -53,7 +58,7 @@ def write_parquet(path: Path, spec: Spec, arrays: Arrays) -> None:
     group_rows = max(1, _ROW_GROUP_BYTES // (8 + 4 * getattr(spec, "dim", 0)))
 
     def table(rows: slice) -> pa.Table:
-        columns = {name: pa.array(each[rows].reshape(-1)) for name, each in arrays.items()}
+        columns = {name: pa.array(array[rows].reshape(-1)) for name, array in arrays.items()}
         if (weights := arrays["weights"]).ndim == 2:
             columns["weights"] = pa.FixedSizeListArray.from_arrays(
                 columns["weights"], weights.shape[1]
@@ -61,17 +66,32 @@ def write_parquet(path: Path, spec: Spec, arrays: Arrays) -> None:
         return pa.table(columns, metadata=_metadata(spec))
 
     schema = table(slice(0)).schema
-    with pq.ParquetWriter(path, schema, compression="zstd", use_dictionary=False) as writer:
+    path.touch(PRIVATE_FILE_MODE)
+    with pq.ParquetWriter(
+        path, schema, compression="zstd", use_dictionary=False, write_page_checksum=True
+    ) as writer:
         for start in range(0, len(arrays["weights"]), group_rows):
             writer.write_table(table(slice(start, start + group_rows)), group_rows)
 
 
-def from_safetensors(request: Request) -> Source:
+def is_export(path: Path) -> bool:
+    """Return whether an export wrote this file, as its metadata shows."""
+    try:
+        with path.open("rb") as file:
+            if file.read(4) == b"PAR1":
+                return _METADATA.encode() in (pq.read_metadata(path).metadata or {})
+        tensors: Any = safetensors.safe_open(path, "numpy")
+        return _METADATA in (tensors.metadata() or {})
+    except (OSError, *FAULTS):
+        return False
+
+
+def from_safetensors(request: ImportJob) -> ImportSource:
     file: Any = safetensors.safe_open(request.path, "numpy")
     tensors = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-    shapes = {name: tuple(each.get_shape()) for name, each in tensors.items()}
+    shapes = {name: tuple(tensor.get_shape()) for name, tensor in tensors.items()}
     integers = [
-        n for n, each in tensors.items() if each.get_dtype()[0] in "IU" and len(shapes[n]) == 1
+        n for n, tensor in tensors.items() if tensor.get_dtype()[0] in "IU" and len(shapes[n]) == 1
     ]
 
     def read(names: list[str], weights: str) -> Iterator[Sequence[NDArray[Any]]]:
@@ -83,28 +103,39 @@ def from_safetensors(request: Request) -> Source:
         for rows in row_ranges(shapes[weights] or (0,)):
             yield [tensors[name][rows] for name in names]
 
-    return from_arrays(request, file.metadata() or {}, shapes, integers, read)
+    metadata = file.metadata() or {}
+    stated = metadata.get(_CHECKSUM)
+    if stated and stated != _checksum(metadata.get(_METADATA, ""), shapes, tensors):
+        cause = f"it is damaged. If it was edited on purpose, remove {_CHECKSUM} from its metadata"
+        raise bad_data(request.path, None, cause)
+    return from_arrays(request, metadata, shapes, integers, read)
 
 
 def from_arrays(
-    request: Request,
+    request: ImportJob,
     metadata: Mapping[str, str],
     shapes: Mapping[str, tuple[int, ...]],
     ids: list[str],
     read: Callable[[list[str], str], Iterator[Sequence[NDArray[Any]]]],
-) -> Source:
-    """`ids` are the flat arrays of integers or text. `read` also gets the weights' name."""
+) -> ImportSource:
+    """Choose the weights and the keys among a file's arrays.
+
+    `ids` names the flat arrays of integers or text. `read(names, weights)` yields slices of the
+    named arrays, in step with the rows of the array `weights`.
+    """
     wanted = request.options.get("keys")
     # Keys that went through pandas may be doubles, or a matrix of one column.
     named = [n for n in shapes if n == wanted or n.lower() in _KEY_NAMES]
     ids = ids + [n for n in named if n not in ids and shapes[n] and shapes[n][1:] in ((), (1,))]
     others = [name for name in shapes if name not in (*ids, *_COUNTS)]
-    weights = request.choose([*shapes] if request.options.get("variable") else others or [*shapes])
+    weights = request.choose_variable(
+        [*shapes] if request.options.get("variable") else others or [*shapes]
+    )
     keys = [n for n in ids if n != weights and (shapes[n] == shapes[weights][:1] or n in named)]
     return _source(request, metadata, shapes, keys, weights, lambda names: read(names, weights))
 
 
-def from_parquet(request: Request) -> Source:
+def from_parquet(request: ImportJob) -> ImportSource:
     path = request.path
     with parquet.open_parquet(path) as file:
         columns, count = parquet.types_of(file), file.metadata.num_rows
@@ -112,7 +143,7 @@ def from_parquet(request: Request) -> Source:
         lists = [name for name, kind in columns.items() if parquet.is_list(kind)]
         if not lists and stored is None:
             raise bad_data(path, None, f"none of {', '.join(columns)} holds a vector per row")
-        weights = request.choose(lists or list(columns))
+        weights = request.choose_variable(lists or list(columns))
         shapes: dict[str, tuple[int, ...]] = {
             n: (count, 0) if n in lists else (count,) for n in columns
         }
@@ -124,9 +155,9 @@ def from_parquet(request: Request) -> Source:
     def read(names: list[str]) -> Iterator[list[NDArray[Any]]]:
         start = 0
         with parquet.open_parquet(path) as file:
-            for some in parquet.frames(file, names):
-                yield [_to_numpy(path, name, some[name], start, shapes[name]) for name in names]
-                start += len(some)
+            for frame in parquet.frames(file, names):
+                yield [_to_numpy(path, name, frame[name], start, shapes[name]) for name in names]
+                start += len(frame)
 
     keys = [name for name in columns if name not in (*lists, weights, *_COUNTS)]
     return _source(request, {_METADATA: stored} if stored else {}, shapes, keys, weights, read)
@@ -146,19 +177,30 @@ def _to_numpy(
 
 
 def _metadata(spec: Spec) -> dict[str, str]:
-    return {_METADATA: _Description(1, spec).model_dump_json()}
+    return {_METADATA: _FileMetadata(1, spec).model_dump_json()}
+
+
+def _checksum(metadata: str, shapes: Mapping[str, tuple[int, ...]], arrays: Arrays) -> str:
+    """Hash the metadata, and each array's name, type and bytes, a few megabytes at a time."""
+    digest = xxhash.xxh3_64(metadata.encode())
+    for name in sorted(arrays):
+        for rows in row_ranges(shapes[name]):
+            part = np.ascontiguousarray(arrays[name][rows])
+            digest.update(f"{name} {part.dtype}".encode() if rows.start == 0 else b"")
+            digest.update(part.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 def _source(
-    request: Request,
+    request: ImportJob,
     metadata: Mapping[str, str],
     shapes: Mapping[str, tuple[int, ...]],
     keys: list[str],
     weights: str,
     read: Callable[[list[str]], Iterator[Sequence[NDArray[Any]]]],
-) -> Source:
-    """`keys` are the arrays that could be the keys."""
-    request.refuse("config", "names")
+) -> ImportSource:
+    """Build the source. `keys` names the arrays that could hold the keys."""
+    request.reject_options("config", "names")
     spec, shape = _stored_spec(request, metadata), shapes[weights]
     wanted = request.options.get("keys")
     named = [name for name in keys if (name == wanted if wanted else name.lower() in _KEY_NAMES)]
@@ -170,47 +212,49 @@ def _source(
     if not (keys := named) or request.options.get("kind") == "dense":
         shape = spec.shape if isinstance(spec, DenseSpec) and np.prod(shape) == spec.size else shape
         default = "sparse" if len(shape) == 2 and not isinstance(spec, DenseSpec) else "dense"
-        source = Source.of_tensor(request, shape, (each[0] for each in read([weights])), default)
+        source = ImportSource.of_tensor(
+            request, shape, (arrays[0] for arrays in read([weights])), default
+        )
     else:
         names = [*keys, weights, *(_COUNTS if set(_COUNTS) <= set(shapes) else ())]
         columns = shape[:1], (*shape[:1], 1)
         if len(shape) != 2 or any(shapes[n] not in columns for n in names if n != weights):
-            found = ", ".join(f"{name} {shapes[name]}" for name in names)
-            raise bad_data(request.path, None, f"{found} are not a row for each key")
+            listed = ", ".join(f"{name} {shapes[name]}" for name in names)
+            raise bad_data(request.path, None, f"{listed} are not a row for each key")
 
         def chunk(arrays: Sequence[NDArray[Any]]) -> Chunk:
-            own_keys, own_weights = _whole(arrays[0].reshape(-1)), arrays[1]
-            counts = [each.reshape(-1) for each in arrays[2:]]
+            chunk_keys, chunk_weights = _exact_integers(arrays[0].reshape(-1)), arrays[1]
+            counts = [column.reshape(-1) for column in arrays[2:]]
             if (slot := request.options.get("slot")) is not None:
-                own_keys = hash_ids(slot, own_keys)
-            elif own_keys.dtype.kind not in "iu":
+                chunk_keys = hash_ids(slot, chunk_keys)
+            elif chunk_keys.dtype.kind not in "iu":
                 raise bad_data(request.path, None, f"{keys[0]} are not integers: {NEEDS_SLOT}")
-            if any(each.dtype.kind not in "iuf" for each in counts):
+            if any(column.dtype.kind not in "iuf" for column in counts):
                 raise bad_data(request.path, None, "shows and clicks must be numbers")
             stacked = np.stack(counts, axis=1, dtype=np.float64) if counts else None
-            return Chunk.of(as_keys(own_keys), as_weights(request, own_weights), counts=stacked)
+            return Chunk.of(as_keys(chunk_keys), as_weights(request, chunk_weights), counts=stacked)
 
-        source = Source.of_rows(request, shape, map(chunk, read(names)))
+        source = ImportSource.of_rows(request, shape, map(chunk, read(names)))
         source.has_counts = _COUNTS[0] in names
     if spec is not None and spec.layout == source.spec.layout:
         source.spec = spec
     return source
 
 
-def _whole(keys: NDArray[Any]) -> NDArray[Any]:
-    """Floats as integers, if they are whole and too small to have been rounded."""
+def _exact_integers(keys: NDArray[Any]) -> NDArray[Any]:
+    """Convert floats to integers if all are integral and too small to have been rounded."""
     if keys.dtype.kind != "f":
         return keys
     is_exact = (keys == np.floor(keys)) & (np.abs(keys) < 2.0 ** (np.finfo(keys.dtype).nmant + 1))
     return keys.astype(np.int64) if is_exact.all() else keys
 
 
-def _stored_spec(request: Request, metadata: Mapping[str, str]) -> Spec | None:
+def _stored_spec(request: ImportJob, metadata: Mapping[str, str]) -> Spec | None:
     if _METADATA not in metadata:
         return None
     try:
-        spec = _Description.model_validate_json(metadata[_METADATA]).spec
+        spec = _FileMetadata.model_validate_json(metadata[_METADATA]).spec
     except ValidationError as error:
-        cause = f"its metadata is damaged, or from a newer Shardwell ({explain(error)})"
+        cause = f"its metadata is damaged, or from a newer Shardwell ({describe_errors(error)})"
         raise bad_data(request.path, None, cause) from None
-    return spec.changed({"name": request.table})
+    return spec.with_changes({"name": request.table})

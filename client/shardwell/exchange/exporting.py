@@ -1,4 +1,4 @@
-"""Scans a table into a file, or a folder of Paddle's parts, which appears only once whole."""
+"""Exports a table to a file or a folder of Paddle's parts, which appears only when complete."""
 
 import math
 import tempfile
@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwell.data.files import bad_data, reading
-from shardwell.exchange import array_files
+from shardwell.data.files import reading
+from shardwell.exchange import array_files, destination
 from shardwell.exchange.options import ExportOptions, Transfer
 from shardwell.paddle.parts import PartWriter
 from shardwell.paddle.rows import SparseLine, dense_lines
@@ -21,8 +21,9 @@ from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.layout import DENSE_BLOCK
 from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
 from shardwell.protocol.optimizers import Adam, Optimizer, PaddleSGD, Sum
-from shardwell.protocol.spec_changes import other_layout, row_contents
+from shardwell.protocol.spec_changes import layout_mismatch, row_contents
 from shardwell.protocol.specs import DenseSpec, PaddleSpec, SparseSpec
+from shardwell.runtime.private_files import make_private_folder
 from shardwell.runtime.threads import in_thread
 from shardwell.tables.handles import DenseTable, SparseTable
 
@@ -38,15 +39,15 @@ async def export_table(
         raise InvalidInputError(f"a .{form} file needs a format: paddle, safetensors or parquet")
     if options.get("rows", "all") != "all" and not isinstance(table.spec, PaddleSpec):
         raise InvalidInputError(
-            "only a Paddle table has what it takes to choose base or delta rows"
+            "only a Paddle table keeps the scores that select base or delta rows"
         )
     if form != "paddle" and (options.get("config") or options.get("rows", "all") != "all"):
         raise InvalidInputError("config and rows are for Paddle's format")
     export = _Export(table, options, (await table.stats()).rows)
     with reading(path, *array_files.FAULTS):
-        if path.exists() and (any(path.iterdir()) if path.is_dir() else form == "paddle"):
-            raise bad_data(path, None, "it exists, and is not an empty folder")
-        path.parent.mkdir(parents=True, exist_ok=True)
+        destination.require_usable(path, is_folder=form == "paddle")
+        make_private_folder(path.parent)
+        # Only its owner can enter a temporary directory.
         with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as scratch:
             draft = Path(scratch, "draft")
             if form == "paddle":
@@ -54,7 +55,10 @@ async def export_table(
             else:
                 arrays = await export.to_arrays(Path(scratch))
                 await in_thread(_WRITERS[form], draft, table.spec, arrays)
-            draft.replace(path)
+            backup_path = await in_thread(destination.move_into_place, draft, path)
+    if backup_path is not None:
+        note = f"{path} was not an earlier export, so it is kept as {backup_path.name}"
+        export.transfer.notes.append(note)
     return export.transfer
 
 
@@ -66,7 +70,8 @@ class _Export:
         self._expected_rows = rows
 
     async def to_arrays(self, scratch: Path) -> dict[str, NDArray[Any]]:
-        """A sparse table's are gathered in files, since it may not fit in memory."""
+        """Return the columns. Those of a sparse table, which may not fit in memory, are mapped
+        from files in `scratch`."""
         if isinstance(self._table, DenseTable):
             self.transfer.rows = self._table.spec.size
             return {"weights": await self._table.pull()}
@@ -88,13 +93,13 @@ class _Export:
         async for chunk in self._chunks(state=False):
             await in_thread(append, chunk)
             self.transfer.rows += chunk.keys.size
-        nothing = Chunk.of(np.empty(0, np.uint64), np.empty((0, spec.dim), np.float32))
-        rows, arrays = self.transfer.rows, columns(nothing.with_counts(spec.count_columns))
+        no_rows = Chunk.of(np.empty(0, np.uint64), np.empty((0, spec.dim), np.float32))
+        rows, arrays = self.transfer.rows, columns(no_rows.with_counts(spec.count_columns))
         return {
-            name: np.memmap(scratch / name, each.dtype, "r", shape=(rows, *each.shape[1:]))
+            name: np.memmap(scratch / name, empty.dtype, "r", shape=(rows, *empty.shape[1:]))
             if rows
-            else each
-            for name, each in arrays.items()
+            else empty
+            for name, empty in arrays.items()
         }
 
     async def to_paddle(self, folder: Path) -> None:
@@ -104,7 +109,7 @@ class _Export:
             spec, DenseSpec
         ):
             raise InvalidInputError(f"the settings are not for a table that is {spec.layout}")
-        folder.mkdir()
+        make_private_folder(folder)
         if isinstance(spec, DenseSpec):
             shapes = getattr(settings, "shapes", {}).values()
             if (
@@ -122,13 +127,15 @@ class _Export:
     async def _write_sparse(self, folder: Path, target: PaddleSpec, is_pslib: bool) -> None:
         spec = self._table.spec
         if target.layout != spec.layout:
-            raise other_layout(spec, target, "the settings")
+            raise layout_mismatch(spec, target, "the settings")
         keeps_state = row_contents(
-            target.changed({"admission": getattr(spec, "admission", None)})
+            target.with_changes({"admission": getattr(spec, "admission", None)})
         ) == row_contents(spec)
         if not keeps_state:
             names = {kind: name for name, (_, kind) in RULES.items()}
-            rules = " and ".join(names[type(segment.optimizer)] for segment in target.segments)
+            rules = " and ".join(
+                names[type(weight_group.optimizer)] for weight_group in target.weight_groups
+            )
             self.transfer.notes.append(f"wrote the weights with the new state of {rules}")
         if not spec.count_columns:
             self.transfer.notes.append(
@@ -141,9 +148,12 @@ class _Export:
 
         def write(chunk: Chunk) -> None:
             if not keeps_state:
-                parts = target.segments[: 1 if chunk.weights.shape[1] == 1 else 2]
+                parts = target.weight_groups[: 1 if chunk.weights.shape[1] == 1 else 2]
                 state = np.concatenate(
-                    [segment.optimizer.first_state(segment.width) for segment in parts]
+                    [
+                        weight_group.optimizer.initial_state(weight_group.width)
+                        for weight_group in parts
+                    ]
                 )
                 chunk = chunk._replace(state=np.tile(state, (chunk.keys.size, 1)))
             lines = layout.to_lines(chunk, self._options.get("rows", "all"))
@@ -155,10 +165,10 @@ class _Export:
         await in_thread(writer.flush)
 
     async def _write_dense(self, folder: Path, spec: DenseSpec, target: Optimizer | None) -> None:
-        own = "adam" if isinstance(spec.optimizer, Adam) else type(spec.optimizer)
+        rule = "adam" if isinstance(spec.optimizer, Adam) else type(spec.optimizer)
         if target is None:
-            target = spec.optimizer if own in ("adam", *DENSE_RULES.values()) else Sum()
-        keeps_state = own == ("adam" if isinstance(target, Adam) else type(target))
+            target = spec.optimizer if rule in ("adam", *DENSE_RULES.values()) else Sum()
+        keeps_state = rule == ("adam" if isinstance(target, Adam) else type(target))
         if not keeps_state:
             self.transfer.notes.append("wrote the weights without their optimizer state")
         planes = np.zeros(
@@ -189,10 +199,10 @@ class _Export:
 
 
 def _as_paddle(spec: SparseSpec) -> PaddleSpec:
-    """The table's own rules if they are Paddle's, or else the rule that has no state."""
+    """Return the spec to export with: this one if Paddle has its optimizers, or else plain SGD."""
     known = [kind for _, kind in RULES.values()]
     if isinstance(spec, PaddleSpec) and all(
-        type(segment.optimizer) in known for segment in spec.segments
+        type(weight_group.optimizer) in known for weight_group in spec.weight_groups
     ):
         return spec
     return PaddleSpec(spec.name, spec.dim, PaddleSGD(), embed_optimizer=PaddleSGD())

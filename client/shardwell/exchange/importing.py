@@ -1,4 +1,4 @@
-"""Streams a file's rows into a table of their own, which then takes the live one's place."""
+"""Imports a file into a staging table, which replaces the live table once it is complete."""
 
 import asyncio
 from collections.abc import Iterator
@@ -6,27 +6,32 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from shardwell.cluster.connection import Connection
+from shardwell.cluster.connection import ClusterConnection
 from shardwell.data.files import bad_data, reading
 from shardwell.exchange import array_files, numpy_files, paddle_sources, text_vectors
 from shardwell.exchange.options import ImportOptions, Transfer
-from shardwell.exchange.source import Request, Source
-from shardwell.network.fan_out import read_all
+from shardwell.exchange.source import ImportJob, ImportSource
 from shardwell.paddle.parts import is_part
 from shardwell.paddle.settings import DenseSettings, read_settings
 from shardwell.protocol import requests
 from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.errors import NotFoundError, ShardwellError
-from shardwell.protocol.layout import Layout
+from shardwell.protocol.layout import ShardLayout
 from shardwell.protocol.model import IMPORT_PREFIX
 from shardwell.protocol.replies import TableStats
-from shardwell.protocol.spec_changes import differences, other_layout, require_same_rows, resizing
+from shardwell.protocol.spec_changes import (
+    describe_dense_resize,
+    differences,
+    layout_mismatch,
+    require_same_rows,
+)
 from shardwell.protocol.specs import DenseSpec, Spec
-from shardwell.runtime.threads import in_thread, uninterrupted
+from shardwell.runtime.threads import in_thread, run_to_completion
+from shardwell.transport.fan_out import gather_replies
 
 _FAULTS = (*array_files.FAULTS, *numpy_files.FAULTS)
 _PADDLE_STARTS = (b"\0\0\0\0", b"\x80")  # of a tensor, and of a .pdparams
-_UNKNOWN = (
+_UNKNOWN_FORMAT = (
     "it is in none of the formats that can be imported: one file of safetensors, Parquet, NumPy "
     "(.npy or .npz), word2vec or GloVe text in UTF-8, Paddle's parameters, or with --config a "
     "table that Paddle saved"
@@ -34,50 +39,52 @@ _UNKNOWN = (
 
 
 async def import_table(
-    connection: Connection, table: str, path: Path, options: ImportOptions
+    connection: ClusterConnection, table: str, path: Path, options: ImportOptions
 ) -> Transfer:
-    live = (await connection.survey()).tables.get(requests.GetTable(table).table)
-    request = Request(table, path, options, live.spec if live else None)
+    live = (await connection.describe_cluster()).tables.get(requests.GetTable(table).table)
+    request = ImportJob(table, path, options, live.spec if live else None)
     source = await in_thread(_open, request)
     if options.get("weights_only"):
         source.has_state = False
-    spec, notes = _plan(request, source), request.notes
+    spec, notes = _final_spec(request, source), request.notes
     if (counts := getattr(spec, "counts", None)) and counts.min_score and not source.has_counts:
         notes.append(
             "its new rows have no shows, so a shrink by score evicts those not yet trained"
         )
-    staging = spec.changed({"name": (IMPORT_PREFIX + table)[:128]})
+    staging = spec.with_changes({"name": (IMPORT_PREFIX + table)[:128]})
     with suppress(NotFoundError):  # left by an import that was killed
-        await connection.coordinate(requests.DropTable(staging.name))
-    await connection.coordinate(requests.CreateTable(staging))
-    generation = (await connection.survey()).healthy(staging.name).generation
+        await connection.call_coordinator(requests.DropTable(staging.name))
+    await connection.call_coordinator(requests.CreateTable(staging))
+    generation = (await connection.describe_cluster()).healthy_table(staging.name).generation
     try:
         if live is not None and live.spec is spec:
-            await _keep_settings(connection, staging.name, live)
+            await _copy_optimizer_settings(connection, staging.name, live)
         rows = await _send(connection, request, source, staging, generation)
-        staged = (await connection.survey()).healthy(staging.name)
+        staged = (await connection.describe_cluster()).healthy_table(staging.name)
         if spec.kind != "dense" and (repeats := rows - staged.rows - staged.waiting) > 0:
             notes.append(f"{repeats:,} rows have the key of an earlier one, which they replaced")
-        generation = connection.cluster.layout.stamped(generation)
+        generation = connection.cluster.layout.with_epoch(generation)
         merge, weights_only = options.get("merge", False), not source.has_state
-        await connection.coordinate(
+        await connection.call_coordinator(
             requests.Adopt(staging.name, generation, table, merge, weights_only)
         )
     except BaseException as error:
-        if getattr(error, "code", None) != "table_replaced":  # else it is another import's
+        if getattr(error, "code", None) != "table_replaced":  # another import owns that table
             with suppress(ShardwellError):
-                await uninterrupted(connection.coordinate(requests.DropTable(staging.name)))
+                await run_to_completion(
+                    connection.call_coordinator(requests.DropTable(staging.name))
+                )
         raise
-    connection.open(table, await connection.survey())
+    connection.open(table, await connection.describe_cluster())
     if not rows and spec.kind != "dense":
         notes.append("it holds no rows")
     if request.skipped:
         notes.append(f"left out {request.skipped:,} rows that hold NaN or infinity")
     size = source.spec.size if isinstance(source.spec, DenseSpec) else rows
-    return Transfer(connection.opened(table).spec, size, notes)
+    return Transfer(connection.opened_table(table).spec, size, notes)
 
 
-def _open(request: Request) -> Source:
+def _open(request: ImportJob) -> ImportSource:
     path, config = request.path, request.options.get("config")
     settings = None if config is None else read_settings(config)
     with reading(path, *_FAULTS):
@@ -95,17 +102,17 @@ def _open(request: Request) -> Source:
             return paddle_sources.from_dense_parts(request, settings)
         if settings is not None:
             return paddle_sources.from_sparse_parts(request, settings)
-        if any(is_part(each) or (each.is_dir() and each.name.isdecimal()) for each in entries):
+        if any(is_part(entry) or (entry.is_dir() and entry.name.isdecimal()) for entry in entries):
             cause = (
                 "Paddle's parts do not describe themselves: give one table's folder, and --config"
             )
             raise bad_data(path, None, cause)
-        starts = (_start_of(each) for each in entries if each.is_file())
-        if any(each.startswith(_PADDLE_STARTS) for each in starts):
+        starts = (_start_of(entry) for entry in entries if entry.is_file())
+        if any(magic.startswith(_PADDLE_STARTS) for magic in starts):
             return paddle_sources.from_parameters(request)
         if not path.is_dir() and (shape := text_vectors.shape_of(path)):
             return text_vectors.from_text(request, *shape)
-        raise bad_data(path, None, _UNKNOWN)
+        raise bad_data(path, None, _UNKNOWN_FORMAT)
 
 
 def _start_of(path: Path) -> bytes:
@@ -113,35 +120,41 @@ def _start_of(path: Path) -> bytes:
         return file.read(9)
 
 
-def _plan(request: Request, source: Source) -> Spec:
-    """The spec that the table will have."""
+def _final_spec(request: ImportJob, source: ImportSource) -> Spec:
+    """Decide which spec the table will have after the import, and note what changes."""
     live, spec, merge = request.live, source.spec, request.options.get("merge", False)
     if live is None:
         return spec
     if is_resized := live.layout != spec.layout:
         if not request.options.get("resize"):
-            raise other_layout(live, spec, str(request.path))
-        request.notes.append(resizing(spec, live, merge=merge))
-        spec = spec.changed({"shape": getattr(live, "shape", None)})
+            raise layout_mismatch(live, spec, str(request.path))
+        request.notes.append(describe_dense_resize(spec, live, merge=merge))
+        spec = spec.with_changes({"shape": getattr(live, "shape", None)})
     if not source.has_state:
         return live
-    if found := "; ".join(differences(live, spec)):
-        kept = "kept its own spec" if merge or is_resized else "now has the file's spec"
-        request.notes.append(f"the table {kept}. They differ: its {found}")
+    if changes := "; ".join(differences(live, spec)):
+        outcome = "kept its own spec" if merge or is_resized else "now has the file's spec"
+        request.notes.append(f"the table {outcome}. They differ: its {changes}")
     if merge or is_resized:
         require_same_rows(live, spec)
         return live
     return spec
 
 
-async def _keep_settings(connection: Connection, name: str, live: TableStats) -> None:
+async def _copy_optimizer_settings(
+    connection: ClusterConnection, name: str, live: TableStats
+) -> None:
     created = live.spec.optimizer
     if changes := {key: value for key, value in live.optimizer if value != getattr(created, key)}:
-        await connection.coordinate(requests.Configure(name, **changes))
+        await connection.call_coordinator(requests.Configure(name, **changes))
 
 
 async def _send(
-    connection: Connection, request: Request, source: Source, spec: Spec, generation: str
+    connection: ClusterConnection,
+    request: ImportJob,
+    source: ImportSource,
+    spec: Spec,
+    generation: str,
 ) -> int:
     cluster, rows = connection.cluster, 0
     is_resized = spec.layout != source.spec.layout
@@ -154,13 +167,13 @@ async def _send(
                     weights = (
                         chunk.weights
                         if spec.kind in ("paddle", "dense")
-                        else chunk.widened(spec.segments[0].width)
+                        else chunk.widened(spec.weight_groups[0].width)
                     )
                     chunk = Chunk.of(chunk.keys, weights, counts=chunk.counts)
                 yield chunk.with_counts(spec.count_columns)
 
     async def restore(chunk: Chunk) -> None:
-        """It is safe to repeat, so a resize does not end an import."""
+        """Send a chunk to its shards. This is idempotent, so it can be retried after a resize."""
         layout, peers = cluster.layout, cluster.peers
         shares = (
             dict.fromkeys(layout.shards, chunk)
@@ -168,17 +181,17 @@ async def _send(
             else await in_thread(_split, chunk, spec, layout)
         )
         part = partial(
-            requests.Restore, spec.name, generation=layout.stamped(generation), shape=shape
+            requests.Restore, spec.name, generation=layout.with_epoch(generation), shape=shape
         )
-        await read_all({n: peers[n].call(part(*share)) for n, share in shares.items()})
+        await gather_replies({n: peers[n].call(part(*share)) for n, share in shares.items()})
 
-    following = partial(next, chunks(), None)
-    parsing = asyncio.ensure_future(in_thread(following))
+    read_chunk = partial(next, chunks(), None)
+    parsing = asyncio.ensure_future(in_thread(read_chunk))
     try:
         while (chunk := await parsing) is not None:
             share_read = request.share_read
-            parsing = asyncio.ensure_future(in_thread(following))
-            await cluster.across_resizes(partial(restore, chunk))
+            parsing = asyncio.ensure_future(in_thread(read_chunk))
+            await cluster.retry_across_resizes(partial(restore, chunk))
             rows += chunk.keys.size
             if progress := request.options.get("progress"):
                 progress(rows, share_read)
@@ -187,6 +200,6 @@ async def _send(
     return rows
 
 
-def _split(chunk: Chunk, spec: Spec, layout: Layout) -> dict[int, Chunk]:
+def _split(chunk: Chunk, spec: Spec, layout: ShardLayout) -> dict[int, Chunk]:
     blocks = spec.blocks if isinstance(spec, DenseSpec) else 0
     return chunk.split(layout.owners(chunk.keys, blocks))

@@ -1,4 +1,4 @@
-"""NumPy's `.npy` and `.npz` files, a few rows at a time. Nothing in them is ever unpickled."""
+"""Reads NumPy's `.npy` and `.npz` files a few rows at a time, and never unpickles them."""
 
 import math
 import zipfile
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from shardwell.data.files import bad_data
 from shardwell.exchange.array_files import from_arrays
-from shardwell.exchange.source import Request, Source, row_ranges
+from shardwell.exchange.source import ImportJob, ImportSource, row_ranges
 
 FAULTS = (zipfile.BadZipFile, NotImplementedError)
 _STEP_BYTES = 1 << 24  # so that a damaged header cannot make it allocate more than the file holds
@@ -23,7 +23,7 @@ class _Array(NamedTuple):
     path: Path
     member: str | None  # within an archive
     shape: tuple[int, ...]
-    is_by_column: bool
+    is_fortran_order: bool
     dtype: np.dtype[Any]
 
     def parts(self, ranges: list[slice]) -> Iterator[NDArray[Any]]:
@@ -32,14 +32,14 @@ class _Array(NamedTuple):
             raise bad_data(self.path, None, f"{self.member or 'it'} {cause}")
         with _opened(self.path, self.member) as file:
             _header(file)
-            if self.is_by_column or not self.shape:
-                whole = self._next(file, self.shape[::-1]).T
-                yield from (whole[rows] for rows in ranges) if self.shape else [whole]
+            if self.is_fortran_order or not self.shape:
+                array = self._read_rows(file, self.shape[::-1]).T
+                yield from (array[rows] for rows in ranges) if self.shape else [array]
             else:
                 for rows in ranges:
-                    yield self._next(file, (rows.stop - rows.start, *self.shape[1:]))
+                    yield self._read_rows(file, (rows.stop - rows.start, *self.shape[1:]))
 
-    def _next(self, file: IO[bytes], shape: tuple[int, ...]) -> NDArray[Any]:
+    def _read_rows(self, file: IO[bytes], shape: tuple[int, ...]) -> NDArray[Any]:
         content, size = bytearray(), math.prod(shape) * self.dtype.itemsize
         while len(content) < size:
             if not (more := file.read(min(_STEP_BYTES, size - len(content)))):
@@ -53,16 +53,18 @@ def is_numpy(path: Path, start: bytes) -> bool:
     return start.startswith(npy.MAGIC_PREFIX) or (start.startswith(b"PK") and bool(_members(path)))
 
 
-def from_numpy(request: Request, start: bytes) -> Source:
+def from_numpy(request: ImportJob, start: bytes) -> ImportSource:
     path, arrays = request.path, {}
     for member in [None] if start.startswith(npy.MAGIC_PREFIX) else _members(path):
         with _opened(path, member) as file:
             arrays[Path(member or path.name).name.removesuffix(".npy")] = _Array(
                 path, member, *_header(file)
             )
-    shapes = {name: each.shape for name, each in arrays.items()}
+    shapes = {name: array.shape for name, array in arrays.items()}
     ids = [
-        name for name, each in arrays.items() if each.dtype.kind in "iuUSO" and len(each.shape) == 1
+        name
+        for name, array in arrays.items()
+        if array.dtype.kind in "iuUSO" and len(array.shape) == 1
     ]
 
     def read(names: list[str], weights: str) -> Iterator[tuple[NDArray[Any], ...]]:

@@ -1,4 +1,4 @@
-"""What `import_table` and `export_table` take and give back."""
+"""The options and the result of `import_table` and `export_table`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
-from shardwell.protocol.errors import InvalidInputError, explain
+from shardwell.protocol.errors import InvalidInputError, describe_errors
 from shardwell.protocol.specs import Spec
 
 if TYPE_CHECKING:  # slow to import
@@ -55,7 +55,7 @@ def require_known(options: Mapping[str, object], kind: type) -> None:
     try:
         model.model_validate(dict(options))
     except ValidationError as error:
-        raise InvalidInputError(explain(error)) from None
+        raise InvalidInputError(describe_errors(error)) from None
 
 
 @cache

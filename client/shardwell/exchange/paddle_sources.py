@@ -1,15 +1,17 @@
 """Imports from what Paddle saves: a server's table, or a model's parameters."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
 from shardwell.data.files import bad_data
 from shardwell.exchange.source import (
     NOT_FINITE,
-    Request,
-    Source,
+    ImportJob,
+    ImportSource,
     as_weights,
     blocks,
     finite_rows,
@@ -24,17 +26,27 @@ from shardwell.protocol.limits import DENSE_VALUES_MAX
 from shardwell.protocol.specs import DenseSpec
 
 
-def from_sparse_parts(request: Request, settings: SparseSettings) -> Source:
-    request.refuse("variable", "keys", "slot", "names", "kind")
+def from_sparse_parts(request: ImportJob, settings: SparseSettings) -> ImportSource:
+    request.reject_options("variable", "keys", "slot", "names", "kind")
     parts = find_parts(request.path, settings.shard_num)
-    if settings.shard_num is None and request.path.is_dir():
-        request.notes.append(f"without shard_num, its {len(parts)} parts were taken to be all")
-        settings = settings.changed({"shard_num": len(parts)}) if len(parts) > 1 else settings
+    is_count_assumed = settings.shard_num is None and request.path.is_dir()
+    if is_count_assumed:
+        request.notes.append(f"without shard_num, its {len(parts)} parts were assumed to be all")
+        settings = settings.with_changes({"shard_num": len(parts)}) if len(parts) > 1 else settings
     spec = settings.spec(request.table)
     layout = SparseLine(spec, is_pslib=settings.is_pslib)
+    part_numbers = {part: number for number, part in enumerate(parts)}
+    # Whoever skips damaged rows has asked for the rest of a damaged save.
+    notes = request.notes if request.options.get("skip_nonfinite") else None
 
     def chunks() -> Iterator[Chunk]:
-        for lines in read_parts(parts, layout.widths, request.set_share, request.notes, keyed=True):
+        for lines in read_parts(parts, layout.widths, request.set_share, notes, keyed=True):
+            if is_count_assumed:  # Paddle writes key k to part k % shard_num
+                lines.require(
+                    lines.keys % np.uint64(len(parts)) == part_numbers[lines.path],
+                    f"its key would be in another part if there were only {len(parts)}: "
+                    "are the last parts missing? If not, give shard_num in the settings",
+                )
             lines = layout.without_unused(lines)
             good = finite_rows(lines.values)
             if not request.options.get("skip_nonfinite"):
@@ -44,20 +56,22 @@ def from_sparse_parts(request: Request, settings: SparseSettings) -> Source:
                 lines = Lines(lines.path, lines.numbers[good], lines.keys[good], lines.values[good])
             yield layout.to_chunk(lines)
 
-    return Source(spec, chunks(), has_state=True, has_counts=True)
+    return ImportSource(spec, chunks(), has_state=True, has_counts=True)
 
 
-def from_dense_parts(request: Request, settings: DenseSettings) -> Source:
-    request.refuse("keys", "slot", "names", "kind", "skip_nonfinite")
+def from_dense_parts(request: ImportJob, settings: DenseSettings) -> ImportSource:
+    request.reject_options("keys", "slot", "names", "kind", "skip_nonfinite")
     path, optimizer = request.path, settings.rule()
     if settings.directory and (path / settings.directory).is_dir():
         path /= settings.directory
     parts, state = find_parts(path, None), dense_state_columns(optimizer)
-    held, size = [np.empty((0, 1 + len(state)), np.float32)], 0
-    for lines in read_parts(parts, [state.stop], lambda _: None, request.notes, keyed=False):
+    pieces, size = [np.empty((0, 1 + len(state)), np.float32)], 0
+    part_sizes = Counter[Path]()
+    for lines in read_parts(parts, [state.stop], lambda _: None, None, keyed=False):
+        part_sizes[lines.path] += len(lines.values)
         lines.require(finite_rows(lines.values), "it holds NaN or infinity")
-        held.append(as_weights(request, lines.values[:, [0, *state]]))
-        if (size := size + len(held[-1])) > DENSE_VALUES_MAX:
+        pieces.append(as_weights(request, lines.values[:, [0, *state]]))
+        if (size := size + len(pieces[-1])) > DENSE_VALUES_MAX:
             raise bad_data(path, None, f"it is over the limit of {DENSE_VALUES_MAX} values")
     sizes = [math.prod(settings.shapes[name]) for name in settings.order if settings.shapes]
     if not size or (sizes and sum(sizes) != size):
@@ -66,23 +80,29 @@ def from_dense_parts(request: Request, settings: DenseSettings) -> Source:
         cause = f"{size} values in {len(parts)} parts do not fit dims of {settings.dims[0]}"
         raise bad_data(path, None, f"{cause}: is a part missing?")
     if not (sizes or settings.dims):
-        request.notes.append(f"without shapes or dims, its {len(parts)} parts were taken to be all")
+        # Every server but the last holds size // servers + 1 values, so the last part is shorter.
+        if len(parts) > 1 and part_sizes[parts[-1]] == part_sizes[parts[0]]:
+            cause = "its last part is as long as its first: are further parts missing?"
+            raise bad_data(path, None, f"{cause} If not, give shapes in the settings")
+        request.notes.append(
+            f"without shapes or dims, its {len(parts)} parts were assumed to be all"
+        )
     shape, start = (size,), 0
     if settings.shapes or request.options.get("variable"):
         if not settings.shapes:
             raise bad_data(
                 path, None, "it names no variables: give order and shapes in the settings"
             )
-        variable = request.choose(settings.order)
+        variable = request.choose_variable(settings.order)
         shape, start = settings.shapes[variable], sum(sizes[: settings.order.index(variable)])  # type: ignore[assignment]
-    planes = np.concatenate(held)[start : start + math.prod(shape)].T
+    planes = np.concatenate(pieces)[start : start + math.prod(shape)].T
     spec = DenseSpec(request.table, shape, optimizer)
-    return Source(spec, blocks(request, planes, optimizer), has_state=True)
+    return ImportSource(spec, blocks(request, planes, optimizer), has_state=True)
 
 
-def from_parameters(request: Request) -> Source:
-    request.refuse("keys")
+def from_parameters(request: ImportJob) -> ImportSource:
+    request.reject_options("keys")
     arrays = read_dense(request.path, request.options.get("names"))
-    array = arrays[request.choose(list(arrays))]
+    array = arrays[request.choose_variable(list(arrays))]
     parts = [array[rows] for rows in row_ranges(array.shape)] if array.ndim else [array]
-    return Source.of_tensor(request, array.shape, parts, "dense")
+    return ImportSource.of_tensor(request, array.shape, parts, "dense")

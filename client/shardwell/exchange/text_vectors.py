@@ -1,6 +1,6 @@
-"""word2vec's and GloVe's text: on each line an id, then its vector.
+"""Reads word2vec and GloVe text files, which have an id and its vector on each line.
 
-word2vec's has a first line with the number of rows and their width.
+A word2vec file starts with a line that gives the number of rows and their width.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from shardwell.data.files import bad_data, size_of
 from shardwell.data.text import first_lines, text_blocks
 from shardwell.data.tokens import OTHER, WHOLE, Scanner, Tokens
-from shardwell.exchange.source import NEEDS_SLOT, NOT_FINITE, Request, Source, as_weights
+from shardwell.exchange.source import NEEDS_SLOT, NOT_FINITE, ImportJob, ImportSource, as_weights
 from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.tables.hashing import hash_spans
@@ -22,25 +22,25 @@ _SAMPLE_LINES = 20
 
 
 def shape_of(path: Path) -> tuple[int | None, int] | None:
-    """The rows that a first line promises, and their width; None if it is not such a file."""
+    """Return the declared row count, if any, and the width; or None for another kind of file."""
     try:
         lines = [
-            each for line in first_lines(path, _SAMPLE_LINES) if (each := line.encode().split())
+            words for line in first_lines(path, _SAMPLE_LINES) if (words := line.encode().split())
         ]
     except InvalidInputError:
         return None
     if not lines:
         return None
     first, *rest = lines
-    if len(first) == 2 and all(each.isdigit() for each in first):
+    if len(first) == 2 and all(word.isdigit() for word in first):
         count, width = map(int, first)
         if width and (width == 1 or not rest or len(rest[0]) > 2):
             return count, width
     return (None, len(first) - 1) if len(first) > 1 and all(map(_is_number, first[1:])) else None
 
 
-def from_text(request: Request, count: int | None, width: int) -> Source:
-    request.refuse("variable", "keys", "names")
+def from_text(request: ImportJob, count: int | None, width: int) -> ImportSource:
+    request.reject_options("variable", "keys", "names")
     path, size = request.path, size_of(request.path)
     if request.options.get("kind") == "dense":
         raise bad_data(path, None, "its rows have ids, so it cannot become a dense table")
@@ -58,17 +58,23 @@ def from_text(request: Request, count: int | None, width: int) -> Source:
         if count not in (None, rows):
             raise bad_data(path, None, f"it has {rows:,} rows, and its first line says {count:,}")
 
-    return Source.of_rows(request, (0, width), chunks())
+    return ImportSource.of_rows(request, (0, width), chunks())
 
 
 def _chunk(
-    request: Request, tokens: Tokens, starts: NDArray[np.int64], ends: NDArray[np.int64], width: int
+    request: ImportJob,
+    tokens: Tokens,
+    starts: NDArray[np.int64],
+    ends: NDArray[np.int64],
+    width: int,
 ) -> Chunk:
-    """An id may have spaces in it, as some of GloVe's do, but cannot then end with a number."""
-    lasts = ends - width - 1  # of each id's words
-    is_odd = (lasts < starts) | ((lasts > starts) & (tokens.kinds[np.maximum(lasts, 0)] != OTHER))
-    if is_odd.any():
-        at = is_odd.argmax()
+    """Parse lines into rows. An id may contain spaces, as in GloVe, unless it ends in a number."""
+    lasts = ends - width - 1  # the last token of each id
+    is_malformed = (lasts < starts) | (
+        (lasts > starts) & (tokens.kinds[np.maximum(lasts, 0)] != OTHER)
+    )
+    if is_malformed.any():
+        at = is_malformed.argmax()
         cause = f"it has {ends[at] - starts[at] - 1} values after its id, not {width}"
         raise bad_data(tokens.path, tokens.line(starts[at]), cause)
     places = lasts[:, None] + np.arange(1, width + 1)
@@ -79,10 +85,10 @@ def _chunk(
             raise bad_data(tokens.path, tokens.line(words[0]), f"it {NOT_FINITE}")
         values[is_word] = np.nan
     if (slot := request.options.get("slot")) is not None:
-        spans = (tokens.spans[each].astype(np.int64) for each in (2 * starts, 2 * lasts + 1))
+        spans = (tokens.spans[edge].astype(np.int64) for edge in (2 * starts, 2 * lasts + 1))
         keys = hash_spans(slot, np.frombuffer(tokens.text, np.uint8), *spans)
-    elif (odd := starts[(tokens.kinds[starts] > WHOLE) | (lasts > starts)]).size:
-        raise tokens.error(odd[0], "its id", f"a 64-bit integer: {NEEDS_SLOT}")
+    elif (bad_ids := starts[(tokens.kinds[starts] > WHOLE) | (lasts > starts)]).size:
+        raise tokens.error(bad_ids[0], "its id", f"a 64-bit integer: {NEEDS_SLOT}")
     else:
         keys = tokens.integers[starts]
     return Chunk.of(keys, as_weights(request, values))

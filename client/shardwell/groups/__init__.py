@@ -1,1 +1,1 @@
-"""Trainers that work together: barriers, sums, messages and remote stages."""
+"""Coordination between trainers: barriers, all-reduce, messages and remote stages."""

@@ -1,4 +1,4 @@
-"""A rank's view of its group."""
+"""Collective operations and point-to-point messages between the ranks of a group."""
 
 import asyncio
 import itertools
@@ -15,13 +15,13 @@ from shardwell.groups.membership import Deadline, Membership
 from shardwell.groups.scores import Scores
 from shardwell.protocol import group_requests as requests
 from shardwell.protocol.errors import InvalidInputError, ShardwellError
-from shardwell.protocol.replies import Met
+from shardwell.protocol.replies import BarrierResult
 
-_DATA = "_data"
+_DATA = "_data"  # the name of the array that carries a message's bytes
 
 
 class Message(NamedTuple):
-    """What `receive` gives."""
+    """A message returned by `receive`."""
 
     sender: int
     data: bytes
@@ -29,7 +29,11 @@ class Message(NamedTuple):
 
 
 class Group:
-    """Leaving the context lets the others go on; leaving it by an exception gives them an error."""
+    """One rank's handle to its group, used with `async with`.
+
+    After a normal exit, the other ranks continue without this one. After an exception, those that
+    wait for it get an error.
+    """
 
     def __init__(self, membership: Membership, rank: int, size: int, timeout_s: float) -> None:
         self.rank = rank
@@ -37,7 +41,8 @@ class Group:
         self.timeout_s = timeout_s
         self.membership = membership
         self._tickets = itertools.count()
-        self._turns: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)
+        # One call at a time uses a mailbox, which keeps its messages in order.
+        self._mailbox_locks: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def __aenter__(self) -> Self:
         await self.membership.join()
@@ -48,7 +53,7 @@ class Group:
 
     async def barrier(self, name: str = "barrier", *, timeout_s: float | None = None) -> list[int]:
         """Wait for every rank that has not left, and return those ranks. A name can be reused."""
-        return (await self.meet(name, {}, timeout_s)).ranks
+        return (await self.reduce_at_barrier(name, {}, timeout_s)).ranks
 
     async def sum(
         self, values: ArrayLike, name: str = "sum", *, timeout_s: float | None = None
@@ -58,7 +63,11 @@ class Group:
         if array.dtype.kind not in "biuf":
             raise InvalidInputError(f"only numbers can be summed, not {array.dtype}")
         wide = array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
-        return (await self.meet(name, {"values": wide}, timeout_s)).arrays["values"].copy()
+        return (
+            (await self.reduce_at_barrier(name, {"values": wide}, timeout_s))
+            .arrays["values"]
+            .copy()
+        )
 
     async def merge(self, scores: Scores, *, timeout_s: float | None = None) -> Scores:
         """A barrier that returns exactly the scores of all ranks' examples together."""
@@ -73,62 +82,74 @@ class Group:
         arrays: Mapping[str, ArrayLike] | None = None,
         timeout_s: float | None = None,
     ) -> None:
-        """Return once the message is in its mailbox, which may have to wait for room."""
+        """Put a message in the mailbox of rank `to`, waiting while that is full."""
         if not isinstance(data, bytes) or _DATA in (arrays or ()):
             raise InvalidInputError(f"data must be bytes, and no array may be named {_DATA}")
         content: dict[str, Any] = {**(arrays or {}), _DATA: np.frombuffer(data, np.uint8)}
         request = requests.Send(**self.membership.address, to=to, type=type, arrays=content)
         deadline = self._deadline(timeout_s)
-        async with self._turns[to, type]:
-            while not (await self.membership.ask_home(to, request)).accepted:
+        async with self._mailbox_locks[to, type]:
+            while not (await self.membership.ask_mailbox_shard(to, request)).accepted:
                 if deadline.has_passed:
                     raise deadline.error(f"rank {to} to make room for a {type!r} message")
 
     async def receive(
         self, type: str, *, watch: Sequence[int] | None = None, timeout_s: float | None = None
     ) -> Message:
-        """The oldest message of a type. While there is none, a dead rank is an error.
+        """Return the oldest message of a type. While waiting for one, raise if any rank is dead.
 
-        With `watch`, only those ranks count, and their leaving is an error too. With an empty
-        one, the only error is that no other rank remains.
+        With `watch`, raise only if one of those ranks has died or left. With an empty `watch`,
+        raise only if no other rank remains.
         """
         deadline = self._deadline(timeout_s)
         fields: dict[str, Any] = self.membership.address | {"type": type, "watch": watch}
-        async with self._turns[type]:
+        async with self._mailbox_locks[type]:
             request = requests.Receive(**fields, after=self.membership.received.get(type, 0))
-            while (reply := await self.membership.ask_home(self.rank, request)).sender is None:
+            while (
+                reply := await self.membership.ask_mailbox_shard(self.rank, request)
+            ).sender is None:
                 if deadline.has_passed:
                     raise deadline.error(f"a {type!r} message")
             self.membership.received[type] = reply.number
         arrays = dict(reply.arrays)
         return Message(reply.sender, bytes(arrays.pop(_DATA, b"")), arrays)
 
-    # The next two serve the rest of the package, and are not public.
+    # `gather_failures` and `reduce_at_barrier` are internal to the package.
 
-    async def who_failed(
-        self, own: bool, timeout_s: float | None = None, *, stepping: bool = False
+    async def gather_failures(
+        self, has_failed: bool, timeout_s: float | None = None, *, stepping: bool = False
     ) -> list[int]:
+        """Internal: on all ranks, report whether this one failed, and return those that did."""
         flags = np.zeros(self.size, np.int64)
-        flags[self.rank] = own
-        met = await self.meet("failed", {"flags": flags}, timeout_s, stepping=stepping)
-        return np.flatnonzero(met.arrays["flags"]).tolist()
+        flags[self.rank] = has_failed
+        result = await self.reduce_at_barrier(
+            "failed", {"flags": flags}, timeout_s, stepping=stepping
+        )
+        return np.flatnonzero(result.arrays["flags"]).tolist()
 
-    async def meet(
+    async def reduce_at_barrier(
         self, name: str, arrays: dict[str, Any], timeout_s: float | None, *, stepping: bool = False
-    ) -> Met:
+    ) -> BarrierResult:
+        """Internal: wait at a barrier on shard 0, which sums the ranks' `arrays` by name.
+
+        With `stepping`, wait only for the ranks that have not closed their communicator.
+        """
         peer, deadline = self.membership.cluster.peers[0], self._deadline(timeout_s)
         fields: dict[str, Any] = {"name": name, "ticket": next(self._tickets), "stepping": stepping}
-        meet = partial(requests.Meet, **self.membership.address, **fields)
+        request = partial(requests.Meet, **self.membership.address, **fields)
         try:
-            reply = await peer.call(meet(arrays=arrays))
+            reply = await peer.call(request(arrays=arrays))
             while reply.missing and not deadline.has_passed:
-                is_lost = self.rank in reply.missing  # in a restart
-                reply = await peer.call(meet(arrays=arrays) if is_lost else meet(is_poll=True))
+                is_lost = self.rank in reply.missing  # shard 0 restarted and lost our arrival
+                reply = await peer.call(
+                    request(arrays=arrays) if is_lost else request(is_poll=True)
+                )
         except asyncio.CancelledError:
-            with suppress(ShardwellError, TimeoutError):  # or the others would count this rank in
-                await asyncio.wait_for(peer.call(meet(give_up=True)), 1)
+            # Withdraw, or the other ranks would pass the barrier as if this one were there.
+            with suppress(ShardwellError, TimeoutError):
+                await asyncio.wait_for(peer.call(request(give_up=True)), 1)
             raise
-        if reply.missing and (reply := await peer.call(meet(give_up=True))).missing:
+        if reply.missing and (reply := await peer.call(request(give_up=True))).missing:
             raise deadline.error(f"ranks {reply.missing} at barrier {name!r}")
         return reply
 

@@ -1,4 +1,4 @@
-"""AUC and log loss over a stream, in fixed memory, as whole numbers that add up exactly."""
+"""Streaming AUC and log loss in fixed memory. The state is integers, so merging it is exact."""
 
 from typing import Self
 
@@ -14,7 +14,7 @@ _LOSS_UNIT = 2.0**-24
 
 
 def log_losses(logits: NDArray[np.float32], labels: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Their mean."""
+    """Return the binary cross-entropy of each example."""
     losses: NDArray[np.float32] = np.logaddexp(np.float32(0), logits) - labels * logits
     return losses
 
@@ -22,11 +22,12 @@ def log_losses(logits: NDArray[np.float32], labels: NDArray[np.float32]) -> NDAr
 class Scores:
     """AUC and log loss, in a form that ranks can merge.
 
-    Predictions are counted in even steps of their logit, so rare clicks are ranked as finely.
+    Predictions go into a histogram of logits, so tiny probabilities are ranked as finely as others.
     """
 
     def __init__(self) -> None:
-        self.totals = np.zeros(2 * _BUCKETS + 1, np.int64)  # negatives, positives, then the loss
+        # The histogram of negatives, that of positives, and the summed loss in `_LOSS_UNIT`s.
+        self.totals = np.zeros(2 * _BUCKETS + 1, np.int64)
 
     def __repr__(self) -> str:
         auc = "no AUC" if self.auc is None else f"AUC {self.auc:.4f}"
@@ -39,7 +40,7 @@ class Scores:
         return scores
 
     def add(self, logits: ArrayLike, labels: ArrayLike) -> None:
-        """Count some predictions. A label is 0 or 1."""
+        """Add predictions, given as logits, with their labels of 0 or 1."""
         logits, labels = (
             as_values(logits).ravel(),
             as_values(np.multiply(from_tensor(labels), 1)).ravel(),
@@ -48,14 +49,14 @@ class Scores:
             raise InvalidInputError("there must be one label, 0 or 1, for each logit")
         if not (np.abs(logits) < 1e6).all():
             raise InvalidInputError("a logit is NaN or beyond a million: the model has diverged")
-        steps = (logits.astype(np.float64) + _LOGIT_MAX) * (_BUCKETS / (2 * _LOGIT_MAX))
-        buckets = np.clip(steps, 0, _BUCKETS - 1).astype(np.int64)
+        positions = (logits.astype(np.float64) + _LOGIT_MAX) * (_BUCKETS / (2 * _LOGIT_MAX))
+        buckets = np.clip(positions, 0, _BUCKETS - 1).astype(np.int64)
         np.add.at(self.totals, buckets + _BUCKETS * labels.astype(np.int64), 1)
         self.totals[-1] += np.rint(log_losses(logits, labels) / _LOSS_UNIT).astype(np.int64).sum()
 
     @property
     def examples(self) -> int:
-        """How many were counted."""
+        """The number of predictions added."""
         return int(self.totals[:-1].sum())
 
     @property
@@ -64,8 +65,8 @@ class Scores:
 
     @property
     def auc(self) -> float | None:
-        """None unless both labels occur."""
+        """The area under the ROC curve, or None unless both labels have occurred."""
         negatives, positives = self.totals[:-1].reshape(2, _BUCKETS).astype(np.float64)
         pairs = negatives.sum() * positives.sum()
-        below = np.cumsum(negatives) - negatives / 2
-        return float((positives * below).sum() / pairs) if pairs else None
+        negatives_below = np.cumsum(negatives) - negatives / 2
+        return float((positives * negatives_below).sum() / pairs) if pairs else None

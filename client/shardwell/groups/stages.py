@@ -1,6 +1,6 @@
-"""Parts of a model that run on another rank, such as the dense half on an accelerator.
+"""Remote calls to stages: parts of a model, such as its dense layers, that run on another rank.
 
-A call is a message with a JSON head and named arrays, and so is its answer.
+A call and its reply are both group messages, made of a JSON header and named arrays.
 """
 
 import asyncio
@@ -24,13 +24,15 @@ from shardwell.runtime.threads import in_thread
 
 Stage = Callable[..., Mapping[str, ArrayLike]]
 
-_CALLS = "stage-call"
-_VERSION = 1  # of a call. Its `id` and `version`, and an answer's `id` and `error`, never change
+_CALL_MESSAGE_TYPE = "stage-call"
+# The version of the call format. A call's `id` and `version`, and a reply's `id` and `error`, must
+# stay the same in every version, so that a mismatch can be reported.
+_VERSION = 1
 
 
 @dataclass
 class StageProfile:
-    """`calls` and `seconds` are by stage; `report` is cProfile's, by cumulative time."""
+    """A worker's `calls` and `seconds` by stage, and cProfile's `report`, by cumulative time."""
 
     calls: dict[str, int] = field(default_factory=Counter)
     seconds: dict[str, float] = field(default_factory=dict)
@@ -38,87 +40,94 @@ class StageProfile:
 
 
 class RemoteWorker:
-    """A trainer's handle to the worker at one rank. Its calls take turns."""
+    """A trainer's handle to the worker at one rank. It makes one call at a time."""
 
     def __init__(self, group: Group, rank: int) -> None:
         self._group = group
         self._rank = rank
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def call(self, stage: str, /, **arrays: ArrayLike) -> dict[str, NDArray[Any]]:
-        """Run a stage there, and return its arrays."""
-        return (await self._ask({"do": "call", "stage": stage}, arrays))[1].arrays
+        """Run a stage on the worker, and return its output arrays."""
+        return (await self._request({"do": "call", "stage": stage}, arrays))[1].arrays
 
     async def start_profiler(self) -> None:
-        """Have the worker profile its stages."""
-        await self._ask({"do": "start_profiler"}, {})
+        """Start profiling the worker's stages."""
+        await self._request({"do": "start_profiler"}, {})
 
     async def stop_profiler(self) -> StageProfile:
-        """Their `calls` and `seconds` since then, and a `report`."""
-        return StageProfile(**(await self._ask({"do": "stop_profiler"}, {}))[0]["profile"])
+        """Stop profiling, and return the `calls` and `seconds` by stage, and a `report`."""
+        return StageProfile(**(await self._request({"do": "stop_profiler"}, {}))[0]["profile"])
 
     async def stop(self) -> None:
-        """The worker first answers the calls that it already has."""
-        await self._ask({"do": "stop"}, {})
+        """Ask the worker to stop, after it has answered the calls that it has received."""
+        await self._request({"do": "stop"}, {})
 
-    async def _ask(
-        self, head: dict[str, Any], arrays: Mapping[str, ArrayLike]
+    async def _request(
+        self, header: dict[str, Any], arrays: Mapping[str, ArrayLike]
     ) -> tuple[dict[str, Any], Message]:
-        group, head = self._group, head | {"id": secrets.token_hex(8), "version": _VERSION}
-        async with self._turn:
-            await group.send(self._rank, _CALLS, orjson.dumps(head), arrays=arrays)
-            answer: dict[str, Any] = {}
-            while answer.get("id") != head["id"]:  # an earlier call may have been cancelled
-                message = await group.receive(_answers(self._rank), watch=[self._rank])
-                answer = orjson.loads(message.data)
-        if "error" in answer:
-            raise GroupError(f"the worker at rank {self._rank}: {answer['error']}", "stage_failed")
-        return answer, message
+        group, header = self._group, header | {"id": secrets.token_hex(8), "version": _VERSION}
+        async with self._lock:
+            await group.send(self._rank, _CALL_MESSAGE_TYPE, orjson.dumps(header), arrays=arrays)
+            reply: dict[str, Any] = {}
+            while reply.get("id") != header["id"]:  # skip replies to cancelled calls
+                message = await group.receive(_reply_message_type(self._rank), watch=[self._rank])
+                reply = orjson.loads(message.data)
+        if "error" in reply:
+            raise GroupError(f"the worker at rank {self._rank}: {reply['error']}", "stage_failed")
+        return reply, message
 
 
 class StageServer:
+    """Runs stages for other ranks, one call at a time."""
+
     def __init__(self, group: Group, stages: Mapping[str, Stage]) -> None:
         self._group = group
         self._stages = stages
         self._profiling: tuple[cProfile.Profile, StageProfile] | None = None
 
     async def serve(self, stops: int) -> None:
+        """Answer calls until `stops` different ranks have asked this worker to stop."""
         stopped: set[int] = set()
         while len(stopped) < stops:
-            message = await self._group.receive(_CALLS, watch=[], timeout_s=math.inf)
-            head = orjson.loads(message.data)
+            message = await self._group.receive(_CALL_MESSAGE_TYPE, watch=[], timeout_s=math.inf)
+            header = orjson.loads(message.data)
             try:
-                if (version := head.get("version")) != _VERSION:
+                if (version := header.get("version")) != _VERSION:
                     raise InvalidInputError(
                         f"it takes calls of version {_VERSION}, not {version}: use one release"
                     )
-                if head["do"] == "stop":
+                if header["do"] == "stop":
                     stopped.add(message.sender)
-                await self._answer(message.sender, *await self._handle(head, message))
+                await self._send_reply(message.sender, *await self._handle(header, message))
             except InvalidInputError as error:
-                await self._answer(message.sender, {"id": head["id"], "error": str(error)}, {})
+                await self._send_reply(
+                    message.sender, {"id": header["id"], "error": str(error)}, {}
+                )
 
-    async def _answer(self, to: int, head: dict[str, Any], arrays: Mapping[str, ArrayLike]) -> None:
+    async def _send_reply(
+        self, to: int, header: dict[str, Any], arrays: Mapping[str, ArrayLike]
+    ) -> None:
         try:
             await self._group.send(
-                to, _answers(self._group.rank), orjson.dumps(head), arrays=arrays
+                to, _reply_message_type(self._group.rank), orjson.dumps(header), arrays=arrays
             )
         except ShardwellError as error:
-            if error.code not in ("member_left", "member_lost"):  # then nobody waits for it
+            if error.code not in ("member_left", "member_lost"):  # a caller that is gone is fine
                 raise
 
     async def _handle(
-        self, head: dict[str, Any], message: Message
+        self, header: dict[str, Any], message: Message
     ) -> tuple[dict[str, Any], Mapping[str, ArrayLike]]:
-        answer = {"id": head["id"]}
-        match head["do"]:
+        reply = {"id": header["id"]}
+        match header["do"]:
             case "call":
-                return answer, await in_thread(self._run, head["stage"], message.arrays)
+                return reply, await in_thread(self._run, header["stage"], message.arrays)
             case "start_profiler":
                 self._profiling = cProfile.Profile(), StageProfile()
             case "stop_profiler":
-                answer["profile"] = self._finish_profile()
-        return answer, {}
+                reply["profile"] = self._finish_profile()
+        return reply, {}
 
     def _run(self, name: str, arrays: dict[str, NDArray[Any]]) -> Mapping[str, ArrayLike]:
         if name not in self._stages:
@@ -146,5 +155,5 @@ class StageServer:
         return vars(profile)
 
 
-def _answers(worker: int) -> str:
+def _reply_message_type(worker: int) -> str:
     return f"stage-answer-{worker}"

@@ -1,4 +1,4 @@
-"""Paddle's binary tensors, and the names that a program file gives them."""
+"""Reads Paddle's binary tensors (LoDTensor), and their names from a program file."""
 
 import math
 import struct
@@ -14,11 +14,11 @@ _DTYPES = dict(enumerate(("bool", "<i2", "<i4", "<i8", "<f2", "<f4", "<f8")))
 _DTYPES |= {20: "uint8", 21: "int8", 22: ml_dtypes.bfloat16.__name__, 23: "<c8", 24: "<c16"}
 _DESCRIPTION_BYTES_MAX = 1024
 _LOD_LEVELS_MAX = 64
-_TENSOR = 7  # among the kinds of variable
+_TENSOR = 7  # VarType.LOD_TENSOR
 
 
 def read_tensors(content: memoryview) -> Iterator[NDArray[Any]]:
-    """The records that lie back to back in `content`, as views. A fault is a ValueError."""
+    """Yield views of the consecutive tensors in `content`. Raise ValueError if it is damaged."""
     at = 0
 
     def take(size: int) -> memoryview:
@@ -39,7 +39,7 @@ def read_tensors(content: memoryview) -> Iterator[NDArray[Any]]:
             raise ValueError(f"at byte {at - 8} there is no Paddle tensor of version 0")
         description = _fields(take(size))
         kinds, shape = description[1], description[2]
-        if len(kinds) != 1 or not all(isinstance(each, int) for each in (*kinds, *shape)):
+        if len(kinds) != 1 or not all(isinstance(number, int) for number in (*kinds, *shape)):
             raise ValueError("a tensor's description is damaged")
         if kinds[0] not in _DTYPES:
             raise ValueError(f"a tensor has the unknown type {kinds[0]}")
@@ -48,20 +48,20 @@ def read_tensors(content: memoryview) -> Iterator[NDArray[Any]]:
 
 
 def parameter_names(program: memoryview) -> list[str]:
-    """The persistable tensors of a ProgramDesc's first block."""
+    """List the persistable tensors of a ProgramDesc's first block."""
     try:
         variables = map(_fields, _fields(_fields(program)[1][0])[3])
         return [
-            str(each[1][0], "utf-8")
-            for each in variables
-            if any(each[3]) and _fields(each[2][0])[1] == [_TENSOR]
+            str(variable[1][0], "utf-8")
+            for variable in variables
+            if any(variable[3]) and _fields(variable[2][0])[1] == [_TENSOR]
         ]
     except (IndexError, TypeError):
         raise ValueError("it is not a Paddle program") from None
 
 
 def _fields(message: memoryview) -> defaultdict[int, list[Any]]:
-    """A protobuf message's values by field: integers, or bytes."""
+    """Decode a protobuf message into lists of integers or bytes, by field number."""
     fields, at = defaultdict[int, list[Any]](list), 0
 
     def varint() -> int:

@@ -1,4 +1,4 @@
-"""A Paddle model's dense parameters, from any of the forms in which it saves them."""
+"""Reads a Paddle model's dense parameters, in any of the forms that Paddle saves."""
 
 import os
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ def read_dense(
     names = [names] if isinstance(names, str) else names
     with reading(path, ValueError):
         if path.is_dir():
-            files = {each.name: each for each in sorted(path.iterdir()) if _is_tensor_file(each)}
+            files = {file.name: file for file in sorted(path.iterdir()) if _is_tensor_file(file)}
             if not files:
                 raise bad_data(path, None, "it holds no file of a single tensor")
             return {name: _read_one(files[name]) for name in _chosen(path, list(files), names)}
@@ -45,10 +45,10 @@ def _is_tensor_file(path: Path) -> bool:
     return path.is_file() and not is_other and path.name not in _NOT_TENSORS
 
 
-def _chosen(path: Path, held: list[str], names: Sequence[str] | None) -> Sequence[str]:
-    if unknown := sorted(set(names or ()).difference(held)):
-        raise bad_data(path, None, f"it has no {unknown[0]!r}, only {', '.join(held[:20])}")
-    return held if names is None else names
+def _chosen(path: Path, available: list[str], names: Sequence[str] | None) -> Sequence[str]:
+    if unknown := sorted(set(names or ()).difference(available)):
+        raise bad_data(path, None, f"it has no {unknown[0]!r}, only {', '.join(available[:20])}")
+    return available if names is None else names
 
 
 def _tensors(path: Path) -> list[NDArray[Any]]:
@@ -65,17 +65,17 @@ def _read_one(path: Path) -> NDArray[Any]:
 
 
 def _read_combined(path: Path, names: Sequence[str] | None) -> dict[str, NDArray[Any]]:
-    tensors, every = _tensors(path), names
+    tensors, all_names = _tensors(path), names
     programs = [path.with_suffix(".pdmodel"), path.with_name("__model__")]
     if len(tensors) == 1 and len(names or ()) <= 1 and path.suffix != ".pdiparams":
-        every = names or [path.name]
+        all_names = names or [path.name]
     elif len(names or ()) != len(tensors) and (
         program := next(filter(Path.is_file, programs), None)
     ):
         with reading(program, ValueError):
-            every = parameter_names(memoryview(program.read_bytes()))
-    if every is None or len(set(every)) != len(tensors):
+            all_names = parameter_names(memoryview(program.read_bytes()))
+    if all_names is None or len(set(all_names)) != len(tensors):
         cause = f"it holds {len(tensors)} tensors and no names: give all {len(tensors)} names"
-        raise bad_data(path, None, cause + (f", not {len(set(every))}" if every else ""))
-    arrays = dict(zip(sorted(set(every)), tensors, strict=True))
+        raise bad_data(path, None, cause + (f", not {len(set(all_names))}" if all_names else ""))
+    arrays = dict(zip(sorted(set(all_names)), tensors, strict=True))
     return {name: arrays[name].copy() for name in _chosen(path, list(arrays), names)}

@@ -1,4 +1,4 @@
-"""The folder of text parts in which Paddle's servers save one table."""
+"""Reads and writes the folder of text parts in which Paddle's servers save one table."""
 
 import gzip
 import re
@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 from shardwell.data.files import bad_data, is_marker, reading
 from shardwell.data.text import text_blocks
 from shardwell.data.tokens import INTEGER, OTHER, Scanner, Tokens
+from shardwell.runtime.private_files import private_opener
 
 _PART = re.compile(r"part-(\d+)(?:-(\d+))?(?:\.gz)?", re.IGNORECASE)
 _BLOCK_CHARACTERS = 4 << 20
-_HELD_BYTES_MAX = 64 << 20
+_BUFFER_BYTES_MAX = 64 << 20
 
 
 class Lines(NamedTuple):
@@ -39,27 +40,34 @@ def is_part(path: Path) -> bool:
 
 
 def find_parts(path: Path, count: int | None) -> list[Path]:
-    """A file, or a folder's parts in order. None may be missing or doubled."""
+    """List a folder's parts in order, or just `path` if it is a file.
+
+    Raise if a part is missing or duplicated, or if there are not `count` of them.
+    """
     if not path.is_dir():
         return [path]
     with reading(path):
-        entries = sorted(each for each in path.iterdir() if not is_marker(each))
-    matches = {each: match for each in entries if (match := _PART.fullmatch(each.name))}
+        entries = sorted(entry for entry in path.iterdir() if not is_marker(entry))
+    matches = {entry: match for entry in entries if (match := _PART.fullmatch(entry.name))}
     if not matches:
-        held = ", ".join(each.name for each in entries[:8]) or "nothing"
-        raise bad_data(path, None, f"it holds no part- files but {held}: give one table's folder")
-    if strangers := [each.name for each in entries if each not in matches and "part" in each.name]:
-        raise bad_data(path, None, f"{strangers[0]} is not named as a part is: rename or remove it")
-    numbers = {each: int(match[2] or match[1]) for each, match in matches.items()}
-    seen = Counter(numbers.values())
-    if doubled := [each.name for each, number in numbers.items() if seen[number] > 1]:
+        listed = ", ".join(entry.name for entry in entries[:8]) or "nothing"
+        raise bad_data(path, None, f"it holds no part- files but {listed}: give one table's folder")
+    if misnamed := [
+        entry.name for entry in entries if entry not in matches and "part" in entry.name
+    ]:
         raise bad_data(
-            path, None, f"it holds parts of two saves, such as {' and '.join(doubled[:2])}"
+            path, None, f"{misnamed[0]} is not named like part-000-00001.gz: rename or remove it"
+        )
+    numbers = {entry: int(match[2] or match[1]) for entry, match in matches.items()}
+    seen = Counter(numbers.values())
+    if duplicates := [entry.name for entry, number in numbers.items() if seen[number] > 1]:
+        raise bad_data(
+            path, None, f"it holds parts of two saves, such as {' and '.join(duplicates[:2])}"
         )
     if missing := [number for number in range(len(seen)) if number not in seen]:
         raise bad_data(path, None, f"part {missing[0]} is missing")
     if count and len(seen) != count:
-        cause = f"it holds {len(seen)} parts, but shard_num is {count}: is the copy whole?"
+        cause = f"it holds {len(seen)} parts, but shard_num is {count}: is the copy complete?"
         raise bad_data(path, None, cause)
     return sorted(numbers, key=numbers.__getitem__)
 
@@ -68,11 +76,15 @@ def read_parts(
     parts: list[Path],
     widths: list[int],
     on_read: Callable[[float], None],
-    notes: list[str],
+    notes: list[str] | None,
     *,
     keyed: bool,
 ) -> Iterator[Lines]:
-    """`widths` are the numbers of values that a line may have, after its key if it is `keyed`."""
+    """Parse the parts in order, and tell `on_read` the fraction of their bytes read so far.
+
+    `widths` are the numbers of values that a line may have, after its key if it is `keyed`.
+    A part that ends in mid-line is an error, unless there is a list of `notes` to add that to.
+    """
     with reading(parts[0]):
         sizes = [part.stat().st_size for part in parts]
     scanner, before, total = Scanner("plain", []), 0, max(1, sum(sizes))
@@ -80,7 +92,10 @@ def read_parts(
         for block in text_blocks(part, _BLOCK_CHARACTERS):
             on_read((before + block.bytes_read) / total)
             if not block.content.endswith(b"\n"):
-                notes.append(f"{part.name} has no last line end, unlike Paddle's: is it cut off?")
+                cause = "does not end with a newline, as Paddle's parts do: is it cut off?"
+                if notes is None:
+                    raise bad_data(part, None, f"it {cause} If it is complete, add the newline")
+                notes.append(f"{part.name} {cause}")
             yield from _by_width(scanner.scan(part, block), widths, keyed)
         before += size
 
@@ -88,18 +103,18 @@ def read_parts(
 def _by_width(tokens: Tokens, widths: list[int], keyed: bool) -> Iterator[Lines]:
     starts = np.append(0, tokens.ends[:-1])[: tokens.ends.size]
     lengths = tokens.ends - starts - keyed
-    if (odd := np.flatnonzero(~np.isin(lengths, widths))).size:
+    if (bad := np.flatnonzero(~np.isin(lengths, widths))).size:
         raise bad_data(
             tokens.path,
-            tokens.lines[odd[0]],
-            f"it has {lengths[odd[0]]} values{' after its key' if keyed else ''}, and the settings "
-            f"mean {' or '.join(map(str, widths))}: are they those that it was saved with?",
+            tokens.lines[bad[0]],
+            f"it has {lengths[bad[0]]} values{' after its key' if keyed else ''}, and the settings "
+            f"mean {' or '.join(map(str, widths))}: was it saved with these settings?",
         )
-    if keyed and (odd := starts[tokens.kinds[starts] != INTEGER]).size:
-        raise tokens.error(odd[0], "its key", "a 64-bit integer")
-    if (odd := np.flatnonzero(tokens.kinds == OTHER)).size:
-        tokens.require_nonfinite(odd)
-        tokens.reals[odd] = np.nan
+    if keyed and (bad := starts[tokens.kinds[starts] != INTEGER]).size:
+        raise tokens.error(bad[0], "its key", "a 64-bit integer")
+    if (bad := np.flatnonzero(tokens.kinds == OTHER)).size:
+        tokens.require_nonfinite(bad)
+        tokens.reals[bad] = np.nan
     if keyed:  # a key's last line wins, whatever its width
         last = starts.size - 1 - np.unique(tokens.integers[starts][::-1], return_index=True)[1]
         lengths[~np.isin(np.arange(starts.size), last)] = 0
@@ -110,13 +125,13 @@ def _by_width(tokens: Tokens, widths: list[int], keyed: bool) -> Iterator[Lines]
 
 
 class PartWriter:
-    """Appends lines to gzipped parts. Paddle needs each of them, even an empty one."""
+    """Appends lines to gzipped parts. All parts are created, since Paddle needs even empty ones."""
 
     def __init__(self, folder: Path, buckets: int | None) -> None:
         names = ["000"] if buckets is None else [f"000-{n:05d}" for n in range(buckets)]
         self._paths = [folder / f"part-{name}.gz" for name in names]
-        self._held: list[list[bytes]] = [[] for _ in names]
-        self._held_bytes = 0
+        self._buffers: list[list[bytes]] = [[] for _ in names]
+        self._buffered_bytes = 0
 
     def add(self, lines: pa.Table, keys: NDArray[np.uint64] | None = None) -> None:
         buckets = (
@@ -130,14 +145,14 @@ class PartWriter:
         ends = np.append(0, np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) + 1)
         edges = ends[np.searchsorted(buckets[order], np.arange(len(self._paths) + 1))]
         for bucket in np.flatnonzero(np.diff(edges)):
-            self._held[bucket].append(text[edges[bucket] : edges[bucket + 1]])
-        self._held_bytes += len(text)
-        if self._held_bytes > _HELD_BYTES_MAX:
+            self._buffers[bucket].append(text[edges[bucket] : edges[bucket + 1]])
+        self._buffered_bytes += len(text)
+        if self._buffered_bytes > _BUFFER_BYTES_MAX:
             self.flush()
 
     def flush(self) -> None:
-        for path, held in zip(self._paths, self._held, strict=True):
-            with path.open("ab") as file:
-                file.write(gzip.compress(b"".join(held), compresslevel=1, mtime=0))
-            held.clear()
-        self._held_bytes = 0
+        for path, buffer in zip(self._paths, self._buffers, strict=True):
+            with open(path, "ab", opener=private_opener) as file:
+                file.write(gzip.compress(b"".join(buffer), compresslevel=1, mtime=0))
+            buffer.clear()
+        self._buffered_bytes = 0

@@ -1,4 +1,4 @@
-"""Arrays out of a `.pdparams` file.
+"""Reads the arrays of a `.pdparams` file.
 
 The file is a pickle, but it is never unpickled. Its opcodes are read as plain data: no name in it
 is imported, nothing is called, and whatever does not describe an array is refused.
@@ -36,14 +36,14 @@ class _Unbuilt:
 
 
 def read_pdparams(content: bytes) -> dict[str, NDArray[Any]]:
-    """A fault is a ValueError."""
+    """Return the arrays by name. Raise ValueError if the file holds anything else."""
     try:
-        saved = _Reader().read(content)
+        saved = _OpcodeReader().read(content)
         saved.pop(_NAMES, None)
         slices = saved.pop(_SLICES, {})
         arrays = {name: _array(name, value) for name, value in saved.items()}
-        for name, cut in slices.items():  # under pickle's older protocols, a large one is in pieces
-            pieces = [arrays.pop(each) for each in cut["slices"]]
+        for name, cut in slices.items():  # Paddle splits large arrays for pickle's older protocols
+            pieces = [arrays.pop(piece) for piece in cut["slices"]]
             arrays[name] = np.concatenate(pieces).reshape(cut["OriginShape"])
         return arrays
     except (AttributeError, IndexError, KeyError, TypeError, OverflowError):
@@ -51,7 +51,7 @@ def read_pdparams(content: bytes) -> dict[str, NDArray[Any]]:
 
 
 def _array(name: str, value: Any) -> NDArray[Any]:
-    if isinstance(value, tuple) and len(value) == 2:  # a tensor's own name, and its array
+    if isinstance(value, tuple) and len(value) == 2:  # (the tensor's name, its array)
         value = value[1]
     if not isinstance(value, _Unbuilt) or not isinstance(value.built, np.ndarray):
         raise ValueError(f"its entry {name[:80]!r} is not an array")
@@ -59,7 +59,7 @@ def _array(name: str, value: Any) -> NDArray[Any]:
     return value.built.view(ml_dtypes.bfloat16) if value.built.dtype == "<u2" else value.built
 
 
-class _Reader:
+class _OpcodeReader:
     def __init__(self) -> None:
         self._stack: list[Any] = []
         self._marked: list[list[Any]] = []
@@ -112,7 +112,7 @@ class _Reader:
                 raise ValueError(f"it holds more than arrays (pickle's {opcode})")
 
     def _pop(self, count: int) -> list[Any]:
-        """The last `count` items; with 0, those since the last mark."""
+        """Pop the last `count` items, or with 0 all items since the last mark."""
         if count:
             return [self._stack.pop() for _ in range(count)][::-1]
         items, self._stack = self._stack, self._marked.pop()

@@ -1,4 +1,4 @@
-"""The columns of the lines in Paddle's parts, to and from whole rows."""
+"""Converts between table rows and the lines of Paddle's parts."""
 
 from typing import Literal
 
@@ -16,13 +16,13 @@ Rows = Literal["all", "base", "delta"]
 
 
 class SparseLine:
-    """Where each count, weight and piece of state stands among the values after the key."""
+    """The layout of a sparse line: the columns of its counts, weights and optimizer state."""
 
     def __init__(self, spec: PaddleSpec, *, is_pslib: bool = False) -> None:
         self._spec = spec
         embedx = spec.dim - 1
-        short = 6 + spec.embed_optimizer.first_state(1).size
-        self.widths = [short, short + embedx + spec.optimizer.first_state(embedx).size]
+        short = 6 + spec.embed_optimizer.initial_state(1).size
+        self.widths = [short, short + embedx + spec.optimizer.initial_state(embedx).size]
         if is_pslib:
             order = [IDLE, DELTA_SCORE, SHOWS, CLICKS, -1, -1, SLOT]
             self._weights, self._state = [4, *range(8, 8 + embedx)], [5, 7]
@@ -33,7 +33,7 @@ class SparseLine:
         self._counts = [order.index(column) for column in range(SLOT + 1)]
 
     def without_unused(self, lines: Lines) -> Lines:
-        """With no embedx, its state means nothing, and Paddle's is NaN."""
+        """Drop embedx's state if the table has no embedx. Paddle writes NaN there."""
         return (
             lines
             if self._spec.dim > 1
@@ -45,13 +45,13 @@ class SparseLine:
         counts = lines.values.take(self._counts, axis=1)
         lines.require(
             (counts[:, : IDLE + 1] >= 0).all(axis=1) & (counts[:, IDLE] % 1 == 0),
-            "its shows, clicks or unseen days cannot be right: is accessor_class?",
+            "its shows, clicks or unseen days are invalid: check accessor_class",
         )
         narrow = lines.values.astype(np.float32)
         return Chunk(lines.keys, narrow.take(weights, axis=1), narrow.take(state, axis=1), counts)
 
     def to_lines(self, chunk: Chunk, rows: Rows) -> pa.Table:
-        """Of the rows that Paddle would put in such a save."""
+        """Format the rows that Paddle would include in a save of the kind `rows`."""
         counts, limits = chunk.with_counts(SLOT + 1).counts, self._spec.exports
         counts[:, IDLE] = np.floor(counts[:, IDLE])
         wanted = np.full(chunk.keys.size, rows == "all")
@@ -71,18 +71,20 @@ class SparseLine:
         return pa.table({"key": chunk.keys} | named).filter(wanted)
 
     def _columns(self, width: int) -> tuple[list[int], list[int]]:
-        weights, state = ([c for c in each if c < width] for each in (self._weights, self._state))
+        weights, state = (
+            [c for c in columns if c < width] for columns in (self._weights, self._state)
+        )
         return weights, state
 
 
 def dense_state_columns(optimizer: Optimizer) -> range:
-    """Where a dense line, which starts with the weight, has its state."""
+    """Return the columns of a dense line that hold optimizer state. Column 0 is the weight."""
     start = 2 if isinstance(optimizer, PaddleD2SumAdam) else 1
     return range(start, start + optimizer.state_per_weight)
 
 
 def dense_lines(optimizer: Optimizer, planes: NDArray[np.float32]) -> pa.Table:
-    """`planes` are the flat weights, then each kind of state."""
+    """Format a dense table. `planes` has the flat weights, then each optimizer state."""
     values = np.zeros((dense_state_columns(optimizer).stop, planes.shape[1]), np.float32)
     values[[0, *dense_state_columns(optimizer)]] = planes
-    return pa.table({str(column): each for column, each in enumerate(values)})
+    return pa.table({str(column): cells for column, cells in enumerate(values)})

@@ -1,4 +1,4 @@
-"""Paddle's table settings, as its servers receive them, turned into specs."""
+"""Turns Paddle's table settings, as its servers receive them, into specs."""
 
 import math
 import os
@@ -38,28 +38,28 @@ _UNBOUNDED = (-1e30, 1e30)
 _CONFIG_BYTES_MAX = 1 << 20
 
 
-class _Naive(Model):
+class _NaiveSettings(Model):
     learning_rate: float = 0.05
     initial_range: Annotated[float, Field(ge=0)] = 1e-4
     weight_bounds: tuple[float, float] | tuple[()] = ()
 
 
-class _AdaGrad(_Naive):
+class _AdaGradSettings(_NaiveSettings):
     initial_g2sum: float = 3.0
 
 
-class _Adam(_Naive):
+class _AdamSettings(_NaiveSettings):
     learning_rate: float = 0.001
     beta1_decay_rate: float = 0.9
     beta2_decay_rate: float = 0.999
     ada_epsilon: float = 1e-8
 
 
-class _Rule(Model):
+class _RuleSettings(Model):
     name: str
-    naive: _Naive = _Naive()
-    adagrad: _AdaGrad = _AdaGrad()
-    adam: _Adam = _Adam()
+    naive: _NaiveSettings = _NaiveSettings()
+    adagrad: _AdaGradSettings = _AdaGradSettings()
+    adam: _AdamSettings = _AdamSettings()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -67,29 +67,29 @@ class _Rule(Model):
             raise ValueError(f"the rule {self.name!r} is none of {', '.join(RULES)}")
         if unread := self.model_fields_set - {"name", RULES[self.name][0]}:
             raise ValueError(f"{self.name} would not read the settings under {min(unread)!r}")
-        low, high = self._own.weight_bounds or _UNBOUNDED
-        if self._own.initial_range and self._own.initial_range > min(-low, high):
+        low, high = self._settings.weight_bounds or _UNBOUNDED
+        if self._settings.initial_range and self._settings.initial_range > min(-low, high):
             raise ValueError("initial_range reaches beyond weight_bounds")
         return self
 
     @property
-    def _own(self) -> Any:
+    def _settings(self) -> Any:
         return getattr(self, RULES[self.name][0])
 
     def optimizer(self) -> Any:
-        own, kind = self._own, RULES[self.name][1]
-        fields = {"lr": own.learning_rate, "bounds": own.weight_bounds or _UNBOUNDED}
+        settings, kind = self._settings, RULES[self.name][1]
+        fields = {"lr": settings.learning_rate, "bounds": settings.weight_bounds or _UNBOUNDED}
         if "initial_g2sum" in kind.model_fields:
-            fields["initial_g2sum"] = own.initial_g2sum
-        if isinstance(own, _Adam):
+            fields["initial_g2sum"] = settings.initial_g2sum
+        if isinstance(settings, _AdamSettings):
             fields |= {
-                "betas": (own.beta1_decay_rate, own.beta2_decay_rate),
-                "eps": own.ada_epsilon,
+                "betas": (settings.beta1_decay_rate, settings.beta2_decay_rate),
+                "eps": settings.ada_epsilon,
             }
         return kind(**fields)
 
     def initializer(self) -> Uniform | Zeros:
-        reach = self._own.initial_range
+        reach = self._settings.initial_range
         return Uniform(-reach, reach) if reach else Zeros()
 
 
@@ -102,13 +102,13 @@ class _Accessor(Model):
     show_click_decay_rate: float = 0.98
     delete_threshold: float = 0.8
     delete_after_unseen_days: float = 30
-    ssd_unseenday_threshold: float = 1  # a table in memory does not read it, in Paddle either
+    ssd_unseenday_threshold: float = 1  # unused, as in Paddle's in-memory table
     show_scale: bool = True
     zero_init: bool = True
 
 
 class _SaveParam(Model):
-    """A converter is a shell command that Paddle pipes its lines through. We run none."""
+    """A converter is a shell command that Paddle pipes its lines through. None is run here."""
 
     param: int
     converter: Literal[""] = ""
@@ -116,12 +116,13 @@ class _SaveParam(Model):
 
 
 class SparseSettings(Model):
-    """What decides the layout of a saved row has no default. The rest has Paddle's."""
+    """A sparse table's settings. Those that decide a saved row's layout are required, and the
+    rest have Paddle's defaults."""
 
     accessor_class: Literal["SparseAccessor", "CtrCommonAccessor", "DownpourCtrAccessor"]
     embedx_dim: Annotated[int, Field(ge=0)]
-    embed_sgd_param: _Rule
-    embedx_sgd_param: _Rule
+    embed_sgd_param: _RuleSettings
+    embedx_sgd_param: _RuleSettings
     table_class: Literal["MemorySparseTable", "DownpourSparseTable"] = "MemorySparseTable"
     shard_num: Annotated[int, Field(ge=1)] | None = None
     fea_dim: int | None = None
@@ -145,7 +146,11 @@ class SparseSettings(Model):
         return self.accessor_class == "DownpourCtrAccessor"
 
     def spec(self, name: str, seed: int = 0) -> PaddleSpec:
-        own, embed, embedx = self.ctr_accessor_param, self.embed_sgd_param, self.embedx_sgd_param
+        accessor, embed, embedx = (
+            self.ctr_accessor_param,
+            self.embed_sgd_param,
+            self.embedx_sgd_param,
+        )
         return PaddleSpec(
             name=name,
             dim=1 + self.embedx_dim,
@@ -154,21 +159,21 @@ class SparseSettings(Model):
             seed=seed,
             admission=self._admission(),
             counts=Counts(
-                decay=own.show_click_decay_rate,
-                min_score=own.delete_threshold,
-                max_idle=min(math.floor(own.delete_after_unseen_days), (1 << 22) - 1),
-                nonclick_weight=own.nonclk_coeff,
-                click_weight=own.click_coeff,
+                decay=accessor.show_click_decay_rate,
+                min_score=accessor.delete_threshold,
+                max_idle=min(math.floor(accessor.delete_after_unseen_days), (1 << 22) - 1),
+                nonclick_weight=accessor.nonclk_coeff,
+                click_weight=accessor.click_coeff,
             ),
             embed_optimizer=embed.optimizer(),
-            embed_initializer=Zeros() if own.zero_init else embed.initializer(),
+            embed_initializer=Zeros() if accessor.zero_init else embed.initializer(),
             embedx_threshold=self.embedx_threshold,
-            show_scale=own.show_scale or self.accessor_class == "SparseAccessor",
+            show_scale=accessor.show_scale or self.accessor_class == "SparseAccessor",
             exports=PaddleExports(
                 self.shard_num or PaddleExports().shard_num,
-                own.base_threshold,
-                own.delta_threshold,
-                own.delta_keep_days,
+                accessor.base_threshold,
+                accessor.delta_threshold,
+                accessor.delta_keep_days,
             ),
         )
 
@@ -184,7 +189,7 @@ class SparseSettings(Model):
 
 
 class DenseSettings(Model):
-    """The saved vector is the variables in `order`, flattened and joined."""
+    """A dense table's settings. Paddle saves the variables in `order` as one flat vector."""
 
     optimizer: Literal["sum", "sgd", "adam", "adam_d2sum", "summary"]
     learning_rate: float | None = None
@@ -206,7 +211,7 @@ class DenseSettings(Model):
 
 
 def read_settings(config: Config) -> SparseSettings | DenseSettings:
-    """From a mapping, or a JSON file."""
+    """Read sparse or dense settings from a mapping or a JSON file."""
     if isinstance(config, str | os.PathLike):
         path = Path(config)
         with reading(path, ValueError), path.open(encoding="utf-8-sig") as file:

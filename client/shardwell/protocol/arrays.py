@@ -1,4 +1,7 @@
-"""Turns what callers and JSON bodies hold into the arrays that kernels take, or refuses it."""
+"""Validates what callers and JSON bodies supply, and converts it to the arrays that kernels need.
+
+A "plain" array is C-contiguous and aligned. Input that is already plain is not copied.
+"""
 
 import re
 import sys
@@ -11,7 +14,7 @@ from pydantic import PlainValidator, WithJsonSchema
 
 from shardwell.protocol.counts import IDLE
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.protocol.halves import HALVES, LARGEST_BITS, dtype_named, narrow, widen
+from shardwell.protocol.half_precision import HALVES, LARGEST_BITS, dtype_named, narrow, widen
 from shardwell.protocol.limits import ARRAY_AXES_MAX
 from shardwell.protocol.model import Name
 from shardwell.runtime.jit import Vector, kernel
@@ -21,17 +24,18 @@ DTYPES = {
     *("bool", "float32", "float64", *HALVES),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 }
-NAMES = {np.dtype(name): name for name in DTYPES - {"bfloat16"}}  # quicker than `dtype.name`
-EXACT_IN_DOUBLES = 1 << 53  # from here on, a double may stand for several integers
+NAMES = {np.dtype(name): name for name in DTYPES - {"bfloat16"}}  # faster than `dtype.name`
+EXACT_IN_DOUBLES = 1 << 53  # from here up, a double cannot represent every integer
 _KEY, _SIGNED_KEY, _VALUE = map(np.dtype, ("uint64", "int64", "float32"))
 
 
-def as_plain_array(given: object) -> NDArray[Any]:
-    array = _as_array("values", given, None)
+def as_plain_array(value: object) -> NDArray[Any]:
+    """Convert to a plain array of a dtype that frames support."""
+    array = _as_array("values", value, None)
     if array.dtype in NAMES and array.ndim <= ARRAY_AXES_MAX and _is_plain(array):
         return array
     if array.dtype.name not in DTYPES or array.ndim > ARRAY_AXES_MAX:
-        raise InvalidInputError(f"it must be numbers or booleans, on at most {ARRAY_AXES_MAX} axes")
+        raise InvalidInputError(f"expected numbers or booleans, on at most {ARRAY_AXES_MAX} axes")
     return np.require(array, dtype_named(array.dtype.name), ("C", "A"))
 
 
@@ -42,11 +46,11 @@ NamedArrays = dict[Name, PlainArray]
 
 
 def as_keys(keys: object) -> NDArray[np.uint64]:
-    """Integers of any shape as uint64. A negative one means the same 64 bits."""
+    """Convert integers of any shape to uint64. A negative integer keeps its 64 bits."""
     if type(keys) is np.ndarray and keys.dtype in (_KEY, _SIGNED_KEY) and _is_plain(keys):
         return keys.view(_KEY)
     if type(keys) is list and set(map(type, keys)) == {int}:
-        with suppress(OverflowError):  # as for a negative one
+        with suppress(OverflowError):  # a negative key overflows, and takes the slow path
             return np.array(keys, _KEY)
     # Left to itself, NumPy turns a list that holds both -1 and 2**63 into floats.
     array = _as_array("keys", keys, object if isinstance(keys, list | tuple | int) else None)
@@ -62,7 +66,10 @@ def as_keys(keys: object) -> NDArray[np.uint64]:
 
 
 def keys_from_the_wire(keys: object) -> NDArray[np.uint64]:
-    """JSON may have them as decimal strings, since JavaScript rounds a number above 2**53."""
+    """Convert keys as `as_keys` does, but also accept decimal strings.
+
+    JSON clients may need strings, because JavaScript rounds numbers above 2**53.
+    """
     if not isinstance(keys, list) or str not in set(map(type, keys)):
         return as_keys(keys)
     text = " ".join(map(str, keys))
@@ -75,6 +82,7 @@ def keys_from_the_wire(keys: object) -> NDArray[np.uint64]:
 
 
 def as_values(values: object) -> NDArray[np.float32]:
+    """Convert real numbers to a plain float32 array."""
     array = _as_array("values", values, None)
     if array.dtype == _VALUE and _is_plain(array):
         return array
@@ -82,12 +90,15 @@ def as_values(values: object) -> NDArray[np.float32]:
         return widen(np.require(array, None, ("C", "A")))
     if array.dtype.kind not in "fiu":
         raise InvalidInputError(f"values must be real numbers, not {array.dtype}")
-    with np.errstate(over="ignore"):  # becomes infinite, and is refused as that
+    with np.errstate(over="ignore"):  # an overflow becomes infinity, which is refused later
         return np.require(array, np.float32, ("C", "A"))
 
 
 def for_transfer(rows: Any, precision: str) -> Any:
-    """Sparse rows in half precision, unless one is too large for it. Other arrays stay."""
+    """Convert sparse rows to half precision, unless a value is too large for it.
+
+    An array that is not a float32 matrix is returned unchanged.
+    """
     if rows.dtype != _VALUE or rows.ndim != 2:
         return rows
     fits = _largest_magnitude(rows.reshape(-1)) <= LARGEST_BITS[precision]
@@ -120,15 +131,15 @@ def require_finite(values: NDArray[np.float32], table: str | None = None) -> Non
 
 
 def not_finite(table: str | None) -> InvalidInputError:
-    whose = f" for table {table!r}" if table else ""
+    location = f" for table {table!r}" if table else ""
     return InvalidInputError(
-        f"values{whose} hold NaN or infinity, or a repeated key's sum overflows float32"
+        f"values{location} hold NaN or infinity, or a repeated key's sum overflows float32"
     )
 
 
 @kernel
 def _largest_magnitude(values: Vector) -> int:
-    """As bits, among which NaN and infinity are the largest."""
+    """Return the bits of the largest absolute value. Infinity and NaN rank above all others."""
     largest, words = np.uint32(0), uint32_at(address_of(values))
     for i in range(values.size):
         largest = max(largest, np.uint32(words[i] & 0x7FFFFFFF))
@@ -140,22 +151,24 @@ def _is_plain(array: NDArray[Any]) -> bool:
     return flags.c_contiguous and flags.aligned
 
 
-def from_tensor(given: Any) -> Any:
-    """A PyTorch tensor as an array, whatever its device, gradient or precision. Others stay."""
+def from_tensor(value: Any) -> Any:
+    """Convert a PyTorch tensor on any device to an array. Return other values unchanged."""
     torch = sys.modules.get("torch")
-    if torch is None or not isinstance(given, torch.Tensor):
-        return given
-    own = given.detach().to_dense()
-    return (own.float() if own.is_floating_point() and own.itemsize < 4 else own).cpu().numpy()
+    if torch is None or not isinstance(value, torch.Tensor):
+        return value
+    tensor = value.detach().to_dense()
+    if tensor.is_floating_point() and tensor.itemsize < 4:
+        tensor = tensor.float()
+    return tensor.cpu().numpy()
 
 
-def _as_array(what: str, given: object, dtype: type | None) -> NDArray[Any]:
+def _as_array(label: str, value: object, dtype: type | None) -> NDArray[Any]:
     try:
-        if isinstance(given, list | tuple) and given and from_tensor(given[0]) is not given[0]:
-            given = list(map(from_tensor, given))  # a tensor for each row
-        return np.asarray(from_tensor(given), dtype)
+        if isinstance(value, list | tuple) and value and from_tensor(value[0]) is not value[0]:
+            value = list(map(from_tensor, value))  # a tensor for each row
+        return np.asarray(from_tensor(value), dtype)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise InvalidInputError(f"{what} are not a regular array: {error}") from None
+        raise InvalidInputError(f"{label} are not a regular array: {error}") from None
 
 
 def _from_python_integers(array: NDArray[Any]) -> NDArray[np.uint64]:

@@ -1,19 +1,21 @@
-"""Whole rows, as they are saved, scanned and imported."""
+"""Batches of complete rows, with optimizer state and counts, as saved, scanned and imported."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwell.protocol.counts import FIRST_COUNTS
+from shardwell.protocol.counts import INITIAL_COUNTS
 
 CHUNK_BYTES = 8 << 20
 
 
 class Chunk(NamedTuple):
-    """Rows of one width. A key that is not admitted has no weights, and a short row has one.
+    """A batch of rows that all have the same width.
 
-    On the way in, `state` or `counts` with no columns means those of a new row.
+    Keys that are not admitted yet have no weights. A "short" row, which is a Paddle row without
+    embedx, has one weight. When a chunk is stored, a `state` or `counts` with no columns stands for
+    the initial values of a new row.
     """
 
     keys: NDArray[np.uint64]
@@ -38,23 +40,27 @@ class Chunk(NamedTuple):
 
     def take(self, rows: NDArray[np.bool_] | NDArray[np.int64] | slice) -> "Chunk":
         if isinstance(rows, np.ndarray) and rows.dtype != np.bool_:
-            return Chunk._make(array.take(rows, axis=0) for array in self)  # which is quicker
+            return Chunk._make(array.take(rows, axis=0) for array in self)  # faster than indexing
         return Chunk(self.keys[rows], self.weights[rows], self.state[rows], self.counts[rows])
 
-    def split(self, owners: NDArray[np.int64], but: int = -1) -> dict[int, "Chunk"]:
-        """By owner, of those that have any."""
-        order = np.argsort(owners.astype(np.uint16), kind="stable")  # in linear time
+    def split(self, owners: NDArray[np.int64], skip_owner: int = -1) -> dict[int, "Chunk"]:
+        """Group the rows by owner, leaving out the owner `skip_owner` and owners
+        that have no rows.
+        """
+        order = np.argsort(owners.astype(np.uint16), kind="stable")  # a radix sort, so linear
         groups = enumerate(np.split(order, np.cumsum(np.bincount(owners))[:-1]))
-        return {owner: self.take(rows) for owner, rows in groups if rows.size and owner != but}
+        return {
+            owner: self.take(rows) for owner, rows in groups if rows.size and owner != skip_owner
+        }
 
     def with_counts(self, columns: int) -> "Chunk":
-        """With this many columns of counts: its own as far as they go, then a new row's."""
-        counts = np.tile(FIRST_COUNTS[:columns], (self.keys.size, 1))
+        """Return the chunk with `columns` counts: truncated, or padded with initial values."""
+        counts = np.tile(INITIAL_COUNTS[:columns], (self.keys.size, 1))
         shared = min(columns, self.counts.shape[1])
         counts[:, :shared] = self.counts[:, :shared]
         return self._replace(counts=counts)
 
     def widened(self, dim: int) -> NDArray[np.float32]:
-        """The weights as a pull gives them, with zeros where a row has none yet."""
+        """Return the weights as a pull does: padded with zeros to `dim` columns."""
         missing = dim - self.weights.shape[1]
         return np.pad(self.weights, ((0, 0), (0, missing))) if missing else self.weights

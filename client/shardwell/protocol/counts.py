@@ -1,4 +1,4 @@
-"""What a table counts for each key, and how the counts admit and evict its row."""
+"""Per-key counts of shows, clicks and age, and the admission and eviction rules that use them."""
 
 from typing import Annotated, Literal
 
@@ -12,11 +12,12 @@ from shardwell.protocol.optimizers import NonNegative
 
 # The columns of the counts that are saved and scanned. Only a Paddle table has the last two.
 SHOWS, CLICKS, IDLE, DELTA_SCORE, SLOT = range(5)
-SHOWS_EVER = -1  # one more, which does not decay, for admission by probability
-# IDLE is the whole periods between shrinks without a push, plus this once a shrink has passed.
+SHOWS_EVER = -1  # an extra last column for admission by probability: the shows without decay
+# A period is the time between two shrinks. IDLE counts the complete periods since the key's last
+# push. The first shrink after a push ends only part of a period, and adds this fraction instead.
 PAST_A_SHRINK = 0.5
 NO_SLOT = -1
-FIRST_COUNTS = np.array([0.0, 0.0, 0.0, 0.0, NO_SLOT, 0.0])
+INITIAL_COUNTS = np.array([0.0, 0.0, 0.0, 0.0, NO_SLOT, 0.0])
 ONE_SHOW = np.array([1, 0, NO_SLOT], np.float32)  # what a push counts for a key by default
 COUNT_MAX = 2**24  # in one push, where counts are float32
 
@@ -25,10 +26,10 @@ Periods = Annotated[int, Field(ge=0, lt=1 << 22)]
 
 
 class Counts(Model):
-    """A table with these keeps shows, clicks and age for each key.
+    """Makes a table count shows, clicks and age for each key, and sets its eviction rule.
 
     `shrink` multiplies shows and clicks by `decay`. It then evicts the rows whose score is under
-    `min_score`, or that had no push in more than `max_idle` whole periods between shrinks.
+    `min_score`, or that had no push in more than `max_idle` complete periods between shrinks.
     """
 
     decay: Fraction = 1.0
@@ -38,7 +39,7 @@ class Counts(Model):
     click_weight: NonNegative = 1.0
 
     def score(self, counts: NDArray[np.floating]) -> NDArray[np.float32]:
-        """In float32, so that a row meets a threshold at the same push as in Paddle."""
+        """Return each key's score, in float32 so that it reaches thresholds as in Paddle."""
         shows, clicks = counts[:, SHOWS].astype(np.float32), counts[:, CLICKS].astype(np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
             score: NDArray[np.float32] = (shows - clicks) * self.nonclick_weight
@@ -46,7 +47,7 @@ class Counts(Model):
 
 
 class AdmitByCount(Model):
-    """A key gets its row once it has this many shows."""
+    """A key gets its row once it has `count` shows."""
 
     kind: Literal["count"] = Field(default="count", kw_only=True, repr=False)
     count: Annotated[int, Field(ge=0, lt=1 << 53)]
@@ -60,7 +61,7 @@ class AdmitByProbability(Model):
 
 
 class AdmitByScore(Model):
-    """A key gets its row once its score reaches this."""
+    """A key gets its row once its score reaches `score`."""
 
     kind: Literal["score"] = Field(default="score", kw_only=True, repr=False)
     score: Float32
@@ -69,7 +70,7 @@ class AdmitByScore(Model):
 Admission = Annotated[AdmitByCount | AdmitByProbability | AdmitByScore, Field(discriminator="kind")]
 
 
-def no_counts(table: str) -> InvalidInputError:
+def no_counts_error(table: str) -> InvalidInputError:
     return InvalidInputError(
         f"table {table!r} keeps no shows, clicks or age: that takes a sparse spec with counts="
     )

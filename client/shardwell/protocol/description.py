@@ -1,4 +1,4 @@
-"""What a table's rows are like: each shard's account of its own, and their sum."""
+"""Statistics of a table's rows, which each shard computes for its share and the client sums."""
 
 import heapq
 from collections import Counter
@@ -16,16 +16,19 @@ _MOST_SHOWN = 10
 _BINS_PER_DOUBLING = 4
 _IDLE_MAX = 100
 
-_Key = Annotated[int, PlainSerializer(str, when_used="json")]  # which JavaScript would round
+_Key = Annotated[int, PlainSerializer(str, when_used="json")]  # JavaScript rounds large numbers
 
 
 class Description(Reply):
-    """Of a table's `rows`, those `examined` are a fair sample: all, unless time ran out.
+    """Statistics of a table's rows.
 
-    `norms` counts rows by their 2-norm: each is the least of a bin a quarter of a doubling wide.
-    `idle` counts them by the periods between shrinks since their last push, up to 100.
-    `most_shown` has keys with their shows. Since the shards started, `pulled_missing` of the
-    `pulled` keys had no row.
+    `examined` of the `rows` were read: all of them, or an unbiased sample if time ran out. `norms`
+    is a histogram of their 2-norms, as pairs of a bin's lower bound and its count, with four bins
+    per doubling. `idle` is a histogram of the periods between shrinks since a row's last push,
+    capped at 100. `most_shown` lists the keys that have the most shows, with those shows.
+
+    `pulled` counts the keys pulled since the shards started, and `pulled_missing` those without a
+    row.
     """
 
     rows: int = 0
@@ -43,24 +46,26 @@ class Description(Reply):
             norms = np.sqrt(np.einsum("ij,ij->i", chunk.weights, chunk.weights, dtype=np.float64))
             finite = norms[np.isfinite(norms)]
             bins = np.floor(np.log2(finite) * _BINS_PER_DOUBLING) / _BINS_PER_DOUBLING
-        fields = {"norms": _tally(np.exp2(bins)), "non_finite": norms.size - finite.size}
+        fields = {"norms": _histogram(np.exp2(bins)), "non_finite": norms.size - finite.size}
         if chunk.counts.size:
             shows = chunk.counts[:, SHOWS]
             top = np.argpartition(-shows, min(_MOST_SHOWN, shows.size - 1))[:_MOST_SHOWN]
             fields["most_shown"] = list(
                 zip(chunk.keys[top].tolist(), shows[top].tolist(), strict=True)
             )
-            fields["idle"] = _tally(np.minimum(chunk.counts[:, IDLE], _IDLE_MAX).astype(np.int64))
+            fields["idle"] = _histogram(
+                np.minimum(chunk.counts[:, IDLE], _IDLE_MAX).astype(np.int64)
+            )
         return cls(examined=norms.size, **fields)
 
     @classmethod
     def sum(cls, parts: Sequence[Self]) -> Self:
-        counts = ("rows", "examined", "non_finite", "pulled", "pulled_missing")
-        norms = sum((Counter(dict(each.norms)) for each in parts), Counter[float]())
-        idle = sum((Counter(dict(each.idle)) for each in parts), Counter[int]())
-        shown = [pair for each in parts for pair in each.most_shown]
+        summed_fields = ("rows", "examined", "non_finite", "pulled", "pulled_missing")
+        norms = sum((Counter(dict(part.norms)) for part in parts), Counter[float]())
+        idle = sum((Counter(dict(part.idle)) for part in parts), Counter[int]())
+        shown = [pair for part in parts for pair in part.most_shown]
         return cls(
-            **{name: sum(getattr(each, name) for each in parts) for name in counts},
+            **{name: sum(getattr(part, name) for part in parts) for name in summed_fields},
             norms=sorted(norms.items()),
             idle=sorted(idle.items()),
             most_shown=heapq.nlargest(_MOST_SHOWN, shown, key=lambda pair: pair[::-1]),
@@ -68,11 +73,11 @@ class Description(Reply):
 
     @property
     def missing_share(self) -> float | None:
-        """Of the pulled keys, or None before any pull."""
+        """The fraction of pulled keys that had no row, or None before any pull."""
         return self.pulled_missing / self.pulled if self.pulled else None
 
     def norm_at(self, share: float) -> float | None:
-        """About the norm that this share of the finite rows is below."""
+        """Estimate a quantile of the finite rows' norms. A `share` of 0.5 gives the median."""
         if not self.norms:
             return None
         norms, rows = np.array(self.norms).T
@@ -90,6 +95,6 @@ class Description(Reply):
         return f"<Description: {', '.join(facts)}>"
 
 
-def _tally(values: np.ndarray) -> list[tuple[float, int]]:
+def _histogram(values: np.ndarray) -> list[tuple[float, int]]:
     distinct, counts = np.unique(values, return_counts=True)
     return list(zip(distinct.tolist(), counts.tolist(), strict=True))

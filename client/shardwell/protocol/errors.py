@@ -1,4 +1,4 @@
-"""The family of errors, and their form on the wire (RFC 9457 problem documents)."""
+"""Shardwell's exceptions, and their form on the wire (RFC 9457 problem documents)."""
 
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
@@ -17,28 +17,29 @@ class Problem(BaseModel):
     detail: str
     shard: int | None = None
     url: str | None = None
-    table: str | None = None  # that is lost or broken
+    table: str | None = None  # the table that is lost or broken
     request_id: str | None = None
 
 
 class ShardwellError(Exception):
-    """`code` says what happened; `shard` and `url` name the shard at fault, if one is.
+    """The base of all Shardwell errors.
 
-    `request_id` finds the request in the shards' logs.
+    `code` identifies the cause, and is stable. `shard` and `url` name the shard at fault, if there
+    is one. `request_id` identifies the request in the shards' logs.
     """
 
     request_id: str | None = None
     table: str | None = None
     retry_after_s = 0.0
 
-    statuses: ClassVar[Mapping[str, int]] = {"internal": 500}  # the first code is the default
+    statuses: ClassVar[Mapping[str, int]] = {"internal": 500}  # code: HTTP status
 
     def __init__(
         self, detail: str, code: str | None = None, shard: int | None = None, url: str | None = None
     ) -> None:
         super().__init__(detail)
         self.detail = detail
-        self.code = code or next(iter(self.statuses))
+        self.code = code or next(iter(self.statuses))  # a class's first code is its default
         self.shard = shard
         self.url = url
 
@@ -47,7 +48,7 @@ class ShardwellError(Exception):
             return f"{self.url}: {self.detail}" if self.url else self.detail
         return f"shard {self.shard} ({self.url}): {self.detail}"
 
-    def about(self, table: str) -> Self:
+    def with_table(self, table: str) -> Self:
         self.table = table
         return self
 
@@ -65,7 +66,7 @@ class ShardwellError(Exception):
 
 
 class InvalidInputError(ShardwellError, ValueError):
-    """The call or file is wrong. Nothing changed."""
+    """An argument or an input file is invalid. Nothing changed."""
 
     statuses: ClassVar = {
         "invalid_input": 422,
@@ -80,7 +81,7 @@ class InvalidInputError(ShardwellError, ValueError):
 
 
 class AccessError(ShardwellError):
-    """The token, or the shard's certificate, is not good enough."""
+    """The token is missing, wrong or lacks the scope, or the shard's certificate is not trusted."""
 
     statuses: ClassVar = {"unauthorized": 401, "forbidden": 403, "untrusted": 502}
 
@@ -92,7 +93,7 @@ class NotFoundError(ShardwellError):
 
 
 class ConflictError(ShardwellError):
-    """The call does not fit the table that exists."""
+    """The call conflicts with the current state of a table, a channel or the cluster."""
 
     statuses: ClassVar = {
         "spec_mismatch": 409,
@@ -102,13 +103,17 @@ class ConflictError(ShardwellError):
         "stale_term": 409,
         "published": 409,
         "channel_held": 409,
+        "unsafe_release": 409,
         "resize_refused": 409,
         "resize_failed": 409,
+        "table_leased": 409,
+        "lease_expired": 409,
+        "lease_revoked": 409,
     }
 
 
 class ClusterError(ShardwellError):
-    """A shard restarted empty, a table was replaced, or the URLs are not one whole cluster."""
+    """A shard restarted empty, a table was replaced, or the URLs are not exactly one cluster's."""
 
     statuses: ClassVar = {
         "cluster_mismatch": 409,
@@ -119,14 +124,14 @@ class ClusterError(ShardwellError):
         "load_not_staged": 409,
         "group_lost": 409,
         "resized": 409,
-        "pull_moved": 502,  # its push was applied, and a 4xx changes nothing
+        "pull_moved": 502,  # not a 4xx, which would imply that the request's push was not applied
         "upgrade_needed": 409,
         "version_gone": 409,
     }
 
 
 class GroupError(ShardwellError):
-    """Another rank died, left or did not come in time."""
+    """Another rank died, left or did not arrive in time."""
 
     statuses: ClassVar = dict.fromkeys(
         (
@@ -153,13 +158,13 @@ class CheckpointError(ShardwellError):
 
 
 class MemoryLimitError(ShardwellError):
-    """A shard has no room for new rows. Nothing changed on it."""
+    """A shard has no memory for new rows. Nothing changed on it."""
 
     statuses: ClassVar[Mapping[str, int]] = {"out_of_memory": 507, "load_too_large": 507}
 
 
 class DiskFullError(MemoryLimitError):
-    """A shard cannot write to its data folder, so it takes no writes. Nothing changed on it."""
+    """A shard cannot write to its data folder, so it refuses writes. Nothing changed on it."""
 
     statuses: ClassVar = {"disk_full": 507, "disk_failed": 507}
 
@@ -179,9 +184,10 @@ class UnavailableError(ShardwellError):
 
 
 class PartialWriteError(ShardwellError):
-    """`applied` lists the shards that have all of their part; `failed` maps the rest to causes.
+    """A write was applied on some shards, but not confirmed on the others.
 
-    Sending the write again would apply it twice on the shards in `applied`.
+    `applied` lists the shards that applied their entire part, and `failed` maps the others to their
+    errors. Sending the write again would apply it twice on the shards in `applied`.
     """
 
     statuses: ClassVar = {"partial_write": 502}
@@ -206,41 +212,59 @@ class PartialWriteError(ShardwellError):
         return self.detail
 
 
-# The request was not carried out here and never will be, since its keys are now elsewhere.
-MOVED = ("resized", "wrong_shard", "pull_moved")
+def loss_error(
+    table: str, cause: str, shard: int | None = None, url: str | None = None
+) -> ClusterError:
+    """Build the error for a table of which a shard has lost some writes."""
+    detail = (
+        f"table {table!r} has lost writes: {cause}. Load it from a checkpoint, drop it, or "
+        "go on with what is left by `shardwell accept-loss`"
+    )
+    return ClusterError(detail, "table_lost", shard, url).with_table(table)
 
-_FAMILY: list[type[ShardwellError]] = [
+
+# These codes mean that the request's keys are on another shard, so a retry here cannot succeed.
+RELOCATED_CODES = ("resized", "wrong_shard", "pull_moved")
+
+_ERROR_CLASSES: list[type[ShardwellError]] = [
     ShardwellError,
     *ShardwellError.__subclasses__(),
     DiskFullError,
 ]
-_KINDS = {code: kind for kind in _FAMILY for code in kind.statuses}
-STATUSES = {code: kind.statuses[code] for code, kind in _KINDS.items()}
+_CLASS_BY_CODE = {
+    code: error_class for error_class in _ERROR_CLASSES for code in error_class.statuses
+}
+STATUSES = {code: error_class.statuses[code] for code, error_class in _CLASS_BY_CODE.items()}
 
 
 def from_problem(problem: Problem) -> ShardwellError:
-    kind = _KINDS.get(problem.code, ShardwellError)
-    error = kind(problem.detail, problem.code, problem.shard, problem.url)
+    """Rebuild the exception that a problem document describes."""
+    error_class = _CLASS_BY_CODE.get(problem.code, ShardwellError)
+    error = error_class(problem.detail, problem.code, problem.shard, problem.url)
     error.request_id, error.table = problem.request_id, problem.table
     return error
 
 
-_ONE_OF_OURS = 'it must be an object such as Adam() or Uniform(); in JSON, one with a "kind"'
-_PLAINER = {
-    "union_tag_not_found": _ONE_OF_OURS,
-    "model_attributes_type": _ONE_OF_OURS,
+# Replacements for pydantic's messages, by its error type.
+_NEEDS_KIND = 'the value must be an object such as Adam() or Uniform(); in JSON, one with a "kind"'
+_PLAIN_MESSAGES = {
+    "union_tag_not_found": _NEEDS_KIND,
+    "model_attributes_type": _NEEDS_KIND,
     "string_pattern_mismatch": "a name is 1 to 128 letters, digits and _.-, with no . or - first",
     "extra_forbidden": "there is no such setting",
 }
 
 
-def explain(error: ValidationError) -> str:
-    """The first few causes, without the input: that may be megabytes long."""
+def describe_errors(error: ValidationError) -> str:
+    """Describe the first few validation errors, without the input, which may be megabytes long."""
     causes = [
         (
-            ".".join(str(step)[:64] for step in each["loc"]),
-            _PLAINER.get(each["type"], each["msg"]).removeprefix("Value error, "),
+            ".".join(str(step)[:64] for step in failure["loc"]),
+            _PLAIN_MESSAGES.get(failure["type"], failure["msg"]).removeprefix("Value error, "),
         )
-        for each in error.errors(include_url=False, include_input=False)[:3]
+        for failure in error.errors(include_url=False, include_input=False)[:3]
     ]
-    return "; ".join(f"{where}: {why[:300]}" if where else why[:300] for where, why in causes)
+    return "; ".join(
+        f"{location}: {message[:300]}" if location else message[:300]
+        for location, message in causes
+    )

@@ -1,4 +1,7 @@
-"""The binary format of request bodies and checkpoint pieces; see docs/wire.md."""
+"""Version 1 frames: a JSON header followed by raw arrays, as docs/wire.md specifies.
+
+They are the binary format of request bodies and of checkpoint pieces.
+"""
 
 import math
 import struct
@@ -10,8 +13,8 @@ import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from shardwell.protocol.arrays import DTYPES, NAMES
-from shardwell.protocol.errors import InvalidInputError, explain
-from shardwell.protocol.halves import dtype_named
+from shardwell.protocol.errors import InvalidInputError, describe_errors
+from shardwell.protocol.half_precision import dtype_named
 from shardwell.protocol.limits import ARRAY_AXES_MAX, FRAME_HEADER_BYTES_MAX
 
 MEDIA_TYPE = "application/vnd.shardwell.frame"
@@ -45,12 +48,12 @@ _parse_header = _Header.__pydantic_validator__.validate_json
 
 
 def encode(content: Mapping[str, Any]) -> list[memoryview]:
-    """The frame, as buffers to be sent in order. Arrays are not copied."""
-    fields, arrays, described = {}, [], []
+    """Return the frame as buffers to be sent in order. Arrays are not copied."""
+    fields, arrays, array_headers = {}, [], []
     for name, value in flattened(content).items():
         if isinstance(value, np.ndarray):
             arrays.append(value)
-            described.append(
+            array_headers.append(
                 {
                     "name": name,
                     "dtype": NAMES.get(value.dtype) or value.dtype.name,
@@ -59,7 +62,9 @@ def encode(content: Mapping[str, Any]) -> list[memoryview]:
             )
         else:
             fields[name] = value
-    header = orjson.dumps({"fields": fields, "arrays": described}, default=dict)  # nested models
+    header = orjson.dumps(
+        {"fields": fields, "arrays": array_headers}, default=dict
+    )  # nested models
     header += b" " * (-(_PREFIX.size + len(header)) % _ALIGNMENT)
     parts = [memoryview(_PREFIX.pack(MAGIC, VERSION, len(header)) + header)]
     size = 0
@@ -72,7 +77,7 @@ def encode(content: Mapping[str, Any]) -> list[memoryview]:
 
 
 def flattened(content: Mapping[str, Any]) -> Mapping[str, Any]:
-    """With every array under the name that it has in a frame."""
+    """Return the content with the entries of its `arrays` field under their names in a frame."""
     if _NAMED not in content:
         return content
     named = {f"{_NAMED}/{name}": array for name, array in content[_NAMED].items()}
@@ -84,9 +89,9 @@ def is_frame(body: memoryview) -> bool:
 
 
 def decode(frame: memoryview, *, is_stored: bool = False) -> dict[str, Any]:
-    """A frame's fields and arrays by name. The arrays are views of `frame`.
+    """Return a frame's fields and arrays by name. The arrays are views of `frame`.
 
-    What a shard has stored is read whatever the size of its header.
+    With `is_stored`, the frame is one that a shard wrote, and its header may have any size.
     """
     header, offset = _read_header(frame, is_stored)
     content, named = header.fields.copy(), dict[str, Any]()
@@ -100,21 +105,16 @@ def decode(frame: memoryview, *, is_stored: bool = False) -> dict[str, Any]:
         if end > len(frame):
             raise malformed(f"array {name!r} ends at byte {end}, of {len(frame)}")
         field, slash, inner = name.partition("/")
-        holder, key = (named, inner) if slash and field == _NAMED else (content, name)
-        if key in holder:
+        destination, key = (named, inner) if slash and field == _NAMED else (content, name)
+        if key in destination:
             raise malformed(f"{name!r} is given twice")
-        holder[key] = np.frombuffer(frame[offset:end], dtype).reshape(shape)
+        destination[key] = np.frombuffer(frame[offset:end], dtype).reshape(shape)
         offset = end
     if offset != len(frame):
         raise malformed(f"{len(frame) - offset} bytes follow its last array")
     if named:
         content[_NAMED] = named
     return content
-
-
-def fits_the_wire(parts: list[memoryview]) -> bool:
-    """Whether `decode` takes the header of this encoded frame."""
-    return len(parts[0]) - _PREFIX.size <= FRAME_HEADER_BYTES_MAX
 
 
 def version_of(frame: memoryview) -> int:
@@ -141,7 +141,7 @@ def _read_header(frame: memoryview, is_stored: bool) -> tuple[_Header, int]:
     try:
         return _parse_header(bytes(frame[_PREFIX.size : end])), end
     except ValidationError as error:
-        raise malformed(f"in its header, {explain(error)}") from None
+        raise malformed(f"in its header, {describe_errors(error)}") from None
 
 
 def malformed(cause: str) -> InvalidInputError:

@@ -1,6 +1,7 @@
-"""What the members of a group ask of shards.
+"""The requests that the members of a group of trainers send.
 
-A request that has to wait answers within a quarter of a second all the same, and is sent again.
+Waiting is done by long polling: a shard replies within a quarter of a second even if the wait is
+not over, and the client then sends the request again.
 """
 
 from typing import Annotated
@@ -11,78 +12,91 @@ from shardwell.protocol import replies
 from shardwell.protocol.arrays import NamedArrays
 from shardwell.protocol.limits import GROUP_SIZE_MAX
 from shardwell.protocol.model import Model, Name
-from shardwell.protocol.requests import CarriesPushes, Position, R, Request, Write
+from shardwell.protocol.requests import R, Request, UInt63, Write
 
 Rank = Annotated[int, Field(ge=0, lt=GROUP_SIZE_MAX)]
 
 
-class FromMember(Model, Request[R]):
-    """`member` is new for each process that takes the rank. `epoch` is that of its layout."""
+class MemberRequest(Model, Request[R]):
+    """A request from the process that holds `rank` in `group`.
+
+    `member` is an id that is unique to that process. `epoch` is the epoch of the shard layout that
+    the process is using.
+    """
 
     group: Name
     rank: Rank
     member: Name
-    epoch: Position | None = Field(default=None, kw_only=True)
+    epoch: UInt63 = Field(default=0, kw_only=True)
 
 
-class Join(FromMember[replies.Joined]):
-    """Take a rank in a group, in place of whoever had it."""
+class Join(MemberRequest[replies.JoinReply]):
+    """Take a rank in a group, replacing any member that held it."""
 
     size: Annotated[int, Field(ge=1, le=GROUP_SIZE_MAX)]
     lease_s: Annotated[float, Field(gt=0, le=86_400)]
 
 
-class Heartbeat(FromMember[replies.Done]):
-    """Renew the member's lease, and drop the messages that it has `received`, by type."""
+class Heartbeat(MemberRequest[replies.Done]):
+    """Renew the member's lease, and acknowledge messages.
 
-    received: dict[Name, Position] = Field(default_factory=dict)
+    `received` maps each message type to the number of the last message that the member has read.
+    """
+
+    received: dict[Name, UInt63] = Field(default_factory=dict)
 
 
-class Leave(FromMember[replies.Left]):
-    """Let the others go on without this member, or if it `failed`, give them an error."""
+class Leave(MemberRequest[replies.LeaveReply]):
+    """Leave the group. The other ranks continue, or get an error if this member `failed`."""
 
     failed: bool = False
-    received: dict[Name, Position] = Field(default_factory=dict)
+    received: dict[Name, UInt63] = Field(default_factory=dict)
 
 
-class Meet(FromMember[replies.Met]):
-    """Arrive at a barrier, with arrays to be summed. Sent again, a `ticket` only waits."""
+class Meet(MemberRequest[replies.BarrierResult]):
+    """Arrive at a barrier, with arrays to be summed over all ranks.
+
+    `ticket` identifies the arrival, so a repeat of the request only waits. `give_up` withdraws it.
+    """
 
     name: Name
-    ticket: Position
+    ticket: UInt63
     stepping: bool = False  # wait only for the ranks that have not stopped stepping
     give_up: bool = False
-    is_poll: bool = False  # if the shard lacks the ticket, it says that this rank is missing
+    is_poll: bool = False  # only wait; an unknown ticket reports this rank as missing
     arrays: NamedArrays = Field(default_factory=dict)
 
 
-class Step(FromMember[replies.Met], CarriesPushes):
-    """Contribute gradients to a numbered sync step. Sent again, it only waits."""
+class Step(MemberRequest[replies.BarrierResult]):
+    """Take part in a numbered sync step. A repeat of the request only waits.
 
-    number: Position
+    A rank that has gradients for the shard sends this inside a `StepBundle`.
+    """
+
+    number: UInt63
     idle: bool = False
-    is_poll: bool = False  # if the shard lacks the contribution, it says that this rank is missing
+    is_poll: bool = False  # only wait; a rank that has not contributed is reported as missing
 
 
-class StopStepping(FromMember[replies.Done]):
-    """Let sync steps go on without this member."""
+class StopStepping(MemberRequest[replies.Done]):
+    """Let later sync steps complete without this member."""
 
 
-class Send(FromMember[replies.Sent], Write[replies.Sent]):
-    """Put a message in a mailbox, if it has room."""
+class Send(MemberRequest[replies.SendReply], Write[replies.SendReply]):
+    """Put a message in the mailbox of rank `to`, unless the mailbox is full."""
 
     to: Rank
     type: Name
     arrays: NamedArrays = Field(default_factory=dict)
 
 
-class Receive(FromMember[replies.Received]):
-    """Drop the messages up to number `after`, and show the next.
+class Receive(MemberRequest[replies.ReceiveReply]):
+    """Acknowledge the messages up to number `after`, and return the next one.
 
-    It fails if a rank in `watch` has died or left; by default, if any has died.
-    With an empty `watch`, it fails once no other rank remains.
+    If there is none, the request fails when a rank in `watch` has died or left. Without `watch`, it
+    fails when any rank has died. With an empty `watch`, it fails once no other rank remains.
     """
 
     type: Name
-    after: Position = 0
+    after: UInt63 = 0
     watch: list[Rank] | None = None

@@ -1,7 +1,7 @@
-"""Which shard holds what. Nothing else counts shards or places a key, a block or a mailbox.
+"""The placement of keys, dense blocks and mailboxes on shards. No other module decides it.
 
-Key `k` of a sparse table lives on shard `k % N`. A dense table is cut into blocks, which are rows
-keyed by their number, and each shard holds one run of them.
+Key `k` of a sparse table lives on shard `k % N`. A dense table is split into blocks, which are
+stored as rows keyed by their number, and each shard holds one contiguous range of them.
 """
 
 import math
@@ -19,10 +19,10 @@ DENSE_BLOCK = 64  # values that are stored, placed and saved together
 
 
 @dataclass(frozen=True)
-class Layout:
-    """`peers` are the shards' URLs, in order. `epoch` grows each time that they change.
+class ShardLayout:
+    """The shards of a cluster: `peers` are their URLs in order, and `epoch` counts the resizes.
 
-    Where a method takes `blocks`, that is a dense table's number of them, or 0 for a sparse one.
+    A `blocks` parameter is the number of blocks of a dense table, or 0 for a sparse table.
     """
 
     epoch: int
@@ -30,7 +30,7 @@ class Layout:
 
     @classmethod
     def of_size(cls, count: int) -> Self:
-        """For placing rows where the URLs do not matter, as in a checkpoint."""
+        """Return a layout without URLs, which is enough to place rows, as in a checkpoint."""
         return cls(0, ("",) * count)
 
     @cached_property
@@ -42,41 +42,47 @@ class Layout:
         return range(self.count)
 
     def owners(self, keys: NDArray[np.uint64], blocks: int = 0) -> NDArray[np.int64]:
+        """Return the number of the shard that owns each key."""
         owners = buffers.flat(keys.size, np.int64)
         _find_owners(keys, self.count, blocks, owners)
         return owners
 
-    def home_of(self, rank: int) -> int:
-        """The shard that has a rank's mailboxes."""
+    def mailbox_shard(self, rank: int) -> int:
+        """Return the shard that has a rank's mailboxes."""
         return rank % self.count
 
-    def stamped(self, generation: str) -> str:
-        """As clients see it. A resize renews it, so that one on the old count gets an error."""
-        return f"{unstamped(generation)}.{self.epoch}" if self.epoch else unstamped(generation)
+    def with_epoch(self, generation: str) -> str:
+        """Return a table's generation as clients see it, with this layout's epoch appended.
+
+        A resize thus changes it, and a client that still uses the old layout gets an error.
+        """
+        return (
+            f"{without_epoch(generation)}.{self.epoch}" if self.epoch else without_epoch(generation)
+        )
 
     def share_of(self, rows: int) -> int:
-        """About how many of a table's rows one shard holds."""
+        """Estimate how many of a table's rows one shard holds."""
         return rows // self.count
 
 
-class Place(NamedTuple):
+class ShardPlace(NamedTuple):
     """One shard of a layout."""
 
     shard: int
-    layout: Layout
+    layout: ShardLayout
 
     @property
     def is_member(self) -> bool:
-        """Else it is a spare, or retired."""
+        """Whether the shard is in the layout, and so neither a spare nor retired."""
         return self.shard < self.layout.count
 
-    def share_gained_from(self, before: Layout) -> float:
-        """Of all keys, the share that is here now and was on other shards before."""
+    def share_gained_from(self, before: ShardLayout) -> float:
+        """Return the fraction of all keys that this shard owns now but did not own in `before`."""
         count = self.layout.count
         return 1 / count - (self.shard < before.count) / math.lcm(count, before.count)
 
     def blocks_of(self, blocks: int) -> range:
-        """The run of a dense table's blocks that is here. It may be empty."""
+        """Return the range of a dense table's blocks that this shard owns. It may be empty."""
         count = self.layout.count
         if not self.is_member:
             return range(0)
@@ -85,30 +91,37 @@ class Place(NamedTuple):
     def owns(self, keys: NDArray[np.uint64], blocks: int = 0) -> NDArray[np.bool_]:
         return np.asarray((self.layout.owners(keys, blocks) == self.shard) & self.is_member)
 
-    def overlaps(self, other: "Place", blocks: int = 0) -> bool:
-        """Whether a shard of another layout may have rows of a table that belong here."""
+    def overlaps(self, other: "ShardPlace", blocks: int = 0) -> bool:
+        """Return whether a shard of another layout may have rows of a table that belong here."""
         if not blocks:
             return (other.shard - self.shard) % math.gcd(other.layout.count, self.layout.count) == 0
         ours, theirs = self.blocks_of(blocks), other.blocks_of(blocks)
         return max(ours.start, theirs.start) < min(ours.stop, theirs.stop)
 
-    def first_stray(
+    def first_foreign_key(
         self, keys: NDArray[np.uint64], sizes: NDArray[np.int64], blocks: NDArray[np.int64]
     ) -> int:
-        """Among the keys of several tables, where the first that is not this shard's is, or -1."""
-        return _first_stray(keys, sizes, blocks, self.shard, self.layout.count)
+        """Return the index of the first key that belongs to another shard, or -1.
+
+        `keys` has the keys of several tables in sequence; `sizes` and `blocks` have an item per
+        table.
+        """
+        return _first_foreign_key(keys, sizes, blocks, self.shard, self.layout.count)
 
 
-ONE_SHARD = Layout.of_size(1)
+ONE_SHARD = ShardLayout.of_size(1)
 
 
-def unstamped(generation: str) -> str:
+def without_epoch(generation: str) -> str:
     return generation.partition(".")[0]
 
 
 @inlined
 def owner_of(key: np.uint64, count: int, blocks: int) -> int:
-    """A block beyond a dense table's last has the owner `count`, which is no shard."""
+    """Return a key's shard.
+
+    A block past the end of a dense table gets `count`, an invalid shard.
+    """
     if blocks:
         return int(np.int64(min(key, np.uint64(blocks))) * count // blocks)
     if count & (count - 1):
@@ -123,7 +136,7 @@ def _find_owners(keys: Keys, count: Int, blocks: Int, owners: IntsOut) -> None:
 
 
 @kernel
-def _first_stray(keys: Keys, sizes: Ints, blocks: Ints, shard: Int, count: Int) -> int:
+def _first_foreign_key(keys: Keys, sizes: Ints, blocks: Ints, shard: Int, count: Int) -> int:
     start = 0
     for table in range(sizes.size):
         for i in range(start, start + sizes[table]):

@@ -1,4 +1,4 @@
-"""The stated limits. Input past one is refused."""
+"""The documented limits. Input that exceeds one is refused."""
 
 FRAME_BYTES_MAX = 64 << 20
 FRAME_HEADER_BYTES_MAX = 64 << 10

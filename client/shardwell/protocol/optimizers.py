@@ -1,4 +1,4 @@
-"""What each optimizer takes. The arithmetic is in the shard's update rules."""
+"""The optimizers' settings. Their arithmetic is in `shardwell.rows`."""
 
 import math
 from contextlib import suppress
@@ -17,17 +17,19 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
 class _Optimizer(Model):
+    """The class variables give the size of a row's state, in floats per weight and per row."""
+
     state_per_weight: ClassVar[int] = 0
     state_per_row: ClassVar[int] = 0
     divides_by_shows: ClassVar[bool] = False
 
-    def first_state(self, weights: int) -> NDArray[np.float32]:
-        """The state of a new row: a run of `weights` for each kind per weight, then the row's."""
+    def initial_state(self, weights: int) -> NDArray[np.float32]:
+        """Return a new row's state: `weights` floats per state variable, then per-row floats."""
         return np.zeros(self.state_per_weight * weights + self.state_per_row, np.float32)
 
 
 class GradientOptimizer(_Optimizer):
-    """Each gradient value is cut to +-`clip_value`, then `weight_decay` * weight is added."""
+    """Each gradient value is clipped to +-`clip_value`, then `weight_decay` * weight is added."""
 
     lr: NonNegative = 0.01
     weight_decay: NonNegative = Field(default=0.0, kw_only=True)
@@ -35,13 +37,13 @@ class GradientOptimizer(_Optimizer):
 
 
 class SGD(GradientOptimizer):
-    """As `torch.optim.SGD` without momentum."""
+    """Matches `torch.optim.SGD` without momentum."""
 
     kind: Literal["sgd"] = Field(default="sgd", kw_only=True, repr=False)
 
 
 class AdaGrad(GradientOptimizer):
-    """As `torch.optim.Adagrad`."""
+    """Matches `torch.optim.Adagrad`."""
 
     state_per_weight = 1
     kind: Literal["adagrad"] = Field(default="adagrad", kw_only=True, repr=False)
@@ -50,7 +52,7 @@ class AdaGrad(GradientOptimizer):
 
 
 class RowWiseAdaGrad(GradientOptimizer):
-    """AdaGrad with one accumulator per row, fed the mean of the squared gradient."""
+    """AdaGrad with one accumulator per row, which sums the mean of the squared gradient."""
 
     state_per_row = 1
     kind: Literal["rowwise_adagrad"] = Field(default="rowwise_adagrad", kw_only=True, repr=False)
@@ -59,7 +61,7 @@ class RowWiseAdaGrad(GradientOptimizer):
 
 
 class Adam(GradientOptimizer):
-    """As `torch.optim.Adam`, with the step counted per row."""
+    """Matches `torch.optim.Adam`, with the step counted per row."""
 
     state_per_weight, state_per_row = 2, 1
     kind: Literal["adam"] = Field(default="adam", kw_only=True, repr=False)
@@ -69,7 +71,7 @@ class Adam(GradientOptimizer):
 
 
 class AdamW(GradientOptimizer):
-    """As `torch.optim.AdamW`, with the step counted per row. A row decays when it is pushed to."""
+    """Matches `torch.optim.AdamW`, with the step counted per row. Only pushed rows decay."""
 
     state_per_weight, state_per_row = 2, 1
     kind: Literal["adamw"] = Field(default="adamw", kw_only=True, repr=False)
@@ -80,7 +82,7 @@ class AdamW(GradientOptimizer):
 
 
 class Ftrl(GradientOptimizer):
-    """FTRL-Proximal (McMahan and others, 2013); `lr` is its alpha. At 0, no row changes."""
+    """FTRL-Proximal (McMahan and others, 2013). `lr` is its alpha; if that is 0, no row changes."""
 
     state_per_weight = 2
     kind: Literal["ftrl"] = Field(default="ftrl", kw_only=True, repr=False)
@@ -91,13 +93,13 @@ class Ftrl(GradientOptimizer):
 
 
 class Sum(_Optimizer):
-    """Adds what is pushed."""
+    """Adds the pushed values to the weights."""
 
     kind: Literal["sum"] = Field(default="sum", kw_only=True, repr=False)
 
 
 class PaddleRule(GradientOptimizer):
-    """One of Paddle's sparse rules, which end by cutting each weight to `bounds`."""
+    """One of Paddle's sparse update rules, which all end by clipping each weight to `bounds`."""
 
     lr: NonNegative = 0.05
     bounds: tuple[Float32, Float32] = Field(default=(-10.0, 10.0), kw_only=True)
@@ -110,7 +112,7 @@ class PaddleRule(GradientOptimizer):
 
 
 class PaddleSGD(PaddleRule):
-    """SparseNaiveSGDRule."""
+    """Paddle's SparseNaiveSGDRule."""
 
     kind: Literal["paddle_sgd"] = Field(default="paddle_sgd", kw_only=True, repr=False)
 
@@ -143,20 +145,20 @@ class PaddleStdAdaGrad(PaddleRule):
 
 
 class PaddleAdamRule(PaddleRule):
-    """Its state ends with the powers of the betas."""
+    """The base of Paddle's sparse Adam rules. A row's state ends with the powers of the betas."""
 
     lr: NonNegative = 0.001
     betas: tuple[Decay, Decay] = (0.9, 0.999)
     eps: Positive = 1e-8
 
-    def first_state(self, weights: int) -> NDArray[np.float32]:
-        state = super().first_state(weights)
+    def initial_state(self, weights: int) -> NDArray[np.float32]:
+        state = super().initial_state(weights)
         state[-2:] = self.betas
         return state
 
 
 class PaddleAdam(PaddleAdamRule):
-    """SparseAdamSGDRule."""
+    """Paddle's SparseAdamSGDRule."""
 
     state_per_weight, state_per_row = 2, 2
     kind: Literal["paddle_adam"] = Field(default="paddle_adam", kw_only=True, repr=False)
@@ -178,8 +180,8 @@ class PaddleDenseAdam(Adam):
         default="paddle_dense_adam", kw_only=True, repr=False
     )  # type: ignore[assignment]
 
-    def first_state(self, weights: int) -> NDArray[np.float32]:
-        state = super().first_state(weights)
+    def initial_state(self, weights: int) -> NDArray[np.float32]:
+        state = super().initial_state(weights)
         state[-1] = 1
         return state
 
@@ -227,7 +229,7 @@ RATE_MAX = 1e30
 
 
 def least_rate(optimizer: Optimizer) -> float:
-    """The lowest `lr` that a push may give. It is infinite if the optimizer has none."""
+    """Return the lowest `lr` that a push may give, or infinity if the optimizer has no `lr`."""
     return 0.0 if isinstance(optimizer, GradientOptimizer) else math.inf
 
 

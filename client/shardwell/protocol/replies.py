@@ -1,4 +1,7 @@
-"""What shards answer."""
+"""The replies that shards send.
+
+The docstrings are the text of the OpenAPI document, and some also of docs/api.md.
+"""
 
 from datetime import datetime
 from typing import Annotated, Literal
@@ -9,64 +12,73 @@ from shardwell.protocol.arrays import NamedArrays, PlainArray
 from shardwell.protocol.model import Model, Name
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.specs import Spec
+from shardwell.protocol.version import PROTOCOL_VERSION
 
 PAIR = WithJsonSchema({"type": "array", "minItems": 2, "maxItems": 2})
 
 
 class Reply(Model):
-    model_config = ConfigDict(extra="ignore")  # a newer shard may say more
+    model_config = ConfigDict(extra="ignore")  # a newer shard may send more fields
 
 
 class Done(Reply):
-    pass
+    """The request succeeded, and has no result."""
 
 
-class Removed(Reply):
-    """How many keys went, admitted or not."""
+class RowCountReply(Reply):
+    """The number of keys that were affected, including keys that were not admitted yet."""
 
     rows: int
 
 
 class ArrayReply(Reply):
-    """It goes as a frame if the request came as one."""
+    """A reply with arrays. It is sent as a binary frame if the request was one."""
 
 
-class Rows(ArrayReply):
-    """Weights, or one boolean per key when the pull asked which rows exist.
+class PullReply(ArrayReply):
+    """The pulled weights, or one boolean per key if the pull asked which rows exist.
 
-    A read-only shard says which checkpoint they are from, as its `version`.
+    A read-only shard sets `version` to the checkpoint that they come from.
     """
 
     values: PlainArray
     version: str | None = None
 
 
-class LookedUp(ArrayReply):
-    """A row for each key, and whether it is stored. `version` is as for a pull."""
+class LookupReply(ArrayReply):
+    """A row for each key in `values`, and in `found` whether the table stores that row.
+
+    A read-only shard sets `version` to the checkpoint that they come from.
+    """
 
     values: PlainArray
     found: PlainArray
     version: str | None = None
 
 
-class Pulled(ArrayReply):
-    """Each part's weights, named by its number."""
+class MultiPullReply(ArrayReply):
+    """The weights for each pull of the request, named by the pull's number."""
 
     arrays: NamedArrays = Field(default_factory=dict)
     version: str | None = None
 
 
-class Changed(ArrayReply):
-    """Without `keys`, the log does not reach back that far, and any row may have changed."""
+class ChangesReply(ArrayReply):
+    """The keys that changed, and the `version` to pass as `since` in the next request.
+
+    If `keys` is absent, the shard's history does not reach back far enough, and any row may have
+    changed.
+    """
 
     version: int
     keys: PlainArray | None = None
 
 
-class Scanned(ArrayReply):
-    """Arrays named `<n>.keys`, `.weights`, `.state` and `.counts`, for each width of row.
+class ScanReply(ArrayReply):
+    """One page of a scan.
 
-    The next page starts at `cursor`. Without one, this was the last.
+    For each width of row, the arrays are named `<n>.keys`, `<n>.weights`, `<n>.state` and
+    `<n>.counts`. The next page starts at `cursor`, which is absent on the last page.
     """
 
     cursor: int | None = None
@@ -74,7 +86,11 @@ class Scanned(ArrayReply):
 
 
 class ClusterInfo(Reply):
-    """`epoch` counts the cluster's resizes. A `shard` beyond the count is a spare, or retired."""
+    """The number of the shard that answered, the number of shards, and their URLs in order.
+
+    `epoch` counts the cluster's resizes. If `shard` is not below `shards`, the shard is a spare or
+    has been retired.
+    """
 
     shard: int
     shards: int
@@ -82,8 +98,8 @@ class ClusterInfo(Reply):
     epoch: int = Field(default=0, kw_only=True, exclude_if=lambda epoch: not epoch)
 
 
-class Resizing(Reply):
-    """How far one shard is in a resize to `peers`."""
+class ResizeProgress(Reply):
+    """One shard's progress in a resize to `peers`."""
 
     id: str
     stage: Literal["copying", "fenced", "cleaning"]
@@ -92,35 +108,61 @@ class Resizing(Reply):
     rows_moved: int
 
 
-class Resized(Reply):
+class ResizeReply(Reply):
+    """The shards' URLs after the resize."""
+
     peers: list[str]
 
 
 class StepsReached(Reply):
-    """By group, the number of its open sync step."""
+    """The number of each group's open sync step, by the group's name."""
 
     steps: dict[str, int]
 
 
-class Progress(Reply):
-    """`copy_id` names the content of a data folder, and `records` counts what it has logged.
+class ReplicationProgress(Reply):
+    """How much of the write-ahead log a replica has.
 
-    `reads` is the newest version of the log's entries that it can read. `synced` counts the
-    records that have reached its disk.
+    `copy_id` identifies the contents of its data folder. `records` counts the records that it has
+    logged, and `synced` those that are synced to disk.
     """
 
     copy_id: str
     records: int
-    reads: int = 1
     synced: int = 0
 
 
-class Standing(Reply):
-    """A process's part in its shard. `lag_records` is how far a primary's backup is behind.
+class LogMark(Reply):
+    """The `lsn` up to which the process `boot` had synced the log of the data folder `folder`."""
 
-    A follower serves the checkpoint `version`, which is `lag_s` old. It `holds` the ids of the
-    versions that it can answer from, with that one first. `problem` is why it cannot follow, or
-    why a backup takes no copy.
+    folder: Name
+    boot: Name
+    lsn: Annotated[int, Field(ge=0, lt=1 << 63)]
+
+
+class Marks(Reply):
+    """A shard's `own` mark, and the last that it knows of the shard that it talks to.
+
+    `peers` are the URLs of its layout, unless the other shard is known to have reached its `epoch`.
+    """
+
+    own: LogMark | None = None
+    yours: LogMark | None = None
+    epoch: int = 0
+    peers: list[str] = Field(default_factory=list)
+
+
+class ReplicaStatus(Reply):
+    """A process's role in its shard, and how current its data is.
+
+    `in_step` says whether the backup is in sync with the primary, and `lag_records` how many
+    records it is behind. `term` is the term of the shard's Lease.
+
+    A follower is a read-only shard. It serves the checkpoint `version`, which is `lag_s` seconds
+    old. `holds` lists the ids of all versions that it can answer from, the current one first.
+
+    `problem` says why a follower cannot load a newer version, or why a backup cannot accept a copy
+    of the primary's data.
     """
 
     role: Literal["single", "primary", "backup", "follower"] = "single"
@@ -137,11 +179,19 @@ class Standing(Reply):
 
 
 class TablePart(Reply):
-    """One shard's share of a table. `seconds` is its time so far, by phase.
+    """One shard's share of a table.
 
-    `cleared` is the id of the last `clear` that it had in this generation. Of the `pulled`
-    keys, `pulled_missing` had no row. A read-only shard's table was trained as `saved_spec`.
-    `changes` grows with each write since it was loaded, when it had `loaded_stamp`.
+    `seconds` is the time spent on the table so far, by phase. `pulled` counts the pulled keys, and
+    `pulled_missing` those of them that had no row. `waiting` counts the keys that are not admitted
+    yet, and `short_rows` the rows that have no embedx yet.
+
+    `cleared` is the id of the last `clear` in this generation. `loaded_stamp` is the table's
+    fingerprint when it was loaded, and `changes` grows with each write since then. On a read-only
+    shard, `saved_spec` is the spec with which the table was trained. `leased_to` names the job
+    that holds the table's lease.
+
+    If the share has lost writes, `loss` says how, and the table is refused. `damaged_files` names
+    the files of its rows in which a read has found damage.
     """
 
     spec: Spec
@@ -158,13 +208,17 @@ class TablePart(Reply):
     pulled: int = 0
     pulled_missing: int = 0
     saved_spec: Spec | None = None
+    loss: str | None = None
+    damaged_files: list[str] = Field(default_factory=list)
+    leased_to: str | None = None
 
 
 class DiskUse(Reply):
-    """The rows of a shard that runs with `--spill`. Those `on_disk` are not in memory.
+    """Cache and disk statistics of a shard that runs with `--spill`.
 
-    `keys_missed` are those of the pulled keys for which the disk was read, and `backlog_bytes`
-    those of the merges that are due. `refusal` says why it takes no pushes, if it does not.
+    `rows_on_disk` counts the rows that are only on disk. `keys_missed` counts the pulled keys that
+    needed a disk read. `backlog_bytes` is the size of the compactions that are due. If the shard is
+    refusing pushes, `refusal` says why.
     """
 
     rows_in_memory: int
@@ -180,13 +234,18 @@ class DiskUse(Reply):
 
 
 class ShardInfo(ClusterInfo):
-    """`boot` is new each time the shard starts, and the keys are counted from then.
+    """One shard's state: its memory, its traffic, its role and its share of each table.
 
-    The shard refuses new rows once `resident_bytes` would pass `limit_bytes`.
-    `speaks` is its version of the protocol between shards, and `obeys` the latest term of shard
-    0's that it has met. `staged` is the generation of a load that it holds beside its tables.
-    `others` are the URLs of the spares that a resize has named, and of the shards that it retired.
-    `store_id` is the same on shards whose `--checkpoints` have the same URL or absolute path.
+    `boot` is an id that changes each time the shard starts, and `keys_pulled` and `keys_pushed`
+    count from that start. The shard refuses new rows once `resident_bytes` would exceed
+    `limit_bytes`. `standing` is its replication status.
+
+    `speaks` is its protocol version, the same as the client's. `obeys` is the highest term of the
+    coordinator, shard 0, that it has seen; it refuses commands of earlier terms. `staged` is the
+    generation of a load that is prepared but not committed.
+
+    `others` lists the URLs of the spares that a resize has named, and of the shards that it
+    retired. `store_id` is equal on shards whose `--checkpoints` have the same URL or absolute path.
     """
 
     boot: str
@@ -195,13 +254,13 @@ class ShardInfo(ClusterInfo):
     keys_pulled: int
     keys_pushed: int
     tables: dict[str, TablePart]
-    standing: Standing = Standing()
-    speaks: int = 1
+    standing: ReplicaStatus = ReplicaStatus()
+    speaks: int = PROTOCOL_VERSION
     obeys: int = 0
     staged: str | None = None
     release: str = "0.1"
     place: Literal["member", "spare", "retired"] = "member"
-    resizing: Resizing | None = None
+    resizing: ResizeProgress | None = None
     others: list[str] = Field(default_factory=list)
     free_disk_bytes: int | None = None
     spills: bool = False
@@ -214,11 +273,13 @@ class ShardInfo(ClusterInfo):
 
 
 class TableStats(Reply):
-    """A table over all shards.
+    """A table's settings and statistics, over all shards.
 
-    `spec` is as created, and `optimizer` has the settings now in force. A dense table counts
-    blocks of 64 values as rows. `problem` says how its shards disagree, if they do.
-    `waiting` keys are not admitted yet, and are not among the rows. `short_rows` lack embedx.
+    `spec` is the spec that it was created with, and `optimizer` has the settings now in force. A
+    dense table counts each block of 64 values as a row. If it is damaged, or the shards disagree
+    about it, `problem` says how. `waiting` counts the keys that are not admitted yet, which `rows`
+    excludes. `short_rows` counts the rows that have no embedx yet. `leased_to` names the job that
+    caches the table, and is therefore its only writer.
     """
 
     spec: Spec
@@ -230,29 +291,39 @@ class TableStats(Reply):
     problem: str | None = None
     waiting: int = 0
     short_rows: int = 0
+    leased_to: str | None = None
 
     def __repr__(self) -> str:
         facts = [self.spec.layout, f"{self.rows:,} rows", _size(self.bytes), repr(self.optimizer)]
+        facts += [f"leased to {self.leased_to}"] if self.leased_to else []
         facts += [f"PROBLEM: {self.problem}"] if self.problem else []
         return f"<TableStats {self.spec.name!r}: {', '.join(facts)}>"
 
 
 class Digest(Reply):
-    """16 hexadecimal digits. The shards' terms add up, modulo 2**64, to the table's digest."""
+    """One shard's summand of a table's digest, as 16 hexadecimal digits.
+
+    The digest is the sum over all shards, modulo 2**64.
+    """
 
     term: str
 
 
 class Tables(Reply):
+    """Every table's statistics, by name."""
+
     tables: dict[str, TableStats]
 
 
 class Checkpoint(Reply):
     """A saved model. `tables` maps each table's name to its number of rows.
 
-    `bytes` are those that it added to the store: with a `base`, only the changes. `root` is the
-    first of its line of bases. A table keeps its id in `origins` for as long as it is trained,
-    saved and loaded. `warning` is set by a save that replaced another model's checkpoint.
+    `bytes` is what the save added to the store: with a `base`, only the changes. `root` is the full
+    checkpoint at the start of the chain of bases.
+
+    `origins` has an id for each table that stays the same through training, saving and loading.
+    `stamps` has a fingerprint for each table that changes when its rows do. If a save had to keep
+    the earlier checkpoint of this name, `kept_as` is that one's new name, and `warning` says why.
     """
 
     name: str
@@ -265,38 +336,63 @@ class Checkpoint(Reply):
     origins: dict[str, str] = Field(default_factory=dict)
     attachments: list[str] = Field(default_factory=list)
     warning: str | None = None
+    kept_as: str | None = None
+    stamps: dict[str, str] = Field(default_factory=dict)
 
     def __repr__(self) -> str:
         rows = f"{sum(self.tables.values()):,} rows in {len(self.tables)} tables"
         return f"<Checkpoint {self.name!r} of {self.created:%Y-%m-%d %H:%M:%S} UTC: {rows}>"
 
 
-class Release(Reply):
-    """A checkpoint that was published to a channel."""
+def implied_lineage(created: datetime) -> str:
+    """Return the lineage id of PyTorch state saved before 0.3, from its checkpoint's time."""
+    return f"saved-{created.timestamp():.6f}"
+
+
+class WithdrawnRelease(Reply):
+    """A release that a rollback took out of production."""
 
     name: str
     save_id: str
     published: datetime
+    rolled_back: datetime
+
+
+class Release(Reply):
+    """A checkpoint that was published to a channel.
+
+    `withdrawn` lists the releases that followed it and were rolled back, oldest first.
+    """
+
+    name: str
+    save_id: str
+    published: datetime
+    withdrawn: list[WithdrawnRelease] = Field(default_factory=list)
 
     def __repr__(self) -> str:
-        return f"<Release {self.name!r} of {self.published:%Y-%m-%d %H:%M:%S} UTC>"
+        names = ", ".join(repr(release.name) for release in self.withdrawn)
+        rollbacks = f", rolled back from {names}" if names else ""
+        return f"<Release {self.name!r} of {self.published:%Y-%m-%d %H:%M:%S} UTC{rollbacks}>"
 
 
 class Releases(Reply):
-    """Oldest first, so the last is in force. If it `is_held`, no schedule publishes there."""
+    """A channel's releases, oldest first; the last one is current.
+
+    While `is_held` is true, scheduled saves are not published to the channel.
+    """
 
     releases: list[Release]
     is_held: bool
 
 
-class Pruned(Reply):
+class PruneReply(Reply):
     """The checkpoints that were deleted, or in a dry run would be."""
 
     names: list[str]
 
 
-class Attached(ArrayReply):
-    """One of an attachment's `parts`."""
+class AttachmentPart(ArrayReply):
+    """One part of an attachment, which has `parts` parts in all."""
 
     save_id: str
     parts: int
@@ -304,22 +400,31 @@ class Attached(ArrayReply):
 
 
 class Checkpoints(Reply):
-    """Oldest first. `unreadable` says what is wrong with each of the others."""
+    """The readable checkpoints, oldest first. `unreadable` maps the others' names to the cause."""
 
     checkpoints: list[Checkpoint]
     unreadable: dict[str, str]
 
 
-class Loaded(Reply):
-    """`resized` says, for each table whose shape changed, what became of its weights."""
+class LoadReply(Reply):
+    """The tables that were loaded, and the checkpoint's metadata.
+
+    For each table whose shape changed, `resized` says what happened to its weights. The
+    tables in `reset` kept a spec that could not take the saved optimizer state.
+    """
 
     tables: list[str]
     metadata: dict[str, JsonValue]
     resized: dict[str, str] = Field(default_factory=dict)
+    reset: list[str] = Field(default_factory=list)
 
 
 class Piece(Reply):
-    """One file of a checkpoint: rows, or `deleted` keys. `folder` is another save's, if set."""
+    """One file of a checkpoint. It holds rows or, if `deleted` is true, the keys of deleted rows.
+
+    `folder` is set if the file is in another save's folder. `non_finite` counts the rows with a NaN
+    or infinite weight, and is absent in checkpoints from before Shardwell 0.3.
+    """
 
     file: Name
     shard: int
@@ -328,12 +433,16 @@ class Piece(Reply):
     checksum: str
     deleted: bool = False
     folder: Annotated[tuple[Name, Name], PAIR] | None = None
+    non_finite: int | None = None
 
 
 class SavedPart(Reply):
-    """`rows` are all that the shard has, though if `is_change` the pieces are only the changes.
+    """The files that one shard wrote for one table.
 
-    Counts were then first multiplied by each of `decays`. It `covers` the saves since the base.
+    `rows` counts all of the shard's rows, even if `is_change` says that the pieces hold only the
+    changes since the base. Before such changes are applied, the base's counts are multiplied by
+    each of `decays`. `covers` lists the ids of the saves between the base and this one, to which
+    the changes can be applied as well.
     """
 
     pieces: list[Piece]
@@ -344,21 +453,29 @@ class SavedPart(Reply):
 
 
 class SavedPieces(Reply):
+    """The files that one shard wrote for a save, by table."""
+
     tables: dict[str, SavedPart]
 
 
-class Joined(Reply):
-    """`step` is the number of the sync step that is open on this shard."""
+class JoinReply(Reply):
+    """The number of the sync `step` that is open on this shard."""
 
     step: int
 
 
-class Left(Reply):
+class LeaveReply(Reply):
+    """The number of messages that the member left unread on this shard."""
+
     unread: int
 
 
-class Met(ArrayReply):
-    """While ranks are `missing`, ask again. Then `ranks` took part, and `arrays` are their sums."""
+class BarrierResult(ArrayReply):
+    """The state of a barrier or a sync step.
+
+    While `missing` lists ranks, the client must ask again. Once it is empty, `ranks` lists those
+    that took part, and `arrays` has the sums of their arrays. `idle` says that every rank was idle.
+    """
 
     missing: list[int] = Field(default_factory=list)
     ranks: list[int] = Field(default_factory=list)
@@ -366,12 +483,14 @@ class Met(ArrayReply):
     arrays: NamedArrays = Field(default_factory=dict)
 
 
-class Sent(Reply):
+class SendReply(Reply):
+    """Whether the message was queued. If the mailbox was full, the client must send it again."""
+
     accepted: bool
 
 
-class Received(ArrayReply):
-    """With no `sender`, there is no message yet."""
+class ReceiveReply(ArrayReply):
+    """The next message in a mailbox. If `sender` is absent, there is no message yet."""
 
     sender: int | None = None
     number: int = 0

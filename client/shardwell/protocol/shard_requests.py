@@ -1,4 +1,9 @@
-"""What is asked of one shard for the cluster's sake, and what only its journal takes."""
+"""Requests between shards, and the records that exist only in a shard's write-ahead log.
+
+A "part" is one shard's share of a table. A "staged" table is being loaded beside the live ones, and
+serves no requests until the load commits. A "position" is a key's place in a table's hash order,
+which long jobs use to work through a table in ranges.
+"""
 
 from typing import Annotated
 
@@ -12,43 +17,61 @@ from shardwell.protocol.limits import (
     ROWS_PER_SHARD_MAX,
     TABLES_MAX,
 )
-from shardwell.protocol.model import Model, Name
+from shardwell.protocol.model import Model, Name, Namespace
 from shardwell.protocol.optimizers import Optimizer
-from shardwell.protocol.requests import KeyArray, Position, Record, Request, ValueArray, Write
+from shardwell.protocol.requests import KeyArray, Record, Request, UInt63, ValueArray, Write
 from shardwell.protocol.specs import Shape, Spec
 
-SPEAKS = 2  # a shard that speaks 1 knows none of what is marked "since 2" here
 
+class Command(Model):
+    """A request from the coordinator, shard 0, to one shard.
 
-class Order(Model):
-    """From shard 0, in this term of its Lease. A primary that was replaced is not obeyed."""
+    `term` is the term of the coordinator's Lease, and acts as a fencing token: a shard refuses a
+    command from a primary that has since been replaced.
+    """
 
-    term: Position | None = Field(default=None, kw_only=True)
+    term: UInt63 | None = Field(default=None, kw_only=True)
 
 
 class DescribeShard(Model, Request[replies.ShardInfo]):
-    """This shard's memory, and its share of each table."""
+    """Return this shard's memory use, and its share of each table."""
 
 
 class DescribePart(Model, Request[replies.ShardInfo]):
-    """As `GET /v1/shard`, but of its tables only this one, if it has it."""
+    """Return what `GET /v1/shard` does, but list only this table, if the shard has it."""
 
     table: Name
 
 
+class DescribeNamespace(Model, Request[replies.ShardInfo]):
+    """Return what `GET /v1/shard` does, but list only the tables of one namespace."""
+
+    namespace: Namespace = ""  # for a client, the shard sets the client's own
+
+
 class DigestPart(Model, Write[replies.Digest]):
-    """This shard's term of a table's digest. It changes nothing; a write id lets it be polled."""
+    """Return this shard's summand of a table's digest.
+
+    The request changes nothing. It accepts a write id so that the client can poll for the result.
+    """
 
     table: Name
     generation: Name | None = None
 
 
 class StopShard(Model, Request[replies.Done]):
-    """Stop this shard as SIGTERM does. It does not save."""
+    """Stop this shard as SIGTERM does."""
 
 
-class AddPart(Order, Record[replies.Done]):
-    """Create this shard's share of a table, or if `staged`, that of a load."""
+class SaveBeforeStop(Model, Write[replies.Done]):
+    """Have shard 0 take a scheduled save now, because an in-memory shard is stopping."""
+
+
+class AddPart(Command, Record[replies.Done]):
+    """Create this shard's share of a table: a live one, or if `staged`, one for a load to fill.
+
+    `salt` seeds the hash order of the keys, and `expected_rows` sizes the index in advance.
+    """
 
     spec: Spec
     generation: Name
@@ -59,7 +82,7 @@ class AddPart(Order, Record[replies.Done]):
 
 
 class LoadRows(Model, Record[replies.Done]):
-    """Rows of a checkpoint or a snapshot, bit for bit. No route takes it."""
+    """Store rows from a checkpoint or a snapshot, bit for bit. This record has no route."""
 
     table: Name
     staged: bool
@@ -68,29 +91,33 @@ class LoadRows(Model, Record[replies.Done]):
     state: ValueArray
     counts: PlainArray
     shape: Shape | None = None
-    deleted: bool = False  # then it is only keys, which go
+    deleted: bool = False  # if so, the record has only keys, and their rows are deleted
 
 
-class Note(Model, Record[replies.Done]):
-    """It changes no table: it only carries what a shard is to remember. No route takes it."""
+class NoOpRecord(Model, Record[replies.Done]):
+    """Change no table, so that a log entry can carry only metadata. This record has no route."""
 
 
-class DropPart(Order, Record[replies.Done]):
+class DropPart(Command, Record[replies.Done]):
     """Remove this shard's share of a table."""
 
     table: Name
 
 
-class ConfigurePart(Order, Record[replies.Done]):
-    """Change the optimizer's settings on this shard."""
+class ConfigurePart(Command, Record[replies.Done]):
+    """Change the optimizer's settings on this shard. A `spec` differs only in learning rates."""
 
     table: Name
     generation: Name
     optimizer: Optimizer
+    spec: Spec | None = None
 
 
-class ShrinkPart(Order, Write[replies.Removed]):
-    """Decay and evict on this shard. With the `id` of one that was cut off, it finishes that."""
+class ShrinkPart(Command, Write[replies.RowCountReply]):
+    """Decay counts and evict rows on this shard.
+
+    If `id` is that of an interrupted shrink, resume that one.
+    """
 
     table: Name
     generation: Name
@@ -98,29 +125,53 @@ class ShrinkPart(Order, Write[replies.Removed]):
     id: Name
 
 
-class ShrinkRange(Model, Record[replies.Removed]):
-    """One step of a shrink: the keys at these positions. No route takes it."""
+class ShrinkRange(Model, Record[replies.RowCountReply]):
+    """Shrink the keys at positions `start` to `stop`. This record has no route."""
 
     table: Name
     generation: Name
     counts: Counts
-    start: Position
-    stop: Position
-    staged: bool | None = None  # since 2
+    start: UInt63
+    stop: UInt63
+    staged: bool | None = None
 
 
-class ClearPart(Order, Record[replies.Removed]):
-    """Empty this shard's share of a table. With an `id`, it is done only once."""
+class ClearPart(Command, Record[replies.RowCountReply]):
+    """Empty this shard's share of a table. A repeat with the same `id` does nothing."""
 
     table: Name
     generation: Name
-    id: Name | None = None  # since 2
+    id: Name | None = None
 
 
-class Fence(Order, Write[replies.Done]):
-    """Until the next such order, refuse to serve these tables, which other shards have lost.
+class MarkLoss(Model, Record[replies.Done]):
+    """Mark these live and staged parts as having lost writes. This record has no route."""
 
-    `problems` has the answer for each, and `generations` says which of that name are meant.
+    cause: str
+    tables: list[Name] = Field(default_factory=list)
+    staged: list[Name] = Field(default_factory=list)
+    discards_rows: bool = False
+
+
+class AcceptPart(Command, Record[replies.Done]):
+    """Serve this shard's share of a table again, although it has lost writes."""
+
+    table: Name
+    generation: Name
+
+
+class CompareMarks(Model, Request[replies.Marks]):
+    """Exchange with the shard `shard` how far each knows that the other's log had come."""
+
+    shard: UInt63
+    marks: replies.Marks
+
+
+class Fence(Command, Write[replies.Done]):
+    """Quarantine these tables, which other shards have lost, until the next such command.
+
+    By table name, `problems` has the error to reply with, and `generations` the generations to
+    which it applies.
     """
 
     problems: dict[Name, Problem]
@@ -128,21 +179,24 @@ class Fence(Order, Write[replies.Done]):
 
 
 class Reconcile(Model, Request[replies.Done]):
-    """Have shard 0 look at all shards soon, and finish or undo what is half done."""
+    """Have shard 0 inspect all shards soon, and finish or undo any incomplete change."""
 
 
-class SavePart(Order, Write[replies.SavedPieces]):
-    """Write this shard's pieces of a checkpoint. `tables` maps names to generations."""
+class SavePart(Command, Write[replies.SavedPieces]):
+    """Write this shard's pieces of a checkpoint.
+
+    `tables` maps names to generations. `bases` maps a table to the id of an earlier save, to write
+    only the changes since then.
+    """
 
     name: Name
     save_id: Name
     tables: dict[Name, Name]
-    bases: dict[Name, Name] = Field(default_factory=dict)  # save ids; only changes since are wanted
-    takes_decays: bool = False  # since 2; without it, a table that was shrunk is written whole
+    bases: dict[Name, Name] = Field(default_factory=dict)
 
 
 class TableLoad(Model):
-    """How one saved table, `source`, becomes a live one."""
+    """The settings with which one saved table, `source`, is loaded."""
 
     source: Name
     spec: Spec
@@ -150,8 +204,8 @@ class TableLoad(Model):
     weights_only: bool
 
 
-class StageLoad(Order, Write[replies.Done]):
-    """Read and verify this shard's rows of a checkpoint, beside the live tables."""
+class StageLoad(Command, Write[replies.Done]):
+    """Prepare a load: read and verify this shard's rows of a checkpoint, into staged tables."""
 
     name: Name
     save_id: Name
@@ -160,7 +214,7 @@ class StageLoad(Order, Write[replies.Done]):
     tables: Annotated[list[TableLoad], Field(max_length=TABLES_MAX, fail_fast=True)]
 
 
-class StageImport(Order, Record[replies.Done]):
+class StageImport(Command, Record[replies.Done]):
     """Take the table that an import filled out of service, and hold it as a staged load."""
 
     table: Name
@@ -171,49 +225,53 @@ class StageImport(Order, Record[replies.Done]):
 
 
 class MergeRange(Model, Record[replies.Done]):
-    """One step of a merge: the staged keys at these positions move to the live table.
+    """Move the staged rows at positions `start` to `stop` into the live table.
 
-    No route takes it.
+    This record is one step of a merging load, and has no route.
     """
 
     table: Name
     weights_only: bool
-    start: Position
-    stop: Position
+    start: UInt63
+    stop: UInt63
 
 
-class CommitLoad(Order, Record[replies.Done]):
-    """Put the staged tables in service."""
+class CommitLoad(Command, Record[replies.Done]):
+    """Commit a load: its staged tables replace the live ones, or are merged into them."""
 
     generation: Name
     merge: bool
     weights_only: bool = False  # a merge then keeps the live rows' counts
-    is_merged: bool | None = None  # whether steps have done that already
+    is_merged: bool | None = None  # whether `MergeRange` records have already moved the rows
+    held_back: list[Name] | None = None  # tables that stay staged, as their merge has failed
 
 
-class DiscardLoad(Order, Record[replies.Done]):
-    """Free the staged tables."""
+class DiscardLoad(Command, Record[replies.Done]):
+    """Abort a load, and free these staged `tables`, or by default all."""
+
+    tables: list[Name] | None = None
 
 
-# Between the two replicas of a shard.
+# Requests between the two replicas of a shard.
 
 
-class Replicate(Model, Request[replies.Progress]):
-    """The bytes at `offset` of the primary's stream of log entries. Offset 0 starts it anew.
+class Replicate(Model, Request[replies.ReplicationProgress]):
+    """Send the backup the bytes at `offset` of the primary's stream of log entries.
 
-    If it `is_synced`, the answer waits until all of the stream so far is on the disk.
+    Offset 0 starts a new stream. With `is_synced`, the backup replies only once everything that it
+    has received is synced to disk.
     """
 
-    term: Position
+    term: UInt63
     stream: Name
-    offset: Position
+    offset: UInt63
     data: PlainArray | None = None
     is_synced: bool | None = None
 
 
-class GetStanding(Model, Request[replies.Standing]):
-    """This process's role, and how far it is. A backup answers too."""
+class GetStanding(Model, Request[replies.ReplicaStatus]):
+    """Return this process's role and replication progress. A backup answers too."""
 
 
-class Nudge(Model, Request[replies.Progress]):
-    """Say how far this replica is, and look at the Lease now."""
+class Nudge(Model, Request[replies.ReplicationProgress]):
+    """Have this replica re-read the Lease now, and return its replication progress."""

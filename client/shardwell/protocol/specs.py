@@ -1,4 +1,4 @@
-"""What a table is: its shape, optimizer and first values."""
+"""Table specs: a table's shape, optimizer and initial values."""
 
 import math
 from typing import Annotated, ClassVar, Literal, NamedTuple, Self
@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from shardwell.protocol.counts import Admission, AdmitByProbability, Counts
-from shardwell.protocol.halves import Precision
+from shardwell.protocol.half_precision import Precision
 from shardwell.protocol.layout import DENSE_BLOCK
 from shardwell.protocol.limits import DENSE_AXES_MAX, DENSE_VALUES_MAX, DIM_MAX
 from shardwell.protocol.model import Float32, Model, Name
@@ -14,13 +14,13 @@ from shardwell.protocol.optimizers import AdaGrad, Adam, NonNegative, Optimizer,
 
 
 class Zeros(Model):
-    """First values of zero."""
+    """Initial values of zero."""
 
     kind: Literal["zeros"] = Field(default="zeros", kw_only=True, repr=False)
 
 
 class Uniform(Model):
-    """First values drawn evenly between `low` and `high`."""
+    """Initial values drawn uniformly between `low` and `high`."""
 
     kind: Literal["uniform"] = Field(default="uniform", kw_only=True, repr=False)
     low: Float32 = -0.01
@@ -34,7 +34,7 @@ class Uniform(Model):
 
 
 class Normal(Model):
-    """First values drawn from a normal distribution."""
+    """Initial values drawn from a normal distribution."""
 
     kind: Literal["normal"] = Field(default="normal", kw_only=True, repr=False)
     mean: Float32 = 0.0
@@ -46,8 +46,8 @@ Seed = Annotated[int, Field(ge=0, lt=1 << 64)]
 Shape = Annotated[tuple[Annotated[int, Field(ge=1)], ...], Field(max_length=DENSE_AXES_MAX)]
 
 
-class Segment(NamedTuple):
-    """A run of a stored row's weights, with its own optimizer and first values."""
+class WeightGroup(NamedTuple):
+    """A range of a stored row's weights that has its own optimizer and initializer."""
 
     width: int
     optimizer: Optimizer
@@ -57,7 +57,7 @@ class Segment(NamedTuple):
 
 
 class SparseSpec(Model):
-    """One row of `dim` weights per 64-bit key. A row's first value depends on (seed, key) alone.
+    """One row of `dim` weights per 64-bit key. A row's initial value depends only on seed and key.
 
     Weights are stored as `dtype`. Optimizer state and all arithmetic are float32.
     """
@@ -79,7 +79,7 @@ class SparseSpec(Model):
 
     @property
     def applied_optimizer(self) -> Optimizer:
-        """The one that shards apply."""
+        """The optimizer that shards apply to pushes."""
         return self.optimizer
 
     @property
@@ -87,8 +87,8 @@ class SparseSpec(Model):
         return f"sparse with dim {self.dim}"
 
     @property
-    def segments(self) -> list[Segment]:
-        return [Segment(self.dim, self.optimizer, self.initializer, self.seed, self.dtype)]
+    def weight_groups(self) -> list[WeightGroup]:
+        return [WeightGroup(self.dim, self.optimizer, self.initializer, self.seed, self.dtype)]
 
     @property
     def count_columns(self) -> int:
@@ -96,7 +96,10 @@ class SparseSpec(Model):
 
 
 class GeoSpec(SparseSpec):
-    """Shards add up what is pushed, and say which rows changed. Trainers run the `optimizer`."""
+    """A table for geo mode: trainers run the `optimizer` locally, and push weight deltas.
+
+    Shards add the deltas to the rows, and report which rows changed.
+    """
 
     kind: Literal["geo"] = Field(default="geo", kw_only=True, repr=False)  # type: ignore[assignment]
 
@@ -111,12 +114,12 @@ class GeoSpec(SparseSpec):
         return Sum()
 
     @property
-    def segments(self) -> list[Segment]:
-        return [Segment(self.dim, Sum(), self.initializer, self.seed, self.dtype)]
+    def weight_groups(self) -> list[WeightGroup]:
+        return [WeightGroup(self.dim, Sum(), self.initializer, self.seed, self.dtype)]
 
 
 class PaddleExports(Model):
-    """How Paddle would save the table: into how many files, and which rows go in an export."""
+    """Paddle's save settings: the number of files, and which rows an export includes."""
 
     shard_num: Annotated[int, Field(ge=1, le=100_000)] = 1000
     base_threshold: Float32 = 1.5
@@ -142,10 +145,12 @@ class PaddleSpec(SparseSpec):
     exports: PaddleExports = Field(default=PaddleExports(), kw_only=True)
 
     @property
-    def segments(self) -> list[Segment]:
-        # With the same seed, embed would start as a copy of the first of embedx.
-        embed = Segment(1, self.embed_optimizer, self.embed_initializer, self.seed ^ (2**64 - 1))
-        embedx = Segment(self.dim - 1, self.optimizer, self.initializer, self.seed)
+    def weight_groups(self) -> list[WeightGroup]:
+        # With the same seed, embed would start as a copy of embedx's first weight.
+        embed = WeightGroup(
+            1, self.embed_optimizer, self.embed_initializer, self.seed ^ (2**64 - 1)
+        )
+        embedx = WeightGroup(self.dim - 1, self.optimizer, self.initializer, self.seed)
         return [embed, embedx] if embedx.width else [embed]
 
     @property
@@ -154,7 +159,7 @@ class PaddleSpec(SparseSpec):
 
 
 class DenseSpec(Model):
-    """One array, cut into a contiguous range per shard."""
+    """One array, split into a contiguous range per shard."""
 
     count_columns: ClassVar[int] = 0
     kind: Literal["dense"] = Field(default="dense", kw_only=True, repr=False)
@@ -181,8 +186,8 @@ class DenseSpec(Model):
         return f"dense with shape {self.shape}"
 
     @property
-    def segments(self) -> list[Segment]:
-        return [Segment(DENSE_BLOCK, self.optimizer, self.initializer, self.seed)]
+    def weight_groups(self) -> list[WeightGroup]:
+        return [WeightGroup(DENSE_BLOCK, self.optimizer, self.initializer, self.seed)]
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,1 +1,1 @@
-"""What it takes to move arrays quickly: compiled kernels, reused buffers and threads."""
+"""Low-level support for fast array code: compiled kernels, pooled buffers and threads."""

@@ -1,4 +1,4 @@
-"""Remembers work done on the last few batches of keys: a push usually has a recent pull's."""
+"""Caches results for the last few batches of keys, since a push usually repeats a pull's keys."""
 
 import secrets
 from collections import deque
@@ -11,24 +11,29 @@ from numpy.typing import NDArray
 T = TypeVar("T")
 
 _BATCHES = 12  # more than the steps that a trainer overlaps
-KEYS_MIN = 512  # fewer are worked out again as quickly as they are recognised
+KEYS_MIN = 512  # for a smaller batch, recomputing is as fast as a cache lookup
 _KEYS_MAX = 1 << 18
 _SEED = secrets.randbits(64)
 
 
 class RecentBatches(Generic[T]):
+    """A small first-in, first-out cache. Look an entry up by the result of `name`."""
+
     def __init__(self) -> None:
         self._entries: deque[tuple[object, T]] = deque(maxlen=_BATCHES)
 
-    def name(self, keys: NDArray[np.uint64], context: object) -> object:
-        """A 128-bit hash stands for the keys: it is quicker than a copy and a comparison."""
+    def cache_key(self, keys: NDArray[np.uint64], context: object) -> object:
+        """Return the cache key for a batch, or None if the batch is too large to cache.
+
+        It holds a 128-bit hash of the keys, which is faster than copying and comparing them.
+        """
         if keys.size > _KEYS_MAX:
             return None
         return xxhash.xxh3_128_intdigest(keys.data, _SEED), context
 
     def get(self, name: object) -> T | None:
-        for known, value in tuple(self._entries):
-            if known == name:
+        for entry_name, value in tuple(self._entries):
+            if entry_name == name:
                 return value
         return None
 

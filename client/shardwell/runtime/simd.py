@@ -1,7 +1,8 @@
-"""What kernels need of the processor and Numba has no words for: prefetches and vectors.
+"""LLVM intrinsics for what Numba cannot express: prefetches, raw pointers and short SIMD loops.
 
-The compiler's own vector loops start at 32 values, which is longer than most rows. These take 8
-at a time, and give the same bits whatever the processor's vector width.
+LLVM's auto-vectorized loops need at least 32 values, which is longer than most rows. The loops here
+take 8 at a time, and their results are bit-identical whatever the processor's vector width.
+Addresses are passed as plain integers.
 """
 
 from collections.abc import Callable
@@ -26,7 +27,7 @@ def prefetch(_context: Any, address: Any) -> Any:
         shape = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _WORD, _WORD, _WORD])
         function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
         target = builder.inttoptr(arguments[0], cgutils.voidptr_t)
-        builder.call(function, [target, _WORD(0), _WORD(3), _WORD(1)])  # read, keep close, data
+        builder.call(function, [target, _WORD(0), _WORD(3), _WORD(1)])  # read, locality, data
 
     return types.void(address), emit
 
@@ -44,11 +45,12 @@ def _pointer_to(kind: Any) -> Any:
 uint8_at, uint16_at = _pointer_to(types.uint8), _pointer_to(types.uint16)
 uint32_at, uint64_at = _pointer_to(types.uint32), _pointer_to(types.uint64)
 int64_at, float32_at = _pointer_to(types.int64), _pointer_to(types.float32)
+float64_at = _pointer_to(types.float64)
 
 
 @intrinsic
 def lowest_bit(_context: Any, bits: Any) -> Any:
-    """The place of the lowest one that is set; 64 if none is."""
+    """Return the index of the lowest set bit, or 64 if there is none."""
 
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         return builder.cttz(arguments[0], ir.IntType(1)(0))
@@ -58,12 +60,12 @@ def lowest_bit(_context: Any, bits: Any) -> Any:
 
 @intrinsic
 def first_with_high_word(_context: Any, address: Any, word: Any) -> Any:
-    """Which of the LANES uint64 here is the first with this upper half; LANES if none is."""
+    """Return the index of the first of LANES uint64 whose upper 32 bits are `word`, else LANES."""
 
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         long, words = ir.IntType(64), ir.VectorType(_WORD, 2 * LANES)
         loaded = builder.load(builder.inttoptr(arguments[0], words.as_pointer()), align=8)
-        wanted = _spread(builder, builder.trunc(arguments[1], _WORD), words)
+        wanted = _broadcast(builder, builder.trunc(arguments[1], _WORD), words)
         equal = builder.bitcast(builder.icmp_unsigned("==", loaded, wanted), ir.IntType(2 * LANES))
         upper = builder.and_(builder.zext(equal, long), long(int("10" * LANES, 2)))
         first = builder.cttz(builder.or_(upper, long(1 << 2 * LANES)), ir.IntType(1)(1))
@@ -74,38 +76,45 @@ def first_with_high_word(_context: Any, address: Any, word: Any) -> Any:
 
 @intrinsic
 def copy_floats(_context: Any, target: Any, source: Any, count: Any) -> Any:
-    """It keeps every bit, so it serves for any 32-bit words."""
+    """Copy `count` floats. All bits are preserved, so it works for any 32-bit values."""
 
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         def copy(kind: Any, target: Any, source: Any) -> None:
             builder.store(builder.load(source, align=4), target, align=4)
 
-        _along(builder, arguments[:2], arguments[2], copy)
+        _emit_loop(builder, arguments[:2], arguments[2], copy)
 
     return types.void(types.int64, types.int64, types.int64), emit
 
 
 @intrinsic
 def add_floats(_context: Any, target: Any, first: Any, second: Any, count: Any, scale: Any) -> Any:
-    """target = first + scale * second. It says if that is finite, at no cost unless it is asked."""
+    """Set `target = first + scale * second`, and return whether the result is all finite.
+
+    The compiler removes the check if the caller ignores the return value.
+    """
 
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        # A value less itself has no bit set, unless it is NaN or infinite.
+        # x - x is all zero bits unless x is NaN or infinite, so OR-ing those detects both.
         bits = {_FLOATS: ir.VectorType(_WORD, LANES), _FLOAT: _WORD}
-        seen = {kind: cgutils.alloca_once_value(builder, own(None)) for kind, own in bits.items()}
+        flags = {
+            kind: cgutils.alloca_once_value(builder, ints(None)) for kind, ints in bits.items()
+        }
 
         def add(kind: Any, target: Any, first: Any, second: Any) -> None:
-            term = builder.fmul(_spread(builder, arguments[4], kind), builder.load(second, align=4))
+            term = builder.fmul(
+                _broadcast(builder, arguments[4], kind), builder.load(second, align=4)
+            )
             builder.store(
                 total := builder.fadd(builder.load(first, align=4), term), target, align=4
             )
             rest = builder.bitcast(builder.fsub(total, total), bits[kind])
-            builder.store(builder.or_(builder.load(seen[kind]), rest), seen[kind])
+            builder.store(builder.or_(builder.load(flags[kind]), rest), flags[kind])
 
-        _along(builder, arguments[:3], arguments[3], add)
-        lanes = builder.bitcast(builder.load(seen[_FLOATS]), ir.IntType(32 * LANES))
-        found = (cgutils.is_null(builder, each) for each in (lanes, builder.load(seen[_FLOAT])))
-        return builder.and_(*found)
+        _emit_loop(builder, arguments[:3], arguments[3], add)
+        lanes = builder.bitcast(builder.load(flags[_FLOATS]), ir.IntType(32 * LANES))
+        is_zero = (cgutils.is_null(builder, acc) for acc in (lanes, builder.load(flags[_FLOAT])))
+        return builder.and_(*is_zero)
 
     return types.boolean(*[types.int64] * 4, types.float32), emit
 
@@ -120,7 +129,7 @@ def _sum_of_squares(_context: Any, source: Any, count: Any) -> Any:
             total = builder.fadd(builder.load(sums[kind]), builder.fmul(value, value))
             builder.store(total, sums[kind])
 
-        _along(builder, arguments[:1], arguments[1], add)
+        _emit_loop(builder, arguments[:1], arguments[1], add)
         lanes = builder.load(sums[_FLOATS])
         for distance in (4, 2, 1):
             order = ir.VectorType(_WORD, LANES)([lane ^ distance for lane in range(LANES)])
@@ -130,20 +139,20 @@ def _sum_of_squares(_context: Any, source: Any, count: Any) -> Any:
     return types.float32(types.int64, types.int64), emit
 
 
-def _along(builder: Any, addresses: Any, count: Any, step: Callable[..., None]) -> None:
-    """Emit `step` for each LANES floats from the addresses on, then for each that is left."""
+def _emit_loop(builder: Any, addresses: Any, count: Any, step: Callable[..., None]) -> None:
+    """Emit a loop that runs `step` on vectors of LANES floats, and a scalar loop for the tail."""
     long = count.type
-    starts = [builder.inttoptr(each, _FLOAT.as_pointer()) for each in addresses]
-    whole = builder.and_(count, long(-LANES))
-    for kind, start, stop, stride in ((_FLOATS, long(0), whole, LANES), (_FLOAT, whole, count, 1)):
+    starts = [builder.inttoptr(address, _FLOAT.as_pointer()) for address in addresses]
+    tail = builder.and_(count, long(-LANES))
+    for kind, start, stop, stride in ((_FLOATS, long(0), tail, LANES), (_FLOAT, tail, count, 1)):
         with cgutils.for_range_slice(builder, start, stop, long(stride)) as (at, _):
-            cells = (builder.bitcast(builder.gep(each, [at]), kind.as_pointer()) for each in starts)
+            cells = (builder.bitcast(builder.gep(base, [at]), kind.as_pointer()) for base in starts)
             step(kind, *cells)
-            # Or the compiler would unroll it, for rows far longer than most.
+            # Empty assembly stops LLVM from unrolling the loop, which only suits long rows.
             builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
 
 
-def _spread(builder: Any, value: Any, kind: Any) -> Any:
+def _broadcast(builder: Any, value: Any, kind: Any) -> Any:
     if not isinstance(kind, ir.VectorType):
         return value
     first = builder.insert_element(kind(None), value, _WORD(0))
@@ -157,13 +166,13 @@ def address_of(array: NDArray[Any]) -> int:
 
 @kernel
 def start_of(floats: Vector) -> int:
-    """`address_of` for Python, where NumPy's own ways take several times as long."""
+    """Return an array's address to Python code, several times faster than `array.ctypes` does."""
     return address_of(floats)
 
 
 @intrinsic
 def floats_at(_context: Any, address: Any, count: Any) -> Any:
-    """A vector that owns no memory."""
+    """Return a float32 array that is a view of `count` floats at `address`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         array, four = context.make_array(signature.return_type)(context, builder), ir.IntType(64)(4)
@@ -196,13 +205,22 @@ def prefetch_row(matrix: Matrix, row: int) -> None:
 
 @inlined
 def prefetch_bytes(start: int, size: int) -> None:
-    last = start + min(size, 512) - 1  # the hardware follows a longer run by itself
+    last = start + min(size, 512) - 1  # the hardware prefetcher handles the rest of a long row
     prefetch(start)
     prefetch(last)
     line = start + 64
     while line < last:
         prefetch(line)
         line += 64
+
+
+@inlined
+def rows_ahead(width: int) -> int:
+    """Return how many rows of `width` floats a loop over random rows should prefetch ahead.
+
+    A miss can take over 200 ns, in which a loop handles some 64 short rows.
+    """
+    return 64 if width <= 64 else 32 if width <= 128 else 16
 
 
 @inlined

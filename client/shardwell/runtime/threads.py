@@ -1,4 +1,4 @@
-"""How blocking work leaves the event loop, and how a large kernel call is shared out."""
+"""Moves blocking work off the event loop, and splits large kernel calls across threads."""
 
 import asyncio
 import types
@@ -10,23 +10,34 @@ from typing import Any, TypeVar, TypeVarTuple
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
 
-# Work is sized as a copy that takes as long: 6 MB to the millisecond. With one core, a thread only
-# keeps the loop responsive; with more, it also lets other requests go on meanwhile.
-_INLINE_BYTES_MAX, _INLINE_BYTES_MAX_WITH_CORES = 16 << 20, 4 << 20
+# `work_bytes` estimates the cost of some work as the size of a memory copy that takes equally long,
+# at about 6 MB per millisecond. On one core a thread only keeps the event loop responsive. On
+# several it also runs in parallel with other requests, so it pays off for smaller work.
+_INLINE_BYTES_MAX = 16 << 20
+_INLINE_BYTES_MAX_MULTICORE = 4 << 20
 _PART_BYTES_MIN = 2 << 20
 
 _threads = 1
-_helpers = ThreadPoolExecutor(1)
+_inline_bytes_max = _INLINE_BYTES_MAX
+_kernel_pool = ThreadPoolExecutor(1)
 
 
 async def in_thread(function: Callable[[*Args], R], *args: *Args) -> R:
-    """Run `function` in a thread, which has let go of it and its arguments when this returns."""
+    """Run `function` in a thread. Cancellation is deferred until it ends, as in
+    `run_to_completion`.
+
+    The thread holds no reference to the function or its arguments once this returns, so large
+    arrays are freed promptly.
+    """
     loop, work = asyncio.get_running_loop(), [lambda: function(*args)]
-    return await uninterrupted(loop.run_in_executor(None, lambda: work.pop()()))
+    return await run_to_completion(loop.run_in_executor(None, lambda: work.pop()()))
 
 
-async def uninterrupted(work: Awaitable[R]) -> R:
-    """A cancelled caller waits for the work to end, and so keeps its locks."""
+async def run_to_completion(work: Awaitable[R]) -> R:
+    """Await `work`, deferring any cancellation of the caller until the work has ended.
+
+    The caller therefore holds its locks for as long as the work runs.
+    """
     future = asyncio.ensure_future(work)
     if future.done():
         return future.result()
@@ -36,14 +47,15 @@ async def uninterrupted(work: Awaitable[R]) -> R:
         while not future.done():
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([future])
-        future.exception()  # marks a failure as seen
+        future.exception()  # prevents the "exception was never retrieved" warning
         raise
 
 
-def start_now(work: Coroutine[Any, Any, R]) -> asyncio.Future[R]:
-    """As `create_task`, but it runs at once, and gets a task only if it has to wait.
+def start_eagerly(work: Coroutine[Any, Any, R]) -> asyncio.Future[R]:
+    """Start a coroutine eagerly, and create a task for it only if it suspends.
 
-    Until it first waits it has no task of its own, so it must not use `asyncio.timeout` there.
+    Until it first suspends, the coroutine runs in the caller's task, so that part of it must not
+    use `asyncio.timeout`.
     """
     try:
         awaited = work.send(None)
@@ -55,7 +67,7 @@ def start_now(work: Coroutine[Any, Any, R]) -> asyncio.Future[R]:
 
 
 async def resume(work: Coroutine[Any, Any, R], awaited: object) -> R:
-    """Go on with a coroutine that was started by hand, and has yielded `awaited`."""
+    """Finish a coroutine that was started with `send(None)` and has yielded `awaited`."""
 
     @types.coroutine
     def relay(awaited: object) -> Generator[Any, None, R]:
@@ -72,32 +84,37 @@ async def resume(work: Coroutine[Any, Any, R], awaited: object) -> R:
             return result
 
     relaying = relay(awaited)
-    del awaited  # or its result would last as long as the work
+    del awaited  # otherwise this frame would keep that future's result alive until the end
     return await relaying
 
 
-async def by_size(work_bytes: int, function: Callable[[*Args], R], *args: *Args) -> R:
-    """Run small work at once and large work in a thread."""
-    inline_bytes_max = _INLINE_BYTES_MAX if _threads == 1 else _INLINE_BYTES_MAX_WITH_CORES
-    return function(*args) if work_bytes <= inline_bytes_max else await in_thread(function, *args)
+async def run_by_size(work_bytes: int, function: Callable[[*Args], R], *args: *Args) -> R:
+    """Run `function` on the event loop if `work_bytes` is small, and otherwise in a thread."""
+    return function(*args) if work_bytes <= _inline_bytes_max else await in_thread(function, *args)
+
+
+def runs_inline(work_bytes: int) -> bool:
+    """Return whether this much work is short enough to run on the event loop."""
+    return work_bytes <= _inline_bytes_max
 
 
 def use_threads(count: int) -> None:
-    """How many threads of this process `in_parts` may keep busy."""
-    global _threads, _helpers
-    _threads, _helpers = count, ThreadPoolExecutor(max(1, count - 1), "kernels")
+    """Set how many threads `run_in_parallel` may use, for the whole process."""
+    global _threads, _kernel_pool, _inline_bytes_max
+    _inline_bytes_max = _INLINE_BYTES_MAX if count == 1 else _INLINE_BYTES_MAX_MULTICORE
+    _threads, _kernel_pool = count, ThreadPoolExecutor(max(1, count - 1), "kernels")
 
 
-def in_parts(items: int, work_bytes: int, work: Callable[..., R], *args: object) -> list[R]:
-    """Call `work(start, stop, *args)` on runs of the items, side by side.
+def run_in_parallel(items: int, work_bytes: int, work: Callable[..., R], *args: object) -> list[R]:
+    """Split `range(items)` into parts, and call `work(start, stop, *args)` on them in parallel.
 
-    No item's outcome may depend on another's.
+    The items must be independent of each other. Return the parts' results, in order.
     """
     if _threads == 1 or (count := min(_threads, work_bytes // _PART_BYTES_MIN)) < 2:
         return [work(0, items, *args)]
-    own, *rest = ((items * n // count, items * (n + 1) // count) for n in range(count))
-    others = [_helpers.submit(work, *run, *args) for run in rest]
+    first, *rest = ((items * n // count, items * (n + 1) // count) for n in range(count))
+    futures = [_kernel_pool.submit(work, *part, *args) for part in rest]
     try:
-        return [work(*own, *args), *(each.result() for each in others)]
+        return [work(*first, *args), *(future.result() for future in futures)]
     finally:
-        wait(others)
+        wait(futures)

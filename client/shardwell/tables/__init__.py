@@ -1,1 +1,1 @@
-"""Tables as a trainer sees them: handles, and the planner that carries their rows."""
+"""The client side of tables: handles, and the planner that executes their pulls and pushes."""

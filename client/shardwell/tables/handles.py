@@ -1,4 +1,4 @@
-"""Handles to tables: what a training loop calls."""
+"""Table handles: the objects through which a training loop pulls and pushes."""
 
 from collections.abc import AsyncIterator
 from typing import Any, Generic, NamedTuple, TypedDict, TypeVar, Unpack
@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypedDict, TypeVar, Unpack
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shardwell.cluster.catalog import table_digest
+from shardwell.cluster.state import table_digest
 from shardwell.protocol.arrays import as_keys
 from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.counts import CLICKS, SHOWS
@@ -26,25 +26,29 @@ from shardwell.protocol.specs import DenseSpec, SparseSpec
 from shardwell.tables import inputs
 from shardwell.tables.planner import Fetch, Planner
 from shardwell.tables.scanning import scan_all
-from shardwell.tables.sightings import Sightings
+from shardwell.tables.show_click_counts import ShowClickCounts
 
 S = TypeVar("S", SparseSpec, DenseSpec)
 
 
-class Settings(TypedDict, total=False):
+class OptimizerSettings(TypedDict, total=False):
+    """The keyword arguments of `configure`."""
+
     lr: float
     weight_decay: float
     clip_value: float | None
 
 
-class Eviction(TypedDict, total=False):
+class EvictionSettings(TypedDict, total=False):
+    """The keyword arguments of `shrink`."""
+
     decay: float
     min_score: float | None
     max_idle: int | None
 
 
 class Page(NamedTuple):
-    """`shows` and `clicks` are None for a table that keeps no counts."""
+    """One page of a `scan`. `shows` and `clicks` are None if the table keeps no counts."""
 
     keys: NDArray[np.uint64]
     rows: NDArray[np.float32]
@@ -52,7 +56,7 @@ class Page(NamedTuple):
     clicks: NDArray[np.float64] | None
 
 
-class _Table(Generic[S]):
+class _TableHandle(Generic[S]):
     _kind: type[S]
 
     def __init__(self, planner: Planner, name: str) -> None:
@@ -62,53 +66,56 @@ class _Table(Generic[S]):
 
     def __repr__(self) -> str:
         try:
-            facts = f"{self.spec.layout}, {type(self.spec.optimizer).__name__}"
+            summary = f"{self.spec.layout}, {type(self.spec.optimizer).__name__}"
         except ShardwellError:
-            facts = "dropped"
-        return f"<{type(self).__name__} {self.name!r}: {facts}>"
+            summary = "dropped"
+        return f"<{type(self).__name__} {self.name!r}: {summary}>"
 
     @property
     def spec(self) -> S:
         """The spec that the table was created with."""
-        spec = self._connection.opened(self.name).spec
+        spec = self._connection.opened_table(self.name).spec
         if not isinstance(spec, self._kind):
             raise ClusterError(f"table {self.name!r} is now {spec.layout}", "table_replaced")
         return spec
 
     async def stats(self) -> TableStats:
-        """Rows, bytes and the settings in force, over all shards."""
-        return self._connection.checked(self.name, await self._connection.survey(self.name))
+        """Return the row count, the size in bytes and the current settings, over all shards."""
+        return self._connection.healthy_table(
+            self.name, await self._connection.describe_cluster(self.name)
+        )
 
     async def digest(self) -> str:
-        """A fingerprint of every key, weight and optimizer state, on any number of shards."""
+        """Return a hash of all keys, weights and optimizer state, whatever the shard count."""
         generation = self._connection.generation(self.name)
         return await table_digest(self._connection.cluster, self.name, generation)
 
     async def describe(self, *, seconds: float = 2) -> Description:
-        """What the rows are like: norms, idle periods, the most shown keys, and missing ones.
+        """Summarize the rows: their norms, idle periods, the most shown keys, and missing keys.
 
         The shards work for about `seconds` at most, and examine a sample of a larger table.
         """
         cluster = self._connection.cluster
-        parts = await cluster.across_resizes(
-            lambda: cluster.ask_all(DescribeRows(**self._address(), seconds=seconds))
+        parts = await cluster.retry_across_resizes(
+            lambda: cluster.call_all(DescribeRows(**self._request_fields(), seconds=seconds))
         )
         return Description.sum(parts)
 
-    async def configure(self, **settings: Unpack[Settings]) -> None:
+    async def configure(self, **settings: Unpack[OptimizerSettings]) -> None:
         """Change `lr`, `weight_decay` or `clip_value` for every client's later pushes.
 
-        It is safe to repeat, and `create_table` still takes the original spec.
+        The call is idempotent, and a `create_table` with the original spec does not undo it.
         """
-        await self._connection.coordinate(Configure(**self._address(), **settings))
+        await self._connection.call_coordinator(Configure(**self._request_fields(), **settings))
 
     async def clear(self) -> None:
-        """Make the table as it was when it was created. Its settings stay."""
-        await self._connection.coordinate(Clear(**self._address()))
+        """Reset the table to its contents at creation. Its settings are kept."""
+        await self._connection.call_coordinator(Clear(**self._request_fields()))
 
-    # The next two serve the rest of the package, and are not public.
+    # `chunks` and `read` are internal to the package.
 
     async def chunks(self, rows: int, *, state: bool) -> AsyncIterator[Chunk]:
+        """Internal: yield all stored rows in raw form, with optimizer state if `state` is set."""
         async for chunk in scan_all(self._connection, self.name, rows, state=state):
             yield chunk
 
@@ -119,24 +126,25 @@ class _Table(Generic[S]):
         select: Select = "weights",
         missing: Missing = "initial",
     ) -> NDArray[np.float32]:
-        wanted = inputs.wanted(self.spec, keys)
+        """Internal: pull through `fetch`, which is the planner's or a communicator's."""
+        wanted = inputs.pull_input(self.spec, keys)
         plan = self._connection.plan((self.name,), select, missing)
         return (await self.planner.pull(plan, [wanted], fetch))[0]
 
-    def _address(self) -> dict[str, Any]:
+    def _request_fields(self) -> dict[str, Any]:
         return {"table": self.name, "generation": self._connection.generation(self.name)}
 
-    async def _push(self, given: inputs.Given) -> None:
+    async def _push(self, given: inputs.PushInput) -> None:
         plan = self._connection.plan((self.name,))
-        await self.planner.push(await self.planner.prepared(plan, [given]))
+        await self.planner.push(await self.planner.prepare_write(plan, [given]))
 
-    async def _set(self, given: inputs.Given) -> None:
+    async def _set(self, given: inputs.PushInput) -> None:
         plan = self._connection.plan((self.name,))
-        await self.planner.set(await self.planner.prepared(plan, [given], add=False))
+        await self.planner.set(await self.planner.prepare_write(plan, [given], add=False))
 
 
-class SparseTable(_Table[SparseSpec]):
-    """Rows by 64-bit key. Keys are integers of any shape."""
+class SparseTable(_TableHandle[SparseSpec]):
+    """A table with one row per 64-bit key. Its methods take integer keys of any shape."""
 
     _kind = SparseSpec
 
@@ -147,20 +155,20 @@ class SparseTable(_Table[SparseSpec]):
         missing: Missing = "initial",
         counts: bool = False,
     ) -> NDArray[np.float32]:
-        """Rows of shape `keys.shape + (dim,)`. An unseen key is answered without being stored.
+        """Return the keys' rows, as a new array of shape `keys.shape + (dim,)`.
 
-        It gets its first value, or zeros with `missing="zeros"`. The array is yours to keep.
-        With `counts`, two more columns come first: the key's shows and clicks.
+        A key that is not stored reads as its initial value, or as zeros with `missing="zeros"`.
+        A pull never stores it. With `counts`, each row starts with the key's shows and clicks.
         """
         select: Select = "counted" if counts else "weights"
         return await self.read(keys, self.planner.fetch, select, inputs.checked_missing(missing))
 
     async def contains(self, keys: ArrayLike) -> NDArray[np.bool_]:
-        """Which keys have a stored row."""
+        """Return, for each key, whether it has a stored row."""
         return (await self.read(keys, self.planner.fetch, "exists"))[..., 0].astype(np.bool_)
 
     async def warm(self, keys: ArrayLike) -> None:
-        """A hint: have shards that run with `--spill` bring these keys' rows in from disk."""
+        """Prefetch these keys' rows from disk, on shards that run with `--spill`."""
         await self.contains(keys)
 
     async def push(
@@ -169,35 +177,37 @@ class SparseTable(_Table[SparseSpec]):
         grads: ArrayLike,
         *,
         lr: float | None = None,
-        **seen: Unpack[Sightings],
+        **count_inputs: Unpack[ShowClickCounts],
     ) -> None:
-        """Apply gradients once. A repeated key's are summed. `lr` holds for this push alone.
+        """Apply gradients once, summing those of a repeated key. `lr` is for this push only.
 
         A table with counts adds `shows` (by default 1 per occurrence) and `clicks` (0) to them.
         """
         spec = self.spec
         rate = inputs.rate_for(spec.applied_optimizer, lr, self.name)
-        await self._push(inputs.sparse_rows(spec, keys, grads, rate, seen))
+        await self._push(inputs.sparse_rows(spec, keys, grads, rate, count_inputs))
 
     async def set(self, keys: ArrayLike, rows: ArrayLike) -> None:
         """Overwrite weights and keep optimizer state. A repeated key's last row wins."""
         await self._set(inputs.sparse_rows(self.spec, keys, rows))
 
     async def delete(self, keys: ArrayLike) -> int:
-        """Forget keys, with their state and counts. Returns how many there were."""
+        """Delete keys, with their optimizer state and counts. Return how many existed."""
         return await self.planner.delete(self.spec.name, as_keys(keys).reshape(-1))
 
-    async def shrink(self, **settings: Unpack[Eviction]) -> int:
-        """Decay counts, then evict, as the spec's `counts` say. Returns how many keys went.
+    async def shrink(self, **settings: Unpack[EvictionSettings]) -> int:
+        """Decay counts, then evict, as the spec's `counts` say. Return the number evicted.
 
-        A setting that is given holds for this call alone.
+        An argument overrides the spec's setting for this call only.
         """
-        return (await self._connection.coordinate(Shrink(**self._address(), **settings))).rows
+        return (
+            await self._connection.call_coordinator(Shrink(**self._request_fields(), **settings))
+        ).rows
 
     async def scan(self, page_rows: int = 65_536) -> AsyncIterator[Page]:
-        """The stored rows, in no order, in pages of at most `page_rows`.
+        """Yield the stored rows, in no order, in pages of at most `page_rows`.
 
-        Training may go on: a row that is there throughout comes exactly once.
+        Training may continue: a row that exists throughout the scan is yielded exactly once.
         """
         if page_rows < 1:
             raise InvalidInputError(f"page_rows must be at least 1, not {page_rows}")
@@ -208,17 +218,17 @@ class SparseTable(_Table[SparseSpec]):
                 yield Page(page.keys, page.widened(self.spec.dim), shows, clicks)
 
 
-class DenseTable(_Table[DenseSpec]):
-    """One array, read and written whole."""
+class DenseTable(_TableHandle[DenseSpec]):
+    """A table that is one array, which is always read and written in full."""
 
     _kind = DenseSpec
 
     async def pull(self) -> NDArray[np.float32]:
-        """The weights, in the spec's shape."""
+        """Return the weights, in the spec's shape."""
         return await self.read(None, self.planner.fetch)
 
     async def push(self, grads: ArrayLike, *, lr: float | None = None) -> None:
-        """Apply a gradient once. `lr` holds for this push alone."""
+        """Apply a gradient once. `lr` is for this push only."""
         rate = inputs.rate_for(self.spec.optimizer, lr, self.name)
         await self._push(inputs.dense_rows(self.spec, grads, rate))
 

@@ -1,4 +1,4 @@
-"""A caller's keys and rows for one table, checked, and in the one form that the planner takes."""
+"""Validates a caller's keys and rows, and converts them to the flat form that the planner takes."""
 
 import math
 from collections.abc import Mapping
@@ -14,20 +14,26 @@ from shardwell.protocol.layout import DENSE_BLOCK
 from shardwell.protocol.optimizers import Optimizer, checked_rate
 from shardwell.protocol.requests import Missing
 from shardwell.protocol.specs import DenseSpec, SparseSpec, Spec
-from shardwell.tables.sightings import Sightings, counts_of
+from shardwell.tables.show_click_counts import ShowClickCounts, counts_of
 
 Keys = NDArray[np.uint64]
 
 
-class Wanted(NamedTuple):
-    """Flat keys, and the shape of the answer. A sparse table's has one more axis, for the row."""
+class PullInput(NamedTuple):
+    """One table's part of a pull: flat keys, and the shape in which to return the rows.
+
+    For a sparse table, `shape` is that of the caller's keys, and the result has one more axis.
+    """
 
     keys: Keys
     shape: tuple[int, ...]
 
 
-class Given(NamedTuple):
-    """Flat keys, with a row of `values`, and perhaps of `counts`, for each."""
+class PushInput(NamedTuple):
+    """One table's part of a write: flat keys, each with a row of `values` and maybe of `counts`.
+
+    `rate` is the learning rate for this push. NaN means the table's configured rate.
+    """
 
     keys: Keys
     values: Floats
@@ -35,15 +41,16 @@ class Given(NamedTuple):
     rate: float = math.nan
 
 
-def wanted(spec: Spec, keys: ArrayLike | None) -> Wanted:
+def pull_input(spec: Spec, keys: ArrayLike | None) -> PullInput:
+    """Validate the keys of a pull. A dense table takes None, and its keys are its block numbers."""
     if isinstance(spec, DenseSpec):
         if keys is not None:
             raise InvalidInputError(f"table {spec.name!r} is dense: give None in place of keys")
-        return Wanted(np.arange(spec.blocks, dtype=np.uint64), spec.shape)
+        return PullInput(np.arange(spec.blocks, dtype=np.uint64), spec.shape)
     if keys is None:
         raise InvalidInputError(f"table {spec.name!r} is sparse: it needs keys")
     keys = as_keys(keys)
-    return Wanted(keys.reshape(-1), keys.shape)
+    return PullInput(keys.reshape(-1), keys.shape)
 
 
 def sparse_rows(
@@ -51,22 +58,27 @@ def sparse_rows(
     keys: ArrayLike,
     values: ArrayLike,
     rate: float = math.nan,
-    seen: Sightings | None = None,
-) -> Given:
-    """With `seen`, which may be empty, they are gradients."""
+    count_inputs: ShowClickCounts | None = None,
+) -> PushInput:
+    """Validate a write to a sparse table. For a set, `count_inputs` is None."""
     keys, values = as_keys(keys), as_values(values)
     require_shape(values, (*keys.shape, spec.dim), spec.name)
-    counts = counts_of(spec, keys, seen) if seen or (spec.counts and seen is not None) else None
-    return Given(keys.reshape(-1), values.reshape(-1, spec.dim), counts, rate)
+    counts = None
+    if count_inputs is not None and (count_inputs or spec.counts):
+        counts = counts_of(spec, keys, count_inputs)
+    return PushInput(keys.reshape(-1), values.reshape(-1, spec.dim), counts, rate)
 
 
-def dense_rows(spec: DenseSpec, values: ArrayLike, rate: float = math.nan) -> Given:
+def dense_rows(spec: DenseSpec, values: ArrayLike, rate: float = math.nan) -> PushInput:
+    """Validate a write to a dense table, and cut it into blocks, padding the last with zeros."""
     values = as_values(values)
     require_shape(values, spec.shape, spec.name)
     flat = values.reshape(-1)
     if padding := -flat.size % DENSE_BLOCK:
         flat = np.concatenate([flat, np.zeros(padding, np.float32)])
-    return Given(np.arange(spec.blocks, dtype=np.uint64), flat.reshape(-1, DENSE_BLOCK), None, rate)
+    return PushInput(
+        np.arange(spec.blocks, dtype=np.uint64), flat.reshape(-1, DENSE_BLOCK), None, rate
+    )
 
 
 def checked_missing(missing: Missing) -> Missing:
@@ -76,6 +88,7 @@ def checked_missing(missing: Missing) -> Missing:
 
 
 def rate_for(optimizer: Optimizer, lr: float | None, table: str) -> float:
+    """Validate a push's learning rate. Return NaN if there is none."""
     return math.nan if lr is None else checked_rate(optimizer, lr, table)
 
 
@@ -83,30 +96,32 @@ def gradients_by_table(
     specs: list[Spec],
     grads: Mapping[str, object],
     lr: float | Mapping[str, float | None] | None,
-    seen: Mapping[str, Mapping[str, ArrayLike] | None],
-) -> list[Given]:
-    """The arguments of the client's `push`."""
+    count_inputs: Mapping[str, Mapping[str, ArrayLike] | None],
+) -> list[PushInput]:
+    """Validate the arguments of `Client.push`, and return each table's part in `specs` order."""
     rates = lr if isinstance(lr, Mapping) else dict.fromkeys(() if lr is None else grads, lr)
-    sightings: dict[str, Sightings] = {}
-    for setting, by_table in [("lr", rates), *seen.items()]:
+    counts_by_table: dict[str, ShowClickCounts] = {}
+    for setting, by_table in [("lr", rates), *count_inputs.items()]:
         if by_table is None:
             continue
         if not isinstance(by_table, Mapping):
             raise InvalidInputError(f"{setting} must map the names of tables to their values")
-        if strangers := by_table.keys() - grads.keys():
-            raise InvalidInputError(f"{setting} names {strangers.pop()!r}, which is not pushed to")
+        if unknown_tables := by_table.keys() - grads.keys():
+            raise InvalidInputError(
+                f"{setting} names {unknown_tables.pop()!r}, which is not pushed to"
+            )
         for name, values in by_table.items() if setting != "lr" else ():
-            sightings.setdefault(name, {})[setting] = values  # type: ignore[literal-required]
-    given = []
+            counts_by_table.setdefault(name, {})[setting] = values  # type: ignore[literal-required]
+    parts = []
     for spec in specs:
         name = spec.name
-        own, rate = grads[name], rate_for(spec.applied_optimizer, rates.get(name), name)
+        entry, rate = grads[name], rate_for(spec.applied_optimizer, rates.get(name), name)
         if isinstance(spec, DenseSpec):
-            if name in sightings:
+            if name in counts_by_table:
                 raise InvalidInputError(f"table {name!r} is dense: it keeps no shows or clicks")
-            given.append(dense_rows(spec, own, rate))  # type: ignore[arg-type]
-        elif isinstance(own, tuple) and len(own) == 2:
-            given.append(sparse_rows(spec, *own, rate, sightings.get(name, {})))
+            parts.append(dense_rows(spec, entry, rate))  # type: ignore[arg-type]
+        elif isinstance(entry, tuple) and len(entry) == 2:
+            parts.append(sparse_rows(spec, *entry, rate, counts_by_table.get(name, {})))
         else:
             raise InvalidInputError(f"table {name!r} is sparse: give it a tuple (keys, grads)")
-    return given
+    return parts

@@ -1,8 +1,11 @@
-"""Carries rows between a caller and the shards: it routes, cuts, sends, retries and assembles.
+"""Executes pulls, pushes, sets and deletes as a scatter-gather over the shards.
 
-It is the only way there, for one table or many, and for handles, communicators and PyTorch alike.
-A shard's share is retried at that shard, which alone knows if it was applied. Once the shard says
-that it never will be, because the cluster was resized, the share is routed anew.
+The planner deduplicates the keys, groups them by shard, splits each shard's bundle to fit the
+request size limit, sends the requests, and puts the replies back in the caller's order. Table
+handles, communicators and the PyTorch modules all go through it, for one table or many.
+
+A failed request is retried on the same shard, which alone knows whether it was applied. Only when
+that shard rejects it for good, because a resize has moved its keys, is it routed again.
 """
 
 import asyncio
@@ -17,9 +20,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwell.cluster.connection import Connection
+from shardwell.cluster.connection import ClusterConnection
 from shardwell.cluster.versions import common_version
-from shardwell.network.fan_out import FanOut, read_all, write_error
 from shardwell.protocol.arrays import require_finite
 from shardwell.protocol.bundle_frames import overhead_bytes
 from shardwell.protocol.bundles import (
@@ -32,308 +34,388 @@ from shardwell.protocol.bundles import (
     SetBundle,
 )
 from shardwell.protocol.counts import ONE_SHOW
-from shardwell.protocol.errors import MOVED, ClusterError, PartialWriteError, ShardwellError
-from shardwell.protocol.layout import Layout
+from shardwell.protocol.errors import (
+    RELOCATED_CODES,
+    ClusterError,
+    PartialWriteError,
+    ShardwellError,
+)
+from shardwell.protocol.layout import ShardLayout
 from shardwell.protocol.limits import FRAME_BYTES_MAX, KEYS_PER_REQUEST_MAX
 from shardwell.protocol.plans import Plan, PlannedTable
-from shardwell.protocol.replies import Removed
+from shardwell.protocol.replies import RowCountReply
 from shardwell.protocol.requests import Delete, Request, Write
 from shardwell.runtime import buffers
 from shardwell.runtime.recent import KEYS_MIN, RecentBatches
-from shardwell.runtime.threads import by_size
-from shardwell.tables.inputs import Given, Keys, Wanted
-from shardwell.tables.outgoing import Outgoing, merge, tables_in
+from shardwell.runtime.threads import run_by_size
+from shardwell.tables.inputs import Keys, PullInput, PushInput
+from shardwell.tables.routed_push import RoutedPush, merge, tables_in
 from shardwell.tables.routing import Routing, flat_runs, route, runs_of
+from shardwell.transport.fan_out import FanOut, gather_replies
+from shardwell.transport.link import NetworkLink
 
-Fetch = Callable[[Routing], Awaitable[Floats]]
+Fetch = Callable[[Routing], Awaitable[Floats]]  # returns the flat rows of the distinct keys
 Versions = set[str | None]
-Queues = dict[int, list[Request[Any]]]
+Queues = dict[int, list[Request[Any]]]  # by shard
 
-KEY_WORK_BYTES = 64  # routing a key costs about as much as copying this much
+KEY_WORK_BYTES = 64  # routing one key takes about as long as copying this many bytes
+# These two apply while the shards of a read-only cluster are switching to a new version.
 _SWITCH_POLL_S = 0.05
-_SWITCH_STAY_S = 0.25
-_HERE_BYTES_MAX = 2 << 20  # beyond this, one shard's answer should not wait for another's
-_HERE_SHARE_OF_TIMEOUT = 0.1
+_VERSION_PIN_S = 0.25
+# A blocking pull reads the shards' replies one after another, which is slow for large ones.
+_BLOCKING_BYTES_MAX = 2 << 20
+_BLOCKING_TIMEOUT_FRACTION = 0.1  # of a normal attempt's timeout, since a normal one may follow
 _NO_ROWS = np.empty(0, np.float32)
 
-
-# The version that pulls ask for. A call from another thread takes its context along.
-held_version = ContextVar[str | None]("held_version", default=None)
+# The default for the `version` of `Planner.fetch`, for callers that cannot pass an argument, such
+# as the forward pass of a served model. Blocking calls carry it to the event loop's thread.
+pinned_version = ContextVar[str | None]("pinned_version", default=None)
 
 
 class Planner:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: ClusterConnection) -> None:
         self.connection = connection
         self._cluster = connection.cluster
-        self.version: str | None = None  # on a read-only cluster, the id of the last answer's
-        self._stays_until = 0.0  # at that version, so that few pulls of a switch are sent twice
-        self._recent = RecentBatches[Routing]()
+        self.version: str | None = None  # the version id of the last pull from a read-only cluster
+        # Until this time pulls ask for `self.version`. During a version switch, that avoids
+        # fetching every batch twice because its first replies were of mixed versions.
+        self._pinned_until = 0.0
+        self._recent_routings = RecentBatches[Routing]()
 
     def route(self, plan: Plan, keys: Sequence[Keys]) -> Routing:
-        """From each table's flat keys."""
-        sizes = [each.size for each in keys]
+        """Route one flat array of keys for each table of the plan."""
+        sizes = [table_keys.size for table_keys in keys]
         if len(keys) == 1:
-            return self.route_flat(plan, sizes, keys[0])
+            return self._route_cached(plan, sizes, keys[0])
         joined = np.concatenate(keys, out=buffers.flat(sum(sizes), np.uint64))
-        return self.route_flat(plan, sizes, joined)
+        return self._route_cached(plan, sizes, joined)
 
-    def route_flat(self, plan: Plan, sizes: list[int], keys: Keys) -> Routing:
-        """A push usually has the keys of a recent pull, whose routing it then reuses."""
+    def _route_cached(self, plan: Plan, sizes: list[int], keys: Keys) -> Routing:
+        """Route concatenated keys, with a cache: a push usually repeats a recent pull's keys."""
         if keys.size < KEYS_MIN:
-            return self.route_anew(plan, sizes, keys)
-        name = self._recent.name(keys, (plan, self._cluster.layout.epoch, sizes))
-        if (routing := self._recent.get(name)) is None:
-            self._recent.put(name, routing := self.route_anew(plan, sizes, keys))
+            return self.route_uncached(plan, sizes, keys)
+        cache_key = self._recent_routings.cache_key(keys, (plan, self._cluster.layout.epoch, sizes))
+        if (routing := self._recent_routings.get(cache_key)) is None:
+            self._recent_routings.put(cache_key, routing := self.route_uncached(plan, sizes, keys))
         return routing
 
-    def route_anew(self, plan: Plan, sizes: list[int], keys: Keys) -> Routing:
+    def route_uncached(self, plan: Plan, sizes: list[int], keys: Keys) -> Routing:
+        """Route concatenated keys without the cache. Table `n` has the next `sizes[n]` of them."""
         return route(plan, np.array(sizes, np.int64), keys, self._cluster.layout)
 
     def is_current(self, routing: Routing) -> bool:
-        """Whether a push can go as it was routed: to distinct tables that are as they were."""
+        """Return whether a push can be sent as it was routed.
+
+        It cannot after a resize, after one of its tables was replaced, or if it has a table twice.
+        """
         plan = routing.plan
-        is_same = self.connection.plan(plan.order).addresses == plan.addresses
+        has_same_tables = self.connection.plan(plan.order).addresses == plan.addresses
         return (
-            is_same
+            has_same_tables
             and len(plan.names) == len(plan.order)
             and routing.layout is self._cluster.layout
         )
 
-    def outgoing(self, plan: Plan, given: Sequence[Given], *, add: bool = True) -> Outgoing:
-        """A checked copy of each table's rows: gradients to `add` up, or weights to set."""
+    def route_write(
+        self, plan: Plan, given: Sequence[PushInput], *, add: bool = True
+    ) -> RoutedPush:
+        """Validate, route and copy the rows of a write, given for each table of the plan.
+
+        With `add`, the rows of a repeated key are summed, as gradients. Otherwise the last wins.
+        """
         keys, values, counts, rates = zip(*given, strict=True)
         routing = self.route(plan, keys)
-        outgoing = Outgoing(routing, *routing.combine(runs_of(values), add=add))
-        outgoing.require_finite()
-        if not outgoing.is_checked:  # as in a row that a later one replaces
+        routed_push = RoutedPush(routing, *routing.combine(runs_of(values), add=add))
+        routed_push.require_finite()
+        if not routed_push.is_checked:  # the bad value is in a row that a later one overwrote
             for table, rows in zip(plan.tables, values, strict=True):
                 require_finite(rows, table.table)
-        if any(each is not None for each in counts):
+        if any(table_counts is not None for table_counts in counts):
             filled = [
-                np.broadcast_to(ONE_SHOW, (own.size, COUNT_COLUMNS)) if each is None else each
-                for own, each in zip(keys, counts, strict=True)
+                np.broadcast_to(ONE_SHOW, (table_keys.size, COUNT_COLUMNS))
+                if table_counts is None
+                else table_counts
+                for table_keys, table_counts in zip(keys, counts, strict=True)
             ]
-            outgoing.counts = routing.combine_counts(np.concatenate(filled))
+            routed_push.counts = routing.combine_counts(np.concatenate(filled))
         if not all(map(math.isnan, rates)):
-            outgoing.rates = np.array(rates)
-        return outgoing
+            routed_push.rates = np.array(rates)
+        return routed_push
 
-    async def prepared(self, plan: Plan, given: Sequence[Given], *, add: bool = True) -> Outgoing:
-        """As `outgoing`, off the event loop if it is large."""
-        work_bytes = sum([each.values.nbytes + KEY_WORK_BYTES * each.keys.size for each in given])
-        return await by_size(work_bytes, lambda: self.outgoing(plan, given, add=add))
+    async def prepare_write(
+        self, plan: Plan, given: Sequence[PushInput], *, add: bool = True
+    ) -> RoutedPush:
+        """Call `route_write`, in a thread if the write is large."""
+        work_bytes = sum([rows.values.nbytes + KEY_WORK_BYTES * rows.keys.size for rows in given])
+        return await run_by_size(work_bytes, lambda: self.route_write(plan, given, add=add))
 
-    def merged(self, pushes: Sequence[Outgoing]) -> Outgoing | None:
-        """Several pushes as one, to the tables that now have their names. The last rate holds."""
+    def merge_pushes(self, pushes: Sequence[RoutedPush]) -> RoutedPush | None:
+        """Sum pushes into one for the current tables and layout. Return None if they are empty.
+
+        Each table takes the learning rate of the last push that has keys for it.
+        """
         if len(pushes) == 1 and self.is_current(pushes[0].routing):
             return pushes[0]
-        if not (bundles := [bundle for each in pushes for _, bundle, _ in each.bundles()]):
+        if not (bundles := [bundle for push in pushes for _, bundle, _ in push.bundles()]):
             return None
         plan, layout = self.connection.plan(tables_in(bundles)), self._cluster.layout
         merged = merge(bundles, plan, layout, first_rate=False)
         merged.require_finite()
         return merged
 
-    async def pull(self, plan: Plan, wanted: Sequence[Wanted], fetch: Fetch) -> list[Floats]:
-        """Each table's rows, in the caller's order and shape. `fetch` gets the distinct ones."""
-        keys = [each.keys for each in wanted]
+    async def pull(self, plan: Plan, wanted: Sequence[PullInput], fetch: Fetch) -> list[Floats]:
+        """Return each table's rows in the caller's order and shape, reading them with `fetch`."""
+        keys = [table_input.keys for table_input in wanted]
         items = sum(map(len, keys))
-        routing = await by_size(KEY_WORK_BYTES * items, self.route, plan, keys)
+        routing = await run_by_size(KEY_WORK_BYTES * items, self.route, plan, keys)
         rows = await fetch(routing)
         work_bytes = rows.nbytes * items // (routing.keys.size or 1)
-        return await by_size(work_bytes, _assemble, routing, rows, wanted)
+        return await run_by_size(work_bytes, _assemble, routing, rows, wanted)
 
     async def fetch(
-        self, routing: Routing, on_version: Callable[[str | None], None] | None = None
+        self,
+        routing: Routing,
+        on_version: Callable[[str | None], None] | None = None,
+        *,
+        version: str | None = None,
     ) -> Floats:
-        """The flat rows of a routing's keys. From a read-only cluster, they are of one version."""
+        """Return the flat rows of a routing's distinct keys.
+
+        A read-only cluster answers from a single version: the one whose id is `version`, or by
+        default the newest that all its shards hold. `on_version` is called with the id used.
+        """
         rows = buffers.flat(routing.words, np.float32)
-        held = held_version.get()
-        if held is None and time.monotonic() < self._stays_until:
-            versions = await self._fetch_as_one(routing, rows)
-        elif len(versions := await self._fetch_at(held, routing, rows)) > 1:
-            versions = await self._fetch_as_one(routing, rows)
-            self._stays_until = time.monotonic() + _SWITCH_STAY_S
-        version = versions.pop() if versions else self.version
-        self.version = version
+        version = version or pinned_version.get()
+        if version is None and time.monotonic() < self._pinned_until:
+            versions = await self._fetch_common_version(routing, rows)
+        elif len(versions := await self._fetch_version(version, routing, rows)) > 1:
+            versions = await self._fetch_common_version(routing, rows)
+            self._pinned_until = time.monotonic() + _VERSION_PIN_S
+        if versions:
+            self.version = versions.pop()
         if on_version is not None:
-            on_version(version)
+            on_version(self.version)
         return rows
 
-    async def _fetch_at(self, version: str | None, routing: Routing, rows: Floats) -> Versions:
-        queues, pulls = Queues(), list[PullBundle]()
+    async def _fetch_version(self, version: str | None, routing: Routing, rows: Floats) -> Versions:
+        """Fill `rows`, and return the versions that the shards answered from."""
+        queues: Queues = {}
+        pulls: list[PullBundle] = []
         for shard, bundle, words in routing.bundles():
-            pulls += (own := self._pulls(bundle, rows[words], version))
-            queues[shard] = list(own)
-        await self._deliver(routing.layout, queues)
+            shard_pulls = self._pull_requests(bundle, rows[words], version)
+            pulls += shard_pulls
+            queues[shard] = list(shard_pulls)
+        await self._send(routing.layout, queues)
         return {pull.version for pull in pulls}
 
-    async def _fetch_as_one(self, routing: Routing, rows: Floats) -> Versions:
-        """The shards are switching. Those that are ahead still hold the version before."""
+    async def _fetch_common_version(self, routing: Routing, rows: Floats) -> Versions:
+        """Fill `rows` from one version, while the shards are switching to a new one.
+
+        Shards that have switched still hold the previous version, so that is tried first.
+        """
         owners = [self._cluster.peers[shard] for shard, _, _ in routing.bundles()]
-        deadline, guess = time.monotonic() + self._cluster.patience.deadline_s, self.version
+        deadline, candidate = time.monotonic() + self._cluster.retry_policy.deadline_s, self.version
         while owners:
             try:
-                return await self._fetch_at(guess or await common_version(owners), routing, rows)
+                return await self._fetch_version(
+                    candidate or await common_version(owners), routing, rows
+                )
             except ClusterError as error:
                 if error.code != "version_gone" or time.monotonic() > deadline:
                     raise
-            await asyncio.sleep(0 if guess else _SWITCH_POLL_S)
-            guess = None
+            await asyncio.sleep(0 if candidate else _SWITCH_POLL_S)
+            candidate = None
         return set()
 
-    def fetch_here(self, routing: Routing) -> Floats | None:
-        """One blocking attempt at `fetch`, for a thread with no event loop. None if it fails."""
+    def try_fetch_blocking(self, routing: Routing) -> Floats | None:
+        """Try once to `fetch` on the calling thread, which blocks; see `transport.blocking`.
+
+        Return None if that fails for any reason. The caller must then use `fetch`.
+        """
         cluster, rows, waits = self._cluster, buffers.flat(routing.words, np.float32), []
-        peers, pulls = cluster.peers, list[PullBundle]()
-        if routing.layout is not cluster.layout or rows.nbytes > _HERE_BYTES_MAX:
+        peers = cluster.peers
+        pulls: list[PullBundle] = []
+        if routing.layout is not cluster.layout or rows.nbytes > _BLOCKING_BYTES_MAX:
             return None
-        asked = (
-            held_version.get() or (time.monotonic() < self._stays_until and self.version) or None
-        )
+        pinned = self.version if time.monotonic() < self._pinned_until else None
+        version = pinned_version.get() or pinned
         try:
             for shard, bundle, words in routing.bundles():
-                peer, request = peers[shard], PullBundle(bundle, rows[words], asked)
+                peer, request = peers[shard], PullBundle(bundle, rows[words], version)
                 pulls.append(request)
-                if bundle.nbytes > self.connection.request_bytes_max:
+                link, bytes_max = peer.link, self.connection.request_bytes_max
+                if bundle.nbytes > bytes_max or not isinstance(link, NetworkLink):
                     return None
-                timeout_s = peer.first_timeout_s * _HERE_SHARE_OF_TIMEOUT
-                if (wait := peer.link.pull_here(request, timeout_s)) is None:
+                timeout_s = peer.first_timeout_s * _BLOCKING_TIMEOUT_FRACTION
+                if (wait := link.start_blocking_pull(request, timeout_s)) is None:
                     return None
                 waits.append(wait)
-            if not all(wait() for wait in waits) or len({pull.version for pull in pulls}) != 1:
-                return None
+            for wait, pull in zip(waits, pulls, strict=True):
+                if not wait() or pull.version != pulls[0].version:
+                    return None
         except OSError:
             return None
-        self.version = pulls[0].version
+        if pulls:
+            self.version = pulls[0].version
         return rows
 
     async def fetch_in_order(self, plan: Plan, sizes: NDArray[np.int64], keys: Keys) -> Floats:
-        """Flat rows, one for each of the flat keys."""
+        """Return flat rows for concatenated keys, in the order of the keys and with any repeats."""
         out = buffers.flat(int(sizes @ plan.widths), np.float32)
         work_bytes = KEY_WORK_BYTES * keys.size
-        routing = await by_size(work_bytes, self.route_flat, plan, sizes.tolist(), keys)
+        routing = await run_by_size(work_bytes, self._route_cached, plan, sizes.tolist(), keys)
         rows = await self.fetch(routing)
-        await by_size(out.nbytes, routing.spread, rows, flat_runs(out, sizes, plan.widths))
+        await run_by_size(
+            out.nbytes, routing.scatter_rows, rows, flat_runs(out, sizes, plan.widths)
+        )
         return out
 
-    async def push(self, outgoing: Outgoing, then: Routing | None = None) -> Floats:
-        """With `then`, it returns those keys' flat rows as they are after the push."""
+    async def push(self, routed_push: RoutedPush, then: Routing | None = None) -> Floats:
+        """Apply a push. With `then`, also return those keys' flat rows as of after the push."""
         queues: Queues = {}
-        for shard, bundle, _ in outgoing.bundles():
-            queues[shard] = [PushBundle(piece) for piece in self.cut(bundle)]
-        layout = outgoing.routing.layout
+        for shard, bundle, _ in routed_push.bundles():
+            queues[shard] = [PushBundle(piece) for piece in self.split_bundle(bundle)]
+        layout = routed_push.routing.layout
         if then is None:
-            await self._deliver(layout, queues)
+            await self._send(layout, queues)
             return _NO_ROWS
         rows = buffers.flat(then.words, np.float32)
         for shard, bundle, words in then.bundles():
             queue = queues.setdefault(shard, [])
-            if queue and isinstance(last := queue[-1], PushBundle) and self._fit(last, bundle):
+            if (
+                queue
+                and isinstance(last := queue[-1], PushBundle)
+                and self._fit_one_request(last, bundle)
+            ):
                 last.then_pull, last.into = bundle, rows[words]
             else:
-                queue += self._pulls(bundle, rows[words])
-        # If either was routed before a resize, both are routed anew.
-        await self._deliver(then.layout if layout is self._cluster.layout else layout, queues)
+                queue += self._pull_requests(bundle, rows[words])
+        # If either the push or the pull was routed before a resize, both are routed again.
+        await self._send(then.layout if layout is self._cluster.layout else layout, queues)
         return rows
 
-    async def set(self, outgoing: Outgoing) -> None:
+    async def set(self, routed_push: RoutedPush) -> None:
         queues: Queues = {}
-        for shard, bundle, _ in outgoing.bundles():
-            queues[shard] = [SetBundle(piece) for piece in self.cut(bundle)]
-        await self._deliver(outgoing.routing.layout, queues)
+        for shard, bundle, _ in routed_push.bundles():
+            queues[shard] = [SetBundle(piece) for piece in self.split_bundle(bundle)]
+        await self._send(routed_push.routing.layout, queues)
 
     async def delete(self, name: str, keys: Keys) -> int:
+        """Delete keys from a table, and return how many of them existed."""
         plan, queues = self.connection.plan((name,), "exists"), Queues()
-        routing = await by_size(KEY_WORK_BYTES * keys.size, self.route, plan, [keys])
-        generation = routing.layout.stamped(self.connection.generation(name))
+        routing = await run_by_size(KEY_WORK_BYTES * keys.size, self.route, plan, [keys])
+        generation = routing.layout.with_epoch(self.connection.generation(name))
         for shard, bundle, _ in routing.bundles():
             queues[shard] = [
-                Delete(name, piece.keys, generation=generation) for piece in self.cut(bundle)
+                Delete(name, piece.keys, generation=generation)
+                for piece in self.split_bundle(bundle)
             ]
-        return sum(reply.rows for reply in await self._deliver(routing.layout, queues))
+        return sum(reply.rows for reply in await self._send(routing.layout, queues))
 
-    def cut(self, bundle: Bundle) -> list[Bundle]:
-        """Into as few pieces as the limits on a request allow."""
+    def split_bundle(self, bundle: Bundle) -> list[Bundle]:
+        """Split a bundle into as few pieces as the limits on a request allow."""
         bytes_max = self.connection.request_bytes_max
         if bundle.nbytes > bytes_max // 2 or bundle.keys.size > KEYS_PER_REQUEST_MAX:
             bytes_max = min(bytes_max, FRAME_BYTES_MAX - overhead_bytes(bundle.plan))
-            return list(bundle.cut(KEYS_PER_REQUEST_MAX, bytes_max))
+            return list(bundle.split(KEYS_PER_REQUEST_MAX, bytes_max))
         return [bundle]
 
-    def _pulls(self, bundle: Bundle, into: Floats, version: str | None = None) -> list[PullBundle]:
+    def _pull_requests(
+        self, bundle: Bundle, into: Floats, version: str | None = None
+    ) -> list[PullBundle]:
+        if len(pieces := self.split_bundle(bundle)) == 1:
+            return [PullBundle(bundle, into, version)]
         pulls = []
-        for piece in self.cut(bundle):
+        for piece in pieces:
             pulls.append(PullBundle(piece, into[: piece.words], version))
             into = into[piece.words :]
         return pulls
 
-    def _fit(self, push: PushBundle, pull: Bundle) -> bool:
-        """Whether one request can carry both."""
+    def _fit_one_request(self, push: PushBundle, pull: Bundle) -> bool:
+        """Return whether a push and a pull fit in one request."""
         sent = push.bundle.nbytes + KEY_BYTES * pull.keys.size
         overhead = overhead_bytes(push.bundle.plan) + overhead_bytes(pull.plan)
         bytes_max = min(self.connection.request_bytes_max, FRAME_BYTES_MAX - overhead)
         keys = push.bundle.keys.size + pull.keys.size
         return max(sent, pull.nbytes) <= bytes_max and keys <= KEYS_PER_REQUEST_MAX
 
-    async def _deliver(self, layout: Layout, queues: Queues) -> list[Any]:
-        """The replies, in no order. `layout` is what the requests were routed by."""
+    async def _send(self, layout: ShardLayout, queues: Queues) -> list[Any]:
+        """Send requests that were routed by `layout`, and return the replies in no order.
+
+        Requests that a resize has made stale are routed again. If the call fails after any write
+        was applied, the error is a `PartialWriteError`.
+        """
         if layout is not self._cluster.layout:
-            return await self._route_anew(layout, queues, has_written=False)
-        firsts = {shard: queue[0] for shard, queue in queues.items() if isinstance(queue[0], Write)}
+            return await self._reroute(layout, queues, has_written=False)
+        first_writes = {
+            shard: queue[0] for shard, queue in queues.items() if isinstance(queue[0], Write)
+        }
         fan_out = FanOut(queues)
         if not (failed := await fan_out.run(self._cluster.peers)):
             return fan_out.replies
+        # "pull_moved" means that a push was applied, but the pull that it carried must be repeated.
         for shard in [shard for shard, error in failed.items() if error.code == "pull_moved"]:
             pushed = queues[shard][0]
             assert isinstance(pushed, PushBundle) and pushed.then_pull is not None
             queues[shard][0] = PullBundle(pushed.then_pull, pushed.into)
             del failed[shard]
-        has_written = any(not queues[n] or queues[n][0] is not own for n, own in firsts.items())
-        if not (faults := {n: error for n, error in failed.items() if error.code not in MOVED}):
-            return fan_out.replies + await self._route_anew(layout, queues, has_written=has_written)
-        for error in faults.values():
-            self.connection.note(error)
-        applied, failed = [n for n in firsts if n not in failed], faults | failed
-        raise PartialWriteError.of(applied, failed) if has_written else write_error([], failed)
+        has_written = any(
+            not queues[shard] or queues[shard][0] is not write
+            for shard, write in first_writes.items()
+        )
+        if not (
+            fatal := {n: error for n, error in failed.items() if error.code not in RELOCATED_CODES}
+        ):
+            return fan_out.replies + await self._reroute(layout, queues, has_written=has_written)
+        for error in fatal.values():
+            self.connection.record_lost_table(error)
+        applied, failed = [n for n in first_writes if n not in failed], fatal | failed
+        if has_written:
+            raise PartialWriteError.of(applied, failed)
+        if any(isinstance(error, PartialWriteError) for error in failed.values()):
+            raise PartialWriteError.of([], failed)
+        raise next(iter(failed.values()))
 
-    async def _route_anew(self, stale: Layout, queues: Queues, *, has_written: bool) -> list[Any]:
-        """What is left in the queues after a resize: all of their writes, and then their pulls."""
-        left = [request for queue in queues.values() for request in queue]
-        writes = [each for each in left if isinstance(each, Write)]
+    async def _reroute(self, stale: ShardLayout, queues: Queues, *, has_written: bool) -> list[Any]:
+        """Resend what remains in the queues under the new layout: writes first, then pulls."""
+        remaining = [request for queue in queues.values() for request in queue]
+        writes = [request for request in remaining if isinstance(request, Write)]
         try:
-            await self._cluster.relocate(stale)
-            replies = await self._write_again(writes) if writes else []
+            await self._cluster.wait_for_new_layout(stale)
+            replies = await self._reroute_writes(writes) if writes else []
             has_written |= bool(writes)
-            await read_all(dict(enumerate(map(self._pull_again, left))))
+            await gather_replies(dict(enumerate(map(self._reroute_pull, remaining))))
         except ShardwellError as error:
             if has_written or isinstance(error, PartialWriteError):
-                raise _cut_off_by(error) from error
+                raise _partial_write_across_resize(error) from error
             raise
         return replies
 
-    async def _write_again(self, writes: Sequence[Any]) -> list[Removed]:
-        """They are the pieces of one write, so they are of one kind and have distinct keys."""
+    async def _reroute_writes(self, writes: Sequence[Any]) -> list[RowCountReply]:
+        """Route again the pieces of one write, which are of one kind and have distinct keys."""
         first = writes[0]
         if isinstance(first, Delete):
-            keys = np.concatenate([each.keys for each in writes])
-            return [Removed(await self.delete(first.table, keys))]
-        bundles, layout = [each.bundle for each in writes], self._cluster.layout
+            keys = np.concatenate([write.keys for write in writes])
+            return [RowCountReply(await self.delete(first.table, keys))]
+        bundles, layout = [write.bundle for write in writes], self._cluster.layout
         merging = partial(merge, bundles, first.bundle.plan, layout, first_rate=True)
-        again = await by_size(2 * sum(each.nbytes for each in bundles), merging)
-        await (self.set(again) if isinstance(first, SetBundle) else self.push(again))
+        rerouted = await run_by_size(2 * sum(bundle.nbytes for bundle in bundles), merging)
+        await (self.set(rerouted) if isinstance(first, SetBundle) else self.push(rerouted))
         return []
 
-    async def _pull_again(self, request: Request[Any]) -> None:
+    async def _reroute_pull(self, request: Request[Any]) -> None:
         if isinstance(request, PullBundle | PushBundle) and request.into is not None:
             pull = request.bundle if isinstance(request, PullBundle) else request.then_pull
             assert pull is not None
             request.into[:] = await self.fetch_in_order(pull.plan, pull.sizes, pull.keys)
 
 
-def _cut_off_by(cause: ShardwellError) -> PartialWriteError:
-    """Its shares were those of two layouts, so it names no shard as having all of its part."""
-    detail = f"a part of the write was applied across a resize, and then: {cause}"
+def _partial_write_across_resize(cause: ShardwellError) -> PartialWriteError:
+    """Return the error for a write that failed after part of it was applied before a resize.
+
+    The write spans two layouts, so the error's `applied` cannot list any shard as complete.
+    """
+    detail = f"part of the write was applied during a resize, but the rest failed: {cause}"
     error = PartialWriteError(detail, None, cause.shard, cause.url)
     error.failed = (
         cause.failed if isinstance(cause, PartialWriteError) else {cause.shard or 0: cause}
@@ -341,24 +423,25 @@ def _cut_off_by(cause: ShardwellError) -> PartialWriteError:
     return error
 
 
-def _assemble(routing: Routing, rows: Floats, wanted: Sequence[Wanted]) -> list[Floats]:
+def _assemble(routing: Routing, rows: Floats, wanted: Sequence[PullInput]) -> list[Floats]:
+    """Expand the distinct keys' rows into one array per table, in the caller's order and shape."""
     tables = routing.plan.tables
     if len(tables) > 1:
-        words = [each.keys.size * table.width for each, table in zip(wanted, tables, strict=True)]
+        words = [asked.keys.size * table.width for asked, table in zip(wanted, tables, strict=True)]
         out, ends = buffers.flat(sum(words), np.float32), accumulate(words)
         matrices = [
             out[end - count : end].reshape(-1, table.width)
             for end, count, table in zip(ends, words, tables, strict=True)
         ]
-    elif tables[0].blocks:  # which are in order already
-        return [_shaped(rows, wanted[0], tables[0])]
+    elif tables[0].blocks:  # a dense table's blocks are already in order
+        return [_reshape(rows, wanted[0], tables[0])]
     else:
         matrices = [buffers.empty((wanted[0].keys.size, tables[0].width), np.float32)]
-    routing.spread(rows, runs_of(matrices))
-    return list(map(_shaped, matrices, wanted, tables))
+    routing.scatter_rows(rows, runs_of(matrices))
+    return list(map(_reshape, matrices, wanted, tables))
 
 
-def _shaped(rows: Floats, wanted: Wanted, table: PlannedTable) -> Floats:
+def _reshape(rows: Floats, wanted: PullInput, table: PlannedTable) -> Floats:
     if table.blocks:
         return rows.reshape(-1)[: math.prod(wanted.shape)].reshape(wanted.shape)
     return rows.reshape(*wanted.shape, table.width)

@@ -1,7 +1,8 @@
-"""Goes through all of a table's rows, shard by shard, also while the cluster is resized.
+"""Scans all rows of a table, shard by shard, even while the cluster is being resized.
 
-A key has the same position on every shard. So after a resize, the keys that were left of one shard
-are those of its old share, from its cursor on, wherever they now are.
+A key's position in scan order does not depend on which shard holds it. So if a resize interrupts
+the scan of a shard, the keys that remain are those that the shard used to own, from its cursor on.
+They are found by scanning all the new shards from that cursor, and filtering by the old layout.
 """
 
 from collections.abc import AsyncIterator
@@ -9,53 +10,57 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwell.cluster.connection import Connection
+from shardwell.cluster.connection import ClusterConnection
 from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.errors import ShardwellError
-from shardwell.protocol.layout import Layout, unstamped
+from shardwell.protocol.layout import ShardLayout, without_epoch
 from shardwell.protocol.requests import Scan
 from shardwell.protocol.specs import DenseSpec
 
 
-class _Left(NamedTuple):
-    """Keys that are still to be scanned: those from position `cursor` on that are in all `shares`.
+class _PendingScan(NamedTuple):
+    """Keys still to be scanned: those from position `cursor` on that pass all the `filters`.
 
-    A share is the keys that some shards of an earlier layout held.
+    A filter is an earlier layout and a range of its shards. It passes the keys that those owned.
     """
 
     cursor: int
-    shares: tuple[tuple[Layout, range], ...]
+    filters: tuple[tuple[ShardLayout, range], ...]
 
 
 async def scan_all(
-    connection: Connection, name: str, rows: int, *, state: bool
+    connection: ClusterConnection, name: str, rows: int, *, state: bool
 ) -> AsyncIterator[Chunk]:
-    spec, generation = connection.opened(name).spec, unstamped(connection.generation(name))
-    blocks, work = spec.blocks if isinstance(spec, DenseSpec) else 0, [_Left(0, ())]
-    while work:
-        left, layout = work.pop(), connection.cluster.layout
-        shard, cursor = 0, left.cursor
+    """Yield the table in chunks of about `rows` rows, with optimizer state if `state` is set."""
+    spec, generation = (
+        connection.opened_table(name).spec,
+        without_epoch(connection.generation(name)),
+    )
+    blocks, pending = spec.blocks if isinstance(spec, DenseSpec) else 0, [_PendingScan(0, ())]
+    while pending:
+        scan, layout = pending.pop(), connection.cluster.layout
+        shard, cursor = 0, scan.cursor
         while shard in layout.shards and layout is connection.cluster.layout:
             try:
                 page = await connection.call(
-                    shard, Scan(name, layout.stamped(generation), cursor, rows, state)
+                    shard, Scan(name, layout.with_epoch(generation), cursor, rows, state)
                 )
             except ShardwellError as error:
                 if error.code != "resized":
                     raise
-                await connection.cluster.relocate(layout)
+                await connection.cluster.wait_for_new_layout(layout)
                 break
             for number in range(len(page.arrays) // len(Chunk._fields)):
-                chunk = Chunk(*(page.arrays[f"{number}.{each}"] for each in Chunk._fields))
-                for earlier, shards in left.shares:
-                    chunk = chunk.take(np.isin(earlier.owners(chunk.keys, blocks), shards))
+                chunk = Chunk(*(page.arrays[f"{number}.{field}"] for field in Chunk._fields))
+                for old_layout, shards in scan.filters:
+                    chunk = chunk.take(np.isin(old_layout.owners(chunk.keys, blocks), shards))
                 yield chunk
             if page.cursor is None:
-                shard, cursor = shard + 1, left.cursor
+                shard, cursor = shard + 1, scan.cursor
             else:
                 cursor = page.cursor
-        # If a resize has ended the pass, one shard was cut off, and the later ones not begun.
-        cut_off, not_begun = layout.shards[shard : shard + 1], layout.shards[shard + 1 :]
-        for start, shards in ((left.cursor, not_begun), (cursor, cut_off)):
+        # If a resize ended this pass early, one shard is partly scanned and the later ones are not.
+        interrupted, unscanned = layout.shards[shard : shard + 1], layout.shards[shard + 1 :]
+        for start, shards in ((scan.cursor, unscanned), (cursor, interrupted)):
             if shards:
-                work.append(_Left(start, (*left.shares, (layout, shards))))
+                pending.append(_PendingScan(start, (*scan.filters, (layout, shards))))

@@ -1,17 +1,18 @@
 """For Accelerate: after `include_tables`, `save_state` and `load_state` cover the rows."""
 
 import functools
-import json
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 
-from shardwell.protocol.errors import InvalidInputError
+from shardwell.protocol.errors import CheckpointError, InvalidInputError
+from shardwell.runtime import checksummed_json
 from shardwell.sync import SyncClient
-from shardwell.torch import companions
-from shardwell.torch.team import Team
+from shardwell.torch.checkpoints import linked_rows
+from shardwell.torch.modules.state_dicts import without_rows
+from shardwell.torch.training.coordinator import RankCoordinator
 
 __all__ = ["include_tables"]
 _FILE = "shardwell.json"
@@ -22,59 +23,69 @@ def include_tables(accelerator: Accelerator, ps: SyncClient) -> None:
 
     The rows of a folder that Accelerate's `total_limit` deletes are deleted too.
     """
-    save_state, pointers_before = accelerator.save_state, dict[Path, bytes]()
+    save_state, old_pointers = accelerator.save_state, dict[Path, bytes]()
 
     @functools.wraps(save_state)
     def note_folders_and_save(*args: Any, **kwargs: Any) -> Any:
-        """No hook comes before Accelerate deletes folders."""
+        # No hook comes before Accelerate deletes folders.
         project = accelerator.project_configuration
-        pointers_before.clear()
+        old_pointers.clear()
         if project.automatic_checkpoint_naming:
             folders = Path(project.project_dir, "checkpoints").resolve().glob("*")
-            pointers_before.update({each: _pointer_in(each) for each in folders})
-        return save_state(*args, **kwargs)
+            old_pointers.update({each: _read_pointer(each) for each in folders})
+        with without_rows():
+            return save_state(*args, **kwargs)
 
     def save(models: list[torch.nn.Module], weights: list[Any], folder: str) -> None:
-        team, path = _team_of(models), Path(folder).resolve()
+        coordinator, path = _coordinator_of(models), Path(folder).resolve()
 
         def write() -> None:
-            gone = {own: text for own, text in pointers_before.items() if _pointer_in(own) != text}
-            name = companions.save_beside(ps, str(path), team.tables)
-            gone.setdefault(path, _pointer_in(path))
-            (path / _FILE).write_text(json.dumps(companions.pointer_to(name)))
-            for own, text in gone.items():
-                companions.delete_beside(ps, str(own), text, but=name)
+            replaced = {path: _read_pointer(path)} | {
+                old: pointer
+                for old, pointer in old_pointers.items()
+                if _read_pointer(old) != pointer
+            }
+            pointer = linked_rows.save(ps, str(path), coordinator.tables)
+            (path / _FILE).write_bytes(checksummed_json.encode(pointer))
+            for old, content in replaced.items():
+                linked_rows.delete(ps, str(old), content, keep=pointer["rows"])
 
-        team.once(write)
-        # Their stamps were taken while another rank's last push could still be under way.
-        weights[:] = [
-            accelerator.get_state_dict(each, unwrap=False) for each in models[: len(weights)]
-        ]
+        coordinator.once(write)
+        # The stamps can be taken only now that every rank's last push is applied.
+        with without_rows(stamps=True):
+            weights[:] = [
+                accelerator.get_state_dict(each, unwrap=False) for each in models[: len(weights)]
+            ]
 
     def load(models: list[torch.nn.Module], folder: str) -> None:
-        team, file = _team_of(models), Path(folder, _FILE)
+        coordinator, file = _coordinator_of(models), Path(folder, _FILE)
 
         def read() -> None:
             if not file.exists():
                 raise InvalidInputError(
-                    f"{folder} was saved without include_tables: it has no rows"
+                    f"{folder} was saved without include_tables, so load it without that too"
                 )
-            companions.load_beside(ps, json.loads(file.read_text()), team.tables)
+            try:
+                pointer = checksummed_json.decode(file.read_bytes())
+            except ValueError as error:
+                raise CheckpointError(f"{file} is damaged: {error}", "checkpoint_damaged") from None
+            linked_rows.load(ps, pointer, coordinator.tables)
 
-        team.once(read)
-        team.reopen(ps)
+        coordinator.once(read)
+        coordinator.reopen(ps)
 
     accelerator.save_state = note_folders_and_save
+    accelerator.load_state = without_rows()(accelerator.load_state)
     accelerator.register_save_state_pre_hook(save)
     accelerator.register_load_state_pre_hook(load)
 
 
-def _team_of(models: list[torch.nn.Module]) -> Team:
-    team = Team({str(number): model for number, model in enumerate(models)})
-    if not team.tables:
+def _coordinator_of(models: list[torch.nn.Module]) -> RankCoordinator:
+    coordinator = RankCoordinator({str(number): model for number, model in enumerate(models)})
+    if not coordinator.tables:
         raise InvalidInputError("no prepared model has a table: give the model to `prepare`")
-    return team
+    return coordinator
 
 
-def _pointer_in(folder: Path) -> bytes:
+def _read_pointer(folder: Path) -> bytes:
     return (folder / _FILE).read_bytes() if (folder / _FILE).exists() else b""

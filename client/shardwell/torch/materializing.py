@@ -1,7 +1,6 @@
 """`materialize`: a model as ordinary PyTorch again. Its operations all export to ONNX."""
 
 import copy
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,13 +9,12 @@ import torch
 from torch import nn
 
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.protocol.specs import PaddleSpec, Zeros
-from shardwell.torch.collection import EmbeddingCollection
-from shardwell.torch.courier import Courier
-from shardwell.torch.customs import custom_part_of
-from shardwell.torch.modules import Embedding, EmbeddingBag
-from shardwell.torch.reducer import DataParallel
-from shardwell.torch.table_module import TableModule
+from shardwell.torch.distributed.data_parallel import DataParallel
+from shardwell.torch.lookups.joint import JointLookups
+from shardwell.torch.modules.base import TableModule
+from shardwell.torch.modules.checks import custom_part_of
+from shardwell.torch.modules.collection import EmbeddingCollection
+from shardwell.torch.modules.embedding import Embedding, EmbeddingBag
 
 
 def materialize(model: nn.Module, *, rows_as_inputs: bool = False) -> nn.Module:
@@ -26,25 +24,28 @@ def materialize(model: nn.Module, *, rows_as_inputs: bool = False) -> nn.Module:
     mapping from each module's name to a row for each of its ids, or a list if it is called again.
     """
     model = _unwrapped(model)
-    _require_known(model)
-    given, tables, made = Given(), dict[tuple[Courier, str], nn.Module](), dict[int, Any]()
+    copied = _modules_to_copy(model, rows_as_inputs)
+    given, tables, made = Given(), dict[object, nn.Module](), dict[int, Any]()
     for name, module in model.named_modules():
-        if isinstance(module, Embedding | EmbeddingBag):
+        if isinstance(module, Embedding | EmbeddingBag) and module not in copied:
             if rows_as_inputs:
                 rows: nn.Module = GivenRows(name, given)
-            elif (key := (module.slot.courier, module.slot.name)) in tables:
+            elif (key := (module.table_weight.queue, module.table.name)) in tables:
                 rows = tables[key]
             else:
                 rows = tables[key] = StoredRows(module)
             if not rows_as_inputs:
-                module.slot.warn_if_stale_copy()
-                _warn_if_missing_differs(module)
+                module.table_weight.run_checks()
             made[id(module)] = (Bag if isinstance(module, EmbeddingBag) else Single)(module, rows)
     for module in model.modules():
         if isinstance(module, EmbeddingCollection):
-            made[id(module)] = Collection({name: made[id(each)] for name, each in module.items()})
+            made[id(module)] = Collection(
+                {name: copy.deepcopy(member, made) for name, member in module.items()}
+            )
             made[id(module)].training = module.training
     plain = copy.deepcopy(model, made)
+    for module in plain.modules():
+        JointLookups.remove(module)
     return TakingRows(plain, given) if rows_as_inputs else plain
 
 
@@ -56,14 +57,24 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     return model if inner is None else _unwrapped(inner)
 
 
-def _require_known(model: nn.Module) -> None:
+def _modules_to_copy(model: nn.Module, rows_as_inputs: bool) -> list[nn.Module]:
+    """Return the modules that do more than a lookup, which only their deep copies would keep."""
+    modules = []
     for name, module in model.named_modules():
         for kind in (Embedding, EmbeddingBag, EmbeddingCollection):
-            if isinstance(module, kind) and (part := custom_part_of(module, kind)):
+            if not isinstance(module, kind):
+                continue
+            part = custom_part_of(module, kind)
+            if isinstance(module, TableModule) and module.settings.max_norm is not None:
+                part = "max_norm"
+            has_matrix = isinstance(module, TableModule) and module.table_weight.has_matrix_room
+            if part and (rows_as_inputs or not has_matrix):
                 raise InvalidInputError(
                     f"module {name!r} has {part}, which its materialized form would lack. "
                     "Move that to a module around it"
                 )
+            modules += [module] if part else []
+    return modules
 
 
 class StoredRows(nn.Module):
@@ -79,7 +90,9 @@ class StoredRows(nn.Module):
         )
         order = np.argsort(keys)
         rows = np.concatenate([*(page.rows for page in pages), np.zeros((1, width), np.float32)])
-        weight = torch.from_numpy(rows[np.append(order, keys.size)]).to(module.anchor)
+        weight = torch.from_numpy(rows[np.append(order, keys.size)]).to(
+            module.anchor.device, module.anchor.dtype
+        )
         self.weight = nn.Parameter(weight, module.anchor.requires_grad)
         self.register_buffer("keys", torch.from_numpy(np.append(keys[order], 0)).to(weight.device))
 
@@ -139,16 +152,27 @@ class Single(nn.Module):
         super().__init__()
         self.rows = rows
         self.embedding_dim = module.embedding_dim
-        self.padding_idx, self.padding = module.padding_idx, module.padding_id
+        self.padding_idx, self.padding = module.padding_idx, module.settings.padding_id
         if "num_embeddings" in vars(module):  # of the module that it was offloaded from
             self.num_embeddings = module.num_embeddings
-        row = getattr(module, "padding_row", None)
-        self.register_buffer(
-            "padding_row", module.anchor.detach().new_zeros(1) if row is None else row.clone()
-        )
+        row = torch.zeros(1)
+        if self.padding is not None and module.settings.keeps_padding_row:
+            stored = module.table_weight.padding_row(self.padding)
+            row = row if stored is None else torch.tensor(stored)
+        self.register_buffer("padding_row", row.to(module.anchor.device, module.anchor.dtype))
         self.train(module.training)
 
-    def forward(self, input: torch.Tensor, *, clicks: Any = None) -> torch.Tensor:
+    @property
+    def weight(self) -> torch.Tensor:
+        """The rows of ids 0 to `num_embeddings` - 1, for a model that scores against them all."""
+        rows: torch.Tensor = self.rows(
+            torch.arange(self.num_embeddings, device=self.padding_row.device)
+        )
+        return rows
+
+    def forward(
+        self, input: torch.Tensor, *, shows: Any = None, clicks: Any = None
+    ) -> torch.Tensor:
         if input.is_nested:
             offsets = input.offsets()  # type: ignore[attr-defined]
             return torch.nested.nested_tensor_from_jagged(self(input.values()), offsets)
@@ -169,6 +193,7 @@ class Bag(Single):
         offsets: torch.Tensor | None = None,
         per_sample_weights: torch.Tensor | None = None,
         *,
+        shows: Any = None,
         clicks: Any = None,
     ) -> torch.Tensor:
         weights, has_end = per_sample_weights, self.include_last_offset
@@ -203,23 +228,12 @@ class Collection(nn.ModuleDict):
         super().__init__()
         self._modules.update(modules)
 
-    def forward(self, ids: Mapping[str, Any], *, joined: bool = False, clicks: Any = None) -> Any:
+    def forward(
+        self, ids: Mapping[str, Any], *, joined: bool = False, shows: Any = None, clicks: Any = None
+    ) -> Any:
         found = {
             name: module(*given) if isinstance(given := ids[name], tuple | list) else module(given)
             for name, module in self._modules.items()
             if module is not None and (joined or name in ids)
         }
         return torch.cat(list(found.values()), 1) if joined else found
-
-
-def _warn_if_missing_differs(module: TableModule) -> None:
-    spec = module.table.spec
-    gives_zeros = (
-        isinstance(spec.initializer, Zeros) or isinstance(spec, PaddleSpec) or spec.admission
-    )
-    if module.missing != "zeros" and not gives_zeros:
-        warnings.warn(
-            f"an id with no row in table {spec.name!r} gives zeros in the materialized model, but "
-            "its first value in the live one. Set the module's missing='zeros' to make them alike",
-            stacklevel=3,
-        )

@@ -1,17 +1,13 @@
 """`offload`: a model's own embeddings become tables."""
 
-import logging
-import re
+import fnmatch
 import secrets
 import sys
-import warnings
-import weakref
-import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib import import_module
-from typing import TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -22,15 +18,20 @@ from shardwell.protocol.errors import InvalidInputError, ShardwellError
 from shardwell.protocol.model import IMPORT_PREFIX
 from shardwell.protocol.optimizers import AdaGrad, Optimizer
 from shardwell.protocol.requests import AdoptIfNew
+from shardwell.protocol.spec_changes import without_rates
 from shardwell.protocol.specs import Initializer, SparseSpec, Uniform
 from shardwell.sync import SyncClient, SyncSparseTable
-from shardwell.torch.customs import custom_part_of, has_hooks
-from shardwell.torch.modules import Embedding, EmbeddingBag
-from shardwell.torch.team import Team
+from shardwell.torch.modules.base import TableModule
+from shardwell.torch.modules.collection import join_lookups_in
+from shardwell.torch.modules.offloaded import names_in_use, offload_module
+from shardwell.torch.naming import seed_for, table_name
+from shardwell.torch.training.coordinator import RankCoordinator
+from shardwell.torch.weights.parameter import guard
+from shardwell.torch.weights.weight import MATRIX_BYTES_MAX, TableWeight
 
 M = TypeVar("M", bound=nn.Module)
 Own = nn.Embedding | nn.EmbeddingBag
-_ITEMS_MAX = 10_000  # a longer container is a vocabulary or the like, and is not looked through
+_TABLE_FIELDS = SparseSpec.model_fields.keys() - {"kind", "name", "dim"}
 
 
 def offload(
@@ -41,13 +42,18 @@ def offload(
     initializer: Initializer | None = None,
     prefix: str = "",
     keep: tuple[str, ...] | list[str] = (),
+    tables: Mapping[str, Mapping[str, Any]] | None = None,
+    resume: bool = False,
+    matrix_bytes_max: int = MATRIX_BYTES_MAX,
 ) -> M:
-    """Replace each `nn.Embedding` and `nn.EmbeddingBag` by a module with a table, in place.
+    """Move the rows of each `nn.Embedding` and `nn.EmbeddingBag` to a table, in place.
 
-    A table is named `prefix` plus its module's name, and starts with the module's weights, unless
-    it has rows already. Other ids start from the `initializer`: by default `Uniform()`, or the
-    range in TorchRec's config. The modules named in `keep` stay. Every rank calls this, before it
-    builds an optimizer or wraps the model in DDP.
+    A table is named `prefix` plus its module's name, and starts with the module's weights. Other
+    ids start from the `initializer`: by default `Uniform()`, or the range in TorchRec's config.
+    `tables` maps patterns of module names to fields of their `SparseSpec`. The modules named in
+    `keep` stay. A table that has rows already keeps them, and is trained only with `resume` or
+    after a load. Up to `matrix_bytes_max`, a module's `weight` works as the full matrix.
+    Every rank calls this, before it wraps the model in DDP.
     """
     named = dict(model.named_modules(remove_duplicate=False))
     if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in named.values()):
@@ -58,152 +64,126 @@ def offload(
     chosen = {
         name: module
         for name, module in named.items()
-        if isinstance(module, Own) and not f"{name}.".startswith(inside)
+        if isinstance(module, Own)
+        and not isinstance(module, TableModule)
+        and not f"{name}.".startswith(inside)
     }
     if not chosen:
         raise InvalidInputError("the model has no nn.Embedding or nn.EmbeddingBag to offload")
-    tied = defaultdict[torch.Tensor, list[str]](list)
+    tied = defaultdict[Any, list[str]](list)
     for name, module in chosen.items():
         _require_supported(name, module)
         tied[module.weight].append(name)
     torchrec = import_module("shardwell.torch.torchrec") if "torchrec" in sys.modules else None
     configured = torchrec.initializers_in(model) if torchrec and not initializer else {}
-    specs = {
-        weight: SparseSpec(
-            _table_name(prefix, names[0]),
-            weight.shape[1],
-            optimizer,
-            initializer or configured.get(weight, Uniform()),
-            seed_for(names[0]),
-        )
-        for weight, names in tied.items()
-    }
-    _require_apart(model, chosen, tied, [spec.name for spec in specs.values()])
+    specs = {}
+    for weight, names in tied.items():
+        fields: dict[str, Any] = {"optimizer": optimizer, "seed": seed_for(names[0])}
+        fields["initializer"] = initializer or configured.get(weight, Uniform())
+        fields |= _fields_for(names, tables or {})
+        specs[weight] = SparseSpec(table_name(prefix, names[0]), weight.shape[1], **fields)
+    for pattern in tables or ():
+        if not fnmatch.filter(chosen, pattern):
+            raise InvalidInputError(f"tables= has {pattern!r}, which matches no offloaded module")
+    if len(set(table_names := [spec.name for spec in specs.values()])) < len(specs):
+        raise InvalidInputError(f"two modules would have one table's name, among {table_names}")
+    _require_matrices(model, tied, matrix_bytes_max)
+    had_rows = [False] * len(specs)
 
     def fill() -> None:
-        for weight, spec in specs.items():
-            _fill(ps, spec, weight)
+        had_rows[:] = [_fill(ps, spec, weight) for weight, spec in specs.items()]
 
-    Team({"model": model}).once(fill)
-    tables = {weight: ps.create_table(spec) for weight, spec in specs.items()}
-    made = {module: _in_place_of(module, tables[module.weight]) for module in chosen.values()}
-    for name, module in chosen.items():
-        made[module].tie_to(made[chosen[tied[module.weight][0]]])
-        if name:
-            model.set_submodule(name, made[module])
-    _warn_of_leftovers(model, chosen)
+    coordinator = RankCoordinator({"model": model})
+    coordinator.once(fill)
+    had_rows = coordinator.lowest_rank_s(had_rows)
+    handles = [ps.create_table(spec) for spec in specs.values()]
+    for (parameter, names), table, is_foreign in zip(tied.items(), handles, had_rows, strict=True):
+        modules = list(dict.fromkeys(chosen[name] for name in names))
+        weight = _weight_for(table, parameter)
+        weight.bytes_max = matrix_bytes_max
+        weight.foreign_generation = weight.generation if is_foreign and not resume else None
+        weight.has_trained_padding = len({module.padding_idx for module in modules}) > 1
+        for module in modules:
+            offload_module(module, weight)
+        if weight.has_hooks and weight.has_matrix_room:
+            weight.expand()
     if torchrec is not None:
-        model = torchrec.with_collections_replaced(model)
-    return cast(M, made.get(model, model))  # type: ignore[call-overload]
+        torchrec.join_lookups(model)
+    join_lookups_in(model)
+    return model
 
 
-def seed_for(name: str) -> int:
-    """Tables start with different rows, and each one's spec stays when others come or go."""
-    return zlib.crc32(name.encode())
-
-
-def _table_name(prefix: str, module: str) -> str:
-    return prefix + re.sub(r"[^A-Za-z0-9_.-]", "_", module or "embedding")
+def _fields_for(names: list[str], tables: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Merge the fields of every pattern that matches one of the names. A later one wins."""
+    if not isinstance(tables, Mapping) or not all(isinstance(v, Mapping) for v in tables.values()):
+        raise InvalidInputError("tables= maps patterns of module names to mappings of spec fields")
+    fields: dict[str, Any] = {}
+    for pattern, given in tables.items():
+        if unknown := given.keys() - _TABLE_FIELDS:
+            raise InvalidInputError(f"tables= takes {sorted(_TABLE_FIELDS)}, not {min(unknown)!r}")
+        if fnmatch.filter(names, pattern):
+            fields |= given
+    return fields
 
 
 def _require_supported(name: str, module: Own) -> None:
-    kind = nn.Embedding if isinstance(module, nn.Embedding) else nn.EmbeddingBag
-    custom = custom_part_of(module, kind)
-    lacking = {
-        "max_norm": module.max_norm is not None,
-        "scale_grad_by_freq": module.scale_grad_by_freq,
-        custom: custom is not None,
-        "a hook on its weight": has_hooks(module.weight),
-        "other parameters than its weight": [n for n, _ in module.named_parameters()] != ["weight"],
-    }
-    for what in (what for what, is_there in lacking.items() if is_there):
-        raise _refusal(name, f"has {what}, which a table lacks")
-    weight = module.weight
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
+    if type(weight) is not nn.Parameter or weight.ndim != 2:
+        raise _refusal(name, "has no plain matrix as its weight, as after a parametrization")
+    if getattr(weight, "_optimizer_classes", None):
+        raise _refusal(name, "has an optimizer that steps during backward")
+    if taken := names_in_use(module):
+        raise _refusal(name, f"has an attribute {taken[0]!r}, which a table's module needs")
     if weight.numel() and not weight.is_meta and not all(map(torch.isfinite, weight.aminmax())):
         raise _refusal(name, "has NaN or infinity among its weights, which no table takes")
 
 
-def _require_apart(
-    model: nn.Module, chosen: dict[str, Own], tied: dict[torch.Tensor, list[str]], tables: list[str]
-) -> None:
+def _require_matrices(model: nn.Module, tied: Mapping[Any, list[str]], bytes_max: int) -> None:
+    if not isinstance(bytes_max, int | float) or not bytes_max >= 0:
+        raise InvalidInputError(f"matrix_bytes_max must be a number of bytes, not {bytes_max!r}")
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        if parameter in tied and name.rpartition(".")[0] not in tied[parameter]:
-            raise _refusal(
-                tied[parameter][0], f"shares its weight with {name!r}, which needs it whole"
-            )
-    for names in tied.values():
-        paddings = {chosen[name].padding_idx for name in names}
-        for name in names if len(paddings) > 1 else ():
-            if isinstance(chosen[name], nn.Embedding) and chosen[name].padding_idx is not None:
-                raise _refusal(name, "has a padding_idx whose row another module trains")
-    if len(set(tables)) < len(tables):
-        raise InvalidInputError(f"two modules would have one table's name, among {tables}")
-
-
-def _warn_of_leftovers(model: nn.Module, chosen: dict[str, Own]) -> None:
-    """PyTorch knows nothing of what a plain list, tuple or dict holds."""
-    old = {id(each): name for name, own in chosen.items() for each in (own, own.weight) if name}
-    for module in model.modules():
-        for attribute, held in vars(module).items():
-            for name in {old[id(each)] for each in _within(held) if id(each) in old}:
-                warnings.warn(
-                    f"{type(module).__name__}.{attribute} still holds the old module {name!r} "
-                    "or its weight, which is no longer trained. Use an nn.ModuleList there",
-                    stacklevel=3,
-                )
-
-
-def _within(held: object, depth: int = 4) -> Iterator[object]:
-    if depth and isinstance(held, list | tuple | dict) and len(held) <= _ITEMS_MAX:
-        for each in held.values() if isinstance(held, dict) else held:
-            yield each
-            yield from _within(each, depth - 1)
+        is_shared = parameter in tied and name.rpartition(".")[0] not in tied[parameter]
+        if is_shared and 4 * parameter.numel() > bytes_max:
+            cause = f"shares its weight with {name!r}, and is over matrix_bytes_max"
+            raise _refusal(tied[parameter][0], cause)
 
 
 def _refusal(name: str, cause: str) -> InvalidInputError:
     return InvalidInputError(f"module {name!r} {cause}. Leave it as it is, with keep=[{name!r}]")
 
 
-def _fill(ps: SyncClient, spec: SparseSpec, weight: torch.Tensor) -> None:
-    """Under another name first, so that no process meets the table half filled."""
-    live = ps.tables().get(spec.name)
-    if live is not None and live.spec != spec:
-        return
-    if live is not None and live.rows:
-        logging.getLogger("shardwell").warning(
-            "table %r has rows already, which are used in place of its module's weights. "
-            "To start afresh, drop it or give offload another prefix",
-            spec.name,
-        )
-        return
+def _fill(ps: SyncClient, spec: SparseSpec, weight: torch.Tensor) -> bool:
+    """Give a new table the weight's rows. Return whether it had rows already.
+
+    It is filled under another name, so that no process meets the table half filled.
+    """
+    connection = ps.wrapped.planner.connection
+    described = ps.thread.run(connection.describe_cluster(spec.name, list_if_missing=False))
+    live = described.tables.get(spec.name)
+    if live is not None and (live.rows or without_rates(live.spec) != without_rates(spec)):
+        return live.rows > 0
     if weight.is_meta:
-        return
-    filling = ps.create_table(spec.changed({"name": IMPORT_PREFIX + secrets.token_hex(8)}))
-    connection, step = ps.wrapped.planner.connection, max(1, 4 * CHUNK_BYTES // (4 * spec.dim))
+        return False
+    filling = ps.create_table(spec.with_changes({"name": IMPORT_PREFIX + secrets.token_hex(8)}))
+    step = max(1, 4 * CHUNK_BYTES // (4 * spec.dim))
     try:
         for start in range(0, len(weight), step):
             rows = weight[start : start + step]
             filling.set(np.arange(start, start + len(rows)), rows)
         adopt = AdoptIfNew(filling.name, connection.generation(filling.name), spec.name)
-        ps.thread.run(connection.coordinate(adopt))
+        ps.thread.run(connection.call_coordinator(adopt))
     except BaseException:
         with suppress(ShardwellError):
             ps.drop_table(filling.name)
         raise
     finally:
-        connection.forget(filling.name)
+        connection.close_table(filling.name)
+    return False
 
 
-def _in_place_of(module: Own, table: SyncSparseTable) -> Embedding | EmbeddingBag:
-    weight, padding = module.weight, module.padding_idx
-    made: Embedding | EmbeddingBag
-    if isinstance(module, nn.EmbeddingBag):
-        options = {"padding_idx": padding, "include_last_offset": module.include_last_offset}
-        made = EmbeddingBag(table, module.mode, **options)  # type: ignore[arg-type]
-    else:
-        made = Embedding(table, padding)
-    made.keep_padding_row()
-    made.slot.offloaded = weakref.ref(weight)
-    vars(made)["num_embeddings"] = module.num_embeddings
-    made.to("cpu" if weight.is_meta else weight.device, weight.dtype)
-    return made.requires_grad_(weight.requires_grad).train(module.training)
+def _weight_for(table: SyncSparseTable, parameter: nn.Parameter) -> TableWeight:
+    """Take over the parameter itself, which other layers and optimizers may hold."""
+    weight = TableWeight(table, parameter, len(parameter))
+    weight.release_values()
+    guard(weight)
+    return weight

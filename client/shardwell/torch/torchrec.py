@@ -1,8 +1,9 @@
-"""For TorchRec: a stand-in for its `EmbeddingBagCollection`, which `offload` swaps in."""
+"""For TorchRec: its `EmbeddingBagCollection`, with all tables looked up in one request."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar, cast
+from functools import cached_property
+from itertools import chain
+from typing import Any, cast
 
 import torch
 import torchrec
@@ -14,18 +15,17 @@ from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.optimizers import AdaGrad, Optimizer
 from shardwell.protocol.specs import SparseSpec, Uniform
 from shardwell.sync import SyncClient
-from shardwell.torch.collection import EmbeddingCollection
-from shardwell.torch.customs import custom_part_of
-from shardwell.torch.modules import EmbeddingBag
-from shardwell.torch.offloading import seed_for
+from shardwell.torch.modules.base import TableModule
+from shardwell.torch.modules.collection import EmbeddingCollection, look_up_together
+from shardwell.torch.modules.embedding import EmbeddingBag
+from shardwell.torch.naming import seed_for
 
 __all__ = ["EmbeddingBagCollection"]
-M = TypeVar("M", bound=torch.nn.Module)
 _DTYPES = {"FP32": "float32", "FP16": "float16", "BF16": "bfloat16"}
 
 
-class EmbeddingBagCollection(torch.nn.Module):
-    """It takes TorchRec's configs, and any int64 id. Each table is named `prefix` plus its own.
+class EmbeddingBagCollection(torchrec.EmbeddingBagCollection):  # type: ignore[misc]
+    """Takes TorchRec's configs, and any int64 id. Each table is named `prefix` plus its own name.
 
     A `KeyedJaggedTensor` goes in, and a `KeyedTensor` comes out. In place of a client, `ps` may map
     the configs' names to `EmbeddingBag` modules with `include_last_offset=True`.
@@ -40,9 +40,9 @@ class EmbeddingBagCollection(torch.nn.Module):
         optimizer: Optimizer = AdaGrad(),
         prefix: str = "",
     ) -> None:
-        super().__init__()
         if len(set(names := [each.name for each in tables])) < len(names):
             raise InvalidInputError(f"two tables have one name, among {names}")
+        super().__init__(list(tables), is_weighted, torch.device("meta"))
         bags = _new_bags(tables, ps, optimizer, prefix) if isinstance(ps, SyncClient) else ps
         if not isinstance(bags, Mapping) or not all(
             getattr(bags.get(name), "include_last_offset", False) for name in names
@@ -51,81 +51,68 @@ class EmbeddingBagCollection(torch.nn.Module):
                 "it takes a client from connect_sync, or for each table an EmbeddingBag with "
                 "include_last_offset=True"
             )
-        for config in tables:  # as TorchRec's own does, whose models count on it
-            config.feature_names = config.feature_names or [config.name]
-        pairs = [(feature, each) for each in tables for feature in each.feature_names]
-        uses = Counter(feature for feature, _ in pairs)
-        self._configs, self._is_weighted = list(tables), is_weighted
-        self._features = [feature for feature, _ in pairs]
-        self._keys = [name if uses[name] == 1 else f"{name}@{each.name}" for name, each in pairs]
-        self._lengths = [config.embedding_dim for _, config in pairs]
-        self._places = {config.name: str(n) for n, (_, config) in enumerate(pairs)}
-        self.collection = EmbeddingCollection(
-            {str(n): bags[config.name] for n, (_, config) in enumerate(pairs)}
-        )
+        self.embedding_bags.update({name: bags[name] for name in names})
 
-    @property
-    def embedding_bags(self) -> dict[str, torch.nn.Module]:
-        """Each table's module, by the name in its config."""
-        return {name: self.collection[place] for name, place in self._places.items()}
+    @cached_property
+    def collection(self) -> EmbeddingCollection:
+        """Its bags, for a `Prefetcher`. It is no submodule, so the parameters keep their names."""
+        return EmbeddingCollection(self._bags_by_feature())
 
     @property
     def device(self) -> torch.device:
-        """That of its modules."""
-        return next(self.parameters()).device
+        """The device of its modules."""
+        return cast(torch.device, next(chain(self.parameters(), self.buffers())).device)
 
     def ids(self, features: Any) -> dict[str, Any]:
-        """What `self.collection` is called with, as a `Prefetcher` needs it."""
-        jagged = maybe_td_to_kjt(features, None).to_dict()
-        if lacking := set(self._features) - jagged.keys():
+        """Return what `self.collection` is called with, as a `Prefetcher` needs it."""
+        jagged, names = maybe_td_to_kjt(features, None).to_dict(), self._flat_feature_names()
+        if lacking := set(names) - jagged.keys():
             raise InvalidInputError(f"the batch has no feature {min(lacking)!r}")
         return {
             str(number): (own.values(), own.offsets(), own.weights() if self._is_weighted else None)
-            for number, own in enumerate(jagged[name] for name in self._features)
+            for number, own in enumerate(jagged[name] for name in names)
         }
 
     def forward(self, features: Any) -> Any:
-        """The pooled rows of every feature, in float32."""
+        """Return the pooled rows of every feature, in float32."""
         features = maybe_td_to_kjt(features, None)
-        if (inverse := features.inverse_indices_or_none()) is None:
-            values = self.collection(self.ids(features), joined=True)
-        else:  # each feature has only its distinct bags, which these spread over the batch
-            pooled = [each.float() for each in self.collection(self.ids(features)).values()]
-            order = reorder_inverse_indices(inverse, self._features)
+        inverse, bags = features.inverse_indices_or_none(), self._bags_by_feature()
+        values: Any = look_up_together(bags, self.ids(features), joined=inverse is None)
+        if inverse is not None:  # each feature has only its distinct bags, which these spread out
+            pooled = [each.float() for each in values.values()]
+            order = reorder_inverse_indices(inverse, self._flat_feature_names())
             values = process_pooled_embeddings(pooled, order)
-        return torchrec.KeyedTensor(self._keys, self._lengths, values.float())
+        keys, lengths = self._embedding_names, self._lengths_per_embedding
+        return torchrec.KeyedTensor(keys, lengths, values.float())
 
-    def reset_parameters(self) -> None:
-        """It warns of each table that has rows, since those stay."""
-        for module in self.embedding_bags.values():
-            cast(EmbeddingBag, module).reset_parameters()
+    def _bags_by_feature(self) -> dict[str, Any]:
+        names = enumerate(self._table_of_each_feature())
+        return {str(number): self.embedding_bags[name] for number, name in names}
 
-    def embedding_bag_configs(self) -> list[Any]:
-        """The configs that it was given."""
-        return self._configs
+    def _flat_feature_names(self) -> list[str]:
+        return list(chain.from_iterable(self._feature_names))
 
-    def is_weighted(self) -> bool:
-        """Whether each id comes with a weight."""
-        return self._is_weighted
+    def _table_of_each_feature(self) -> list[str]:
+        return [each.name for each in self.embedding_bag_configs() for _ in each.feature_names]
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        # Releases before 0.3 stored the modules by feature number.
+        for number, name in enumerate(self._table_of_each_feature()):
+            if (stamp := state.pop(f"{prefix}collection.{number}.anchor", None)) is not None:
+                state[f"{prefix}embedding_bags.{name}.anchor"] = stamp
+        super()._load_from_state_dict(state, prefix, *args)
 
 
-def with_collections_replaced(model: M) -> M:
-    """TorchRec's own, if their bags have all been offloaded. Others work too, bag by bag."""
-    made, kind = {}, torchrec.EmbeddingBagCollection
-    for name, module in list(model.named_modules(remove_duplicate=False)):
-        if type(module) is kind and not custom_part_of(module, kind):
-            bags = dict(module.embedding_bags.items())
-            if module not in made and all(isinstance(each, EmbeddingBag) for each in bags.values()):
-                configs, is_weighted = module.embedding_bag_configs(), module.is_weighted()
-                made[module] = EmbeddingBagCollection(configs, bags, is_weighted=is_weighted)
-                made[module].training = made[module].collection.training = module.training
-            if name and module in made:
-                model.set_submodule(name, made[module])
-    return cast(M, made.get(model, model))
+def join_lookups(model: torch.nn.Module) -> None:
+    """Turn each of TorchRec's own collections that has offloaded bags into ours, in place."""
+    for module in model.modules():
+        is_torchrec = type(module) is torchrec.EmbeddingBagCollection
+        if is_torchrec and any(isinstance(each, EmbeddingBag) for each in module.modules()):
+            module.__class__ = EmbeddingBagCollection
 
 
 def initializers_in(model: torch.nn.Module) -> dict[torch.Tensor, Uniform]:
-    """By weight, for the tables of TorchRec's own collections."""
+    """Return the initializer that each table of TorchRec's collections has, by weight."""
     found = {}
     for module in model.modules():
         if isinstance(module, torchrec.EmbeddingBagCollection):
@@ -135,16 +122,17 @@ def initializers_in(model: torch.nn.Module) -> dict[torch.Tensor, Uniform]:
         else:
             continue
         for config in configs:
-            weight = getattr(modules[config.name], "weight", None)  # none if it is offloaded
-            if weight is not None and (weight.is_meta or _is_uniform(config)):
-                found[weight] = _initializer(config)
+            if not isinstance(own := modules[config.name], TableModule) and (
+                own.weight.is_meta or _is_uniform(config)
+            ):
+                found[own.weight] = _initializer(config)
     return found
 
 
 def _new_bags(
     configs: Sequence[Any], ps: SyncClient, optimizer: Optimizer, prefix: str
 ) -> dict[str, EmbeddingBag]:
-    """Every config is checked before a table is made."""
+    """Check every config, and only then create the tables."""
     plans = [
         (_spec(each, optimizer, prefix), pooling_type_to_str(each.pooling)) for each in configs
     ]

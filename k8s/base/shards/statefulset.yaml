@@ -47,7 +47,7 @@ spec:
               app.kubernetes.io/name: shardwell
       containers:
         - name: shard
-          image: shardwell:0.2.0
+          image: shardwell:0.3.0.dev0
           args: [serve]
           ports:
             - {name: api, containerPort: 8470}

@@ -59,6 +59,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} could not write or sync its data folder."
+      - alert: ShardwellTableDamaged
+        expr: shardwell_damaged_tables > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has a table that is damaged, or has lost writes."
       - alert: ShardwellServingStale
         expr: shardwell_serving_lag_seconds > 1800
         for: 5m

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import shardwell as sw
-from shardwell_server.cluster.schedule import Schedule
+from shardwell_server.coordinator.schedule import SaveSchedule
 from support import needs
+from support.errors import raises_code
 from support.faults import Durable
 from support.nodes import in_process
 from support.shards import Shards, http, run, wait_for
@@ -40,7 +41,7 @@ def cut(path):
 async def scheduled(node, times=1, keep=3):
     for _ in range(times):
         time.sleep(0.002)  # names have milliseconds
-        await Schedule(1, "auto", keep)._save(node.cluster.peers[0], "")
+        assert await SaveSchedule(1, "auto", keep).save_all(node.cluster) == []
 
 
 async def loadable(ps):
@@ -115,7 +116,7 @@ def test_a_save_over_a_bad_base_is_whole(local, tmp_path, pattern, damage, targe
 
 
 def test_a_base_that_never_existed_is_an_error(local):
-    with pytest.raises(sw.NotFoundError, match="'typo'"):
+    with raises_code("checkpoint_not_found", sw.NotFoundError, match="'typo'"):
         local.save("model", base="typo")
 
 
@@ -152,12 +153,12 @@ async def test_scheduled_saves_keep_the_last_of_a_model_that_was_lost(tmp_path, 
         assert trained not in await loadable(ps)
 
 
-def test_a_model_from_nothing_replaces_another_only_with_a_warning(local, tmp_path, caplog):
+def test_a_model_from_nothing_replaces_another_and_says_where_that_is_kept(local, tmp_path, caplog):
     assert local.save("model").warning is None and local.save("model").warning is None
     local.table("t").clear()
     local.table("t").push(KEYS, ONES)
-    assert "'model' of 20" in local.save("model", base="model").warning
-    assert "not trained on from it" in caplog.text
+    saved = local.save("model", base="model")
+    assert saved.kept_as in saved.warning and saved.warning in caplog.text
     assert local.save("model").warning is None
 
 
@@ -182,7 +183,9 @@ def test_a_model_stays_the_same_through_loads_merges_restarts_and_resizes(tmp_pa
             assert ps.save("model", tables=["t"]).warning is None
         ps.drop_table("t"), ps.drop_table("other")
         ps.create_table(SPEC).push(KEYS, ONES)
-        assert "not trained on from it" in run("save", "model", "--url", cluster.urls[0]).stderr
+        said = run("save", "model", "--url", cluster.urls[0]).stderr
+        kept, _ = ps.checkpoints()
+        assert kept.name in said
 
 
 def aged(folder):
@@ -231,6 +234,7 @@ def test_replacing_a_checkpoint_over_one_base_leaves_no_copies(local, tmp_path):
     assert len(list(tmp_path.glob("latest/save-*"))) == 1
 
 
+@pytest.mark.slow
 def test_folders_that_may_not_be_entered_are_passed_over(tmp_path):
     rights = "-dac_override,-dac_read_search"  # with which root enters any folder
     plain = [f"--bounding-set={rights}", f"--inh-caps={rights}"]
@@ -265,6 +269,7 @@ def test_a_shrink_that_evicts_little_leaves_the_next_save_small(connect, name, w
         assert other.load_table("t", name).digest() == table.digest()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_any_mix_of_changes_restarts_and_bases_loads_as_it_was_saved(tmp_path, seed):
     rng, saved = np.random.default_rng(seed), {}
@@ -303,9 +308,11 @@ def test_attachments_come_back_as_they_were_and_go_with_their_checkpoint(
     ps.create_table(SPEC)
     content = rng.bytes(size)
     ps.save(name, attachments={"a": b"old", "b": b"old"})
-    assert ps.save(name, base=name, attachments={"a": content}).attachments == ["a"]
+    saved = ps.save(name, base=name, attachments={"a": content})
+    assert saved.attachments == ["a"] and ps.attachment(saved.kept_as, "b") == b"old"
+    ps.delete_checkpoint(saved.kept_as)
     assert ps.attachment(name, "a") == content
-    with pytest.raises(sw.NotFoundError, match="no attachment 'b'"):
+    with raises_code("not_found", sw.NotFoundError, match="'b'"):
         ps.attachment(name, "b")
     ps.delete_checkpoint(name)
     assert not (store / name).exists()
@@ -318,5 +325,5 @@ def test_a_damaged_attachment_is_refused(local, tmp_path):
         lambda: local.attachment("model", "state"),
         lambda: local.verify_checkpoint("model"),
     ):
-        with pytest.raises(sw.CheckpointError, match="'model' is damaged"):
+        with raises_code("checkpoint_damaged", sw.CheckpointError, match="'model'"):
             read()

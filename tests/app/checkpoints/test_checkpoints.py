@@ -10,6 +10,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import shardwell as sw
+from shardwell.runtime import checksummed_json
+from support.errors import raises_code
 from support.shards import ROOT, http, wait_for
 from support.wire import unframe
 
@@ -116,7 +118,7 @@ def test_loads_that_do_not_fit_are_refused(ps, name):
         ps.load_table("emb", name, into="sgd", merge=True)
     with pytest.raises(sw.NotFoundError, match="has no table 'mlp'"):
         ps.load_table("mlp", name)
-    with pytest.raises(sw.NotFoundError, match="no checkpoint 'never'"):
+    with raises_code("checkpoint_not_found", sw.NotFoundError, match="'never'"):
         ps.load("never")
     with pytest.raises(sw.InvalidInputError, match="name"):
         ps.save("../x")
@@ -177,6 +179,10 @@ def edit(path, change):
     path.write_bytes(change(path.read_bytes()))
 
 
+def as_version_3(manifest):
+    return checksummed_json.encode(checksummed_json.decode(manifest) | {"version": 3})
+
+
 def last_piece(folder):
     return max(folder.glob("*/table1-*.rows"))
 
@@ -192,7 +198,8 @@ def last_piece(folder):
         (lambda f: edit(f / "manifest.json", lambda b: b[:200]), "cannot be read"),
         (lambda f: edit(f / "manifest.json", lambda b: b""), "cannot be read"),
         (lambda f: edit(f / "manifest.json", lambda b: b.replace(b"0.1", b"0.2")), "checksum"),
-        (lambda f: edit(f / "manifest.json", lambda b: b.replace(b":2", b":3", 1)), "newer"),
+        (lambda f: edit(f / "manifest.json", lambda b: b.replace(b":2", b":3", 1)), "checksum"),
+        (lambda f: edit(f / "manifest.json", as_version_3), "newer"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_by_name_and_changes_nothing(
@@ -239,6 +246,7 @@ def test_a_save_during_training_keeps_each_row_whole(connect, store, name):
     assert_array_equal(np.concatenate([piece["weights"][:, 0] for piece in pieces]), -steps)
 
 
+@pytest.mark.slow
 def test_loading_twenty_times_does_not_grow_memory(connect, name):
     ps = connect(2)
     ps.create_table(sw.SparseSpec("t", 16)).push(np.arange(400_000), np.ones((400_000, 16), "f4"))
@@ -281,8 +289,8 @@ def test_a_newer_checkpoint_is_not_overwritten(connect, store, name, caplog):
     ps = connect("local")
     step(ps, 0)
     ps.save(name)
-    edit(store / name / "manifest.json", lambda content: content.replace(b":2", b":3", 1))
-    with pytest.raises(sw.CheckpointError, match="newer"):
+    edit(store / name / "manifest.json", as_version_3)
+    with raises_code("checkpoint_too_new", sw.CheckpointError):
         ps.save(name)
     assert name not in [each.name for each in ps.checkpoints()]
     assert f"'{name}' has format version 3" in caplog.text

@@ -11,15 +11,17 @@ import numpy as np
 import pytest
 
 import shardwell as sw
-from shardwell_server.serving.targets import Followed
+from shardwell_server.serving.targets import CheckpointChainSource
+from shardwell_server.storage.rows.row_store import RowStore
 from shardwell_server.stores.folder import FolderStore
-from shardwell_server.tables.rows.row_store import RowStore
+from support.errors import raises_code
 from support.rows import rows_for
 from support.shards import Shards, http, run, wait_for
 
 SPEC = sw.SparseSpec("t", 8, sw.Adam(), admission=sw.AdmitByCount(2), counts=sw.Counts(max_idle=1))
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_a_shard_s_part_is_one_instant_of_all_its_tables(clusters, connect, name):
     connect(1)
@@ -41,14 +43,14 @@ async def test_a_shard_s_part_is_one_instant_of_all_its_tables(clusters, connect
 def test_rows_that_change_during_a_walk_wait_on_disk(tmp_path):
     store, keys = RowStore(254, 1), np.arange(100_000, dtype="u8")
     found, ones = rows_for(store, keys), np.ones((1000, 254), "f4")
-    walk, seen = store.walk(scratch=tmp_path), []
+    walk, seen = store.snapshot_iterator(scratch_dir=tmp_path), []
     tracemalloc.start()
     for some in np.split(found, 100):
         store.write(some, 0, ones)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    while not walk.is_over:
-        rows, numbers = walk.take(store.slab, 5000)
+    while not walk.is_exhausted:
+        rows, numbers = walk.next_batch(store.slab, 5000)
         assert not rows[numbers, 2:].any()
         seen += rows[numbers, :1].view("u4").ravel().tolist()
     assert sorted(seen) == keys.tolist() and peak < store.nbytes / 3
@@ -98,6 +100,7 @@ def test_the_commands_list_verify_and_delete(connect, clusters, store, name):
     assert done.returncode == 1 and f"{piece.name} does not match" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_restart_does_not_put_off_a_scheduled_save_that_is_due(tmp_path):
     flags = [f"--data-dir={tmp_path}/data", "--save-every=40"]
     with Shards(1, tmp_path / "store", flags) as shards, sw.connect_sync(shards.url) as ps:
@@ -115,6 +118,7 @@ def test_a_schedule_fails_aloud_once_shard_0_has_lost_a_namespace(tmp_path):
         wait_for(lambda: failed.search(http.get(f"{shards.url}/metrics").text))
 
 
+@pytest.mark.slow
 def test_a_serving_cluster_follows_scheduled_saves(tmp_path, rng):
     keys = np.arange(3000)
     with (
@@ -144,7 +148,7 @@ def test_a_serving_cluster_follows_scheduled_saves(tmp_path, rng):
         standing = reader.shards()[0].standing
         assert standing.version.startswith("auto-") and 0 < standing.lag_s < 60
         assert len(ps.checkpoints()) <= 3
-        with pytest.raises(sw.ConflictError, match="only serves"):
+        with raises_code("read_only", sw.ConflictError):
             served.push([1], np.ones((1, 8)))
 
 
@@ -176,16 +180,16 @@ def test_a_follower_does_not_keep_reading_other_manifests(tmp_path):
         ps.create_table(SPEC)
         ps.save("other")
         store = Mock(wraps=FolderStore(tmp_path))
-        followed = Followed(store, "prod")
+        followed = CheckpointChainSource(store, "prod")
         for number in range(3):
-            followed.look()
+            followed.poll()
             ps.save(f"prod-{number}")
     assert store.get.call_args_list.count(call("other/manifest.json")) == 1
 
 
 @pytest.mark.parametrize("kept", ["prod", "day-1"])
 def test_pruning_does_not_cut_the_line_of_a_followed_name_with_a_base(tmp_path, monkeypatch, kept):
-    monkeypatch.setattr("shardwell_server.cluster.saves._ANCESTORS_ALWAYS", 1)
+    monkeypatch.setattr("shardwell_server.coordinator.manifest_assembly._RECENT_ANCESTORS", 1)
     with sw.connect_sync("local", checkpoints=tmp_path) as ps:
         table = ps.create_table(sw.SparseSpec("t", 1))
         ps.save("first")

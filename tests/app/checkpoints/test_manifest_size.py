@@ -8,9 +8,9 @@ from shardwell.protocol.model import new_save_id
 from shardwell.protocol.replies import Piece, SavedPart, SavedPieces
 from shardwell.protocol.requests import Save
 from shardwell.protocol.shard_requests import SavePart
-from shardwell_server.checkpoints.contents import Contents
 from shardwell_server.checkpoints.manifest import encode
-from shardwell_server.cluster.saves import assemble
+from shardwell_server.checkpoints.reader import CheckpointReader
+from shardwell_server.coordinator.manifest_assembly import assemble
 
 TABLES, SHARDS, DELTAS = 500, 16, 100
 
@@ -33,7 +33,9 @@ def test_500_tables_on_16_shards_after_100_deltas(connect):
         bases = dict.fromkeys(tables, base.manifest.save_id) if base else {}
         order = SavePart("model", new_save_id(), dict.fromkeys(tables, "g"), bases)
         request = Save("model", base=base and "model")
-        return Contents(None, "model", assemble(request, order, tables, origins, parts, base))
+        return CheckpointReader(
+            None, "model", assemble(request, order, tables, origins, parts, base)
+        )
 
     changes, last = replies(True), saved(None, replies(False))
     for _ in range(DELTAS):

@@ -26,6 +26,7 @@ def save_under_way(pool, ps, store, name):
     return saving
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victims", [(0, 1), (1,)])
 def test_kill_9_during_a_save_leaves_the_earlier_one_whole(tmp_path, victims):
     with (
@@ -57,6 +58,7 @@ def test_probes_answer_during_a_save_and_sigterm_lets_it_finish(tmp_path):
         assert [process.wait(60) for process in shards.processes] == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_full_disk_fails_the_save_and_nothing_else(tmp_path):
     mount = f'mount -t tmpfs -o size=12m none "{tmp_path}" && exec "$@"'
     own_small_disk = [

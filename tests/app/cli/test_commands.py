@@ -25,6 +25,7 @@ def test_status_save_and_load(clusters, connect, name):
     assert (failed.returncode, failed.stderr) == (1, "error: there is no checkpoint 'never'\n")
 
 
+@pytest.mark.slow
 def test_bench_measures_every_workload_and_cleans_up(clusters, connect):
     ps = connect(2)
     flags = ["--keys=50000", "--seconds=0.1", "--dim=16", "--json", "--url", clusters[2].url]
@@ -39,6 +40,7 @@ def test_bench_measures_every_workload_and_cleans_up(clusters, connect):
     assert ps.tables() == {}
 
 
+@pytest.mark.slow
 def test_up_restarts_a_killed_shard_and_ends_when_one_cannot_start(tmp_path):
     port = free_ports(2)[0]
     flags = [f"--port={port}", f"--checkpoints={tmp_path}", f"--data-dir={tmp_path / 'data'}"]

@@ -6,6 +6,7 @@ import signal
 import subprocess
 
 import numpy as np
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import shardwell as sw
@@ -38,6 +39,7 @@ def test_status_shows_the_rest_when_a_shard_is_down(clusters):
     )
 
 
+@pytest.mark.slow
 def test_watch_shows_rates(clusters, connect):
     table = connect(2).create_table(sw.SparseSpec("t", 1))
     command = [SHARDWELL, "status", "--watch", "--json", "--url", clusters[2].url]

@@ -1,4 +1,4 @@
-"""The rule of failover, as the pure function that it is."""
+"""The failover rule, tested as a pure function over all states of the Lease."""
 
 import itertools
 from dataclasses import replace
@@ -7,77 +7,81 @@ import pytest
 
 from shardwell_server.replication.failover import (
     HEAD_START_S,
-    Decision,
-    Standby,
+    FailoverDecision,
+    StandbyState,
     decide,
-    founds_the_lease,
+    should_create_lease,
 )
 from shardwell_server.replication.lease_state import LeaseState
 
 LEASE_S = 5
-SOON, RUN_OUT, LONG_AFTER = 1, LEASE_S + 1, LEASE_S + HEAD_START_S + 1
-NAMES = ("", "own", "other")
+SOON, EXPIRED, LONG_AFTER = 1, LEASE_S + 1, LEASE_S + HEAD_START_S + 1
+NAMES = ("", "this", "other")
 LEASES = [
-    LeaseState(holder, in_step, 7, "1", by)
-    for holder, in_step, by in itertools.product(NAMES, repeat=3)
-    if bool(holder) != bool(by) and in_step != (holder or by)
+    LeaseState(holder, backup, 7, "1", by)
+    for holder, backup, by in itertools.product(NAMES, repeat=3)
+    if bool(holder) != bool(by) and backup != (holder or by)
 ]
 
 
-def decision(lease, quiet_s, copy_id="own", *, is_whole=True, is_stopping=False, records=0):
+def decision(lease, unchanged_s, copy_id="this", *, is_complete=True, is_stopping=False, records=0):
     return decide(
-        Standby(copy_id, is_whole, is_stopping, 100, LEASE_S, records), lease, 100 + quiet_s
+        StandbyState(copy_id, is_complete, is_stopping, 100, LEASE_S, records),
+        lease,
+        100 + unchanged_s,
     )
 
 
 @pytest.mark.parametrize(
-    ("holder", "in_step", "handed_over_by", "quiet_s", "expected"),
+    ("holder", "backup", "handed_over_by", "unchanged_s", "expected"),
     [
-        ("other", "own", "", SOON, Decision.FOLLOW),
-        ("other", "own", "", RUN_OUT, Decision.TAKE_OVER),
-        ("other", "", "", LONG_AFTER, Decision.WAIT),
-        ("", "own", "other", 0, Decision.TAKE_OVER),
-        ("own", "", "", 0, Decision.TAKE_OVER),
-        ("own", "other", "", RUN_OUT, Decision.WAIT),
-        ("own", "other", "", LONG_AFTER, Decision.TAKE_OVER),
-        ("", "other", "own", RUN_OUT, Decision.WAIT),
-        ("", "other", "own", LONG_AFTER, Decision.TAKE_OVER),
+        ("other", "this", "", SOON, FailoverDecision.FOLLOW),
+        ("other", "this", "", EXPIRED, FailoverDecision.TAKE_OVER),
+        ("other", "", "", LONG_AFTER, FailoverDecision.WAIT),
+        ("", "this", "other", 0, FailoverDecision.TAKE_OVER),
+        ("this", "", "", 0, FailoverDecision.TAKE_OVER),
+        ("this", "other", "", EXPIRED, FailoverDecision.WAIT),
+        ("this", "other", "", LONG_AFTER, FailoverDecision.TAKE_OVER),
+        ("", "other", "this", EXPIRED, FailoverDecision.WAIT),
+        ("", "other", "this", LONG_AFTER, FailoverDecision.TAKE_OVER),
     ],
 )
-def test_the_manual_s_cases(holder, in_step, handed_over_by, quiet_s, expected):
-    assert decision(LeaseState(holder, in_step, 7, "1", handed_over_by), quiet_s) is expected
+def test_the_manual_s_cases(holder, backup, handed_over_by, unchanged_s, expected):
+    assert decision(LeaseState(holder, backup, 7, "1", handed_over_by), unchanged_s) is expected
 
 
-def test_a_replica_that_may_lack_an_answered_write_never_takes_over():
-    for lease, quiet_s in itertools.product(LEASES, (0, SOON, RUN_OUT, LONG_AFTER, 1e9)):
-        assert decision(lease, quiet_s, "emptied") is not Decision.TAKE_OVER
-        assert decision(lease, quiet_s, is_whole=False) is not Decision.TAKE_OVER
-        assert decision(lease, quiet_s, is_stopping=True) is not Decision.TAKE_OVER
+def test_a_replica_that_may_lack_an_acknowledged_write_never_takes_over():
+    for lease, unchanged_s in itertools.product(LEASES, (0, SOON, EXPIRED, LONG_AFTER, 1e9)):
+        assert decision(lease, unchanged_s, "emptied") is not FailoverDecision.TAKE_OVER
+        assert decision(lease, unchanged_s, is_complete=False) is not FailoverDecision.TAKE_OVER
+        assert decision(lease, unchanged_s, is_stopping=True) is not FailoverDecision.TAKE_OVER
 
 
 def test_a_primary_that_has_since_run_alone_gives_its_backup_no_head_start():
-    state = Standby("own", True, False, 100, LEASE_S, 0, has_lone_records=True)
+    state = StandbyState("this", True, False, 100, LEASE_S, 0, has_unreplicated_records=True)
     for lease in LEASES:
-        takes_over = decide(state, lease, 100) is Decision.TAKE_OVER
-        assert takes_over == ("own" in (lease.holder or lease.in_step, lease.handed_over_by))
+        takes_over = decide(state, lease, 100) is FailoverDecision.TAKE_OVER
+        assert takes_over == (
+            "this" in (lease.holder or lease.in_sync_backup, lease.handed_over_by)
+        )
 
 
 def test_an_old_copy_of_a_folder_never_takes_over():
     for lease in LEASES:
         counted = replace(lease, records=10)
-        assert decision(counted, LONG_AFTER, records=8) is Decision.WAIT
+        assert decision(counted, LONG_AFTER, records=8) is FailoverDecision.WAIT
         assert decision(counted, LONG_AFTER, records=10) is decision(lease, LONG_AFTER)
 
 
-def test_any_replica_that_the_lease_names_takes_over_in_the_end():
+def test_any_replica_that_the_lease_names_eventually_takes_over():
     for lease in LEASES:
-        is_named = "own" in (lease.holder, lease.in_step, lease.handed_over_by)
-        assert (decision(lease, LONG_AFTER) is Decision.TAKE_OVER) == is_named
+        is_named = "this" in (lease.holder, lease.in_sync_backup, lease.handed_over_by)
+        assert (decision(lease, LONG_AFTER) is FailoverDecision.TAKE_OVER) == is_named
 
 
-def test_with_no_lease_exactly_one_replica_makes_it_and_none_with_fewer_records():
-    assert decision(None, 0) is Decision.COMPARE
-    assert decision(None, 0, is_whole=False) is Decision.START_EMPTY
+def test_with_no_lease_exactly_one_replica_creates_it_and_none_with_fewer_records():
+    assert decision(None, 0) is FailoverDecision.COMPARE
+    assert decision(None, 0, is_complete=False) is FailoverDecision.START_EMPTY
     for first, second in itertools.product(range(3), repeat=2):
-        founders = founds_the_lease(first, 0, second), founds_the_lease(second, 1, first)
-        assert founders == (first >= second, first < second)
+        creates_lease = should_create_lease(first, 0, second), should_create_lease(second, 1, first)
+        assert creates_lease == (first >= second, first < second)

@@ -52,11 +52,16 @@ class Cluster:
         self.urls = ["|".join(f"http://{h.address}:{PORT}" for h in pair) for pair in self.pairs]
         flags = [f"--peers={','.join(self.urls)}", f"--lease={new_name()}", "--lease-seconds=2"]
         flags += [f"--port={PORT}", "--snapshot-after=1MB", "--log-level=error", "--deadline=120"]
+        flags.append("--no-auth")
         for number, host in enumerate(replicas):
             listener = host.submit(socket.create_server, ("127.0.0.1", self.api_port)).result()
             stack.enter_context(closing(Wire(None, self.api_port, listener)))
-            own = [f"--shard={number // 2}", f"--replica={number % 2}", f"--host={host.address}"]
-            command = ["serve", *flags, *own, f"--data-dir={folder}/{number}"]
+            identity = [
+                f"--shard={number // 2}",
+                f"--replica={number % 2}",
+                f"--host={host.address}",
+            ]
+            command = ["serve", *flags, *identity, f"--data-dir={folder}/{number}"]
             process = Forked(command, plane.environment, code=host.shardwell)
             stack.callback(process.wait)
             stack.callback(process.kill)
@@ -69,12 +74,12 @@ class Cluster:
             return {}
 
     def once_whole(self, shard):
-        """Its primary, its backup, and its term."""
+        """Return a shard's primary, its backup, and its term."""
 
         def roles():
             standings = {host: self.standing(host) for host in self.pairs[shard]}
             by_role = {
-                each["role"]: host for host, each in standings.items() if each.get("in_step")
+                status["role"]: host for host, status in standings.items() if status.get("in_step")
             }
             if len(by_role) == 2:
                 return by_role["primary"], by_role["backup"], standings[by_role["primary"]]["term"]
@@ -83,9 +88,9 @@ class Cluster:
         return wait_for(roles, pause_s=0.2)
 
     def faults(self, primary, backup):
-        """By name: where which packets are dropped, and whether the backup must take over."""
+        """Return each fault's packet filters by host, and whether the backup must take over."""
         trainer, no_api = self.trainer, f"-i lo -p tcp --dport {self.api_port}"
-        some = "-i eth0 -m statistic --mode random --probability 0.1"
+        one_in_ten = "-i eth0 -m statistic --mode random --probability 0.1"
 
         def one_way(source, target):
             return [(target, f"-s {source.address}")]
@@ -103,7 +108,10 @@ class Cluster:
             "the backup hears nothing": (one_way(primary, backup), False),
             "the trainer hears nothing": (one_way(primary, trainer), False),
             "the trainer is apart": (two_way(primary, trainer), False),
-            "packets are lost": ([(each, some) for each in (primary, backup, trainer)], False),
+            "packets are lost": (
+                [(host, one_in_ten) for host in (primary, backup, trainer)],
+                False,
+            ),
         }
 
 
@@ -116,7 +124,7 @@ def test_training_through_partitions_ends_on_the_bits_of_an_undisturbed_run(shar
         work = train(cluster.urls, lambda step: not is_over and not steps.append(step), 0.02)
         training = cluster.trainer.submit(asyncio.run, work)
         try:
-            # Shard 0 also gives the orders, so both shards get the faults that replace a primary.
+            # Shard 0 is also the coordinator, so both shards get the faults that replace a primary.
             for name, shard in [*zip(names, itertools.cycle([0, 1])), (names[0], 1), (names[1], 0)]:
                 primary, backup, term = cluster.once_whole(shard)
                 wait_for(lambda seen=len(steps): len(steps) > seen + 2 or training.done())  # noqa: B008

@@ -15,9 +15,9 @@ import shardwell as sw
 from shardwell.protocol import requests
 from shardwell.protocol.replies import Done
 from shardwell.protocol.shard_requests import DropPart
-from shardwell_server.cluster.coordinator import Coordinator
-from shardwell_server.cluster.orders import Orders
-from shardwell_server.replication.lease import ShardLease
+from shardwell_server.coordinator.commands import CommandBroadcaster
+from shardwell_server.coordinator.coordinator import Coordinator
+from shardwell_server.replication.lease import KubernetesLease
 from support.faults import Durable, run_faults
 from support.groups import new_name
 from support.nodes import in_process
@@ -86,11 +86,11 @@ def test_a_backup_that_is_behind_or_empty_never_takes_over(pair):
 
 
 def records_in_the_lease(pair, plane):
-    name = next(each for each in pair.flags if each.startswith("--lease=")).partition("=")[2]
+    name = next(flag for flag in pair.flags if flag.startswith("--lease=")).partition("=")[2]
 
     async def read():
         with patch.dict(os.environ, KUBECONFIG=plane.environment["KUBECONFIG"]):
-            lease = ShardLease(f"{name}-0", 2)
+            lease = KubernetesLease(f"{name}-0", 2)
         try:
             return (await lease.read()).records
         finally:
@@ -127,8 +127,8 @@ def test_a_replica_with_another_lease_does_not_become_a_second_primary(pair):
     pair.flags = [*pair.flags, f"--lease={new_name()}"]
     pair.restart(first)  # it would win a tie
     wait_for(lambda: status_of(f"{pair.direct(first)}/v1/standing") == 200)
-    time.sleep(2)  # four looks at its Lease
-    assert [pair.standing(each)["role"] for each in pair.places] == ["backup", "primary"]
+    time.sleep(2)  # four polls of its Lease
+    assert [pair.standing(place)["role"] for place in pair.places] == ["backup", "primary"]
     pair.push()
     pair.restart(second)
     pair.wait_until_whole()
@@ -163,7 +163,7 @@ def test_no_fault_loses_or_doubles_a_write(shared_plane, tmp_path):
     assert outcome.has_equal_bits
 
 
-def test_a_paused_primary_does_not_carry_out_a_load_that_waited_for_it(pair):
+def test_a_paused_primary_does_not_execute_a_load_that_waited_for_it(pair):
     with sw.connect_sync(pair.urls) as ps, ThreadPoolExecutor() as pool:
         ps.save("early")
         old = pair.with_role(0, "primary")
@@ -174,7 +174,7 @@ def test_a_paused_primary_does_not_carry_out_a_load_that_waited_for_it(pair):
         assert (late.result().json()["code"], pair.pushes()) == ("not_primary", {2})
 
 
-def test_other_shards_obey_shard_0_after_its_lease_was_deleted(shared_plane, tmp_path):
+def test_other_shards_accept_shard_0_s_term_after_its_lease_was_deleted(shared_plane, tmp_path):
     with Durable(tmp_path, 2, shared_plane.environment, ["--lease-seconds=2"]) as cluster:
         cluster.stop(old := cluster.with_role(0, "primary"), signal.SIGTERM)
         cluster.start(old)
@@ -195,11 +195,11 @@ def test_other_shards_obey_shard_0_after_its_lease_was_deleted(shared_plane, tmp
 async def test_the_rollback_of_a_create_carries_the_term(tmp_path):
     cluster = Mock(peers=[AsyncMock(), AsyncMock()])
     cluster.peers[1].call.side_effect = [sw.MemoryLimitError("full"), Done()]
-    orders = Orders(cluster, AsyncMock(return_value=7))
-    orders.survey = AsyncMock(return_value=Mock(tables={}))
+    commands = CommandBroadcaster(cluster, AsyncMock(return_value=7))
+    commands.describe_cluster = AsyncMock(return_value=Mock(tables={}))
     async with in_process(tmp_path) as (_, node):
         with pytest.raises(sw.MemoryLimitError):
-            await Coordinator(node.journal, orders, None).carry_out(requests.CreateTable(SPEC))
+            await Coordinator(node.pipeline, commands, None).execute(requests.CreateTable(SPEC))
     assert cluster.peers[0].call.call_args.args[0] == DropPart("t", term=7)
 
 

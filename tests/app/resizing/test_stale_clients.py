@@ -31,8 +31,8 @@ def resize(cluster, urls):
         operator.resize(urls)
 
 
-class Refusing(httpx.AsyncHTTPTransport):
-    """Once it has let `allowed` requests to a path through, it answers as a full shard does."""
+class FullShardTransport(httpx.AsyncHTTPTransport):
+    """A transport that passes `allowed` requests to `path`, and then answers as a full shard."""
 
     path, allowed = None, 0
 
@@ -45,6 +45,7 @@ class Refusing(httpx.AsyncHTTPTransport):
         return await super().handle_async_request(request)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"request_bytes_max": 700, "transfer": "bfloat16", "namespace": "trial"}]
 )
@@ -65,25 +66,28 @@ def test_every_call_on_many_tables_gives_the_bits_of_a_cluster_that_stayed(
         for spec in SPECS:
             ps.create_table(spec), model.create_table(spec)
         keys, lr = batch(), {"adam": 0.5}
-        rows = both(lambda each: each.pull(keys))
+        rows = both(lambda client: client.pull(keys))
         for count in (3, 1, 4, 2):
-            grads = {name: (keys[name], own - 1) for name, own in rows.items()}
+            grads = {name: (keys[name], pulled - 1) for name, pulled in rows.items()}
             grads["dense"], clicks = rows["dense"] - 1, {"counted": keys["counted"] % 2}
             keys = batch()
             resize(cluster, cluster.all_urls[:count])
-            rows = both(lambda each: each.push(grads, lr=lr, clicks=clicks, then_pull=keys))  # noqa: B023
+            rows = both(lambda client: client.push(grads, lr=lr, clicks=clicks, then_pull=keys))  # noqa: B023
         for count, call in [
-            (3, lambda each: each.table("adam").set(range(40), np.ones((40, 5)))),
-            (1, lambda each: {"gone": each.table("counted").delete(range(40))}),
-            (4, lambda each: each.pull(keys)),
+            (3, lambda client: client.table("adam").set(range(40), np.ones((40, 5)))),
+            (1, lambda client: {"deleted": client.table("counted").delete(range(40))}),
+            (4, lambda client: client.pull(keys)),
         ]:
-            handles = [{spec.name: each.table(spec.name) for spec in SPECS} for each in (ps, model)]
-            ps.table, model.table = (own.get for own in handles)  # opening would tell it
+            handles = [
+                {spec.name: client.table(spec.name) for spec in SPECS} for client in (ps, model)
+            ]
+            ps.table, model.table = (tables.get for tables in handles)  # opening would reveal it
             resize(cluster, cluster.all_urls[:count])
             both(call)
-        both(lambda each: {spec.name: each.table(spec.name).digest() for spec in SPECS})
+        both(lambda client: {spec.name: client.table(spec.name).digest() for spec in SPECS})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "path", "allowed", "applied"),
     [(1, "/v2/push", 2, [1, 0] * 3), (3, "/v2/pull", 0, [1] * 6)],
@@ -92,7 +96,7 @@ def test_every_call_on_many_tables_gives_the_bits_of_a_cluster_that_stayed(
 def test_a_failure_after_a_part_was_routed_anew_is_a_partial_write(
     cluster, count, path, allowed, applied
 ):
-    transport, keys = Refusing(), np.arange(6)
+    transport, keys = FullShardTransport(), np.arange(6)
     with sw.connect_sync(cluster.urls, transport=transport) as ps:
         table = ps.create_table(ONES)
         resize(cluster, cluster.all_urls[:count])
@@ -103,8 +107,9 @@ def test_a_failure_after_a_part_was_routed_anew_is_a_partial_write(
         assert table.pull(keys)[:, 0].tolist() == applied
 
 
+@pytest.mark.slow
 def test_a_failure_before_any_part_was_applied_is_none(cluster):
-    transport = Refusing()
+    transport = FullShardTransport()
     with sw.connect_sync(cluster.urls, transport=transport) as ps:
         table = ps.create_table(ONES)
         resize(cluster, cluster.all_urls[:3])
@@ -120,7 +125,7 @@ def test_all_of_the_shards_are_profiled_and_stopped(cluster):
         ps.start_profiler()
         resize(cluster, cluster.all_urls[:3])
         table.pull(range(6))
-        assert [each["t"]["pull"] > 0 for each in ps.stop_profiler()] == [True] * 3
+        assert [shard["t"]["pull"] > 0 for shard in ps.stop_profiler()] == [True] * 3
         idle.stop_shards()
     for shard in range(3):
         assert cluster.processes[shard, 0].wait(30) is not None

@@ -75,6 +75,7 @@ def guide(tmp_path):
         yield guide
 
 
+@pytest.mark.slow
 def test_the_steps_work_in_order(guide):
     """The blocks that need no read-only cluster are run with those of the other pages."""
     needs.module("torch")
@@ -111,6 +112,7 @@ def made_up_ratings(folder):
     return folder / "u.data"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", ["made up", pytest.param("MovieLens", marks=pytest.mark.slow)])
 def test_a_week_is_served_without_an_error_and_its_bad_day_rolled_back(guide, data):
     needs.module("torch")

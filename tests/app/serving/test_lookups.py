@@ -10,7 +10,7 @@ import shardwell as sw
 from shardwell.protocol.specs import GeoSpec
 from support import needs
 from support.shards import Shards, http, wait_for
-from support.wire import FRAME, frame, unframe
+from support.wire import FRAME, INTERNAL, frame, unframe
 
 SPEC = sw.SparseSpec("t", 2, sw.Sum())
 LARGE = [2**53 + 1, 2**63 + 5, 2**64 - 1]
@@ -31,7 +31,11 @@ def values_in(answer):
 
 @pytest.mark.parametrize(
     "spec",
-    [SPEC, SPEC.changed({"dtype": "bfloat16"}), SPEC.changed({"admission": sw.AdmitByCount(2)})],
+    [
+        SPEC,
+        SPEC.with_changes({"dtype": "bfloat16"}),
+        SPEC.with_changes({"admission": sw.AdmitByCount(2)}),
+    ],
 )
 @pytest.mark.parametrize("missing", ["initial", "zeros"])
 def test_any_shard_answers_for_any_keys(ps, clusters, spec, missing):
@@ -100,16 +104,11 @@ def test_every_body_takes_keys_as_strings(connect, clusters):
     def call(path, **body):
         return post(url, path, **body).raise_for_status().json()
 
-    call("/tables/t/restore", keys=keys, weights=ones)
+    call("/tables/t/restore", headers=INTERNAL, keys=keys, weights=ones)
     call("/tables/t/set", keys=keys[:1], values=[[5, 5]])
     call("/tables/t/push", keys=mixed, values=ones)
     call("/push", pushes=[{"table": "t"}], arrays={"0.keys": mixed, "0.values": ones})
-    member = {"rank": 0, "member": "m"}
-    call("/groups/strings/join", **member, size=1, lease_s=60)
-    arrays = {"0.keys": keys, "0.values": ones}
-    call("/groups/strings/step", **member, number=0, pushes=[{"table": "t"}], arrays=arrays)
-    call("/groups/strings/leave", **member)
-    expected = [[8, 8], [4, 4], [4, 4]]
+    expected = [[7, 7], [3, 3], [3, 3]]
     assert table.pull(LARGE).tolist() == call("/tables/t/pull", keys=keys)["values"] == expected
     assert (
         call("/pull", pulls=[{"table": "t"}], arrays={"0.keys": mixed})["arrays"]["0"] == expected
@@ -171,7 +170,7 @@ def test_a_header_holds_several_lookups_to_one_version(tmp_path, flags):
             if "--stock-http" in flags:
                 ps.create_table(sw.SparseSpec("t", 3))
             ps.create_table(sw.SparseSpec("other", 1))
-            ps.publish(ps.save("v3").name)
+            ps.publish(ps.save("v3").name, force=True)
             for url in serving.urls:
                 wait_for(lambda url=url: http.get(f"{url}/v1/standing").json()["version"] == "v3")
             assert look_up(held).json()["values"] == [[2, 2]] * 2

@@ -11,6 +11,7 @@ import pytest
 import shardwell as sw
 from support.faults import Durable
 from support.shards import Shards, http, run, wait_for
+from support.wire import bundle, frame_2
 
 SPEC = sw.SparseSpec("t", 1, sw.Sum(), sw.Zeros(), counts=sw.Counts())
 KEYS = np.arange(40)
@@ -44,7 +45,7 @@ def clients(shards):
 
 
 def fill(ps, value, name="t"):
-    ps.create_table(SPEC.changed({"name": name})).set(KEYS, np.full((KEYS.size, 1), value))
+    ps.create_table(SPEC.with_changes({"name": name})).set(KEYS, np.full((KEYS.size, 1), value))
 
 
 def value(ps, name="t"):
@@ -169,6 +170,31 @@ def test_plain_http_takes_the_header_on_any_shard(clients, shards):
         assert call("POST", "/tables/t/lookup", space, keys=[0, 1])["values"] == [[own]] * 2
         assert call("GET", "/tables", space)["tables"]["t"]["spec"]["name"] == "t"
     assert call("GET", "/tables", "no/such")["code"] == "invalid_input"
+
+
+@pytest.mark.parametrize("space", ["", LONGEST])
+def test_no_body_or_frame_reaches_another_namespace(clients, shards, space):
+    write, read = bundle(("t@exp", 1, [0], [[9]])), bundle(("t@exp", 1, [0]))
+    arrays = {"0.keys": [0], "0.values": [[9]]}
+    for path, body in [
+        ("/v2/set", {"content": frame_2(write)}),
+        ("/v2/push", {"content": frame_2(write)}),
+        ("/v2/push", {"content": frame_2(bundle(("t", 1, [0], [[9]])), read)}),
+        ("/v2/pull", {"content": frame_2(read)}),
+        ("/v1/tables/t@exp/set", {"json": {"keys": [0], "values": [[9]]}}),
+        ("/v1/push", {"json": {"pushes": [{"table": "t@exp"}], "arrays": arrays}}),
+        ("/v1/pull", {"json": {"pulls": [{"table": "t@exp"}], "arrays": arrays}}),
+    ]:
+        answer = http.post(shards.urls[0] + path, headers={"Shardwell-Namespace": space}, **body)
+        assert (answer.status_code, answer.json()["code"]) == (422, "invalid_input"), path
+    assert [value(ps) for ps in clients.values()] == [1, 2, 3]
+
+
+def test_the_error_for_a_missing_table_lists_only_its_own_namespace(clients):
+    clients["exp"].create_table(sw.SparseSpec("secret", 1))
+    for space in ("", LONGEST):
+        with pytest.raises(sw.NotFoundError, match=r"'typo' \(tables: t\)"):
+            clients[space].drop_table("typo")
 
 
 def test_the_commands_take_the_flag_or_the_variable(clients, shards):

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import shardwell as sw
-from shardwell_server.checkpoints.contents import Contents
+from shardwell.runtime import checksummed_json
+from shardwell_server.checkpoints.reader import CheckpointReader
 from support import needs
 from support.nodes import in_process
 from support.shards import Shards, http, run, wait_for
@@ -106,7 +107,7 @@ def test_a_damaged_channel_stops_deleting_but_not_saving(ps, tmp_path, content):
 
 def test_a_newer_release_s_channel_is_left_alone(ps, tmp_path):
     save(ps, "a", publish=True)
-    (tmp_path / ".channels/prod").write_text('{"version": 2}')
+    (tmp_path / ".channels/prod").write_bytes(checksummed_json.encode({"version": 3}))
     for attempt in (ps.publish, ps.save, ps.delete_checkpoint):
         with pytest.raises(sw.CheckpointError, match="newer Shardwell"):
             attempt("a")
@@ -147,9 +148,11 @@ def test_the_commands_work_on_a_store_alone(ps, tmp_path):
     assert shardwell("prune", "*", "--keep=1", "--dry-run").stdout == "would delete a\n"
     assert shardwell("prune", "*", "--keep=1").stdout == "deleted a\n"
     assert shardwell("rollback", "--channel=live").stdout == "live is back at b\n"
-    assert shardwell("releases", "--channel=live").stdout.endswith("UTC  b\n")
+    current, withdrawn = shardwell("releases", "--channel=live").stdout.splitlines()
+    assert current.endswith("UTC  b  (current)") and "UTC  c  (rolled back 20" in withdrawn
     listed = json.loads(shardwell("releases", "--channel=live", "--json").stdout)["releases"]
     assert [each["name"] for each in listed] == ["b"]
+    assert [each["name"] for each in listed[0]["withdrawn"]] == ["c"]
     refused = shardwell("checkpoints", "delete", "b", check=False)
     assert refused.returncode == 1 and "channel 'live'" in refused.stderr
 
@@ -180,7 +183,7 @@ def test_curl_publishes_with_the_admin_token_and_releases_outlive_a_crash(ps, tm
 
 
 def test_real_shards_serve_a_channel_in_one_version_through_a_kill(ps, tmp_path):
-    other = ps.create_table(SPEC.changed({"name": "u"}))
+    other = ps.create_table(SPEC.with_changes({"name": "u"}))
     seen, faults, is_over = [], [], threading.Event()
 
     def release(number, base=None):
@@ -257,7 +260,7 @@ def test_scheduled_saves_publish_themselves_until_a_rollback_or_a_new_model(tmp_
         wait_for(lambda: "failed_saves_total 0.0" not in http.get(f"{shards.url}/metrics").text)
         assert ps.releases()[-1].name <= last
         ps.save("new-model")
-        ps.publish("new-model")
+        ps.publish("new-model", force=True)  # its table is still empty
         wait_for(lambda: ps.releases()[-1].name.startswith("auto-"))
 
 
@@ -274,9 +277,9 @@ async def test_a_publish_neither_waits_for_a_save_nor_undoes_a_rollback(tmp_path
         await ps.create_table(SPEC)
         for name in "abc":
             await ps.save(name)
-        async with node.coordinator._turn, asyncio.timeout(60):  # as a save or a resize holds it
+        async with node.coordinator._lock, asyncio.timeout(60):  # as a save or a resize holds it
             await ps.publish("a"), await ps.publish("b")
-        with mock.patch.object(Contents, "verify", slowly):
+        with mock.patch.object(CheckpointReader, "verify", slowly):
             publishing = asyncio.create_task(ps.publish("c"))
             await asyncio.to_thread(is_verifying.wait, 60)
         await ps.rollback()
@@ -294,9 +297,9 @@ async def test_a_publish_does_not_spoil_the_save_that_replaces_its_checkpoint(tm
     async with in_process(tmp_path / "data", tmp_path / "store") as (ps, node):
         await ps.create_table(SPEC)
         await ps.save("latest")
-        async with node.shard.turns.writing(None):  # for which the save waits
+        async with node.shard.locks.write_lock(None):  # for which the save waits
             saving = asyncio.create_task(ps.save("latest"))
-            while not node.coordinator._saving:
+            while not node.coordinator._checkpoint_being_saved:
                 await asyncio.sleep(0.01)
             with pytest.raises(sw.CheckpointError, match="is being replaced"):
                 await ps.publish("latest")
@@ -321,9 +324,9 @@ async def test_a_rollback_does_not_wait_for_a_long_save(tmp_path):
         for name in "abc":
             await ps.save(name)
             await ps.publish(name)
-        async with node.shard.turns.writing(None):  # for which the save waits
+        async with node.shard.locks.write_lock(None):  # for which the save waits
             saving = asyncio.create_task(ps.save("a"))
-            while not node.coordinator._turn.locked():
+            while not node.coordinator._save_lock.locked():
                 await asyncio.sleep(0.01)
             assert (await asyncio.wait_for(ps.rollback(), 60)).name == "b"
         with pytest.raises(sw.ConflictError, match="'a' cannot be replaced"):  # it is next in line

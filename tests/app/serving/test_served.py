@@ -44,7 +44,7 @@ class Trainer:
         model.dense.data[:] = number
         base = self.ps.releases()[-1].name if number % 2 and self.ps.releases() else None
         save(self.ps, f"v{number}", {"model": model}, base=base)
-        self.ps.publish(f"v{number}")
+        self.ps.publish(f"v{number}", force=save is not swt.save)
         self.until_served(number)
         return number
 
@@ -76,6 +76,7 @@ def trainer(cluster):
         yield Trainer(ps, serving)
 
 
+@pytest.mark.slow
 def test_dense_weights_and_rows_move_together_forwards_and_back(trainer, reader):
     first = trainer.release()
     served, seen, is_over = swt.Served(reader, Model(reader)), set(), []
@@ -159,6 +160,25 @@ def test_the_code_that_offloads_a_model_builds_it_for_serving(trainer, reader):
 
     trained = build(trainer.ps)
     swt.save(trainer.ps, "v0", {"model": trained})
-    trainer.ps.publish("v0")
+    trainer.ps.publish("v0", force=True)  # its tables are not those of the last release
     trainer.until_served(0)
     assert torch.equal(swt.Served(reader, build(reader))(IDS), trained(IDS))
+
+
+@pytest.mark.slow
+def test_an_offloaded_model_scores_against_the_full_matrix_of_each_release(trainer, reader):
+    def build(ps, value, lr):
+        model = torch.nn.Sequential(torch.nn.Embedding(12, 1), torch.nn.Linear(1, 12, bias=False))
+        model[1].weight = torch.nn.init.constant_(model[0].weight, value)
+        return swt.offload(model, ps, optimizer=sw.SGD(lr), prefix="tied.")
+
+    model, served = build(trainer.ps, 0, lr=0.1), None
+    for number in itertools.islice(_numbers, 3):
+        torch.nn.init.constant_(model[0].weight, number)
+        swt.save(trainer.ps, f"v{number}", {"model": model})
+        trainer.ps.publish(f"v{number}", force=True)
+        trainer.until_served(number)
+        served = served or swt.Served(reader, build(reader, -1, lr=0.5).eval())
+        while served.version != f"v{number}":
+            scores = served(IDS)
+            assert scores.unique().tolist() == [int(served.version[1:]) ** 2]

@@ -1,4 +1,4 @@
-"""Read-only shards answer from exactly one published version, whenever each of them moves."""
+"""Read-only shards answer from exactly one published version, whenever each of them switches."""
 
 import asyncio
 import itertools
@@ -29,7 +29,7 @@ ASKED = {spec.name: None if spec.kind == "dense" else KEYS for spec in SPECS}
 
 @pytest.fixture(autouse=True)
 def clients_never_stay_behind(monkeypatch):
-    monkeypatch.setattr(planner, "_SWITCH_STAY_S", 0)
+    monkeypatch.setattr(planner, "_VERSION_PIN_S", 0)
 
 
 @pytest.fixture
@@ -40,12 +40,12 @@ async def trainer(tmp_path):
 
 @pytest.fixture
 async def release(trainer):
-    """Publishes table `t` with one value in every row, as a checkpoint named after that value."""
+    """Publish table `t` with one value in every row, as a checkpoint named after that value."""
     table, names = await trainer.create_table(sw.SparseSpec("t", 1, sw.Sum(), sw.Zeros())), [None]
 
-    async def release(value, *, whole=False):
+    async def release(value, *, full=False):
         await table.set(KEYS, np.full((KEYS.size, 1), value))
-        await trainer.save(name := f"v{value}", base=None if whole else names[-1])
+        await trainer.save(name := f"v{value}", base=None if full else names[-1])
         await trainer.publish(name)
         names.append(name)
 
@@ -53,7 +53,7 @@ async def release(trainer):
 
 
 async def served(client):
-    """The one value in all rows, which must be that of the version that the answer names."""
+    """Return the value that all rows have, which must match the version that the reply names."""
     (value,) = np.unique((await client.pull({"t": KEYS}))["t"])
     assert client.version == f"v{value:.0f}"
     return value
@@ -75,12 +75,13 @@ async def train(ps, rng):
 
 @pytest.fixture
 def disks(request, tmp_path_factory):
-    made = [HastyDisk(tmp_path_factory.mktemp("rows")) for _ in range(request.param)]
-    yield made
-    for disk in made:
+    disks_made = [HastyDisk(tmp_path_factory.mktemp("rows")) for _ in range(request.param)]
+    yield disks_made
+    for disk in disks_made:
         disk.leave()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "disks"),
     [(0, 0), (1, 0), (2, 0), pytest.param(0, 3, id="spilling", marks=pytest.mark.slow)],
@@ -89,8 +90,8 @@ def disks(request, tmp_path_factory):
 async def test_every_answer_is_one_release_through_random_history(
     trainer, tmp_path, monkeypatch, seed, disks
 ):
-    monkeypatch.setattr(follower, "_CHANGED_ROWS", follower._Pace(8, 16))
-    monkeypatch.setattr(follower, "_NEW_ROWS", follower._Pace(64, 128))
+    monkeypatch.setattr(follower, "_CHANGED_ROWS", follower._StepSizes(8, 16))
+    monkeypatch.setattr(follower, "_NEW_ROWS", follower._StepSizes(64, 128))
     monkeypatch.setattr(follower, "_RETRY_AFTER_S", 0)
     rng, expected, numbers = np.random.default_rng(seed), {}, itertools.count()
 
@@ -125,64 +126,64 @@ async def test_every_answer_is_one_release_through_random_history(
             if action == "back" and len(await trainer.releases()) > 1:
                 await trainer.rollback()
             elif action == "old":
-                await trainer.publish(str(rng.choice(list(expected))))
+                await trainer.publish(str(rng.choice(list(expected))), force=True)
             else:
-                await trainer.publish(await save())
+                await trainer.publish(await save(), force=True)  # a table may be empty
             for shard in rng.permutation(3)[: rng.integers(1, 4)]:
                 await move(shard)
             if rng.random() < 0.4:
                 await readers.catch_up()
                 await check()
                 assert client.version == (await trainer.releases())[-1].name
-                saved = {each.name: each.tables for each in await trainer.checkpoints()}
-                rows = {name: each.rows for name, each in (await client.tables()).items()}
+                saved = {entry.name: entry.tables for entry in await trainer.checkpoints()}
+                rows = {name: entry.rows for name, entry in (await client.tables()).items()}
                 for name in ("plain", "half", "geo", "dense"):
                     assert rows[name] == saved[client.version][name]
 
 
-@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("full", [False, True])
 async def test_a_shard_that_falls_far_behind_holds_the_cluster_back_without_errors(
-    release, tmp_path, whole
+    release, tmp_path, full
 ):
     await release(1)
     async with reading(tmp_path, 3, deadline_s=2) as (client, readers):
         for value in range(2, 7):
-            await release(value, whole=whole)
+            await release(value, full=full)
             await readers.catch_up(0, *[1] * (value < 4))
             assert await served(client) == 1
         assert readers.versions == ["v6", "v3", "v1"]
-        assert len(readers.nodes[0].standing.holds) == 3
+        assert len(readers.nodes[0].status.replica_status.holds) == 3
         await readers.catch_up()
         assert await served(client) == 6
 
 
 async def test_during_a_switch_a_client_sends_few_pulls_twice(release, tmp_path, monkeypatch):
-    monkeypatch.setattr(planner, "_SWITCH_STAY_S", 3600)
+    monkeypatch.setattr(planner, "_VERSION_PIN_S", 3600)
     await release(1)
     async with reading(tmp_path, 2) as (client, readers):
         await release(2)
         await readers.catch_up(0)
         assert [await served(client) for _ in range(10)] == [1] * 10
-        assert readers.nodes[1].shard.keys_pulled == 11 * KEYS.size // 2
+        assert readers.nodes[1].shard.activity.keys_pulled == 11 * KEYS.size // 2
         for value in (3, 4):
             await release(value)
             await readers.catch_up()
         assert await served(client) == 4
 
 
-async def test_a_whole_copy_goes_only_once_no_shard_needs_it(release, tmp_path, monkeypatch):
-    monkeypatch.setattr(follower, "_COSTLY_KEPT_S", 0)
+async def test_a_full_copy_is_released_only_once_no_shard_needs_it(release, tmp_path, monkeypatch):
+    monkeypatch.setattr(follower, "_LARGE_COPY_GRACE_S", 0)
     monkeypatch.setattr(follower, "_POLL_S", 0.01)
     await release(1)
     async with reading(tmp_path, 2) as (client, readers):
-        await release(2, whole=True)
+        await release(2, full=True)
         ahead = readers.nodes[0]
         running = asyncio.create_task(ahead.follower.run())
         while ahead.store.read.count(".channels/prod") < 5:
             await asyncio.sleep(0.01)
         assert readers.versions == ["v2", "v1"] and await served(client) == 1
         await readers.catch_up(1)
-        while len(ahead.standing.holds) > 1:
+        while len(ahead.status.replica_status.holds) > 1:
             await asyncio.sleep(0.01)
         running.cancel()
         assert await served(client) == 2
@@ -215,7 +216,7 @@ async def test_a_release_reads_only_its_changes_and_a_rollback_reads_nothing(tra
         assert (await served_table.pull([1, 1000], missing="zeros")).tolist() == [[1], [0]]
 
 
-async def test_a_move_that_fails_is_undone_and_reported(release, trainer, tmp_path):
+async def test_a_switch_that_fails_is_undone_and_reported(release, trainer, tmp_path):
     await release(1)
     async with reading(tmp_path, 1) as (client, readers):
         node, table = readers.nodes[0], await client.table("t")
@@ -224,11 +225,11 @@ async def test_a_move_that_fails_is_undone_and_reported(release, trainer, tmp_pa
         await release(3)
         node.store.fails = lambda key: key.startswith("v3/") and key.endswith(".rows")
         await readers.catch_up()
-        assert await served(client) == 1 and "cannot read" in node.standing.problem
-        node.require_caught_up()
+        assert await served(client) == 1 and "cannot read" in node.status.replica_status.problem
+        node.status.require_caught_up()
         await trainer.publish("v1")
         await readers.catch_up()
-        assert await table.digest() == digest and node.standing.problem is None
+        assert await table.digest() == digest and node.status.replica_status.problem is None
 
 
 async def test_a_shard_that_cannot_read_its_first_release_is_not_ready(release, tmp_path):
@@ -239,7 +240,7 @@ async def test_a_shard_that_cannot_read_its_first_release_is_not_ready(release, 
         piece.rename(tmp_path / "away")
         await readers.restart(1)
         with pytest.raises(sw.UnavailableError, match="is missing"):
-            readers.nodes[1].require_caught_up()
+            readers.nodes[1].status.require_caught_up()
         with pytest.raises(sw.UnavailableError):
             await served(client)
         (tmp_path / "away").rename(piece)
@@ -254,12 +255,14 @@ async def test_a_store_that_has_gone_does_not_pass_for_an_empty_one(release, tmp
         away = tmp_path.rename(f"{tmp_path}-away")
         await readers.restart(1)
         await readers.catch_up()
-        assert not readers.nodes[0].standing.in_step
+        assert not readers.nodes[0].status.replica_status.in_step
         with pytest.raises(sw.UnavailableError, match="though shard 0 serves"):
-            readers.nodes[1].require_caught_up()
+            readers.nodes[1].status.require_caught_up()
         away.rename(tmp_path)
         await readers.catch_up()
-        assert await served(client) == 1 and all(each.standing.in_step for each in readers.nodes)
+        assert await served(client) == 1 and all(
+            node.status.replica_status.in_step for node in readers.nodes
+        )
 
 
 async def test_a_checkpoint_that_has_a_base_is_followed_too(release, trainer, tmp_path):
@@ -277,7 +280,7 @@ async def test_a_table_that_a_release_lacks_is_back_after_a_rollback(release, tr
         await served(client)
         await trainer.create_table(sw.SparseSpec("other", 1))
         await trainer.save("partial", tables=["other"])
-        await trainer.publish("partial")
+        await trainer.publish("partial", force=True)
         await readers.catch_up()
         with pytest.raises(sw.NotFoundError, match="'partial', which has no table 't'"):
             await served(client)
@@ -293,8 +296,8 @@ async def test_a_switch_does_not_count_as_pulls(release, tmp_path):
         await table.pull([1, 1000])
         await release(2)
         await readers.catch_up()
-        found = await table.describe()
-        assert (found.pulled, found.missing_share) == (2, 0.5)
+        description = await table.describe()
+        assert (description.pulled, description.missing_share) == (2, 0.5)
 
 
 async def test_training_s_spec_opens_a_served_table(trainer, tmp_path):
@@ -307,7 +310,7 @@ async def test_training_s_spec_opens_a_served_table(trainer, tmp_path):
         for spec in SPECS:
             assert (await client.create_table(spec)).spec.layout == spec.layout
         with pytest.raises(sw.ConflictError, match="seed is 0, not 1"):
-            await client.create_table(SPECS[0].changed({"seed": 1}))
+            await client.create_table(SPECS[0].with_changes({"seed": 1}))
         with pytest.raises(sw.ConflictError, match="only serves"):
             await client.create_table(sw.SparseSpec("new", 1))
 
@@ -328,7 +331,7 @@ class TestFollow:
     @staticmethod
     async def values(client):
         rows = await client.pull({"a": [0, 1], "b": [0, 1]})
-        return {name: np.unique(each).item() for name, each in rows.items()}
+        return {name: np.unique(table_rows).item() for name, table_rows in rows.items()}
 
     async def test_it_leaves_a_deleted_checkpoint(self, save, trainer, tmp_path):
         await save("bad", "line", a=666)
@@ -353,11 +356,13 @@ class TestFollow:
             assert await self.values(client) == {"a": 2, "b": 2}
 
     async def test_a_shard_that_cannot_get_what_the_others_serve_is_not_mixed_in(
-        self, save, tmp_path
+        self, save, trainer, tmp_path
     ):
         await save("part", "line", a=2)
         async with reading(tmp_path, 2, "line", deadline_s=0.2) as (client, readers):
             await save("part", "line", b=2)
+            _, older, _ = await trainer.checkpoints()
+            await trainer.delete_checkpoint(older.name)
             await readers.catch_up()
             assert await self.values(client) == {"a": 2, "b": 2}
             await readers.restart(1)  # the store no longer has the newer `a`
@@ -376,9 +381,9 @@ async def test_a_pull_that_waits_for_the_disk_through_two_switches_gets_the_newe
         async def switch_twice(*_):
             monkeypatch.undo()
             for value in (2, 3):
-                await release(value, whole=True)
+                await release(value, full=True)
                 await readers.catch_up(0)
 
         await evict_all(node)
-        monkeypatch.setattr(node.shard.spill, "_fetch_into", switch_twice)
+        monkeypatch.setattr(node.shard.storage, "_prefetch", switch_twice)
         assert await served(client) == 3

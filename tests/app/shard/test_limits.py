@@ -5,13 +5,15 @@ import re
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import psutil
 import pytest
 
 import shardwell as sw
-from shardwell_server.shard import container, memory
+from shardwell_server.shard import memory, resource_limits
+from support.crowds import Crowd
 from support.proxy import proxy_for
 from support.shards import Shards, http, peak_bytes, run, wait_for
 from support.wire import FRAME, frame
@@ -52,6 +54,7 @@ def head(path, size):
     return "\r\n".join([*lines, f"content-length: {size}", "", ""]).encode()
 
 
+@pytest.mark.slow
 def test_a_full_shard_refuses_new_rows_and_does_everything_else(small, ps):
     table, ones, rows = ps.table("t"), np.ones((20_000, 64), "f4"), 0
     with pytest.raises(sw.MemoryLimitError, match=r"shard 0 .*new rows are refused.*600 MiB"):
@@ -76,6 +79,7 @@ def test_a_full_shard_refuses_new_rows_and_does_everything_else(small, ps):
     assert peak_bytes(small.processes[0]) < LIMIT
 
 
+@pytest.mark.slow
 def test_busy_tables_keep_a_full_shard_under_its_limit(small, ps):
     keys = np.arange(250_000)
     ones, tables = np.ones((250_000, 1), "f4"), []
@@ -95,14 +99,14 @@ def test_busy_tables_keep_a_full_shard_under_its_limit(small, ps):
 
 @pytest.mark.parametrize("use", [memory.ROWS, memory.LOAD, memory.GROUPS, memory.REPLAY])
 def test_memory_that_was_freed_is_no_reason_to_refuse(use):
-    memory.give_back()
-    guard = memory.Memory(memory.resident_bytes() + (50 << 20))
+    memory.trim_heap()
+    guard = memory.MemoryBudget(memory.resident_bytes() + (50 << 20))
     pieces = [b"x" * (64 << 10) + bytes([n % 256]) for n in range(1600)]
     del pieces[:-1]  # the last holds the heap's end, so the others stay resident
     assert memory.resident_bytes() > guard.limit_bytes
-    guard.require_room(10 << 20, use)
+    guard.require_available(10 << 20, use)
     with pytest.raises(sw.MemoryLimitError):
-        guard.require_room(100 << 20, use)
+        guard.require_available(100 << 20, use)
 
 
 def filled(ps, spec):
@@ -114,6 +118,7 @@ def filled(ps, spec):
     return table
 
 
+@pytest.mark.slow
 def test_a_refused_load_keeps_none_of_what_it_read(tmp_path):
     flags = ["--max-memory=600Mi", f"--data-dir={tmp_path}/data"]
     with Shards(1, tmp_path / "store", flags) as shards, sw.connect_sync(shards.url) as ps:
@@ -126,6 +131,7 @@ def test_a_refused_load_keeps_none_of_what_it_read(tmp_path):
         wait_for(lambda: shard.memory_info().rss < full + (20 << 20), 30)
 
 
+@pytest.mark.slow
 def test_a_load_waits_for_the_snapshot_that_holds_the_dropped_tables(tmp_path):
     flags = ["--max-memory=600Mi", f"--data-dir={tmp_path}/data", "--snapshot-after=1Mi"]
     draft = tmp_path / "data/snapshot.draft"
@@ -150,21 +156,26 @@ def test_a_create_that_one_shard_has_no_room_for_leaves_nothing():
             assert ps.tables() == {}
 
 
+@pytest.mark.slow
 def test_an_overloaded_shard_says_when_to_retry_and_clients_wait(small, ps):
-    table, keys = ps.table("t"), np.arange(1000)
-    with half_sent(small, head("push", 60 << 20)):
-        wait_for(lambda: metric(small, "in_flight_bytes") == 60 << 20)
-        body = frame(keys=keys.astype("u8"))  # small, but its answer is not
-        response = http.post(f"{small.url}/v1/tables/t/pull", content=body, headers=FRAME)
-        assert (response.status_code, response.headers["retry-after"]) == (503, "1")
+    table, keys = ps.table("t"), np.arange(200_000)
+    body, refused = frame(keys=keys.astype("u8")), metric(small, 'refusals_total{code="busy"}')
+    with Crowd(small.ports[0]) as crowd:
+        # Each answer is larger than the budget, and holds it until its caller is disconnected.
+        callers = [crowd.send(head("pull", len(body)) + body) for _ in range(10)]
+        wait_for(lambda: metric(small, "queued_requests"))
         assert ps.save("busy").name == "busy"
+        wait_for(lambda: metric(small, 'refusals_total{code="busy"}') > refused)
+        answers = []
+        for caller in callers:
+            with suppress(ConnectionError):
+                answers.append(caller.recv(4096))
+        refusals = [answer for answer in answers if answer.startswith(b"HTTP/1.1 503")]
+        assert refusals and all(b"retry-after: 1\r\n" in answer for answer in refusals)
+        table.push(keys[:1000], table.pull(keys)[:1000])
+    assert 1 <= metric(small, 'refusals_total{code="busy"}') - refused <= 9
     wait_for(lambda: not metric(small, "in_flight_bytes"))
-    refused = metric(small, 'refusals_total{code="busy"}')
-    with half_sent(small, head("push", 60 << 20)):
-        wait_for(lambda: metric(small, "in_flight_bytes") == 60 << 20)
-        table.push(keys, np.ones((1000, 64)))  # goes through once the other has timed out
-    assert 1 <= metric(small, 'refusals_total{code="busy"}') - refused <= 3
-    assert (table.stats().rows, metric(small, "in_flight_bytes")) == (1000, 0)
+    assert table.stats().rows == 1000
 
 
 @pytest.mark.anyio
@@ -214,6 +225,8 @@ def test_what_is_not_a_request_gets_a_problem_too(small, request_bytes, code):
         ("4:memory:/host/view\n0::/", {"memory/memory.limit_in_bytes": "3000000"}, 3_000_000),
         ("4:memory:/", {"memory/memory.limit_in_bytes": str(2**63 - 4096)}, None),
         ("0::/", {"memory.max": "max"}, None),
+        ("0::/unit", {"unit/memory.max": "5000000", "unit/memory.high": "4000000"}, 4_000_000),
+        ("0::/unit", {"unit/memory.max": "5000000", "unit/memory.high": "max"}, 5_000_000),
     ],
 )
 def test_the_default_limit_is_the_container_s(tmp_path, groups, files, expected):
@@ -221,12 +234,12 @@ def test_the_default_limit_is_the_container_s(tmp_path, groups, files, expected)
     for name, text in (files | {"proc/self/cgroup": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert container.memory_bytes(tmp_path) == (expected or psutil.virtual_memory().total)
+    assert resource_limits.memory_bytes(tmp_path) == (expected or psutil.virtual_memory().total)
 
 
 @pytest.mark.parametrize(("size", "cause"), [("10MB", "an empty shard takes"), ("lots", "8Gi")])
-def test_a_limit_that_cannot_work_stops_the_start(size, cause):
-    done = run("serve", "--port=0", f"--max-memory={size}", check=False)
+def test_a_limit_that_cannot_work_stops_the_start(size, cause, tmp_path):
+    done = run("serve", "--port=0", f"--max-memory={size}", check=False, cwd=tmp_path)
     assert done.returncode and cause in done.stderr and "Traceback" not in done.stderr
 
 
@@ -249,7 +262,9 @@ def test_threads_default_to_the_container_s_cores(tmp_path, cgroup, files, is_li
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert container.cores(tmp_path) == (1 if is_limited else len(psutil.Process().cpu_affinity()))
+    assert resource_limits.cores(tmp_path) == (
+        1 if is_limited else len(psutil.Process().cpu_affinity())
+    )
 
 
 def test_a_row_costs_its_payload_and_24_bytes_once_requests_pause():

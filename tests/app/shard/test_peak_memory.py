@@ -71,9 +71,7 @@ def set_and_the_dense_table(full):
 
 def scan_digest_and_describe(full):
     with ThreadPoolExecutor(4) as pool:
-        list(
-            pool.map(lambda each: (list(each.scan()), each.digest(), each.describe()), full.tables)
-        )
+        list(pool.map(lambda t: (list(t.scan()), t.digest(), t.describe()), full.tables))
 
 
 def saves_and_snapshots_while_training(full):
@@ -93,8 +91,8 @@ def saves_and_snapshots_while_training(full):
             wait_for(lambda: not before & set(full.folder.glob("data/snapshot-*")))
         finally:
             saved.set()
-        for each in trainers:
-            each.result()
+        for trainer in trainers:
+            trainer.result()
 
 
 def attachments_and_verifying(full):
@@ -109,7 +107,7 @@ def loads_and_merges(full):
     full.ps.load("full", tables=["t1"], merge=True)
     with pytest.raises(sw.MemoryLimitError):
         full.ps.load("full")
-    full.tables = [full.ps.table(each.spec.name) for each in full.tables]
+    full.tables = [full.ps.table(table.spec.name) for table in full.tables]
 
 
 def export_and_import(full):

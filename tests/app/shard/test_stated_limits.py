@@ -28,7 +28,7 @@ def test_the_most_tables_work_in_every_call_and_survive_a_restart(tmp_path):
             http.put(f"{cluster.urls[0]}/v1/tables/{name}", json=spec).raise_for_status()
         with pytest.raises(sw.InvalidInputError, match="limited to 1024 tables"):
             ps.create_table(summing("one-more", 1))
-        ps.push({name: (own, ones) for name, own in keys.items()})
+        ps.push({name: (table_keys, ones) for name, table_keys in keys.items()})
 
         def work(ps, member, mode):
             with member.communicator(mode) as communicator:
@@ -37,7 +37,7 @@ def test_the_most_tables_work_in_every_call_and_survive_a_restart(tmp_path):
                 communicator.step()
 
         for mode in MODES[:3]:
-            in_group(cluster.urls, 2, lambda *each, mode=mode: work(*each, mode), timeout_s=300)
+            in_group(cluster.urls, 2, lambda *args, mode=mode: work(*args, mode), timeout_s=300)
         ps.export_table(NAMES[0], tmp_path / "first.parquet")
         ps.save("all")
         ps.load("all")
@@ -68,6 +68,7 @@ def test_a_step_may_be_larger_than_a_request(connect, clusters, mode, dim, rows)
     assert (ps.table("t").pull(keys) == -3).all()
 
 
+@pytest.mark.slow
 def test_the_widest_row_works_in_every_call(connect, rng, name, tmp_path):
     ps, keys = connect(2), np.arange(300)
     table = ps.create_table(sw.SparseSpec("t", limits.DIM_MAX, sw.Adam(), counts=sw.Counts()))
@@ -118,7 +119,7 @@ def test_the_most_keys_and_bytes_in_one_request(connect, clusters, version):
 def test_the_longest_json_body(connect, clusters):
     connect(1).create_table(summing("t", 1))
     body, url = '{"keys": [1]}'.ljust(limits.JSON_BYTES_MAX), f"{clusters[1].url}/v1/tables/t/pull"
-    assert [http.post(url, content=each).status_code for each in (body, body + " ")] == [200, 413]
+    assert [http.post(url, content=text).status_code for text in (body, body + " ")] == [200, 413]
 
 
 def test_the_most_axes_ranks_and_metadata(connect, name):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import shardwell as sw
+from support.errors import raises_code
 from support.s3 import SECRET
 from support.shards import Shards, run, wait_for
 
@@ -41,7 +42,7 @@ def test_save_list_replace_load_and_delete(s3):
         assert new.table("t").digest() == digest
 
         s3.bucket.put(s3.keys("team/a/day-1")[-1], b"damaged")
-        with pytest.raises(sw.CheckpointError, match="'day-1' is damaged"):
+        with raises_code("checkpoint_damaged", sw.CheckpointError, match="'day-1'"):
             new.load("day-1")
         new.delete_checkpoint("day-1")
         assert s3.keys("team/a/day-1") == []
@@ -67,7 +68,7 @@ def test_a_server_that_dies_in_mid_save_costs_only_that_save(s3):
         saving = pool.submit(ps.save, "model")
         wait_for(lambda: len(s3.keys("crash")) > earlier)
         s3.process.kill()
-        with pytest.raises(sw.CheckpointError, match="checkpoint store"):
+        with raises_code("store_failed", sw.CheckpointError):
             saving.result()
         assert ps.table("t").digest() == second
         s3.start()
@@ -76,8 +77,10 @@ def test_a_server_that_dies_in_mid_save_costs_only_that_save(s3):
         assert ps.load_table("t", "model").digest() == second
 
 
-def test_wrong_credentials_stop_the_start_and_are_not_shown(s3):
+def test_wrong_credentials_stop_the_start_and_are_not_shown(s3, tmp_path):
     wrong = environment(s3, AWS_SECRET_ACCESS_KEY=f"{SECRET}-wrong")
-    done = run("serve", "--port=0", "--checkpoints=s3://models/x", env=wrong, check=False)
+    flags = ["--port=0", "--checkpoints=s3://models/x"]
+    # The folder must be new, because a restart does not probe the store.
+    done = run("serve", *flags, env=wrong, check=False, timeout=120, cwd=tmp_path)
     assert done.returncode == 1 and "s3://models/x is not usable" in done.stderr
     assert SECRET not in done.stderr

@@ -13,12 +13,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import shardwell as sw
-from shardwell.communicators.channel import Channel
+from shardwell.communicators.batch_queue import BatchQueue
 from shardwell.protocol.specs import GeoSpec
-from shardwell_server.tables import geo
+from shardwell_server.storage import geo
+from support.errors import raises_code
 from support.groups import in_group, new_name
 from support.proxy import proxy_for
 from support.shards import http, wait_for
+from support.wire import INTERNAL
 
 MODES = ["sync", "half-async", "async", "geo"]
 COUNTS = sw.SparseSpec("counts", 1, sw.Sum(), sw.Zeros())
@@ -115,9 +117,11 @@ def test_sync_mode_goes_on_after_a_rank_dies_between_two_shards(clusters, url, p
         counts = communicator.create_table(COUNTS)
         for each in urls:
             joining = doomed | {"size": 2, "lease_s": 0.5}
-            http.post(f"{each}/v1/groups/{name}/join", json=joining).raise_for_status()
+            http.post(
+                f"{each}/v1/groups/{name}/join", json=joining, headers=INTERNAL
+            ).raise_for_status()
         http.post(
-            f"{urls[0]}/v1/groups/{name}/step", json=doomed | {"number": 0}
+            f"{urls[0]}/v1/groups/{name}/step", json=doomed | {"number": 0}, headers=INTERNAL
         ).raise_for_status()
         counts.push(KEYS, ONES)
         with pytest.raises(sw.GroupError, match=r"ranks \[1\]"):
@@ -166,7 +170,7 @@ def test_async_mode_sends_by_number_or_by_age(ps):
             sw.SyncMember(ps, new_name(), 0, 1) as member,
             member.communicator("async", queue_max=3, **options) as communicator,
         ):
-            counts = communicator.create_table(COUNTS.changed({"name": table}))
+            counts = communicator.create_table(COUNTS.with_changes({"name": table}))
             before = sum(shard.keys_pushed for shard in ps.shards())
             for _ in range(pushes):
                 counts.push([1], [[1]])
@@ -177,7 +181,7 @@ def test_async_mode_sends_by_number_or_by_age(ps):
 def test_a_background_failure_surfaces_on_the_next_call(connect, ps):
     with (
         sw.SyncMember(ps, new_name(), 0, 1) as member,
-        pytest.raises(sw.ClusterError, match="is gone"),  # and again on leaving
+        raises_code("table_lost", sw.ClusterError),  # and again on leaving
         member.communicator("async", age_max_s=0) as communicator,
     ):
         counts = communicator.create_table(COUNTS)
@@ -185,7 +189,7 @@ def test_a_background_failure_surfaces_on_the_next_call(connect, ps):
             counts.push([1], [[np.nan]])
         connect(2).drop_table("counts")
         counts.push([1], [[1]])
-        with pytest.raises(sw.ClusterError, match="is gone"):
+        with raises_code("table_lost", sw.ClusterError):
             wait_for(communicator.step, timeout_s=20)
 
 
@@ -201,6 +205,7 @@ with sw.connect_sync(sys.argv[1]) as ps, sw.SyncMember(ps, sys.argv[2], 1, 2, ti
 """
 
 
+@pytest.mark.slow
 def test_a_job_that_starts_again_gets_no_gradient_of_the_one_that_was_killed(url, ps):
     name = new_name()
     assert subprocess.run([sys.executable, "-c", KILLED_IN_A_STEP, url, name]).returncode == 9
@@ -234,7 +239,7 @@ def test_the_advice_about_a_replaced_table_works(url, ps, name, mode):
             other.load(name)
 
     with (
-        pytest.raises(sw.ClusterError, match="This communicator cannot go on: join"),
+        pytest.raises(sw.ClusterError, match="This communicator has failed: join"),
         sw.SyncMember(ps, new_name(), 0, 1) as member,
         member.communicator(mode) as communicator,
     ):
@@ -265,6 +270,7 @@ def test_geo_holds_none_of_a_delta_back(url, deltas, expected):
     assert in_group(url, 2, work) == [[expected] * 2] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_geo_pulls_only_changed_rows_that_it_holds_and_loses_none(clusters, connect):
     other, chance = connect(1), random.Random(0)
@@ -306,7 +312,7 @@ def test_geo_catches_up_when_the_change_log_has_moved_on(connect, monkeypatch):
 
 @pytest.mark.anyio
 async def test_a_channel_holds_back_writers_and_drains_when_closed():
-    channel = Channel(2)
+    channel = BatchQueue(2)
     await channel.put(1)
     await channel.put(2)
     third = asyncio.create_task(channel.put(3))
@@ -320,6 +326,7 @@ async def test_a_channel_holds_back_writers_and_drains_when_closed():
     assert [await channel.get_batch(5, 600, lambda _: False) for _ in range(2)] == [[3], []]
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_a_cancelled_geo_pull_sends_no_false_delta():
     async with (
@@ -365,7 +372,7 @@ def test_a_worker_that_never_comes_is_an_error_not_a_hang(ps):
     with ThreadPoolExecutor() as pool, sw.SyncMember(ps, new_name(), 0, 1, timeout_s=0.5) as member:
         with member.communicator("half-async", workers=2) as communicator:
             for _ in range(2):  # the first try must not count as the other worker
-                with pytest.raises(sw.GroupError, match="1 of this rank's workers"):
+                with raises_code("group_timeout", sw.GroupError, match="1 of this rank's workers"):
                     communicator.step()
             waiting = pool.submit(communicator.step)
         with pytest.raises(sw.InvalidInputError, match="closed"):
@@ -383,6 +390,67 @@ def test_finished_steps_land_when_the_loop_raises(ps, mode):
         communicator.step()
         raise KeyError
     assert ps.table("counts").pull(1) == 1
+
+
+@pytest.mark.parametrize("mode", ["half-async", "async", "geo"])
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, SystemExit])
+def test_queued_pushes_land_after_ctrl_c_or_exit(ps, mode, interrupt):
+    with (
+        pytest.raises(interrupt),
+        sw.SyncMember(ps, new_name(), 0, 1) as member,
+        member.communicator(mode, age_max_s=600) as communicator,
+    ):
+        communicator.create_table(COUNTS).push([1], [[1]])
+        raise interrupt
+    assert ps.table("counts").pull(1) == 1
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("is_reachable", [True, False])
+async def test_a_cancelled_trainer_delivers_its_queue_or_soon_says_that_it_could_not(
+    clusters, connect, monkeypatch, caplog, is_reachable
+):
+    other, pushed = connect(1), asyncio.Event()
+    if not is_reachable:
+        monkeypatch.setattr(
+            "shardwell.communicators.communicator._INTERRUPTED_FLUSH_TIMEOUT_S", 0.1
+        )
+
+    async def train(ps):
+        async with (
+            sw.Member(ps, new_name(), 0, 1) as member,
+            member.communicator("async", age_max_s=600) as communicator,
+        ):
+            await (await communicator.create_table(COUNTS)).push([1], [[1]])
+            pushed.set()
+            await asyncio.Event().wait()
+
+    async with proxy_for(clusters[1].ports[0]) as proxy, sw.connect(proxy.url) as ps:
+        proxy.fate = lambda head: "lose request" if "/push" in head and not is_reachable else "pass"
+        training = asyncio.create_task(train(ps))
+        await pushed.wait()
+        training.cancel()
+        await asyncio.wait([training], timeout=15)  # half of the deadline for retries
+        assert training.cancelled()
+    assert other.table("counts").pull(1) == is_reachable
+    assert ("may have been lost" in caplog.text) != is_reachable
+
+
+@pytest.mark.parametrize("mode", ["half-async", "async", "geo"])
+def test_each_queued_push_keeps_its_learning_rate(ps, mode):
+    rates = [2, 2, None, 8, 0]
+    with (
+        sw.SyncMember(ps, new_name(), 0, 1) as member,
+        member.communicator(mode, queue_max=20, age_max_s=600) as communicator,
+    ):
+        sparse = communicator.create_table(sw.SparseSpec("s", 1, sw.SGD(1), sw.Zeros()))
+        dense = communicator.create_table(sw.DenseSpec("d", (1,), sw.SGD(1), sw.Zeros()))
+        for key, rate in enumerate(rates):
+            sparse.push([key], [[1]], lr=rate)
+            dense.push([1], lr=rate)
+        communicator.step()
+    assert ps.table("s").pull(range(5))[:, 0].tolist() == [-2, -2, -1, -8, 0]
+    assert ps.table("d").pull() == -13
 
 
 def test_a_save_does_not_overwrite_the_user_s_positions(connect, name):

@@ -44,7 +44,7 @@ async def test_adagrad_moves_as_far_as_one_trainer_with_all_the_gradients():
     spec = sw.SparseSpec("t", 1, sw.AdaGrad(0.1, initial_accumulator=2), sw.Zeros())
     expected = -(0.1 / np.sqrt(2 + np.arange(1, 161))).sum()
     assert await train(spec, 4, np.ones_like, 2) == pytest.approx(expected, rel=0.07)
-    counts = spec.changed({"optimizer": sw.Sum()})
+    counts = spec.with_changes({"optimizer": sw.Sum()})
     assert await train(counts, 4, np.ones_like, 2) == 160
 
 

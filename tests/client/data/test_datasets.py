@@ -88,6 +88,7 @@ def test_a_position_gives_the_rest_of_the_run(tmp_path, in_memory):
         run(whole[0].position)
 
 
+@pytest.mark.slow
 def test_a_global_shuffle_loses_and_doubles_nothing_and_can_be_resumed(
     tmp_path, clusters, connect, name, monkeypatch
 ):
@@ -163,7 +164,8 @@ def test_one_policy_gives_paddle_s_merge_here_and_across_trainers(tmp_path, clus
 @pytest.mark.parametrize(
     ("policy", "expected"),
     [
-        ({}, [("a", [1], [5]), ("b", [2], []), ("c", [3], [7]), ("z", [], [8])]),
+        ({}, [("a", [1], [5]), ("b", [2], []), ("c", [3], [7])]),
+        ({"unmatched": "keep"}, [("a", [1], [5]), ("b", [2], []), ("c", [3], [7]), ("z", [], [8])]),
         ({"unmatched": "main"}, [("a", [1], [5]), ("b", [2], []), ("c", [3], [7])]),
         (PADDLE, [("a", [1], [5])]),
         ({"unmatched": "error"}, r"id 'b' \(.*log, line 2\) has 1 lines, not 2"),
@@ -254,6 +256,7 @@ def test_slots_that_a_network_lacks_cost_nothing_and_stay_as_they_are(connect, p
             train(Network(slots))
 
 
+@pytest.mark.slow
 def test_the_example_takes_a_model_through_a_patch():
     output = subprocess.check_output(
         [sys.executable, ROOT / "examples/patched_model.py"], text=True

@@ -220,6 +220,7 @@ EXPONENTS = st.builds(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(
     st.builds(
@@ -282,6 +283,7 @@ def test_memory_does_not_grow_with_the_file(reader):
     assert peaks[1] < 1.2 * peaks[0]
 
 
+@pytest.mark.slow
 def test_train_learns_from_multi_valued_and_empty_slots(tmp_path, clusters, connect, rng):
     connect(2)
     tags = [rng.integers(1, 30, rng.integers(4)) for _ in range(3000)]

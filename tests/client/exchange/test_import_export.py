@@ -152,6 +152,7 @@ def edit_last_part(change):
             lambda folder: os.truncate(folder / "part-001-00009.gz", 200),
             "00009.gz: Compressed file ended",
         ),
+        (edit_last_part(lambda text: text + b"9 7 0 0 1 0 1 1.2"), "00009.gz: .* cut off"),
         (lambda folder: (folder / "part-000-00003.gz").unlink(), "part 3 is missing"),
         (lambda folder: (folder / "part-001-00009.gz").unlink(), "9 parts, but shard_num is 10"),
         (lambda folder: (folder / "part-002-00009.gz").touch(), "two saves"),
@@ -167,6 +168,26 @@ def test_a_bad_file_changes_nothing(connect, tmp_path, damage, cause):
         with pytest.raises(sw.InvalidInputError, match=cause):
             ps.import_table("t", folder, config=EMB["config"], merge=merge)
     assert (table.digest(), list(ps.tables())) == (before, ["t"])
+
+
+def test_missing_last_parts_are_noticed_without_shard_num(connect, tmp_path):
+    ps, folder = connect("local"), shutil.copytree(MODEL / "mode0/000", tmp_path / "000")
+    config = {name: value for name, value in EMB["config"].items() if name != "shard_num"}
+    assert ps.import_table("t", folder, config=config).rows == len(EMB["mode0"])
+    (folder / "part-001-00009.gz").unlink()
+    with pytest.raises(sw.InvalidInputError, match="last parts missing"):
+        ps.import_table("t", folder, config=config)
+    assert ps.table("t").stats().rows == len(EMB["mode0"])
+
+
+def test_a_dense_table_s_missing_last_part_is_noticed_without_shapes(connect, tmp_path):
+    ps, config = connect("local"), {"optimizer": "sum"}
+    for number, size in enumerate([4, 4, 2]):  # as three servers save ten values
+        (tmp_path / f"part-00{number}").write_text("1\n" * size)
+    assert ps.import_table("d", tmp_path, config=config).rows == 10
+    (tmp_path / "part-002").unlink()
+    with pytest.raises(sw.InvalidInputError, match="parts missing"):
+        ps.import_table("other", tmp_path, config=config)
 
 
 def test_files_as_people_keep_them(connect, tmp_path):
@@ -305,6 +326,7 @@ def test_bad_parquet(connect, tmp_path, columns, cause):
     assert ps.tables() == {}
 
 
+@pytest.mark.slow
 def test_the_commands(connect, clusters, tmp_path):
     ps, flags = connect(2), ["--table=emb", "--url", clusters[2].url]
     (config := tmp_path / "emb.json").write_text(json.dumps(EMB["config"]))

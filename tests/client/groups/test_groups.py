@@ -15,6 +15,7 @@ import shardwell as sw
 from shardwell.protocol.limits import MAILBOX_MESSAGES_MAX
 from shardwell_server.groups import mailboxes
 from support import needs
+from support.errors import raises_code
 from support.groups import in_group, new_name
 from support.proxy import proxy_for
 from support.shards import ROOT, Shards
@@ -49,7 +50,9 @@ def test_nobody_passes_a_reused_barrier_early(url):
 def test_a_timeout_names_the_missing_ranks_and_withdraws(url):
     name = new_name()
     with sw.connect_sync(url) as ps, sw.SyncMember(ps, name, 0, 3) as first:
-        with pytest.raises(sw.GroupError, match=r"0.3 s for ranks \[1, 2\] at barrier 'go'"):
+        with raises_code(
+            "group_timeout", sw.GroupError, match=r"0.3 s for ranks \[1, 2\] at barrier 'go'"
+        ):
             first.barrier("go", timeout_s=0.3)
         with (
             sw.SyncMember(ps, name, 1, 3) as second,
@@ -58,16 +61,17 @@ def test_a_timeout_names_the_missing_ranks_and_withdraws(url):
             second.barrier("go", timeout_s=0.3)
 
 
+@pytest.mark.slow
 def test_a_killed_trainer_is_an_error_and_can_rejoin(url):
     name, pipes = new_name(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with sw.connect_sync(url) as ps, sw.SyncMember(ps, name, 0, 2, timeout_s=60) as member:
         with subprocess.Popen([sys.executable, "-c", JOIN_AND_HANG, url, name], **pipes) as other:
             other.stdout.readline()
-            with pytest.raises(sw.GroupError, match="waited"):  # heartbeats keep it alive
+            with raises_code("group_timeout", sw.GroupError):  # heartbeats keep it alive
                 member.barrier(timeout_s=2)
             other.kill()
         for wait in (member.barrier, lambda: member.receive("news")):
-            with pytest.raises(sw.GroupError, match=r"ranks \[1\] .* stopped answering"):
+            with raises_code("member_lost", sw.GroupError, match=r"ranks \[1\]"):
                 wait()
         with sw.SyncMember(ps, name, 1, 2) as reborn:
             reborn.send(0, "news", b"back")
@@ -79,7 +83,7 @@ def test_a_rank_that_is_taken_over_is_told(url):
     name = new_name()
     with sw.connect_sync(url) as ps:
         with (
-            pytest.raises(sw.GroupError, match="taken rank 0"),
+            raises_code("member_replaced", sw.GroupError, match="rank 0"),
             sw.SyncMember(ps, name, 0, 1) as old,
             sw.SyncMember(ps, name, 0, 1),
         ):
@@ -103,6 +107,7 @@ def test_metrics_merge_exactly(url, rng):
     assert in_group(url, 3, work) == [(whole.auc, whole.log_loss, ([3 * 2**60 + 3, 3], 0.75))] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_messages_and_barriers_survive_lost_replies(clusters):
     chance, name = random.Random(0), new_name()
@@ -150,12 +155,12 @@ def test_arrays_keep_their_type_and_shape(url, rng):
 def test_a_full_mailbox_holds_the_sender_back_and_unread_mail_is_an_error(url):
     with (
         sw.connect_sync(url) as ps,
-        pytest.raises(sw.GroupError, match=f"{MAILBOX_MESSAGES_MAX} messages unread"),
+        raises_code("unread_messages", sw.GroupError, match=f"{MAILBOX_MESSAGES_MAX} messages"),
         sw.SyncMember(ps, new_name(), 0, 1) as member,
     ):
         for _ in range(MAILBOX_MESSAGES_MAX + 1):
             member.send(0, "x")
-        with pytest.raises(sw.GroupError, match="rank 0 to make room"):
+        with raises_code("group_timeout", sw.GroupError, match="rank 0"):
             member.send(0, "x", timeout_s=0.1)
         member.receive("x")
         member.receive("x")
@@ -171,7 +176,7 @@ def test_a_worker_runs_profiles_and_stops(url):
             return member.serve({"double": double, "fail": lambda: 1 / 0}, stops=2)
         worker = member.worker(2)
         for stage, cause in (("fail", "ZeroDivisionError"), ("other", "no stage 'other'")):
-            with pytest.raises(sw.GroupError, match=f"rank 2: .*{cause}"):
+            with raises_code("stage_failed", sw.GroupError, match=f"rank 2: .*{cause}"):
                 worker.call(stage)
         if member.rank == 1:
             member.receive("your-turn")
@@ -189,6 +194,7 @@ def test_a_worker_runs_profiles_and_stops(url):
     assert in_group(url, 3, work) == ["done", "done", None]
 
 
+@pytest.mark.slow
 def test_the_split_model_example_matches_the_unsplit_model(url):
     needs.module("torch")
     output = subprocess.check_output(
@@ -243,7 +249,7 @@ async def test_a_worker_outlasts_one_trainer_but_not_all():
                     raise KeyError
             await asyncio.sleep(0.6)
             assert await healthy.worker(2).call("echo", x=1) == {"x": 1}
-        with pytest.raises(sw.GroupError, match="no other rank remains"):
+        with raises_code("member_left", sw.GroupError):
             await serving
 
 

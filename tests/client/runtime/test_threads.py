@@ -7,6 +7,7 @@ from shardwell.runtime import threads
 from support.shards import Shards
 
 
+@pytest.mark.slow
 def test_results_have_the_same_bits_on_any_number_of_threads(rng):
     specs = [
         sw.SparseSpec("adam", 33, sw.Adam(weight_decay=0.1)),
@@ -37,7 +38,7 @@ def test_parts_run_side_by_side_and_all_end_before_a_failure_is_raised():
     threads.use_threads(3)
     try:
         with pytest.raises(ValueError):
-            threads.in_parts(10, 1 << 30, work)
+            threads.run_in_parallel(10, 1 << 30, work)
     finally:
         threads.use_threads(1)
     assert sorted(ended) == [(3, 6), (6, 10)]

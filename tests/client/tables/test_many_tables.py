@@ -60,6 +60,7 @@ def test_they_give_the_bits_of_each_table_s_own_calls(connect, rng, where, optio
     assert [ps.table(name).digest() for name in tables] == [t.digest() for t in tables.values()]
 
 
+@pytest.mark.slow
 def test_each_call_is_one_request_per_shard(connect, clusters):
     ps = connect(3)
     keys = {f"t{n}": np.arange(9) for n in range(40)}

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from shardwell.protocol.layout import Layout, Place
+from shardwell.protocol.layout import ShardLayout, ShardPlace
 from shardwell.protocol.plans import Plan, PlannedTable
 from shardwell.tables.routing import has_repeats, route, runs_of
 
@@ -16,7 +16,7 @@ KEYS = st.lists(st.integers(0, 40) | st.integers(0, 2**64 - 1), max_size=200)
     st.sampled_from([1, 2, 3, 16, 64, 100]),
 )
 def test_shares_are_those_of_plain_python(tables, shards):
-    rng, layout = np.random.default_rng(0), Layout.of_size(shards)
+    rng, layout = np.random.default_rng(0), ShardLayout.of_size(shards)
     plan = Plan([PlannedTable(f"t{n}", None, dim) for n, (_, dim) in enumerate(tables)])
     keys = [np.array(listed, np.uint64) for listed, _ in tables]
     values = [rng.integers(99, size=(len(listed), dim)).astype("f4") for listed, dim in tables]
@@ -36,13 +36,13 @@ def test_shares_are_those_of_plain_python(tables, shards):
     assert has_repeats(sizes, flat) == (routing.keys.size < flat.size)
 
     spread = [np.empty_like(each) for each in values]
-    routing.spread(sums, runs_of(spread))
+    routing.scatter_rows(sums, runs_of(spread))
     for listed, rows, found in zip(keys, values, spread, strict=True):
         assert found.tolist() == [rows[listed == key].sum(0).tolist() for key in listed]
     with pytest.raises(AssertionError, match="beyond the rows"):
-        routing.spread(np.append(sums, np.float32(0)), runs_of(spread))
+        routing.scatter_rows(np.append(sums, np.float32(0)), runs_of(spread))
     strays = [number for number, key in enumerate(flat.tolist()) if key % shards]
-    assert Place(0, layout).first_stray(flat, sizes, plan.blocks) == (*strays, -1)[0]
+    assert ShardPlace(0, layout).first_foreign_key(flat, sizes, plan.blocks) == (*strays, -1)[0]
 
 
 @given(st.data(), st.integers(1, 19), st.booleans())
@@ -57,6 +57,6 @@ def test_a_combination_tells_if_any_row_or_sum_is_not_finite(data, dim, add):
     with np.errstate(all="ignore"):
         np.add.at(sums, keys, rows)
     plan = Plan([PlannedTable("t", None, dim)])
-    routing = route(plan, np.array([keys.size]), keys, Layout.of_size(2))
+    routing = route(plan, np.array([keys.size]), keys, ShardLayout.of_size(2))
     _, is_finite = routing.combine(runs_of([rows]), add=add)
     assert is_finite == np.isfinite(sums if add else rows).all()

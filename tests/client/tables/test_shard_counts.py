@@ -1,6 +1,7 @@
 """Random calls give the same bits on 1, 2 and 3 shards and locally, and agree with a dict."""
 
 import numpy as np
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -31,6 +32,7 @@ def values(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, "f4")
 
 
+@pytest.mark.slow
 def test_results_do_not_depend_on_the_shards(connect, name):
     clients = [connect("local"), connect(1), connect(2, request_bytes_max=256), connect(3)]
 

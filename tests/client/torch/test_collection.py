@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import shardwell as sw
 from support import needs
+from support.devices import DEVICE
 from support.groups import in_group
 from support.shards import Shards, requests_seen
 
@@ -17,7 +18,7 @@ swt = needs.module("shardwell.torch")
 nn = torch.nn
 ROWS, BATCH = 30, 6
 DIMS = {"users": 3, "items": 16, "tags": 9}
-CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+CUDA = pytest.param(DEVICE, marks=pytest.mark.cuda)
 # By feature: its table, and a bag's mode.
 FEATURES = {
     "user": ("users", None),
@@ -134,7 +135,7 @@ def test_outputs_and_training_are_torch_s(ps, joined, dtype, device):
 @pytest.mark.cuda
 def test_the_device_gives_what_the_processor_does(connect):
     results = []
-    for device in ("cpu", "cuda"):
+    for device in ("cpu", DEVICE):
         model = collection(connect("local").create_table).to(device)
         batches = [batch(seed, device) for seed in range(8)]
         results.append((train(model, swt.TableOptimizer(model), batches), rows_of(model)))
@@ -169,6 +170,7 @@ def test_it_is_one_autograd_node_and_one_request_each_way(connect, clusters):
     assert list(map(requests_seen, clusters[2].urls)) == [each + 2 for each in before]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's own, at any break
 def test_it_costs_a_compiled_model_one_graph_break(connect):
     features, head, graphs = collection(connect("local").create_table), nn.Linear(53, 1), []
@@ -183,6 +185,7 @@ def test_it_costs_a_compiled_model_one_graph_break(connect):
     assert len(graphs) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["local", 3])
 def test_exact_prefetching_gives_the_bits_of_none(connect, where):
     def run(ps, wrap, prefix):
@@ -210,6 +213,7 @@ def test_exact_prefetching_gives_the_bits_of_none(connect, where):
     assert run(ps, prefetched(True), "exact.") == plain != run(ps, prefetched(False), "stale.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exact", [None, False, True])
 @pytest.mark.parametrize("mode", ["sync", "half-async", "async", "geo"])
 def test_it_trains_through_communicators(connect, clusters, mode, exact):
@@ -238,6 +242,7 @@ def test_it_trains_through_communicators(connect, clusters, mode, exact):
     assert first == second < (start + loss_of(theirs(batch(0))).item()) / 2
 
 
+@pytest.mark.slow
 def test_a_lookup_goes_on_when_its_shard_restarts(tmp_path):
     with Shards(1, flags=[f"--data-dir={tmp_path}"]) as shards, sw.connect_sync(shards.url) as ps:
         features = collection(ps.create_table)

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -16,16 +15,10 @@ PROGRAMS = Path(__file__).parent / "programs"
 pytestmark = pytest.mark.slow
 
 
-def require(package):
-    """Without importing it here, where its global state would reach other tests."""
-    if find_spec(package) is None:
-        needs.lacking(f"the package {package}")
-
-
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("framework", ["lightning", "accelerate"])
 def test_it_trains_and_restores_as_with_the_twin(connect, clusters, tmp_path, framework, ranks):
-    require(framework), connect(2)
+    needs.installed(framework), connect(2)
     program = PROGRAMS / f"under_{framework}.py"
     printed = launch(program, clusters[2].url, tmp_path, ranks, ranks=ranks if ranks > 1 else 0)
     assert printed.count("checked") == ranks
@@ -33,24 +26,24 @@ def test_it_trains_and_restores_as_with_the_twin(connect, clusters, tmp_path, fr
 
 @pytest.mark.parametrize(("framework", "ranks"), [("lightning", 2), ("accelerate", 0)])
 def test_its_example_learns(connect, clusters, framework, ranks):
-    require(framework), connect(2)
+    needs.installed(framework), connect(2)
     options = [f"--url={clusters[2].url}", *[f"--ranks={ranks}"] * bool(ranks)]
     printed = launch(ROOT / f"examples/with_{framework}.py", *options, ranks=ranks)
     assert float(printed.split()[-1]) < 0.2  # the ratings' variance is about 2
 
 
 def test_the_jax_example_gives_the_rows_of_whole_matrices_in_jax(connect, clusters):
-    require("jax"), connect(2)
+    needs.installed("jax"), connect(2)
     printed = launch(PROGRAMS / "under_jax.py", clusters[2].url)
     assert "checked" in printed
 
 
 def test_rows_that_a_later_release_pointed_to_are_refused(connect):
     needs.module("torch")
-    from shardwell.torch import companions
+    from shardwell.torch.checkpoints import linked_rows
 
     with pytest.raises(sw.InvalidInputError, match="later release"):
-        companions.load_beside(connect("local"), {"version": 2, "rows": "day-1"}, ["emb"])
+        linked_rows.load(connect("local"), {"version": 2, "rows": "day-1"}, ["emb"])
 
 
 def test_no_framework_is_imported_unasked():
@@ -63,3 +56,11 @@ def test_no_framework_is_imported_unasked():
     )
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"lightning", "accelerate", "torchrec", "jax", "onnx"} & set(imported)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_fsdp_on_the_dense_part_trains_clips_and_saves(connect, clusters, ranks):
+    connect(2)
+    assert (
+        launch(PROGRAMS / "under_fsdp.py", clusters[2].url, ranks=ranks).count("checked") == ranks
+    )

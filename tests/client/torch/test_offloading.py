@@ -9,6 +9,7 @@ import pytest
 
 import shardwell as sw
 from support import needs
+from support.devices import DEVICE
 from support.shards import Shards
 
 torch = needs.module("torch")
@@ -21,6 +22,7 @@ from support.twins import (  # noqa: E402
     batches,
     optimizer_for,
     train,
+    train_both,
     twins,
     weights_of,
 )
@@ -52,7 +54,7 @@ def test_it_keeps_weights_ties_padding_and_frozen_state(ps):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param(DEVICE, marks=pytest.mark.cuda)])
 def test_device_and_dtype_are_kept_on_the_way_in_and_out(local, device, dtype):
     theirs, some = Scorer().to(device, dtype), batches(4).to(device)
     theirs.users.weight.data[0] = 3
@@ -68,11 +70,11 @@ def test_device_and_dtype_are_kept_on_the_way_in_and_out(local, device, dtype):
 @pytest.mark.parametrize(
     "hold", [lambda m: [m], lambda m: {"a": m}, lambda m: ([("w", m.weight)],)]
 )
-def test_an_embedding_that_a_plain_container_also_holds_is_named(local, hold):
+def test_a_plain_container_still_holds_the_live_module(local, hold):
     model = Scorer()
     model.fields = hold(model.users)
-    with pytest.warns(UserWarning, match="Scorer.fields still holds the old module 'users'"):
-        swt.offload(model, local)
+    swt.offload(model, local)
+    assert repr(model.fields) == repr(hold(model.users)) and "'users'" in repr(model.fields)
 
 
 def test_a_materialized_module_keeps_the_attributes_that_models_read(local):
@@ -81,7 +83,7 @@ def test_a_materialized_module_keeps_the_attributes_that_models_read(local):
     assert (plain.num_embeddings, plain.embedding_dim, plain.padding_idx) == (6, 4, 2)
 
 
-def test_it_never_overwrites_a_trained_table(ps, caplog):
+def test_it_never_overwrites_a_trained_table(ps):
     first = swt.offload(Scorer(), ps)
     train(first, swt.TableOptimizer(first), batches(2))
     trained, grown = weights_of(first), nn.Module()
@@ -91,13 +93,66 @@ def test_it_never_overwrites_a_trained_table(ps, caplog):
         weightless = Scorer()
     for model in (grown, weightless):
         model.head = first.head
-        caplog.clear()
         found = weights_of(swt.offload(model, ps))
         assert_same({key: found[key] for key in trained}, trained, 0)
-        assert "'users' has rows already" in caplog.text
+        with pytest.raises(sw.ConflictError, match="resume=True"):
+            train(model.users, swt.TableOptimizer(model), batches(1))
+        assert_same(weights_of(first), trained, 0)
     with pytest.raises(sw.ShardwellError, match="optimizer"):
         swt.offload(model := Scorer(), ps, optimizer=sw.Adam())
-    assert isinstance(model.users, nn.Embedding)
+    assert type(model.users) is nn.Embedding
+
+
+@pytest.mark.parametrize("way", ["resume", "load", "load_state_dict"])
+def test_rows_that_are_there_are_trained_after_resume_or_a_load(connect, name, way):
+    ps, theirs = connect("local"), Scorer()
+    state = copy.deepcopy(swt.offload(Scorer(), ps, optimizer=sw.SGD(0.1)).state_dict())
+    ps.save(name)
+    ours = swt.offload(Scorer(), ps, optimizer=sw.SGD(0.1), resume=way == "resume")
+    if way != "resume":
+        nn.init.zeros_(ours.items.weight)  # which must reach neither the table nor the result
+        assert table_rows(ours.items).equal(theirs.items.weight)
+        ps.load(name) if way == "load" else ours.load_state_dict(state)
+    train_both((ours, theirs), lambda *both: train(*both, batches(3)))
+
+
+def table_rows(module):
+    return torch.from_numpy(module.table.pull(range(module.num_embeddings)))
+
+
+def test_tables_sets_spec_fields_by_pattern(local):
+    counts, rule = sw.Counts(max_idle=30), sw.SGD(0.5)
+    tables = {"*": {"optimizer": rule}, "user*": {"counts": counts, "dtype": "float16"}}
+    for bad in ({"absent": {}}, {"users": {"dim": 3}}, {"users": {"dtype": "int4"}}, {"users": 1}):
+        with pytest.raises(sw.InvalidInputError):
+            swt.offload(Scorer(), local, tables=bad)
+    assert not local.tables()
+    model = swt.offload(Scorer(), local, tables=tables)
+    users, items = model.users.table.spec, model.items.table.spec
+    assert (users.counts, users.dtype, users.optimizer) == (counts, "float16", rule)
+    assert (items.counts, items.dtype, items.optimizer) == (None, "float32", rule)
+    optimizer = swt.TableOptimizer(model)
+    (
+        model.users(torch.tensor([3, 3])).sum() + model.users(torch.tensor([3]), shows=0)
+    ).sum().backward()
+    optimizer.step()
+    assert model.users.table.pull([3], counts=True)[0, 0] == 2
+    assert model.users.table.shrink(min_score=1e-3) == ROWS - 1
+
+
+def test_an_unseen_id_is_evaluated_as_it_is_exported(local):
+    model, unseen = swt.offload(nn.Sequential(nn.Embedding(3, 2)), local), torch.tensor([12345])
+    swt.TableOptimizer(model)
+    with torch.no_grad():
+        assert model(unseen).all()
+        assert (
+            model.eval()(unseen).equal(swt.materialize(model)(unseen)) and not model(unseen).any()
+        )
+    assert model(unseen).all()
+    with torch.no_grad():
+        assert model.requires_grad_(False)(unseen).all()
+        model.requires_grad_(True)[0].missing = "initial"
+        assert model(unseen).all()
 
 
 def test_trainers_that_know_nothing_of_each_other_get_one_model_s_rows(connect):
@@ -127,37 +182,41 @@ class Scaled(nn.Embedding):
 
 
 def changed(change):
-    change(module := nn.Embedding(3, 2))
+    change(module := nn.Embedding(ROWS, 2))
     return module
 
 
 @pytest.mark.parametrize(
-    ("module", "cause"),
+    "build",
     [
-        (nn.Embedding(3, 2, max_norm=1), "max_norm"),
-        (nn.EmbeddingBag(3, 2, scale_grad_by_freq=True), "scale_grad_by_freq"),
-        (Scaled(3, 2), "a forward of its own"),
-        (changed(lambda own: own.register_forward_hook(print)), "a hook"),
-        (changed(lambda own: own.register_forward_pre_hook(print)), "a hook"),
-        (changed(lambda own: own.register_full_backward_hook(print)), "a hook"),
-        (changed(lambda own: own.weight.register_hook(abs)), "a hook on its weight"),
-        (changed(nn.utils.parametrizations.weight_norm), "other parameters"),
+        lambda: nn.Embedding(ROWS, 2, max_norm=1),
+        lambda: nn.EmbeddingBag(ROWS, 2, max_norm=1, norm_type=1),
+        lambda: nn.Embedding(ROWS, 2, scale_grad_by_freq=True),
+        lambda: Scaled(ROWS, 2),
+        lambda: changed(lambda own: own.register_forward_hook(lambda *call: 3 * call[-1])),
+        lambda: changed(lambda own: own.register_forward_pre_hook(lambda _, ids: ids[0] // 2)),
+        lambda: changed(lambda own: own.weight.register_hook(abs)),
     ],
 )
-def test_what_a_table_lacks_is_refused_by_name(local, module, cause):
-    model = nn.ModuleDict({"plain": nn.Embedding(3, 2), "odd": module})
-    with pytest.raises(sw.InvalidInputError, match=rf"'odd' has {cause}.*keep=\['odd'\]"):
+@pytest.mark.parametrize("limit", [0, 2**20])
+def test_options_subclasses_and_hooks_work_as_in_pytorch(local, build, limit):
+    pair = [torch.manual_seed(0) and nn.Sequential(build()) for _ in range(2)]
+    swt.offload(pair[0], local, optimizer=sw.SGD(0.1), matrix_bytes_max=limit)
+    assert isinstance(pair[0][0], type(pair[1][0]))
+    train_both(pair, lambda *both: train(*both, batches(4)))
+
+
+def test_what_a_table_cannot_be_is_refused_by_name(local):
+    odd = changed(nn.utils.parametrizations.weight_norm)
+    model = nn.ModuleDict({"plain": nn.Embedding(3, 2), "odd": odd, "tied": nn.Linear(2, 3)})
+    model["tied"].weight = model["plain"].weight
+    with pytest.raises(sw.InvalidInputError, match=r"keep=\['odd'\]"):
         swt.offload(model, local)
-    assert not local.tables() and isinstance(model["plain"], nn.Embedding)
+    with pytest.raises(sw.InvalidInputError, match=r"shares its weight with 'tied.weight'"):
+        swt.offload(model, local, keep=["odd"], matrix_bytes_max=8)
+    assert not local.tables() and type(model["plain"]) is nn.Embedding
     swt.offload(model, local, keep=["odd"])
-    assert list(local.tables()) == ["plain"] and model["odd"] is module
-
-
-def test_a_weight_that_a_dense_layer_shares_is_refused(local):
-    model = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 3))
-    model[1].weight = model[0].weight
-    with pytest.raises(sw.InvalidInputError, match=r"shares its weight with '1.weight'"):
-        swt.offload(model, local)
+    assert list(local.tables()) == ["plain"] and model["odd"] is odd
 
 
 def test_weights_that_are_refused_leave_no_table(local):
@@ -256,6 +315,7 @@ def rows_for(model, users, pairs, ids, *_):
     }
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_materialized_model_needs_no_cluster_and_exports():
     with sw.connect_sync("local") as ps:
@@ -311,8 +371,7 @@ def test_a_materialized_copy_keeps_its_rows_and_trains_as_the_twin_does(local):
     theirs = Scorer()
     theirs.users.weight.data[0] = 3
     ours, _ = twins(local, model=theirs)
-    with pytest.warns(UserWarning, match="'twin.*gives zeros in the materialized model"):
-        plain = swt.materialize(torch.compile(ours, backend="eager"))
+    plain = swt.materialize(torch.compile(ours, backend="eager"))
     train(ours, optimizer_for(ours), batches(2))
     for model in (plain, theirs):
         train(model, optimizer_for(model), batches(5))
@@ -339,6 +398,8 @@ def test_what_materializing_or_a_collection_would_drop_is_refused(local):
 def test_tracing_a_live_module_raises(local, tracer, kind):
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    if tracer == "jit" and torch.__version__ >= "2.16":
+        pytest.skip("left out: this PyTorch no longer has torch.jit.trace")
     table, ids = local.create_table(sw.SparseSpec("t", 2)), torch.tensor([[1, 2]])
     module = swt.Embedding(table) if kind == "single" else swt.EmbeddingBag(table)
     if kind == "collection":

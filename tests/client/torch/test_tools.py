@@ -1,7 +1,6 @@
-"""PyTorch's own tools give the same numbers as with `nn.Embedding`, or say that they do not."""
+"""PyTorch's own tools give the same numbers as with `nn.Embedding`, at any size of table."""
 
 import copy
-import gc
 import math
 
 import ml_dtypes
@@ -10,6 +9,7 @@ import pytest
 
 import shardwell as sw
 from support import needs
+from support.devices import DEVICE
 
 torch = needs.module("torch")
 swt = needs.module("shardwell.torch")
@@ -24,12 +24,14 @@ from support.twins import (  # noqa: E402
     loss_of,
     optimizer_for,
     train,
+    train_both,
     twins,
     weights_of,
 )
 
 nn, utils = torch.nn, torch.nn.utils
-CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+CUDA = pytest.param(DEVICE, marks=pytest.mark.cuda)
+ANY_SIZE = pytest.mark.parametrize("limit", [0, 2**20])  # without and with a full matrix
 IN_ONE_PROCESS = "ignore:torch.distributed is disabled"
 
 
@@ -93,8 +95,10 @@ TOOLS = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # which takes the device path
 @pytest.mark.parametrize("tool", TOOLS)
-def test_clipping_between_and_after_accumulated_passes(local, tool, dtype):
-    pair, answers = twins(local, sw.SGD(LR), apart=dtype is torch.float32), ([], [])
+@ANY_SIZE
+def test_clipping_between_and_after_accumulated_passes(local, tool, dtype, limit):
+    pair = twins(local, sw.SGD(LR), apart=dtype is torch.float32, matrix_bytes_max=limit)
+    answers = [], []
     for model, seen in zip(pair, answers, strict=True):
         optimizer = optimizer_for(model.to(dtype), torch.optim.SGD)
         for three in batches(9).split(3):
@@ -132,8 +136,9 @@ def test_a_scaler_unscales_rows_and_skips_when_they_alone_overflow(local, clips,
 
 
 @pytest.mark.parametrize("apart", [False, True])
-def test_autograd_grad_gives_norms_and_leaves_the_step_alone(local, apart):
-    pair, norms = twins(local, apart=apart), ([], [])
+@ANY_SIZE
+def test_autograd_grad_leaves_the_step_alone(local, apart, limit):
+    pair, norms = twins(local, apart=apart, matrix_bytes_max=limit), ([], [])
     for model, seen in zip(pair, norms, strict=True):
         optimizer = optimizer_for(model)
         for ids in batches(3):
@@ -152,7 +157,7 @@ def test_autograd_grad_gives_norms_and_leaves_the_step_alone(local, apart):
 
 @pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_second_derivatives_go_by_the_output_and_not_the_anchor(local, dtype):
+def test_second_derivatives_by_the_output(local, dtype):
     pair = twins(local)
     for model in pair:
         optimizer = optimizer_for(model.to(dtype))
@@ -162,72 +167,191 @@ def test_second_derivatives_go_by_the_output_and_not_the_anchor(local, dtype):
             (loss + slopes.square().sum()).backward()
             optimizer.step(), optimizer.zero_grad()
     assert_same(*pair)
-    with pytest.warns(UserWarning, match="table 'twin.* no graph"):
-        loss_of(pair[0](ids)).backward(create_graph=True)
-    with pytest.warns(UserWarning, match="table 'twin.* no graph"):
-        torch.autograd.grad(loss_of(pair[0](ids)), pair[0].users.anchor, create_graph=True)
-
-
-def penalized(model, ids):
-    (loss_of(model(ids)) + sum(each.square().sum() for each in model.parameters())).backward()
 
 
 def assigned(model, ids):
     parameters = list(model.parameters())
     grads = torch.autograd.grad(loss_of(model(ids)), parameters)
-    for each, grad in zip(parameters, grads, strict=True):
-        each.grad = grad
+    model.zero_grad()
+    for parameter, grad in zip(parameters, grads, strict=True):
+        parameter.grad = grad
 
 
 def hooked(model, ids):
-    for each in model.parameters():
-        each.register_hook(lambda grad: grad if grad is None else grad.clamp(-0.1, 0.1))
+    hooks = [p.register_hook(lambda grad: grad.clamp(-0.01, 0.01)) for p in model.parameters()]
     loss_of(model(ids)).backward()
+    for hook in hooks:
+        hook.remove()
 
 
-@pytest.mark.parametrize(
-    ("backward", "cause"),
-    [(penalized, "part of the loss"), (assigned, "another grad"), (hooked, "has a hook")],
-)
-def test_what_cannot_reach_the_rows_is_told(local, backward, cause):
-    model, _ = twins(local)
-    optimizer = optimizer_for(model)
-    with pytest.warns(UserWarning, match=f"table 'twin.*{cause}"):
-        backward(model, batches(1)[0])
-        optimizer.step()
+def with_gradient_penalty(model, ids):
+    loss = loss_of(model.head(model.users(ids[:, 0]).sin() * model.items(ids[:, 1])))
+    grads = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
+    (loss + sum(grad.square().sum() for grad in grads)).backward()
 
 
-def put_back(model, kept):
-    for each, grad in zip(model.parameters(), kept, strict=True):
-        each.grad = grad
-
-
-def read(_, kept):
-    return [each.norm() for each in kept if each is not None]
-
-
-@pytest.mark.parametrize("before", [0, 9])
-@pytest.mark.parametrize("use", [put_back, read])
-@pytest.mark.parametrize(
-    ("zeroes_model", "passes"), [(False, 0), (False, 1), (False, 2), (True, 1), (True, 2)]
-)
-def test_a_gradient_that_is_kept_beyond_zero_grad_is_told(local, before, use, zeroes_model, passes):
-    model, _ = twins(local)
-    train(model, optimizer := optimizer_for(model), batches(before))
-    zero_grad, (ids,) = (model if zeroes_model else optimizer).zero_grad, batches(1)
-    zero_grad()
+def flattened(model, ids):
     loss_of(model(ids)).backward()
-    kept = [each.grad for each in model.parameters()]
-    zero_grad()
-    for _ in range(passes):
-        zero_grad()
-        loss_of(model(ids)).backward()
-    with pytest.warns(UserWarning, match="table 'twin.*kept beyond zero_grad"):
-        use(model, kept)
-        optimizer.step()
+    grads = grads_of(model)
+    flat = torch.cat([grad.flatten() for grad in grads])
+    for grad, part in zip(
+        grads, (flat / flat.norm()).split([g.numel() for g in grads]), strict=True
+    ):
+        grad.copy_(part.view_as(grad))
 
 
-@pytest.mark.filterwarnings("ignore:.*kept beyond zero_grad")
+def put_back(model, ids):
+    """As methods for several losses do, which keep each one's gradient beyond `zero_grad`."""
+    kept = []
+    for part in ids.split(4):
+        model.zero_grad()
+        loss_of(model(part)).backward()
+        kept.append(grads_of(model))
+    model.zero_grad()
+    for parameter, first, second in zip(model.parameters(), *kept, strict=True):
+        parameter.grad = first - 0.5 * second
+
+
+@ANY_SIZE
+@pytest.mark.parametrize("before", [0, 5])
+@pytest.mark.parametrize("tool", [assigned, hooked, with_gradient_penalty, flattened, put_back])
+def test_the_gradient_is_a_real_one(local, tool, before, limit):
+    def loop(model, optimizer):
+        train(model, optimizer, batches(before))
+        for ids in batches(4, seed=2):
+            optimizer.zero_grad()
+            tool(model, ids)
+            optimizer.step()
+
+    train_both(twins(local, sw.SGD(LR), matrix_bytes_max=limit), loop)
+
+
+@ANY_SIZE
+@pytest.mark.parametrize("zeroes", ["first", "between", "never"])
+def test_steps_that_need_more_and_fewer_rows_than_the_last(local, limit, zeroes):
+    def loop(model, optimizer):
+        generator = torch.Generator().manual_seed(0)
+        for sizes in ([3], [3], [5, 900, 4000], [2], [2], [3000, 1], [4], [4]):
+            if zeroes == "first":
+                optimizer.zero_grad()
+            calls = [model(torch.randint(5000, (size,), generator=generator)) for size in sizes]
+            if zeroes == "between":
+                optimizer.zero_grad()
+            torch.cat(calls).sin().sum().backward()
+            utils.clip_grad_norm_(model.parameters(), 5.0)
+            optimizer.step()
+
+    train_both(twins(local, sw.SGD(LR), nn.Embedding(5000, 2), matrix_bytes_max=limit), loop)
+
+
+class Clipping(torch.optim.SGD):
+    def step(self):
+        utils.clip_grad_norm_(held_by(self), 0.05)
+        super().step()
+
+
+class FromScratch(torch.optim.Optimizer):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    def step(self):
+        for parameter in held_by(self):
+            if parameter.grad is not None:
+                parameter.grad.clamp_(-0.01, 0.01)
+                last = self.state[parameter].setdefault("last", torch.zeros_like(parameter))
+                parameter.data.sub_(self.defaults["lr"] * last.copy_(parameter.grad))
+
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.zero_grad = inner, inner.param_groups, inner.zero_grad
+
+    def step(self):
+        utils.clip_grad_norm_(held_by(self), 0.05)
+        self.inner.step()
+
+
+def with_step_hook(parameters, lr):
+    optimizer = torch.optim.SGD(parameters, lr)
+    optimizer.register_step_pre_hook(lambda *_: utils.clip_grad_value_(held_by(optimizer), 0.01))
+    return optimizer
+
+
+@ANY_SIZE
+@pytest.mark.parametrize("kind", [Clipping, FromScratch, with_step_hook, Wrapper])
+def test_an_optimizer_may_clip_in_its_step(local, kind, limit):
+    def loop(model, optimizer):
+        train(model, Wrapper(optimizer) if kind is Wrapper else optimizer, batches(5))
+
+    pair = twins(local, sw.SGD(LR), matrix_bytes_max=limit)
+    train_both(pair, loop, torch.optim.SGD if kind is Wrapper else kind)
+
+
+@pytest.mark.parametrize("setting", [{"maximize": True}, {"momentum": 0.9}, {"weight_decay": 1}])
+def test_a_table_keeps_its_own_optimizer_beside_the_dense_one(local, setting):
+    ours, theirs = twins(local, sw.SGD(LR))
+    train(
+        ours, swt.TableOptimizer(ours, torch.optim.SGD(ours.parameters(), 9, **setting)), batches(1)
+    )
+    train(theirs, optimizer_for(theirs, torch.optim.SGD), batches(1))
+    assert_same(ours.items, theirs.items)
+
+
+@pytest.mark.parametrize("is_added_later", [False, True])
+def test_a_rate_for_a_table_alone_is_applied(local, is_added_later):
+    for model in (pair := twins(local, sw.SGD(LR))):
+        own = {"params": model.users.parameters(), "lr": LR / 4}
+        rest = {"params": [*model.items.parameters(), *model.head.parameters()]}
+        dense = torch.optim.SGD([rest] if is_added_later else [rest, own], LR)
+        optimizer = swt.TableOptimizer(model, dense) if is_ours(model) else dense
+        if is_added_later:
+            optimizer.add_param_group(own)
+        train(model, optimizer, batches(3))
+    assert_same(*pair)
+
+
+@pytest.mark.parametrize("setting", [{"weight_decay": 0.1}, {"momentum": 0.9}, {"maximize": True}])
+def test_another_setting_for_a_table_alone_is_refused(local, setting):
+    def groups_of(model):
+        return [
+            {"params": model.head.parameters()},
+            {"params": model.users.parameters(), **setting},
+        ]
+
+    ours, theirs = twins(local, sw.SGD(LR))
+    with pytest.raises(sw.InvalidInputError, match=min(setting)):
+        swt.TableOptimizer(ours, torch.optim.SGD(groups_of(ours), LR))
+    optimizer = optimizer_for(ours)
+    optimizer.param_groups[0]["weight_decay"] = 0.1
+    with pytest.raises(sw.InvalidInputError, match="weight_decay"):
+        train(ours, optimizer, batches(1))
+    assert_same(ours, theirs, 0)
+    decayed, _ = twins(local, tables={"users": {"optimizer": sw.SGD(LR, weight_decay=0.1)}})
+    if "weight_decay" in setting:
+        swt.TableOptimizer(decayed, torch.optim.SGD(groups_of(decayed), LR))
+
+
+@pytest.mark.parametrize("holds", ["the old parameters", "all parameters", "the dense ones"])
+def test_a_table_with_no_table_optimizer_is_an_error(local, holds):
+    model = Scorer()
+    optimizer = torch.optim.SGD(model.parameters(), LR)
+    swt.offload(model, local)
+    if holds != "the old parameters":
+        optimizer = torch.optim.SGD((model if "all" in holds else model.head).parameters(), LR)
+    with pytest.raises(sw.InvalidInputError, match="needs a TableOptimizer"):
+        train(model, optimizer, batches(2))
+
+
+@ANY_SIZE
+def test_a_gradient_that_is_not_zeroed_is_used_again(local, limit):
+    def loop(model, optimizer):
+        for ids in batches(3):
+            loss_of(model(ids)).backward()
+            optimizer.step(), optimizer.step()
+
+    train_both(twins(local, sw.SGD(LR), matrix_bytes_max=limit), loop)
+
+
 def test_a_change_to_an_earlier_gradient_does_not_reach_a_later_one(local):
     for model in (pair := twins(local)):
         optimizer, earlier = optimizer_for(model), []
@@ -251,130 +375,6 @@ def test_gradients_that_are_zeroed_in_place_can_be_kept(local):
                 each.mul_(0.5)
             optimizer.step()
     assert_same(*pair)
-
-
-@pytest.mark.parametrize("before", [1, 20])
-def test_a_penalty_that_starts_late_is_told(local, before):
-    model, _ = twins(local)
-    train(model, optimizer := optimizer_for(model), batches(before))
-    with pytest.warns(UserWarning, match="part of the loss"):
-        for ids in batches(1 if before == 1 else 64):
-            optimizer.zero_grad()
-            penalized(model, ids)
-
-
-def test_initializing_through_the_parameters_is_told(local):
-    model, _ = twins(local)
-    for each in model.parameters():
-        nn.init.uniform_(each, 1, 2)
-    with pytest.warns(UserWarning, match="table 'twin.*was given a value"):
-        optimizer_for(model)
-
-
-def test_a_reset_that_leaves_rows_as_they_are_is_told(local):
-    def reset(model):
-        model.apply(lambda each: getattr(each, "reset_parameters", lambda: None)())
-
-    ours, theirs = twins(local)
-    with pytest.warns(UserWarning, match="leaves the rows of table 'twin"):
-        reset(ours)
-    assert_same(ours.items, theirs.items, 0)
-    reset(swt.offload(nn.Embedding(3, 2, device="meta"), local))  # whose rows are yet to start
-
-
-def test_a_write_to_the_parameters_after_the_optimizer_is_built_is_told(local):
-    model, _ = twins(local)
-    optimizer = optimizer_for(model)
-    for each in model.parameters():
-        each.data.uniform_(1, 2)
-    with pytest.warns(UserWarning, match="table 'twin.*was given a value"):
-        train(model, optimizer, batches(1))
-
-
-def test_a_copy_that_is_averaged_into_and_never_called_is_told(local):
-    model, _ = twins(local)
-    optimizer, average = optimizer_for(model), copy.deepcopy(model)
-    train(model, optimizer, batches(2))
-    for own, theirs in zip(average.parameters(), model.parameters(), strict=True):
-        own.detach().lerp_(theirs.detach(), 0.5)
-    with pytest.warns(UserWarning, match="neither keeps nor averages"):
-        train(model, optimizer, batches(1))
-
-
-@pytest.mark.parametrize(
-    ("rate", "modules", "expected"),
-    [(0.1, 3, None), (0.5, 3, "lr does not reach"), (0.1, 2, "leaves out the tables ['0']")],
-)
-def test_another_rate_or_a_table_left_out_is_logged(local, caplog, rate, modules, expected):
-    parts = nn.Embedding(3, 2), nn.Embedding(3, 2), nn.Linear(2, 1)
-    model = swt.offload(nn.ModuleList(parts), local, optimizer=sw.SGD(0.1))
-    swt.TableOptimizer(model, torch.optim.SGD(model[-modules:].parameters(), rate)).step()
-    told = [each for each in caplog.messages if "dense optimizer" in each]
-    assert [expected in each for each in told] == [True] * bool(expected)
-
-
-@pytest.mark.parametrize("is_frozen", [False, True])
-def test_a_table_that_is_added_later_at_another_rate_is_logged(local, caplog, is_frozen):
-    pair = twins(local, sw.SGD(LR))
-    for model in pair:
-        model.users.requires_grad_(not is_frozen)
-        dense = torch.optim.SGD([*model.items.parameters(), *model.head.parameters()], LR)
-        optimizer = swt.TableOptimizer(model, dense) if is_ours(model) else dense
-        optimizer.step()
-        added = {"params": model.users.requires_grad_().parameters(), "lr": LR / 4}
-        optimizer.add_param_group(added)
-        if is_ours(model):
-            optimizer.step()
-            optimizer.param_groups[0]["lr"] = LR / 4
-        train(model, optimizer, batches(3))
-    assert caplog.text.count("lr does not reach the tables ['twin") == 1
-    assert_same(*pair)
-
-
-def test_an_optimizer_that_scales_by_a_weight_s_norm_is_logged(local, caplog):
-    ours, theirs = twins(local, sw.SGD(LR))
-    train(ours, optimizer_for(ours, torch.optim.Adafactor), batches(1))
-    assert "scaling by a weight's norm does not reach the tables ['twin" in caplog.text
-    train(theirs, optimizer_for(theirs, torch.optim.SGD), batches(1))
-    assert_same(ours.items, theirs.items)
-
-
-@pytest.mark.parametrize("setting", ["maximize", "momentum", "step hook"])
-def test_a_dense_setting_that_the_rows_go_without_is_logged(local, caplog, setting):
-    ours, theirs = twins(local, sw.SGD(LR))
-    options = {"maximize": setting == "maximize", "momentum": 0.9 * (setting == "momentum")}
-    dense = torch.optim.SGD(ours.parameters(), LR, **options)
-    if setting == "step hook":
-        dense.register_step_pre_hook(lambda *_: utils.clip_grad_value_(ours.parameters(), 0.01))
-    train(ours, swt.TableOptimizer(ours, dense), batches(1))
-    assert f"{setting} does not reach the tables ['twin" in caplog.text
-    train(theirs, optimizer_for(theirs, torch.optim.SGD), batches(1))
-    assert_same(ours.items, theirs.items)
-
-
-@pytest.mark.parametrize("changed", [slice(None), slice(1), slice(-1, None)])
-def test_a_rate_that_is_changed_in_only_some_groups_is_logged(local, caplog, changed):
-    pair = twins(local)
-    for model in pair:
-        optimizer = optimizer_for(model)
-        for ids in batches(4):
-            train(model, optimizer, [ids])
-            for group in optimizer.param_groups[changed]:
-                group["lr"] /= 2
-    is_same = torch.allclose(*(model(batches(1)[0]) for model in pair), atol=1e-5)
-    assert is_same == (changed == slice(None))
-    assert caplog.text.count("only one was changed") == (not is_same)
-
-
-def test_a_weight_decay_that_is_set_later_is_logged_once(local, caplog):
-    model, _ = twins(local)
-    train(model, optimizer := optimizer_for(model), batches(2))
-    assert "weight_decay" not in caplog.text
-    for decay in (0.1, 0.2):
-        for group in optimizer.param_groups:
-            group["weight_decay"] = decay
-        train(model, optimizer, batches(1))
-    assert caplog.text.count("does not reach table 'twin") == 1
 
 
 def test_the_hooks_of_an_optimizer_s_state_run(local):
@@ -410,23 +410,6 @@ def test_groups_that_are_assigned_take_effect(local):
         optimizer_for(pair[0]).param_groups = []
 
 
-@pytest.mark.parametrize("setting", [None, "weight_decay", "lr", "scheduler"])
-def test_what_the_dense_optimizer_would_have_done_to_the_rows_is_logged(local, caplog, setting):
-    model = swt.offload(nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 1)), local)
-    groups = [{"params": each.parameters()} for each in model] if setting == "lr" else None
-    decay = 0.1 * (setting == "weight_decay")
-    dense = torch.optim.SGD(groups or model.parameters(), 0.7, weight_decay=decay)
-    optimizer = swt.TableOptimizer(model, dense)
-    torch.optim.lr_scheduler.StepLR(dense if setting == "scheduler" else optimizer, 1)
-    for _ in range(2):
-        model(torch.arange(3)).sum().backward()
-        optimizer.step(), optimizer.zero_grad()
-    told = [each.split(".")[0] for each in caplog.messages if "does not reach" in each]
-    assert told == [f"the dense optimizer's {setting} does not reach the tables ['0']"] * bool(
-        setting
-    )
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_table_that_was_frozen_in_the_forward_pass_is_not_trained(local, dtype):
     bag = swt.offload(nn.EmbeddingBag(6, 4, mode="sum").to(dtype), local)
@@ -439,52 +422,15 @@ def test_a_table_that_was_frozen_in_the_forward_pass_is_not_trained(local, dtype
     assert bag.table.digest() == before and weights.grad.any()
 
 
-def test_what_a_table_cannot_do_is_named(local):
+def test_what_a_table_cannot_do_is_named_and_hooks_run(local):
     model = swt.offload(nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 1)), local)
     with pytest.raises(sw.InvalidInputError, match="LBFGS"):
         swt.TableOptimizer(model, torch.optim.LBFGS(model.parameters()))
     with pytest.raises(sw.InvalidInputError, match=r"torch\.func"):
         torch.vmap(model)(torch.arange(3))
-    with pytest.raises(sw.InvalidInputError, match="lacks max_norm"):
-        model[0].max_norm = 1.0
-    model[0].register_forward_hook(lambda *_: None)
-    with pytest.warns(UserWarning, match="feature 'a', so its forward hook"):
-        swt.EmbeddingCollection({"a": model[0]})({"a": torch.arange(3)})
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda grad: grad.add_(1),
-        lambda grad: grad.clamp_(min=0.1),
-        lambda grad: torch._foreach_clamp_max_([grad], -0.1),
-        lambda grad: grad.copy_(torch.ones(1)),
-        lambda grad: setattr(grad, "data", grad.data.clamp(-1, 1)),
-    ],
-)
-def test_a_change_that_needs_every_row_is_refused(local, change):
-    model, _ = twins(local)
-    loss_of(model(batches(1)[0])).backward()
-    with pytest.raises(sw.InvalidInputError, match="gradient of table 'twin"):
-        change(model.users.anchor.grad)
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda grad: grad[3].zero_(),
-        lambda grad: grad.data[:5, :].mul_(0),
-        lambda grad: grad[np.array([1, 2])],
-        lambda grad: grad.narrow(dim=0, start=0, length=2).zero_(),
-        lambda grad: grad.view(-1).flatten().add_(1),
-        lambda grad: grad.t()[0].normal_(),
-    ],
-)
-def test_a_use_that_takes_a_gradient_for_all_rows_is_told(local, use):
-    model, _ = twins(local)
-    loss_of(model(batches(1)[0])).backward()
-    with pytest.warns(UserWarning, match="table 'twin.*only the rows that were used"):
-        use(model.users.anchor.grad)
+    model[0].register_forward_hook(lambda *call: 2 * call[-1])
+    found = swt.EmbeddingCollection({"a": model[0]})({"a": torch.arange(3)}, joined=True)
+    torch.testing.assert_close(found, 2 * model[0].weight)
 
 
 def test_what_is_read_from_a_gradient_serves_as_any_tensor(local):
@@ -525,26 +471,6 @@ def test_a_dense_optimizer_may_have_no_rate(local):
     assert dense.param_groups[0]["steps"] == 2
 
 
-@pytest.mark.parametrize("read", [torch.std, lambda grad: grad.abs().flatten().mean()])
-def test_a_statistic_that_lacks_the_unused_rows_is_told(local, read):
-    ours, theirs = twins(local)
-    for model in (ours, theirs):
-        loss_of(model(batches(1)[0])).backward()
-    with pytest.warns(UserWarning, match="table 'twin.*lacks the others' zeros"):
-        read(ours.users.anchor.grad)
-    grads = ours.users.anchor.grad, theirs.users.weight.grad
-    torch.testing.assert_close(*((copy.deepcopy(each.abs()) * each).sum() for each in grads))
-
-
-@pytest.mark.parametrize("is_built_first", [False, True])
-def test_a_plain_optimizer_is_told_that_it_trains_no_table(local, is_built_first):
-    model = Scorer()
-    first = torch.optim.SGD(model.parameters(), LR)
-    swt.offload(model, local)
-    with pytest.warns(UserWarning, match="needs a TableOptimizer"):
-        train(model, first if is_built_first else torch.optim.SGD(model.parameters()), batches(2))
-
-
 @pytest.mark.parametrize("set_to_none", [False, True])
 @pytest.mark.parametrize("by_model", [False, True])
 def test_a_skipped_step_leaves_nothing(local, by_model, set_to_none):
@@ -574,20 +500,6 @@ def test_a_refused_step_names_its_table_and_changes_nothing(ps, fault):
     assert_same(ours, theirs)
 
 
-@pytest.mark.parametrize("apart", [False, True])
-@pytest.mark.parametrize("has_backward", [False, True])
-def test_a_gradient_that_is_not_zeroed_after_its_step_is_told(local, caplog, has_backward, apart):
-    (ours, theirs), (first, second) = twins(local, apart=apart), batches(2)
-    train(ours, optimizer := optimizer_for(ours), [first])
-    assert "zero_grad" not in caplog.text
-    if has_backward:
-        loss_of(ours(second)).backward()
-    optimizer.step(), optimizer.step()
-    assert caplog.text.count("Call zero_grad") == 1
-    train(theirs, optimizer_for(theirs), [first, second][: 1 + has_backward])
-    assert_same(ours.items, theirs.items)
-
-
 @pytest.mark.parametrize("set_to_none", [False, True])
 def test_a_dense_optimizer_may_step_and_zero_before_the_tables_step(local, caplog, set_to_none):
     ours, theirs = twins(local, sw.SGD(LR))
@@ -598,90 +510,6 @@ def test_a_dense_optimizer_may_step_and_zero_before_the_tables_step(local, caplo
     train(theirs, optimizer_for(theirs, torch.optim.SGD), batches(3))
     assert "zero_grad" not in caplog.text
     assert_same(ours, theirs)
-
-
-def test_a_state_dict_warns_only_over_rows_that_have_changed(ps, connect, name):
-    model, _ = twins(ps)
-    optimizer, best = optimizer_for(model), copy.deepcopy(model.state_dict())
-    model(batches(1)[0]), model.load_state_dict(best)
-    ps.save(name)
-    train(model, optimizer, batches(1))
-    with pytest.warns(UserWarning, match="rows of table 'twin.* may have changed"):
-        model.load_state_dict(best)
-    ps.load(name)
-    model.load_state_dict(best)
-    assert_same(model, Scorer(), 0)
-    (other := connect(3)).load(name)
-    elsewhere = swt.Embedding(other.table(model.users.table.name))
-    elsewhere.load_state_dict({"anchor": best["users.anchor"]})
-    assert not elsewhere.anchor.any()
-
-
-@pytest.mark.parametrize("part", ["optimizer", "schedule"])
-def test_a_load_without_the_model_says_that_it_replaces_rows(ps, name, part):
-    ours, theirs = twins(ps)
-    optimizer = optimizer_for(ours)
-    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    objects = {"model": ours, "optimizer": optimizer, "schedule": schedule}
-    swt.save(ps, name, objects)
-    train(ours, optimizer, batches(2))
-    with pytest.warns(UserWarning, match="also replaced the rows of table 'twin"):
-        swt.load(ps, name, {part: objects[part]})
-    for key, each in objects.items():  # one after the other, they need no warning
-        swt.load(ps, name, {key: each})
-    train(ours, optimizer, batches(2)), train(theirs, optimizer_for(theirs), batches(2))
-    assert_same(ours, theirs)
-
-
-def test_the_twin_s_state_dict_is_refused_even_when_not_strict(local):
-    ours, theirs = twins(local)
-    with pytest.raises(RuntimeError, match=r"users.weight is for table .* before `offload`"):
-        ours.load_state_dict(theirs.state_dict(), strict=False)
-    with pytest.raises(sw.InvalidInputError, match="use its set"):
-        ours.users.weight = theirs.users.weight
-
-
-@pytest.mark.parametrize("keeps_original", [False, True])
-@pytest.mark.parametrize("use", ["call", "state_dict", "materialize", "optimizer"])
-def test_a_copy_warns_once_its_rows_have_moved_on(local, use, keeps_original):
-    model, _ = twins(local)
-    model.users.missing = model.items.missing = model.history.missing = "zeros"
-    best, ids = copy.deepcopy(model), batches(1)[0]
-    torch.testing.assert_close(best(ids), model(ids))
-    train(model, optimizer_for(model), batches(1))
-    if not keeps_original:
-        del model
-        gc.collect()
-    with pytest.warns(UserWarning, match="a copy of a model shares the rows"):
-        {
-            "call": lambda: best(ids),
-            "state_dict": best.state_dict,
-            "materialize": lambda: swt.materialize(best),
-            "optimizer": lambda: optimizer_for(best),
-        }[use]()
-
-
-def test_an_averaged_model_says_that_it_averages_no_rows(local):
-    model, _ = twins(local)
-    torch.optim.swa_utils.AveragedModel(model.head)
-    with pytest.warns(UserWarning, match=r"twin\d+.users.*averages only the dense"):
-        torch.optim.swa_utils.AveragedModel(model)
-
-
-def test_a_copy_is_silent_where_it_is_right(local):
-    ours, theirs = twins(local)
-    ours = copy.deepcopy(ours)  # which takes the original's place
-    gc.collect()
-    for model in (ours, theirs):
-        train(model, optimizer_for(model), batches(3))
-    assert_same(ours, theirs)
-    scores = []
-    for model in (ours, theirs):
-        model.users.requires_grad_(False)
-        frozen = copy.deepcopy(model.users)
-        train(model, optimizer_for(model), batches(3))
-        scores.append(frozen(torch.arange(ROWS)))
-    torch.testing.assert_close(*scores)
 
 
 @pytest.mark.filterwarnings(IN_ONE_PROCESS)
@@ -719,19 +547,6 @@ def test_distributed_checkpoint_resumes_to_the_same_bits(local, name, tmp_path, 
     states.set_state_dict(*resumed, **state, options=options)
     train(*resumed, batches(3, seed=2))
     assert_same(resumed[0], expected, 0)
-
-
-@pytest.mark.filterwarnings(IN_ONE_PROCESS)
-def test_a_load_in_place_over_changed_rows_is_told_at_the_next_call(local, tmp_path):
-    from torch.distributed import checkpoint
-
-    model, _ = twins(local)
-    checkpoint.save(model.state_dict(), checkpoint_id=tmp_path)
-    checkpoint.load(model.state_dict(), checkpoint_id=tmp_path)
-    train(model, optimizer_for(model), batches(1))
-    checkpoint.load(model.state_dict(), checkpoint_id=tmp_path)
-    with pytest.warns(UserWarning, match="may have changed"):
-        model(batches(1)[0])
 
 
 def test_optimizer_state_loads_in_either_form_and_only_into_its_like(local):
@@ -836,7 +651,7 @@ def test_preloaded_rows_expire(connect, monkeypatch, end):
     module = swt.Embedding(ps.create_table(sw.SparseSpec("t", 1, initializer=sw.Zeros())))
     other = connect(2).table("t")
     if end == "time":
-        monkeypatch.setattr("shardwell.torch.prefetching._PRELOADED_FOR_S", -1)
+        monkeypatch.setattr("shardwell.torch.training.prefetching._PRELOADED_FOR_S", -1)
     swt.preload({module: ids})
     (module.table if end == "write" else other).set([1], [[5]])
     if end == "use":
@@ -877,14 +692,6 @@ def test_adamw_under_a_schedule_is_torch_s_on_rows_that_are_always_used(local, s
     assert_same(ours, theirs, 1e-4)
 
 
-def test_a_cycled_momentum_that_a_table_cannot_follow_is_told(local):
-    model, _ = twins(local, sw.Adam(LR))
-    optimizer = optimizer_for(model, torch.optim.Adam)
-    torch.optim.lr_scheduler.OneCycleLR(optimizer, LR, 9)
-    with pytest.warns(UserWarning, match="keeps its own betas"):
-        train(model, optimizer, batches(1))
-
-
 @pytest.mark.parametrize(
     "form",
     [
@@ -922,15 +729,15 @@ def test_metadata_takes_tensors_and_numpy_s_scalars(local, name):
 
 
 def test_a_file_s_rows_are_deleted_unless_published_or_another_job_s(local, tmp_path, caplog):
-    from shardwell.torch import companions
+    from shardwell.torch.checkpoints import linked_rows
 
     local.create_table(sw.SparseSpec("a", 1))
     path = str(tmp_path / ".épreuve 1.ckpt")
     old, published, of_another_job, newest = (
-        companions.save_beside(local, path, ["a"]) for _ in range(4)
+        linked_rows.save(local, path, ["a"])["rows"] for _ in range(4)
     )
     local.publish(published, channel="beside")
     for name in (old, published):
-        companions.delete_beside(local, path, name.encode(), but=newest)
+        linked_rows.delete(local, path, name.encode(), keep=newest)
     left = {each.name for each in local.checkpoints() if each.metadata.get("beside") == path}
     assert left == {published, newest, of_another_job} and f"{published!r} stays" in caplog.text

@@ -64,6 +64,7 @@ def batches(count, size=8):
     return torch.randint(ROWS, (count, size, 3), generator=torch.Generator().manual_seed(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("kind", ["SGD", "AdaGrad"])
 def test_100_steps_with_accumulation_and_a_schedule(ps, kind, shared):
@@ -167,6 +168,7 @@ def test_frozen_unrecorded_and_zeroed_gradients_push_nothing(connect):
     assert table.pull([5, 6, 0], counts=True)[:, :2].tolist() == [[2, 1], [1, 0], [0, 0]]
 
 
+@pytest.mark.slow
 def test_many_tables_take_one_pull_and_one_push_per_shard(connect, clusters):
     def requests():
         lines = http.get(f"{clusters[2].url}/metrics").text.splitlines()
@@ -192,12 +194,13 @@ def test_many_tables_take_one_pull_and_one_push_per_shard(connect, clusters):
     assert requests() - before == 12
     torch.testing.assert_close([each(KEYS) + 1 for each in model], first)
     before = requests()
-    for ids in swt.Prefetcher([KEYS] * 20, lambda ids: dict.fromkeys(model, ids)):
+    for ids in swt.Prefetcher([KEYS] * 20, lambda ids: dict.fromkeys(model, ids), exact=False):
         sum(each(ids).sum() for each in model).backward()
         optimizer.step()
     assert requests() - before == 20 + 2
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_prefetched_rows_lack_exactly_the_last_push(connect):
     table = connect(2).create_table(sw.SparseSpec("t", 1, sw.SGD(1), sw.Zeros()))
@@ -205,7 +208,7 @@ def test_prefetched_rows_lack_exactly_the_last_push(connect):
     optimizer = swt.TableOptimizer(module)
     loader = torch.utils.data.DataLoader([torch.tensor([1, 2])] * 6, num_workers=2)
     for _ in range(2):
-        for ids in swt.Prefetcher(loader, lambda ids: {module: ids}):
+        for ids in swt.Prefetcher(loader, lambda ids: {module: ids}, exact=False):
             (-(rows := module(ids)).sum()).backward()
             optimizer.step()
             seen.append(rows[0, 0].item())
@@ -217,6 +220,7 @@ def test_prefetched_rows_lack_exactly_the_last_push(connect):
     assert table.pull([1, 2]).tolist() == [[12], [12]]
 
 
+@pytest.mark.slow
 def test_one_checkpoint_resumes_to_the_same_bits_on_other_shards(connect, name):
     def start(where):
         model, _ = twins(ps := connect(where), sw.Adam(0.05))
@@ -242,6 +246,7 @@ def test_one_checkpoint_resumes_to_the_same_bits_on_other_shards(connect, name):
         swt.load(ps, name, {"scaler": torch.amp.GradScaler("cpu")})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["sync", "half-async", "async", "geo"])
 def test_dense_parameters_in_tables(connect, clusters, name, mode):
     _, theirs = twins(connect("local"), sw.SGD(0.02))
@@ -315,6 +320,7 @@ def test_a_prefetcher_s_last_push_is_sent_when_the_client_closes(connect, cluste
     assert table.pull([0]).tolist() == [[-3]]
 
 
+@pytest.mark.slow
 def test_a_write_token_saves_and_can_drop_nothing_else(tmp_path):
     for scope in ("write", "admin"):
         (tmp_path / scope).write_text(f"{scope}-token-0123456789")

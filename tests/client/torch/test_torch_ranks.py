@@ -30,6 +30,7 @@ def python(*arguments, ranks=0):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_equal_one_process_on_the_joined_batch(connect, clusters, ranks):
     connect(2)

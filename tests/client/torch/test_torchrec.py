@@ -1,5 +1,6 @@
-"""The stand-in for TorchRec's collection, beside TorchRec's own."""
+"""TorchRec's collection on tables, beside the one on its own weights."""
 
+import copy
 import runpy
 import warnings
 from functools import partial
@@ -70,7 +71,7 @@ def test_outputs_and_training_are_torchrec_s(connect, torchrec, stand_in, kind, 
         return module
 
     ours, theirs = swt.offload(own(), connect("local"), optimizer=sw.SGD(0.1)), own()
-    assert isinstance(ours, stand_in) == (kind != "hooked")
+    assert isinstance(ours, stand_in) and isinstance(ours, torchrec.EmbeddingBagCollection)
     pairs = (ours, swt.TableOptimizer(ours)), (theirs, torch.optim.SGD(theirs.parameters(), 0.1))
     for seed in range(5):
         outputs = []
@@ -81,21 +82,49 @@ def test_outputs_and_training_are_torchrec_s(connect, torchrec, stand_in, kind, 
             optimizer.step()
         assert isinstance(outputs[0], torchrec.KeyedTensor) and outputs[0].keys() == found.keys()
         torch.testing.assert_close(outputs[0].to_dict(), found.to_dict())
-    for module in ours.embedding_bags.values():
-        module.missing = "zeros"
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
     features = batch(torchrec, 9, has_distinct_bags)
-    torch.testing.assert_close(swt.materialize(ours)(features).values(), theirs(features).values())
+    swt.preload({ours.collection: ours.ids(features)})
+    for plain in (swt.materialize(ours.eval()), copy.deepcopy(ours)):
+        torch.testing.assert_close(plain(features).values(), theirs(features).values())
 
 
-def test_a_reset_is_told_once_there_are_rows(connect, torchrec, stand_in):
-    stand_in(configs(torchrec), connect("local"), prefix="empty.").reset_parameters()
+def test_a_reset_gives_torchrec_s_rows(connect, torchrec):
     theirs = torchrec.EmbeddingBagCollection(configs(torchrec))
-    expected = theirs(features := batch(torchrec, 0)).values()
-    ours = swt.offload(theirs, connect("local"))
-    with pytest.warns(UserWarning, match="leaves the rows of table") as told:
-        ours.reset_parameters()
-    assert len(told) == 3
-    torch.testing.assert_close(ours(features).values(), expected)
+    ours = swt.offload(copy.deepcopy(theirs), connect("local"))
+    for model in (ours, theirs):
+        torch.manual_seed(5)
+        model.reset_parameters()
+    features = batch(torchrec, 0)
+    torch.testing.assert_close(ours(features).values(), theirs(features).values())
+
+
+def test_it_loads_the_state_that_earlier_releases_stored_by_feature(connect, torchrec, stand_in):
+    model = torch.nn.Sequential(stand_in(configs(torchrec), connect("local")))
+    loaded = model.load_state_dict({f"0.collection.{n}.anchor": torch.zeros(1) for n in range(4)})
+    assert loaded == ([], [])
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_clipping_optimizer_gives_torchrec_s_rows(connect, torchrec, is_inside):
+    from torchrec.optim import GradientClipping, GradientClippingOptimizer, KeyedOptimizerWrapper
+
+    def clipping(model, make_inner=partial(torch.optim.SGD, lr=0.1)):  # noqa: B008
+        keyed = KeyedOptimizerWrapper(dict(model.named_parameters()), make_inner)
+        return GradientClippingOptimizer(keyed, GradientClipping.NORM, max_gradient=0.5)
+
+    theirs = torchrec.EmbeddingBagCollection(configs(torchrec))
+    ours = swt.offload(copy.deepcopy(theirs), connect("local"), optimizer=sw.SGD(0.1))
+    if is_inside:
+        our_optimizer = swt.TableOptimizer(ours, clipping(ours))
+    else:
+        our_optimizer = clipping(ours, lambda _: swt.TableOptimizer(ours))
+    for model, optimizer in ((ours, our_optimizer), (theirs, clipping(theirs))):
+        for seed in range(3):
+            optimizer.zero_grad()
+            model(batch(torchrec, seed)).values().sin().sum().backward()
+            optimizer.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
 def test_half_precision_tables_give_float32(connect, torchrec):

@@ -88,12 +88,13 @@ def check_that_every_rank_s_last_push_is_saved(root):
             saved.append(weights_of(ours))
             run.accelerator.wait_for_everyone()
 
-    (ours, _), saved = twins(ps), []
+    (ours, first), saved = twins(ps), []
     run = Run(ours, exact=False)
     run.accelerator.save_state(root / "without")
     run.epoch(), run.accelerator.wait_for_everyone()
-    with pytest.warns(UserWarning, match="may have changed"):
-        run.accelerator.load_state(root / "without")
+    run.accelerator.load_state(root / "without")  # which holds the rows itself
+    run.accelerator.wait_for_everyone()
+    assert_same(ours, first, 0)
     include_tables(run.accelerator, ps)
     with pytest.raises(sw.ShardwellError, match=r"without include_tables|see its error"):
         run.accelerator.load_state(root / "without")
@@ -148,7 +149,7 @@ def check_that_first_batches_are_skipped():
 def check_the_wrong_orders():
     (ours, _), logger = twins(ps), logging.getLogger("shardwell")
     own = Run(ours, gradient_accumulation_steps=2).accelerator
-    with pytest.warns(UserWarning, match="Build it first"):
+    with pytest.raises(sw.InvalidInputError, match="Build it first"):
         swt.TableOptimizer(ours, own.prepare(torch.optim.SGD(ours.parameters())))
     loader = own.prepare(swt.Prefetcher(DataLoader(batches(1)[0], 8), ours.ids_of))
     with mock.patch.object(logger, "warning") as told, warnings.catch_warnings(action="ignore"):

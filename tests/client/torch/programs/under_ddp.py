@@ -20,15 +20,15 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import shardwell as sw
 import shardwell.torch as swt
-from shardwell.torch.ranks import Ranks
+from shardwell.torch.distributed.ranks import Ranks
 from support.twins import Scorer, assert_same, batches, is_ours, loss_of, optimizer_for, twins
 
 
-def compare(loop, wrap=DistributedDataParallel, model=None, apart=False):
+def compare(loop, wrap=DistributedDataParallel, model=None, **options):
     print("comparing", loop, wrap, flush=True)
     theirs = model or Scorer()
     theirs.items.weight.data += dist.get_rank()  # the lowest rank's weights must win
-    pair = twins(ps, model=theirs, apart=apart)
+    pair = twins(ps, model=theirs, **options)
     results = [loop(wrap(each), optimizer_for(each)) for each in pair]
     dist.barrier()
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-6)
@@ -86,6 +86,40 @@ def plain(ddp, optimizer):
         optimizer.step()
 
 
+def late(ddp, optimizer):
+    """Nothing reads a gradient at first, and then rank 0 alone does, and then all clip."""
+    for step, ids in enumerate(own_batches(7)):
+        optimizer.zero_grad()
+        loss_of(ddp(ids)).backward()
+        if step == 3 and dist.get_rank() == 0:
+            norm = ddp.module.items.weight.grad.norm()
+        if step > 4:
+            clip_grad_norm_(ddp.parameters(), 0.1)
+        optimizer.step()
+    return None if dist.get_rank() else norm
+
+
+def decayed(ddp, optimizer):
+    """It uses the full matrix in the loss, and writes to it."""
+    for ids in own_batches(5):
+        optimizer.zero_grad()
+        (loss_of(ddp(ids)) + 0.1 * ddp.module.items.weight.square().sum()).backward()
+        optimizer.step()
+        ddp.module.users.weight.data.mul_(0.9)
+
+
+def initialized_anew(model):
+    torch.manual_seed(dist.get_rank())
+    torch.nn.init.normal_(model.items.weight)
+    return DistributedDataParallel(model)
+
+
+class OnlyTables(Scorer):
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.Identity()
+
+
 def joined(ddp, optimizer, *, every=1, skips=(), prefetches=False, by_hand=False, **options):
     some = own_batches(2 + 4 * dist.get_rank())
     if prefetches and is_ours(ddp):
@@ -105,10 +139,6 @@ def check_what_is_told():
     ours, theirs = twins(ps)
     ddp, optimizer, (ids,) = DistributedDataParallel(ours), optimizer_for(ours), own_batches(1)
     loss_of(ddp(ids)).backward()
-    with pytest.raises(sw.InvalidInputError, match="spread over the ranks"):
-        clip_grad_norm_(ddp.parameters(), 1, 3)
-    with pytest.warns(UserWarning, match="abs gets its 2-norm"):
-        ours.users.anchor.grad.abs().max()
     optimizer.zero_grad()
     hook = ours.history.register_forward_hook(overflow if dist.get_rank() else lambda *_: None)
     loss_of(ddp(ids)).backward()
@@ -118,9 +148,9 @@ def check_what_is_told():
     assert_same(ours, theirs, 0)
     with pytest.raises(sw.InvalidInputError, match="offload first"):
         swt.offload(DistributedDataParallel(Scorer()), ps)
-    with pytest.warns(UserWarning, match="gives zeros"):
-        torch.testing.assert_close(swt.materialize(ddp)(ids), theirs(ids))
+    torch.testing.assert_close(swt.materialize(ddp)(ids), theirs(ids))
     torch.testing.assert_close(copy.deepcopy(ddp).module(ids), theirs(ids))
+    optimizer.zero_grad()
     with pytest.raises(sw.InvalidInputError, match="give Join the TableOptimizer"), Join([ddp]):
         loss_of(ddp(ids)).backward()
 
@@ -138,7 +168,7 @@ def check_that_a_long_save_is_waited_for_in_rounds():
         return save(*arguments, **options)
 
     with (
-        mock.patch("shardwell.torch.team._ROUND_S", 0.01),
+        mock.patch("shardwell.torch.training.coordinator._ROUND_S", 0.01),
         mock.patch.object(Ranks, "gather", counted),
         mock.patch.object(ps, "save", slow),
     ):
@@ -164,15 +194,12 @@ def check_an_optimizer_for_each_part_with_uneven_data():
     assert_same(*pair)
 
 
-def check_that_other_ways_to_reduce_are_told():
+def check_that_another_way_to_reduce_is_refused():
     (ours, _), (ids,) = twins(ps), own_batches(1)
-    ddp, optimizer = DistributedDataParallel(ours), optimizer_for(ours)
+    ddp = DistributedDataParallel(ours)
     ddp.register_comm_hook(None, noop_hook)
-    with pytest.warns(UserWarning, match="communication hook does not reach"), ddp.no_sync():
-        loss_of(ddp(ids)).backward()
-    with mock.patch.object(logging.getLogger("shardwell"), "warning") as told:
-        optimizer.step()
-    assert "as in local SGD" in told.call_args_list[0].args[0]
+    with pytest.raises(sw.InvalidInputError, match="communication hook"):
+        ddp(ids)
 
 
 def check_that_a_rank_says_what_it_waits_for():
@@ -187,7 +214,7 @@ def check_that_a_rank_says_what_it_waits_for():
         if dist.get_rank():
             store.wait([duty], timedelta(seconds=60))
         with (
-            mock.patch("shardwell.torch.ranks._PATIENCE_S", 0),
+            mock.patch("shardwell.torch.distributed.ranks._PATIENCE_S", 0),
             mock.patch.object(logging.getLogger("shardwell"), "warning", tell),
         ):
             work()
@@ -197,10 +224,14 @@ if __name__ == "__main__":
     warnings.filterwarnings("error", module="shardwell")
     dist.init_process_group("gloo")
     with sw.connect_sync(sys.argv[1]) as ps:
-        for order in (2, 1, "inf"):
+        for order in (2, 1, 3, "inf"):
             clip = partial(clip_grad_norm_, max_norm=0.3, norm_type=order)
             compare(partial(clipped, clip), apart=order == 2)
         compare(partial(clipped, partial(clip_grad_value_, clip_value=0.05)))
+        compare(partial(clipped, clip), matrix_bytes_max=0)
+        compare(late)
+        compare(late, model=OnlyTables())
+        compare(decayed, initialized_anew)
         compare(scaled)
         compare(scaled, apart=True)
         for option in ("gradient_as_bucket_view", "static_graph"):
@@ -214,7 +245,7 @@ if __name__ == "__main__":
         compare(partial(joined, skips=(1, 4, 6), by_hand=True))
         check_that_a_long_save_is_waited_for_in_rounds()
         check_an_optimizer_for_each_part_with_uneven_data()
-        check_that_other_ways_to_reduce_are_told()
+        check_that_another_way_to_reduce_is_refused()
         check_that_a_rank_says_what_it_waits_for()
         check_what_is_told()
     print("checked")

@@ -1,11 +1,9 @@
 """Both twins under Lightning's Trainer, on however many ranks this is started with."""
 
-import logging
 import os
 import sys
 import warnings
 from pathlib import Path
-from unittest import mock
 
 import lightning
 import pytest
@@ -24,6 +22,7 @@ import shardwell.torch as swt
 from shardwell.torch.lightning import TableCheckpoints
 from support.twins import (
     LR,
+    Scorer,
     assert_same,
     batches,
     is_ours,
@@ -47,7 +46,7 @@ class Task(lightning.LightningModule):
         loader = DataLoader(DATA, 8, sampler=DistributedSampler(DATA, RANKS, RANK))
         if self.exact is None or not is_ours(self):
             return loader
-        return swt.Prefetcher(loader, self.model.ids_of, exact=self.exact)
+        return swt.Prefetcher(loader, exact=self.exact)
 
     def training_step(self, ids):
         return loss_of(self.model(ids))
@@ -118,7 +117,8 @@ def check_checkpoints(folder, exact, save_last):
     run.strategy.barrier()
     kept = ["epoch=1.ckpt", "epoch=2.ckpt", *["last.ckpt"] * (save_last is True)]
     assert rows_beside(folder) == kept
-    with pytest.warns(UserWarning, match="may have changed"):
+    assert "model.items.weight" not in torch.load(best.best_model_path)["state_dict"]
+    with pytest.raises(sw.InvalidInputError, match="have changed"):
         Task.load_from_checkpoint(best.best_model_path, model=ours)
     run.test(Task(ours), DataLoader(DATA, 8), ckpt_path="best", verbose=False)
     assert_same(ours, twin.history[1])
@@ -186,36 +186,74 @@ def check_that_fine_tuning_resumes(folder):
     assert_same(*pair)
 
 
-def check_that_fine_tuning_says_which_rates_it_misses():
+def check_the_rates_of_fine_tuning():
     class ThawingRows(BaseFinetuning):
         def freeze_before_training(self, task):
             self.freeze([task.model.users, task.model.head])
 
         def finetune_function(self, task, epoch, optimizer):
             if epoch == 1:
-                self.unfreeze_and_add_param_group(
-                    [task.model.users, task.model.head], optimizer, 0.03
-                )
-                for group in optimizer.param_groups:
-                    if group.get("table", "").endswith("users"):
-                        group["lr"] = 0.03  # as is advised
+                self.unfreeze_and_add_param_group(task.model.users, optimizer, 0.03)
+            if epoch == 2:  # at a tenth of the first group's rate
+                self.unfreeze_and_add_param_group(task.model.head, optimizer)
 
-    pair, logger = twins(ps, sw.SGD(LR)), logging.getLogger("shardwell")
-    with mock.patch.object(logger, "warning") as told:
+    class TunedApart(Task):
+        def configure_optimizers(self):
+            dense = torch.optim.SGD([self.unused], LR)
+            if is_ours(self):
+                return swt.TableOptimizer(self, dense)
+            dense.add_param_group({"params": self.model.items.weight, "lr": 2 * LR})
+            return dense
+
+    pair = twins(ps, sw.SGD(2 * LR))
+    for model in pair:
+        task = TunedApart(model)
+        task.unused = torch.nn.Parameter(torch.zeros(1))
+        trainer(4, [ThawingRows(), TableCheckpoints(ps)]).fit(task)
+    assert_same(*pair)
+
+
+def check_callbacks_that_use_the_weights():
+    for make in (
+        lambda: StochasticWeightAveraging(0.05, 1),
+        lambda: ModelPruning("l1_unstructured", parameter_names=["weight"]),
+    ):
+        pair = twins(ps)
         for model in pair:
-            trainer(3, [ThawingRows()]).fit(Tuned(model))
-        assert ["was unfrozen" in each.args[0] for each in told.call_args_list] == [True]
+            trainer(3, [make()]).fit(Task(model))
         assert_same(*pair)
-        trainer(2, [Thawing()]).fit(Tuned(twins(ps, sw.SGD(2 * LR))[0]))
-        assert "from the first group's" in told.call_args.args[0]
 
 
-def check_what_is_told():
-    with pytest.warns(UserWarning, match="neither keeps nor averages"):
-        trainer(3, [StochasticWeightAveraging(0.05, 1)]).fit(Task(twins(ps)[0]))
-    with pytest.warns(UserWarning, match="ModelPruning passes over"):
-        callbacks = [ModelPruning("l1_unstructured"), TableCheckpoints(ps)]
-        trainer(1, callbacks).fit(Task(twins(ps)[0]))
+def check_a_cache_over_large_tables(folder):
+    class Cached(Task):
+        def configure_optimizers(self):
+            dense = torch.optim.Adagrad(self.parameters(), LR, eps=1e-3)
+            return swt.TableOptimizer(self, dense, cache="1Mi") if is_ours(self) else dense
+
+    def build():
+        options = {"optimizer": sw.AdaGrad(LR, 1e-3), "prefix": "large.", "matrix_bytes_max": 0}
+        return swt.offload(Scorer(), ps, **options)
+
+    files, theirs = ModelCheckpoint(folder), Scorer()
+    trainer(2, [files, TableCheckpoints(ps)]).fit(Cached(build(), exact=True))
+    run = trainer(4, [TableCheckpoints(ps)])
+    run.fit(Cached(ours := build(), exact=True), ckpt_path=files.best_model_path)
+    trainer(4).fit(Cached(theirs))
+    assert_same(ours, theirs)
+
+
+def check_that_a_file_without_the_callback_holds_the_rows(folder):
+    ours, theirs = twins(ps)
+    (run := trainer(1)).fit(Task(ours))
+    run.save_checkpoint(folder / "whole.ckpt")
+    trainer(1).fit(Task(ours))
+    trainer(2).fit(Task(ours), ckpt_path=folder / "whole.ckpt")
+    assert (
+        torch.load(folder / "whole.ckpt")["state_dict"].keys() == Task(theirs).state_dict().keys()
+    )
+    restored = Task.load_from_checkpoint(folder / "whole.ckpt", model=ours)
+    trainer(1).fit(Task(theirs))
+    assert_same(restored.model, theirs)
 
 
 if __name__ == "__main__":
@@ -234,12 +272,14 @@ if __name__ == "__main__":
         check_checkpoints(root / "linked", True, "link")
         check_that_every_rank_s_last_push_is_saved(root)
         check_that_a_moved_file_keeps_its_rows(root / "moved")
+        check_a_cache_over_large_tables(root / "cached")
         if RANKS == 1:
             check_that_fine_tuning_resumes(root / "tuned")
-            check_that_fine_tuning_says_which_rates_it_misses()
-            check_what_is_told()
+            check_the_rates_of_fine_tuning()
+            check_callbacks_that_use_the_weights()
+            check_that_a_file_without_the_callback_holds_the_rows(root)
         else:
             ours, _ = twins(ps)
-            with pytest.warns(UserWarning, match="every rank reads all"):
+            with pytest.raises(sw.InvalidInputError, match="every rank"):
                 trainer(1).fit(Manual(ours), swt.Prefetcher(DataLoader(DATA, 8), ours.ids_of))
     print("checked")

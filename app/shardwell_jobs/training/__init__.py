@@ -1,0 +1,1 @@
+"""Training and scoring of the click model behind `shardwell train` and `shardwell predict`."""

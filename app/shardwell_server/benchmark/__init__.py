@@ -1,1 +1,0 @@
-"""What `shardwell bench` measures."""

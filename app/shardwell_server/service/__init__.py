@@ -1,0 +1,1 @@
+"""The service layer: what every request goes through, whichever transport it came by."""

@@ -1,0 +1,1 @@
+"""The request handlers, by subject. Each class adds its methods to a `HandlerTable`."""

@@ -1,0 +1,1 @@
+"""How a table stores and updates rows in memory. Only `storage` imports this package."""

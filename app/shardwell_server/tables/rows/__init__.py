@@ -1,1 +1,0 @@
-"""How a table keeps and updates its rows. Only `tables` looks in here."""

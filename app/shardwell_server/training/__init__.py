@@ -1,1 +1,0 @@
-"""The click model that `shardwell train` trains."""

@@ -1,1 +1,0 @@
-"""How a request reaches its shards: links, retries and fan-out."""

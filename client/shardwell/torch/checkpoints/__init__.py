@@ -1,0 +1,1 @@
+"""Checkpoints that hold a model's tables together with its PyTorch state."""

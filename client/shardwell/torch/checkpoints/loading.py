@@ -1,0 +1,174 @@
+"""`load`: restores what `save` wrote, into the same model or into one that has changed."""
+
+import copy
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import repeat
+from typing import Any
+
+import torch
+
+from shardwell.protocol.errors import InvalidInputError, NotFoundError
+from shardwell.protocol.model import STATE_PREFIX, TORCH_ATTACHMENT
+from shardwell.protocol.replies import Checkpoint, implied_lineage
+from shardwell.sync import SyncClient
+from shardwell.torch.checkpoints import fsdp, lineage, matching, state
+from shardwell.torch.checkpoints.saving import states_of
+from shardwell.torch.modules.state_dicts import without_rows
+from shardwell.torch.training.coordinator import RankCoordinator
+
+_log = logging.getLogger("shardwell")
+
+
+def load(
+    ps: SyncClient, name: str, objects: Mapping[str, Any], *, strict: bool = True
+) -> dict[str, Any]:
+    """Restore what `save` was given under these names, with its tables, and return the metadata.
+
+    Every rank calls it. If an object refuses its state, or the tables cannot be loaded, nothing
+    changes. On a read-only cluster, `name` must be the checkpoint that it serves. With
+    `strict=False`, the model may have new tables and weights, lack some, or have another prefix.
+    """
+    coordinator, standing = RankCoordinator(objects), ps.shards()[0].standing
+    is_served = standing.role == "follower"
+    if is_served and standing.version != name:
+        raise InvalidInputError(
+            f"the cluster serves checkpoint {standing.version!r}, so the weights of {name!r} "
+            "would not match its rows. To follow it, use shardwell.torch.Served"
+        )
+    checkpoint = next((each for each in ps.checkpoints() if each.name == name), None)
+    checkpoint = checkpoint or ps.verify_checkpoint(name)  # of another namespace, or it raises
+    saved = _read_state(ps, name, checkpoint, coordinator)
+    if missing := objects.keys() - saved.states.keys():
+        raise InvalidInputError(f"checkpoint {name!r} has no {min(missing)!r}")
+
+    live_names = matching.names_in(objects)
+    saved_names = saved.names or matching.infer_names(saved.states, checkpoint.tables)
+    sources = matching.match_tables(live_names, saved_names, coordinator.tables, checkpoint.tables)
+    for table in coordinator.tables:
+        if (strict or is_served) and sources.get(table) != table:
+            raise InvalidInputError(
+                f"checkpoint {name!r} has no table {table!r}. To start a changed model from it, "
+                "load it with strict=False, on a cluster that is not read-only"
+            )
+    _require_no_rows_without_model(ps, checkpoint, sources, live_names, saved_names)
+    states = _match_optimizers(objects, saved.states, live_names, saved_names, sources, strict)
+
+    with restored_on_error(objects):
+        unmatched = _load_states(objects, states, strict)
+        if sources and not is_served:
+            coordinator.once(lambda: ps.load(name, tables=sources))
+    if unmatched := unmatched + [table for table in coordinator.tables if table not in sources]:
+        _log.warning("only one of the model and checkpoint %r has: %s", name, ", ".join(unmatched))
+    for key, model in objects.items():
+        ids = (saved.lineages or {}).get(key) or repeat(implied_lineage(checkpoint.created))
+        lineage.restore(model, ids)
+    coordinator.reopen(ps)
+    return checkpoint.metadata
+
+
+@contextmanager
+def restored_on_error(objects: Mapping[str, Any]) -> Iterator[None]:
+    """Let the block load states without their rows, and put the old ones back if it raises."""
+    before = copy.deepcopy(states_of(objects))
+    with without_rows():
+        try:
+            yield
+        except Exception:
+            for key, each in objects.items():
+                each.load_state_dict(before[key])
+            raise
+
+
+def _require_no_rows_without_model(
+    ps: SyncClient,
+    checkpoint: Checkpoint,
+    sources: Mapping[str, str],
+    live: state.SavedNames,
+    saved: state.SavedNames,
+) -> None:
+    """Refuse to load an optimizer alone if its rows would then not match the dense weights."""
+    for table in sources.keys() - live.tables.values():
+        if sources[table] in saved.tables.values():
+            cluster_state = ps.thread.run(ps.wrapped.planner.connection.describe_cluster(table))
+            stamp = cluster_state.fingerprint_of(table)
+            if checkpoint.stamps.get(sources[table], stamp) != stamp:
+                raise InvalidInputError(
+                    f"loading the optimizer would also replace the rows of table {table!r}, which "
+                    "are stored with their state. Load the model first, or in the same call"
+                )
+
+
+def _load_states(objects: Mapping[str, Any], states: Mapping[str, Any], strict: bool) -> list[str]:
+    """Load each object's state, and return the paths that only the object or its state has."""
+    unmatched = []
+    for key, each in objects.items():
+        own = fsdp.shard_for(each, states[key])
+        if strict or not isinstance(each, torch.nn.Module):
+            each.load_state_dict(own)
+            continue
+        missing, unexpected = each.load_state_dict(own, strict=False)
+        if own and len(unexpected) == len(own):
+            raise InvalidInputError(
+                f"nothing in the saved {key!r} fits: it has names such as {unexpected[0]!r}"
+            )
+        unmatched += [f"{key}.{name}" for name in missing + unexpected]
+    return unmatched
+
+
+def _match_optimizers(
+    objects: Mapping[str, Any],
+    saved_states: Mapping[str, Any],
+    live: state.SavedNames,
+    saved: state.SavedNames,
+    sources: Mapping[str, str],
+    strict: bool,
+) -> dict[str, Any]:
+    """Return the saved states, with those of optimizers fitted to their present parameters."""
+    # A rate that was meant for another kind of optimizer must not replace the code's.
+    changed = {
+        table
+        for table, kind in live.optimizer_kinds.items()
+        if saved.optimizer_kinds.get(sources.get(table, ""), kind) != kind
+    }
+    sources = {table: source for table, source in sources.items() if table not in changed}
+    states = dict(saved_states)
+    for key in live.parameters.keys() & saved.parameters.keys():
+        if (strict and not changed) or "param_groups" not in states[key]:
+            continue
+        states[key], has_same_groups = matching.match_optimizer_state(
+            objects[key].state_dict(),
+            states[key],
+            live.parameters[key],
+            saved.parameters[key],
+            sources,
+        )
+        for other_key, other in objects.items():
+            if not has_same_groups and getattr(other, "optimizer", None) is objects[key]:
+                raise InvalidInputError(
+                    f"the groups of {key!r} have changed, so the rates in the saved {other_key!r} "
+                    "do not fit them. Leave it out of the load"
+                )
+    return states
+
+
+def _read_state(
+    ps: SyncClient, name: str, checkpoint: Checkpoint, coordinator: RankCoordinator
+) -> state.SavedState:
+    if TORCH_ATTACHMENT in checkpoint.attachments:
+        return state.download(ps, name)
+    # The first release kept it in a dense table.
+    table = next((each for each in checkpoint.tables if each.startswith(STATE_PREFIX)), None)
+    if table is None:
+        raise InvalidInputError(f"checkpoint {name!r} has no PyTorch state: load it with ps.load")
+
+    def load_table() -> None:
+        with suppress(NotFoundError):
+            ps.drop_table(table)
+        ps.load(name, tables=[table])
+
+    coordinator.once(load_table)
+    floats = ps.pull({ps.table(table).name: None})[table]
+    coordinator.once(lambda: ps.drop_table(table))
+    return state.decode(state.from_floats(floats))

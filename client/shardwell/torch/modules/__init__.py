@@ -1,0 +1,1 @@
+"""The modules whose rows live in tables."""

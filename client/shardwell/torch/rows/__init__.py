@@ -1,0 +1,1 @@
+"""Where rows come from and where updates go. Nothing here imports PyTorch."""

@@ -1,0 +1,79 @@
+"""Rows and gradients in the order of the shards, as requests carry them."""
+
+from functools import cached_property, lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwell.protocol.bundles import Floats
+from shardwell.protocol.layout import ShardLayout
+from shardwell.protocol.plans import Plan
+from shardwell.runtime import buffers
+from shardwell.tables.inputs import Keys
+from shardwell.tables.planner import Planner
+from shardwell.tables.routed_push import RoutedPush
+from shardwell.tables.routing import Routing, combine, route
+from shardwell.torch.rows.store import Gradients, Rows
+
+
+class RoutedRows:
+    """The `Rows` of a routing. They are also `PendingRows` that have arrived."""
+
+    def __init__(self, routing: Routing, source: Floats | Rows) -> None:
+        self.routing = routing
+        self._source = source  # the flat rows, or other rows among which these are
+        self.offsets = routing.offsets
+        self.inverse = routing.inverse
+        self.sizes: NDArray[np.int64] = routing.sizes.sum(0)
+
+    @property
+    def values(self) -> Floats:
+        return self._source if isinstance(self._source, np.ndarray) else self._source.values
+
+    @cached_property
+    def keys(self) -> Keys:
+        return self.routing.keys[self.routing.places[: self.routing.keys.size]]
+
+    def catch_up(self) -> None:
+        pass
+
+    def result(self) -> Rows:
+        return self
+
+    def cancel(self) -> None:
+        pass
+
+
+def routed_push(gradients: Gradients, planner: Planner) -> RoutedPush:
+    """Copy gradients into a push, which is not yet checked to be finite."""
+    rows, tables = gradients.rows, gradients.tables
+    if isinstance(rows, RoutedRows) and planner.is_current(routing := rows.routing):
+        size, values = routing.keys.size, buffers.flat(routing.words, np.float32)
+        numbers = _numbers(size.bit_length())[:size]
+        is_finite = combine(gradients.runs, numbers, routing.offsets, False, values)
+        push = RoutedPush(routing, values, is_finite, rates=gradients.rates)
+        if gradients.counts is not None:
+            push.counts = np.empty_like(gradients.counts)
+            push.counts[routing.places[:size]] = gradients.counts
+        return push
+    plan = planner.connection.plan(tuple(dict.fromkeys(tables)))
+    push = routed_by(gradients, plan, planner.connection.cluster.layout)
+    push.rates = np.array(list(dict(zip(tables, gradients.rates, strict=True)).values()))
+    return push
+
+
+def routed_by(gradients: Gradients, plan: Plan, layout: ShardLayout) -> RoutedPush:
+    """Route gradients anew. The plan has their tables in the same order, and perhaps others."""
+    totals = dict.fromkeys(plan.order, 0)
+    for table, size in zip(gradients.tables, gradients.sizes.tolist(), strict=True):
+        totals[table] += size
+    routing = route(plan, np.array(list(totals.values())), gradients.keys(), layout)
+    push = RoutedPush(routing, *routing.combine(gradients.runs, add=True))
+    if gradients.counts is not None:
+        push.counts = routing.combine_counts(gradients.counts)
+    return push
+
+
+@lru_cache(4)
+def _numbers(bits: int) -> NDArray[np.int64]:
+    return np.arange(1 << bits)

@@ -1,0 +1,84 @@
+"""The interface between a training step and the place where its rows are kept."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwell.protocol.bundles import Floats
+from shardwell.protocol.plans import Plan
+from shardwell.tables.inputs import Keys
+from shardwell.tables.routing import Runs
+
+Ahead = Literal["no", "exact", "stale"]
+
+
+class Rows(Protocol):
+    """The rows of one lookup. Its distinct keys are numbered by table, and by first appearance.
+
+    Id `i` has key number `inverse[i]`, and the row of number `n` starts at `values[offsets[n]]`.
+    `sizes` counts each table's distinct keys.
+    """
+
+    @property
+    def values(self) -> Floats: ...
+    @property
+    def offsets(self) -> NDArray[np.int64]: ...
+    @property
+    def inverse(self) -> NDArray[np.int64]: ...
+    @property
+    def sizes(self) -> NDArray[np.int64]: ...
+    @property
+    def keys(self) -> Keys: ...
+
+
+class PendingRows(Protocol):
+    def catch_up(self) -> None:
+        """Start to bring early rows up to date, now that the step before their batch has ended."""
+
+    def result(self) -> Rows:
+        """Wait for the rows. They are valid until the next update or other call of the client."""
+
+    def cancel(self) -> None:
+        """Give the rows up."""
+
+
+@dataclass(slots=True)
+class Gradients:
+    """One step's gradient. Table `n` has the next `sizes[n]` keys, whose rows `runs[n]` locates.
+
+    Usually the keys are exactly those of one lookup's `rows`, whose work can then be reused.
+    Otherwise a table may come twice in a row, and the gradients of a key that both have add up.
+    """
+
+    tables: tuple[str, ...]
+    sizes: NDArray[np.int64]
+    runs: Runs
+    rows: Rows | None
+    keys: Callable[[], Keys]
+    counts: Floats | None  # a row for each key, as in a push
+    rates: NDArray[np.float64]  # for each table, or NaN if it has none
+    memory: object  # what `runs` points to
+
+
+class RowStore(Protocol):
+    """The shards, or a cache in front of them."""
+
+    @property
+    def batches_ahead(self) -> int:
+        """How early a `Prefetcher` requests rows."""
+
+    @property
+    def needs_all_keys(self) -> bool:
+        """Whether each rank must be given the whole mean gradient, and not only its share."""
+
+    def request(self, plan: Plan, sizes: list[int], ids: Keys, *, ahead: Ahead) -> PendingRows:
+        """Ask for rows. Table `n` of the plan has the next `sizes[n]` ids, which it may keep."""
+
+    def prepare(self, gradients: Sequence[Gradients]) -> Callable[[], None]:
+        """Check a step's gradient, if it has one, and return the call that applies it."""
+
+    def finish_step(self) -> None:
+        """Wait until the step may end, and raise the error of a failed write."""

@@ -1,0 +1,1 @@
+"""The optimizer, the prefetcher, and work that all ranks do together."""

@@ -1,0 +1,1 @@
+"""The parameter that each table has in the trainer, and its gradient."""

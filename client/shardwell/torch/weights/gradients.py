@@ -1,0 +1,89 @@
+"""Reads the gradients of tables' parameters for a store, and sets them from a push."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from shardwell.protocol.bundles import COUNT_COLUMNS, Floats
+from shardwell.protocol.counts import ONE_SHOW
+from shardwell.tables.inputs import Keys
+from shardwell.tables.routed_push import RoutedPush
+from shardwell.tables.routing import take_runs
+from shardwell.torch.rows.store import Gradients, Rows
+from shardwell.torch.weights.devices import to_device, to_host
+from shardwell.torch.weights.weight import TableWeight
+
+
+def collect(weights: Sequence[TableWeight], rates: Mapping[str, float]) -> Gradients | None:
+    """Describe the weights' gradients, if any. The weights of one table must come together."""
+    held, grads = [], []
+    for weight in weights:
+        if weight.is_spent:
+            weight.zero_grad()
+        elif (grad := weight.parameter.grad) is not None:
+            held.append(weight)
+            grads.append(grad)
+    if not held:
+        return None
+    keys: Sequence[Keys]
+    counts: Sequence[Floats | None]
+    if (rows := _common_rows(held)) is not None:
+        keys, sizes = (), rows.sizes
+        counts = [w.slots.total_counts(w.slots.count) if w.slots.counts else None for w in held]
+    else:
+        keys, grads, counts = zip(*(weight.gradient() for weight in held), strict=True)  # type: ignore[assignment]
+        sizes = np.array([table_keys.size for table_keys in keys])
+    if not sizes.any():
+        return None
+    grads, tables = to_host(grads, torch.float32), tuple([weight.name for weight in held])
+    runs = np.empty((len(held), 4), np.int64)
+    runs[:, 0], runs[:, 1] = sizes, [weight.dim for weight in held]
+    runs[:, 2], runs[:, 3] = [grad.data_ptr() for grad in grads], 4 * runs[:, 1]
+    has_counts = any([table_counts is not None for table_counts in counts])  # noqa: C419
+    return Gradients(
+        tables,
+        sizes,
+        runs,
+        rows,
+        lambda: np.concatenate(keys) if rows is None else rows.keys,
+        np.concatenate(list(map(_filled, counts, sizes))) if has_counts else None,
+        np.array([rates.get(table, math.nan) for table in tables]),
+        grads,
+    )
+
+
+def distribute(push: RoutedPush | None, weights: Sequence[TableWeight]) -> None:
+    """Make a push the weights' gradient. The first trainable weight of a table gets all of it."""
+    takers = {}
+    for weight in reversed(weights):
+        weight.zero_grad()
+        if weight.parameter.requires_grad:
+            takers[weight.name] = weight
+    if push is None:
+        return
+    routing, first = push.routing, 0
+    for table, (keys, runs) in zip(routing.plan.tables, routing.by_table(), strict=True):
+        if keys.size and (taker := takers.get(table.table)) is not None:
+            rows = to_device(take_runs(push.values, runs, table.width), taker.parameter.device)
+            places = np.sort(routing.places[first : first + keys.size])
+            has_counts = push.counts is not None and taker.table.spec.counts
+            taker.set_gradient(keys, rows, push.counts[places] if has_counts else None)  # type: ignore[index]
+        first += keys.size
+
+
+def _common_rows(weights: Sequence[TableWeight]) -> Rows | None:
+    """Return the rows of the one lookup that has given all these weights their slots."""
+    rows = weights[0].slots.rows
+    if rows is None or len(weights) != len(rows.sizes):
+        return None
+    for number, weight in enumerate(weights):
+        slots = weight.slots
+        if slots.rows is not rows or slots.table != number or slots.unused is not None:
+            return None
+    return rows
+
+
+def _filled(counts: Floats | None, size: int) -> Floats:
+    return np.broadcast_to(ONE_SHOW, (size, COUNT_COLUMNS)) if counts is None else counts
