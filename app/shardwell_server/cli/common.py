@@ -85,11 +85,13 @@ def require_distinct(names: Iterable[str] | None, kind: str) -> None:
 def require_tables(names: Iterable[str], existing: Collection[str]) -> None:
     """Raise unless every name is among the `existing` tables."""
     import shardwell as sw
+    from shardwell.protocol.suggestions import did_you_mean, similar_names
 
-    if missing := [repr(name) for name in names if name not in existing]:
+    if missing := [name for name in names if name not in existing]:
         known = ", ".join(sorted(existing)[:20]) or "none"
-        detail = f"there is no table {' or '.join(missing)} (tables: {known})"
-        raise sw.NotFoundError(detail, "table_not_found")
+        detail = f"there is no table {' or '.join(map(repr, missing))} (tables: {known})"
+        hint = did_you_mean(similar_names(missing[0], existing))
+        raise sw.NotFoundError(detail + hint, "table_not_found")
 
 
 def format_size(size_bytes: int) -> str:
