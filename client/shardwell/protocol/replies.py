@@ -443,6 +443,8 @@ class SavedPart(Reply):
     changes since the base. Before such changes are applied, the base's counts are multiplied by
     each of `decays`. `covers` lists the ids of the saves between the base and this one, to which
     the changes can be applied as well.
+
+    Beside a full save, `update` may have the weights that changed since the saves in `covers`.
     """
 
     pieces: list[Piece]
@@ -450,6 +452,7 @@ class SavedPart(Reply):
     is_change: bool
     decays: list[float] = Field(default_factory=list)
     covers: list[str] = Field(default_factory=list)
+    update: list[Piece] | None = None
 
 
 class SavedPieces(Reply):

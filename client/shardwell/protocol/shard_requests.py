@@ -186,13 +186,15 @@ class SavePart(Command, Write[replies.SavedPieces]):
     """Write this shard's pieces of a checkpoint.
 
     `tables` maps names to generations. `bases` maps a table to the id of an earlier save, to write
-    only the changes since then.
+    only the changes since then. `rebased` does the same for a table that is to be written in full,
+    with those changes beside it for serving shards.
     """
 
     name: Name
     save_id: Name
     tables: dict[Name, Name]
     bases: dict[Name, Name] = Field(default_factory=dict)
+    rebased: dict[Name, Name] = Field(default_factory=dict)
 
 
 class TableLoad(Model):
