@@ -48,7 +48,7 @@ def examples(data):
         "DeepFM": torchrun(EXAMPLES / "deepfm.py", data / "criteo_10k.tsv", "--epochs=15"),
         "two towers": [
             sys.executable,
-            EXAMPLES / "two_towers.py",
+            EXAMPLES / "rating_towers.py",
             data / "ml-100k/u.data",
             "--epochs=4",
         ],
