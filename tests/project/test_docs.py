@@ -84,7 +84,8 @@ def test_the_wire_page_lists_every_error_code_under_its_status():
 def test_the_commands_page_has_every_command_and_every_flag_of_serve():
     page, commands = (ROOT / "docs/commands.md").read_text(), typer.main.get_command(app).commands
     flags = [each.opts[0] for each in commands["serve"].params if not each.hidden]
-    assert [name for name in [*commands, *flags] if not re.search(f"`{name}[` ]", page)] == []
+    names = [name for name, command in commands.items() if not command.hidden]
+    assert [name for name in [*names, *flags] if not re.search(f"`{name}[` ]", page)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
