@@ -61,7 +61,7 @@ class LocalCluster:
         with listener:
             flags = [*self._flags, f"--launcher-socket={listener.fileno()}"]
             arguments = [*self._command(shard), *flags]
-            process = _spawn(arguments, listener.fileno(), pipes_stdout=shard == 0)
+            process = spawn(arguments, listener.fileno(), pipes_stdout=shard == 0)
         if process.stdout is not None:
             threading.Thread(
                 target=self._read_shard_requests, args=[process.stdout], daemon=True
@@ -70,7 +70,7 @@ class LocalCluster:
 
     def restart(self, shard: int) -> None:
         """Replace a shard's process with a new one on the same port."""
-        _stop([self.processes[shard]])
+        stop([self.processes[shard]])
         self.processes[shard] = self.start(shard, listen(LOOPBACK, self._ports[shard]))
 
     def add(self) -> None:
@@ -92,7 +92,7 @@ class LocalCluster:
 
     def remove(self) -> None:
         """Stop the last shard."""
-        _stop([self.processes.pop()])
+        stop([self.processes.pop()])
         self.urls.pop()
 
     def _read_shard_requests(self, lines: IO[bytes]) -> None:
@@ -165,7 +165,7 @@ def local_cluster(
             for shard in range(shards)
         ]
         cluster = LocalCluster(listeners, command)
-        stack.callback(_stop, cluster.processes)
+        stack.callback(stop, cluster.processes)
         for shard, listener in enumerate(listeners):
             cluster.processes.append(cluster.start(shard, listener))
         yield cluster
@@ -177,13 +177,13 @@ def child_processes(commands: Sequence[Sequence[str]]) -> Iterator[list[Process]
     processes: list[Process] = []
     try:
         for arguments in commands:
-            processes.append(_spawn(arguments))
+            processes.append(spawn(arguments))
         yield processes
     finally:
-        _stop(processes)
+        stop(processes)
 
 
-def _spawn(arguments: Sequence[str], *files: int, pipes_stdout: bool = False) -> Process:
+def spawn(arguments: Sequence[str], *files: int, pipes_stdout: bool = False) -> Process:
     """Start `shardwell` with these file descriptors. The child must call `stop_with_parent`."""
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "shardwell_server", *arguments],
@@ -210,7 +210,8 @@ def stop_with_parent(on_launch_failure: Callable[[str], None] = lambda cause: No
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _stop(processes: list[Process]) -> None:
+def stop(processes: list[Process]) -> None:
+    """Send the processes SIGTERM, and wait until they have exited."""
     try:
         for process in processes:
             process.terminate()

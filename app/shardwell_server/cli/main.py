@@ -13,6 +13,7 @@ from shardwell_server.cli import (
     checkpoints,
     exchange,
     inspect,
+    job,
     releases,
     resize,
     serve,
@@ -43,6 +44,7 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(checkpoints.app, name="checkpoints")
+app.command(hidden=True)(job.job_agent)
 app.command("import")(exchange.import_table)
 app.command("export")(exchange.export_table)
 
