@@ -8,6 +8,7 @@
 """
 
 import errno
+import hashlib
 import os
 import time
 
@@ -189,6 +190,10 @@ class FakeStore:
     def get(self, key):
         content = self._reach().get(key)
         return None if content is None else memoryview(bytearray(content))
+
+    def signature(self, key):
+        content = self._reach().get(key)
+        return None if content is None else hashlib.sha256(content).hexdigest()
 
     def files(self, folder):
         under = self._under(folder).items()

@@ -60,8 +60,12 @@ class Channel(Model):
         return Channel([*older, previous.with_changes({"withdrawn": withdrawn})], True, token)
 
 
+def key_of(channel: str) -> str:
+    return f"{_FOLDER}/{channel}"
+
+
 def read(store: CheckpointStore, channel: str) -> Channel:
-    if (content := store.get(f"{_FOLDER}/{channel}")) is not None:
+    if (content := store.get(key_of(channel))) is not None:
         return _decode(channel, bytes(content))
     store.files(_FOLDER)  # raises if the bucket does not exist, which `get` cannot tell
     return Channel()
@@ -187,12 +191,12 @@ def _names_by_namespace(store: CheckpointStore) -> defaultdict[str, list[str]]:
 
 def _mentions(store: CheckpointStore, channel: str, checkpoint: str) -> bool:
     """Search a damaged channel for a checkpoint's name or save id, of which one may be intact."""
-    text = bytes(store.get(f"{_FOLDER}/{channel}") or b"").decode(errors="replace")
+    text = bytes(store.get(key_of(channel)) or b"").decode(errors="replace")
     manifest = repository.read_if_intact(store, checkpoint)
     return f'"{checkpoint}"' in text or (manifest is not None and manifest.save_id in text)
 
 
-@functools.lru_cache(maxsize=16)  # a read-only shard reads the same text every second
+@functools.lru_cache(maxsize=4)  # a read-only shard reads the same text every second
 def _decode(channel: str, content: bytes) -> Channel:
     try:
         fields = checksummed_json.decode(content, required_since=2)
@@ -208,4 +212,4 @@ def _decode(channel: str, content: bytes) -> Channel:
 
 def _write(store: CheckpointStore, name: str, channel: Channel) -> None:
     content = checksummed_json.encode({"version": VERSION} | channel.model_dump(mode="json"))
-    store.put(f"{_FOLDER}/{name}", [memoryview(content)])
+    store.put(key_of(name), [memoryview(content)])

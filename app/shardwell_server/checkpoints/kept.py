@@ -39,14 +39,16 @@ def keep(store: CheckpointStore, name: str, manifest: Manifest) -> str:
         ]
 
     tables = {
-        table: saved.with_changes({"pieces": with_explicit_folders(saved.pieces)})
+        table: saved.with_changes({"pieces": with_explicit_folders(saved.pieces), "update": None})
         for table, saved in manifest.tables.items()
     }
     attachments = {
         key: with_explicit_folders(pieces) for key, pieces in manifest.attachments.items()
     }
     # Without a root, saves based on the kept checkpoint start a chain that `--follow` tells apart.
-    moved = manifest.with_changes({"tables": tables, "attachments": attachments, "root": None})
+    moved = manifest.with_changes(
+        {"tables": tables, "attachments": attachments, "root": None, "saved_as": None}
+    )
     kept_name = _free_name(store, name, manifest.created, manifest.save_id)
     repository.put(store, kept_name, moved)
     return kept_name

@@ -4,7 +4,7 @@ A checkpoint exists once its manifest is written. An incremental checkpoint is a
 the earlier saves that it builds on, with its own changes on top.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Annotated
 
@@ -19,7 +19,19 @@ from shardwell.protocol.replies import Checkpoint, Piece
 from shardwell.protocol.specs import Spec
 from shardwell.runtime import checksummed_json
 
-VERSION = 2
+VERSION = 3
+INDEX = "index.json"
+
+
+class BaseUpdate(Model):
+    """The weights that changed, written beside a full table for serving shards. No load reads them.
+
+    They apply to each of the saves whose ids are in `covers`. The checkpoint `base` may be one.
+    """
+
+    pieces: list[Piece]
+    covers: list[Name]
+    base: Name | None = None
 
 
 class TableDelta(Model):
@@ -32,6 +44,11 @@ class TableDelta(Model):
     pieces: list[Piece]
     decays: list[float] = Field(default_factory=list, kw_only=True)
     covers: list[Name] = Field(default_factory=list, kw_only=True)
+    update: BaseUpdate | None = Field(default=None, kw_only=True)
+
+    @property
+    def all_pieces(self) -> list[Piece]:
+        return [*self.pieces, *(self.update.pieces if self.update else ())]
 
 
 class SavedTable(TableDelta):
@@ -41,7 +58,8 @@ class SavedTable(TableDelta):
 
     `origin` is an id that stays the same while one table is trained, saved and loaded. `stamp` is a
     fingerprint that changes when its rows do. `stored_rows` counts the rows in all the pieces that
-    a load reads, including rows that later layers overwrite.
+    a load reads, including rows that later layers overwrite. `is_finite` says that none of
+    those has a NaN or infinite weight.
     """
 
     spec: Spec
@@ -51,6 +69,7 @@ class SavedTable(TableDelta):
     stamp: str = ""
     since: list[Annotated[int, Field(ge=0)]] = Field(default_factory=list)
     stored_rows: int = 0
+    is_finite: bool = False
 
     @property
     def rows(self) -> int:
@@ -62,13 +81,14 @@ class SavedTable(TableDelta):
 class Layer(Model):
     """An earlier save that a checkpoint builds on.
 
-    `checksum` is that of its index file, and `bytes` is the size of its pieces.
+    `checksum` is that of its `index` file, and `bytes` is the size of its pieces.
     """
 
     name: Name
     save_id: Name
     checksum: str
     bytes: int
+    index: Name = INDEX
 
     @property
     def folder(self) -> str:
@@ -88,6 +108,7 @@ class Manifest(Model):
     layers: list[Layer] = Field(default_factory=list)  # oldest first
     ancestors: list[Name] = Field(default_factory=list)  # the rest of the chain, oldest first
     attachments: dict[Name, list[Piece]] = Field(default_factory=dict)
+    saved_as: Name | None = None  # the name under which its attachments were uploaded
 
     @property
     def pieces(self) -> list[Piece]:
@@ -115,23 +136,15 @@ class Manifest(Model):
 
         They cannot use the manifest, because that may be replaced or deleted.
         """
-        fields = set(TableDelta.model_fields)
-        tables = self.tables.items()
-        return orjson.dumps(
-            {
-                name: table.model_dump(include=fields, exclude_defaults=True)
-                for name, table in tables
-            }
-        )
+        return encode_index(self.tables)
 
     def as_layer(self, name: str) -> Layer:
         size_bytes = sum(piece.bytes for piece in self.pieces)
         return Layer(name, self.save_id, checksum([self.index()]), size_bytes)
 
     def summary(self, name: str) -> Checkpoint:
-        written = [
-            piece for piece in self.pieces if not piece.folder or self.save_id in piece.folder
-        ]
+        pieces = [piece for table in self.tables.values() for piece in table.all_pieces]
+        written = [piece for piece in pieces if not piece.folder or self.save_id in piece.folder]
         return Checkpoint(
             name=name,
             created=self.created,
@@ -157,8 +170,21 @@ def damaged(name: str, cause: str) -> CheckpointError:
     return CheckpointError(f"checkpoint {name!r} is damaged: {cause}")
 
 
+def encode_index(deltas: Mapping[str, TableDelta]) -> bytes:
+    fields = set(TableDelta.model_fields)
+    return orjson.dumps(
+        {
+            name: delta.model_dump(include=fields, exclude_defaults=True)
+            for name, delta in deltas.items()
+        }
+    )
+
+
 def encode(manifest: Manifest) -> bytes:
-    return checksummed_json.encode({"version": VERSION} | manifest.model_dump(mode="json"))
+    fields = manifest.model_dump(mode="json")
+    for layer in (layer for layer in fields["layers"] if layer["index"] == INDEX):
+        del layer["index"]
+    return checksummed_json.encode({"version": VERSION} | fields)
 
 
 def decode(name: str, content: bytes) -> Manifest:
@@ -173,6 +199,19 @@ def decode(name: str, content: bytes) -> Manifest:
             "checkpoint_too_new",
         )
     try:
-        return Manifest.model_validate(fields)
+        manifest = Manifest.model_validate(fields)
     except ValidationError as error:
         raise damaged(name, f"in its manifest, {describe_errors(error)}") from None
+    return manifest if manifest.saved_as in (None, name) else _as_copied(manifest, name)
+
+
+def _as_copied(manifest: Manifest, name: str) -> Manifest:
+    """Make a checkpoint whose folder was copied or renamed use the attachments in that folder."""
+
+    def moved(piece: Piece) -> Piece:
+        if piece.folder and piece.folder[0] == manifest.saved_as:
+            return piece.with_changes({"folder": (name, piece.folder[1])})
+        return piece
+
+    attachments = {key: list(map(moved, pieces)) for key, pieces in manifest.attachments.items()}
+    return manifest.model_copy(update={"attachments": attachments, "saved_as": name})

@@ -1,12 +1,13 @@
 """Finds NaN and infinity among the weights that a checkpoint would load."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwell.protocol.errors import CheckpointError
-from shardwell_server.checkpoints.reader import CheckpointReader
+from shardwell_server.checkpoints.reader import CheckpointReader, SaveLayer
 from shardwell_server.checkpoints.torch_state import TorchState
 
 _NO_KEYS = np.empty(0, np.uint64)
@@ -28,7 +29,7 @@ def is_finite(reader: CheckpointReader) -> bool | None:
     if any(piece.non_finite for piece in reader.manifest.pieces):
         return False
     try:
-        saves = reader.saves(reader.manifest.tables)
+        saves = _doubtful_saves(reader)
         had_bad_rows = any(piece.non_finite for save in saves for piece in save.pieces)
         if had_bad_rows and rows_by_table(reader):
             return False
@@ -47,7 +48,7 @@ def rows_by_table(reader: CheckpointReader) -> dict[str, int]:
     shard are replayed until no bad key is left. Pieces without a count are always read.
     """
     bad_keys: dict[tuple[str, int], NDArray[np.uint64]] = {}  # by table and shard
-    for save in reader.saves(reader.manifest.tables):
+    for save in _doubtful_saves(reader):
         for table, delta in save.deltas.items():
             for piece in delta.pieces:
                 earlier = bad_keys.get((table, piece.shard), _NO_KEYS)
@@ -60,3 +61,9 @@ def rows_by_table(reader: CheckpointReader) -> dict[str, int]:
     for (table, _), keys in bad_keys.items():
         counts[table] += keys.size
     return dict(+counts)
+
+
+def _doubtful_saves(reader: CheckpointReader) -> Iterable[SaveLayer]:
+    """Return the layers of the tables that the manifest does not know to be finite."""
+    tables = [name for name, saved in reader.manifest.tables.items() if not saved.is_finite]
+    return reader.saves(tables) if tables else ()

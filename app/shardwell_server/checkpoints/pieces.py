@@ -6,7 +6,7 @@ Both directions work on one piece at a time, which bounds their memory and lets 
 import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,15 @@ from shardwell_server.stores.store import CheckpointStore
 from shardwell_server.wal.commit_pipeline import CommitPipeline
 
 KEYS_PER_RECORD = 1 << 17  # inserting a full piece of narrow rows needs several times its size
+_UPDATE_SHARE_MAX = 0.25  # of the rows, for the update beside a save that has no usable base
+
+
+class _Content(NamedTuple):
+    """What a save writes for one table, from a snapshot of it."""
+
+    key_count: int
+    since: ChangesSinceSave | None
+    chunks: AsyncIterator[Chunk]
 
 
 async def save(
@@ -39,30 +48,9 @@ async def save(
     """Write this shard's pieces, from a snapshot of all the tables at one instant.
 
     Writes are blocked only while the snapshot is taken. `recall` surrounds that moment.
-
-    During a resize, a table also holds rows of other shards. It is then saved in full, so that its
-    own rows can be counted.
     """
-    folder, number = f"{request.name}/{request.save_id}", pipeline.shard.place.shard
-
-    def write(file: str, arrays: dict[str, Any]) -> Piece:
-        parts = frames.encode(arrays)
-        store.put(f"{folder}/{file}", parts)
-        is_deleted = "weights" not in arrays
-        return Piece(
-            file,
-            number,
-            arrays["keys"].size,
-            sum(map(len, parts)),
-            checksum(parts),
-            is_deleted,
-            non_finite=0 if is_deleted else int(non_finite.row_mask(arrays["weights"]).sum()),
-        )
-
-    # File names are unique to this attempt, because a primary that was replaced may still be
-    # writing its pieces of the same save.
-    attempt = secrets.token_hex(4)
-    shard, snapshots = pipeline.shard, {}
+    shard, folder = pipeline.shard, f"{request.name}/{request.save_id}"
+    snapshots = {}
     async with recall, pipeline.block_writes():
         tables = {
             name: shard.catalog.find(name, generation)
@@ -72,36 +60,109 @@ async def save(
             if is_being_merged(shard, name):
                 detail = f"a merge into table {name!r} has not finished. Load the table, or drop it"
                 raise ClusterError(detail, "shards_disagree").with_table(name)
-            if table.foreign_rows is None:
-                snapshot = table.snapshot(
-                    pipeline.scratch_dir, request.bases.get(name), request.save_id
-                )
-                chunks = shard.run_steps("save", table, snapshot.steps)
-            else:
-                snapshot = table.snapshot(pipeline.scratch_dir)
-                chunks = shard.run_steps("save", table, snapshot.steps)
-                chunks = _owned_rows(chunks, shard.place, table.blocks)
-            since = snapshot.since or ChangesSinceSave([], [], [])
-            part = SavedPart(
-                [], snapshot.key_count, bool(snapshot.since), since.decays, since.saves
-            )
-            snapshots[name] = part, np.concatenate([np.empty(0, np.uint64), *since.deleted]), chunks
-    for position, (part, deleted, chunks) in enumerate(snapshots.values()):
-        stem, pieces = f"table{position}-shard{number}-{attempt}", part.pieces
-        for start in range(0, deleted.size, CHUNK_BYTES // 8):
-            keys = {"keys": deleted[start : start + CHUNK_BYTES // 8]}
-            pieces.append(await in_thread(write, f"{stem}-{len(pieces)}.rows", keys))
-        async for chunk in chunks:
-            arrays = {
-                name: array
-                for name, array in chunk._asdict().items()
-                if name != "counts" or array.size
-            }
-            if chunk.keys.size:
-                pieces.append(await in_thread(write, f"{stem}-{len(pieces)}.rows", arrays))
-            del chunk, arrays
+            # The update comes first, because the other snapshot becomes the table's last save.
+            update = _snapshot_update(pipeline, table, request)
+            snapshots[name] = update, _snapshot_rows(pipeline, table, request)
+
+    # File names are unique to this attempt, because a primary that was replaced may still be
+    # writing its pieces of the same save.
+    attempt, number, parts = secrets.token_hex(4), shard.place.shard, {}
+    for position, (name, (update, content)) in enumerate(snapshots.items()):
+        stem = f"{folder}/table{position}-shard{number}-{attempt}"
+        since, update_pieces = content.since or ChangesSinceSave([], [], []), None
+        if update is not None and update.since is not None:
+            update_pieces = await _write_pieces(store, stem, ".update", number, update)
+            since = since._replace(saves=update.since.saves)
+        pieces = await _write_pieces(store, stem, ".rows", number, content)
+        rows = content.key_count if content.since else sum(piece.rows for piece in pieces)
+        parts[name] = SavedPart(
+            pieces, rows, bool(content.since), since.decays, since.saves, update_pieces
+        )
     buffers.release_idle()
-    return SavedPieces({name: _counted(part) for name, (part, _, _) in snapshots.items()})
+    return SavedPieces(parts)
+
+
+def encode_piece(
+    file: str, shard: int, chunk: Chunk, *, is_deleted: bool = False
+) -> tuple[Piece, list[memoryview]]:
+    """Return a piece with these rows, or with only their keys as deleted ones, and its content."""
+    names = ["keys"] if is_deleted else ["keys", "weights", "state"]
+    names += ["counts"] if chunk.counts.size else []
+    parts = frames.encode({name: getattr(chunk, name) for name in names})
+    size_bytes, bad_rows = sum(map(len, parts)), int(non_finite.row_mask(chunk.weights).sum())
+    piece = Piece(
+        file, shard, chunk.keys.size, size_bytes, checksum(parts), is_deleted, non_finite=bad_rows
+    )
+    return piece, parts
+
+
+def _snapshot_rows(
+    pipeline: CommitPipeline, table: Table, request: shard_requests.SavePart
+) -> _Content:
+    """Snapshot the changes since the table's base, or all its rows if those are unknown.
+
+    During a resize, a table also holds rows of other shards. It is then saved in full, so that its
+    own rows can be counted.
+    """
+    shard, base = pipeline.shard, request.bases.get(table.spec.name)
+    if table.foreign_rows is None:
+        snapshot = table.snapshot(pipeline.scratch_dir, base, request.save_id)
+        chunks = shard.run_steps("save", table, snapshot.steps)
+    else:
+        snapshot = table.snapshot(pipeline.scratch_dir)
+        chunks = shard.run_steps("save", table, snapshot.steps)
+        chunks = _owned_rows(chunks, shard.place, table.blocks)
+    return _Content(snapshot.key_count, snapshot.since, chunks)
+
+
+def _snapshot_update(
+    pipeline: CommitPipeline, table: Table, request: shard_requests.SavePart
+) -> _Content | None:
+    """For a table that will be saved in full, snapshot the weights that a serving shard lacks.
+
+    Those changed since the base that was asked for, or else since the last save if they are few.
+    """
+    name, feed = table.spec.name, table.feed
+    if table.foreign_rows is not None or feed.knows(request.bases.get(name)):
+        return None
+    base = request.rebased.get(name)
+    if not feed.knows(base):
+        base = feed.last_save_within(_UPDATE_SHARE_MAX * table.key_count)
+    if base is None:
+        return None
+    key_count, since, steps = table.snapshot(pipeline.scratch_dir, base)
+    assert since is not None
+    chunks = _weights_only(pipeline.shard.run_steps("save", table, steps))
+    return _Content(key_count, since._replace(saves=[base, *since.saves]), chunks)
+
+
+async def _write_pieces(
+    store: CheckpointStore, stem: str, suffix: str, shard: int, content: _Content
+) -> list[Piece]:
+    """Write the deleted keys and then the rows, as files that are numbered after `stem`."""
+    pieces: list[Piece] = []
+
+    def write(chunk: Chunk, is_deleted: bool) -> None:
+        key = f"{stem}-{len(pieces)}{suffix}"
+        piece, parts = encode_piece(key.rpartition("/")[2], shard, chunk, is_deleted=is_deleted)
+        store.put(key, parts)
+        pieces.append(piece)
+
+    batches = content.since.deleted if content.since else []
+    deleted = np.concatenate([np.empty(0, np.uint64), *batches])
+    for start in range(0, deleted.size, CHUNK_BYTES // 8):
+        keys = deleted[start : start + CHUNK_BYTES // 8]
+        await in_thread(write, Chunk.of(keys, np.empty((keys.size, 0), np.float32)), True)
+    async for chunk in content.chunks:
+        if chunk.keys.size:
+            await in_thread(write, chunk, False)
+        del chunk
+    return pieces
+
+
+async def _weights_only(chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
+    async for chunk in chunks:
+        yield Chunk.of(chunk.keys, chunk.weights)
 
 
 async def _owned_rows(
@@ -109,12 +170,6 @@ async def _owned_rows(
 ) -> AsyncIterator[Chunk]:
     async for chunk in chunks:
         yield await in_thread(lambda rows: rows.take(place.owns(rows.keys, blocks)), chunk)
-
-
-def _counted(part: SavedPart) -> SavedPart:
-    """Give a full save the count of the rows that it has written."""
-    rows = part.rows if part.is_change else sum(piece.rows for piece in part.pieces)
-    return part.model_copy(update={"rows": rows})
 
 
 async def _split_into_records(chunk: Chunk) -> AsyncIterator[Chunk]:

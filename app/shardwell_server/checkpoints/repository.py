@@ -4,24 +4,46 @@ Each save writes to a new folder, `<name>/<save id>/`, and commits by atomically
 `<name>/manifest.json`. Until then, the name refers to the earlier save, which is intact. An
 incremental checkpoint also refers to older folders. A folder is deleted only once no manifest
 refers to it.
+
+To know that without reading every manifest, a folder has the file `used-by`. It says either that no
+other save has ever referred to the folder, or which checkpoint last did. The manifests are searched
+only if that checkpoint no longer needs the folder, or the file is missing.
 """
 
 import re
-import secrets
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from shardwell.protocol.errors import CheckpointError, NotFoundError
 from shardwell.protocol.model import SAVE_ID, is_name
-from shardwell.protocol.replies import Checkpoints
+from shardwell_server.checkpoints import change_log
 from shardwell_server.checkpoints import manifest as manifests
+from shardwell_server.checkpoints.manifest import INDEX as INDEX
 from shardwell_server.checkpoints.manifest import Manifest
 from shardwell_server.stores.store import CheckpointStore, FileInfo
 
-INDEX = "index.json"
-_CHANGED = ".changed"
+_USED_BY = "used-by"
+_UNSHARED = "(unshared)"  # this is no name
 _ABANDONED_AFTER_S = 3600
+
+
+@dataclass
+class Orphans:
+    """The `folders` of deleted checkpoints, which others may still need.
+
+    `own` are those that the deleted saves wrote, and `bases` the checkpoints that they built on.
+    """
+
+    folders: set[str] = field(default_factory=set)
+    own: set[str] = field(default_factory=set)
+    bases: set[str] = field(default_factory=set)
+
+    def add(self, other: "Orphans") -> None:
+        self.folders |= other.folders
+        self.own |= other.own
+        self.bases |= other.bases
 
 
 def list_names(store: CheckpointStore) -> list[str]:
@@ -52,17 +74,6 @@ def read_all(
     return dict(sorted(readable.items(), key=lambda item: item[1].created)), unreadable
 
 
-def list_all(store: CheckpointStore, is_wanted: Callable[[str], bool]) -> Checkpoints:
-    """Summarize the checkpoints whose names are wanted. No other manifest is read."""
-    summaries, causes = [], dict[str, str]()
-    # One at a time, since a manifest may take megabytes.
-    for name in filter(is_wanted, list_names(store)):
-        readable, unreadable = read_all(store, [name])
-        summaries += [manifest.summary(name) for manifest in readable.values()]
-        causes |= {unreadable_name: error.detail for unreadable_name, error in unreadable.items()}
-    return Checkpoints(sorted(summaries, key=lambda summary: summary.created), causes)
-
-
 def read_if_intact(store: CheckpointStore, name: str) -> Manifest | None:
     """Return the manifest, or None if it is absent or damaged.
 
@@ -77,35 +88,48 @@ def read_if_intact(store: CheckpointStore, name: str) -> Manifest | None:
 
 
 def put(store: CheckpointStore, name: str, manifest: Manifest) -> None:
-    """Commit a save by writing its manifest, then delete folders that only the old one needed."""
-    replaced = _folders_of(store, name)
-    store.put(f"{name}/{manifest.save_id}/{INDEX}", [memoryview(manifest.index())])
+    """Store a checkpoint whose pieces are in place, such as a copy of another."""
+    _commit(store, name, manifest, manifest.folders(name) - _own_folders(name, manifest))
+
+
+def commit_save(store: CheckpointStore, name: str, manifest: Manifest) -> None:
+    """Store a new save. Earlier saves have marked all its layers but the last as shared."""
+    own = _own_folders(name, manifest)
+    for folder in own:
+        if _user_of(store, folder) is None:
+            _set_user(store, folder, _UNSHARED)
+    marked = {layer.folder for layer in manifest.layers[:-1]}
+    _commit(store, name, manifest, manifest.folders(name) - own - marked)
+
+
+def write_manifest(store: CheckpointStore, name: str, manifest: Manifest) -> None:
     store.put(manifest_key(name), [memoryview(manifests.encode(manifest))])
-    with suppress(
-        CheckpointError
-    ):  # the save has succeeded, and `delete_abandoned` cleans up later
-        _update_change_marker(store)
-        delete_unreferenced(store, replaced - manifest.folders(name))
+    with suppress(CheckpointError):  # the manifest counts, and readers find it in the end
+        change_log.append(store, name)
 
 
-def delete_manifest(store: CheckpointStore, name: str) -> set[str]:
+def delete_manifest(store: CheckpointStore, name: str) -> Orphans:
     """Delete a checkpoint, and return its folders for `delete_unreferenced`.
 
     Only files that saves wrote are ever removed, so a user's folder is safe.
     """
     if not (saves := save_folders(store, name)):
         read(store, name)  # raises if there is no such checkpoint
-    folders = _folders_of(store, name) | saves
+    orphans = _folders_of(store, name)
+    orphans.folders |= saves
     store.delete(manifest_key(name))
     with suppress(CheckpointError):  # deleting must work on a full disk
-        _update_change_marker(store)
-    return folders
+        change_log.append(store, name)
+    return orphans
 
 
-def delete_unreferenced(store: CheckpointStore, folders: set[str]) -> None:
-    """Delete the folders that no checkpoint needs. This reads every manifest, so batch them."""
-    for folder in _unreferenced(store, folders):
-        _delete_folder(store, folder)
+def delete_unreferenced(store: CheckpointStore, orphans: Orphans) -> None:
+    """Delete the folders that no checkpoint needs. This may read every manifest, so batch them."""
+    users = {folder: _user_of(store, folder) for folder in orphans.own & orphans.folders}
+    unshared = {folder for folder, user in users.items() if user == _UNSHARED}
+    likely_users = sorted(filter(is_name, {*filter(None, users.values()), *orphans.bases}))
+    for folder in [*unshared, *_unreferenced(store, orphans.folders - unshared, likely_users)]:
+        delete_folder(store, folder)
 
 
 def delete_abandoned(store: CheckpointStore, names: Iterable[str]) -> None:
@@ -122,16 +146,7 @@ def delete_abandoned(store: CheckpointStore, names: Iterable[str]) -> None:
             abandoned |= {f"{name}/{save[0]}" for save in saves}.difference(needed)
     for folder in _unreferenced(store, abandoned):
         if all(now - file.modified > _ABANDONED_AFTER_S for file in store.files(folder).values()):
-            _delete_folder(store, folder)
-
-
-def change_marker(store: CheckpointStore) -> bytes | None:
-    """Return a value that changes whenever a checkpoint is saved or deleted.
-
-    Read-only shards poll it, which is cheaper than listing the store.
-    """
-    content = store.get(_CHANGED)
-    return None if content is None else bytes(content)
+            delete_folder(store, folder)
 
 
 def manifest_key(name: str) -> str:
@@ -154,13 +169,44 @@ def folders_named_in(content: bytes) -> set[str]:
     return {f"{name}/{save}" for name, save in pairs if is_name(name) and SAVE_ID.fullmatch(save)}
 
 
+def folders_mentioned(name: str, content: bytes) -> set[str]:
+    """Return every folder that the manifest `name` may need, even if it is damaged or newer."""
+    # A copy of a checkpoint under another name has the same id, but its own folder.
+    own_folders = {f"{name}/{save[0]}" for save in SAVE_ID.finditer(_searchable(content))}
+    return own_folders | folders_named_in(content)
+
+
 def _searchable(content: bytes) -> str:
     """Return a manifest's text without `covers`, which names saves that it does not need."""
     return re.sub(r'"covers":\[[^]]*\]', "", content.decode(errors="replace"))
 
 
-def _update_change_marker(store: CheckpointStore) -> None:
-    store.put(_CHANGED, [memoryview(secrets.token_hex(8).encode())])
+def _commit(store: CheckpointStore, name: str, manifest: Manifest, shared: set[str]) -> None:
+    """Write a manifest, then delete the folders that only the one before it needed."""
+    replaced = _folders_of(store, name)
+    replaced.folders -= manifest.folders(name)
+    for folder in sorted(shared):
+        _set_user(store, folder, name)
+    store.put(f"{name}/{manifest.save_id}/{INDEX}", [memoryview(manifest.index())])
+    write_manifest(store, name, manifest)
+    with suppress(CheckpointError):  # the save has succeeded, and `delete_abandoned` cleans up
+        delete_unreferenced(store, replaced)
+
+
+def _own_folders(name: str, manifest: Manifest) -> set[str]:
+    """Return the folders that this save wrote: that of its rows, and those of its attachments."""
+    uploads = {piece.folder for piece in manifest.attachment_pieces if piece.folder}
+    own_uploads = {"/".join(folder) for folder in uploads if folder[0] == name}
+    return {f"{name}/{manifest.save_id}", *own_uploads}
+
+
+def _user_of(store: CheckpointStore, folder: str) -> str | None:
+    content = store.get(f"{folder}/{_USED_BY}")
+    return None if content is None else bytes(content).decode(errors="replace")
+
+
+def _set_user(store: CheckpointStore, folder: str, user: str) -> None:
+    store.put(f"{folder}/{_USED_BY}", [memoryview(user.encode())])
 
 
 def _find(store: CheckpointStore, name: str) -> Manifest | None:
@@ -168,21 +214,27 @@ def _find(store: CheckpointStore, name: str) -> Manifest | None:
     return None if content is None else manifests.decode(name, content)
 
 
-def _unreferenced(store: CheckpointStore, folders: set[str]) -> list[str]:
-    """Return those of `folders` that no manifest refers to.
+def _unreferenced(
+    store: CheckpointStore, folders: set[str], likely_users: Iterable[str] = ()
+) -> list[str]:
+    """Return those of `folders` that no manifest refers to. `likely_users` are searched first.
 
     The manifests are searched as text, so that a damaged or newer one protects its folders too.
     """
+
+    def names() -> Iterator[str]:
+        yield from likely_users
+        yield from list_names(store)
+
     candidates = {folder for folder in folders if SAVE_ID.fullmatch(folder.partition("/")[2])}
-    for name in list_names(store) if candidates else ():
-        content = manifest_bytes(store, name) or b""
-        # A copy of a checkpoint under another name has the same id, but its own folder.
-        own_folders = {f"{name}/{save[0]}" for save in SAVE_ID.finditer(_searchable(content))}
-        candidates -= own_folders | folders_named_in(content)
+    for name in names() if candidates else ():
+        candidates -= folders_mentioned(name, manifest_bytes(store, name) or b"")
+        if not candidates:
+            break
     return sorted(candidates)
 
 
-def _delete_folder(store: CheckpointStore, folder: str) -> None:
+def delete_folder(store: CheckpointStore, folder: str) -> None:
     store.delete(folder)
     name = folder.partition("/")[0]
     if not store.folders(name) and all(map(_is_abandoned_draft, store.files(name).items())):
@@ -200,9 +252,11 @@ def _save_id_matches(store: CheckpointStore, name: str) -> list[re.Match[str]]:
     return list(filter(None, map(SAVE_ID.fullmatch, store.folders(name))))
 
 
-def _folders_of(store: CheckpointStore, name: str) -> set[str]:
+def _folders_of(store: CheckpointStore, name: str) -> Orphans:
     content = manifest_bytes(store, name) or b""
     try:
-        return manifests.decode(name, content).folders(name)
+        manifest = manifests.decode(name, content)
     except CheckpointError:
-        return folders_named_in(content)
+        return Orphans(folders_named_in(content))
+    bases = {manifest.base} if manifest.base else set[str]()
+    return Orphans(manifest.folders(name), _own_folders(name, manifest), bases)

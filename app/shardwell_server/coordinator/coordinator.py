@@ -23,6 +23,7 @@ from shardwell.protocol.requests import WriteId
 from shardwell.protocol.resize_requests import Resize
 from shardwell.runtime.threads import in_thread
 from shardwell_server.checkpoints import channels, repository
+from shardwell_server.checkpoints.manifest_cache import CheckpointLister
 from shardwell_server.checkpoints.reader import CheckpointReader
 from shardwell_server.coordinator import loads, releases, table_changes
 from shardwell_server.coordinator.commands import CommandBroadcaster
@@ -70,6 +71,7 @@ class Coordinator:
         self.saves = SaveCoordinator(commands, self.origins, store)
         self._commands = commands
         self._store = store
+        self._lister = CheckpointLister()
         self._reconciler = Reconciler(commands, self.transactions, self.resizer, self._both_locks)
         self._checkpoint_being_saved: str | None = None
 
@@ -153,7 +155,7 @@ class Coordinator:
                 await in_thread(releases.delete, self._store(), request.name)
                 return replies.Done()
             case requests.Prune():
-                return await in_thread(releases.prune, self._store(), request)
+                return await in_thread(releases.prune, self._store(), self._lister, request)
         return await self._save(request)
 
     async def _save(self, request: requests.Save) -> replies.Checkpoint:

@@ -12,7 +12,7 @@ from shardwell.protocol.model import split_name
 from shardwell.protocol.replies import SavedPart, SavedPieces, TableStats
 from shardwell.protocol.shard_requests import SavePart
 from shardwell_server.checkpoints import repository
-from shardwell_server.checkpoints.manifest import Layer, Manifest, SavedTable
+from shardwell_server.checkpoints.manifest import BaseUpdate, Layer, Manifest, SavedTable
 from shardwell_server.checkpoints.reader import CheckpointReader
 
 _RECENT_ANCESTORS = 1000  # this many are listed even if their checkpoints have been deleted
@@ -50,21 +50,24 @@ def assemble(
         parts = [reply.tables[table] for reply in shard_replies]
         incremental_parts = [part for part in parts if part.is_change]
         pieces = [piece for part in parts for piece in part.pieces]
-        since, base_rows = [], 0
-        if incremental_parts:
+        since, base_rows, is_finite = [], 0, all(piece.non_finite == 0 for piece in pieces)
+        if base and incremental_parts:
             since = [start - first_needed for start in start_layers[table]]
-            base_rows = base.manifest.tables[name].stored_rows if base else 0
+            base_rows = base.manifest.tables[name].stored_rows
+            is_finite &= base.manifest.tables[name].is_finite
         saved_tables[name] = SavedTable(
             spec=stats.spec.with_changes({"name": name}),
             optimizer=stats.optimizer,
             pieces=pieces,
             decays=_common_decays(table, incremental_parts),
-            covers=sorted(set.intersection(*(set(part.covers) for part in parts))),
+            covers=_common_covers(parts) if len(incremental_parts) == len(parts) else [],
+            update=_update_of(parts, base),
             live_rows=sum(part.rows for part in parts),
             origin=origin,
             stamp=fingerprint,
             since=since,
             stored_rows=base_rows + sum(piece.rows for piece in pieces),
+            is_finite=is_finite,
         )
     return Manifest(
         save_id=command.save_id,
@@ -77,6 +80,7 @@ def assemble(
         layers=layers[first_needed:],
         ancestors=_ancestors(base, layers[first_needed:]) if base else [],
         attachments=request.attachments,
+        saved_as=request.name,
     )
 
 
@@ -101,6 +105,18 @@ def _ancestors(base: CheckpointReader, layers: list[Layer]) -> list[str]:
     else:  # usually there is one, and a listing would cost each save the size of the whole store
         existing = {name for name in old if repository.save_folders(base.store, name)}
     return [*(name for name in old if name in existing), *recent]
+
+
+def _common_covers(parts: list[SavedPart]) -> list[str]:
+    return sorted(set.intersection(*(set(part.covers) for part in parts)))
+
+
+def _update_of(parts: list[SavedPart], base: CheckpointReader | None) -> BaseUpdate | None:
+    """Return the update beside a full table, if every shard has written its share of one."""
+    if any(part.update is None for part in parts) or not (covers := _common_covers(parts)):
+        return None
+    pieces = [piece for part in parts for piece in part.update or ()]
+    return BaseUpdate(pieces, covers, base.name if base else None)
 
 
 def _common_decays(table: str, parts: list[SavedPart]) -> list[float]:

@@ -4,6 +4,7 @@ A release is a checkpoint that has been published to a channel, from which servi
 Every function blocks on the checkpoint store, so call it in a worker thread.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import cache, partial
@@ -13,6 +14,7 @@ from shardwell.protocol import replies, requests
 from shardwell.protocol.errors import CheckpointError, ConflictError
 from shardwell.protocol.model import split_name
 from shardwell_server.checkpoints import channels, comparison, kept, non_finite, repository
+from shardwell_server.checkpoints.manifest_cache import CheckpointLister
 from shardwell_server.checkpoints.reader import CheckpointReader
 from shardwell_server.checkpoints.torch_state import TorchState
 from shardwell_server.coordinator.origins import supersedes
@@ -26,14 +28,14 @@ def verify(
 ) -> CheckpointReader:
     """Check that a checkpoint is intact and safe to serve, and return it.
 
-    A scheduled publication skips the pieces of saves that the channel has already released.
+    It skips the pieces that were verified for the channel's last two releases, unless their folders
+    show signs of damage. Scheduled saves alternate between two chains, which is why it is two.
     """
     reader = CheckpointReader.of(store, request.name)
     _require_successor(reader, request, channel)
     if not request.force:
         _require_finite(reader)
-    released_saves = {release.save_id for release in channel.releases}
-    reader.verify(released_saves if request.is_scheduled else set())
+    reader.verify(_verified_layers(reader, channel))
     return reader
 
 
@@ -48,11 +50,13 @@ def add(
 def delete(store: CheckpointStore, name: str) -> None:
     """Delete a checkpoint, or raise if a channel still needs it."""
     with channels.while_unprotected(store, name, "deleted"):
-        folders = repository.delete_manifest(store, name)
-    repository.delete_unreferenced(store, folders)
+        orphans = repository.delete_manifest(store, name)
+    repository.delete_unreferenced(store, orphans)
 
 
-def prune(store: CheckpointStore, request: requests.Prune) -> replies.PruneReply:
+def prune(
+    store: CheckpointStore, lister: CheckpointLister, request: requests.Prune
+) -> replies.PruneReply:
     """Delete the checkpoints that match a pattern, except for the newest and the releases.
 
     It passes over the store a fixed number of times, whatever the number of namespaces and of
@@ -60,27 +64,40 @@ def prune(store: CheckpointStore, request: requests.Prune) -> replies.PruneReply
     """
     expired = {
         namespace: _expired(store, checkpoints, request)
-        for namespace, checkpoints in _matching(store, request).items()
+        for namespace, checkpoints in _matching(store, lister, request).items()
     }
-    deleted, folders, errors = list[str](), set[str](), list[CheckpointError]()
+    deleted, orphans, errors = list[str](), repository.Orphans(), list[CheckpointError]()
     with channels.while_unchanged(store) as channel_names:
         for namespace, names in expired.items():
             try:
                 protected = channels.protected_checkpoints(store, channel_names[namespace])
                 for name in (name for name in names if name not in protected):
                     if not request.dry_run:
-                        folders |= repository.delete_manifest(store, name)
+                        orphans.add(repository.delete_manifest(store, name))
                     deleted.append(name)
             except CheckpointError as error:
                 errors.append(error)
-    repository.delete_unreferenced(store, folders)
+    repository.delete_unreferenced(store, orphans)
     if errors:
         raise errors[0]
     return replies.PruneReply(deleted)
 
 
+def _verified_layers(reader: CheckpointReader, channel: channels.Channel) -> dict[str, int]:
+    """Count, by table, the checkpoint's first layers that a recent release has had verified."""
+    counts, releases = Counter[str](), channel.releases[-2:]
+    if not (releases and reader.manifest.layers and reader.seems_intact(releases[-1].published)):
+        return counts
+    for release in releases:
+        manifest = repository.read_if_intact(reader.store, release.name)
+        if manifest is not None and manifest.save_id == release.save_id:
+            released = CheckpointReader(reader.store, release.name, manifest)
+            counts |= Counter(reader.layers_shared_with(released))
+    return counts
+
+
 def _matching(
-    store: CheckpointStore, request: requests.Prune
+    store: CheckpointStore, lister: CheckpointLister, request: requests.Prune
 ) -> dict[str, list[replies.Checkpoint]]:
     """Return the checkpoints that a prune is about, oldest first, for each of its namespaces."""
     pattern, own_namespace = split_name(request.pattern)
@@ -93,7 +110,7 @@ def _matching(
         may_be_pruned = pattern.startswith(kept.PREFIX) or not kept.is_kept(name)
         return namespace in matching and fnmatchcase(bare, pattern) and may_be_pruned
 
-    for checkpoint in repository.list_all(store, matches).checkpoints:
+    for checkpoint in lister.list(store, matches).checkpoints:
         matching[split_name(checkpoint.name).namespace].append(checkpoint)
     return matching
 

@@ -27,11 +27,13 @@ from shardwell_server.coordinator.origins import OriginRegistry
 from shardwell_server.stores.store import CheckpointStore
 
 # A table is saved in full once its chain of incremental saves would be too slow to load: when it
-# has this many layers, or stores more than this multiple of the live rows plus some slack.
-_LAYERS_MAX = 100
+# has too many layers, or stores more than a multiple of the live rows plus some slack. A layer's
+# requests take about as long as loading `_ROWS_PER_LAYER` rows, so a large table may have more.
+_LAYERS_MIN, _LAYERS_MAX, _ROWS_PER_LAYER = 100, 1000, 10_000
 _STORED_ROWS_FACTOR_MAX, _STORED_ROWS_SLACK = 4, 1 << 16
 _COLLECT_ALL_EVERY_S = 600
 _SCRUB_BYTES_MIN = 256 << 20  # an incremental save is followed by this, or by twice its own size
+_SCRUB_PAUSE_S = 60
 _log = logging.getLogger("shardwell")
 
 
@@ -56,6 +58,7 @@ class SaveCoordinator:
         self._store = store
         self._collected_all_at = -math.inf
         self._scrub_queue = asyncio.Queue[tuple[CheckpointReader, int]](1)  # with bytes to read
+        self._suspects: set[str] = set()  # the folders of a chain in which a scrub found damage
 
     async def save(
         self, request: requests.Save, table_names: list[str], cluster_state: ClusterState
@@ -70,14 +73,9 @@ class SaveCoordinator:
         await self._collect_garbage(store, name)
 
         base = await in_thread(_open_base, store, request.base) if request.base else None
-        base_ids: dict[str, str] = {}
-        if base is not None and await in_thread(base.is_valid_base):
-            extendable = _extendable_tables(base.manifest, cluster_state)
-            base_ids = {
-                table: base.manifest.save_id for table in tables if bare_name(table) in extendable
-            }
         generations = {table: stats.generation for table, stats in tables.items()}
-        command = SavePart(name, new_save_id(), generations, base_ids)
+        bases, rebased = await self._bases_of(table_names, base, cluster_state)
+        command = SavePart(name, new_save_id(), generations, bases, rebased)
         try:
             parts = await self._commands.broadcast(command)
             origins = {
@@ -100,7 +98,9 @@ class SaveCoordinator:
         await self._commands.confirm_primary()
         notice = await in_thread(_commit_manifest, reader, request)
         summary = manifest.summary(name)
-        if manifest.layers and not self._scrub_queue.full():
+        if manifest.layers:
+            if self._scrub_queue.full():  # the newest checkpoint is the likeliest to be loaded
+                self._scrub_queue.get_nowait()
             self._scrub_queue.put_nowait((reader, max(_SCRUB_BYTES_MIN, 2 * summary.bytes)))
         if notice is None:
             return summary
@@ -108,7 +108,7 @@ class SaveCoordinator:
         return summary.with_changes(notice._asdict())
 
     async def scrub_loop(self, on_failure: Callable[[str], None]) -> None:
-        """Verify a sample of the older pieces after each incremental save, until cancelled.
+        """Verify a sample of the older pieces after incremental saves, until cancelled.
 
         No save reads those pieces, so damage would otherwise go unnoticed until a load. A damaged
         save is marked, which makes the next one a full save. `on_failure` gets the error's code.
@@ -124,6 +124,24 @@ class SaveCoordinator:
                     if current.save_id == reader.manifest.save_id:
                         _log.error("%s", error)
                         on_failure(error.code)
+                        self._suspects = current.folders(reader.name)
+            del reader
+            await asyncio.sleep(_SCRUB_PAUSE_S)
+
+    async def _bases_of(
+        self, tables: list[str], base: CheckpointReader | None, cluster_state: ClusterState
+    ) -> tuple[dict[str, str], dict[str, str]]:
+        """Map the tables that may build on the base to its save id, and then those that may not."""
+        if base is None:
+            return {}, {}
+        is_intact = await in_thread(base.seems_intact, base.manifest.created, self._suspects)
+        if is_intact and self._suspects:
+            self._suspects -= base.manifest.folders(base.name)
+        extendable = _extendable_tables(base.manifest, cluster_state) if is_intact else set()
+        bases, rebased = dict[str, str](), dict[str, str]()
+        for table in tables:
+            (bases if bare_name(table) in extendable else rebased)[table] = base.manifest.save_id
+        return bases, rebased
 
     async def _collect_garbage(self, store: CheckpointStore, name: str) -> None:
         """Delete the pieces of crashed saves under this name, and now and then under all names."""
@@ -160,7 +178,8 @@ def _extendable_tables(base: Manifest, cluster_state: ClusterState) -> set[str]:
     return {
         table
         for table, saved in base.tables.items()
-        if len(base.layers) - min(saved.since, default=len(base.layers)) < _LAYERS_MAX
+        if len(base.layers) - min(saved.since, default=len(base.layers))
+        < min(_LAYERS_MAX, max(_LAYERS_MIN, saved.rows // _ROWS_PER_LAYER))
         and saved.stored_rows <= _STORED_ROWS_FACTOR_MAX * saved.rows + _STORED_ROWS_SLACK
     }
 
@@ -189,7 +208,7 @@ def _commit_manifest(new: CheckpointReader, request: requests.Save) -> _KeptNoti
                 f"as {bare_name(kept_as)!r}, which does not load. Delete that to free their space"
             )
             notice = _KeptNotice(kept_as, warning)
-        repository.put(store, name, new.manifest)
+        repository.commit_save(store, name, new.manifest)
         return notice
     losses = comparison.lost_by_replacing(CheckpointReader(store, name, old), new)
     if request.is_manual:
@@ -203,5 +222,5 @@ def _commit_manifest(new: CheckpointReader, request: requests.Save) -> _KeptNoti
                 f"{bare_name(kept_as)!r}, because the save that replaced it {' and '.join(losses)}"
             )
             notice = _KeptNotice(kept_as, warning)
-        repository.put(store, name, new.manifest)
+        repository.commit_save(store, name, new.manifest)
     return notice

@@ -1,29 +1,27 @@
 """The follower, which keeps a read-only shard's tables at the checkpoint that it should serve.
 
-It polls for a target, loads its weights, and then switches versions atomically. If the target has
-incremental saves since the served one, a table is updated in place, and the served version is read
-through a snapshot meanwhile. Otherwise, or if the snapshots of all tables would not fit in memory,
-the table is loaded in full beside the old one. A switch that fails is rolled back, and no pull sees
-any of it.
+It waits for a new target, loads its weights, and then switches versions atomically. A table is
+updated in place if `updates` finds a way, and the served version is read through a snapshot
+meanwhile. Otherwise, or if the snapshots of all tables would not fit in memory, the table is loaded
+in full beside the old one. A switch that fails is rolled back, and no pull sees any of it.
 
 The follower is the only writer of these tables. Calls of `catch_up` must not overlap.
 """
 
 import asyncio
 import logging
-import time
+import math
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from shardwell.cluster.versions import newest_common
 from shardwell.protocol import shard_requests
 from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.errors import NotFoundError, ShardwellError
-from shardwell.protocol.layout import ShardLayout, ShardPlace
 from shardwell.protocol.model import checkpoint_in, qualified, split_name
 from shardwell.protocol.optimizers import Sum
 from shardwell.protocol.replies import ReplicaStatus
@@ -31,8 +29,9 @@ from shardwell.protocol.specs import DenseSpec, PaddleSpec, SparseSpec, Spec, Ze
 from shardwell.runtime.threads import in_thread
 from shardwell.transport.cluster import Cluster
 from shardwell_server.checkpoints import pieces
-from shardwell_server.checkpoints.reader import CheckpointReader, SaveLayer
+from shardwell_server.serving import updates
 from shardwell_server.serving.targets import ServingTarget, TargetSource
+from shardwell_server.serving.updates import Changes, Layers, TableUpdate
 from shardwell_server.serving.versions import ServedVersion, VersionManager
 from shardwell_server.shard.records import ReinstateTables
 from shardwell_server.storage.table import IndexedSnapshot, ReserveMemory, Table
@@ -40,17 +39,12 @@ from shardwell_server.wal.commit_pipeline import CommitPipeline
 
 _GENERATION = "loaded-followed"  # constant, so that clients need not reopen tables after a switch
 _STEP_ROWS = 2048  # rows written under one write lock, for which pulls of their table wait
-_POLL_S = 1.0
+_POLL_S = 1.0  # even if the watched file does not change
 _PAUSE_WHEN_BUSY_S = 0.001
 _RETRY_AFTER_S = 10.0  # before a target that failed twice in a row is read again
 _LARGE_COPY_GRACE_S = 30.0  # a large previous version stays for calls in flight and quick rollbacks
 _PEER_TIMEOUT_S = 0.5
-_LAYERS_SEARCHED_MAX = 16  # for one that covers the served save
-_SNAPSHOT_BYTES_PER_KEY = 48  # besides its weights: two copies of the key, and two index slots
-_EMPTY_SNAPSHOT_BYTES = 160 << 10  # mostly its two indexes
 _log = logging.getLogger("shardwell")
-
-Changes = AsyncIterator[Chunk]  # rows to write; a chunk without weights has keys to delete
 
 
 class _StepSizes(NamedTuple):
@@ -58,28 +52,6 @@ class _StepSizes(NamedTuple):
 
     when_busy: int
     when_idle: int
-
-
-class _Update(NamedTuple):
-    """A plan to update a `live` table in place, from the `saves` of the checkpoint's `table`."""
-
-    live: Table
-    table: str
-    saves: list[SaveLayer]
-    expected_keys: int
-    snapshot_bytes: int  # at most, for the old values that one version still serves
-
-
-class _Layers:
-    """Reads a checkpoint's layers for one table at a time, but each layer's index only once."""
-
-    def __init__(self, source: CheckpointReader) -> None:
-        self.source = source
-        self._read = cache(partial(source.save_at, tables=source.manifest.tables))
-
-    def save_at(self, number: int, table: str) -> SaveLayer:
-        folder, deltas = self._read(number)
-        return SaveLayer(folder, {table: deltas[table]})
 
 
 _CHANGED_ROWS = _StepSizes(_STEP_ROWS // 8, _STEP_ROWS)
@@ -130,10 +102,10 @@ class Follower:
         return {"saved_spec": spec, "loaded_stamp": saved.stamp, "changes": 0}
 
     async def run(self) -> None:
-        """Poll for new targets, and release old versions, until cancelled."""
+        """Wait for new targets, and release old versions, until cancelled."""
         versions = self.versions
         while True:
-            await asyncio.sleep(_POLL_S - time.time() % _POLL_S)  # so that all shards poll at once
+            await self._targets.watch.wait(_POLL_S)
             await self.catch_up()
             is_recent = _now() < self._switched_at + _LARGE_COPY_GRACE_S
             previous = next(iter(versions.earlier.values()), None)
@@ -158,6 +130,8 @@ class Follower:
                 _log.error(
                     "the shard cannot update, and keeps serving its current version: %s", error
                 )
+            if target_id is not None:
+                self._targets.invalidate()
             has_failed_before = target_id == self._failed_id
             self._retry_at = _now() + (_RETRY_AFTER_S if has_failed_before else 0)
             self._problem, self._failed_id = str(error), target_id
@@ -240,20 +214,23 @@ class Follower:
 
     async def _load(self, target: ServingTarget) -> None:
         """Make the live tables equal the target, by reading its checkpoints."""
-        pipeline, specs, updates = self._pipeline, dict[str, Spec](), list[_Update]()
-        layers = {source.folder: _Layers(source) for source in target.sources.values()}
+        pipeline, specs, planned = self._pipeline, dict[str, Spec](), list[TableUpdate]()
+        layers = {source.folder: Layers(source) for source in target.sources.values()}
         for table, source in target.sources.items():
             spec = _serving_spec(source.manifest.tables[table].spec, self._qualified(table))
             live, specs[table] = pipeline.shard.catalog.tables.get(spec.name), spec
             if live is None or live.spec != spec:
                 continue
             if update := await self._plan(live, table, layers[source.folder]):
-                updates.append(update)
-        for update in self._within_memory(updates):
+                planned.append(update)
+        for update in self._within_memory(planned):
             del specs[update.table]
-            if update.saves:
-                changes = _saved_changes(update, target.sources[update.table])
-                await self._apply(update.live, changes, update.expected_keys)
+            if update.is_empty:
+                continue
+            if isinstance(update.live.spec, DenseSpec):
+                await self._replace_dense(update)
+            else:
+                await self._apply(update.live, update.changes(), update.expected_keys)
         full_loads = defaultdict[str, list[shard_requests.TableLoad]](list)
         for table, spec in specs.items():
             load = shard_requests.TableLoad(table, spec, spec.optimizer, True)
@@ -270,43 +247,43 @@ class Follower:
         ):
             await pipeline.commit(shard_requests.DropPart(name))
 
-    async def _plan(self, live: Table, table: str, layers: _Layers) -> _Update | None:
-        """Return the incremental saves that bring a live table up to date, if there are any."""
+    async def _plan(self, live: Table, table: str, layers: Layers) -> TableUpdate | None:
+        """Return the writes that bring a live table up to date, or None if it must be loaded."""
         assert self._served is not None
-        source, served_save = layers.source, self._served.sources[table].manifest.save_id
-        if served_save == source.manifest.save_id:
-            return _Update(live, table, [], 0, 0)
-        if isinstance(live.spec, DenseSpec):
-            return None
-        if (first := await in_thread(_first_save_after, layers, table, served_save)) is None:
-            return None
-        numbers = range(first, len(source.manifest.layers) + 1)
-        saves = [await in_thread(layers.save_at, number, table) for number in numbers]
-        saves = [save for save in saves if save.pieces]
-        saved_by = ShardLayout.of_size(source.manifest.shards)
-        saved_pieces = [piece for save in saves for piece in save.pieces]
-        preserved_rows_max = sum(
-            piece.rows * (2 if piece.deleted else 1)  # a delete also moves another row
-            for piece in saved_pieces
-            if live.overlaps(ShardPlace(piece.shard, saved_by))
-        )
-        snapshot_bytes = preserved_rows_max * (4 * live.spec.dim + _SNAPSHOT_BYTES_PER_KEY)
-        snapshot_bytes += _EMPTY_SNAPSHOT_BYTES if saves else 0
-        rows = live.place.layout.share_of(sum(piece.rows for piece in saved_pieces))
-        return _Update(live, table, saves, rows, snapshot_bytes)
+        served, target = self._served.sources[table].manifest, layers.source.manifest
+        if update := await updates.from_saves(live, table, layers, served.save_id):
+            return update
+        # Comparing a spilled table would take a read from the disk for each row.
+        is_in_memory = self._pipeline.shard.storage.snapshot_bytes_max == math.inf
+        # Format 1, whose full rows may repeat a key, has no origins.
+        is_same_model = served.origin_of(table) == target.tables[table].origin
+        if is_in_memory and is_same_model and not isinstance(live.spec, DenseSpec):
+            return await updates.by_comparison(live, table, layers)
+        return None
 
-    def _within_memory(self, updates: list[_Update]) -> Iterator[_Update]:
+    def _within_memory(self, planned: list[TableUpdate]) -> Iterator[TableUpdate]:
         """Yield the updates whose snapshots fit in memory together, for every version held.
 
         Those that change the least of their table go first, since a full load costs them the most.
         """
         version_count = 1 + len(self.versions.earlier)
         free_bytes = self._pipeline.shard.storage.snapshot_bytes_max / version_count
-        updates.sort(key=lambda update: update.expected_keys / max(1, update.live.key_count))
-        for update in updates:
+        planned.sort(key=lambda update: update.expected_keys / max(1, update.live.key_count))
+        for update in planned:
             if update.snapshot_bytes <= free_bytes:
                 free_bytes -= update.snapshot_bytes
                 yield update
+
+    async def _replace_dense(self, update: TableUpdate) -> None:
+        """Write the changes to a copy of a dense table, whose pulls cannot read a snapshot."""
+        pipeline, live = self._pipeline, update.live
+        await pipeline.commit(shard_requests.AddPart(live.spec, _GENERATION, staged=True))
+        old_rows = pipeline.shard.run_steps("load", live, live.snapshot(None).steps)
+        for chunks in (old_rows, update.changes()):
+            async for chunk in chunks:
+                async for step in self._in_steps(_NEW_ROWS, chunk):
+                    await pipeline.commit(shard_requests.LoadRows(live.spec.name, True, *step))
+        await pipeline.commit(shard_requests.CommitLoad(_GENERATION, False))
 
     async def _apply(self, table: Table, changes: Changes, expected_keys: int) -> None:
         """Write changes to a live table in small steps, between which pulls are answered."""
@@ -350,33 +327,9 @@ def _now() -> float:
     return asyncio.get_running_loop().time()
 
 
-def _first_save_after(layers: _Layers, table: str, served_save: str) -> int | None:
-    """Return the number of the first save that a table at `served_save` needs from a checkpoint.
-
-    Return None if its incremental saves cannot bring that table up to date.
-    """
-    manifest = layers.source.manifest
-    ids, since = [layer.save_id for layer in manifest.layers], manifest.tables[table].since
-    earliest = max(since, default=len(ids)) + 1  # some shard saved all its rows before this
-    if served_save in ids[earliest - 1 :]:
-        return ids.index(served_save) + 1
-    for number in range(len(ids), max(earliest, len(ids) - _LAYERS_SEARCHED_MAX) - 1, -1):
-        if served_save in layers.save_at(number, table).deltas[table].covers:
-            return number
-    return None
-
-
 async def _reverting_changes(snapshot: IndexedSnapshot) -> Changes:
     for chunk in snapshot.reverting_changes(_STEP_ROWS):
         yield chunk
-
-
-async def _saved_changes(update: _Update, source: CheckpointReader) -> Changes:
-    """Yield the deletions and weights that an update's saves have for this shard, oldest first."""
-    live = update.live
-    for save in update.saves:
-        async for chunk, _ in pieces.rows_for(live, source, save, update.table, False):
-            yield await in_thread(live.without_state, chunk) if chunk.weights.shape[1] else chunk
 
 
 def _serving_spec(spec: Spec, name: str) -> Spec:

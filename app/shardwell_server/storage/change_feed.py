@@ -105,6 +105,7 @@ class ChangeFeed:
         self._deleted: dict[int, list[Keys]] = {}  # by epoch
         self._deleted_keys = 0
         self._decays: list[tuple[int, float]] = []  # of each completed shrink, with its epoch
+        self._writes_at_save = 0
         self._shrunk_to = 0  # the position that a shrink in progress has reached
 
     # Key logs.
@@ -128,6 +129,16 @@ class ChangeFeed:
 
     # Dirty epochs.
 
+    def knows(self, save_id: str | None) -> bool:
+        """Return whether it can tell what has changed since this save."""
+        return save_id in self._save_epochs and not self._shrunk_to
+
+    def last_save_within(self, writes_max: float) -> str | None:
+        """Return the last save's id, unless rows have been written more often than this since."""
+        save_id = next(reversed(self._save_epochs), None)
+        writes = sum(store.changes for store in self._stores) - self._writes_at_save
+        return save_id if self.knows(save_id) and writes <= writes_max else None
+
     def since_save(self, save_id: str | None) -> tuple[int | None, ChangesSinceSave | None]:
         """Return a save's epoch and what came after it, or two Nones if that is unknown."""
         if (epoch := self._save_epochs.get(save_id or "")) is None or self._shrunk_to:
@@ -150,6 +161,7 @@ class ChangeFeed:
             return
         if self._stores[0].epoch == _EPOCH_MAX:
             self.forget_saves()
+        self._writes_at_save = sum(store.changes for store in self._stores)
         self._save_epochs[save_id] = epoch = self._stores[0].epoch
         self._save_epochs = dict(list(self._save_epochs.items())[-_SAVES_MAX:])
         oldest = min(self._save_epochs.values())

@@ -17,6 +17,8 @@ from shardwell_server.stores.store import FileInfo
 
 
 class FolderStore:
+    watch_interval_s = 0.01
+
     def __init__(self, root: Path) -> None:
         self._root = root.expanduser().absolute()
 
@@ -46,13 +48,24 @@ class FolderStore:
             return content[: file.readinto(content)]
         return None
 
+    def signature(self, key: str) -> str | None:
+        # NFS answers a plain stat from its cache, but asks the server when a file is opened.
+        with (
+            _as_checkpoint_error("read", key),
+            suppress(*_ABSENT),
+            (self._root / key).open("rb", buffering=0) as file,
+        ):
+            status = os.fstat(file.fileno())
+            return f"{status.st_ino}-{status.st_mtime_ns}-{status.st_size}"
+        return None
+
     def files(self, folder: str) -> dict[str, FileInfo]:
         files = {}
         with _as_checkpoint_error("list", folder):
-            for path in filter(Path.is_file, self._entries(folder)):
+            for entry in (entry for entry in self._entries(folder) if entry.is_file()):
                 with suppress(FileNotFoundError):  # another writer has renamed its draft since
-                    status = path.stat()
-                    files[path.name] = FileInfo(status.st_size, status.st_mtime)
+                    status = entry.stat()
+                    files[entry.name] = FileInfo(status.st_size, status.st_mtime)
         return files
 
     def folders(self, folder: str) -> list[str]:
@@ -72,10 +85,11 @@ class FolderStore:
                 shutil.rmtree(path)
             else:
                 path.unlink()
+            sync_folder(path.parent)
 
-    def _entries(self, folder: str) -> list[Path]:
-        with suppress(*_ABSENT):
-            return sorted((self._root / folder).iterdir())
+    def _entries(self, folder: str) -> list[os.DirEntry[str]]:
+        with suppress(*_ABSENT), os.scandir(self._root / folder) as entries:
+            return sorted(entries, key=lambda entry: entry.name)
         return []
 
 

@@ -24,6 +24,8 @@ R = TypeVar("R")
 
 
 class S3Store:
+    watch_interval_s = 0.2  # each request is billed
+
     def __init__(self, url: str, deadline_s: float) -> None:
         """Open the bucket. Requests that fail or stall for 30 s are retried for `deadline_s`."""
         self._deadline_s, deadline = deadline_s, timedelta(seconds=deadline_s)
@@ -59,6 +61,15 @@ class S3Store:
             return None
 
         return self._with_retries("read", key, read)
+
+    def signature(self, key: str) -> str | None:
+        def head() -> str | None:
+            with suppress(FileNotFoundError):
+                file = self._bucket.head(key)
+                return f"{file['e_tag']}-{file['last_modified']}-{file['size']}"
+            return None
+
+        return self._with_retries("read", key, head)
 
     def files(self, folder: str) -> dict[str, FileInfo]:
         listed = self._with_retries(

@@ -12,11 +12,16 @@ class FileInfo(NamedTuple):
 class CheckpointStore(Protocol):
     """A folder or a bucket. Every method blocks, and raises CheckpointError on failure."""
 
+    watch_interval_s: float  # between the signatures that a serving shard asks for, day and night
+
     def put(self, key: str, parts: Sequence[memoryview]) -> None:
         """Write the concatenated `parts` to `key`, atomically and durably."""
 
     def get(self, key: str) -> memoryview | None:
         """Return the file's content, or None if there is no such file."""
+
+    def signature(self, key: str) -> str | None:
+        """Return a text that changes with the file, or None if there is no such file."""
 
     def files(self, folder: str) -> dict[str, FileInfo]:
         """List the files directly in `folder`, by name."""

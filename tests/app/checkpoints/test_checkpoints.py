@@ -179,8 +179,8 @@ def edit(path, change):
     path.write_bytes(change(path.read_bytes()))
 
 
-def as_version_3(manifest):
-    return checksummed_json.encode(checksummed_json.decode(manifest) | {"version": 3})
+def as_version_4(manifest):
+    return checksummed_json.encode(checksummed_json.decode(manifest) | {"version": 4})
 
 
 def last_piece(folder):
@@ -199,7 +199,7 @@ def last_piece(folder):
         (lambda f: edit(f / "manifest.json", lambda b: b""), "cannot be read"),
         (lambda f: edit(f / "manifest.json", lambda b: b.replace(b"0.1", b"0.2")), "checksum"),
         (lambda f: edit(f / "manifest.json", lambda b: b.replace(b":2", b":3", 1)), "checksum"),
-        (lambda f: edit(f / "manifest.json", as_version_3), "newer"),
+        (lambda f: edit(f / "manifest.json", as_version_4), "newer"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_by_name_and_changes_nothing(
@@ -289,8 +289,8 @@ def test_a_newer_checkpoint_is_not_overwritten(connect, store, name, caplog):
     ps = connect("local")
     step(ps, 0)
     ps.save(name)
-    edit(store / name / "manifest.json", as_version_3)
+    edit(store / name / "manifest.json", as_version_4)
     with raises_code("checkpoint_too_new", sw.CheckpointError):
         ps.save(name)
     assert name not in [each.name for each in ps.checkpoints()]
-    assert f"'{name}' has format version 3" in caplog.text
+    assert f"'{name}' has format version 4" in caplog.text

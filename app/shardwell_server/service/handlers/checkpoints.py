@@ -5,7 +5,8 @@ from collections.abc import Callable
 from shardwell.protocol import replies, requests
 from shardwell.protocol.model import EVERY_NAMESPACE, split_name
 from shardwell.runtime.threads import in_thread
-from shardwell_server.checkpoints import attachments, channels, repository
+from shardwell_server.checkpoints import attachments, channels
+from shardwell_server.checkpoints.manifest_cache import CheckpointLister
 from shardwell_server.checkpoints.reader import CheckpointReader
 from shardwell_server.service.context import RequestContext
 from shardwell_server.service.dispatch import HandlerTable
@@ -17,6 +18,7 @@ class CheckpointHandlers:
 
     def __init__(self, get_store: Callable[[], CheckpointStore]) -> None:
         self._get_store = get_store
+        self._lister = CheckpointLister()
 
     def register(self, handlers: HandlerTable) -> None:
         handlers.add(self._list_checkpoints, requests.ListCheckpoints, runs_on_backup=True)
@@ -29,7 +31,7 @@ class CheckpointHandlers:
         def is_visible(name: str) -> bool:
             return context.namespace in (EVERY_NAMESPACE, split_name(name).namespace)
 
-        return await in_thread(repository.list_all, self._get_store(), is_visible)
+        return await in_thread(self._lister.list, self._get_store(), is_visible)
 
     async def _list_releases(
         self, request: requests.ListReleases, _: RequestContext
