@@ -71,6 +71,17 @@ def read(store: CheckpointStore, channel: str) -> Channel:
     return Channel()
 
 
+def list_names(store: CheckpointStore) -> list[str]:
+    """List the channels of all namespaces, including damaged ones."""
+    return list(filter(is_name, store.files(_FOLDER)))
+
+
+def delete(store: CheckpointStore, name: str) -> None:
+    """Delete a channel and its history. Its checkpoints stay, and are no longer protected."""
+    with _channel_lock:
+        store.delete(key_of(name))
+
+
 def add_release(
     store: CheckpointStore,
     request: Publish,
@@ -184,7 +195,7 @@ def while_unchanged(store: CheckpointStore) -> Iterator[defaultdict[str, list[st
 
 def _names_by_namespace(store: CheckpointStore) -> defaultdict[str, list[str]]:
     names = defaultdict[str, list[str]](list)
-    for name in filter(is_name, store.files(_FOLDER)):
+    for name in list_names(store):
         names[split_name(name).namespace].append(name)
     return names
 

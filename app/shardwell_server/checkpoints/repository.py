@@ -17,7 +17,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from shardwell.protocol.errors import CheckpointError, NotFoundError
-from shardwell.protocol.model import SAVE_ID, is_name
+from shardwell.protocol.model import SAVE_ID, is_name, split_name
+from shardwell.protocol.suggestions import did_you_mean, similar_names
 from shardwell_server.checkpoints import change_log
 from shardwell_server.checkpoints import manifest as manifests
 from shardwell_server.checkpoints.manifest import INDEX as INDEX
@@ -57,6 +58,8 @@ def read(store: CheckpointStore, name: str) -> Manifest:
     detail = f"there is no checkpoint {name!r}"
     if _save_id_matches(store, name):
         detail += ": a save of that name began, but has no manifest and so never finished"
+    else:
+        detail += did_you_mean(_similar_checkpoints(store, name))
     raise NotFoundError(detail, "checkpoint_not_found")
 
 
@@ -212,6 +215,18 @@ def _set_user(store: CheckpointStore, folder: str, user: str) -> None:
 def _find(store: CheckpointStore, name: str) -> Manifest | None:
     content = manifest_bytes(store, name)
     return None if content is None else manifests.decode(name, content)
+
+
+def _similar_checkpoints(store: CheckpointStore, name: str) -> list[str]:
+    """Return the bare names of the checkpoints in the same namespace that are most like `name`."""
+    bare, namespace = split_name(name)
+    stored = {
+        split_name(other).bare: other
+        for other in list_names(store)
+        if split_name(other).namespace == namespace
+    }
+    # The folder of a deleted checkpoint stays for as long as another one builds on it.
+    return [other for other in similar_names(bare, stored) if manifest_bytes(store, stored[other])]
 
 
 def _unreferenced(
