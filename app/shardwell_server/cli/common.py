@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from pydantic import ByteSize
 
 from shardwell_jobs.cli.options import (
     DEFAULT_URL,
@@ -23,6 +22,7 @@ from shardwell_jobs.cli.options import (
     stderr_console,
     stdout_console,
 )
+from shardwell_server.monitoring.wording import format_size
 
 if TYPE_CHECKING:
     import shardwell as sw
@@ -33,6 +33,7 @@ __all__ = [
     "Namespace",
     "Store",
     "Url",
+    "format_size",
     "parse_target",
     "print_json",
     "split_urls",
@@ -92,7 +93,3 @@ def require_tables(names: Iterable[str], existing: Collection[str]) -> None:
         detail = f"there is no table {' or '.join(map(repr, missing))} (tables: {known})"
         hint = did_you_mean(similar_names(missing[0], existing))
         raise sw.NotFoundError(detail + hint, "table_not_found")
-
-
-def format_size(size_bytes: int) -> str:
-    return ByteSize(size_bytes).human_readable(separator=" ")

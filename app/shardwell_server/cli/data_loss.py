@@ -4,11 +4,12 @@ from collections.abc import Collection, Iterable, Sequence
 
 import shardwell as sw
 from shardwell.cluster.state import ClusterState
-from shardwell.protocol.model import is_temporary, split_name
+from shardwell.protocol.model import split_name
 from shardwell.protocol.replies import Checkpoint, Checkpoints
 from shardwell_server.checkpoints.kept import is_kept
 from shardwell_server.cli.common import can_ask, confirm_loss, connect
 from shardwell_server.cli.inventory import list_checkpoints
+from shardwell_server.monitoring.unsaved import saved_versions, unsaved_tables
 
 
 def confirm_unsaved(
@@ -23,37 +24,9 @@ def confirm_unsaved(
         checkpoints = []
     with connect(url, namespace=namespace) as ps:
         cluster_state = ClusterState(ps.shards())
-    if unsaved := _unsaved_tables(cluster_state, tables, checkpoints):
+    if unsaved := unsaved_tables(cluster_state, tables, checkpoints):
         lines = [f"Table {table!r} has changes that are in no checkpoint." for table in unsaved]
         confirm_loss("\n".join([*lines, question]), yes=yes)
-
-
-def _unsaved_tables(
-    cluster_state: ClusterState, tables: Iterable[str], checkpoints: Iterable[Checkpoint]
-) -> list[str]:
-    """Return those of `tables` that are live, are not empty, and match no checkpoint."""
-    saved = _saved_versions(checkpoints)
-    return [
-        table
-        for table in tables
-        if (stats := cluster_state.tables.get(table))
-        and (stats.rows or stats.waiting)  # keys that wait for admission have counts to lose
-        and not is_temporary(table)
-        # A table that some shard has lost cannot be compared, and the others still hold rows.
-        and (
-            table in cluster_state.faults
-            or (cluster_state.fingerprint_of(table), stats.rows) not in saved
-        )
-    ]
-
-
-def _saved_versions(checkpoints: Iterable[Checkpoint]) -> set[tuple[str, int]]:
-    """Return the fingerprint and row count of every saved table, which identify its contents."""
-    return {
-        (fingerprint, checkpoint.tables[table])
-        for checkpoint in checkpoints
-        for table, fingerprint in checkpoint.stamps.items()
-    }
 
 
 def last_copies(deleted: Collection[str], listing: Checkpoints) -> list[str]:
@@ -95,7 +68,7 @@ def _contents_only_in(checkpoint: Checkpoint, survivors: Sequence[Checkpoint]) -
         and survivor.created >= checkpoint.created
         and not checkpoint.origins.items().isdisjoint(survivor.origins.items())
     ]
-    versions = _saved_versions(survivors)
+    versions = saved_versions(survivors)
     origins = {origin for successor in successors for origin in successor.origins.items()}
     attachments = {name for successor in successors for name in successor.attachments}
     return [

@@ -11,6 +11,7 @@ from shardwell_jobs.cli import bench, data, predict, train
 from shardwell_jobs.processes import ProcessLauncher
 from shardwell_server.cli import (
     checkpoints,
+    doctor,
     exchange,
     inspect,
     job,
@@ -30,6 +31,7 @@ for command in (
     up.up,
     serve.serve,
     status.status,
+    doctor.doctor,
     resize.resize,
     tables.save,
     tables.load,

@@ -53,6 +53,49 @@ MaxDisk = Annotated[
         show_default="the disk's size",
     ),
 ]
+Fsync = Annotated[
+    Literal["always", "second"],
+    _flag("FSYNC", "Sync the log before each acknowledgement, or once a second."),
+]
+SaveEvery = Annotated[
+    float | None, _flag("SAVE_EVERY", "Seconds between scheduled saves.", min=0.1)
+]
+SaveName = Annotated[
+    str, _flag("SAVE_NAME", "The name of scheduled saves, to which the time is added.")
+]
+Keep = Annotated[int, _flag("KEEP", "How many scheduled saves to keep.", min=1)]
+Publish = Annotated[
+    str | None, _flag("PUBLISH", "A channel to which scheduled saves are published.")
+]
+MaxMemory = Annotated[
+    str | None,
+    _flag(
+        "MAX_MEMORY",
+        "A shard's memory limit, such as 8Gi or 500MB.",
+        show_default="the container's limit, which the shards of `up` share",
+    ),
+]
+Threads = Annotated[
+    int | None,
+    _flag(
+        "THREADS",
+        "How many cores one large request may use.",
+        min=1,
+        max=256,
+        show_default="all available",
+    ),
+]
+Tokens = Annotated[
+    Path | None, _flag("TOKENS", "A folder with the token files read, write and admin.")
+]
+LogLevel = Annotated[
+    Literal["debug", "info", "warning", "error"],
+    _flag("LOG_LEVEL", "At debug, pulls and pushes are logged too.", case_sensitive=False),
+]
+LogFormat = Annotated[
+    Literal["auto", "json", "text"],
+    _flag("LOG_FORMAT", "With auto, the log is text on a terminal, and JSON elsewhere."),
+]
 
 
 @dataclass(frozen=True)
@@ -83,10 +126,7 @@ class ServeFlags:
     in_memory: InMemory = False
     spill: Spill = False
     max_disk: MaxDisk = None
-    fsync: Annotated[
-        Literal["always", "second"],
-        _flag("FSYNC", "Sync the log before each acknowledgement, or once a second."),
-    ] = "always"
+    fsync: Fsync = "always"
     snapshot_after: Annotated[
         str,
         _flag(
@@ -104,16 +144,10 @@ class ServeFlags:
     replica: Annotated[
         int, _flag("REPLICA", "Which of the shard's two URLs is this process's.", min=0, max=1)
     ] = 0
-    save_every: Annotated[
-        float | None, _flag("SAVE_EVERY", "Seconds between scheduled saves.", min=0.1)
-    ] = None
-    save_name: Annotated[
-        str, _flag("SAVE_NAME", "The name of scheduled saves, to which the time is added.")
-    ] = "auto"
-    keep: Annotated[int, _flag("KEEP", "How many scheduled saves to keep.", min=1)] = 5
-    publish: Annotated[
-        str | None, _flag("PUBLISH", "A channel to which scheduled saves are published.")
-    ] = None
+    save_every: SaveEvery = None
+    save_name: SaveName = "auto"
+    keep: Keep = 5
+    publish: Publish = None
     read_only: Annotated[
         bool,
         _flag("READ_ONLY", "Serve a checkpoint and take no writes. Needs --channel or --follow."),
@@ -123,27 +157,9 @@ class ServeFlags:
     follow: Annotated[
         str | None, _flag("FOLLOW", "The checkpoint, or the scheduled saves, to serve.")
     ] = None
-    max_memory: Annotated[
-        str | None,
-        _flag(
-            "MAX_MEMORY",
-            "The memory limit, such as 8Gi or 500MB.",
-            show_default="the container's limit",
-        ),
-    ] = None
-    threads: Annotated[
-        int | None,
-        _flag(
-            "THREADS",
-            "How many cores one large request may use.",
-            min=1,
-            max=256,
-            show_default="all available",
-        ),
-    ] = None
-    tokens: Annotated[
-        Path | None, _flag("TOKENS", "A folder with the token files read, write and admin.")
-    ] = None
+    max_memory: MaxMemory = None
+    threads: Threads = None
+    tokens: Tokens = None
     no_auth: Annotated[
         bool,
         typer.Option(
@@ -165,10 +181,8 @@ class ServeFlags:
     store_deadline: Annotated[
         float, _flag("STORE_DEADLINE", "Seconds for which a request to S3 is retried.", min=1)
     ] = 270
-    log_level: Annotated[
-        Literal["debug", "info", "warning", "error"],
-        _flag("LOG_LEVEL", "At debug, pulls and pushes are logged too.", case_sensitive=False),
-    ] = "info"
+    log_level: LogLevel = "info"
+    log_format: LogFormat = "auto"
     launcher_socket: Annotated[int | None, typer.Option(hidden=True)] = None
     launcher_port: Annotated[int, typer.Option(hidden=True)] = 0
     cache_bytes: Annotated[int | None, typer.Option(hidden=True)] = None

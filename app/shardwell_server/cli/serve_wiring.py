@@ -22,17 +22,20 @@ from shardwell.transport.peer import RetryPolicy
 from shardwell_server import launcher
 from shardwell_server.cli.common import format_size
 from shardwell_server.cli.data_folders import describe_storage
+from shardwell_server.cli.failed_starts import NewFolder
 from shardwell_server.cli.serve_checks import ServeSettings
 from shardwell_server.cli.serve_flags import ServeFlags
 from shardwell_server.coordinator.schedule import SaveSchedule
 from shardwell_server.http import logs, server
 from shardwell_server.http.access import TokenStore
 from shardwell_server.http.tls import Certificate
+from shardwell_server.monitoring.settings import ProcessSettings
 from shardwell_server.node.config import NodeConfig
 from shardwell_server.node.failures import FailureCounts
 from shardwell_server.node.node import Node
 from shardwell_server.replication.lease_state import Lease
 from shardwell_server.resizing.machine_share import MachineShare
+from shardwell_server.service.status import RELEASE
 from shardwell_server.serving.targets import ChannelSource, CheckpointChainSource, TargetSource
 from shardwell_server.shard import resource_limits
 from shardwell_server.shard.maintenance import SpillConfig
@@ -61,11 +64,15 @@ def run_shard(flags: ServeFlags, settings: ServeSettings) -> None:
     address = launcher.url_of(listener, "https" if security.certificate else "http")
     stop_requested = threading.Event()
     memory, machine_share = _divide_machine(flags, settings)
+    new_folder = NewFolder(settings.data_dir)
     config = _node_config(flags, settings, store, address, stop_requested.set)
     config = replace(config, machine_share=machine_share)
-    logs.configure(flags.shard, flags.log_level)
-    _log.info("listening on %s, with %s of memory", address, format_size(memory.limit_bytes))
-    if not flags.read_only:
+    logs.configure(flags.shard, flags.log_level, flags.log_format)
+    limit = format_size(memory.limit_bytes)
+    _log.info("Shardwell %s is listening on %s, with %s of memory", RELEASE, address, limit)
+    if flags.read_only:
+        _log.info("serving %s from %s", settings.served_name, settings.checkpoints)
+    else:
         _log.info("%s", describe_storage(settings.data_dir, settings.checkpoints))
     if security.tokens is None and not settings.is_loopback:
         _log.warning("with --no-auth, anyone who reaches this port can change the model")
@@ -77,7 +84,8 @@ def run_shard(flags: ServeFlags, settings: ServeSettings) -> None:
     node = Node(ShardPlace(flags.shard, layout), store, memory, dial, config)
     if flags.launcher_socket is not None:
         launcher.stop_with_parent(node.coordinator.resizer.report_launch_failure)
-    server.run(node, listener, security, stop_requested, use_stock_http=flags.stock_http)
+    with new_folder.removed_on_failure(lambda: node.availability.is_ready):
+        server.run(node, listener, security, stop_requested, use_stock_http=flags.stock_http)
 
 
 def _divide_machine(
@@ -124,6 +132,9 @@ def _node_config(
 ) -> NodeConfig:
     """Open the data folder and the Lease, and collect the node's settings."""
     failures, data_dir = FailureCounts(), settings.data_dir
+    # These may be refused, which must not leave a new data folder behind.
+    schedule = _schedule(flags)
+    lease = _lease(f"{flags.lease}-{flags.shard}", flags.lease_seconds) if flags.lease else None
     wal = served_rows = None
     if data_dir is not None and flags.read_only:
         served_rows = open_empty_run_folder(DirectDisk(data_dir / "served"))
@@ -138,14 +149,22 @@ def _node_config(
         log_bytes_min=settings.log_bytes_min,
         spill=SpillConfig(settings.disk_bytes, flags.cache_bytes) if flags.spill else None,
         rows=served_rows,
-        lease=_lease(f"{flags.lease}-{flags.shard}", flags.lease_seconds) if flags.lease else None,
+        lease=lease,
         replica=flags.replica,
-        schedule=_schedule(flags),
+        schedule=schedule,
         store_id=store_id(settings.checkpoints) if settings.checkpoints else None,
         serves=_served_source(flags, settings.served_name, store),
         namespace=flags.namespace,
         url=settings.peers.this_shard or address,
         url_of=_shard_urls(flags, settings),
+        reported=ProcessSettings(
+            has_tokens=flags.tokens is not None,
+            has_tls=flags.tls_cert is not None,
+            is_exposed=not settings.is_loopback or bool(flags.allow_host),
+            data_dir=data_dir,
+            store_location=settings.checkpoints,
+            save_every_s=flags.save_every,
+        ),
         retry_policy=RetryPolicy(deadline_s=flags.deadline),
         failures=failures,
         request_stop=request_stop,

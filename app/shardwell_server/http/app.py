@@ -22,6 +22,7 @@ from shardwell_server.http.call import StreamedCall, headers_by_name, truncated_
 from shardwell_server.http.connection_budget import timed_out
 from shardwell_server.http.docs_page import add_docs_page
 from shardwell_server.http.endpoint import Endpoint
+from shardwell_server.http.home_page import add_home_page
 from shardwell_server.http.middleware import RequestMiddleware
 from shardwell_server.http.openapi import describe_api
 from shardwell_server.http.stock_connection import StockConnection
@@ -77,6 +78,7 @@ def create_app(node: Node, middleware: RequestMiddleware) -> FastAPI:
 
     describe_api(app, lambda: node.shard.place)
     add_docs_page(app)
+    add_home_page(app, node.cluster)
     return app
 
 

@@ -11,6 +11,7 @@ from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
     HistogramMetricFamily,
+    InfoMetricFamily,
     Metric,
 )
 from prometheus_client.registry import Collector
@@ -116,6 +117,8 @@ class Metrics(Collector):
             yield from _spill_metrics(info.disk, info.free_disk_bytes or 0)
         for name, meaning, value in gauges:
             yield GaugeMetricFamily(f"shardwell_{name}", meaning, value)
+        build = {"version": info.release, "protocol": str(info.speaks)}
+        yield InfoMetricFamily("shardwell_build", "The release of Shardwell.", build)
         yield from _table_metrics(info)
         keys = CounterMetricFamily("shardwell_keys", "Keys served.", labels=["operation"])
         keys.add_metric(["pull"], info.keys_pulled)

@@ -83,8 +83,8 @@ class RequestMiddleware:
 def _write_log(call: HttpCall, seconds: float) -> None:
     """Log a finished request. Headers and the query are left out, as they may hold a token."""
     error = call.error
-    if error is not None and error.code in ("not_ready", "table_not_found"):
-        level = logging.INFO  # routine: clients wait for a start, or drop leftover tables
+    if error is not None and (error.code == "not_ready" or call.status == 404):
+        level = logging.INFO  # routine: clients wait for a start, or ask what exists
     elif error is not None and error.code != "not_primary":  # routine: clients try both replicas
         level = logging.ERROR if call.status == 500 else logging.WARNING
     else:
@@ -93,7 +93,8 @@ def _write_log(call: HttpCall, seconds: float) -> None:
         fields = {"operation": call.operation, "status": call.status, "ms": round(1e3 * seconds, 1)}
         fields["client"] = call.client
         fields |= {"code": error.code} if error else _subject_of(call)
-        _log.log(level, "%s", error.detail if error else "done", extra={"fields": fields})
+        message = error.detail if error else f"{call.operation} succeeded"
+        _log.log(level, "%s", message, extra={"fields": fields})
 
 
 def _subject_of(call: HttpCall) -> dict[str, str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from shardwell.transport.peer import RetryPolicy
 from shardwell_server.coordinator.schedule import SaveSchedule
+from shardwell_server.monitoring.settings import ProcessSettings
 from shardwell_server.node.failures import FailureCounts
 from shardwell_server.replication.lease_state import Lease
 from shardwell_server.resizing.machine_share import MachineShare
@@ -30,6 +31,7 @@ class NodeConfig:
     namespace: str = ""  # of that checkpoint
     url: str | None = None  # this shard's URL, which a spare cannot find in its layout
     url_of: Callable[[int], str] | None = None  # returns any shard's URL, given its number
+    reported: ProcessSettings = field(default_factory=ProcessSettings)  # for status and doctor
     retry_policy: RetryPolicy = field(default_factory=RetryPolicy)  # for calls to other shards
     failures: FailureCounts | None = None  # to share the counts with `wal`, which is built first
     request_stop: Callable[[], None] | None = None  # begins the process's graceful shutdown

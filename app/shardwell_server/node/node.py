@@ -28,12 +28,14 @@ from shardwell_server.service.handlers.checkpoints import CheckpointHandlers
 from shardwell_server.service.handlers.cluster import ClusterHandlers
 from shardwell_server.service.handlers.commands import CommandHandlers
 from shardwell_server.service.handlers.groups import GroupHandlers
+from shardwell_server.service.handlers.health import HealthHandlers
 from shardwell_server.service.handlers.lookups import LookupHandler
 from shardwell_server.service.handlers.marks import MarkHandlers
 from shardwell_server.service.handlers.process import ProcessHandlers
 from shardwell_server.service.handlers.replication import ReplicationHandlers
 from shardwell_server.service.handlers.resizing import ResizeHandlers
 from shardwell_server.service.handlers.rows import RowHandlers
+from shardwell_server.service.handlers.store_contents import StoreContentHandlers
 from shardwell_server.service.handlers.table_leases import TableLeaseHandlers
 from shardwell_server.service.link import ServiceLink
 from shardwell_server.service.recalls import RecallManager
@@ -170,6 +172,10 @@ class Node:
             GroupHandlers(self.groups),
             ClusterHandlers(self.shard, self.cluster, self.coordinator),
             CheckpointHandlers(self._require_store),
+            StoreContentHandlers(self._require_store),
+            HealthHandlers(
+                self.status, self.store, self._config.reported, lambda: self.failures.failed_saves
+            ),
             CommandHandlers(
                 pipeline, self._require_store, self.snapshotter, self._long_job_lock, self._recalls
             ),

@@ -7,7 +7,7 @@ lane a request takes, and how much memory it needs there. See `in_flight` for ho
 from enum import Enum
 from typing import Any
 
-from shardwell.protocol import requests
+from shardwell.protocol import admin_requests, requests
 from shardwell.protocol.bundles import PullBundle, PushBundle, SetBundle, StepBundle
 from shardwell.protocol.chunks import CHUNK_BYTES
 from shardwell.protocol.errors import InvalidInputError
@@ -33,11 +33,13 @@ _RELAYED = (
     requests.ClusterWrite,
     requests.Delete,  # waits for a trainer to write back the rows that it has cached
 )
+_FILE_READS = (requests.ReadAttachment, admin_requests.ReadManifest, admin_requests.ReadSavedFile)
 _LONG_READS = (
     requests.Scan,
     requests.Changes,
     requests.ListCheckpoints,
-    requests.ReadAttachment,
+    admin_requests.ListChannels,
+    *_FILE_READS,
     requests.Attach,
 )
 
@@ -114,7 +116,7 @@ class AdmissionControl:
         if isinstance(request, requests.Lookup):
             spec = self._tables.find(request.table, None, context.version).spec
             return requests.keys_in(request) * 4 * plan_table(spec, None).width
-        if isinstance(request, requests.ReadAttachment):
+        if isinstance(request, _FILE_READS):
             return min(CHUNK_BYTES, context.encoding.bytes_max)
         if isinstance(request, requests.Changes | requests.ListCheckpoints):
             return _LISTING_BYTES // context.encoding.memory_per_byte

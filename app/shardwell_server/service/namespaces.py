@@ -12,7 +12,14 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any, TypeVar
 
-from shardwell.protocol import lease_requests, replies, requests, resize_requests, shard_requests
+from shardwell.protocol import (
+    admin_requests,
+    lease_requests,
+    replies,
+    requests,
+    resize_requests,
+    shard_requests,
+)
 from shardwell.protocol.bundles import Bundle, PullBundle, PushBundle, SetBundle, StepBundle
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.model import EVERY_NAMESPACE, Model, qualified, split_name
@@ -28,6 +35,7 @@ _NAME_FIELDS = ("table", "into", "group", "base", "channel", "pattern")
 # The field `name` of these requests is a checkpoint's.
 _READ_CHECKPOINT = (requests.Load, requests.VerifyCheckpoint, requests.ReadAttachment)
 _WRITE_CHECKPOINT = (requests.Save, requests.DeleteCheckpoint, requests.Attach, requests.Publish)
+_READ_FILE = (admin_requests.ReadManifest, admin_requests.ReadSavedFile)
 _BETWEEN_SHARDS = (
     shard_requests.Command,
     shard_requests.CompareMarks,
@@ -92,6 +100,12 @@ def unqualify_reply(reply: Any, namespace: str) -> Any:
             changes["releases"] = [
                 unqualify_reply(release, namespace) for release in reply.releases
             ]
+        case admin_requests.Channels():
+            changes["channels"] = {
+                name: unqualify_reply(releases, namespace)
+                for name, releases in _select_namespace(reply.channels, namespace).items()
+            }
+            changes["unreadable"] = _select_namespace(reply.unreadable, namespace)
         case replies.PruneReply():
             changes["names"] = list(map(_unqualified, reply.names))
         case replies.LoadReply():
@@ -139,7 +153,7 @@ def _qualified_fields(request: Model, namespace: str) -> dict[str, Any]:
                 changes[key] = fields[key] and list(map(qualify, fields[key]))
     if isinstance(request, _READ_CHECKPOINT) and "@" in request.name:
         changes["name"] = request.name.removesuffix("@")  # "day-1@" is in the default namespace
-    elif isinstance(request, _READ_CHECKPOINT + _WRITE_CHECKPOINT):
+    elif isinstance(request, _READ_CHECKPOINT + _WRITE_CHECKPOINT + _READ_FILE):
         changes["name"] = qualify(request.name)
     return {key: value for key, value in changes.items() if value != fields[key]}
 

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from shardwell.protocol import requests, shard_requests
+from shardwell.protocol import admin_requests, requests, shard_requests
 from shardwell.protocol.errors import UnavailableError
 from shardwell_server.service.context import RequestContext
 from shardwell_server.service.in_flight import WAIT_MAX_S
@@ -34,6 +34,9 @@ _TURNS: dict[type, _Turns] = {
     requests.ListCheckpoints: _Turns(2),
     requests.ListReleases: _Turns(2),
     requests.ReadAttachment: _Turns(4),
+    admin_requests.ListChannels: _Turns(2),
+    admin_requests.ReadManifest: _Turns(2),
+    admin_requests.ReadSavedFile: _Turns(4),
     requests.Attach: _Turns(4, 2 * POLL_S),  # a short wait, because it holds its body meanwhile
 }
 THREADS_MAX = sum(turns.at_once for turns in _TURNS.values())

@@ -4,6 +4,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from shardwell.protocol import (
+    admin_requests,
     bundles,
     group_requests,
     lease_requests,
@@ -22,7 +23,7 @@ TERM_HEADER = b"shardwell-term"
 LOG_HEADER = b"shardwell-log"
 TRANSFER_HEADER = b"shardwell-transfer"
 
-_INTERNAL_PREFIXES = ("/v1/shard/", "/v1/groups/", "/v1/table-leases/", "/v2/step")
+_INTERNAL_PREFIXES = ("/v1/shard/", "/v1/groups/", "/v1/table-leases/", "/v1/store/", "/v2/step")
 _INTERNAL_SUFFIXES = ("/changes", "/restore", "/adopt", "/adopt-if-new", "/attach", "/attachment")
 
 
@@ -174,6 +175,20 @@ ROUTES: dict[type[requests.Request[Any]], Route] = {
         "POST", "/v1/tables/{table}/lookup", replies.LookupReply, READ, binary=True, is_routine=True
     ),
     requests.DescribeRows: Route("POST", "/v1/tables/{table}/describe", Description, READ),
+    admin_requests.GetHealth: Route("GET", "/v1/shard/health", admin_requests.ShardHealth, READ),
+    admin_requests.CheckStore: Route(
+        "POST", "/v1/store/check", admin_requests.StoreHealth, READ, is_routine=True
+    ),
+    admin_requests.ListChannels: Route("GET", "/v1/store/channels", admin_requests.Channels, READ),
+    admin_requests.DeleteChannel: Route(
+        "DELETE", "/v1/store/channels/{channel}", replies.Done, ADMIN
+    ),
+    admin_requests.ReadManifest: Route(
+        "POST", "/v1/store/manifest", admin_requests.CheckpointFile, READ, binary=True
+    ),
+    admin_requests.ReadSavedFile: Route(
+        "POST", "/v1/store/file", admin_requests.CheckpointFile, READ, binary=True, is_routine=True
+    ),
     resize_requests.Resize: Route("POST", "/v1/resize", replies.ResizeReply, ADMIN),
     resize_requests.CancelResize: Route("POST", "/v1/resize/cancel", replies.Done, ADMIN),
     resize_requests.TakeLayout: Route("POST", "/v1/shard/layout", replies.Done, ADMIN),

@@ -41,6 +41,7 @@ def values_for(kind, name, generation, piece):
         "pulls": address,
         "pushes": address,
         "upload": "save-1-a",
+        "file": piece.file,
         "placement": PLACEMENT,
         "problems": {name: sw.ClusterError("lost", "table_lost").to_problem()},
         "generations": {name: [generation]},
@@ -61,6 +62,8 @@ def values_for(kind, name, generation, piece):
         values["attachments"] = {"note": [foreign]} if "@" in name else {}
     elif kind in (requests.Pulls, requests.Pushes):
         values["arrays"] = {"0.keys": KEYS, "0.values": ONE, "1.keys": KEYS}
+    elif kind.__name__ == "ReadSavedFile":
+        values["save_id"] = "save-1-a"
     elif kind.__name__ == "MoveRows":
         values["counts"] = ONE
     return values
