@@ -6,6 +6,7 @@ docs/api.md lists the public API, with that of `shardwell.data`, `.paddle` and `
 from shardwell.client import Client, connect
 from shardwell.communicators.communicator import Communicator
 from shardwell.groups.scores import Scores
+from shardwell.launching.launch import launch
 from shardwell.member import Member
 from shardwell.protocol.counts import AdmitByCount, AdmitByProbability, AdmitByScore, Counts
 from shardwell.protocol.description import Description
@@ -111,4 +112,5 @@ __all__ = [
     "connect",
     "connect_sync",
     "hash_ids",
+    "launch",
 ]

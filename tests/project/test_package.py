@@ -20,7 +20,7 @@ from support.shards import ROOT
 
 def test_the_public_names():
     assert set(sw.__all__) == {
-        *("connect", "connect_sync", "hash_ids", "Client", "SparseTable", "DenseTable"),
+        *("connect", "connect_sync", "launch", "hash_ids", "Client", "SparseTable", "DenseTable"),
         *("SyncClient", "SyncSparseTable", "SyncDenseTable"),
         *("SparseSpec", "DenseSpec", "Zeros", "Uniform", "Normal"),
         *("SGD", "AdaGrad", "RowWiseAdaGrad", "Adam", "AdamW", "Ftrl", "Sum"),

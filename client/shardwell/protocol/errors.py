@@ -109,6 +109,7 @@ class ConflictError(ShardwellError):
         "table_leased": 409,
         "lease_expired": 409,
         "lease_revoked": 409,
+        "job_conflict": 409,
     }
 
 
@@ -127,6 +128,7 @@ class ClusterError(ShardwellError):
         "pull_moved": 502,  # not a 4xx, which would imply that the request's push was not applied
         "upgrade_needed": 409,
         "version_gone": 409,
+        "job_lost": 409,
     }
 
 

@@ -1,0 +1,1 @@
+"""`launch`: shards inside a training job. The job's ranks relay messages between node agents."""
