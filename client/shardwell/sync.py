@@ -36,7 +36,7 @@ from shardwell.groups.stages import RemoteWorker
 from shardwell.member import Member
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.specs import DenseSpec, SparseSpec
-from shardwell.tables.handles import DenseTable, Page, S, SparseTable
+from shardwell.tables.handles import DenseTable, Page, S, ScanOptions, SparseTable
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -169,10 +169,12 @@ class SyncSparseTable(_SyncTable[SparseTable, SparseSpec]):
     set = _blocking(SparseTable.set)
     delete = _blocking(SparseTable.delete)
     shrink = _blocking(SparseTable.shrink)
+    search = _blocking(SparseTable.search)
+    sample = _blocking(SparseTable.sample)
 
-    def scan(self, page_rows: int = 65_536) -> Iterator[Page]:
+    def scan(self, page_rows: int = 65_536, **options: Unpack[ScanOptions]) -> Iterator[Page]:
         """Iterate over the table's rows in pages, as `SparseTable.scan` does."""
-        pages = self.wrapped.scan(page_rows)
+        pages = self.wrapped.scan(page_rows, **options)
 
         async def next_page() -> Page | None:
             return await anext(pages, None)

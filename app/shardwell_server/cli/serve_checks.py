@@ -145,6 +145,8 @@ def _served_name(flags: ServeFlags) -> str | None:
     if not flags.read_only:
         if name:
             raise typer.BadParameter("--channel and --follow need --read-only")
+        if flags.quantize:
+            raise typer.BadParameter("--quantize needs --read-only")
         return None
     if not name or (flags.channel and flags.follow):
         raise typer.BadParameter("--read-only needs exactly one of --channel and --follow")

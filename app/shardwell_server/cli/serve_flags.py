@@ -157,6 +157,10 @@ class ServeFlags:
     follow: Annotated[
         str | None, _flag("FOLLOW", "The checkpoint, or the scheduled saves, to serve.")
     ] = None
+    quantize: Annotated[
+        Literal["int8"] | None,
+        _flag("QUANTIZE", "Keep sparse rows as 8-bit codes. Needs --read-only."),
+    ] = None
     max_memory: MaxMemory = None
     threads: Threads = None
     tokens: Tokens = None

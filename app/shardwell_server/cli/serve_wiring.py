@@ -155,6 +155,7 @@ def _node_config(
         store_id=store_id(settings.checkpoints) if settings.checkpoints else None,
         serves=_served_source(flags, settings.served_name, store),
         namespace=flags.namespace,
+        quantizes=flags.quantize is not None,
         url=settings.peers.this_shard or address,
         url_of=_shard_urls(flags, settings),
         reported=ProcessSettings(

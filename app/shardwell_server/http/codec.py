@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Awaitable
+from itertools import chain
 from typing import Any, cast
 
 import numpy as np
 import orjson
+from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 
 from shardwell.protocol import bundle_frames, frames, requests
@@ -17,6 +19,7 @@ from shardwell.protocol.limits import JSON_BYTES_MAX
 from shardwell.protocol.model import Model, checked_namespace
 from shardwell.protocol.replies import ArrayReply, MultiPullReply, PullReply, Reply
 from shardwell.protocol.requests import Request, WriteId
+from shardwell.protocol.retrieval import SearchReply
 from shardwell.protocol.routes import NAMESPACE_HEADER, TRANSFER_HEADER, WRITE_ID_HEADER
 from shardwell.runtime.threads import run_by_size
 from shardwell_server.http.call import HttpCall
@@ -24,6 +27,8 @@ from shardwell_server.http.call import HttpCall
 _FRAME_TYPE = frames.MEDIA_TYPE.encode()
 _FRAME_TYPES = (_FRAME_TYPE, b"application/octet-stream")
 _ROWS_TYPE = bundle_frames.ROWS_MEDIA_TYPE.encode()
+_OPTIONAL = ("version", "deleted")  # fields that a reply leaves out if they are None
+_KEY_FIELDS = ("keys", "deleted")
 _JSON_COST = 64  # parsing a byte of JSON takes about as long as copying this many
 
 
@@ -85,8 +90,11 @@ async def encode(
     assert isinstance(reply, Reply)
     if not isinstance(reply, ArrayReply):
         return b"application/json", [memoryview(reply.__pydantic_serializer__.to_json(reply))]
-    content = {name: value for name, value in reply if value is not None or name != "version"}
+    content = {name: value for name, value in reply if value is not None or name not in _OPTIONAL}
     if not is_binary:
+        if isinstance(reply, SearchReply):
+            keys = reply.keys
+            content["keys"] = await run_by_size(_JSON_COST * 4 * keys.nbytes, _as_strings, keys)
         return b"application/json", [memoryview(await _as_json(content, _rounds_numbers(call)))]
     parts = frames.encode(content)
     if transfer and isinstance(reply, PullReply | MultiPullReply):
@@ -208,12 +216,18 @@ def _rounds_numbers(call: HttpCall) -> bool:
 def _refuse_rounded_numbers(fields: dict[str, Any]) -> None:
     arrays = fields.get("arrays")
     for name, values in (fields | (arrays if isinstance(arrays, dict) else {})).items():
-        if isinstance(values, list) and name.endswith(("keys", "ids")):
+        if name == "exclude" and isinstance(values, list):
+            values = list(chain.from_iterable(filter(list.__instancecheck__, values)))
+        if isinstance(values, list) and name.endswith(("keys", "ids", "among", "exclude")):
             numbers = filter(int.__instancecheck__, values)
             if max(map(abs, numbers), default=0) >= EXACT_IN_DOUBLES:
                 raise InvalidInputError(
                     f"JavaScript rounds numbers from 2**53 on: send such {name} as strings"
                 )
+
+
+def _as_strings(keys: NDArray[np.uint64]) -> Any:
+    return keys.astype(str).tolist()
 
 
 def _with_quoted_keys(content: dict[str, Any]) -> dict[str, Any]:
@@ -222,7 +236,11 @@ def _with_quoted_keys(content: dict[str, Any]) -> dict[str, Any]:
     for name, value in content.items():
         if isinstance(value, dict):
             quoted[name] = _with_quoted_keys(value)
-        elif name.endswith("keys") and isinstance(value, np.ndarray) and value.dtype == np.uint64:
+        elif (
+            isinstance(value, np.ndarray)
+            and value.dtype == np.uint64
+            and name.endswith(_KEY_FIELDS)
+        ):
             quoted[name] = np.where(
                 value < EXACT_IN_DOUBLES, value.astype(object), value.astype(str).astype(object)
             ).tolist()

@@ -6,7 +6,7 @@ They touch only a table, checkpoints and a channel whose names start with `examp
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from shardwell.protocol import requests, resize_requests, shard_requests
+from shardwell.protocol import requests, resize_requests, retrieval, shard_requests
 from shardwell.protocol.layout import ShardPlace
 
 _NAME = "example"
@@ -37,6 +37,7 @@ def sections(place: ShardPlace) -> dict[str, list[Example]]:
                 requests.Lookup,
                 [{"keys": [7, "18446744073709551615"]}, {"slot": "user", "ids": ["ada", 42]}],
             ),
+            Example(retrieval.Search, [{"queries": [[1, 0]], "k": 2, "exclude": [["7"]]}]),
             Example(requests.Shrink, [{"decay": 0.9}]),
             Example(requests.Clear, [{}]),
         ],

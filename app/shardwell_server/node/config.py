@@ -29,6 +29,7 @@ class NodeConfig:
     store_id: str | None = None  # equal on shards that were given the same checkpoint store
     serves: TargetSource | None = None  # names the checkpoint that a read-only shard serves
     namespace: str = ""  # of that checkpoint
+    quantizes: bool = False  # whether a read-only shard keeps its sparse rows as 8-bit codes
     url: str | None = None  # this shard's URL, which a spare cannot find in its layout
     url_of: Callable[[int], str] | None = None  # returns any shard's URL, given its number
     reported: ProcessSettings = field(default_factory=ProcessSettings)  # for status and doctor

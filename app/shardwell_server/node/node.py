@@ -35,6 +35,9 @@ from shardwell_server.service.handlers.process import ProcessHandlers
 from shardwell_server.service.handlers.replication import ReplicationHandlers
 from shardwell_server.service.handlers.resizing import ResizeHandlers
 from shardwell_server.service.handlers.rows import RowHandlers
+from shardwell_server.service.handlers.sampling import SampleHandler
+from shardwell_server.service.handlers.scans import ScanHandler
+from shardwell_server.service.handlers.search import SearchHandlers
 from shardwell_server.service.handlers.store_contents import StoreContentHandlers
 from shardwell_server.service.handlers.table_leases import TableLeaseHandlers
 from shardwell_server.service.link import ServiceLink
@@ -89,6 +92,7 @@ class Node:
             memory,
             config.wal.data_dir.run_folder if config.wal else config.rows,
             config.spill,
+            quantizes=config.quantizes,
             on_placement=self._on_placement_changed,
             on_failure=self.failures.record,
         )
@@ -169,6 +173,9 @@ class Node:
             RowHandlers(pipeline, versions, self._recalls),
             TableLeaseHandlers(self.table_leases, self._recalls),
             LookupHandler(tables, planner),
+            ScanHandler(pipeline, self._require_store),
+            SearchHandlers(pipeline, tables, planner),
+            SampleHandler(pipeline),
             GroupHandlers(self.groups),
             ClusterHandlers(self.shard, self.cluster, self.coordinator),
             CheckpointHandlers(self._require_store),

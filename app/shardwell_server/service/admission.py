@@ -7,7 +7,7 @@ lane a request takes, and how much memory it needs there. See `in_flight` for ho
 from enum import Enum
 from typing import Any
 
-from shardwell.protocol import admin_requests, requests
+from shardwell.protocol import admin_requests, requests, retrieval
 from shardwell.protocol.bundles import PullBundle, PushBundle, SetBundle, StepBundle
 from shardwell.protocol.chunks import CHUNK_BYTES
 from shardwell.protocol.errors import InvalidInputError
@@ -25,9 +25,11 @@ _SCRATCH_BYTES_PER_KEY = 64
 # Estimates for answers whose size is known only once they are built. The claim is corrected then.
 _SCANNED_ROW_BYTES = 4096
 _LISTING_BYTES = 1 << 20
+_RESULT_BYTES = 12  # a key and its score
 
 _RELAYED = (
     requests.Lookup,
+    retrieval.Search,
     requests.ListTables,
     requests.GetTable,
     requests.ClusterWrite,
@@ -36,6 +38,8 @@ _RELAYED = (
 _FILE_READS = (requests.ReadAttachment, admin_requests.ReadManifest, admin_requests.ReadSavedFile)
 _LONG_READS = (
     requests.Scan,
+    retrieval.SearchPart,
+    retrieval.SamplePart,
     requests.Changes,
     requests.ListCheckpoints,
     admin_requests.ListChannels,
@@ -49,7 +53,7 @@ class Traffic(Enum):
 
     ROWS = "rows"  # pulls, pushes, and whatever else the shard answers by itself
     RELAYED = "relayed"  # waits for requests that it causes, which take the lanes ROWS and CLUSTER
-    BULK = "bulk"  # scans, and transfers to and from the checkpoint store
+    BULK = "bulk"  # scans, searches, and transfers to and from the checkpoint store
     CLUSTER = "cluster"  # replication, resizes and the coordinator's commands, which ROWS waits for
 
 
@@ -104,6 +108,12 @@ class AdmissionControl:
             keys, pull = request.bundle.keys.size, None
         elif type(request) is MultiPush:
             keys, pull = sum(bundle.keys.size for bundle in request.bundles), request.then_pull
+        elif isinstance(request, retrieval.Search | retrieval.SearchPart):
+            results = len(request.queries) * request.k
+            allowed = 0 if request.among is None else request.among.size
+            return max(results, allowed), _RESULT_BYTES * results
+        elif isinstance(request, retrieval.SamplePart):
+            return request.count, 16 * request.count
         elif isinstance(request, Model):
             return requests.keys_in(request), self._answer_bytes(request, context)
         else:

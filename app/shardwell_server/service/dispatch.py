@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from shardwell.protocol import group_requests, requests, shard_requests
+from shardwell.protocol import group_requests, requests, retrieval, shard_requests
 from shardwell.protocol.bundles import PullBundle, StepBundle
 from shardwell.protocol.errors import ShardwellError
 from shardwell.protocol.requests import DataWrite, Request, Write
@@ -16,6 +16,8 @@ _DEPEND_ON_LAYOUT = (
     PullBundle,
     StepBundle,
     requests.Scan,
+    retrieval.SearchPart,
+    retrieval.SamplePart,
     requests.Changes,
     requests.DescribeRows,
     shard_requests.DigestPart,

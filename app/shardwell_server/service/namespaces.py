@@ -145,17 +145,24 @@ def _qualified_fields(request: Model, namespace: str) -> dict[str, Any]:
                     raise InvalidInputError("an attachment was uploaded in another namespace")
         case shard_requests.DescribeNamespace():
             changes["namespace"] = namespace
+        case requests.Scan() if request.since is not None:
+            changes["since"] = _checkpoint_to_read(request.since, namespace)
         case requests.Prune():
             changes["namespaces"] = None
         case requests.Load():
             changes["namespace"] = namespace
             for key in ("targets", "keep_specs"):
                 changes[key] = fields[key] and list(map(qualify, fields[key]))
-    if isinstance(request, _READ_CHECKPOINT) and "@" in request.name:
-        changes["name"] = request.name.removesuffix("@")  # "day-1@" is in the default namespace
-    elif isinstance(request, _READ_CHECKPOINT + _WRITE_CHECKPOINT + _READ_FILE):
+    if isinstance(request, _READ_CHECKPOINT):
+        changes["name"] = _checkpoint_to_read(request.name, namespace)
+    elif isinstance(request, _WRITE_CHECKPOINT + _READ_FILE):
         changes["name"] = qualify(request.name)
     return {key: value for key, value in changes.items() if value != fields[key]}
+
+
+def _checkpoint_to_read(name: str, namespace: str) -> str:
+    """Qualify a name, unless it has a namespace. "day-1@" is in the default namespace."""
+    return name.removesuffix("@") if "@" in name else qualify_name(name, namespace)
 
 
 def _qualified_bundles(request: Q, namespace: str) -> Q:

@@ -2,7 +2,7 @@
 
 from shardwell_server.serving.versions import VersionManager
 from shardwell_server.shard.catalog import TableCatalog
-from shardwell_server.storage.table import Table
+from shardwell_server.storage.table import IndexedSnapshot, Table
 
 
 class TableFinder:
@@ -24,3 +24,7 @@ class TableFinder:
             if name in tables:
                 return tables[name]
         return self._catalog.find_for_client(name, generation)
+
+    def preserved_rows(self, name: str, version: str | None) -> IndexedSnapshot | None:
+        """Return the rows that a table had in `version`, if it has been written to since."""
+        return self._versions.find(version).snapshots.get(name) if self._versions else None

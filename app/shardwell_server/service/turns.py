@@ -39,7 +39,14 @@ _TURNS: dict[type, _Turns] = {
     admin_requests.ReadSavedFile: _Turns(4),
     requests.Attach: _Turns(4, 2 * POLL_S),  # a short wait, because it holds its body meanwhile
 }
-THREADS_MAX = sum(turns.at_once for turns in _TURNS.values())
+# These kinds take their turns in a `PolledReads`.
+SEARCHES_AT_ONCE, SAMPLES_AT_ONCE, CHANGE_LISTS_AT_ONCE = 4, 4, 2
+THREADS_MAX = (
+    sum(turns.at_once for turns in _TURNS.values())
+    + SEARCHES_AT_ONCE
+    + SAMPLES_AT_ONCE
+    + CHANGE_LISTS_AT_ONCE
+)
 
 
 def in_turns(kind: type, handle: HandlerFunction) -> HandlerFunction:

@@ -36,6 +36,7 @@ class StorageEngine:
     """An engine that keeps all rows in memory.
 
     It may still have a `folder`, to recover the rows that an earlier start with --spill left there.
+    If it `quantizes`, sparse rows are kept as 8-bit codes, which only a read-only shard may do.
     """
 
     write_timeout_s = 2.0  # the longest that a healthy shard takes to apply a write
@@ -46,8 +47,10 @@ class StorageEngine:
         memory: MemoryBudget,
         activity: ClientActivity,
         folder: RunFolder | None,
+        quantizes: bool,
     ) -> None:
         self.folder = folder
+        self._quantizes = quantizes
         self._locks = locks
         self._memory = memory
         self._activity = activity
@@ -71,6 +74,7 @@ class StorageEngine:
             salt=definition.salt,
             expected_rows=definition.expected_rows,
             backing=self._backing(),
+            quantizes=self._quantizes,
         )
 
     def _backing(self) -> DiskBacking | None:

@@ -55,6 +55,10 @@ CACHE = MemoryPurpose(
     "the rows of one request, or of one step of a load or shrink, do not fit in memory at once. "
     "Add memory, or send smaller requests",
 )
+# A sample's index, or the list of a scan's changes. It must also fit beside a full cache.
+LONG_READ = MemoryPurpose(
+    0.6, "this read needs memory for each key of the table. Add memory or shards"
+)
 # Replay may use more than any write could, so that every accepted write can be replayed.
 REPLAY = MemoryPurpose(
     0.75,

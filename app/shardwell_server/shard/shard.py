@@ -7,7 +7,7 @@ Writes do not come through here: they are records, which the commit pipeline pas
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -19,7 +19,7 @@ from shardwell_server.shard.activity import ClientActivity
 from shardwell_server.shard.catalog import TableCatalog
 from shardwell_server.shard.engine import StorageEngine
 from shardwell_server.shard.locks import TableLocks
-from shardwell_server.shard.memory import MemoryBudget
+from shardwell_server.shard.memory import LONG_READ, MemoryBudget
 from shardwell_server.shard.ownership import Ownership
 from shardwell_server.storage.table import LockFreeStep, Table
 
@@ -70,6 +70,15 @@ class Shard:
         async with self.locks.read_lock(frozenset([name]), wait_forever=False):
             table = self.catalog.find_for_client(name, generation)
             return await timed(table, phase, lambda: work(table))
+
+    @contextmanager
+    def reserved_for_read(self, size_bytes: int) -> Iterator[None]:
+        """Reserve memory for a read that builds something as large as a table's keys, or raise."""
+        self.memory.reserve(size_bytes, LONG_READ)
+        try:
+            yield
+        finally:
+            self.memory.release_reservation(size_bytes)
 
     async def run_steps(
         self, phase: str, table: Table, steps: Iterator[Callable[[], R]]

@@ -51,8 +51,9 @@ class SpillingEngine(StorageEngine):
         catalog: TableCatalog,
         throttle: WriteThrottle,
         maintenance: LsmMaintenance,
+        quantizes: bool,
     ) -> None:
-        super().__init__(locks, memory, activity, maintenance.folder)
+        super().__init__(locks, memory, activity, maintenance.folder, quantizes)
         self.maintenance = maintenance
         self._catalog = catalog
         self._throttle = throttle

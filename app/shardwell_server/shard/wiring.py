@@ -21,6 +21,7 @@ def make_shard(
     folder: RunFolder | None = None,
     spilling: SpillConfig | None = None,
     *,
+    quantizes: bool = False,
     on_placement: Callable[[], None] = lambda: None,
     on_failure: Callable[[str], None] = lambda code: None,
 ) -> Shard:
@@ -32,8 +33,10 @@ def make_shard(
     ownership, locks, activity = Ownership(place), TableLocks(), ClientActivity()
     catalog = TableCatalog(ownership, locks)
     if folder is None or spilling is None:
-        storage = StorageEngine(locks, memory, activity, folder)
+        storage = StorageEngine(locks, memory, activity, folder, quantizes)
     else:
         maintenance = LsmMaintenance(catalog, memory, folder, spilling, on_failure)
-        storage = SpillingEngine(locks, memory, activity, catalog, ownership.throttle, maintenance)
+        storage = SpillingEngine(
+            locks, memory, activity, catalog, ownership.throttle, maintenance, quantizes
+        )
     return Shard(ownership, catalog, locks, memory, activity, storage, on_placement)

@@ -97,6 +97,7 @@ class CountedTable(RowTable):
     def _shrink(self, settings: Counts, positions: range) -> int:
         """Decay and age the counts at these positions. Remove expired keys, and return how many."""
         removed = 0
+        self.shrink_steps += 1
         self.feed.record_shrink(settings.decay, positions)
         for segment in self.segments:
             rows = segment.store.rows_at(positions)

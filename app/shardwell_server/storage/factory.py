@@ -9,6 +9,7 @@ from shardwell.protocol.specs import Spec
 from shardwell_server.storage.counted import CountedTable, PaddleTable
 from shardwell_server.storage.dense import DenseBlockTable
 from shardwell_server.storage.geo import GeoTable
+from shardwell_server.storage.quantized import QuantizedTable
 from shardwell_server.storage.row_table import RowTable
 from shardwell_server.storage.spilled import SPILLED, DiskBacking, SpilledTable
 from shardwell_server.storage.spilled_set import SpilledTableSet
@@ -33,11 +34,17 @@ def make_table(
     salt: int | None = None,
     expected_rows: int = 0,
     backing: DiskBacking | None = None,
+    quantizes: bool = False,
 ) -> Table:
-    """Build a new table. Given a `backing`, any but a dense table keeps its cold rows there."""
+    """Build a new table. Given a `backing`, any but a dense table keeps its cold rows there.
+
+    With `quantizes`, a plain sparse table keeps int8 rows, and must never get a push.
+    """
     table_class = (
         CountedTable if spec.kind == "sparse" and spec.counts else _TABLE_CLASSES[spec.kind]
     )
+    if quantizes and table_class is RowTable and QuantizedTable.saves_memory(spec):
+        table_class = QuantizedTable
     arguments = spec, optimizer, generation, place, salt
     table: RowTable
     if backing and table_class in SPILLED:

@@ -20,8 +20,8 @@ from shardwell.protocol.counts import Counts, no_counts_error
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.layout import ShardPlace
 from shardwell.protocol.optimizers import Optimizer
-from shardwell.protocol.replies import ChangesReply, ScanReply, TablePart
-from shardwell.protocol.requests import Missing, Scan, Select
+from shardwell.protocol.replies import ChangesReply, TablePart
+from shardwell.protocol.requests import Missing, Select
 from shardwell.protocol.specs import SparseSpec, Spec
 from shardwell_server.storage.change_feed import ChangeFeed
 from shardwell_server.storage.indexed_snapshot import IndexedSnapshot
@@ -35,6 +35,7 @@ from shardwell_server.storage.rows.index import ABSENT, POSITIONS, positions_of
 from shardwell_server.storage.rows.row_segment import NewStore, RowSegment
 from shardwell_server.storage.rows.row_store import RowStore, read_keys
 from shardwell_server.storage.rows.snapshot import SnapshotIterator
+from shardwell_server.storage.rows.weight_block import WeightBlock
 from shardwell_server.storage.table import (
     Apply,
     Keys,
@@ -55,6 +56,7 @@ class RowTable:
     blocks = 0
     foreign_rows: int | None = None
     loss: str | None = None
+    shrink_steps = 0
 
     def __init__(
         self,
@@ -76,8 +78,7 @@ class RowTable:
         groups_min = 0 if isinstance(spec, SparseSpec) and spec.admission else 1
         self.segments: list[RowSegment] = []  # from the narrowest to the widest
         for group_count in range(groups_min, len(weight_groups) + 1):
-            is_half = group_count > 0 and weight_groups[0].dtype != "float32"
-            segment_class = HalfPrecisionSegment if is_half else RowSegment
+            segment_class = self._segment_class() if group_count else RowSegment
             self.segments.append(
                 segment_class(weight_groups[:group_count], spec.count_columns, self.salt, new_store)
             )
@@ -161,15 +162,8 @@ class RowTable:
     async def run_quick(self, work: Callable[[], R]) -> R:
         return work()
 
-    def scan(self, request: Scan) -> ScanReply:
-        if not (positions := self.page(request.cursor, request.rows)):
-            raise InvalidInputError(f"{request.cursor} is not a cursor that a scan has returned")
-        arrays = {
-            f"{number}.{name}": array
-            for number, chunk in enumerate(self.chunks_at(positions, state=request.state))
-            for name, array in chunk._asdict().items()
-        }
-        return ScanReply(positions.stop if positions.stop < POSITIONS else None, arrays)
+    def as_stored(self, weights: Floats) -> Floats:
+        return self.full_segment.as_stored(weights)
 
     def chunks_at(self, positions: range, *, state: bool) -> list[Chunk]:
         return [
@@ -191,7 +185,8 @@ class RowTable:
         return positions_of(keys, self.salt)
 
     def page_rows(self, rows_max: int) -> int:
-        return min(rows_max, max(1, CHUNK_BYTES // self.full_segment.store.row_bytes))
+        row_bytes = max(self.full_segment.store.row_bytes, 4 * self.dim)  # if packed, as float32
+        return min(rows_max, max(1, CHUNK_BYTES // row_bytes))
 
     def changes(self, since: int | None) -> ChangesReply:
         raise InvalidInputError(f"table {self.spec.name!r} is not a geo table")
@@ -225,6 +220,22 @@ class RowTable:
             return digest_rows(slab, rows)
 
         return self._snapshot_steps(digest, scratch_dir, None)
+
+    def weight_steps(
+        self, visit: Callable[[WeightBlock], R], batch_bytes: int, scratch_dir: Path | None
+    ) -> Iterator[Callable[[], R]]:
+        place, has_foreign_rows = self.place, self.foreign_rows is not None
+
+        def step(segment: RowSegment, rows: NDArray[np.int64], slab: Floats) -> R:
+            if not segment.dim:  # keys that wait for admission
+                return visit(WeightBlock(slab, rows[:0], self.dim))
+            if has_foreign_rows:
+                rows = rows[place.owns(read_keys(slab, rows))]
+            return visit(segment.weight_block(slab, rows))
+
+        if isinstance(self.full_segment, HalfPrecisionSegment):  # whose blocks are copies
+            batch_bytes = min(batch_bytes, CHUNK_BYTES // 2)
+        return self._snapshot_steps(step, scratch_dir, None, batch_bytes)
 
     def stored_steps(
         self, staged: bool, scratch_dir: Path | None
@@ -334,6 +345,11 @@ class RowTable:
         for segment in self.segments:
             segment.remove(segment.store.rows_at(positions))
 
+    def _segment_class(self) -> type[RowSegment]:
+        """Return the class of the segments that have weights."""
+        is_half = self.spec.weight_groups[0].dtype != "float32"
+        return HalfPrecisionSegment if is_half else RowSegment
+
     def _new_in_memory(self) -> "RowTable":
         """Return an empty table of this kind that keeps its rows in memory."""
         return type(self)(self.spec, self.optimizer, self.generation, self.place, self.salt)
@@ -347,7 +363,11 @@ class RowTable:
         return chunk
 
     def _snapshot_steps(
-        self, read: Reader[R], scratch_dir: Path | None, after_epoch: int | None
+        self,
+        read: Reader[R],
+        scratch_dir: Path | None,
+        after_epoch: int | None,
+        batch_bytes: int = CHUNK_BYTES,
     ) -> Iterator[Callable[[], R]]:
         """Snapshot every segment now, and return steps that each pass one batch to `read`.
 
@@ -356,7 +376,7 @@ class RowTable:
 
         def step(segment: RowSegment, iterator: SnapshotIterator) -> R:
             slab, rows = iterator.next_batch(
-                segment.store.slab, max(1, CHUNK_BYTES // segment.store.row_bytes)
+                segment.store.slab, max(1, batch_bytes // segment.store.row_bytes)
             )
             return read(segment, rows, slab)
 

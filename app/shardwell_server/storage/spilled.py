@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwell.protocol.bundles import Floats
-from shardwell.protocol.chunks import Chunk
+from shardwell.protocol.chunks import CHUNK_BYTES, Chunk
 from shardwell.protocol.counts import Counts
 from shardwell.protocol.layout import ShardPlace
 from shardwell.protocol.optimizers import Optimizer
@@ -30,6 +30,7 @@ from shardwell_server.storage.lsm.cache import CacheMiss, LsmStore, mark_referen
 from shardwell_server.storage.lsm.folder import RunFolder
 from shardwell_server.storage.lsm.record import DiskRows
 from shardwell_server.storage.lsm.snapshot import LsmSnapshot
+from shardwell_server.storage.quantized import QuantizedTable
 from shardwell_server.storage.row_table import R, Reader, RowTable
 from shardwell_server.storage.rows.descriptor import KEY_WORDS
 from shardwell_server.storage.rows.index import ABSENT
@@ -227,8 +228,14 @@ class SpilledTable(RowTable):
         return super()._with_existing_counts(chunk)
 
     def _snapshot_steps(
-        self, read: Reader[R], scratch_dir: Path | None, after_epoch: int | None
+        self,
+        read: Reader[R],
+        scratch_dir: Path | None,
+        after_epoch: int | None,
+        batch_bytes: int = CHUNK_BYTES,
     ) -> Iterator[Callable[[], R]]:
+        """Ignore `batch_bytes`: these batches are copies, so they stay small."""
+
         def step(segment: RowSegment, next_rows: Callable[[], NDArray[np.float32]]) -> R:
             rows = next_rows()
             return read(segment, np.arange(len(rows)), rows)
@@ -281,8 +288,18 @@ class _SpilledGeoTable(SpilledTable, GeoTable):
     in_memory_class = GeoTable
 
 
+class _SpilledQuantizedTable(SpilledTable, QuantizedTable):
+    in_memory_class = QuantizedTable
+
+
 # The spilling counterpart of each in-memory table class.
 SPILLED = {
     kind.in_memory_class: kind
-    for kind in (SpilledTable, _SpilledCountedTable, _SpilledPaddleTable, _SpilledGeoTable)
+    for kind in (
+        SpilledTable,
+        _SpilledCountedTable,
+        _SpilledPaddleTable,
+        _SpilledGeoTable,
+        _SpilledQuantizedTable,
+    )
 }

@@ -14,8 +14,8 @@ from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.counts import Counts
 from shardwell.protocol.layout import ShardPlace
 from shardwell.protocol.optimizers import Optimizer
-from shardwell.protocol.replies import ChangesReply, ScanReply, TablePart
-from shardwell.protocol.requests import Missing, Scan, Select
+from shardwell.protocol.replies import ChangesReply, TablePart
+from shardwell.protocol.requests import Missing, Select
 from shardwell.protocol.specs import Spec
 from shardwell_server.storage.change_feed import ChangeFeed
 from shardwell_server.storage.change_feed import ChangesSinceSave as ChangesSinceSave
@@ -25,6 +25,7 @@ from shardwell_server.storage.lsm.record import DiskRows
 from shardwell_server.storage.rows.index import POSITIONS as POSITIONS
 from shardwell_server.storage.rows.row_store import ReserveMemory as ReserveMemory
 from shardwell_server.storage.rows.row_store import no_limit as no_limit
+from shardwell_server.storage.rows.weight_block import WeightBlock
 
 R = TypeVar("R")
 
@@ -75,6 +76,7 @@ class Table(Protocol):
     foreign_rows: int | None
     seconds: dict[str, float]  # time spent on this table so far, by phase
     feed: ChangeFeed
+    shrink_steps: int  # how many it has had. They change counts without telling the feed
     loss: str | None  # how it has lost writes, if it has. Clients are then refused
 
     @property
@@ -117,8 +119,8 @@ class Table(Protocol):
     async def run_quick(self, work: Callable[[], R]) -> R:
         """Run a little work on this table: inline, or in a thread if it might wait for the disk."""
 
-    def scan(self, request: Scan) -> ScanReply:
-        """Return one page of rows, and the cursor of the next."""
+    def as_stored(self, weights: Floats) -> Floats:
+        """Return the values that full rows of weights would have if they were set and pulled."""
 
     def chunks_at(self, positions: range, *, state: bool) -> list[Chunk]:
         """Return the rows at these positions, as one chunk for each row width."""
@@ -153,6 +155,14 @@ class Table(Protocol):
 
     def digest_steps(self, scratch_dir: Path | None) -> Iterator[Callable[[], int]]:
         """Take a snapshot, in steps whose results add up to this shard's part of the digest."""
+
+    def weight_steps(
+        self, visit: Callable[[WeightBlock], R], batch_bytes: int, scratch_dir: Path | None
+    ) -> Iterator[Callable[[], R]]:
+        """Take a snapshot, in steps that each pass about `batch_bytes` of its rows to `visit`.
+
+        A block is valid only during the step.
+        """
 
     def stored_steps(
         self, staged: bool, scratch_dir: Path | None

@@ -22,6 +22,7 @@ from shardwell.protocol.plans import Plan, plan_table
 from shardwell.runtime import buffers
 from shardwell.tables.routed_push import merge
 from shardwell.tables.routing import has_repeats
+from shardwell_server.storage.quantized import QuantizedTable
 from shardwell_server.storage.row_table import RowTable
 from shardwell_server.storage.rows.full_rows import FullRows
 from shardwell_server.storage.rows.plain_segments import PlainSegments, recent_lookups
@@ -208,6 +209,8 @@ def _apply_all(steps: Sequence[Apply]) -> None:
 def _full_rows_of(plan: Plan, tables: Sequence[Table]) -> FullRows:
     if any(planned.select != "full" for planned in plan.tables):
         raise InvalidInputError("a plan must select the full rows of all its tables, or of none")
+    if any(isinstance(table, QuantizedTable) for table in tables):
+        raise InvalidInputError("a quantized table has no full rows")
     return FullRows([table.segments for table in tables if isinstance(table, RowTable)])
 
 

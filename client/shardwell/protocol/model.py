@@ -62,6 +62,11 @@ def new_save_id() -> str:
     return f"save-{int(time.time())}-{secrets.token_hex(6)}"
 
 
+def new_read_id() -> str:
+    """Return an id by which a shard recognizes the requests that continue one long read."""
+    return secrets.token_hex(12)
+
+
 def is_temporary(table: str) -> bool:
     """Return whether a table is internal, so that serving and full saves and loads skip it."""
     return table.startswith((IMPORT_PREFIX, STATE_PREFIX))

@@ -78,11 +78,13 @@ class ScanReply(ArrayReply):
     """One page of a scan.
 
     For each width of row, the arrays are named `<n>.keys`, `<n>.weights`, `<n>.state` and
-    `<n>.counts`. The next page starts at `cursor`, which is absent on the last page.
+    `<n>.counts`. The next page starts at `cursor`, which is absent on the last page. A scan for
+    changes also has the keys that were `deleted`.
     """
 
     cursor: int | None = None
     arrays: NamedArrays = Field(default_factory=dict)
+    deleted: PlainArray | None = None
 
 
 class ClusterInfo(Reply):

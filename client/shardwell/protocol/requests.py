@@ -33,6 +33,7 @@ from shardwell.protocol.limits import (
     KEYS_PER_REQUEST_MAX,
     METADATA_BYTES_MAX,
     METADATA_DEPTH_MAX,
+    SCAN_WORKERS_MAX,
     TABLES_MAX,
 )
 from shardwell.protocol.model import SAVE_ID, Float32, Model, Name, Namespace
@@ -191,13 +192,31 @@ class Changes(Model, Request[replies.ChangesReply]):
 
 
 class Scan(Model, Request[replies.ScanReply]):
-    """Return a page of about `rows` of this shard's rows, with optimizer `state` if requested."""
+    """Return a page of about `rows` of this shard's rows, with optimizer `state` if requested.
+
+    `keys_only` leaves out the weights. Worker `rank` of `size` gets only its share of the rows.
+    With `since`, the scan has only the changes after that checkpoint. All of its requests must then
+    have one `read_id`, which no other scan has, and each must be repeated while it gets status 202.
+    """
 
     table: Name
     generation: Name | None = None
     cursor: UInt63 = 0
     rows: Annotated[int, Field(ge=1, le=KEYS_PER_REQUEST_MAX)] = 1000
     state: bool = False
+    keys_only: bool = False
+    rank: UInt63 = 0
+    size: Annotated[int, Field(ge=1, le=SCAN_WORKERS_MAX)] = 1
+    since: Name | None = None
+    read_id: Name | None = None
+
+    @model_validator(mode="after")
+    def _check_share(self) -> Self:
+        if self.rank >= self.size:
+            raise ValueError(f"rank must be below size, which is {self.size}")
+        if self.since is not None and self.read_id is None:
+            raise ValueError("since needs a read_id")
+        return self
 
 
 class TableWrite(Model, DataWrite[R]):

@@ -11,6 +11,7 @@ from shardwell.protocol import (
     replies,
     requests,
     resize_requests,
+    retrieval,
     shard_requests,
 )
 from shardwell.protocol.description import Description
@@ -173,6 +174,20 @@ ROUTES: dict[type[requests.Request[Any]], Route] = {
     requests.ListReleases: Route("GET", "/v1/channels/{channel}", replies.Releases, READ),
     requests.Lookup: Route(
         "POST", "/v1/tables/{table}/lookup", replies.LookupReply, READ, binary=True, is_routine=True
+    ),
+    retrieval.Search: Route(
+        "POST",
+        "/v1/tables/{table}/search",
+        retrieval.SearchReply,
+        READ,
+        binary=True,
+        is_routine=True,
+    ),
+    retrieval.SearchPart: Route(
+        "POST", "/v1/shard/search", retrieval.SearchReply, READ, binary=True, is_routine=True
+    ),
+    retrieval.SamplePart: Route(
+        "POST", "/v1/shard/sample", retrieval.SampleReply, READ, binary=True, is_routine=True
     ),
     requests.DescribeRows: Route("POST", "/v1/tables/{table}/describe", Description, READ),
     admin_requests.GetHealth: Route("GET", "/v1/shard/health", admin_requests.ShardHealth, READ),

@@ -24,12 +24,16 @@ _FLOATS = ir.VectorType(_FLOAT, LANES)
 @intrinsic
 def prefetch(_context: Any, address: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        shape = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _WORD, _WORD, _WORD])
-        function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
-        target = builder.inttoptr(arguments[0], cgutils.voidptr_t)
-        builder.call(function, [target, _WORD(0), _WORD(3), _WORD(1)])  # read, locality, data
+        emit_prefetch(builder, arguments[0])
 
     return types.void(address), emit
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    shape = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _WORD, _WORD, _WORD])
+    function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
+    target = builder.inttoptr(address, cgutils.voidptr_t)
+    builder.call(function, [target, _WORD(0), _WORD(3), _WORD(1)])  # read, locality, data
 
 
 def _pointer_to(kind: Any) -> Any:
@@ -65,7 +69,7 @@ def first_with_high_word(_context: Any, address: Any, word: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         long, words = ir.IntType(64), ir.VectorType(_WORD, 2 * LANES)
         loaded = builder.load(builder.inttoptr(arguments[0], words.as_pointer()), align=8)
-        wanted = _broadcast(builder, builder.trunc(arguments[1], _WORD), words)
+        wanted = broadcast(builder, builder.trunc(arguments[1], _WORD), words)
         equal = builder.bitcast(builder.icmp_unsigned("==", loaded, wanted), ir.IntType(2 * LANES))
         upper = builder.and_(builder.zext(equal, long), long(int("10" * LANES, 2)))
         first = builder.cttz(builder.or_(upper, long(1 << 2 * LANES)), ir.IntType(1)(1))
@@ -103,7 +107,7 @@ def add_floats(_context: Any, target: Any, first: Any, second: Any, count: Any, 
 
         def add(kind: Any, target: Any, first: Any, second: Any) -> None:
             term = builder.fmul(
-                _broadcast(builder, arguments[4], kind), builder.load(second, align=4)
+                broadcast(builder, arguments[4], kind), builder.load(second, align=4)
             )
             builder.store(
                 total := builder.fadd(builder.load(first, align=4), term), target, align=4
@@ -152,7 +156,8 @@ def _emit_loop(builder: Any, addresses: Any, count: Any, step: Callable[..., Non
             builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
 
 
-def _broadcast(builder: Any, value: Any, kind: Any) -> Any:
+def broadcast(builder: Any, value: Any, kind: Any) -> Any:
+    """Emit a vector of type `kind` with `value` in every lane. A scalar type leaves it as it is."""
     if not isinstance(kind, ir.VectorType):
         return value
     first = builder.insert_element(kind(None), value, _WORD(0))

@@ -1,30 +1,35 @@
 """Table handles: the objects through which a training loop pulls and pushes."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Set
 from typing import Any, Generic, NamedTuple, TypedDict, TypeVar, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shardwell.cluster.state import table_digest
-from shardwell.protocol.arrays import as_keys
+from shardwell.protocol.arrays import as_keys, as_values
 from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.counts import CLICKS, SHOWS
 from shardwell.protocol.description import Description
 from shardwell.protocol.errors import ClusterError, InvalidInputError, ShardwellError
 from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
+from shardwell.protocol.model import new_read_id
 from shardwell.protocol.replies import TableStats
 from shardwell.protocol.requests import (
     Clear,
     Configure,
     DescribeRows,
     Missing,
+    Scan,
     Select,
     Shrink,
 )
+from shardwell.protocol.retrieval import Metric, Search
 from shardwell.protocol.specs import DenseSpec, SparseSpec
-from shardwell.tables import inputs
+from shardwell.tables import inputs, retrieval
 from shardwell.tables.planner import Fetch, Planner
+from shardwell.tables.ranking import Ranking
+from shardwell.tables.retrieval import Sample, SampleOptions
 from shardwell.tables.scanning import scan_all
 from shardwell.tables.show_click_counts import ShowClickCounts
 
@@ -47,13 +52,29 @@ class EvictionSettings(TypedDict, total=False):
     max_idle: int | None
 
 
-class Page(NamedTuple):
-    """One page of a `scan`. `shows` and `clicks` are None if the table keeps no counts."""
+class ScanOptions(TypedDict, total=False):
+    """The keyword arguments of `scan`."""
 
+    since: str | None
+    keys_only: bool
+    rank: int
+    size: int
+
+
+class _PageFields(NamedTuple):
     keys: NDArray[np.uint64]
     rows: NDArray[np.float32]
     shows: NDArray[np.float64] | None
     clicks: NDArray[np.float64] | None
+
+
+class Page(_PageFields):
+    """One page of a `scan`. `shows` and `clicks` are None if the table keeps no counts.
+
+    In a scan with `since`, the attribute `deleted` has keys that no longer have a row.
+    """
+
+    deleted: NDArray[np.uint64] = np.empty(0, np.uint64)  # no field, so a page unpacks into four
 
 
 class _TableHandle(Generic[S]):
@@ -116,7 +137,7 @@ class _TableHandle(Generic[S]):
 
     async def chunks(self, rows: int, *, state: bool) -> AsyncIterator[Chunk]:
         """Internal: yield all stored rows in raw form, with optimizer state if `state` is set."""
-        async for chunk in scan_all(self._connection, self.name, rows, state=state):
+        async for chunk, _ in scan_all(self._connection, Scan(self.name, rows=rows, state=state)):
             yield chunk
 
     async def read(
@@ -204,18 +225,84 @@ class SparseTable(_TableHandle[SparseSpec]):
             await self._connection.call_coordinator(Shrink(**self._request_fields(), **settings))
         ).rows
 
-    async def scan(self, page_rows: int = 65_536) -> AsyncIterator[Page]:
+    async def scan(
+        self,
+        page_rows: int = 65_536,
+        *,
+        since: str | None = None,
+        keys_only: bool = False,
+        rank: int = 0,
+        size: int = 1,
+    ) -> AsyncIterator[Page]:
         """Yield the stored rows, in no order, in pages of at most `page_rows`.
 
-        Training may continue: a row that exists throughout the scan is yielded exactly once.
+        Training may continue: a row that exists throughout the scan is yielded exactly once. With
+        `since`, the pages have only the rows that changed after that checkpoint, and the `deleted`
+        keys. With `keys_only`, `rows` has no columns. Worker `rank` of `size` gets its own share.
         """
         if page_rows < 1:
             raise InvalidInputError(f"page_rows must be at least 1, not {page_rows}")
-        async for chunk in self.chunks(min(page_rows, KEYS_PER_REQUEST_MAX), state=False):
-            for start in range(0, chunk.keys.size if chunk.weights.size else 0, page_rows):
-                page = chunk.take(slice(start, start + page_rows))
-                shows, clicks = page.counts.T[[SHOWS, CLICKS]] if page.counts.size else (None, None)
-                yield Page(page.keys, page.widened(self.spec.dim), shows, clicks)
+        request = Scan(
+            self.name,
+            rows=min(page_rows, KEYS_PER_REQUEST_MAX),
+            keys_only=keys_only,
+            rank=rank,
+            size=size,
+            since=since,
+            read_id=new_read_id(),
+        )
+        async for chunk, deleted in scan_all(self._connection, request):
+            if not (keys_only or chunk.weights.size):  # keys that wait for admission
+                chunk = chunk.take(slice(0))
+            for start in range(0, max(chunk.keys.size, deleted.size), page_rows):
+                part = chunk.take(span := slice(start, start + page_rows))
+                has_counts = self.spec.count_columns
+                shows, clicks = part.counts.T[[SHOWS, CLICKS]] if has_counts else (None, None)
+                page = Page(
+                    part.keys, part.widened(0 if keys_only else self.spec.dim), shows, clicks
+                )
+                page.deleted = deleted[span]
+                yield page
+
+    async def search(
+        self,
+        queries: ArrayLike,
+        k: int = 10,
+        *,
+        metric: Metric = "dot",
+        exclude: Iterable[Iterable[int] | ArrayLike] | None = None,
+        among: Iterable[int] | ArrayLike | None = None,
+    ) -> Ranking:
+        """Return the `keys` and `scores` of the `k` best rows for each of `queries`, best first.
+
+        `queries` has the shape `(n, dim)`, and both results `(n, k)`. The search is exact, and
+        equal scores are ranked by key. `exclude` has, for each query, keys to leave out. With
+        `among`, only those keys count. A short answer is padded with the score `-inf`.
+        """
+        request = Search(
+            self.name,
+            as_values(queries),
+            k,
+            metric,
+            None if among is None else _key_list(among),
+            None if exclude is None else list(map(_key_list, exclude)),
+        )
+        generation = self._connection.generation(self.name)
+        return (await retrieval.search(self.planner, request, self.spec, generation))[0]
+
+    async def sample(self, count: int, *, power: float = 0, seed: int | None = None) -> Sample:
+        """Draw `count` stored `keys` with replacement, and return them with their `probabilities`.
+
+        A key's chance is in proportion to its shows to the `power`, so 0 is uniform. With the same
+        rows and shard count, a `seed` repeats the draw.
+        """
+        return await retrieval.sample(
+            self._connection, self.name, SampleOptions(count, power, seed)
+        )
+
+
+def _key_list(keys: object) -> NDArray[np.uint64]:
+    return as_keys(list(keys) if isinstance(keys, Set | range) else keys)
 
 
 class DenseTable(_TableHandle[DenseSpec]):

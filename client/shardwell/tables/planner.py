@@ -53,9 +53,11 @@ from shardwell.tables.routed_push import RoutedPush, merge, tables_in
 from shardwell.tables.routing import Routing, flat_runs, route, runs_of
 from shardwell.transport.fan_out import FanOut, gather_replies
 from shardwell.transport.link import NetworkLink
+from shardwell.transport.peer import Peer
 
 Fetch = Callable[[Routing], Awaitable[Floats]]  # returns the flat rows of the distinct keys
 Versions = set[str | None]
+VersionedRead = Callable[[str | None], Awaitable[Versions]]  # returns the versions that it read
 Queues = dict[int, list[Request[Any]]]  # by shard
 
 KEY_WORK_BYTES = 64  # routing one key takes about as long as copying this many bytes
@@ -185,19 +187,33 @@ class Planner:
         default the newest that all its shards hold. `on_version` is called with the id used.
         """
         rows = buffers.flat(routing.words, np.float32)
+        version = await self.read_one_version(
+            partial(self._fetch_version, routing, rows),
+            lambda: [self._cluster.peers[shard] for shard, _, _ in routing.bundles()],
+            version,
+        )
+        if on_version is not None:
+            on_version(version)
+        return rows
+
+    async def read_one_version(
+        self, read: VersionedRead, get_peers: Callable[[], Sequence[Peer]], version: str | None
+    ) -> str | None:
+        """Repeat a read until all its replies are from one version, and return that version's id.
+
+        `get_peers` returns the shards that it reads. Those of a training cluster have no versions.
+        """
         version = version or pinned_version.get()
         if version is None and time.monotonic() < self._pinned_until:
-            versions = await self._fetch_common_version(routing, rows)
-        elif len(versions := await self._fetch_version(version, routing, rows)) > 1:
-            versions = await self._fetch_common_version(routing, rows)
+            versions = await self._read_common_version(read, get_peers())
+        elif len(versions := await read(version)) > 1:
+            versions = await self._read_common_version(read, get_peers())
             self._pinned_until = time.monotonic() + _VERSION_PIN_S
         if versions:
             self.version = versions.pop()
-        if on_version is not None:
-            on_version(self.version)
-        return rows
+        return self.version
 
-    async def _fetch_version(self, version: str | None, routing: Routing, rows: Floats) -> Versions:
+    async def _fetch_version(self, routing: Routing, rows: Floats, version: str | None) -> Versions:
         """Fill `rows`, and return the versions that the shards answered from."""
         queues: Queues = {}
         pulls: list[PullBundle] = []
@@ -208,18 +224,15 @@ class Planner:
         await self._send(routing.layout, queues)
         return {pull.version for pull in pulls}
 
-    async def _fetch_common_version(self, routing: Routing, rows: Floats) -> Versions:
-        """Fill `rows` from one version, while the shards are switching to a new one.
+    async def _read_common_version(self, read: VersionedRead, owners: Sequence[Peer]) -> Versions:
+        """Read from one version, while the shards are switching to a new one.
 
         Shards that have switched still hold the previous version, so that is tried first.
         """
-        owners = [self._cluster.peers[shard] for shard, _, _ in routing.bundles()]
         deadline, candidate = time.monotonic() + self._cluster.retry_policy.deadline_s, self.version
         while owners:
             try:
-                return await self._fetch_version(
-                    candidate or await common_version(owners), routing, rows
-                )
+                return await read(candidate or await common_version(owners))
             except ClusterError as error:
                 if error.code != "version_gone" or time.monotonic() > deadline:
                     raise

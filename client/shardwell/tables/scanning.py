@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardwell.cluster.connection import ClusterConnection
 from shardwell.protocol.chunks import Chunk
@@ -16,6 +17,8 @@ from shardwell.protocol.errors import ShardwellError
 from shardwell.protocol.layout import ShardLayout, without_epoch
 from shardwell.protocol.requests import Scan
 from shardwell.protocol.specs import DenseSpec
+
+_NO_KEYS = np.empty(0, np.uint64)
 
 
 class _PendingScan(NamedTuple):
@@ -29,32 +32,32 @@ class _PendingScan(NamedTuple):
 
 
 async def scan_all(
-    connection: ClusterConnection, name: str, rows: int, *, state: bool
-) -> AsyncIterator[Chunk]:
-    """Yield the table in chunks of about `rows` rows, with optimizer state if `state` is set."""
-    spec, generation = (
-        connection.opened_table(name).spec,
-        without_epoch(connection.generation(name)),
-    )
+    connection: ClusterConnection, request: Scan
+) -> AsyncIterator[tuple[Chunk, NDArray[np.uint64]]]:
+    """Send a scan to every shard, page by page. Yield chunks of rows, each with deleted keys."""
+    spec = connection.opened_table(request.table).spec
+    generation = without_epoch(connection.generation(request.table))
     blocks, pending = spec.blocks if isinstance(spec, DenseSpec) else 0, [_PendingScan(0, ())]
     while pending:
         scan, layout = pending.pop(), connection.cluster.layout
         shard, cursor = 0, scan.cursor
         while shard in layout.shards and layout is connection.cluster.layout:
             try:
-                page = await connection.call(
-                    shard, Scan(name, layout.with_epoch(generation), cursor, rows, state)
-                )
+                changes = {"generation": layout.with_epoch(generation), "cursor": cursor}
+                page = await connection.call(shard, request.model_copy(update=changes))
             except ShardwellError as error:
                 if error.code != "resized":
                     raise
                 await connection.cluster.wait_for_new_layout(layout)
                 break
+            deleted = _NO_KEYS if page.deleted is None else page.deleted
             for number in range(len(page.arrays) // len(Chunk._fields)):
                 chunk = Chunk(*(page.arrays[f"{number}.{field}"] for field in Chunk._fields))
                 for old_layout, shards in scan.filters:
                     chunk = chunk.take(np.isin(old_layout.owners(chunk.keys, blocks), shards))
-                yield chunk
+                    deleted = deleted[np.isin(old_layout.owners(deleted, blocks), shards)]
+                yield chunk, deleted
+                deleted = _NO_KEYS
             if page.cursor is None:
                 shard, cursor = shard + 1, scan.cursor
             else:

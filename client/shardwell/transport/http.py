@@ -19,6 +19,7 @@ from shardwell.protocol.half_precision import Precision
 from shardwell.protocol.lease_requests import RenewTables
 from shardwell.protocol.model import EVERY_NAMESPACE
 from shardwell.protocol.requests import R, Request, WriteId
+from shardwell.protocol.retrieval import SearchPart
 from shardwell.protocol.routes import (
     LOG_HEADER,
     NAMESPACE_HEADER,
@@ -289,9 +290,9 @@ def check_url(url: str) -> str:
 
 
 def _traffic(kind: type[Request[Any]], http: HttpClient) -> Traffic:
-    # A shard's pulls for lookups may be waiting for a resize, so they must not take the
+    # A shard's reads for its callers may be waiting for a resize, so they must not take the
     # connections on which it sends that resize's commands and rows.
-    if kind is PullBundle and http.namespace == EVERY_NAMESPACE:
+    if kind in (PullBundle, SearchPart) and http.namespace == EVERY_NAMESPACE:
         return "peer pulls"
     return "long polls" if issubclass(kind, _LONG_POLLS) else "default"
 

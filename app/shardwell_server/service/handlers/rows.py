@@ -45,7 +45,6 @@ class RowHandlers:
         handlers.add(self._commit, requests.Restore)
         handlers.add(self._reject, InvalidWrite)
         handlers.add(self._changes, requests.Changes)
-        handlers.add(self._scan, requests.Scan)
         handlers.add(self._describe, requests.DescribeRows)
         handlers.add(self._digest, shard_requests.DigestPart)
 
@@ -110,12 +109,6 @@ class RowHandlers:
     ) -> Awaitable[replies.ChangesReply]:
         address = request.table, request.generation
         return self._shard.read("changes", *address, lambda table: table.changes(request.since))
-
-    async def _scan(self, request: requests.Scan, _: RequestContext) -> replies.ScanReply:
-        address = request.table, request.generation
-        table = self._shard.catalog.find_for_client(*address)
-        async with table.prefetched(table.page(request.cursor, request.rows)):
-            return await self._shard.read("scan", *address, lambda table: table.scan(request))
 
     def _describe(self, request: requests.DescribeRows, _: RequestContext) -> Awaitable[object]:
         return table_jobs.describe(self._shard, request)

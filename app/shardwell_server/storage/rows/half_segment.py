@@ -17,7 +17,6 @@ from shardwell.protocol import half_precision
 from shardwell.protocol.half_precision import narrowed, widened
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.specs import WeightGroup
-from shardwell.rows import initial_values
 from shardwell.rows.rules import Updater, UpdateTarget
 from shardwell.rows.slab import KEY_WORDS, PREFETCH_ROWS, descriptor_of
 from shardwell.runtime.jit import Bits, Flag, Int, Ints, Matrix, MatrixOut, inlined, kernel, mix
@@ -30,27 +29,16 @@ from shardwell.runtime.simd import (
     uint64_at,
 )
 from shardwell.runtime.threads import run_in_parallel
-from shardwell_server.storage.rows.index import ABSENT
-from shardwell_server.storage.rows.row_segment import RowSegment
-from shardwell_server.storage.rows.row_store import read
+from shardwell_server.storage.rows.packed_segment import PackedSegment
+from shardwell_server.storage.rows.row_store import read_keys
+from shardwell_server.storage.rows.weight_block import WeightBlock
 
 _LARGEST_FLOAT32 = 0x7F7FFFFF  # its bit pattern; the next one is infinity
 _COPIES_BYTES_MAX = 256 << 10  # float32 copies per batch, so that they stay in the CPU cache
 
 
-class HalfPrecisionSegment(RowSegment):
+class HalfPrecisionSegment(PackedSegment):
     """A segment that stores weights in half precision, and reads and writes them as float32."""
-
-    def weights_of(self, keys: NDArray[np.uint64], *, draw: bool) -> NDArray[np.float32]:
-        rows, absent, words = self.store.find(keys, self.state.start)
-        if absent and draw:
-            is_absent = rows == ABSENT
-            words[is_absent] = self._packed_weights(self._initial_weights(keys[is_absent]))
-        return self._unpacked_weights(words)
-
-    def write_weights(self, rows: NDArray[np.int64], weights: NDArray[np.float32]) -> None:
-        if weights.size:
-            self.store.write(rows, 0, self._packed_weights(weights))
 
     def update(
         self,
@@ -89,18 +77,8 @@ class HalfPrecisionSegment(RowSegment):
         state = super()._initial_state_of(weight_group)
         return state if state.size else np.zeros(1, np.float32)
 
-    def _draw(self, keys: NDArray[np.uint64], new_rows: NDArray[np.int64]) -> None:
-        self.write_weights(new_rows, self._initial_weights(keys))
-
-    def _read_weights(
-        self, slab: NDArray[np.float32], rows: NDArray[np.int64]
-    ) -> NDArray[np.float32]:
-        return self._unpacked_weights(read(slab, rows, range(self.state.start)))
-
-    def _initial_weights(self, keys: NDArray[np.uint64]) -> NDArray[np.float32]:
-        weights = np.zeros((keys.size, self.dim), np.float32)
-        initial_values.fill(self.weight_groups[0], keys, weights, np.arange(keys.size))
-        return weights
+    def weight_block(self, slab: NDArray[np.float32], rows: NDArray[np.int64]) -> WeightBlock:
+        return WeightBlock.of(read_keys(slab, rows), self._read_weights(slab, rows))
 
     def _packed_weights(self, weights: NDArray[np.float32]) -> NDArray[np.float32]:
         padded = (

@@ -21,6 +21,7 @@ from shardwell.rows.rules import Updater, UpdateTarget
 from shardwell_server.storage.rows.descriptor import KEY_WORDS
 from shardwell_server.storage.rows.index import ABSENT
 from shardwell_server.storage.rows.row_store import LookupResult, RowStore, read, read_keys
+from shardwell_server.storage.rows.weight_block import WeightBlock
 
 NewStore = Callable[[int, int], RowStore]  # builds a store from its column count and its salt
 
@@ -86,6 +87,14 @@ class RowSegment:
 
     def write_weights(self, rows: NDArray[np.int64], weights: NDArray[np.float32]) -> None:
         self.store.write(rows, 0, weights)
+
+    def as_stored(self, weights: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Return the values that these weights would have if they were written and read."""
+        return weights
+
+    def weight_block(self, slab: NDArray[np.float32], rows: NDArray[np.int64]) -> WeightBlock:
+        """Return these rows of a matrix with the slab's layout, for a search."""
+        return WeightBlock(slab, rows, self.dim)
 
     def update(
         self,

@@ -128,6 +128,10 @@ class SnapshotIterator(StoreSnapshot):
                 raise DiskFullError(detail, "disk_failed")
             return copies, np.arange(len(copies))
         start = self._cursor
+        stop = min(start + count, self._is_done.size)
+        if not self._is_done[start:stop].any():  # the usual case, and several times faster
+            self._cursor = stop
+            return slab, np.arange(start, stop)
         stop = min(start + _SCAN_FACTOR * count, self._is_done.size)
         rows = start + np.flatnonzero(~self._is_done[start:stop])[:count]
         self._cursor = int(rows[-1]) + 1 if rows.size == count else stop
