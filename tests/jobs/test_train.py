@@ -43,6 +43,7 @@ def test_real_data(clusters, connect, file, examples, positives, auc_min):
     assert (report["examples"], report["positives"]) == (examples, positives)
     assert report["auc_after_reload"] == report["auc"] >= auc_min
     if file.startswith("criteo"):
+        report = train("--data", needs.public_data(file), "--url", clusters[2].url, "--cache=0")
         for half in ("float16", "bfloat16"):
             flags = [f"--dtype={half}", f"--transfer={half}", "--url", clusters[2].url]
             halved = train("--data", needs.public_data(file), *flags)
@@ -226,6 +227,25 @@ def test_a_killed_run_resumes_to_the_same_model(clusters, connect, name):
     done = run("train", "--json", *flags, "--resume", "--geo-steps=5")  # unused in sync mode
     assert "after 1 epochs" in done.stderr and "epoch 1/2" not in done.stderr
     assert json.loads(done.stdout)["digests"] == unbroken["digests"]
+
+
+@pytest.mark.slow
+def test_a_lone_trainer_s_cache_changes_no_bit_even_after_kill_9(clusters, connect, name):
+    ps = connect(2)
+    flags = ["--url", clusters[2].url, "--epochs=12"]
+    uncached, cached = train(*flags, "--cache=0"), train(*flags)
+    assert cached["digests"] == uncached["digests"]
+    assert cached["bytes_received"] < uncached["bytes_received"] / 10
+    flags += [f"--name={name}", "--save-steps=50"]
+
+    def has_saved_within_an_epoch():
+        return any(each.name == name and each.metadata["position"][-1] for each in ps.checkpoints())
+
+    with subprocess.Popen([SHARDWELL, "train", *flags], stderr=subprocess.DEVNULL) as process:
+        wait_for(has_saved_within_an_epoch)
+        process.kill()
+    assert ps.tables()[f"{name}.dense"].leased_to
+    assert train(*flags, "--resume")["digests"] == uncached["digests"]
 
 
 def test_a_run_resumes_after_a_setting_is_added_but_not_in_an_older_release():

@@ -132,6 +132,9 @@ def train(
     transfer: Annotated[
         _Precision, typer.Option(help="The precision in which embeddings are sent.")
     ] = "float32",
+    cache: Annotated[
+        str, typer.Option(metavar="SIZE", help="Memory for a single trainer's row cache, or 0.")
+    ] = "1Gi",
     trainers: Annotated[int, typer.Option(min=1, max=4096, help="Trainer processes.")] = 1,
     mode: Annotated[
         Literal["sync", "half-async", "async", "geo"],
@@ -204,6 +207,7 @@ def train(
         source=source,
         explicit_flags=explicit_flags(context),
         save_steps=save_steps,
+        cache=None if cache == "0" else cache,
         deadline_s=deadline,
         lease_s=_CHILD_LEASE_S if launched or rank is None else _LEASE_S,
     )

@@ -197,7 +197,8 @@ class TrainJob:
         report, settings, options, start = self._report, self._settings, self._options, self._start
         report.shards = ps.num_shards
         position = self._announce_start()
-        async with group.communicator(settings.mode, **settings.geo) as communicator:
+        cache = options.cache if settings.can_use_cache else None
+        async with group.communicator(settings.mode, cache=cache, **settings.geo) as communicator:
             if options.rank == 0:
                 await load_start(ps, start, options)
             await group.barrier("loaded", timeout_s=math.inf)

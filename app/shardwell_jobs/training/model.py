@@ -16,6 +16,11 @@ _NUMBER_SCALE = np.float32(0.1)
 _NETWORK = Network([KEYS.name], LABEL.name)
 
 
+def keys_of(batch: Batch) -> NDArray[np.uint64]:
+    """Return the keys whose rows the model needs for a batch."""
+    return _NETWORK.feed(batch).keys
+
+
 class FactorizationMachine:
     """The model applied to one batch. Pull the rows of `keys`, call `forward`, then `backward`."""
 

@@ -33,6 +33,12 @@ class TrainSettings:
     dtype: Precision = "float32"
     transfer: Precision = "float32"
 
+    @property
+    def can_use_cache(self) -> bool:
+        """Whether a row cache gives the same weights as the shards do."""
+        is_exact = self.dtype == self.transfer == "float32"
+        return is_exact and self.trainers == 1 and self.mode == "sync"
+
 
 @dataclass(frozen=True)
 class RunOptions:
@@ -45,5 +51,6 @@ class RunOptions:
     source: str | None  # the checkpoint given with --from
     explicit_flags: Set[str]  # the flags that the user gave, as opposed to defaults
     save_steps: int  # 0 saves only at the end; all ranks must use the same value
+    cache: str | None  # the size of a lone trainer's row cache
     deadline_s: float
     lease_s: float

@@ -13,7 +13,7 @@ import shardwell as sw
 from shardwell.data import Batch
 from shardwell_jobs.readers import batched, between, shuffled
 from shardwell_jobs.training.features import empty_inputs
-from shardwell_jobs.training.model import FactorizationMachine
+from shardwell_jobs.training.model import FactorizationMachine, keys_of
 from shardwell_jobs.training.model_config import FeatureConfig, ModelConfig
 from shardwell_jobs.training.run_state import RunPosition
 from shardwell_jobs.training.settings import TrainSettings
@@ -79,15 +79,9 @@ class Trainer:
         """
         (epochs, first), total = self.position, self._split.train_examples
         batch_size, local_examples, loss = self._settings.batch, 0, 0.0
-        batches = _read_in_thread(self._batches(), batch_size)
-        while True:
-            with self.timer.phase("read"):
-                batch = await anext(batches, None)
-            if batch is None:
-                break
-            local_batch = batch.take(self._local_rows)
-            loss += await self._step(local_batch)
-            local_examples += len(local_batch)
+        async for batch in self._local_batches():
+            loss += await self._step(batch)
+            local_examples += len(batch)
             self.position = RunPosition(epochs, min(self.position.examples + batch_size, total))
             await on_step(loss / max(1, local_examples))
         with self.timer.phase("push"):
@@ -101,6 +95,20 @@ class Trainer:
         """Score this rank's share of the held-out rows."""
         rows = (block.take(self._local_rows) for block in self._split.held_out_rows())
         return await evaluate(self._embeddings.table, self._dense.table, self._split.features, rows)
+
+    async def _local_batches(self) -> AsyncIterator[Batch]:
+        """Yield this rank's part of each batch. A cache fetches many batches' rows at once."""
+        chunks = _read_in_thread(self._batches(), self._settings.batch)
+        while True:
+            with self.timer.phase("read"):
+                batches = [batch.take(self._local_rows) for batch in await anext(chunks, [])]
+            if not batches:
+                return
+            if self._communicator.settings.cache is not None:
+                with self.timer.phase("pull"):
+                    await self._embeddings.warm(np.concatenate(list(map(keys_of, batches))))
+            for batch in batches:
+                yield batch
 
     def _batches(self) -> Iterator[Batch]:
         """Yield the current epoch's remaining batches, in an order that the seed determines."""
@@ -140,16 +148,16 @@ async def evaluate(
 ) -> sw.Scores:
     """Return the AUC and log loss on `rows`. A key that was never trained counts as zeros."""
     scores, dense_weights = sw.Scores(), await dense.pull()
-    async for batch in _read_in_thread(batched(rows, SCORING_BATCH), SCORING_BATCH):
-        model = FactorizationMachine(batch, features.keys_per_example, features.number_count)
-        embedding_rows = await embeddings.pull(model.keys, missing="zeros")
-        scores.add(model.forward(embedding_rows, dense_weights), model.labels)
+    async for chunk in _read_in_thread(batched(rows, SCORING_BATCH), SCORING_BATCH):
+        for batch in chunk:
+            model = FactorizationMachine(batch, features.keys_per_example, features.number_count)
+            embedding_rows = await embeddings.pull(model.keys, missing="zeros")
+            scores.add(model.forward(embedding_rows, dense_weights), model.labels)
     return scores
 
 
-async def _read_in_thread(batches: Iterator[Batch], batch_size: int) -> AsyncIterator[Batch]:
+async def _read_in_thread(batches: Iterator[Batch], batch_size: int) -> AsyncIterator[list[Batch]]:
     """Read off the event loop: skipping to a position can take minutes, and heartbeats must run."""
     count = _ROWS_PER_READ // batch_size + 1
     while chunk := await asyncio.to_thread(lambda: list(islice(batches, count))):
-        for batch in chunk:
-            yield batch
+        yield chunk

@@ -15,13 +15,12 @@ import numpy as np
 
 from shardwell.cache.arena import RowArena
 from shardwell.cache.fetching import ReadRows
-from shardwell.cache.row_cache import Reservation, RowCache
+from shardwell.cache.row_cache import ClientLoop, Reservation, RowCache
 from shardwell.cache.stats import CacheStats
 from shardwell.cache.write_back import WriteBack
 from shardwell.protocol.bundles import Floats
 from shardwell.protocol.errors import GroupError, ShardwellError
 from shardwell.runtime.jit import Ints, Keys
-from shardwell.sync import LoopThread
 from shardwell.tables.planner import Planner
 
 # How many steps the shards have, and how many a follower is waiting for. Both start at 0.
@@ -49,7 +48,7 @@ class CacheGroup(Protocol):
 class _Replica(RowCache):
     def __init__(
         self,
-        thread: LoopThread,
+        thread: ClientLoop,
         planner: Planner,
         names: Sequence[str],
         size_bytes: int,

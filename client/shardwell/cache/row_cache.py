@@ -8,9 +8,10 @@ thread waits for the loop while it holds a lock that the loop takes.
 import asyncio
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,21 +24,45 @@ from shardwell.cache.write_back import WriteBack
 from shardwell.protocol import full_rows
 from shardwell.protocol.bundles import Floats
 from shardwell.protocol.errors import ClusterError, InvalidInputError, ShardwellError
+from shardwell.protocol.layout import DENSE_BLOCK
 from shardwell.protocol.optimizers import Optimizer
 from shardwell.protocol.plans import PLANNED_TABLES_MAX, Plan
-from shardwell.protocol.specs import SparseSpec
+from shardwell.protocol.specs import DenseSpec, SparseSpec, Spec
 from shardwell.runtime.cache import BoundedCache
 from shardwell.runtime.jit import Ints, Keys
-from shardwell.sync import LoopThread
+from shardwell.runtime.sizes import parse_size
 from shardwell.tables.lease import TableLease
 from shardwell.tables.planner import Planner
+from shardwell.transport.http import HttpLink
 
-SIZE_BYTES_MAX = 64 << 30
+_SIZE_BYTES_MAX = 64 << 30
 BATCHES_AHEAD_MAX = 16
 _PART_BYTES_MIN, _PART_BYTES_MAX = 1 << 20, 4 << 20  # of one fetch or write
 # A fetch and a write each have two copies and a routing, in pooled buffers of several sizes.
 _PARTS_IN_BUFFERS = 12
 _NO_OFFSETS = np.empty(0, np.int64)
+
+
+class ClientLoop(Protocol):
+    """The client's event loop, as other threads reach it."""
+
+    def start(self, coroutine: Coroutine[Any, Any, None]) -> Future[None]: ...
+
+
+def checked_size(size: int | str, planner: Planner) -> int:
+    """Return a cache's size in bytes, or raise if this client cannot have such a cache."""
+    try:
+        size_bytes = parse_size(str(size))
+    except ValueError:
+        size_bytes = 0
+    if not 0 < size_bytes <= _SIZE_BYTES_MAX:
+        raise InvalidInputError(
+            f"cache must be bytes or a size such as '2Gi', up to 64Gi, not {size!r}"
+        )
+    link = planner.connection.cluster.peers[0].link
+    if isinstance(link, HttpLink) and link.transfer != "float32":
+        raise InvalidInputError("a cache keeps exact rows, so it needs transfer='float32'")
+    return size_bytes
 
 
 @dataclass(slots=True)
@@ -84,7 +109,7 @@ class RowCache:
 
     def __init__(
         self,
-        thread: LoopThread,
+        thread: ClientLoop,
         planner: Planner,
         names: Sequence[str],
         size_bytes: int,
@@ -93,7 +118,7 @@ class RowCache:
     ) -> None:
         self._thread = thread
         self._numbers = {name: number for number, name in enumerate(names)}
-        self._specs = [cast(SparseSpec, planner.connection.opened_table(n).spec) for n in names]
+        self._specs = [_as_sparse(planner.connection.opened_table(name).spec) for name in names]
         self._row_words = np.array([full_rows.width(spec) for spec in self._specs], np.int64)
         self._size_bytes = size_bytes
         # A part is about a 64th of the cache, and a power of two, as pooled buffers are.
@@ -147,6 +172,16 @@ class RowCache:
             if fetcher.queued - max(fetcher.loaded, fetcher.requested) > self.batches_ahead // 3:
                 fetcher.requested = fetcher.queued
                 self._thread.start(fetcher.load_through(fetcher.queued))
+
+    def is_ready(self, reservation: Reservation) -> bool:
+        """Reserve slots without waiting. Return whether `read` and an update would not wait either.
+
+        The client's loop may then call those itself, until it next yields.
+        """
+        if self._updating.locked() or self._write_back.is_behind or not self.fits(reservation):
+            return False
+        with self._reserving:
+            return self._reserve(reservation) and self._fetcher.loaded >= reservation.fetch_number
 
     def read(self, reservation: Reservation) -> tuple[Floats, NDArray[np.int64]]:
         """Return flat memory, and where each key's weights start in it, until the next update."""
@@ -265,8 +300,15 @@ class RowCache:
         for make_room in (self._write_back.make_room, self._write_back.flush):
             if self._reserve(reservation):
                 return True
+            self._load_queued()
             self._wait_for_writes(make_room())
-        return self._reserve(reservation)
+        if not (is_reserved := self._reserve(reservation)):
+            self._load_queued()
+        return is_reserved
+
+    def _load_queued(self) -> None:
+        """Load the slots of a reservation that failed, which could otherwise never be evicted."""
+        self._wait_for(self._fetcher.load_through(self._fetcher.queued))
 
     def _reserve(self, reservation: Reservation) -> bool:
         fetcher, numbers = self._fetcher, self._selection(reservation.plan).numbers
@@ -279,7 +321,6 @@ class RowCache:
             self._admitted_rows += placement.admitted.size
         if placement.offsets is None:
             fetcher.arena.pins.discard(placement.stamp)
-            self._wait_for(fetcher.load_through(fetcher.queued))  # or those slots stay in use
             return False
         reservation.offsets, reservation.stamp = placement.offsets, placement.stamp
         reservation.fetch_number = fetcher.queued if placement.is_loading else 0
@@ -354,3 +395,11 @@ class RowCache:
 
     def _wait_for(self, work: Coroutine[Any, Any, None]) -> None:
         self._thread.start(work).result()
+
+
+def _as_sparse(spec: Spec) -> SparseSpec:
+    """Describe a dense table as the sparse one whose rows are its blocks."""
+    if isinstance(spec, DenseSpec):
+        return SparseSpec(spec.name, DENSE_BLOCK, spec.optimizer)
+    assert isinstance(spec, SparseSpec), "no other kind has full rows"
+    return spec

@@ -418,3 +418,16 @@ def hide_unstored(fields: Ints, tables: Ints, sizes: Ints, hides: Ints, offsets:
             if status != STORED and not (status == NOT_STORED and _is_dirty(fields, offsets[i])):
                 offsets[i] = 0
         start += sizes[n]
+
+
+@kernel
+def copy_rows(
+    source: Vector, offsets: Ints, sizes: Ints, widths: Ints, targets: Ints, out: VectorOut
+) -> None:
+    """Copy row `n` from `source[offsets[n]:]` to `out[targets[n]:]`. `sizes` is by table."""
+    start = 0
+    for table in range(sizes.size):
+        for n in range(start, start + sizes[table]):
+            row = address_of(source) + 4 * offsets[n]
+            copy_floats(address_of(out) + 4 * targets[n], row, widths[table])
+        start += sizes[table]

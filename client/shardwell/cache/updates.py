@@ -72,7 +72,7 @@ class RowUpdate:
     def prepare(self, push: CachedPush) -> CachedPush:
         """Raise what a shard would for this push, or return it as `apply` takes it."""
         sizes, _, addresses, counts, rates, _ = push
-        if (n := _first_not_finite(sizes, self._widths, addresses)) >= 0:
+        if (n := first_not_finite(sizes, self._widths, addresses)) >= 0:
             raise not_finite(self._specs[n].name)
         if rates.tobytes() != self._validated_rates:
             for n in np.flatnonzero((rates < self._least_rates) | (rates > RATE_MAX)).tolist():
@@ -126,7 +126,7 @@ class RowUpdate:
 
 
 @kernel
-def _first_not_finite(sizes: Ints, widths: Ints, addresses: Ints) -> int:
+def first_not_finite(sizes: Ints, widths: Ints, addresses: Ints) -> int:
     """Return the number of the first table with a NaN or an infinity in its gradients, or -1."""
     for table in range(sizes.size):
         largest, words = np.uint32(0), uint32_at(addresses[table])

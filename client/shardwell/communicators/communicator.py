@@ -34,6 +34,7 @@ from shardwell.protocol.errors import (
 from shardwell.protocol.specs import DenseSpec, SparseSpec
 from shardwell.runtime.threads import run_to_completion
 from shardwell.tables.handles import SparseTable
+from shardwell.tables.inputs import Keys
 from shardwell.tables.routed_push import RoutedPush
 from shardwell.tables.routing import Routing
 
@@ -51,6 +52,7 @@ class CommunicatorOptions(TypedDict, total=False):
     age_max_s: float
     steps_per_round: int
     deltas: Literal["auto", "mean", "sum"]
+    cache: int | str | None
 
 
 @dataclass(eq=False)
@@ -86,7 +88,13 @@ class Communicator:
         self._pending_markers: list[_Marker] = []  # queued and not yet finished
 
     async def __aenter__(self) -> Self:
-        self._delivery = _DELIVERIES[self.settings.mode](self.client, self.group, self.settings)
+        kind = _DELIVERIES[self.settings.mode]
+        if self.settings.cache is not None:
+            # Not at the top, because a shard loads every imported kernel before it is ready.
+            from shardwell.communicators.cached import CachedDelivery
+
+            kind = CachedDelivery
+        self._delivery = kind(self.client, self.group, self.settings)
         self._sender = asyncio.create_task(self._sender_loop())
         return self
 
@@ -187,7 +195,7 @@ class Communicator:
                     name, tables=tables, metadata=metadata, base=base, attachments=attachments
                 )
 
-    # `gather_failures`, `fetch` and `enqueue` are internal to the package.
+    # `gather_failures`, `fetch`, `warm` and `enqueue` are internal to the package.
 
     async def gather_failures(self, has_failed: bool) -> list[int]:
         # A save can take any time, so there is no timeout. A dead rank's lease still ends the wait.
@@ -200,6 +208,10 @@ class Communicator:
         except ClusterError as error:
             _add_remedy(error, _REOPEN)
             raise
+
+    async def warm(self, table: SparseTable, keys: Keys) -> None:
+        self._require_usable()
+        await self._delivery.warm(table, keys)
 
     async def enqueue(self, push: RoutedPush) -> None:
         self._require_usable()

@@ -15,6 +15,7 @@ from shardwell.protocol.model import Model
 from shardwell.protocol.specs import DenseSpec, GeoSpec, SparseSpec
 from shardwell.runtime.threads import run_by_size
 from shardwell.tables.handles import DenseTable, SparseTable
+from shardwell.tables.inputs import Keys
 from shardwell.tables.routed_push import RoutedPush
 from shardwell.tables.routing import Routing
 
@@ -32,12 +33,13 @@ class CommunicatorSettings(Model):
     age_max_s: float = Field(default=0.05, ge=0)
     steps_per_round: int = Field(default=40, ge=1)
     deltas: Literal["auto", "mean", "sum"] = "auto"
+    cache: int | str | None = None
 
 
 class Delivery:
     """Sends gradients as ordinary pushes, for half-async and async mode.
 
-    Sync and geo mode override parts of it. Only the communicator's sender task calls `deliver`.
+    The other deliveries override parts of it. Only the communicator's sender task calls `deliver`.
     """
 
     def __init__(self, client: Client, group: Group, settings: CommunicatorSettings) -> None:
@@ -53,6 +55,9 @@ class Delivery:
 
     async def fetch(self, routing: Routing) -> Floats:
         return await self._planner.fetch(routing)
+
+    async def warm(self, table: SparseTable, keys: Keys) -> None:
+        await table.warm(keys)
 
     async def accept(self, push: RoutedPush) -> RoutedPush | None:
         """Take a caller's push, and return what to queue for `deliver`, if anything."""

@@ -21,6 +21,8 @@ class PushQueue(Protocol):
 
     async def fetch(self, routing: Routing) -> Floats: ...
 
+    async def warm(self, table: SparseTable, keys: inputs.Keys) -> None: ...
+
     async def enqueue(self, push: RoutedPush) -> None: ...
 
 
@@ -48,6 +50,10 @@ class SharedSparseTable(_SharedTable[SparseTable, SparseSpec]):
         return await self.table.read(
             keys, self.communicator.fetch, "counted" if counts else "weights"
         )
+
+    async def warm(self, keys: ArrayLike) -> None:
+        """Get rows ready for later pulls: in the communicator's cache, or else on the shards."""
+        await self.communicator.warm(self.table, inputs.pull_input(self.spec, keys).keys)
 
     async def push(
         self,

@@ -7,6 +7,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from shardwell.cache.slots import copy_rows
 from shardwell.protocol.bundles import Floats
 from shardwell.protocol.plans import PLANNED_TABLES_MAX, Plan
 from shardwell.runtime.cache import BoundedCache
@@ -18,13 +19,10 @@ from shardwell.runtime.jit import (
     IntsOut,
     Keys,
     KeysOut,
-    Vector,
-    VectorOut,
     inlined,
     kernel,
     mix,
 )
-from shardwell.runtime.simd import address_of, copy_floats
 from shardwell.tables.planner import Planner
 from shardwell.tables.routing import Routing
 
@@ -58,7 +56,7 @@ class Patch:
 
     def apply(self, rows: Floats) -> None:
         routing, fresh = self._routing, self._rows.result()
-        _copy(fresh, routing.offsets, self._sizes, routing.plan.widths, self._targets, rows)
+        copy_rows(fresh, routing.offsets, self._sizes, routing.plan.widths, self._targets, rows)
 
 
 def _salts_of(plan: Plan) -> NDArray[np.uint64]:
@@ -110,15 +108,3 @@ def _choose(
                 count += 1
         start, sizes[table] = stop, count - before
     return count
-
-
-@kernel
-def _copy(
-    fresh: Vector, offsets: Ints, sizes: Ints, widths: Ints, targets: Ints, rows: VectorOut
-) -> None:
-    start = 0
-    for table in range(sizes.size):
-        for n in range(start, start + sizes[table]):
-            source = address_of(fresh) + 4 * offsets[n]
-            copy_floats(address_of(rows) + 4 * targets[n], source, widths[table])
-        start += sizes[table]

@@ -11,18 +11,16 @@ import torch.distributed as dist
 import xxhash
 
 from shardwell.cache.replicas import FollowerCache, StepCount, WriterCache
-from shardwell.cache.row_cache import SIZE_BYTES_MAX, RowCache
+from shardwell.cache.row_cache import RowCache, checked_size
 from shardwell.cache.stats import CacheStats
 from shardwell.protocol import full_rows
 from shardwell.protocol.errors import GroupError, InvalidInputError
-from shardwell.runtime.sizes import parse_size
 from shardwell.sync import SyncSparseTable
 from shardwell.torch.distributed.averaging import Averaging
 from shardwell.torch.distributed.ranks import Ranks
 from shardwell.torch.modules.base import TableModule
 from shardwell.torch.rows.cached import CachedStore
 from shardwell.torch.rows.request_queue import RequestQueue
-from shardwell.transport.http import HttpLink
 
 _owners = weakref.WeakKeyDictionary[CachedStore, weakref.ref[object]]()
 
@@ -35,10 +33,10 @@ def attach_cache(
     Either way, an earlier optimizer's cache of any of these tables is written back and closed. So
     is one whose `owner` has been freed, or a search over many models would keep all their caches.
     """
-    size_bytes = None if size is None else _checked_size(size, modules)
+    size_bytes = None if size is None or not modules else _checked_size(size, modules)
     for queue in dict.fromkeys(module.table_weight.queue for module in modules):
         _close_caches(queue, {m.table.name for m in modules if m.table_weight.queue is queue})
-    if size_bytes is None or not modules:
+    if size_bytes is None:
         return None
     queue, thread = modules[0].table_weight.queue, modules[0].table.thread
     specs = {module.table.name: module.table.spec for module in modules}
@@ -67,24 +65,13 @@ def attach_cache(
 
 def _checked_size(size: int | str, modules: Sequence[TableModule]) -> int:
     """Return the size in bytes, or raise if these modules can have no cache."""
-    try:
-        size_bytes = parse_size(str(size))
-    except ValueError:
-        size_bytes = 0
-    if not 0 < size_bytes <= SIZE_BYTES_MAX:
-        raise InvalidInputError(
-            f"cache must be bytes or a size such as '2Gi', up to 64Gi, not {size!r}"
-        )
     if not all(isinstance(module.table, SyncSparseTable) for module in modules):
         raise InvalidInputError(
             "a cache makes this job the only writer, so it takes no communicator"
         )
     if len(queues := {module.table_weight.queue for module in modules}) > 1:
         raise InvalidInputError("a cache takes the tables of one client")
-    links = [queue.planner.connection.cluster.peers[0].link for queue in queues]
-    if any(isinstance(link, HttpLink) and link.transfer != "float32" for link in links):
-        raise InvalidInputError("a cache keeps exact rows, so it needs transfer='float32'")
-    return size_bytes
+    return checked_size(size, queues.pop().planner)
 
 
 def _close_caches(queue: RequestQueue, tables: set[str]) -> None:
