@@ -84,17 +84,13 @@ class StoredRows(nn.Module):
 
     def __init__(self, module: TableModule) -> None:
         super().__init__()
-        pages, width = list(module.plain_table.scan()), module.embedding_dim
-        keys = np.concatenate(
-            [np.empty(0, np.int64), *(page.keys.view(np.int64) for page in pages)]
-        )
-        order = np.argsort(keys)
-        rows = np.concatenate([*(page.rows for page in pages), np.zeros((1, width), np.float32)])
-        weight = torch.from_numpy(rows[np.append(order, keys.size)]).to(
-            module.anchor.device, module.anchor.dtype
-        )
-        self.weight = nn.Parameter(weight, module.anchor.requires_grad)
-        self.register_buffer("keys", torch.from_numpy(np.append(keys[order], 0)).to(weight.device))
+        module.table_weight.write_back_if_allowed()
+        keys, rows = module.table_weight.queue.scan(module.plain_table)
+        like = module.anchor
+        weight = torch.from_numpy(np.pad(rows, ((0, 1), (0, 0)))).to(like.device, like.dtype)
+        self.weight = nn.Parameter(weight, like.requires_grad)
+        ids = torch.from_numpy(np.append(keys.view(np.int64), 0))
+        self.register_buffer("keys", ids.to(like.device))
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         """A binary search, since ONNX has no `searchsorted`."""

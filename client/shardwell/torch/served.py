@@ -4,6 +4,8 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,17 +23,20 @@ from shardwell.sync import SyncClient
 from shardwell.tables.planner import pinned_version
 from shardwell.torch.checkpoints import state
 from shardwell.torch.checkpoints.loading import restored_on_error
-from shardwell.torch.modules.base import TableModule
+from shardwell.torch.modules.base import weights_in
+from shardwell.torch.rows.pinned import PinnedQueue
 
 _POLL_INTERVAL_S = 0.5
 _PAUSE_S = 0.05
+_Answer = Callable[[Callable[[], Any]], Any]
 _log = logging.getLogger("shardwell")
 
 
 class Served:
     """Is called as its model is, and first loads the dense weights of any new version.
 
-    They are those that `save` was given under `key`. Calls from several threads take turns.
+    They are those that `save` was given under `key`. The model's methods and submodules are called
+    in the same way, as in `served.user_tower(ids)`. Calls from several threads take turns.
     """
 
     def __init__(self, ps: SyncClient, model: torch.nn.Module, key: str = "model") -> None:
@@ -39,46 +44,90 @@ class Served:
         self._ps = ps
         self._key = key
         self._cluster = ps.wrapped.planner.connection.cluster
-        modules = (each for each in model.modules() if isinstance(each, TableModule))
-        self._queues = {module.table_weight.queue for module in modules}
-        if any(queue.planner is not ps.wrapped.planner for queue in self._queues):
+        self._weights = weights_in(model)
+        if any(weight.queue.planner is not ps.wrapped.planner for weight in self._weights):
             raise InvalidInputError("the model's tables must have been opened with this client")
-        self._loaded_version: str | None = None
+        self._queue: PinnedQueue | None = None
         self._refused_version: str | None = None  # a version whose weights could not be taken
         self._polled_at = -math.inf
         self._lock = threading.Lock()
-        self._last_call = threading.local()
+        self._calls = _ThreadCalls()
+        self._first_thread: threading.Thread | None = None
+        self._is_shared = self._is_used_directly = False
+        self._retry(lambda: None)  # so that no part of the model is ever used without its weights
+        self._polled_at = -math.inf
 
     @property
     def version(self) -> str | None:
         """The checkpoint that this thread's last call was answered from."""
-        return checkpoint_in(getattr(self._last_call, "version", None))
+        return checkpoint_in(self._calls.version)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        deadline = time.monotonic() + self._cluster.retry_policy.deadline_s
-        with self._lock, torch.no_grad():
-            may_stay = True
-            while True:
-                try:
-                    if not may_stay or time.monotonic() > self._polled_at + _POLL_INTERVAL_S:
-                        self._catch_up(may_stay=may_stay and self._loaded_version is not None)
-                    return self._call_model(args, kwargs)
-                except ClusterError as error:
-                    if error.code != "version_gone" or time.monotonic() > deadline:
-                        raise
-                    time.sleep(0 if may_stay else _PAUSE_S)
-                    may_stay = False
+        return self._answer(partial(self.model, *args, **kwargs))
 
-    def _call_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        for queue in self._queues:
-            queue.forget_rows()  # rows that the trainer holds may be of another version
-        token = pinned_version.set(self._loaded_version)
-        try:
-            answer = self.model(*args, **kwargs)
-        finally:
-            pinned_version.reset(token)
-        self._last_call.version = self._loaded_version
+    def __getattr__(self, name: str) -> Any:
+        if name == "model" or name.startswith("__"):  # as `copy` asks of an empty object
+            raise AttributeError(name)
+        return _wrapped(getattr(self.model, name), self._answer)
+
+    def __getitem__(self, key: Any) -> Any:
+        return _wrapped(self.model[key], self._answer)  # type: ignore[index]
+
+    @property
+    def _loaded_version(self) -> str | None:
+        """The version of the dense weights, unless something else has loaded the model since."""
+        queue = self._queue
+        is_pinned = all([weight.queue is queue for weight in self._weights])  # noqa: C419
+        return queue.version_id if queue and is_pinned else None
+
+    def _answer(self, call: Callable[[], Any]) -> Any:
+        if self._calls.is_running:  # a hook of the model has called back
+            return call()
+        with self._lock, torch.no_grad():
+            self._note_use(is_direct=False)
+            answer = self._retry(call)
+            self._calls.version = self._loaded_version
         return answer
+
+    def _retry(self, call: Callable[[], Any]) -> Any:
+        """Make the call at the newest version, and again if the shards drop that meanwhile."""
+        deadline, may_stay = time.monotonic() + self._cluster.retry_policy.deadline_s, True
+        while True:
+            try:
+                may_stay &= self._loaded_version is not None
+                if not may_stay or time.monotonic() > self._polled_at + _POLL_INTERVAL_S:
+                    self._catch_up(may_stay=may_stay)
+                return self._call_pinned(call)
+            except ClusterError as error:
+                if error.code != "version_gone" or time.monotonic() > deadline:
+                    raise
+                time.sleep(0 if may_stay else _PAUSE_S)
+                may_stay = False
+
+    def _call_pinned(self, call: Callable[[], Any]) -> Any:
+        """Pin the pulls that the model makes with plain handles, too."""
+        token, self._calls.is_running = pinned_version.set(self._loaded_version), True
+        try:
+            return call()
+        finally:
+            self._calls.is_running = False
+            pinned_version.reset(token)
+
+    def _before_lookup(self) -> None:
+        if not self._calls.is_running:
+            with self._lock:
+                self._note_use(is_direct=True)
+
+    def _note_use(self, *, is_direct: bool) -> None:
+        """A direct call holds no lock, so another thread's call could change its weights."""
+        self._first_thread = self._first_thread or threading.current_thread()
+        is_shared = self._is_shared or self._first_thread is not threading.current_thread()
+        if is_shared and (is_direct or self._is_used_directly):
+            raise InvalidInputError(
+                "a served model that several threads use must not be called directly. Make every "
+                "call through its Served, as in served.user_tower(ids)"
+            )
+        self._is_shared, self._is_used_directly = is_shared, is_direct or self._is_used_directly
 
     def _catch_up(self, *, may_stay: bool) -> None:
         """Move to the newest version that every shard holds."""
@@ -115,4 +164,32 @@ class Served:
                 self.model.load_state_dict(states[self._key])
         except RuntimeError as error:
             raise InvalidInputError(f"checkpoint {name!r} does not fit: {error}") from None
-        self._loaded_version = version
+        self._queue = PinnedQueue(self._ps, version, self._before_lookup)
+        for weight in self._weights:
+            weight.move_to(self._queue)
+
+
+class _ThreadCalls(threading.local):
+    is_running = False
+    version: str | None = None  # of the last answer
+
+
+class _Part:
+    """A method or a submodule of a served model, whose calls are answered as the model's are."""
+
+    def __init__(self, part: Any, answer: _Answer) -> None:
+        self._part = part
+        self._answer = answer
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._answer(partial(self._part, *args, **kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        return _wrapped(getattr(object.__getattribute__(self, "_part"), name), self._answer)
+
+    def __getitem__(self, key: Any) -> Any:
+        return _wrapped(self._part[key], self._answer)
+
+
+def _wrapped(attribute: Any, answer: _Answer) -> Any:
+    return _Part(attribute, answer) if callable(attribute) else attribute

@@ -8,6 +8,7 @@ import pytest
 
 import shardwell as sw
 from support import needs
+from support.errors import raises_code
 from support.shards import Shards, wait_for
 
 torch = needs.module("torch")
@@ -182,3 +183,106 @@ def test_an_offloaded_model_scores_against_the_full_matrix_of_each_release(train
         while served.version != f"v{number}":
             scores = served(IDS)
             assert scores.unique().tolist() == [int(served.version[1:]) ** 2]
+
+
+class Towers(torch.nn.Module):
+    """In release `n` every weight is `n`, so each answer is `n` squared, or else a mixture."""
+
+    def __init__(self, ps, value=-1.0):
+        super().__init__()
+        self.towers = torch.nn.ModuleDict()
+        for name in ("user", "item"):
+            layers = torch.nn.Embedding(12, 1), torch.nn.Linear(1, 1, bias=False)
+            self.towers[name] = torch.nn.Sequential(*layers)
+        self.fill(value)
+        swt.offload(self, ps, resume=True)
+
+    def fill(self, value):
+        for parameter in self.parameters():
+            torch.nn.init.constant_(parameter, value)
+
+    def encode(self, ids):
+        return self.towers["user"](ids)
+
+    def all_items(self):
+        embedding, linear = self.towers["item"]
+        return linear(embedding.weight)
+
+
+@pytest.fixture
+def release_towers(trainer):
+    model = Towers(trainer.ps)
+
+    def release():
+        model.fill(number := next(_numbers))
+        swt.save(trainer.ps, f"v{number}", {"model": model})
+        trainer.ps.publish(f"v{number}", force=True)
+        trainer.until_served(number)
+        return number
+
+    return release
+
+
+def value_of(scores):
+    return scores.unique().item()
+
+
+@pytest.mark.slow
+def test_any_method_or_submodule_answers_from_one_version(release_towers, reader):
+    release_towers()
+    served = swt.Served(reader, Towers(reader).eval())
+    for call in (
+        lambda: served.encode(IDS),
+        lambda: served.towers["item"](IDS),
+        lambda: served.towers.user.forward(IDS),
+        served.all_items,
+    ):
+        newest = f"v{release_towers()}"
+        while served.version != newest:
+            scores = call()
+            assert value_of(scores) == int(served.version[1:]) ** 2
+            assert not scores.requires_grad
+    assert served.training is False
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["Served", "load"])
+def test_old_dense_weights_never_meet_new_rows(release_towers, reader, way):
+    def start(model, number):
+        if way == "load":
+            swt.load(reader, f"v{number}", {"model": model})
+        else:
+            swt.Served(reader, model)
+        return model.eval()
+
+    def prefetched(model):
+        batches = swt.Prefetcher([IDS] * 3, lambda ids: {model.towers["user"][0]: ids})
+        return torch.cat([model.encode(ids) for ids in batches])
+
+    first = release_towers()
+    old = start(Towers(reader), first)
+    assert value_of(swt.materialize(old).encode(IDS)) == first**2
+    second = release_towers()
+    new = start(Towers(reader), second)  # of the same client
+    with torch.no_grad():
+        swt.preload({new.towers["user"][0]: IDS})
+        for model, number in ((old, first), (new, second)):
+            for scores in (model.encode(IDS), prefetched(model), model.all_items()):
+                assert value_of(scores) == number**2
+        for read_in_full in (swt.materialize, Towers.state_dict):
+            with raises_code("version_gone", sw.ClusterError, match="Load the model again"):
+                read_in_full(old)
+        last = [release_towers() for _ in range(2)][-1]
+        with raises_code("version_gone", sw.ClusterError, match="Load the model again"):
+            old.encode(IDS)
+        assert value_of(start(old, last).all_items()) == last**2
+
+
+def test_a_model_that_threads_share_is_not_called_directly(release_towers, reader):
+    number = release_towers()
+    served = swt.Served(reader, Towers(reader).eval())
+    with ThreadPoolExecutor(1) as pool:
+        assert value_of(pool.submit(served.encode, IDS).result()) == number**2
+    with pytest.raises(sw.InvalidInputError, match="through its Served"), torch.no_grad():
+        served.model.encode(IDS)
+    assert value_of(served.encode(IDS)) == number**2

@@ -15,7 +15,9 @@ from shardwell.protocol.replies import Checkpoint, implied_lineage
 from shardwell.sync import SyncClient
 from shardwell.torch.checkpoints import fsdp, lineage, matching, state
 from shardwell.torch.checkpoints.saving import states_of
+from shardwell.torch.modules.base import weights_in
 from shardwell.torch.modules.state_dicts import without_rows
+from shardwell.torch.rows.pinned import PinnedQueue
 from shardwell.torch.training.coordinator import RankCoordinator
 
 _log = logging.getLogger("shardwell")
@@ -27,8 +29,9 @@ def load(
     """Restore what `save` was given under these names, with its tables, and return the metadata.
 
     Every rank calls it. If an object refuses its state, or the tables cannot be loaded, nothing
-    changes. On a read-only cluster, `name` must be the checkpoint that it serves. With
-    `strict=False`, the model may have new tables and weights, lack some, or have another prefix.
+    changes. On a read-only cluster, `name` must be the checkpoint that it serves, and the model
+    then reads only that version. With `strict=False`, the model may have new tables and weights,
+    lack some, or have another prefix.
     """
     coordinator, standing = RankCoordinator(objects), ps.shards()[0].standing
     is_served = standing.role == "follower"
@@ -39,7 +42,9 @@ def load(
         )
     checkpoint = next((each for each in ps.checkpoints() if each.name == name), None)
     checkpoint = checkpoint or ps.verify_checkpoint(name)  # of another namespace, or it raises
-    saved = _read_state(ps, name, checkpoint, coordinator)
+    # A served version's id names its save, whose checkpoint may since have been replaced.
+    save_id = standing.holds[0].split("/")[1] if is_served else None
+    saved = _read_state(ps, name, save_id, checkpoint, coordinator)
     if missing := objects.keys() - saved.states.keys():
         raise InvalidInputError(f"checkpoint {name!r} has no {min(missing)!r}")
 
@@ -59,6 +64,11 @@ def load(
         unmatched = _load_states(objects, states, strict)
         if sources and not is_served:
             coordinator.once(lambda: ps.load(name, tables=sources))
+    if is_served:
+        queue = PinnedQueue(ps, standing.holds[0])
+        for weight in weights_in(*objects.values()):
+            if weight.queue.planner is queue.planner:
+                weight.move_to(queue)
     if unmatched := unmatched + [table for table in coordinator.tables if table not in sources]:
         _log.warning("only one of the model and checkpoint %r has: %s", name, ", ".join(unmatched))
     for key, model in objects.items():
@@ -154,10 +164,14 @@ def _match_optimizers(
 
 
 def _read_state(
-    ps: SyncClient, name: str, checkpoint: Checkpoint, coordinator: RankCoordinator
+    ps: SyncClient,
+    name: str,
+    save_id: str | None,
+    checkpoint: Checkpoint,
+    coordinator: RankCoordinator,
 ) -> state.SavedState:
     if TORCH_ATTACHMENT in checkpoint.attachments:
-        return state.download(ps, name)
+        return state.download(ps, name, save_id)
     # The first release kept it in a dense table.
     table = next((each for each in checkpoint.tables if each.startswith(STATE_PREFIX)), None)
     if table is None:

@@ -179,7 +179,7 @@ class TableModule(torch.nn.Module):
             copied = _new_weight(weight.table, parameter, parameter.requires_grad)
             if weight.num_embeddings is not None:  # a write to the copy must not reach the table
                 copied.num_embeddings, copied.bytes_max = weight.num_embeddings, 0
-            copied.foreign_generation = weight.foreign_generation
+            copied.queue, copied.foreign_generation = weight.queue, weight.foreign_generation
             copied.pending_checks["copy"] = _CopyCheck(weight, copied)
             memo[id(weight)], memo[id(parameter)] = copied, copied.parameter
         module = memo[id(self)] = object.__new__(type(self))
@@ -245,3 +245,11 @@ def _new_weight(table: SparseHandle, like: torch.Tensor, requires_grad: bool) ->
         weight = TableWeight(table, torch.nn.Parameter(data, requires_grad))
     guard(weight)
     return weight
+
+
+def weights_in(*objects: object) -> list[TableWeight]:
+    """Return the distinct weights of the table modules in any models among these objects."""
+    modules = (
+        m for model in objects if isinstance(model, torch.nn.Module) for m in model.modules()
+    )
+    return list(dict.fromkeys(m.table_weight for m in modules if isinstance(m, TableModule)))

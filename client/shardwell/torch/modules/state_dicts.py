@@ -115,15 +115,9 @@ def load(
 
 def other_rows(weight: TableWeight) -> tuple[Keys, Floats]:
     """Return the stored rows that are not in the full matrix, in the order of their ids."""
-    with weight.queue.own_calls():
-        pages = list(weight.plain_table.scan())
-    keys, rows = [np.empty(0, np.uint64)], [np.empty((0, weight.dim), np.float32)]
-    for page in pages:
-        is_other = page.keys >= (weight.num_embeddings or 0)
-        keys.append(page.keys[is_other])
-        rows.append(page.rows[is_other])
-    order = np.argsort(np.concatenate(keys).view(np.int64))
-    return np.concatenate(keys)[order], np.concatenate(rows)[order]
+    keys, rows = weight.queue.scan(weight.plain_table)
+    is_other = keys >= (weight.num_embeddings or 0)
+    return keys[is_other], rows[is_other]
 
 
 def _restore(weight: TableWeight, entries: dict[str, torch.Tensor], *, is_whole: bool) -> None:

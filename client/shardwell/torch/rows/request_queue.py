@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
 from shardwell.communicators.communicator import Communicator
 from shardwell.communicators.handles import SharedDenseTable, SharedSparseTable
 from shardwell.protocol.bundles import Floats
@@ -67,9 +69,6 @@ class RequestQueue:
         self._pushing: Future[Any] | None = None
         self._pusher: int | None = None  # the thread that must hear of a failed push
         self._local = threading.local()
-        thread.before_call.append(self._before_call)
-        if shared is None:
-            thread.before_stop.append(self.settle)
 
     @staticmethod
     def of(handle: Handle) -> "RequestQueue":
@@ -82,7 +81,10 @@ class RequestQueue:
         else:
             planner = wrapped.planner
         if (owner := shared or planner) not in _queues:
-            _queues[owner] = RequestQueue(handle.thread, planner, shared)
+            queue = _queues[owner] = RequestQueue(handle.thread, planner, shared)
+            handle.thread.before_call.append(queue.before_call)
+            if shared is None:
+                handle.thread.before_stop.append(queue.settle)
         return _queues[owner]
 
     @property
@@ -125,6 +127,15 @@ class RequestQueue:
         finally:
             self._local.is_own = was_own
 
+    def scan(self, table: SyncSparseTable) -> tuple[Keys, Floats]:
+        """Return all of a table's keys and rows, in the order of the keys as int64 ids."""
+        with self.own_calls():
+            pages = list(table.scan())
+        keys = np.concatenate([np.empty(0, np.uint64), *(page.keys for page in pages)])
+        rows = np.concatenate([np.empty((0, table.spec.dim), np.float32), *(p.rows for p in pages)])
+        order = np.argsort(keys.view(np.int64))
+        return keys[order], rows[order]
+
     def request(self, plan: Plan, sizes: list[int], ids: Keys, *, ahead: Ahead) -> PendingRows:
         route = partial(self.planner.route_uncached, plan, sizes, ids)
         if ahead != "no":
@@ -144,7 +155,7 @@ class RequestQueue:
     def start_pull(self, routing: Routing) -> Future[Floats]:
         with self._lock:
             if self._held is None:
-                return self._start((self.communicator or self.planner).fetch(routing))
+                return self._start(self._fetch(routing))
             held, self._held = self._held, None
             self._pushing = pulling = self._start(self.planner.push(held, routing))
             return pulling
@@ -193,13 +204,16 @@ class RequestQueue:
         self.send()
         return self._start(request).result()
 
-    def _before_call(self) -> None:
+    def before_call(self) -> None:
         if self._thread.is_running:
             self.settle()
             if not getattr(self._local, "is_own", False):
                 for holder, write_back in list(self.write_backs.items()):
                     write_back(holder)
                 self.forget_rows()
+
+    async def _fetch(self, routing: Routing) -> Floats:
+        return await (self.communicator or self.planner).fetch(routing)
 
     def _start(self, request: Coroutine[Any, Any, R]) -> Future[R]:
         try:

@@ -24,6 +24,7 @@ class FullMatrix:
     def __init__(
         self,
         table: SyncSparseTable,
+        queue: RequestQueue,
         rows: int,
         like: torch.Tensor,
         require_writable: Callable[[], None],
@@ -31,7 +32,7 @@ class FullMatrix:
         self.steps_kept = 0  # steps for which it stays, since the loss or a tool has used it
         self.idle_lookups = 0  # outside training, since its last use
         self._table = table
-        self._queue = RequestQueue.of(table)
+        self.queue = queue
         self._require_writable = require_writable
         self._lock = threading.RLock()  # any thread's call of the client writes back
         self._pulled = self._pull(rows)
@@ -43,7 +44,7 @@ class FullMatrix:
 
     @property
     def is_stale(self) -> bool:
-        return self._as_of != (self._queue.steps, self._queue.version)
+        return self._as_of != (self.queue.steps, self.queue.version)
 
     def refresh(self, *, keep_writes: bool = True) -> None:
         with self._lock:
@@ -70,14 +71,14 @@ class FullMatrix:
             if (changed := self._changed(self.values, self._pulled).nonzero()[:, 0]).numel():
                 self._require_writable()
                 rows = self.values[to_device(changed, self.values.device)].float().cpu()
-                with self._queue.own_calls():
+                with self.queue.own_calls():
                     self._table.set(changed.numpy(), rows.numpy())
                 self._pulled[changed] = rows
-                self._queue.forget_rows()
+                self.queue.forget_rows()
 
     def _pull(self, rows: int) -> torch.Tensor:
-        self._as_of, self._pulled_at = (self._queue.steps, self._queue.version), time.monotonic()
-        with self._queue.own_calls(), torch.inference_mode(False):
+        self._as_of, self._pulled_at = (self.queue.steps, self.queue.version), time.monotonic()
+        with self.queue.own_calls(), torch.inference_mode(False):
             pulled: Floats = self._table.pull(np.arange(rows))
             return torch.from_numpy(pulled)
 

@@ -127,6 +127,14 @@ class TableWeight:
         """Whether it may change the rows. Any that `offload` found may be another model's."""
         return self.foreign_generation is None or self.foreign_generation != self.generation
 
+    def move_to(self, queue: RequestQueue) -> None:
+        """Read through another queue from now on, and use no row that the former one gave."""
+        queue.version = max(queue.version, self.queue.version) + 1
+        self.queue.write_backs.pop(self, None)
+        self.queue, self.plans = queue, {}
+        if self.matrix is not None:
+            self.matrix.queue = queue
+
     def require_writable(self) -> None:
         if not self.is_own:
             raise ConflictError(
@@ -298,7 +306,8 @@ class TableWeight:
         if self.num_embeddings is None or not self.has_matrix_room:
             raise self._no_matrix_error()
         like = self.parameter.new_empty(0)
-        matrix = FullMatrix(self.plain_table, self.num_embeddings, like, self.require_writable)
+        table, rows = self.plain_table, self.num_embeddings
+        matrix = FullMatrix(table, self.queue, rows, like, self.require_writable)
         self._change_state(matrix, matrix.values)
         self.queue.write_backs[self] = TableWeight.write_back_if_allowed
         return matrix
@@ -312,7 +321,7 @@ class TableWeight:
             if self._is_gradient_held() or (is_early and self.matrix.has_writes()):
                 return
             self.matrix.write_back()
-            del self.queue.write_backs[self]
+            self.queue.write_backs.pop(self, None)
             self._change_state(None, self._placeholder(0))
 
     def before_lookup(self, is_recorded: bool) -> None:
