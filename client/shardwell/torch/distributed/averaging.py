@@ -13,21 +13,24 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from shardwell.protocol.arrays import is_finite, not_finite
+from shardwell.cache.updates import first_not_finite
+from shardwell.protocol.arrays import not_finite
 from shardwell.protocol.bundles import Bundle
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.protocol.layout import ShardLayout
+from shardwell.protocol.layout import ONE_SHARD, ShardLayout
 from shardwell.protocol.plans import Plan
 from shardwell.tables.routed_push import RoutedPush, merge
 from shardwell.torch.distributed.ranks import Ranks, ranks_of, telling_of_a_long_wait
+from shardwell.torch.rows.pooling import ADDRESS, ITEMS, WIDTH
 from shardwell.torch.rows.request_queue import RequestQueue
-from shardwell.torch.rows.routed import routed_by
+from shardwell.torch.rows.routed import routed_by, share_of
+from shardwell.torch.rows.store import Gradients
 from shardwell.torch.weights.gradients import collect, distribute
 from shardwell.torch.weights.weight import TableWeight, Unguarded
 
 Shares = dict[RequestQueue, RoutedPush | None]
+_NO_KEYS, _NO_VALUES = np.empty(0, np.uint64), np.empty(0, np.float32)
 _DUTY = "step its TableOptimizer, and be the first to read a table's gradient in the same step"
 
 
@@ -111,12 +114,13 @@ class Averaging:
         if self.is_due and (shares := self._exchange(wants_all=self.is_joined)) is not None:
             return shares
         assert self.ranks is not None
-        shares = {}
-        for queue in self._weights:
-            if (push := self._split(queue, len(self._takers))) is not None:
-                push.require_finite()
-            part = self._parts(push, self._takers)[self.ranks.rank]
-            shares[queue] = None if part is None else self._merged([part], queue)
+        shares = dict.fromkeys(self._weights, None)
+        for queue, weights in self._weights.items():
+            if (mean := collect(weights, {})) is not None:
+                if (bad := _bad_table(mean)) is not None:
+                    raise not_finite(bad)
+                own = share_of(mean, self._takers.index(self.ranks.rank), len(self._takers))
+                shares[queue] = routed_by(own, self._plan(queue), _shards_of(queue))
         return shares
 
     def end_round(self) -> None:
@@ -145,32 +149,33 @@ class Averaging:
                 "join(), or give Join the TableOptimizer after the model"
             )
         shares: Shares = {}
+        names = [name for queue in self._weights for name in self._plan(queue).order]
         with Unguarded(), nullcontext() if self._has_met else telling_of_a_long_wait(_DUTY):
             self._before_exchange(has_data)
-            everyone = list(range(ranks.size))
-            count = 1 if wants_all else ranks.size
-            local = {queue: self._split(queue, count) for queue in self._weights}
-            sizes = [self._sizes(local[queue], queue) for queue in self._weights]
-            bad = max(map(self._bad_table, local.values()), default=-1)
-            told = ranks.gather(np.concatenate([[wants_all, has_data, bad], *sizes], axis=None))
+            local = {queue: collect(weights, {}) for queue, weights in self._weights.items()}
+            parts = {queue: self._parts(local[queue], queue, wants_all) for queue in local}
+            bad = [names.index(name) for name in map(_bad_table, local.values()) if name]
+            sizes = [part.sizes for own in parts.values() for part in own]
+            told = ranks.gather(np.concatenate([[wants_all, has_data, max([-1, *bad])], *sizes]))
             self._has_met, self._takers = True, np.flatnonzero(told[:, 1]).tolist()
-            wants_all = bool(told[:, 0].any())
-            if not wants_all and (bad := int(told[:, 2].max())) >= 0:
-                raise not_finite(self._names()[bad])
-            starts = np.cumsum([3, *(table_sizes.size for table_sizes in sizes)])
-            for queue, start, stop in zip(self._weights, starts, starts[1:], strict=False):
-                every = told[:, start:stop].astype(np.int64).reshape(ranks.size, ranks.size, -1)
-                parts = self._parts(local[queue], everyone)
-                if wants_all:
-                    whole = local[queue] if count == 1 else self._split(queue, 1)
-                    parts = self._parts(whole, everyone)[:1] * ranks.size
-                received = every.sum(1) if wants_all else every[:, ranks.rank]
-                shares[queue] = self._mean(queue, parts, received)
-                if wants_all:
+            gets_all, has_all = bool(told[:, 0].any()), told[:, :1] > 0
+            if not gets_all and (number := int(told[:, 2].max())) >= 0:
+                raise not_finite(names[number])
+            told = told[:, 3:].astype(np.int64)
+            for queue, own in parts.items():
+                every, told = np.hsplit(told, [ranks.size * own[0].sizes.size])
+                every = every.reshape(ranks.size, ranks.size, -1)  # by sender, receiver and table
+                received = every[:, ranks.rank]
+                if gets_all:  # a rank that had not expected this has told of its keys in parts
+                    received = np.where(has_all, received, every.sum(1))
+                    own = own if wants_all else self._parts(local[queue], queue, True)
+                layout = ONE_SHARD if gets_all else _shards_of(queue)
+                shares[queue] = self._mean(queue, own, received, layout)
+                if gets_all:
                     distribute(shares[queue], self._weights[queue])
-        if wants_all:
+        if gets_all:
             self.is_due, self.is_round_open, self._is_read = False, self.is_joined, True
-        return None if wants_all else shares
+        return None if gets_all else shares
 
     def _before_exchange(self, has_data: bool) -> None:
         assert self.ranks is not None
@@ -185,54 +190,40 @@ class Averaging:
                     slots, counts = weight.slots.counts[None]
                     weight.slots.counts[None] = slots, 0 * counts
 
+    def _parts(self, gradients: Gradients | None, queue: RequestQueue, whole: bool) -> list[Bundle]:
+        """Return what to send each rank: the whole gradient, or the keys that it is to push."""
+        assert self.ranks is not None
+        plan, count = self._plan(queue), 1 if whole else self.ranks.size
+        parts = [Bundle(plan, np.zeros_like(plan.widths), _NO_KEYS, 0, _NO_VALUES)] * count
+        if gradients is not None:  # the ranks take the place of shards
+            for rank, bundle, _ in routed_by(gradients, plan, ShardLayout.of_size(count)).bundles():
+                parts[rank] = bundle
+        return parts * (self.ranks.size // count)
+
     def _mean(
-        self, queue: RequestQueue, parts: Sequence[Bundle | None], sizes: Any
+        self, queue: RequestQueue, parts: list[Bundle], sizes: Any, layout: ShardLayout
     ) -> RoutedPush | None:
         assert self.ranks is not None
         has_counts = any(weight.table.spec.counts for weight in self._weights[queue])
-        if not (bundles := self.ranks.trade(parts, sizes, self._plan(queue), has_counts)):
+        if not (bundles := self.ranks.trade(parts, sizes, has_counts)):
             return None
         is_whole = not self.is_joined or self._ddp()._divide_by_initial_world_size
-        mean = self._merged(bundles, queue)
+        mean = merge(bundles, self._plan(queue), layout, first_rate=True)
         mean.values /= np.float32(self.ranks.size if is_whole else len(self._takers))
         return mean
-
-    def _split(self, queue: RequestQueue, count: int) -> RoutedPush | None:
-        """Route this rank's gradient to `count` ranks, which take the place of shards."""
-        if (gradients := collect(self._weights[queue], {})) is None:
-            return None
-        return routed_by(gradients, self._plan(queue), ShardLayout.of_size(count))
-
-    def _parts(self, push: RoutedPush | None, takers: list[int]) -> list[Bundle | None]:
-        assert self.ranks is not None
-        parts: list[Bundle | None] = [None] * self.ranks.size
-        for taker, bundle, _ in push.bundles() if push else ():
-            parts[takers[taker]] = bundle
-        return parts
-
-    def _sizes(self, push: RoutedPush | None, queue: RequestQueue) -> NDArray[np.int64]:
-        """Count the keys for each rank and table."""
-        assert self.ranks is not None
-        sizes = np.zeros((self.ranks.size, len(self._plan(queue).tables)), np.int64)
-        if push is not None:
-            sizes[: len(push.routing.sizes)] = push.routing.sizes
-        return sizes
-
-    def _bad_table(self, push: RoutedPush | None) -> int:
-        """Return the number of a table whose gradient is not finite, or -1."""
-        if push is not None and not push.is_checked:
-            for name, runs in zip(push.routing.plan.order, push.routing.word_runs(), strict=True):
-                if not all(is_finite(push.values[run]) for run in runs):
-                    return self._names().index(name)
-        return -1
-
-    def _merged(self, bundles: Sequence[Bundle], queue: RequestQueue) -> RoutedPush:
-        layout = queue.planner.connection.cluster.layout
-        return merge(bundles, self._plan(queue), layout, first_rate=True)
-
-    def _names(self) -> list[str]:
-        return [name for queue in self._weights for name in self._plan(queue).order]
 
     def _plan(self, queue: RequestQueue) -> Plan:
         names = dict.fromkeys([weight.name for weight in self._weights[queue]])
         return queue.planner.connection.plan(tuple(names))
+
+
+def _shards_of(queue: RequestQueue) -> ShardLayout:
+    return queue.planner.connection.cluster.layout
+
+
+def _bad_table(gradients: Gradients | None) -> str | None:
+    """Return the name of a table whose gradient is not finite."""
+    if gradients is None:
+        return None
+    columns = (gradients.runs[:, column].copy() for column in (ITEMS, WIDTH, ADDRESS))
+    return gradients.tables[number] if (number := first_not_finite(*columns)) >= 0 else None

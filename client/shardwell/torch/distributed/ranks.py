@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from shardwell.protocol.bundles import COUNT_COLUMNS, Bundle, Floats
 from shardwell.protocol.plans import Plan
+from shardwell.runtime import buffers
 from shardwell.tables.routed_push import counts_in
 
 _KEY_WORDS = 2
@@ -47,17 +48,18 @@ class Ranks:
         return every.cpu().numpy().reshape(self.size, *own.shape)
 
     def trade(
-        self, parts: Sequence[Bundle | None], sizes: NDArray[np.int64], plan: Plan, has_counts: bool
+        self, parts: Sequence[Bundle], sizes: NDArray[np.int64], has_counts: bool
     ) -> list[Bundle]:
         """Send part `n` to rank `n`, and receive `sizes[n, table]` keys from it."""
-        packed = [[] if part is None else _packed(part, has_counts) for part in parts]
+        plan, packed = parts[0].plan, [_packed(part, has_counts) for part in parts]
         sent = [sum(array.size for array in arrays) for arrays in packed]
         received = sizes @ (_KEY_WORDS + COUNT_COLUMNS * has_counts + plan.widths)
-        flat = [np.empty(0, np.float32), *(array for arrays in packed for array in arrays)]
-        given = torch.from_numpy(np.concatenate(flat)).to(self.device)
-        taken = given.new_empty(int(received.sum()))
-        dist.all_to_all_single(taken, given, received.tolist(), sent, self._channel)
-        pieces = zip(sizes, np.split(taken.cpu().numpy(), received.cumsum()), strict=False)
+        # Fresh memory of this size would cost more in page faults than the copy does.
+        given, taken = (buffers.flat(int(sum(words)), np.float32) for words in (sent, received))
+        np.concatenate([array for arrays in packed for array in arrays], out=given)
+        into, source = (torch.from_numpy(flat).to(self.device) for flat in (taken, given))
+        dist.all_to_all_single(into, source, received.tolist(), sent, self._channel)
+        pieces = zip(sizes, np.split(into.cpu().numpy(), received.cumsum()), strict=False)
         return [_unpacked(plan, own, piece, has_counts) for own, piece in pieces if piece.size]
 
 

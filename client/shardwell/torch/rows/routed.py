@@ -1,5 +1,6 @@
 """Rows and gradients in the order of the shards, as requests carry them."""
 
+from dataclasses import replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -13,6 +14,7 @@ from shardwell.tables.inputs import Keys
 from shardwell.tables.planner import Planner
 from shardwell.tables.routed_push import RoutedPush
 from shardwell.tables.routing import Routing, combine, route
+from shardwell.torch.rows.pooling import ADDRESS, ITEMS, STRIDE
 from shardwell.torch.rows.store import Gradients, Rows
 
 
@@ -72,6 +74,24 @@ def routed_by(gradients: Gradients, plan: Plan, layout: ShardLayout) -> RoutedPu
     if gradients.counts is not None:
         push.counts = routing.combine_counts(gradients.counts)
     return push
+
+
+def share_of(gradients: Gradients, taker: int, takers: int) -> Gradients:
+    """Return the gradients of the keys that one of several ranks pushes, with a run for each."""
+    keys, ends = gradients.keys(), gradients.sizes.cumsum()
+    chosen = np.flatnonzero(ShardLayout.of_size(takers).owners(keys, 0) == taker)
+    tables = np.searchsorted(ends, chosen, "right")
+    runs = gradients.runs[tables]
+    runs[:, ITEMS] = 1
+    runs[:, ADDRESS] += (chosen - (ends - gradients.sizes)[tables]) * runs[:, STRIDE]
+    return replace(
+        gradients,
+        sizes=np.bincount(tables, minlength=ends.size),
+        runs=runs,
+        rows=None,
+        keys=lambda: keys[chosen],
+        counts=None if gradients.counts is None else gradients.counts[chosen],
+    )
 
 
 @lru_cache(4)

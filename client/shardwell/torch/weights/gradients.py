@@ -10,7 +10,6 @@ from shardwell.protocol.bundles import COUNT_COLUMNS, Floats
 from shardwell.protocol.counts import ONE_SHOW
 from shardwell.tables.inputs import Keys
 from shardwell.tables.routed_push import RoutedPush
-from shardwell.tables.routing import take_runs
 from shardwell.torch.rows.store import Gradients, Rows
 from shardwell.torch.weights.devices import to_device, to_host
 from shardwell.torch.weights.weight import TableWeight
@@ -55,22 +54,22 @@ def collect(weights: Sequence[TableWeight], rates: Mapping[str, float]) -> Gradi
 
 
 def distribute(push: RoutedPush | None, weights: Sequence[TableWeight]) -> None:
-    """Make a push the weights' gradient. The first trainable weight of a table gets all of it."""
+    """Make a push for one shard the gradient of each table's first trainable weight."""
     takers = {}
     for weight in reversed(weights):
         weight.zero_grad()
         if weight.parameter.requires_grad:
             takers[weight.name] = weight
-    if push is None:
-        return
-    routing, first = push.routing, 0
-    for table, (keys, runs) in zip(routing.plan.tables, routing.by_table(), strict=True):
-        if keys.size and (taker := takers.get(table.table)) is not None:
-            rows = to_device(take_runs(push.values, runs, table.width), taker.parameter.device)
-            places = np.sort(routing.places[first : first + keys.size])
-            has_counts = push.counts is not None and taker.table.spec.counts
-            taker.set_gradient(keys, rows, push.counts[places] if has_counts else None)  # type: ignore[index]
-        first += keys.size
+    for _, bundle, _ in push.bundles() if push else ():
+        for table, keys, words in bundle.spans():
+            if keys.start < keys.stop and (taker := takers.get(table.table)) is not None:
+                assert bundle.values is not None
+                rows = bundle.values[words].reshape(-1, table.width)
+                has_counts = bundle.counts is not None and taker.table.spec.counts
+                counts = bundle.counts[keys] if has_counts else None  # type: ignore[index]
+                taker.set_gradient(
+                    bundle.keys[keys], to_device(rows, taker.parameter.device), counts
+                )
 
 
 def _common_rows(weights: Sequence[TableWeight]) -> Rows | None:

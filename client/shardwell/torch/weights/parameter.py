@@ -24,8 +24,9 @@ _METADATA |= {"requires_grad", "requires_grad_", "grad_fn", "grad_dtype", "retai
 _METADATA |= {"ndim", "dim", "ndimension", "retains_grad", "_version", "_base", "_cdata", "__dir__"}
 _METADATA |= {"_backward_hooks", "_post_accumulate_grad_hooks", "_has_compatible_shallow_copy_type"}
 _SHAPE = frozenset(["shape", "size", "numel", "nelement", "nbytes", "__len__"])
+_CLIPPING = "torch.nn.utils.clip_grad"
 # PyTorch's tools in these modules treat all rows of a gradient alike, and leave zeros as they are.
-_ROW_WISE_TOOLS = "torch.nn.utils.clip_grad", "torch.amp.", "torch.distributed.checkpoint."
+_ROW_WISE_TOOLS = _CLIPPING, "torch.amp.", "torch.distributed.checkpoint."
 _DISPATCHERS = frozenset([__name__, "torch._dynamo.eval_frame", "torch.overrides", "torch._tensor"])
 _OPTIMIZER_METHODS = frozenset(["step", "zero_grad", "__init__", "load_state_dict"])
 
@@ -50,7 +51,7 @@ class TableParameter(torch.nn.Parameter):
         if func is torch.autograd.backward:
             return _autograd_backward(*args, **kwargs)
         caller = _caller()
-        optimizer = _foreign_optimizer(caller)
+        optimizer = None if _module_of(caller) == _CLIPPING else _foreign_optimizer(caller)
         with Unguarded():
             if name in ("grad", "_grad"):
                 weight = args[0].table_weight
@@ -155,14 +156,15 @@ def _get_grad(weight: TableWeight, caller: FrameType, optimizer: FrameType | Non
     if caller.f_code.co_name == "zero_grad":
         weight.slots.zero()
         return weight.parameter.grad
+    module = _module_of(caller)
     if weight.trainer is not None:
-        unscaled = caller.f_locals.get("optimizer") if "grad_scaler" in _module_of(caller) else None
+        unscaled = caller.f_locals.get("optimizer") if "grad_scaler" in module else None
         if unscaled is not None and "table" not in unscaled.param_groups[0]:
             return None  # it is unscaled with its own optimizer, and must not be twice
         weight.trainer.before_gradient_read()
-        if _module_of(caller) == _ROW_WISE_TOOLS[0]:
+        if module == _CLIPPING:
             return weight.trainer.gradient_to_clip(weight)
-    is_row_wise = optimizer is not None or _module_of(caller).startswith(_ROW_WISE_TOOLS)
+    is_row_wise = optimizer is not None or module.startswith(_ROW_WISE_TOOLS)
     if not is_row_wise and weight.parameter.grad is not None:
         _expose(weight)
         if weight.matrix is None and weight.num_embeddings is not None:

@@ -271,9 +271,15 @@ class TableWeight:
         return keys, rows, counts
 
     def set_gradient(self, keys: Keys, rows: torch.Tensor, counts: Floats | None) -> None:
+        """Make these rows the whole gradient. Usually the parameter takes their shape, uncopied."""
         self.zero_grad()
         self.slots.clear()
-        _, slots = self.receive(keys, rows, None)
+        if self.matrix is None and not self.has_hooks and not self._is_awaited():
+            self._resize(keys.size)
+            self._has_had_gradient, self._has_stepped = True, False
+            slots, self.parameter.grad = self.slots.assign(keys), rows.to(self.parameter)
+        else:
+            _, slots = self.receive(keys, rows, None)
         if counts is not None:
             self.slots.counts[None] = slots, counts
 
