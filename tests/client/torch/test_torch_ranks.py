@@ -49,7 +49,7 @@ def test_pytorch_s_tools_and_join_under_ddp(connect, clusters):
 
 @pytest.mark.parametrize(
     ("example", "data", "ranks", "auc_min"),
-    [("deepfm.py", "criteo_10k.tsv", 2, 0.7), ("two_towers.py", "ml-100k/u.data", 0, 0.76)],
+    [("deepfm.py", "criteo_10k.tsv", 2, 0.7), ("rating_towers.py", "ml-100k/u.data", 0, 0.76)],
 )
 def test_the_examples_learn(connect, clusters, example, data, ranks, auc_min):
     connect(2)
