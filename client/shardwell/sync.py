@@ -207,6 +207,7 @@ class _SyncSharedTable(_SyncHandle[Shared, S], Generic[Shared, S, T]):
 
 class SyncSharedSparseTable(_SyncSharedTable[SharedSparseTable, SparseSpec, SyncSparseTable]):
     pull = _blocking(SharedSparseTable.pull)
+    warm = _blocking(SharedSparseTable.warm)
     push = _blocking(SharedSparseTable.push)
 
 

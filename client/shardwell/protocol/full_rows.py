@@ -1,7 +1,8 @@
 """Full rows: all that a shard stores for a key, as a trainer's cache reads and writes it.
 
 A full row is a vector of 32-bit words: the weights, the optimizer's state, the counts as a shard
-packs them, and a status. A bundle holds such rows if its plan selects "full".
+packs them, and a status. A bundle holds such rows if its plan selects "full". A dense table's rows
+are its blocks.
 """
 
 from shardwell.protocol.errors import InvalidInputError
@@ -12,14 +13,14 @@ ABSENT, WAITING, STORED = range(3)  # a waiting key has counts, but is not admit
 
 
 def is_supported(spec: Spec) -> bool:
-    return spec.kind == "sparse" and spec.dtype == "float32"
+    return spec.kind == "dense" or (spec.kind == "sparse" and spec.dtype == "float32")
 
 
 def width(spec: Spec) -> int:
     """Return the number of words in a full row, or raise if this kind of table has none."""
     if not is_supported(spec):
         raise InvalidInputError(
-            f"table {spec.name!r} cannot be cached: only a SparseSpec of float32 can"
+            f"table {spec.name!r} cannot be cached: only a DenseSpec or a float32 SparseSpec can"
         )
     (weights,) = spec.weight_groups
     # The first two counts are float64.

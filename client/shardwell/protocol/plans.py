@@ -50,7 +50,8 @@ def plan_table(
     token: str | None = None,
 ) -> PlannedTable:
     if select == "full":
-        return PlannedTable(spec.name, generation, full_rows.width(spec), 0, select, missing, token)
+        width, blocks = full_rows.width(spec), spec.blocks if isinstance(spec, DenseSpec) else 0
+        return PlannedTable(spec.name, generation, width, blocks, select, missing, token)
     if isinstance(spec, DenseSpec):
         return PlannedTable(spec.name, generation, DENSE_BLOCK, spec.blocks)
     width = {"weights": spec.dim, "counted": 2 + spec.dim, "exists": 1}[select]

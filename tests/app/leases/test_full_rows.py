@@ -10,6 +10,7 @@ import shardwell as sw
 from shardwell.protocol import full_rows
 from shardwell.protocol.bundles import Bundle, PushBundle, SetBundle
 from shardwell.protocol.plans import Plan, plan_table
+from shardwell.protocol.specs import GeoSpec
 from shardwell.tables.lease import TableLease
 from support.errors import raises_code
 from support.groups import new_name
@@ -176,7 +177,7 @@ async def test_a_malformed_write_changes_nothing(tmp_path):
         assert await facts(ps) == before
 
 
-@pytest.mark.parametrize("spec", [sw.SparseSpec("t", 4, dtype="float16"), sw.DenseSpec("t", (4,))])
+@pytest.mark.parametrize("spec", [sw.SparseSpec("t", 4, dtype="float16"), GeoSpec("t", 4)])
 async def test_a_table_without_full_rows_cannot_be_leased(spec):
     async with sw.connect("local") as ps:
         await ps.create_table(spec)
