@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python tests/deployment/on_a_kubelet.py FOLDER
 
-"Try it on a real kubelet" in docs/kubernetes.md says what it needs.
+"Try it on a real kubelet" in README.md, beside this file, says what it needs.
 """
 
 import base64
