@@ -1,5 +1,6 @@
 """The child process that runs one node's shards, and the pipes to it."""
 
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -43,8 +44,9 @@ class Agent:
 
     def stop(self) -> None:
         """Stop the node's shards, and wait until they have exited."""
-        self._process.terminate()
+        assert self._process.stdin is not None and self._process.stdout is not None
+        with suppress(BrokenPipeError):
+            self._process.stdin.close()  # enough for one that has no signal handler yet
+        self._process.send_signal(signal.SIGHUP)
         self._process.wait()
-        for pipe in filter(None, (self._process.stdin, self._process.stdout)):
-            with suppress(BrokenPipeError):
-                pipe.close()
+        self._process.stdout.close()

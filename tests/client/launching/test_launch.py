@@ -126,11 +126,13 @@ def test_on_one_machine_the_shards_are_private_supervised_and_resumed(options, c
         with sw.connect_sync(urls[0], token=token, namespace="other") as other:
             push_once(other)
 
-        (shard,) = [each for each in started if "--shard=1" in each.cmdline()]
-        shard.kill()
+        for process in started:  # as Slurm warns of a preemption
+            process.send_signal(signal.SIGUSR1)
+            process.send_signal(
+                signal.SIGKILL if "--shard=1" in process.cmdline() else signal.SIGTERM
+            )
         push_once(ps)
         assert table.pull(KEYS).ravel().tolist() == [2] * 8
-        ps.resize(1)
     assert set(psutil.Process().children(recursive=True)) <= before
     assert not token_file.parent.exists()
 

@@ -44,7 +44,13 @@ _SILENCE_S = 3 * _HEARTBEAT_EVERY_S  # after which a run whose folders are out o
 
 
 def run_agent() -> None:
-    signal.signal(signal.SIGTERM, _exit_once)
+    # Slurm warns of a preemption by signalling every process of the job. The program must still be
+    # able to save then, so only SIGHUP stops this process.
+    signal.signal(signal.SIGHUP, _exit_once)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)  # which the shards inherit
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)  # which they do not, since SIGTERM must stop them
     start = channel.read_start()
     try:
         _Job(start).run()
@@ -52,7 +58,7 @@ def run_agent() -> None:
         message = AgentMessage(error=error.to_problem())
     else:
         message = AgentMessage(is_last=True)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # no shard is left to stop
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # no shard is left to stop
     channel.send(message)
 
 
@@ -176,8 +182,8 @@ class _Job:
 
     def _train(self, cluster: RunningCluster, record: JobRecord, state: str) -> None:
         """Let the ranks train, and save when they have all finished."""
-        record = record.with_changes({"saved": None, "run": self._run})
-        self._write(record)
+        previous, record = record, record.with_changes({"saved": None, "run": self._run})
+        self._replace(previous, record)
         channel.all_gather()
         for outdated in self._folders(record).parent.iterdir():
             if outdated.name != record.folders:
@@ -198,11 +204,9 @@ class _Job:
     def _save(self, cluster: RunningCluster, record: JobRecord) -> JobRecord:
         """Save all rows, and return the record that says so."""
         if self._is_first:
-            names, was_resized = saves.save_all(cluster, record.save_name)
-            # After a resize the logs name the shards by URL, and the next run has other URLs.
-            folders = None if was_resized else record.folders
-            record = record.with_changes({"saved": names, "folders": folders})
-            self._replace(record)
+            names = saves.save_all(cluster, record.save_name)
+            previous, record = record, record.with_changes({"saved": names})
+            self._replace(previous, record)
         return JobRecord(**channel.all_gather(record.model_dump())[0])
 
     @contextmanager
@@ -223,14 +227,14 @@ class _Job:
         finally:
             stopping.set()
 
-    def _replace(self, record: JobRecord) -> None:
-        """Write the record, unless another run of the job has written it since `record.run`."""
+    def _replace(self, previous: JobRecord, record: JobRecord) -> None:
+        """Write `record`, unless another run with this name has started since `previous`."""
         with self._record_lock:
-            stored = read_record(self._store, self._name)
-            if stored is not None and stored.run != record.run:
+            stored = read_record(self._store, self._name) if self._is_first else None
+            if stored is not None and (stored.home, stored.run) != (previous.home, previous.run):
+                rows = f"This run's rows are in {record.saved}. " if record.saved else ""
                 raise ConflictError(
-                    f"another run took the name {self._name!r} while this one was running. This "
-                    f"run's rows are in the checkpoints {record.saved}",
+                    f"another run has taken the name {self._name!r}. {rows}Give each its own name=",
                     "job_conflict",
                 )
             self._write(record)

@@ -15,14 +15,14 @@ _POLL_EVERY_S = 0.2
 
 
 def read_start() -> AgentStart:
-    """Read the first line, and from then on send this process SIGTERM when its parent dies."""
+    """Read the first line, and from then on send this process SIGHUP when its parent dies."""
     start = AgentStart(**_read())
 
     def watch() -> None:
         # The end of stdin would not do, since a forked worker of the trainer may hold the pipe.
         while os.getppid() == start.parent:
             time.sleep(_POLL_EVERY_S)
-        os.kill(os.getpid(), signal.SIGTERM)
+        os.kill(os.getpid(), signal.SIGHUP)
 
     threading.Thread(target=watch, daemon=True).start()
     return start

@@ -21,7 +21,7 @@ class JobRecord(Model):
     home: Name
     save_name: Name  # the prefix of the job's scheduled saves
     command: str | None  # as in `JobSettings`
-    folders: Name | None = None  # None unless a cluster can restart from them
+    folders: Name | None = None  # None until the job has first started
     shards: int = 0
     # The checkpoints, one for each namespace, that hold all of the rows. It is None from the start
     # of training until the job has ended with a save.

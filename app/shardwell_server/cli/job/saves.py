@@ -14,16 +14,15 @@ def latest_saves(store: str, save_name: str) -> list[str]:
         return _latest([checkpoint.name for checkpoint in ps.checkpoints()], save_name)
 
 
-def save_all(cluster: RunningCluster, save_name: str) -> tuple[list[str], bool]:
-    """Save every namespace that has tables. Return the names, and whether it was ever resized."""
+def save_all(cluster: RunningCluster, save_name: str) -> list[str]:
+    """Save every namespace that has tables, and return the checkpoints' names."""
     with connect_sync(cluster.url, token=cluster.token, namespace=EVERY_NAMESPACE) as ps:
         shards = ps.wrapped.planner.connection.cluster
         for error in ps.thread.run(SaveSchedule(1, save_name, SAVES_KEPT).save_all(shards)):
             raise error
         namespaces = {split_name(table).namespace for table in ps.tables()}
         names = _latest([checkpoint.name for checkpoint in ps.checkpoints()], save_name)
-        saved = [name for name in names if split_name(name).namespace in namespaces]
-        return saved, shards.layout.epoch > 0
+        return [name for name in names if split_name(name).namespace in namespaces]
 
 
 def load_all(cluster: RunningCluster, names: list[str]) -> None:
