@@ -360,6 +360,14 @@ class Client:
         request = requests.Prune(pattern, keep, dry_run)
         return (await self._connection.cluster.peers[0].call(request)).names
 
+    async def purge(self) -> None:
+        """Remove deleted rows from the shards' disks and from the store, in all namespaces.
+
+        Afterwards a row remains only in the checkpoints that were saved while it existed. No table
+        or checkpoint changes its content. Saves and changes to tables wait until it has finished.
+        """
+        await self._connection.cluster.peers[0].call(requests.Purge())
+
     async def publish(self, name: str, channel: str = "prod", *, force: bool = False) -> Release:
         """Verify a checkpoint, and have every cluster that serves the channel serve it.
 

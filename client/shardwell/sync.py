@@ -296,6 +296,7 @@ class SyncClient(_Blocking[Client]):
     resize = _blocking(Client.resize)
     cancel_resize = _blocking(Client.cancel_resize)
     prune = _blocking(Client.prune)
+    purge = _blocking(Client.purge)
     publish = _blocking(Client.publish)
     rollback = _blocking(Client.rollback)
     releases = _blocking(Client.releases)

@@ -1,7 +1,7 @@
 """Reads a checkpoint's layers and pieces, and verifies their checksums. Every method blocks."""
 
 import random
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -53,6 +53,18 @@ class CheckpointReader:
     @classmethod
     def of(cls, store: CheckpointStore, name: str) -> Self:
         return cls(store, name, repository.read(store, name))
+
+    @classmethod
+    def checked(cls, store: CheckpointStore, name: str, check: Callable[[Self], None]) -> Self:
+        """Open a checkpoint and `check` it, again if a purge replaces its pieces meanwhile."""
+        while True:
+            reader = cls.of(store, name)
+            try:
+                check(reader)
+                return reader
+            except CheckpointError:
+                if repository.read(store, name) == reader.manifest:
+                    raise
 
     @property
     def folder(self) -> str:

@@ -1,4 +1,4 @@
-"""The `publish`, `rollback`, `releases` and `prune` commands."""
+"""The `publish`, `rollback`, `releases`, `prune` and `purge` commands."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -99,6 +99,13 @@ def prune(
     stdout_console.print(
         "\n".join(f"{verb} {name}" for name in names) or "there is nothing to delete"
     )
+
+
+def purge(url: Url = DEFAULT_URL, store: Store = None) -> None:
+    """Remove deleted rows from the shards' disks, and from the pieces of deleted checkpoints."""
+    with connect(url, store) as ps:
+        ps.purge()
+    stdout_console.print("purged the store" if store else "purged")
 
 
 def _history_lines(history: "list[Release]") -> list[str]:

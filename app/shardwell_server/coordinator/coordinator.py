@@ -2,8 +2,8 @@
 
 `execute` may be called concurrently. Changes to tables and to the layout are transactions
 (two_phase_commit.py), and hold the change lock. Saves and deletions of checkpoints hold the save
-lock. A change to tables takes both, in that order. A resize takes the save lock only to switch the
-layout, so that checkpoints go on while it copies. Publishing and rolling back take neither.
+lock. A change to tables or a purge takes both, in that order. A resize takes the save lock only to
+switch the layout, so that saves continue while it copies. Publishing and rolling back take neither.
 """
 
 import asyncio
@@ -21,8 +21,9 @@ from shardwell.protocol.errors import CheckpointError, PartialWriteError, Shardw
 from shardwell.protocol.model import EVERY_NAMESPACE, is_temporary, split_name
 from shardwell.protocol.requests import WriteId
 from shardwell.protocol.resize_requests import Resize
+from shardwell.protocol.shard_requests import PurgePart
 from shardwell.runtime.threads import in_thread
-from shardwell_server.checkpoints import channels, repository
+from shardwell_server.checkpoints import channels, purge, repository
 from shardwell_server.checkpoints.manifest_cache import CheckpointLister
 from shardwell_server.checkpoints.reader import CheckpointReader
 from shardwell_server.coordinator import loads, releases, table_changes
@@ -97,6 +98,8 @@ class Coordinator:
             await self._commands.confirm_primary()
             if isinstance(request, requests.Load):
                 return await self._load(request, change_id)
+            if isinstance(request, requests.Purge):
+                return await self._purge()
             reply = await self._transact(request, change_id)
             if isinstance(request, requests.AcceptLoss):
                 await self._reconciler.update_quarantine()
@@ -146,6 +149,19 @@ class Coordinator:
             detail = f"checkpoint {request.name!r} is being replaced: publish it once it is saved"
             raise CheckpointError(detail, "store_failed")
         return await in_thread(releases.add, reader, request, change_id, channel)
+
+    async def _purge(self) -> replies.Done:
+        """Purge every shard's data folder, and then the store, unless this cluster only serves."""
+        await self.transactions.finish_pending([LAYOUT_SUBJECT])
+        cluster_state = await self._commands.describe_cluster()
+        await self._commands.broadcast(PurgePart())
+        try:
+            if cluster_state.shards[0].standing.role != "follower":
+                await in_thread(purge.purge, self._store())
+        except CheckpointError as error:
+            if error.code != "no_checkpoint_store":
+                raise
+        return replies.Done()
 
     async def _change_store(
         self, request: requests.DeleteCheckpoint | requests.Prune | requests.Save

@@ -31,12 +31,14 @@ def verify(
     It skips the pieces that were verified for the channel's last two releases, unless their folders
     show signs of damage. Scheduled saves alternate between two chains, which is why it is two.
     """
-    reader = CheckpointReader.of(store, request.name)
-    _require_successor(reader, request, channel)
-    if not request.force:
-        _require_finite(reader)
-    reader.verify(_verified_layers(reader, channel))
-    return reader
+
+    def check(reader: CheckpointReader) -> None:
+        _require_successor(reader, request, channel)
+        if not request.force:
+            _require_finite(reader)
+        reader.verify(_verified_layers(reader, channel))
+
+    return CheckpointReader.checked(store, request.name, check)
 
 
 def add(

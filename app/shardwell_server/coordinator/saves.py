@@ -85,6 +85,7 @@ class SaveCoordinator:
                 )
                 for table in tables
             }
+            base = await in_thread(_reopened, base) if base else None
             manifest = await in_thread(assemble, request, command, tables, origins, parts, base)
             reader = CheckpointReader(store, name, manifest)
             await in_thread(_require_pieces, reader)
@@ -118,10 +119,13 @@ class SaveCoordinator:
             try:
                 await in_thread(reader.verify_sample, size_bytes)
             except CheckpointError as error:
-                # It is no damage if the checkpoint has been deleted or replaced meanwhile.
+                # It is no damage if the checkpoint has been deleted, replaced or purged since.
                 with suppress(ShardwellError):
                     current = await in_thread(repository.read, reader.store, reader.name)
-                    if current.save_id == reader.manifest.save_id:
+                    if (current.save_id, current.layers) == (
+                        reader.manifest.save_id,
+                        reader.manifest.layers,
+                    ):
                         _log.error("%s", error)
                         on_failure(error.code)
                         self._suspects = current.folders(reader.name)
@@ -169,6 +173,14 @@ def _open_base(store: CheckpointStore, name: str) -> CheckpointReader | None:
             raise
         _log.warning("%s. Saving a full checkpoint instead of building on it", error)
         return None
+
+
+def _reopened(base: CheckpointReader) -> CheckpointReader:
+    """Read a base again, since another cluster's purge may have given it new layers."""
+    manifest = repository.read_if_intact(base.store, base.name)
+    if manifest is None or manifest.save_id != base.manifest.save_id:
+        return base
+    return CheckpointReader(base.store, base.name, manifest)
 
 
 def _extendable_tables(base: Manifest, cluster_state: ClusterState) -> set[str]:

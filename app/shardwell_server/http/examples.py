@@ -76,5 +76,6 @@ def sections(place: ShardPlace) -> dict[str, list[Example]]:
             Example(requests.DropTable),
             Example(requests.DeleteCheckpoint, name=_THIRD),
             Example(requests.Prune, [{"pattern": f"{_NAME}-*", "keep": 1, "dry_run": True}]),
+            Example(requests.Purge, [{}]),
         ],
     }

@@ -32,6 +32,7 @@ from shardwell_server.service.handlers.health import HealthHandlers
 from shardwell_server.service.handlers.lookups import LookupHandler
 from shardwell_server.service.handlers.marks import MarkHandlers
 from shardwell_server.service.handlers.process import ProcessHandlers
+from shardwell_server.service.handlers.purges import PurgeHandlers
 from shardwell_server.service.handlers.replication import ReplicationHandlers
 from shardwell_server.service.handlers.resizing import ResizeHandlers
 from shardwell_server.service.handlers.rows import RowHandlers
@@ -186,6 +187,7 @@ class Node:
             CommandHandlers(
                 pipeline, self._require_store, self.snapshotter, self._long_job_lock, self._recalls
             ),
+            PurgeHandlers(self.shard, self.snapshotter, self.replica),
             ResizeHandlers(self.participant),
             ReplicationHandlers(self.replica),
             MarkHandlers(self.witness),

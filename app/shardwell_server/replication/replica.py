@@ -15,6 +15,7 @@ from typing import Literal
 
 from shardwell.protocol import replies
 from shardwell.protocol.errors import ConflictError, ShardwellError, UnavailableError
+from shardwell.protocol.requests import Request
 from shardwell.protocol.shard_requests import GetStanding, Nudge, Replicate
 from shardwell.transport.link import Link
 from shardwell_server.replication.failover import (
@@ -125,6 +126,27 @@ class Replica:
         if self._sender.is_primary or request.term < self._lease_state.term:
             raise ConflictError(f"term {request.term} has ended", "stale_term")
         return await self._receiver.receive(request)
+
+    async def run_on_backup(self, request: Request[replies.Done]) -> None:
+        """Have the backup run a request after all writes so far. Raise unless it stays in sync."""
+        await self._pipeline.confirm_primary()
+        stream = self._sender.stream
+
+        def require_backup() -> None:
+            if not (
+                self._sender.is_primary and self.status.in_step and self._sender.stream is stream
+            ):
+                raise UnavailableError("the shard's backup replica is not in sync", "busy")
+
+        require_backup()
+        reply = asyncio.ensure_future(self._other.send(request))
+        try:
+            while not reply.done():
+                await asyncio.wait([reply], timeout=_POLL_S)
+                require_backup()
+            reply.result()
+        finally:
+            reply.cancel()
 
     async def run(self) -> None:
         """Run both loops until cancelled."""

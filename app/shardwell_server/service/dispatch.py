@@ -23,6 +23,7 @@ _DEPEND_ON_LAYOUT = (
     shard_requests.DigestPart,
     group_requests.MemberRequest,
 )
+_ALLOWED_WHEN_READ_ONLY = (shard_requests.StopShard, requests.Purge, shard_requests.PurgePart)
 
 
 class ExecutionMode(Enum):
@@ -66,7 +67,7 @@ class HandlerTable:
                 follow_up,
                 mode or _default_mode(kind),
                 scope,
-                writes=scope > READ and kind is not shard_requests.StopShard,
+                writes=scope > READ and kind not in _ALLOWED_WHEN_READ_ONLY,
                 writes_rows=issubclass(kind, DataWrite | StepBundle),
                 runs_on_backup=runs_on_backup,
                 depends_on_layout=issubclass(kind, _DEPEND_ON_LAYOUT),

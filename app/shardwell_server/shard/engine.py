@@ -134,6 +134,9 @@ class StorageEngine:
         """Return the run files that a snapshot can refer to, instead of copying their rows."""
         return frozenset()
 
+    async def rewrite_runs(self) -> None:
+        """Replace every run by one without the rows that were deleted or overwritten by now."""
+
     def wants_snapshot(self, log_bytes: int) -> bool:
         """Return whether the engine needs a snapshot, for example to release old run files."""
         return self.folder is not None and bool(self.folder.snapshot_files)

@@ -147,6 +147,12 @@ class SpillingEngine(StorageEngine):
     def run_files(self) -> frozenset[RunFile]:
         return self.maintenance.disk_budget.live_files()
 
+    async def rewrite_runs(self) -> None:
+        await (
+            self.maintenance.evictor.wait_for_flush()
+        )  # it may have copied a row before its delete
+        await self.maintenance.compactor.rewrite_all()
+
     def wants_snapshot(self, log_bytes: int) -> bool:
         return self.maintenance.wants_snapshot(log_bytes)
 

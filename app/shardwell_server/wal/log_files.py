@@ -79,6 +79,12 @@ class LogFiles:
                 raise OSError(errno.ENOENT, "the write-ahead log was deleted")
             self._mark.advance(lsn)
 
+    def sync_erasure(self) -> None:
+        """Fsync the segment's size and the folder's names."""
+        with self._sync_lock, translate_os_errors():
+            self._disk.sync(self._file)
+            self._disk.sync_folder()
+
     def start_segment(self, lsn: int) -> None:
         """Append to a new segment from now on, so that a snapshot at `lsn` can replace the rest."""
         name = file_name(_KIND, lsn)

@@ -51,7 +51,7 @@ class Snapshotter:
         self._log_bytes_min = log_bytes_min
 
     async def begin_snapshot(
-        self, *, lists_files: bool = False
+        self, *, lists_files: bool = False, erases_log: bool = False
     ) -> tuple[int, AsyncIterator[LogEntry]]:
         """Start a new log segment. Return the LSN before it, and the snapshot's entries.
 
@@ -66,14 +66,17 @@ class Snapshotter:
             await (in_thread(data_dir.repair) if wal.is_broken else wal.sync())
             is_disk_low = self._log_budget.wants_snapshot()
             await in_thread(data_dir.log.start_segment, pipeline.last_lsn)
-            if is_disk_low:
+            if is_disk_low or erases_log:
                 await in_thread(data_dir.log.free_recycled_space)
             run_files = self._storage.run_files() if lists_files else frozenset()
             data_dir.run_folder.set_pending_snapshot_files(run_files)
             return pipeline.last_lsn, snapshot_entries(pipeline, lists_files=bool(run_files))
 
-    async def take_snapshot(self) -> None:
-        """Write and publish a snapshot, which also repairs the log if it is broken."""
+    async def take_snapshot(self, *, erases_log: bool = False) -> None:
+        """Write and publish a snapshot, which also repairs the log if it is broken.
+
+        With `erases_log`, no log file is recycled, so none keeps the bytes of an earlier record.
+        """
         wal, data_dir = self._wal, self._wal.data_dir
         run_folder = data_dir.run_folder
         async with self.lock:
@@ -82,14 +85,16 @@ class Snapshotter:
             is_repair = wal.is_broken
             wanted_bytes = _SPARE_SIZE_FACTOR * self._log_bytes_max()
             spare_bytes = int(min(wanted_bytes, self._log_budget.spare_bytes_max()))
-            lsn, snapshot = await self.begin_snapshot(lists_files=await self._can_list_run_files())
+            lsn, snapshot = await self.begin_snapshot(
+                lists_files=await self._can_list_run_files(), erases_log=erases_log
+            )
             try:
                 async for entry in snapshot:
                     parts = await in_thread(entries.encode, entry)
                     await in_thread(data_dir.snapshots.append_to_draft, parts)
                     del parts  # free these rows before the next are read
                 await in_thread(run_folder.pin_for_snapshot, run_folder.pending_snapshot_files)
-                await in_thread(data_dir.publish_snapshot, lsn, spare_bytes)
+                await in_thread(data_dir.publish_snapshot, lsn, 0 if erases_log else spare_bytes)
                 await in_thread(run_folder.set_snapshot_files, run_folder.pending_snapshot_files)
             finally:
                 run_folder.set_pending_snapshot_files(frozenset())
@@ -97,6 +102,8 @@ class Snapshotter:
             if is_repair:
                 _log.warning("a new snapshot is durable, so the shard takes writes again")
                 wal.start_at(lsn)
+            if erases_log:
+                await wal.sync_erasure()
 
     async def snapshot_loop(self) -> None:
         """Take a snapshot whenever one is due or the log is broken, until cancelled."""

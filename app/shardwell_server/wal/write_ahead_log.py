@@ -103,6 +103,12 @@ class WriteAheadLog:
             # retry of the write succeeds once the record is durable.
             raise UnavailableError("the shard's write-ahead log could not be synced", "not_safe")
 
+    async def sync_erasure(self) -> None:
+        """Make the truncation and the deletion of log files durable."""
+        async with self._sync_lock:
+            if self.is_broken or not await self._succeeds(self.data_dir.log.sync_erasure):
+                raise UnavailableError("the shard's data folder could not be synced", "not_safe")
+
     async def _sync_up_to(self, target_lsn: int) -> None:
         async with self._sync_lock:
             if self._synced_lsn < target_lsn and not self.is_broken:

@@ -535,6 +535,13 @@ class Prune(ClusterWrite[replies.PruneReply]):
     namespaces: list[Namespace] | None = None  # to prune each of these; only for a shard's own use
 
 
+class Purge(ClusterWrite[replies.Done]):
+    """Remove deleted rows from every shard's data folder and from the store, in all namespaces.
+
+    A row remains in the checkpoints that were saved while it existed.
+    """
+
+
 class Publish(ClusterWrite[replies.Release]):
     """Verify a checkpoint, and make it a channel's current release.
 

@@ -169,6 +169,7 @@ ROUTES: dict[type[requests.Request[Any]], Route] = {
         "POST", "/v1/checkpoints/{name}/attachment", replies.AttachmentPart, READ, binary=True
     ),
     requests.Prune: Route("POST", "/v1/prune", replies.PruneReply, ADMIN),
+    requests.Purge: Route("POST", "/v1/purge", replies.Done, ADMIN),
     requests.Publish: Route("POST", "/v1/channels/{channel}/publish", replies.Release, ADMIN),
     requests.Rollback: Route("POST", "/v1/channels/{channel}/rollback", replies.Release, ADMIN),
     requests.ListReleases: Route("GET", "/v1/channels/{channel}", replies.Releases, READ),
@@ -252,6 +253,8 @@ ROUTES: dict[type[requests.Request[Any]], Route] = {
     shard_requests.ClearPart: Route("POST", "/v1/shard/clear", replies.RowCountReply, ADMIN),
     shard_requests.StageImport: Route("POST", "/v1/shard/stage-import", replies.Done, ADMIN),
     shard_requests.SavePart: Route("POST", "/v1/shard/save", replies.SavedPieces, ADMIN),
+    shard_requests.PurgePart: Route("POST", "/v1/shard/purge", replies.Done, ADMIN),
+    shard_requests.PurgeBackup: Route("POST", "/v1/shard/purge-backup", replies.Done, ADMIN),
     shard_requests.StageLoad: Route("POST", "/v1/shard/stage", replies.Done, ADMIN),
     shard_requests.CommitLoad: Route("POST", "/v1/shard/commit", replies.Done, ADMIN),
     shard_requests.DiscardLoad: Route("POST", "/v1/shard/discard", replies.Done, ADMIN),

@@ -197,6 +197,14 @@ class SavePart(Command, Write[replies.SavedPieces]):
     rebased: dict[Name, Name] = Field(default_factory=dict)
 
 
+class PurgePart(Command, Write[replies.Done]):
+    """Rewrite the data folders of this shard and its backup, without the deleted rows."""
+
+
+class PurgeBackup(Command, Write[replies.Done]):
+    """Rewrite this replica's data folder. Its primary sends this."""
+
+
 class TableLoad(Model):
     """The settings with which one saved table, `source`, is loaded."""
 

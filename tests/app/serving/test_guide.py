@@ -14,6 +14,7 @@ import pytest
 
 import shardwell as sw
 from support import needs
+from support.erasure import files_with
 from support.shards import ROOT, SHARDWELL, Forked, Shards, free_ports, run, status_of, wait_for
 
 BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs/serving.md").read_text(), re.M | re.S)
@@ -25,7 +26,9 @@ class Guide(ExitStack):
     def __init__(self, folder):
         super().__init__()
         self.folder = folder
-        self.training = self.enter_context(Shards(1, folder / "checkpoints"))
+        self.training = self.enter_context(
+            Shards(1, folder / "checkpoints", [f"--data-dir={folder}/data"])
+        )
         ports = [*self.training.ports, *free_ports(2)]
         self._ports = dict(zip(["8470", "8480", "8481"], ports, strict=True))
         self.serving = self._moved("http://127.0.0.1:8480")
@@ -81,11 +84,20 @@ def test_the_steps_work_in_order(guide):
     needs.module("torch")
     outputs = []
     for language, code in (each for each in BLOCKS if each[0] in ("py", "bash")):
+        if "ps.purge()" in code:
+            with sw.connect_sync(guide.training.url) as ps:
+                rows = ps.table("shoppers").pull(sw.hash_ids("shopper", ["grace", "ada"]))
+                monday = ps.load_table("shoppers", "monday", into="monday")
+                erased = [rows[0], *monday.pull(sw.hash_ids("shopper", ["grace"]))]
+                ps.drop_table("monday")
+            holders = {name.partition("/")[0] for name in files_with(guide.folder, erased)}
+            assert holders == {"checkpoints", "data"}
         outputs.append(guide.run(language, code))
         for promised in re.findall(r"print\(.*\)  # (.*)", code):
             assert promised in outputs[-1].splitlines()
     assert "prod is back at monday" in "".join(outputs)
-    assert json.loads(outputs[-2])["found"] == [True, False]
+    assert json.loads(outputs[-3])["found"] == [True, False]
+    assert files_with(guide.folder, erased) == [] != files_with(guide.folder, rows[1:])
 
 
 @pytest.mark.parametrize("language", ["js", "java"])

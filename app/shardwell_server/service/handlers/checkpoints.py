@@ -51,6 +51,6 @@ class CheckpointHandlers:
     async def _verify(
         self, request: requests.VerifyCheckpoint, _: RequestContext
     ) -> replies.Checkpoint:
-        reader = await in_thread(CheckpointReader.of, self._get_store(), request.name)
-        await in_thread(reader.verify)
+        store, verify = self._get_store(), CheckpointReader.verify
+        reader = await in_thread(CheckpointReader.checked, store, request.name, verify)
         return reader.manifest.summary(request.name)

@@ -25,6 +25,7 @@ _CLUSTER_WRITES = (
     requests.Load,
     requests.DeleteCheckpoint,
     requests.Prune,
+    requests.Purge,
     requests.Publish,
     requests.Rollback,
     resize_requests.Resize,

@@ -17,7 +17,8 @@ from shardwell_server.shard.maintenance.cache_budget import CacheBudget
 from shardwell_server.shard.maintenance.disk_budget import DiskBudget
 from shardwell_server.storage.lsm.cache import RUNS_MAX, Compaction, LsmStore
 from shardwell_server.storage.lsm.compaction import OVERDUE_RUNS, overdue_compactions
-from shardwell_server.storage.table import Table
+from shardwell_server.storage.lsm.folder import disk_full
+from shardwell_server.storage.table import POSITIONS, Table
 
 _WRITE_STALL_RUNS = 3 * RUNS_MAX  # in one slice
 _BUSY_FOR_S = 1.0  # after a pull has missed
@@ -92,6 +93,17 @@ class Compactor:
         self._paused_until = clock() + _PAUSE_PER_WORK * (clock() - started_at)
         return has_compacted
 
+    async def rewrite_all(self) -> None:
+        """Compact every slice once, without the records that memory has newer ones for."""
+        for cache, table in list(self._cache_budget.tables_by_cache.items()):
+            position = 0
+            while position < POSITIONS and cache in self._cache_budget.tables_by_cache:
+                if (next_position := await self._rewrite_slice(table, cache, position)) is not None:
+                    position = next_position
+                elif not await self.wait_for_snapshot():
+                    raise disk_full("--max-disk leaves no space to rewrite a part of a table")
+                await self._disk_budget.delete_obsolete_files()
+
     def note_missed_pull(self) -> None:
         self._last_miss_at = asyncio.get_running_loop().time()
 
@@ -156,13 +168,27 @@ class Compactor:
             await disk_budget.delete_obsolete_files()
         return True
 
-    async def _compact(self, table: Table, cache: LsmStore, compaction: Compaction) -> None:
-        """Run a compaction, or split its slice if that is too large to rewrite at once."""
+    async def _rewrite_slice(self, table: Table, cache: LsmStore, position: int) -> int | None:
+        """Take one step of `rewrite_all`. Return where to go on, or None if space is short."""
+        async with self._lock:
+            async with self._catalog.locked(table):
+                compaction = await in_thread(cache.purging_compaction, position)
+            if compaction.key_slice.runs:
+                output_bytes = compaction.output_bytes_max
+                if not self._disk_budget.has_space_for_cleanup(output_bytes):
+                    return None
+                with self._disk_budget.exemption(self._disk_budget.is_only_way_out(output_bytes)):
+                    if not await self._compact(table, cache, compaction):
+                        return position
+            return compaction.key_slice.positions.stop
+
+    async def _compact(self, table: Table, cache: LsmStore, compaction: Compaction) -> bool:
+        """Run a compaction. If its slice is too large for that, split it and return False."""
         is_too_large = compaction.key_slice.size_bytes() > self._cache_budget.slice_bytes_max
         if compaction.is_full and is_too_large and compaction.can_be_split:
             async with self._catalog.locked(table, writes=True):
                 await in_thread(cache.split, compaction.key_slice.positions)
-            return
+            return False
         try:
             run = await in_thread(cache.write_compaction, compaction)
         except DiskFullError as error:
@@ -171,3 +197,4 @@ class Compactor:
             raise
         async with self._catalog.locked(table, writes=True):
             await in_thread(cache.finish_compaction, compaction, run)
+        return True

@@ -77,6 +77,11 @@ class Evictor:
             if self._compactor.is_behind:  # a write stall, as backpressure
                 await self._compactor.compact_next(is_disk_low=False)
 
+    async def wait_for_flush(self) -> None:
+        """Return once the flush that is in progress, if any, has been installed."""
+        async with self._lock:
+            pass
+
     async def flush_tombstones(self) -> None:
         """Write the tombstones in memory to runs, so that compaction can drop the deleted rows."""
         async with self._lock:

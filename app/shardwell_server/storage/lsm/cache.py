@@ -308,6 +308,15 @@ class LsmStore(CacheRowStore):
     def compactions_to_free_disk(self) -> list[Compaction]:
         return compaction.due_compactions(self.lsm_version, is_disk_low=True)
 
+    def purging_compaction(self, position: int) -> Compaction:
+        """Plan to rewrite the slice at a position with only the records that are still current."""
+        key_slice = self.lsm_version.slice_at(position)
+        rows = self.rows_at(key_slice.positions)
+        dirty_keys = keys_of(self.slab[rows[self._flags[rows] & _CLEAN == 0], :KEY_WORDS])
+        deleted_keys = keys_of(self.tombstones.slab[self.tombstones.rows_at(key_slice.positions)])
+        keys = np.concatenate([dirty_keys, deleted_keys])
+        return Compaction(key_slice, True, self.lsm_version.block_format.sort_keys_of(keys))
+
     def split(self, positions: range) -> None:
         self.install_version(self.lsm_version.split(positions))
 
@@ -319,6 +328,11 @@ class LsmStore(CacheRowStore):
     def finish_compaction(self, compaction: Compaction, run: SortedRun | None) -> None:
         positions, inputs = compaction.key_slice
         self.install_version(self.lsm_version.replace_runs(positions, inputs, run))
+        if compaction.shadowed is not None:
+            # A key whose record is gone gets no tombstone when it is deleted, so a read that began
+            # earlier could bring that record back. This keeps `insert_fetched` from caching it.
+            self.flush_count += 1
+            self._recent_flush_filters.clear()
 
     def _next_slice(self, step_bytes: int) -> range:
         """Return the next slice that has anything in memory, or else the last slice.

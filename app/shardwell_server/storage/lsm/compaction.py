@@ -13,8 +13,10 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
+import numpy as np
+
 from shardwell_server.storage.lsm import bloom
-from shardwell_server.storage.lsm.blocks import PAGE_BYTES, TOMBSTONE, RecordBatch
+from shardwell_server.storage.lsm.blocks import PAGE_BYTES, TOMBSTONE, RecordBatch, SortKeys
 from shardwell_server.storage.lsm.runs import SortedRun, merge_runs, write_run
 from shardwell_server.storage.lsm.version import KeyRangeSlice, LsmVersion
 
@@ -30,10 +32,14 @@ _SPLIT_BLOCKS_MIN = 32  # the files of a smaller slice would be mostly padding
 
 
 class Compaction(NamedTuple):
-    """A planned compaction. `key_slice` lists its inputs: a slice's newest runs, or all of them."""
+    """A planned compaction. `key_slice` lists its inputs: a slice's newest runs, or all of them.
+
+    It also leaves out the records of the `shadowed` keys, which memory has newer ones for.
+    """
 
     key_slice: KeyRangeSlice
     is_full: bool
+    shadowed: SortKeys | None = None
 
     @property
     def urgency(self) -> int:
@@ -85,6 +91,8 @@ class Compaction(NamedTuple):
 
         def output() -> Iterator[RecordBatch]:
             for batch in merge_runs(block_format, runs, positions, reset_count):
+                if self.shadowed is not None:
+                    batch = batch.take(~np.isin(batch.sort_keys, self.shadowed))
                 yield batch.take(batch.tags() < TOMBSTONE) if self.is_full else batch
 
         return write_run(folder, block_format, positions, output(), filter_words, reset_count)

@@ -3,10 +3,11 @@
 A file is written once, synced, and only then read. Files are reference counted: a file is deleted
 only when no table, running save or snapshot refers to its `RunFile`.
 
-Methods block on the disk, and may be called from several worker threads at once. Properties do no
-I/O, so the event loop may read them.
+Plain methods block on the disk, and may be called from several worker threads at once. Properties
+do no I/O, so the event loop may read them.
 """
 
+import asyncio
 import errno
 import itertools
 import math
@@ -19,10 +20,12 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwell.protocol.errors import DiskFullError
+from shardwell.protocol.errors import DiskFullError, UnavailableError
+from shardwell.runtime.threads import in_thread
 
 _FILE_NAME = re.compile(r"rows-(\d{12})")
 _NO_SPACE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DELETION_WAIT_S, _DELETION_POLL_S = 60, 0.1
 
 
 class RunDisk(Protocol):
@@ -169,6 +172,27 @@ class RunFolder:
                 finally:
                     with self._sizes_lock:
                         self.used_bytes -= self._sizes.pop(name, 0)
+
+    async def wait_until_deleted(self, live_files: Callable[[], Iterable[RunFile]]) -> None:
+        """Wait until the files that no table has now are gone. A digest may still read one.
+
+        A file that is being written counts too, until it becomes one of the `live_files`.
+        """
+
+        def remaining() -> set[str]:
+            self.delete_unused()
+            with _translate_write_errors():
+                names = set(self._list_run_files())
+                self.disk.sync_folder()
+            return names
+
+        names = await in_thread(remaining)
+        for _ in range(int(_DELETION_WAIT_S / _DELETION_POLL_S)):
+            names -= {file.name for file in live_files()}
+            if not (names := names & await in_thread(remaining)):
+                return
+            await asyncio.sleep(_DELETION_POLL_S)
+        raise UnavailableError(f"{min(names)} in --data-dir is still being read", "busy")
 
     def has_all(self, files: Iterable[RunFile]) -> bool:
         """Return whether all files are still in the folder.
