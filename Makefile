@@ -5,7 +5,7 @@ DATA ?=
 SLOW ?=
 SMOKE ?=
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench docs
 
 install: $(VENV)/installed
 
@@ -25,6 +25,10 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: install
+	$(BIN)/pip install --quiet --editable '.[docs]'
+	$(BIN)/sphinx-build --fail-on-warning --conf-dir docs/site . build/site
 
 bench: install
 	$(BIN)/shardwell bench

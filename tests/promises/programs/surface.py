@@ -42,10 +42,15 @@ def parameter_facts(name, function):
             yield f"{name} takes {parameter.name} at {position}"
 
 
+def is_constructed(class_name):
+    """Return whether the reference shows a constructor, in a list (to 0.2) or in a code block."""
+    return f"`{class_name}(" in REFERENCE or f"```py\n{class_name}(" in REFERENCE
+
+
 def field_facts(name, model):
     fields = {field: info for field, info in model.model_fields.items() if field != "kind"}
     yield from (f"{name} has {field}" for field in fields)
-    if f"`{model.__name__}(" in REFERENCE:  # users construct it
+    if is_constructed(model.__name__):
         in_order = [field for field, info in fields.items() if not info.kw_only]
         yield from (f"{name} takes {field} at {n}" for n, field in enumerate(in_order))
         for field, info in fields.items():
@@ -55,7 +60,12 @@ def field_facts(name, model):
 
 def documented_members(class_name):
     """Return the members and fields that the reference lists for a class or its async twin."""
-    entry = rf"^- `{class_name.removeprefix('Sync')}[(`].*(?:\n  - .*)*"
+    class_name = class_name.removeprefix("Sync")
+    if "\n### " in REFERENCE:  # since 0.3
+        record = re.search(rf"^class {class_name}:\n(.*?)^```", REFERENCE, re.MULTILINE | re.DOTALL)
+        members = re.findall(rf"^#### `{class_name}\.(\w+)`", REFERENCE, re.MULTILINE)
+        return members + (re.findall(r"^    (\w+):", record[1], re.MULTILINE) if record else [])
+    entry = rf"^- `{class_name}[(`].*(?:\n  - .*)*"
     text = match[0] if (match := re.search(entry, REFERENCE, re.MULTILINE)) else ""
     fields = re.match(r"- `\w+`, with ([^.]*)", text)
     members = re.findall(r"^  - `(?:async )?(\w+)", text, re.MULTILINE)
@@ -74,7 +84,7 @@ def python_facts(name, thing, class_name=None):
         yield from field_facts(name, thing)
     else:
         class_name = class_name or name.rpartition(".")[2]
-        if f"`{class_name}(" in REFERENCE:
+        if is_constructed(class_name):
             yield from parameter_facts(name, thing)
         for member in documented_members(class_name):
             if hasattr(thing, member) or member in getattr(thing, "__annotations__", {}):
