@@ -33,6 +33,7 @@ from shardwell.runtime.jit import Ints, Keys
 from shardwell.runtime.sizes import parse_size
 from shardwell.tables.lease import TableLease
 from shardwell.tables.planner import Planner
+from shardwell.tables.routing import Routing
 from shardwell.transport.http import HttpLink
 
 _SIZE_BYTES_MAX = 64 << 30
@@ -92,6 +93,12 @@ class Reservation:
         self.fetch_number = 0  # it has its rows once the fetcher has loaded this batch
         self.stamp = 0
         self.pins: set[int] = set()  # those of the arena that `offsets` refer to
+
+    @staticmethod
+    def of(routing: Routing) -> "Reservation":
+        """Return one for a routing's keys. It takes them by table, and not by shard."""
+        keys = routing.keys[routing.places[: routing.keys.size]]
+        return Reservation(routing.plan, routing.sizes.sum(0), keys)
 
     def __del__(self) -> None:
         self.pins.discard(self.stamp)

@@ -21,6 +21,8 @@ from shardwell.rows.slab import KEY_WORDS, SLAB, WORDS
 from shardwell.runtime import buffers
 from shardwell.runtime.jit import Ints, Keys, kernel
 from shardwell.runtime.simd import uint32_at
+from shardwell.tables.routed_push import RoutedPush
+from shardwell.tables.routing import flat_runs
 
 
 class CachedPush(NamedTuple):
@@ -36,6 +38,14 @@ class CachedPush(NamedTuple):
     counts: Floats | None
     rates: NDArray[np.float64]
     memory: object
+
+    @staticmethod
+    def of(push: RoutedPush) -> "CachedPush":
+        """Describe a push that was routed for a single shard."""
+        (sizes,), keys, widths = push.routing.sizes, push.routing.keys, push.routing.plan.widths
+        _, _, addresses, _ = flat_runs(push.values, sizes, widths).T.copy()
+        rates = np.full(sizes.size, np.nan) if push.rates is None else push.rates
+        return CachedPush(sizes, keys, addresses, push.counts, rates, push.values)
 
 
 class RowUpdate:

@@ -27,11 +27,10 @@ from shardwell.tables.handles import DenseTable, SparseTable
 from shardwell.tables.inputs import Keys
 from shardwell.tables.planner import KEY_WORK_BYTES
 from shardwell.tables.routed_push import RoutedPush, merge, tables_in
-from shardwell.tables.routing import Routing, distinct, flat_runs
+from shardwell.tables.routing import Routing, distinct
 
 R = TypeVar("R")
 _CANCELLED_WAIT_S = 5.0
-_ADDRESS = 2  # the column of `Runs`
 
 
 class CachedDelivery(Delivery):
@@ -60,9 +59,7 @@ class CachedDelivery(Delivery):
         return table
 
     async def fetch(self, routing: Routing) -> Floats:
-        """Read from the cache. It takes keys by table, where a routing has them by shard."""
-        keys = routing.keys[routing.places[: routing.keys.size]]
-        wanted = Reservation(routing.plan, routing.sizes.sum(0), keys)
+        wanted = Reservation.of(routing)
         has_counts = any(table.select == "counted" for table in routing.plan.tables)
         async with self._lock:
             cache = await self._current_cache()
@@ -103,9 +100,9 @@ class CachedDelivery(Delivery):
         cache, plan = await self._current_cache(), self._planner.connection.plan(tables_in(bundles))
         merging = partial(merge, bundles, plan, ONE_SHARD, first_rate=False)
         step = await run_by_size(2 * sum(bundle.nbytes for bundle in bundles), merging)
-        wanted = Reservation(plan, step.routing.sizes[0], step.routing.keys)
+        wanted, push = Reservation.of(step.routing), CachedPush.of(step)
         if cache.fits(wanted):
-            await self._run(cache, wanted, partial(_update, cache, wanted, step))
+            await self._run(cache, wanted, lambda: cache.prepare_update(wanted, push)())
         else:
             await self._worker.run(self._close_cache)
             await super().deliver([step], is_step=True)
@@ -177,10 +174,3 @@ def _read(cache: RowCache, wanted: Reservation, routing: Routing) -> Floats:
     (values, offsets), rows = cache.read(wanted), buffers.flat(routing.words, np.float32)
     copy_rows(values, offsets, wanted.sizes, routing.plan.widths, routing.offsets, rows)
     return rows
-
-
-def _update(cache: RowCache, wanted: Reservation, step: RoutedPush) -> None:
-    addresses = flat_runs(step.values, wanted.sizes, wanted.plan.widths)[:, _ADDRESS].copy()
-    rates = np.full(wanted.sizes.size, np.nan) if step.rates is None else step.rates
-    push = CachedPush(wanted.sizes, wanted.keys, addresses, step.counts, rates, step.values)
-    cache.prepare_update(wanted, push)()

@@ -12,9 +12,10 @@ from shardwell.protocol.errors import InvalidInputError
 from shardwell.torch.distributed.data_parallel import DataParallel
 from shardwell.torch.lookups.joint import JointLookups
 from shardwell.torch.modules.base import TableModule
-from shardwell.torch.modules.checks import custom_part_of
 from shardwell.torch.modules.collection import EmbeddingCollection
 from shardwell.torch.modules.embedding import Embedding, EmbeddingBag
+
+_HOOKS = "ward_hooks", "ward_pre_hooks"
 
 
 def materialize(model: nn.Module, *, rows_as_inputs: bool = False) -> nn.Module:
@@ -64,7 +65,7 @@ def _modules_to_copy(model: nn.Module, rows_as_inputs: bool) -> list[nn.Module]:
         for kind in (Embedding, EmbeddingBag, EmbeddingCollection):
             if not isinstance(module, kind):
                 continue
-            part = custom_part_of(module, kind)
+            part = _custom_part_of(module, kind)
             if isinstance(module, TableModule) and module.settings.max_norm is not None:
                 part = "max_norm"
             has_matrix = isinstance(module, TableModule) and module.table_weight.has_matrix_room
@@ -75,6 +76,15 @@ def _modules_to_copy(model: nn.Module, rows_as_inputs: bool) -> list[nn.Module]:
                 )
             modules += [module] if part else []
     return modules
+
+
+def _custom_part_of(module: nn.Module, kind: type[nn.Module]) -> str | None:
+    """Name what a user has added to a module of this kind, if anything."""
+    if type(module).forward is not kind.forward or "forward" in vars(module):
+        return "a forward of its own"
+    hooks = (each for name, each in vars(module).items() if name.endswith(_HOOKS))
+    is_custom = any(not JointLookups.owns(hook) for own in hooks for hook in own.values())
+    return "a hook" if is_custom else None
 
 
 class StoredRows(nn.Module):

@@ -1,15 +1,15 @@
 """One lookup of any features: its rows, and the delivery of their gradient to the parameters."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from shardwell.protocol.bundles import Floats
-from shardwell.tables.inputs import Keys
 from shardwell.tables.routing import NO_KEY
 from shardwell.tables.show_click_counts import counts_of
 from shardwell.torch.lookups.features import Feature
@@ -17,14 +17,6 @@ from shardwell.torch.lookups.plan import LookupPlan, host_ids
 from shardwell.torch.rows.preloading import spans_of
 from shardwell.torch.weights.devices import to_device, to_host
 from shardwell.torch.weights.weight import Reservation
-
-
-class _CopiedRows(NamedTuple):
-    values: Floats
-    offsets: NDArray[np.int64]
-    inverse: NDArray[np.int64]
-    sizes: NDArray[np.int64]
-    keys: Keys
 
 
 class Lookup:
@@ -160,13 +152,13 @@ class Lookup:
                 written[table] = matrix.written_rows(rows.keys[self.key_spans[table]])
         if any(places.size for places, _ in written.values()):
             parts = zip(self.key_spans, plan.table_widths, strict=True)
-            tables = [rows.values[rows.offsets[span, None] + np.arange(dim)] for span, dim in parts]
+            tables = [
+                rows.values()[rows.offsets[span, None] + np.arange(dim)] for span, dim in parts
+            ]
             for table, (places, values) in written.items():
                 tables[table][places] = values
             widths, flat = np.repeat(plan.table_widths, rows.sizes), np.concatenate(tables, None)
-            self.rows = _CopiedRows(
-                flat, widths.cumsum() - widths, rows.inverse, rows.sizes, rows.keys
-            )
+            self.rows = replace(rows, values=lambda: flat, offsets=widths.cumsum() - widths)
 
     def _renorm(self, feature: int) -> None:
         """Scale down the stored rows that are over `max_norm`, as PyTorch does before a lookup."""

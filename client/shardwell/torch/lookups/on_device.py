@@ -27,7 +27,7 @@ def distinct_rows(lookup: Lookup) -> list[torch.Tensor]:
     sizes, device = rows.sizes + 1, _device_of(lookup)
     numbers = np.insert(np.arange(rows.sizes.sum()), rows.sizes.cumsum(), NO_KEY)
     host = devices.staging_buffer(int(sizes @ widths), torch.float32, device)
-    scatter_rows(rows.values, numbers, rows.offsets, flat_runs(host.numpy(), sizes, widths))
+    scatter_rows(rows.values(), numbers, rows.offsets, flat_runs(host.numpy(), sizes, widths))
     parts = devices.send(host, device).split_with_sizes((sizes * widths).tolist())
     return [
         parts[table].view(-1, width).to(settings.weight.parameter).detach()

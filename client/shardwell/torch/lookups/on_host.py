@@ -59,7 +59,7 @@ class _HostLookup:
                 places.append((address + 4 * start, 4 * width))
             jobs[:, ADDRESS : STRIDE + 1] = places
         gather = pooling.pool if self._has_bags else scatter_rows
-        gather(lookup.rows.values, lookup.inverse, lookup.rows.offsets, jobs)
+        gather(lookup.rows.values(), lookup.inverse, lookup.rows.offsets, jobs)
         return tuple(map(torch.from_numpy, outputs))
 
     def backward(self, grads: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
@@ -114,7 +114,7 @@ class _HostLookup:
     def _weigh(self, job: NDArray[np.int64], feature: int) -> torch.Tensor:
         lookup, like, out = self.lookup, self.learned[feature], np.zeros(job[ITEMS], np.float32)
         inverse = lookup.inverse[lookup.spans[feature]]
-        pooling.weigh(job, lookup.rows.values, inverse, lookup.rows.offsets, out)
+        pooling.weigh(job, lookup.rows.values(), inverse, lookup.rows.offsets, out)
         return torch.from_numpy(out).view(like.shape).to(like)
 
     def _add_bags(self, job: NDArray[np.int64], bags: Bags) -> None:

@@ -64,10 +64,6 @@ def without_table_parameters(module: torch.nn.Module) -> Iterator[None]:
         state["_parameters"] = parameters
 
 
-def stamp_of(weight: TableWeight) -> float:
-    return _describe(weight)[0]
-
-
 def save(weight: TableWeight, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
     weight.run_checks()
     stamp, rows = _describe(weight) if _mode.has_stamps else (_UNKNOWN, 0)
@@ -124,7 +120,7 @@ def _restore(weight: TableWeight, entries: dict[str, torch.Tensor], *, is_whole:
     if entries.keys() == {"anchor"}:
         stamp = 0 if entries["anchor"].is_meta else float(entries["anchor"].detach())
         # The first release's anchor was an ordinary parameter, which was 0 or close to it.
-        if _mode.has_stamps and abs(stamp) >= 1 and stamp_of(weight) not in (stamp, _UNKNOWN):
+        if _mode.has_stamps and abs(stamp) >= 1 and _describe(weight)[0] not in (stamp, _UNKNOWN):
             raise InvalidInputError(
                 f"the rows of table {weight.name!r} have changed since this state_dict was taken, "
                 "and it does not hold them. Use shardwell.torch.save and load, or load their "

@@ -2,7 +2,6 @@
 
 import dataclasses
 import multiprocessing.util
-from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -23,12 +22,12 @@ from shardwell.runtime import buffers
 from shardwell.sync import LoopThread
 from shardwell.tables.inputs import Keys
 from shardwell.tables.routing import deduplicate, flat_runs, route, scatter_rows
+from shardwell.torch.rows.pooling import ADDRESS
 from shardwell.torch.rows.request_queue import RequestQueue
-from shardwell.torch.rows.routed import RoutedRows
-from shardwell.torch.rows.store import Ahead, Gradients, PendingRows, Rows, RowStore
+from shardwell.torch.rows.routed import routed_by, routed_rows
+from shardwell.torch.rows.store import Gradients, PendingRows, Rows, RowStore
 
 Mask = NDArray[np.bool_]
-_ADDRESS = 2  # the column of `Runs`
 _THREAD_IDS_MIN = 4096  # fewer ids take less time to reserve than to hand to a thread
 
 
@@ -87,12 +86,15 @@ class CachedStore:
         rows, used_bytes = self._cache.usage()
         return dataclasses.replace(self._stats, rows=rows, bytes=used_bytes)
 
-    def request(self, plan: Plan, sizes: list[int], ids: Keys, *, ahead: Ahead) -> PendingRows:
+    def pull(self, plan: Plan, sizes: list[int], ids: Keys) -> Rows:
+        if self.names.isdisjoint(plan.names):
+            return self.inner.pull(plan, sizes, ids)
+        return self._read(self._deduplicate(plan, sizes, ids))
+
+    def prefetch(self, plan: Plan, sizes: list[int], ids: Keys, *, exact: bool) -> PendingRows:
         """Only slots are found ahead. Their rows are read late, and so are never stale."""
         if self.names.isdisjoint(plan.names):  # stale rows would be `batches_ahead` steps old
-            return self.inner.request(plan, sizes, ids, ahead="no" if ahead == "no" else "exact")
-        if ahead == "no":
-            return _PendingCachedRows(self._read, self._deduplicate(plan, sizes, ids))
+            return self.inner.prefetch(plan, sizes, ids, exact=True)
 
         def reserve(cache: RowCache) -> _Request:
             request = self._deduplicate(plan, sizes, ids)
@@ -105,15 +107,14 @@ class CachedStore:
         reserving = self._look_ahead.submit(reserve, self._current_cache())
         return _PendingCachedRows(self._read, reserving)
 
-    def prepare(self, gradients: Sequence[Gradients]) -> Callable[[], None]:
-        if not gradients:
+    def prepare(self, gradients: Gradients | None) -> Callable[[], None]:
+        if gradients is None:
             return lambda: None
-        (whole,) = gradients
-        if self.names.issuperset(whole.tables):
-            return self._prepare_cached(whole)
-        is_cached = self._are_cached(whole.tables)
-        update = self._prepare_cached(_gradients_of(whole, is_cached)) if is_cached.any() else None
-        push = self.inner.prepare([_gradients_of(whole, ~is_cached)])
+        if self.names.issuperset(gradients.tables):
+            return self._prepare_cached(gradients)
+        cached = self._are_cached(gradients.tables)
+        update = self._prepare_cached(_gradients_of(gradients, cached)) if cached.any() else None
+        push = self.inner.prepare(_gradients_of(gradients, ~cached))
 
         def push_and_update() -> None:
             if self._is_writer or self.inner.needs_all_keys:
@@ -164,7 +165,7 @@ class CachedStore:
         cache, (plan, sizes, keys, inverse, reservation) = self._current_cache(), request
         fits = cache.fits(reservation)
         if fits and reservation.plan is plan:
-            return _CachedRows(cache, reservation, inverse)
+            return _rows_in(cache, reservation, inverse)
         routing = dataclasses.replace(route(plan, sizes, keys, ONE_SHARD), inverse=inverse)
         values = buffers.flat(routing.words, np.float32)
         runs, is_cached = flat_runs(values, sizes, plan.widths), self._are_cached(plan.order) & fits
@@ -174,58 +175,36 @@ class CachedStore:
         else:  # which is an error only if the lookup is trained
             cache.flush()
         plan, sizes, keys = _keys_of(plan, sizes, keys, ~is_cached)
-        rows = self.inner.request(plan, sizes.tolist(), keys, ahead="no").result()
-        scatter_rows(rows.values, rows.inverse, rows.offsets, runs[~is_cached])
-        return RoutedRows(routing, values)
+        rows = self.inner.pull(plan, sizes.tolist(), keys)
+        scatter_rows(rows.values(), rows.inverse, rows.offsets, runs[~is_cached])
+        return routed_rows(routing, lambda: values)
 
     def _prepare_cached(self, gradients: Gradients) -> Callable[[], None]:
-        cache, rows = self._current_cache(), gradients.rows
-        if len(set(gradients.tables)) < len(gradients.tables):
-            gradients, rows = self._summed_by_table(gradients), None
-        if isinstance(rows, _CachedRows):
-            reservation = rows.reservation
-        else:
-            plan = self._connection.plan(gradients.tables)
-            reservation = Reservation(plan, gradients.sizes, gradients.keys())
-        addresses, counts = gradients.runs[:, _ADDRESS].copy(), gradients.counts
-        push = CachedPush(
-            reservation.sizes, reservation.keys, addresses, counts, gradients.rates, gradients
-        )
-        return cache.prepare_update(reservation, push)
-
-    def _summed_by_table(self, gradients: Gradients) -> Gradients:
-        """Add up the gradients of modules that share a table but not a parameter."""
-        totals = Counter[str]()
-        for table, size in zip(gradients.tables, gradients.sizes.tolist(), strict=True):
-            totals[table] += size
-        plan, sizes = self._connection.plan(tuple(totals)), np.array(list(totals.values()))
-        routing = route(plan, sizes, gradients.keys(), ONE_SHARD)
-        (sizes,), (values, _) = routing.sizes, routing.combine(gradients.runs, add=True)
-        counts = None if gradients.counts is None else routing.combine_counts(gradients.counts)
-        rates = gradients.rates[[gradients.tables.index(table) for table in totals]]
-        runs = flat_runs(values, sizes, plan.widths)
-        return Gradients(plan.order, sizes, runs, None, lambda: routing.keys, counts, rates, values)
+        cache, tables = self._current_cache(), tuple(dict.fromkeys(gradients.tables))
+        if len(tables) < len(gradients.tables):  # modules share a table, but not a parameter
+            summed = routed_by(gradients, self._connection.plan(tables), ONE_SHARD)
+            return cache.prepare_update(Reservation.of(summed.routing), CachedPush.of(summed))
+        if not isinstance(wanted := gradients.rows and gradients.rows.origin, Reservation):
+            wanted = Reservation(self._connection.plan(tables), gradients.sizes, gradients.keys())
+        addresses, counts = gradients.runs[:, ADDRESS].copy(), gradients.counts
+        push = CachedPush(wanted.sizes, wanted.keys, addresses, counts, gradients.rates, gradients)
+        return cache.prepare_update(wanted, push)
 
 
-class _CachedRows:
-    """`Rows` that are the cache's own memory. They stay pinned for as long as this lives."""
+def _rows_in(cache: RowCache, reservation: Reservation, inverse: NDArray[np.int64]) -> Rows:
+    """Return rows that are the cache's own memory. They stay pinned for as long as they live."""
+    (values, offsets), steps = cache.read(reservation), cache.steps
 
-    def __init__(
-        self, cache: RowCache, reservation: Reservation, inverse: NDArray[np.int64]
-    ) -> None:
-        self._values, self.offsets = cache.read(reservation)
-        self._cache, self._steps = cache, cache.steps
-        self.reservation = reservation
-        self.inverse, self.sizes, self.keys = inverse, reservation.sizes, reservation.keys
-
-    @property
-    def values(self) -> Floats:
-        if self._cache.steps != self._steps:
+    def unchanged_values() -> Floats:
+        if cache.steps != steps:
             raise InvalidInputError(
                 "this backward pass needs the rows of its lookup, which a step has since updated "
                 "in the cache. Call backward before the step"
             )
-        return self._values
+        return values
+
+    sizes, keys = reservation.sizes, reservation.keys
+    return Rows(unchanged_values, offsets, inverse, sizes, lambda: keys, reservation)
 
 
 class _PendingCachedRows:

@@ -13,7 +13,7 @@ from shardwell.tables.inputs import Keys
 from shardwell.tables.planner import pinned_version
 from shardwell.tables.routing import Routing
 from shardwell.torch.rows.request_queue import RequestQueue
-from shardwell.torch.rows.store import Ahead, PendingRows, Rows
+from shardwell.torch.rows.store import Rows
 
 
 class PinnedQueue(RequestQueue):
@@ -33,9 +33,9 @@ class PinnedQueue(RequestQueue):
         self._before_lookup()
         return super().rows_for(plan, sizes, ids)
 
-    def request(self, plan: Plan, sizes: list[int], ids: Keys, *, ahead: Ahead) -> PendingRows:
+    def pull(self, plan: Plan, sizes: list[int], ids: Keys) -> Rows:
         with self.own_calls():
-            return super().request(plan, sizes, ids, ahead=ahead)
+            return super().pull(plan, sizes, ids)
 
     def scan(self, table: SyncSparseTable) -> tuple[Keys, Floats]:
         """A scan cannot name a version, so it only finds the keys, and must end at this one."""

@@ -12,7 +12,7 @@ from shardwell.protocol.layout import ShardLayout
 from shardwell.protocol.plans import Plan, PlannedTable
 from shardwell.tables.inputs import Keys
 from shardwell.tables.routing import distinct, route
-from shardwell.torch.rows.routed import RoutedRows
+from shardwell.torch.rows.routed import routed_rows
 from shardwell.torch.rows.store import Rows
 
 
@@ -58,7 +58,7 @@ class Preloaded:
     def _select(self, plan: Plan, sizes: list[int], ids: Keys, layout: ShardLayout) -> Rows | None:
         if not all(table in self._by_table for table in plan.tables):
             return None
-        rows = RoutedRows(route(plan, np.array(sizes, np.int64), ids, layout), self._rows)
+        rows = routed_rows(route(plan, np.array(sizes, np.int64), ids, layout), self._rows.values)
         wanted, found = rows.keys, []
         for table, span in zip(plan.tables, spans_of(rows.sizes.tolist()), strict=True):
             keys, offsets = self._by_table[table]

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import partial
@@ -28,8 +28,8 @@ from shardwell.tables.routed_push import RoutedPush
 from shardwell.tables.routing import Routing
 from shardwell.torch.rows.patching import Patch
 from shardwell.torch.rows.preloading import Preloaded
-from shardwell.torch.rows.routed import RoutedRows, routed_push
-from shardwell.torch.rows.store import Ahead, Gradients, PendingRows, Rows, RowStore
+from shardwell.torch.rows.routed import routed_push, routed_rows
+from shardwell.torch.rows.store import Gradients, PendingRows, Rows, RowStore
 
 R = TypeVar("R")
 Handle = SyncSparseTable | SyncSharedSparseTable | SyncSharedDenseTable | SyncCommunicator
@@ -105,7 +105,7 @@ class RequestQueue:
             ) is not None:
                 return rows
         self.misses += 1
-        return self.store.request(plan, sizes, ids, ahead="no").result()
+        return self.store.pull(plan, sizes, ids)
 
     def add_preloaded(self, preloaded: Preloaded) -> None:
         self.preloaded = [*self.preloaded[1 - _PRELOADED_MAX :], preloaded]
@@ -136,21 +136,25 @@ class RequestQueue:
         order = np.argsort(keys.view(np.int64))
         return keys[order], rows[order]
 
-    def request(self, plan: Plan, sizes: list[int], ids: Keys, *, ahead: Ahead) -> PendingRows:
-        route = partial(self.planner.route_uncached, plan, sizes, ids)
-        if ahead != "no":
-            return _EarlyPull(self, route, ahead == "exact")
-        routing, values = route(), None
+    def pull(self, plan: Plan, sizes: list[int], ids: Keys) -> Rows:
+        routing, values = self.planner.route_uncached(plan, sizes, ids), None
         is_direct = self._communicator is None and self._held is None and self._pushing is None
         if is_direct and self._thread.is_usable:
             values = self.planner.try_fetch_blocking(routing)
-        return RoutedRows(routing, self.start_pull(routing).result() if values is None else values)
+        rows = self.start_pull(routing).result() if values is None else values
+        return routed_rows(routing, lambda: rows)
 
-    def prepare(self, gradients: Sequence[Gradients]) -> Callable[[], None]:
-        pushes = [routed_push(part, self.planner) for part in gradients]
-        for push in pushes:
-            push.require_finite()
-        return partial(self.push, pushes)
+    def prefetch(self, plan: Plan, sizes: list[int], ids: Keys, *, exact: bool) -> PendingRows:
+        return _EarlyPull(self, partial(self.planner.route_uncached, plan, sizes, ids), exact)
+
+    def prepare(self, gradients: Gradients | None) -> Callable[[], None]:
+        return partial(self.push, self.checked_pushes(gradients))
+
+    def checked_pushes(self, gradients: Gradients | None) -> list[RoutedPush]:
+        if gradients is None:
+            return []
+        (push := routed_push(gradients, self.planner)).require_finite()
+        return [push]
 
     def start_pull(self, routing: Routing) -> Future[Floats]:
         with self._lock:
@@ -257,7 +261,7 @@ class _EarlyPull:
         values = self._values.result()
         if self._patch is not None:
             self._patch.apply(values)
-        return RoutedRows(self._routing, values)
+        return routed_rows(self._routing, lambda: values)
 
     def cancel(self) -> None:
         wait([self._values] if self._values else [])

@@ -1,7 +1,8 @@
 """Rows and gradients in the order of the shards, as requests carry them."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,38 +19,19 @@ from shardwell.torch.rows.pooling import ADDRESS, ITEMS, STRIDE
 from shardwell.torch.rows.store import Gradients, Rows
 
 
-class RoutedRows:
-    """The `Rows` of a routing. They are also `PendingRows` that have arrived."""
+def routed_rows(routing: Routing, values: Callable[[], Floats]) -> Rows:
+    """Return the `Rows` of a routing, given its flat rows."""
 
-    def __init__(self, routing: Routing, source: Floats | Rows) -> None:
-        self.routing = routing
-        self._source = source  # the flat rows, or other rows among which these are
-        self.offsets = routing.offsets
-        self.inverse = routing.inverse
-        self.sizes: NDArray[np.int64] = routing.sizes.sum(0)
+    def keys() -> Keys:
+        return routing.keys[routing.places[: routing.keys.size]]
 
-    @property
-    def values(self) -> Floats:
-        return self._source if isinstance(self._source, np.ndarray) else self._source.values
-
-    @cached_property
-    def keys(self) -> Keys:
-        return self.routing.keys[self.routing.places[: self.routing.keys.size]]
-
-    def catch_up(self) -> None:
-        pass
-
-    def result(self) -> Rows:
-        return self
-
-    def cancel(self) -> None:
-        pass
+    return Rows(values, routing.offsets, routing.inverse, routing.sizes.sum(0), keys, routing)
 
 
 def routed_push(gradients: Gradients, planner: Planner) -> RoutedPush:
     """Copy gradients into a push, which is not yet checked to be finite."""
-    rows, tables = gradients.rows, gradients.tables
-    if isinstance(rows, RoutedRows) and planner.is_current(routing := rows.routing):
+    routing = gradients.rows and gradients.rows.origin
+    if isinstance(routing, Routing) and planner.is_current(routing):
         size, values = routing.keys.size, buffers.flat(routing.words, np.float32)
         numbers = _numbers(size.bit_length())[:size]
         is_finite = combine(gradients.runs, numbers, routing.offsets, False, values)
@@ -58,10 +40,8 @@ def routed_push(gradients: Gradients, planner: Planner) -> RoutedPush:
             push.counts = np.empty_like(gradients.counts)
             push.counts[routing.places[:size]] = gradients.counts
         return push
-    plan = planner.connection.plan(tuple(dict.fromkeys(tables)))
-    push = routed_by(gradients, plan, planner.connection.cluster.layout)
-    push.rates = np.array(list(dict(zip(tables, gradients.rates, strict=True)).values()))
-    return push
+    plan = planner.connection.plan(tuple(dict.fromkeys(gradients.tables)))
+    return routed_by(gradients, plan, planner.connection.cluster.layout)
 
 
 def routed_by(gradients: Gradients, plan: Plan, layout: ShardLayout) -> RoutedPush:
@@ -73,6 +53,8 @@ def routed_by(gradients: Gradients, plan: Plan, layout: ShardLayout) -> RoutedPu
     push = RoutedPush(routing, *routing.combine(gradients.runs, add=True))
     if gradients.counts is not None:
         push.counts = routing.combine_counts(gradients.counts)
+    rates = dict(zip(gradients.tables, gradients.rates.tolist(), strict=True))
+    push.rates = np.array([rates.get(table, np.nan) for table in plan.order])
     return push
 
 

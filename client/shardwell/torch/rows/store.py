@@ -1,8 +1,9 @@
 """The interface between a training step and the place where its rows are kept."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,26 +13,26 @@ from shardwell.protocol.plans import Plan
 from shardwell.tables.inputs import Keys
 from shardwell.tables.routing import Runs
 
-Ahead = Literal["no", "exact", "stale"]
 
-
-class Rows(Protocol):
+@dataclass(eq=False)
+class Rows:
     """The rows of one lookup. Its distinct keys are numbered by table, and by first appearance.
 
-    Id `i` has key number `inverse[i]`, and the row of number `n` starts at `values[offsets[n]]`.
-    `sizes` counts each table's distinct keys.
+    Id `i` has key number `inverse[i]`, and the row of number `n` starts at `values()[offsets[n]]`.
+    `sizes` counts each table's distinct keys. `origin` is the routing or the cache's reservation
+    that found the keys, which an update of the same keys uses again.
     """
 
-    @property
-    def values(self) -> Floats: ...
-    @property
-    def offsets(self) -> NDArray[np.int64]: ...
-    @property
-    def inverse(self) -> NDArray[np.int64]: ...
-    @property
-    def sizes(self) -> NDArray[np.int64]: ...
-    @property
-    def keys(self) -> Keys: ...
+    values: Callable[[], Floats]  # it raises if they have changed since the lookup
+    offsets: NDArray[np.int64]
+    inverse: NDArray[np.int64]
+    sizes: NDArray[np.int64]
+    find_keys: Callable[[], Keys]  # most steps never need them
+    origin: object = None
+
+    @cached_property
+    def keys(self) -> Keys:
+        return self.find_keys()
 
 
 class PendingRows(Protocol):
@@ -74,10 +75,13 @@ class RowStore(Protocol):
     def needs_all_keys(self) -> bool:
         """Whether each rank must be given the whole mean gradient, and not only its share."""
 
-    def request(self, plan: Plan, sizes: list[int], ids: Keys, *, ahead: Ahead) -> PendingRows:
-        """Ask for rows. Table `n` of the plan has the next `sizes[n]` ids, which it may keep."""
+    def pull(self, plan: Plan, sizes: list[int], ids: Keys) -> Rows:
+        """Return rows. Table `n` of the plan has the next `sizes[n]` ids, which it may keep."""
 
-    def prepare(self, gradients: Sequence[Gradients]) -> Callable[[], None]:
+    def prefetch(self, plan: Plan, sizes: list[int], ids: Keys, *, exact: bool) -> PendingRows:
+        """Ask for a later batch's rows. Unless `exact`, they may lack the last step before it."""
+
+    def prepare(self, gradients: Gradients | None) -> Callable[[], None]:
         """Check a step's gradient, if it has one, and return the call that applies it."""
 
     def finish_step(self) -> None:

@@ -10,7 +10,7 @@ from shardwell.groups.all_or_fail import AllOrFail
 from shardwell.protocol.errors import CheckpointError, InvalidInputError
 from shardwell.sync import SyncClient
 from shardwell.torch.distributed.ranks import ranks_of, telling_of_a_long_wait
-from shardwell.torch.modules.base import TableModule
+from shardwell.torch.modules.base import weights_in
 from shardwell.torch.rows.request_queue import RequestQueue
 from shardwell.torch.training.optimizer import TableOptimizer
 
@@ -27,21 +27,18 @@ class RankCoordinator:
         # Frameworks wrap an optimizer, and keep it under this name.
         unwrapped = [getattr(each, "optimizer", each) for each in objects.values()]
         optimizers = [each for each in unwrapped if isinstance(each, TableOptimizer)]
-        modules = [m for model in models for m in model.modules() if isinstance(m, TableModule)]
-        modules += [module for each in optimizers for module in each.table_modules]
+        weights = weights_in(*models, *(m for each in optimizers for m in each.table_modules))
         self._dense = [each.dense_tables for each in optimizers if each.dense_tables]
-        handles = [
-            *(module.table for module in modules),
-            *(table for dense in self._dense for table in dense.tables),
-        ]
+        dense_tables = [table for dense in self._dense for table in dense.tables]
+        handles = [*(weight.table for weight in weights), *dense_tables]
         self.tables = list(dict.fromkeys(handle.name for handle in handles))
         queues = list(dict.fromkeys(map(RequestQueue.of, handles)))
         for queue in queues:
             queue.settle()
             if queue.has_dense and not self._dense:
                 raise InvalidInputError("dense parameters are in tables: give their optimizer too")
-        for module in modules:
-            module.table_weight.write_back_if_allowed()
+        for weight in weights:
+            weight.write_back_if_allowed()
         for queue in queues:
             queue.forget_rows()
         self._shared = next((each for each in queues if each.communicator), None)

@@ -17,7 +17,6 @@ from shardwell.torch.distributed.ddp import JoinableAveraging
 from shardwell.torch.modules.base import TableModule
 from shardwell.torch.modules.collection import join_lookups_in
 from shardwell.torch.rows.request_queue import RequestQueue
-from shardwell.torch.rows.routed import routed_push
 from shardwell.torch.training.caching import attach_cache
 from shardwell.torch.training.dense_tables import DenseParameters
 from shardwell.torch.training.inner_optimizer import (
@@ -308,7 +307,7 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
     def _prepare_updates(self, is_skipped: bool) -> list[Callable[[], None]]:
         """Check everything, and return the calls that apply it."""
         if is_skipped:
-            return [queue.store.prepare([]) for queue in self._queues]
+            return [queue.store.prepare(None) for queue in self._queues]
         rates, shares = self._checked_rates(), None
         updates: list[Callable[[], None]] = []
         with Unguarded():
@@ -327,16 +326,13 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
                     continue
                 gradients = collect(weights, rates.get(queue, {}))
                 if queue.communicator is None:
-                    updates.append(queue.store.prepare([gradients] if gradients else []))
+                    updates.append(queue.store.prepare(gradients))
                 else:
-                    pushes = [routed_push(gradients, queue.planner)] if gradients else []
-                    updates.append(self._prepare_shared(queue, pushes))
+                    updates.append(self._prepare_shared(queue, queue.checked_pushes(gradients)))
         return updates
 
     def _prepare_shared(self, queue: RequestQueue, pushes: list[Any]) -> Callable[[], None]:
         """Add the dense tables' gradients to a communicator's push, and average in sync mode."""
-        for push in pushes:
-            push.require_finite()
         if (dense := self.dense_tables) is not None and dense.queue is queue:
             has_rate = isinstance(dense.optimizer, GradientOptimizer)
             pushes += dense.gradients(self._own_groups[-1]["lr"] if has_rate else None)

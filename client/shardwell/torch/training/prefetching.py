@@ -124,8 +124,7 @@ class _Batch(Generic[B]):
         self._listeners: list[list[Call]] = []
         for queue, (plan, sizes, ids, _) in self.queues.items():
             queue.has_other_ranks |= is_distributed()
-            ahead: Any = "exact" if exact else "stale"
-            self._pending[queue] = queue.store.request(plan, sizes, ids, ahead=ahead)
+            self._pending[queue] = queue.store.prefetch(plan, sizes, ids, exact=exact)
 
     def catch_up(self) -> None:
         for pending in self._pending.values():
