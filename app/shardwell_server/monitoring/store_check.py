@@ -7,7 +7,8 @@ from pathlib import Path
 
 from shardwell.protocol.admin_requests import StoreHealth
 from shardwell.protocol.errors import CheckpointError
-from shardwell_server.checkpoints import repository
+from shardwell_server.checkpoints import change_log
+from shardwell_server.checkpoints.manifest import checksum
 from shardwell_server.monitoring.settings import ProcessSettings
 from shardwell_server.stores.store import CheckpointStore
 
@@ -20,10 +21,10 @@ def check_store(
         if not is_read_only:
             store.put(probe := f".probe-{secrets.token_hex(6)}", [memoryview(b"probe")])
             store.delete(probe)
-        marker = repository.change_marker(store)
+        marker = change_log.read(store)
     except CheckpointError as error:
         return StoreHealth(problem=error.detail)
-    health = StoreHealth(marker=None if marker is None else marker.hex())
+    health = StoreHealth(marker=None if marker is None else checksum([marker]))
     location, data_dir = settings.store_location, settings.data_dir
     if location and "://" not in location:
         with suppress(FileNotFoundError):  # a read-only shard may start before the first save
