@@ -12,6 +12,7 @@ from rich.table import Table
 from shardwell_jobs.cli.options import (
     Json,
     Namespace,
+    OptionalUrl,
     parse_target,
     print_json,
     process_launcher,
@@ -27,9 +28,7 @@ class Distribution(StrEnum):
 
 def bench(
     context: typer.Context,
-    url: Annotated[
-        str | None, typer.Option(help="Use this running cluster instead of starting shards.")
-    ] = None,
+    url: OptionalUrl = None,
     shards: Annotated[int, typer.Option(min=1, max=256, help="Shards to start.")] = 2,
     batch: Annotated[
         list[int] | None,

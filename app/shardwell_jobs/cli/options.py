@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated
 
 import orjson
@@ -17,10 +18,42 @@ _URL = typer.Option(
     envvar="SHARDWELL_URL", help="URL of any shard, or of all shards separated by commas."
 )
 Url = Annotated[str, _URL]
+
+
+def _yield_to_flags(context: typer.Context, url: str | None) -> str | None:
+    """Ignore SHARDWELL_URL if the command line asks for shards or a store of the command's own."""
+    flags = {name for name in ("url", "shards", "checkpoints") if is_on_command_line(context, name)}
+    return None if flags and "url" not in flags else url
+
+
+# For the commands that start shards of their own unless they are given a cluster.
+OptionalUrl = Annotated[
+    str | None,
+    typer.Option(
+        envvar="SHARDWELL_URL",
+        callback=_yield_to_flags,
+        help="Use this running cluster instead of starting shards.",
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
+
+
+def _require_store(location: str | None) -> str | None:
+    """Refuse a folder that does not exist, which would otherwise look like an empty store."""
+    if location and "://" not in location and not Path(location).expanduser().is_dir():
+        from shardwell import NotFoundError
+
+        raise NotFoundError(f"there is no checkpoint store at {location}: it is not a folder")
+    return location
+
+
 Store = Annotated[
     str | None,
-    typer.Option("--checkpoints", help="Open this checkpoint store directly, without a cluster."),
+    typer.Option(
+        "--checkpoints",
+        callback=_require_store,
+        help="Open this checkpoint store directly, without a cluster.",
+    ),
 ]
 
 
@@ -64,6 +97,12 @@ def explicit_flags(context: typer.Context) -> set[str]:
     """Return the names of the parameters that the user set, by a flag or in the environment."""
     sources = {name: context.get_parameter_source(name) for name in context.params}
     return {name for name, source in sources.items() if source and source.name != "DEFAULT"}
+
+
+def is_on_command_line(context: typer.Context, parameter: str) -> bool:
+    """Tell a flag from an environment variable or a default. Flags are parsed before those."""
+    source = context.get_parameter_source(parameter)
+    return source is not None and source.name == "COMMANDLINE"
 
 
 def process_launcher(context: typer.Context) -> ProcessLauncher:

@@ -1,11 +1,10 @@
-"""`checkpoints list`, `verify` and `delete`."""
+"""The `checkpoints` commands. `show` and `copy` have files of their own."""
 
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich import box
-from rich.table import Table
 
+from shardwell_server.cli import checkpoint_copy, checkpoint_show
 from shardwell_server.cli.common import (
     DEFAULT_URL,
     Json,
@@ -16,17 +15,17 @@ from shardwell_server.cli.common import (
     can_ask,
     confirm_loss,
     connect,
-    format_size,
     print_json,
     require_distinct,
     stdout_console,
 )
+from shardwell_server.cli.data_folders import describe_store
 
 if TYPE_CHECKING:
     import shardwell as sw
     from shardwell.protocol.replies import Checkpoints
 
-app = typer.Typer(no_args_is_help=True, help="List, verify and delete checkpoints.")
+app = typer.Typer(no_args_is_help=True, help="List, show, verify, copy and delete checkpoints.")
 Names = Annotated[list[str], typer.Argument(help="Names of the checkpoints.")]
 
 
@@ -35,19 +34,33 @@ def list_all(
     url: Url = DEFAULT_URL, store: Store = None, namespace: Namespace = "", as_json: Json = False
 ) -> None:
     """List the checkpoints, oldest first."""
+    from shardwell.protocol.admin_requests import ListChannels
+    from shardwell_server.cli.columns import format_rows
+    from shardwell_server.cli.inventory import call, require_namespace
+    from shardwell_server.monitoring.views import channels_by_checkpoint, checkpoint_rows
+
     with connect(url, store) as ps:
-        checkpoints = ps.checkpoints()
+        checkpoints, channels = ps.checkpoints(), call(ps, ListChannels())
+    if not checkpoints:
+        require_namespace(url, store, namespace)
     if as_json:
-        print_json({"checkpoints": [saved.model_dump(mode="json") for saved in checkpoints]})
+        published = channels_by_checkpoint(channels)
+        summaries = [
+            saved.model_dump(mode="json") | {"published": published[saved.name]}
+            for saved in checkpoints
+        ]
+        print_json({"checkpoints": summaries})
         return
-    view = Table("name", "created (UTC)", "rows", "added", "base", box=box.SIMPLE)
-    for column in view.columns:
-        column.overflow = "fold"
-    for checkpoint in checkpoints:
-        created = f"{checkpoint.created:%Y-%m-%d %H:%M:%S}"
-        rows = f"{sum(checkpoint.tables.values()):,}"
-        view.add_row(checkpoint.name, created, rows, format_size(checkpoint.bytes), checkpoint.base)
-    stdout_console.print(view)
+    source = describe_store(store) if store else f"the store of {url}"
+    where = f"namespace {namespace!r}" if namespace else "the default namespace"
+    stdout_console.print(
+        format_rows(checkpoint_rows(checkpoints, channels))
+        or f"{where} has no checkpoints in {source}"
+    )
+
+
+app.command()(checkpoint_show.show)
+app.command()(checkpoint_copy.copy)
 
 
 @app.command()
@@ -98,6 +111,7 @@ def _checked_for_deletion(
     """Raise if a checkpoint is missing or published. Return the names in the order to delete."""
     import shardwell as sw
     from shardwell.protocol.model import qualified
+    from shardwell_server.cli.inventory import checkpoint_not_found
 
     readable = {saved.name for saved in listing.checkpoints}
     # A dry run lists the readable checkpoints that no channel protects. `*` leaves out those that
@@ -109,7 +123,7 @@ def _checked_for_deletion(
         if qualified(name, ps.namespace) in listing.unreadable:
             continue
         if qualified(name, ps.namespace) not in readable:
-            raise sw.NotFoundError(f"there is no checkpoint {name!r}", "checkpoint_not_found")
+            raise checkpoint_not_found(qualified(name, ps.namespace), listing)
         if name not in unprotected and not ps.prune(name, keep=0, dry_run=True):
             raise sw.ConflictError(
                 f"checkpoint {name!r} cannot be deleted: it is one of the last two releases of a "

@@ -11,12 +11,15 @@ import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from shardwell.protocol.errors import NotFoundError
 from shardwell.protocol.model import is_temporary, qualified, split_name
 from shardwell.protocol.replies import Checkpoint, Checkpoints
 from shardwell.protocol.requests import CLUSTER_SAVE_KEY, Save
 from shardwell_server.cli.common import connect, require_tables
-from shardwell_server.cli.inventory import list_checkpoints, tables_by_namespace
+from shardwell_server.cli.inventory import (
+    checkpoint_not_found,
+    list_checkpoints,
+    tables_by_namespace,
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ def plan_save(url: str, tables: list[str] | None, base: str | None) -> list[Name
         stored = {saved.name for saved in listing.checkpoints} | listing.unreadable.keys()
         with_base = {namespace for namespace in selected if qualified(base, namespace) in stored}
         if not with_base:
-            raise NotFoundError(f"there is no checkpoint {base!r}", "checkpoint_not_found")
+            raise checkpoint_not_found(base, listing)
     marker = {CLUSTER_SAVE_KEY: secrets.token_hex(8)}
     # The default namespace goes first: `_latest_cluster_save` relies on that order.
     return [
@@ -76,26 +79,12 @@ def run_save(url: str, name: str, step: NamespaceSave) -> Checkpoint:
 def plan_load(url: str, name: str, tables: list[str] | None) -> ClusterLoad:
     """Plan a load of the default namespace's `name`, and of what was saved together with it."""
     listing = list_checkpoints(url)
-    namesakes = _in_each_namespace(listing, name)
-    together = _latest_cluster_save(namesakes)
-    skipped = {
-        namespace: "its checkpoint of that name was saved separately"
-        for namespace in namesakes
-        if namespace and namespace not in together
-    }
-    for unreadable, cause in listing.unreadable.items():
-        bare_name, namespace = split_name(unreadable)
-        if bare_name == name and namespace:
-            skipped[namespace] = cause
+    together, skipped = saved_together(listing, name)
     # The server explains best what is wrong with a missing or unreadable checkpoint.
-    if not together or name in listing.unreadable:
+    if set(together) <= {""} or name in listing.unreadable:
         return ClusterLoad({"": tables}, skipped)
 
-    available = {
-        namespace: list(saved.tables)
-        for namespace, saved in sorted(namesakes.items())
-        if not namespace or namespace in together
-    }
+    available = {namespace: list(saved.tables) for namespace, saved in together.items()}
     live, selected = tables_by_namespace(url), _select_tables(available, tables)
     for namespace in filter(None, list(selected)):
         loaded = selected[namespace] or available[namespace]
@@ -103,6 +92,27 @@ def plan_load(url: str, name: str, tables: list[str] | None) -> ClusterLoad:
             skipped[namespace] = f"that would replace its live tables ({', '.join(replaced)})"
             del selected[namespace]
     return ClusterLoad(selected, skipped)
+
+
+def saved_together(listing: Checkpoints, name: str) -> tuple[dict[str, Checkpoint], dict[str, str]]:
+    """Return the default namespace's `name` and those saved with it, and why others are not.
+
+    Both results are by namespace, and the first has the default one first.
+    """
+    namesakes = _in_each_namespace(listing, name)
+    members = {"", *_latest_cluster_save(namesakes)}
+    skipped = {
+        namespace: "its checkpoint of that name was saved separately"
+        for namespace in namesakes
+        if namespace not in members
+    }
+    for unreadable, cause in listing.unreadable.items():
+        bare_name, namespace = split_name(unreadable)
+        if bare_name == name and namespace:
+            skipped[namespace] = cause
+    return {
+        namespace: namesakes[namespace] for namespace in sorted(members & {*namesakes})
+    }, skipped
 
 
 def _in_each_namespace(listing: Checkpoints, name: str) -> dict[str, Checkpoint]:

@@ -44,6 +44,20 @@ __all__ = [
 Yes = Annotated[
     bool, typer.Option("--yes", "-y", help="Do not ask for confirmation before discarding data.")
 ]
+OnlyNamespace = Annotated[
+    str,
+    typer.Option(
+        envvar="SHARDWELL_NAMESPACE",
+        help="Include only this namespace; '' is the default one.",
+        show_default="all",
+    ),
+]
+
+
+def is_namespace_chosen(context: typer.Context) -> bool:
+    """Tell `--namespace ''`, which chooses the default namespace, from no flag at all."""
+    source = context.get_parameter_source("namespace")
+    return source is not None and source.name != "DEFAULT"
 
 
 def can_ask(*, yes: bool) -> bool:

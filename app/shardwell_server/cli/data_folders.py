@@ -4,6 +4,8 @@ from pathlib import Path
 
 import typer
 
+from shardwell_jobs.cli.options import is_on_command_line
+
 DEFAULT_STORE = "checkpoints"
 
 
@@ -21,9 +23,9 @@ def choose_data_dir(
     """
     if not in_memory:
         return requested or default
-    if not _is_on_command_line(context, "data_dir"):
+    if not is_on_command_line(context, "data_dir"):
         return None
-    if _is_on_command_line(context, "in_memory") or context.params.get("read_only"):
+    if is_on_command_line(context, "in_memory") or context.params.get("read_only"):
         raise typer.BadParameter(
             "--data-dir cannot be used with --in-memory, or with --read-only and no --spill"
         )
@@ -38,10 +40,9 @@ def describe_storage(data_dir: Path | None, store: str | None) -> str:
         rows = f"data is in {data_dir.absolute()}"
     if not store:
         return f"{rows}; there is no checkpoint store"
-    location = store if "://" in store else Path(store).expanduser().absolute()
-    return f"{rows}; checkpoints are in {location}"
+    return f"{rows}; checkpoints are in {describe_store(store)}"
 
 
-def _is_on_command_line(context: typer.Context, parameter: str) -> bool:
-    source = context.get_parameter_source(parameter)
-    return source is not None and source.name == "COMMANDLINE"
+def describe_store(store: str) -> str:
+    """Return a store's URL, or its absolute path."""
+    return store if "://" in store else str(Path(store).expanduser().absolute())

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Annotated
 
@@ -10,11 +11,14 @@ import typer
 from shardwell_jobs.cli import bench, data, predict, train
 from shardwell_jobs.processes import ProcessLauncher
 from shardwell_server.cli import (
+    channels,
     checkpoints,
     doctor,
+    down,
     exchange,
     inspect,
     job,
+    namespaces,
     releases,
     resize,
     serve,
@@ -22,33 +26,61 @@ from shardwell_server.cli import (
     tables,
     up,
 )
+from shardwell_server.cli.help_groups import MainCommand
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command(cls=train.TrainCommand)(train.train)
-for command in (
-    predict.predict,
-    data.slots,
-    up.up,
-    serve.serve,
-    status.status,
-    doctor.doctor,
-    resize.resize,
-    tables.save,
-    tables.load,
-    tables.drop,
-    tables.accept_loss,
-    inspect.inspect,
-    releases.publish,
-    releases.rollback,
-    releases.releases,
-    releases.prune,
-    bench.bench,
-):
-    app.command()(command)
-app.add_typer(checkpoints.app, name="checkpoints")
+app = typer.Typer(
+    cls=MainCommand,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+    epilog="Commands find the cluster at --url, or else at SHARDWELL_URL, and take their token "
+    "from SHARDWELL_TOKEN. Start with `shardwell up`, or try `shardwell train`.",
+)
+_SERVE_EPILOG = "Each flag is also an environment variable: --max-memory is SHARDWELL_MAX_MEMORY."
+_COMMANDS: dict[str, dict[str, Callable[..., None] | typer.Typer]] = {
+    "Run a cluster": {
+        "up": up.up,
+        "down": down.down,
+        "serve": serve.serve,
+        "resize": resize.resize,
+    },
+    "Examine it": {
+        "status": status.status,
+        "doctor": doctor.doctor,
+        "inspect": inspect.inspect,
+        "bench": bench.bench,
+    },
+    "Tables": {
+        "import": exchange.import_table,
+        "export": exchange.export_table,
+        "drop": tables.drop,
+        "accept-loss": tables.accept_loss,
+        "namespaces": namespaces.app,
+    },
+    "Checkpoints": {
+        "save": tables.save,
+        "load": tables.load,
+        "prune": releases.prune,
+        "purge": releases.purge,
+        "checkpoints": checkpoints.app,
+    },
+    "Releases": {
+        "publish": releases.publish,
+        "rollback": releases.rollback,
+        "releases": releases.releases,
+        "channels": channels.app,
+    },
+    "Train from files": {"train": train.train, "predict": predict.predict, "slots": data.slots},
+}
+for panel, commands in _COMMANDS.items():
+    for name, command in commands.items():
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name, rich_help_panel=panel)
+        else:
+            parser = train.TrainCommand if command is train.train else None
+            epilog = _SERVE_EPILOG if command is serve.serve else None
+            app.command(name, cls=parser, epilog=epilog, rich_help_panel=panel)(command)
 app.command(hidden=True)(job.job_agent)
-app.command("import")(exchange.import_table)
-app.command("export")(exchange.export_table)
 
 
 def _show_version(requested: bool) -> None:

@@ -8,11 +8,13 @@ from shardwell_server.cli.common import (
     DEFAULT_URL,
     Json,
     Namespace,
+    OnlyNamespace,
     Url,
     Yes,
     can_ask,
     connect,
     format_size,
+    is_namespace_chosen,
     print_json,
     require_distinct,
     require_tables,
@@ -23,14 +25,6 @@ from shardwell_server.cli.common import (
 CheckpointName = Annotated[str, typer.Argument(help="Name of the checkpoint.")]
 Tables = Annotated[
     list[str] | None, typer.Option("--table", help="Include only this table. May be repeated.")
-]
-OnlyNamespace = Annotated[
-    str,
-    typer.Option(
-        envvar="SHARDWELL_NAMESPACE",
-        help="Include only this namespace; '' is the default one.",
-        show_default="all",
-    ),
 ]
 
 
@@ -50,7 +44,7 @@ def save(
     from shardwell_server.cli.cluster_saves import NamespaceSave, plan_save, run_save
 
     require_distinct(tables, "table")
-    is_chosen = _is_namespace_chosen(context)
+    is_chosen = is_namespace_chosen(context)
     plan = [NamespaceSave(namespace, tables, base)] if is_chosen else plan_save(url, tables, base)
     reaches_others = any(step.namespace != namespace for step in plan)
     saved: dict[str, dict[str, Any]] = {}
@@ -105,7 +99,7 @@ def load(
     from shardwell_server.cli.cluster_saves import ClusterLoad, plan_load
 
     require_distinct(tables, "table")
-    is_chosen = _is_namespace_chosen(context) or "@" in name
+    is_chosen = is_namespace_chosen(context) or "@" in name
     plan = ClusterLoad({namespace: tables}) if is_chosen else plan_load(url, name, tables)
     for skipped, cause in plan.skipped.items():
         stderr_console.print(
@@ -187,12 +181,6 @@ def _confirm_load(
     if set(tables or ()) <= saved_tables.keys():
         question = f"Merge {name!r} over them?" if merge else f"Discard them and load {name!r}?"
         confirm_unsaved(url, namespace, tables or saved_tables, question, yes=False)
-
-
-def _is_namespace_chosen(context: typer.Context) -> bool:
-    """Tell `--namespace ''`, which chooses the default namespace, from no flag at all."""
-    source = context.get_parameter_source("namespace")
-    return source is not None and source.name != "DEFAULT"
 
 
 def _describe(namespace: str) -> str:

@@ -1,26 +1,40 @@
 """`up`: run a whole cluster on this machine, and restart the shards that die."""
 
+import shlex
 import time
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardwell_server.cli.common import stderr_console, stdout_console
+from shardwell_server.cli.common import DEFAULT_URL, stderr_console, stdout_console
 from shardwell_server.cli.data_folders import (
     DEFAULT_STORE,
     choose_data_dir,
     default_data_dir,
     describe_storage,
 )
+from shardwell_server.cli.failed_starts import NewFolder
 from shardwell_server.cli.serve_checks import disk_limit
 from shardwell_server.cli.serve_flags import (
     AllowHost,
     Checkpoints,
     DataDir,
+    Fsync,
     InMemory,
+    Keep,
+    LogFormat,
+    LogLevel,
     MaxDisk,
+    MaxMemory,
+    Publish,
+    SaveEvery,
+    SaveName,
     Spill,
+    Threads,
+    Tokens,
 )
 
 if TYPE_CHECKING:
@@ -28,6 +42,18 @@ if TYPE_CHECKING:
 
 _POLL_EVERY_S = 0.2
 _RESTART_EVERY_S = 5  # the least interval, so that a shard which cannot start does not spin
+_PASSED_TO_SHARDS = (
+    "max_disk",
+    "max_memory",
+    "threads",
+    "fsync",
+    "save_every",
+    "save_name",
+    "keep",
+    "publish",
+    "tokens",
+    "log_format",
+)
 
 
 def up(
@@ -41,7 +67,17 @@ def up(
     in_memory: InMemory = False,
     spill: Spill = False,
     max_disk: MaxDisk = None,
+    max_memory: MaxMemory = None,
+    threads: Threads = None,
+    fsync: Fsync = "always",
+    save_every: SaveEvery = None,
+    save_name: SaveName = "auto",
+    keep: Keep = 5,
+    publish: Publish = None,
+    tokens: Tokens = None,
     allow_host: AllowHost = None,
+    log_level: LogLevel = "warning",
+    log_format: LogFormat = "auto",
 ) -> None:
     """Run a cluster on this machine until Ctrl-C. The same command resumes it, with its rows."""
     from shardwell_server.cli.stable_ports import choose_first_port, remember_first_port
@@ -50,16 +86,24 @@ def up(
     data_dir = choose_data_dir(
         data_dir, default_data_dir(port), in_memory=in_memory, context=context
     )
-    disk_bytes = disk_limit(data_dir, spill, max_disk)
+    disk_limit(data_dir, spill, max_disk)
+    _check_shard_flags(context.params)
     flags = ["--spill"] if spill else []
-    if disk_bytes:
-        flags.append(f"--max-disk={disk_bytes}")
     flags += [f"--allow-host={name}" for name in allow_host or ()]
+    flags += [
+        f"--{name.replace('_', '-')}={value}"
+        for name in _PASSED_TO_SHARDS
+        if (value := context.params[name]) is not None
+    ]
     stored_shards = len(list(data_dir.glob("shard-*"))) if data_dir else 0
     if data_dir is not None:
         _require_known_count(data_dir, shards)
         port = port or choose_first_port(data_dir, shards)
-    with local_cluster(shards, checkpoints, port, "warning", data_dir, flags) as cluster:
+    with ExitStack() as stack:
+        stack.callback(NewFolder(data_dir).remove_if_empty)  # as shards that fail to start leave it
+        cluster = stack.enter_context(
+            local_cluster(shards, checkpoints, port, log_level, data_dir, flags)
+        )
         # If the cluster grew in an earlier run, shard 0 requests the added shards as it recovers.
         while not all(map(_is_ready, cluster.urls)) or _follow_resize(cluster, stored_shards):
             if any(process.poll() is not None for process in cluster.processes):
@@ -69,8 +113,37 @@ def up(
             remember_first_port(data_dir, port)
         stderr_console.print(describe_storage(data_dir, checkpoints))
         stdout_console.print(f"{len(cluster.urls)} shards are ready at {cluster.urls[0]}")
+        stderr_console.print(_next_steps(cluster.urls[0], tokens))
         _supervise(cluster, has_data_dir=data_dir is not None)
-        raise typer.Exit(1)
+    stderr_console.print("a client has stopped every shard")
+
+
+def _check_shard_flags(flags: Mapping[str, Any]) -> None:
+    """Refuse here, once, what every shard would refuse."""
+    from shardwell.runtime.sizes import parse_size
+    from shardwell_server.coordinator.schedule import SaveSchedule
+    from shardwell_server.http.access import TokenStore
+
+    if flags["publish"] and not flags["save_every"]:
+        raise typer.BadParameter("--publish needs --save-every")
+    if flags["save_every"]:
+        SaveSchedule(flags["save_every"], flags["save_name"], flags["keep"], flags["publish"])
+    if flags["max_memory"]:
+        try:
+            parse_size(flags["max_memory"])
+        except ValueError:
+            raise typer.BadParameter("--max-memory must be a size such as 8Gi or 500MB") from None
+    if flags["tokens"]:
+        TokenStore(Path(flags["tokens"]))
+
+
+def _next_steps(url: str, tokens: Path | None) -> str:
+    variables = {} if url == DEFAULT_URL else {"SHARDWELL_URL": url}
+    if tokens is not None:
+        variables["SHARDWELL_TOKEN_FILE"] = str(tokens.absolute() / "admin")
+    commands = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+    lines = ["Open that URL in a browser, or in another terminal run:", *commands]
+    return "\n  ".join([*lines, "shardwell status"]) + "\nCtrl-C or `shardwell down` stops them."
 
 
 def _supervise(cluster: "LocalCluster", *, has_data_dir: bool) -> None:

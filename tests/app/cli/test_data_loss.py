@@ -1,42 +1,12 @@
 """Commands ask on a terminal before they lose data, and check all names before they act."""
 
-import os
-import pty
-import select
-
 import pytest
 
 import shardwell as sw
-from support.shards import Forked, Shards
+from support.shards import Shards
+from support.terminal import on_terminal
 
-_MAIN_ON_A_TERMINAL = """
-import os, sys
-from shardwell_server.cli.main import main
-sys.stdin = open(os.ttyname(2))
-main()
-"""
 ASKED_AND_CANCELLED, ASKED_AND_DONE, DONE = (True, 1), (True, 0), (False, 0)
-
-
-def on_terminal(url, *arguments, answer="n\n"):
-    """Run a command on a pseudo-terminal. Return whether it asked, and its exit status."""
-    keyboard, terminal = pty.openpty()
-    try:
-        os.write(keyboard, answer.encode())
-        command = [*map(str, arguments), "--url", url]
-        process = Forked(command, outputs=[os.ttyname(terminal)] * 2, code=_MAIN_ON_A_TERMINAL)
-        screen = b""
-        try:
-            while process.poll() is None or select.select([keyboard], [], [], 0.05)[0]:
-                if select.select([keyboard], [], [], 0.05)[0]:
-                    screen += os.read(keyboard, 4096)
-        finally:
-            process.kill()
-        assert b"Traceback" not in screen, screen.decode()
-        return b"[y/N]" in screen, process.poll()
-    finally:
-        os.close(keyboard)
-        os.close(terminal)
 
 
 @pytest.mark.slow

@@ -2,15 +2,20 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
+from importlib.metadata import version
 
 import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import shardwell as sw
-from support.shards import ROOT, SHARDWELL, http, run
+from shardwell.protocol.lease_requests import AcquireTables
+from shardwell_server.cli.inventory import call
+from support.shards import ROOT, SHARDWELL, Shards, http, run
+from support.terminal import run_on_terminal
 
 
 def test_status_shows_shards_and_warns_of_skew(clusters, connect):
@@ -108,3 +113,48 @@ def test_a_digest_sees_every_change_and_no_shard_count(connect, rng):
         change()
         seen.append(table.digest())
     assert len(set(seen)) == 5
+
+
+def test_status_shows_the_essentials(cluster):
+    def essentials():
+        lines = cluster.run("status").stdout.partition("\n\n")[0].splitlines()
+        return dict(re.split(" {2,}", line) for line in lines)
+
+    cluster.write(1)
+    assert essentials() == {
+        "version": version("shardwell"),
+        "durability": "NONE: rows are in memory only",
+        "access": "no tokens, loopback only",
+        "last save": "none; no schedule",
+        "unsaved": "emb",
+    }
+    cluster[""].save("monday")
+    facts = essentials()
+    assert facts["unsaved"] == "nothing" and re.match(r"monday, \d+ s ago", facts["last save"])
+
+
+@pytest.mark.slow
+def test_a_dead_shard_is_shown_as_down_and_nothing_is_cut_on_a_narrow_terminal(tmp_path):
+    with Shards(2, tmp_path) as shards:
+        shards.kill(0)
+        urls = ",".join(shards.urls)
+        report = json.loads(run("status", "--url", urls, "--json", check=False).stdout)
+        assert [(each["url"], each["state"]) for each in report["down"]] == [(shards.url, "down")]
+        screen, _ = run_on_terminal(
+            "status", "--watch", "--url", shards.urls[1], columns=50, until=lambda s: "problem" in s
+        )
+        assert re.search(rf"0 +{shards.url} +\S*DOWN", screen)
+        assert "Connect call failed" in " ".join(screen.split())
+        assert f"<td>{shards.url}</td><td>DOWN</td>" in http.get(shards.urls[1]).text
+
+
+def test_the_home_page_shows_the_cluster_and_users_text_stays_text(cluster):
+    cluster.write(1)
+    cluster[""].publish(cluster[""].save("monday").name)
+    tables = {"emb": cluster[""].tables()["emb"].generation}
+    lease = AcquireTables("job", "token", tables, "<script>x</script>", 60)
+    call(cluster[""], lease)
+    page = http.get(cluster.shards.urls[1])
+    assert "default-src 'none'" in page.headers["content-security-policy"]
+    for cell in *cluster.shards.urls, "emb", "monday", "prod", "&lt;script&gt;x&lt;/script&gt;":
+        assert f"<td>{cell}</td>" in page.text

@@ -2,34 +2,21 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import shardwell as sw
-from support import needs
+from support.disks import small_disk
 from support.errors import raises_code
-from support.shards import Shards, running, wait_for
+from support.shards import Shards
 
 pytestmark = pytest.mark.slow
 
 SPEC = sw.SparseSpec("t", 128, sw.Sum(), sw.Zeros())
 ROWS = 4000  # about 2 MiB
 ONES = np.ones((ROWS, 128), np.float32)
-
-
-@contextmanager
-def small_disk(tmp_path, mib):
-    """Yield the path of a tmpfs, which is mounted in a namespace of its own."""
-    (mount := tmp_path / "mount").mkdir()
-    script = f'mount -t tmpfs -o size={mib}m tmpfs "$0" && mkdir "$0/data" && exec sleep 600'
-    command = [needs.program("unshare"), "--map-root-user", "--mount", "sh", "-c", script, mount]
-    with running(command, tmp_path / "unshare.log") as holder:
-        wait_for((data := Path(f"/proc/{holder.pid}/root{mount}/data")).exists, timeout_s=30)
-        yield data
 
 
 @pytest.mark.parametrize("flags", [[], ["--spill", "--cache-bytes=3000000"]], ids=["", "spill"])
