@@ -25,6 +25,8 @@ from shardwell.groups.group import Message
 from shardwell.groups.stages import RemoteWorker
 from shardwell.protocol.replies import Reply
 from shardwell.tables.handles import Page
+from shardwell.tables.ranking import Ranking
+from shardwell.tables.retrieval import Sample
 
 INTRODUCTION = """# API reference
 
@@ -43,7 +45,8 @@ Each of these needs its framework, and is described under [Frameworks](framework
 - `shardwell.torch.accelerate.include_tables`
 - `shardwell.torch.torchrec.EmbeddingBagCollection`"""
 RETURNED = (SharedSparseTable, SharedDenseTable, RemoteWorker, Page, Message, Transfer)
-RECORDS = (Reply, Page, Message, Transfer, MergeReport)  # users read their fields
+RETURNED += (Ranking, Sample)
+RECORDS = (Reply, Page, Message, Transfer, MergeReport, Ranking, Sample)  # users read their fields
 HANDLES = ("Client", "SparseTable", "DenseTable", "Communicator", "RemoteWorker", "Batch", "Feed")
 # A TypedDict of keyword arguments has no defaults. They are in the model that validates it, or else
 # are None, False or one of these.
@@ -205,7 +208,7 @@ def entry(heading, signature, thing):
 
 def members(class_name, kind):
     """Yield the members that have a docstring of ours, unless it starts with "Internal:"."""
-    if issubclass(kind, BaseModel | Exception):
+    if issubclass(kind, BaseModel | Exception | Ranking):
         return
     by_name = {name: member for base in own_bases(kind) for name, member in vars(base).items()}
     for name, member in by_name.items():
