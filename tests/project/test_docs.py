@@ -1,5 +1,6 @@
 """Runs the examples in the README and the manual, and holds their facts against the code."""
 
+import json
 import os
 import re
 import shlex
@@ -59,7 +60,7 @@ def run_example(tmp_path_factory):
 def test_the_examples_run(run_example, page):
     if any("import torch" in code for _, code in examples(page)):
         needs.module("torch")
-    for language, code in examples(page):
+    for language, code in examples(page) * (2 if page == PAGES[0] else 1):  # the README's, twice
         if not code.startswith(("make ", "shardwell up")):
             output = run_example(language, code)
             for promised in re.findall(r"print\(.*\)  # (.*)", code):
@@ -104,3 +105,36 @@ def test_the_api_reference_is_current():
     needs.module("torch")
     written = subprocess.check_output([sys.executable, ROOT / "docs/write_api.py"], text=True)
     assert written == (ROOT / "docs/api.md").read_text()
+
+
+def test_troubleshooting_explains_every_error_code_and_no_other():
+    page = (ROOT / "docs/troubleshooting.md").read_text()
+    entries = re.findall(r"^- ((?:`\w+`,? ?)+)(?:\(retried\))?: ", page, re.MULTILINE)
+    assert sorted(re.findall(r"\w+", " ".join(entries))) == sorted(STATUSES)
+
+
+def build_site(root, site):
+    needs.installed("sphinx", "myst_parser", "furo")
+    command = [sys.executable, "-m", "sphinx", "--quiet", "--fail-on-warning"]
+    command += ["--conf-dir", ROOT / "docs/site", root, site]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+def test_the_site_has_every_page_no_broken_link_and_a_search_by_code(tmp_path):
+    built = build_site(ROOT, tmp_path)
+    assert built.returncode == 0, built.stderr
+    index = json.loads((tmp_path / "searchindex.js").read_text().partition("(")[2][:-1])
+    assert {str(page.relative_to(ROOT)) for page in PAGES} <= set(index["filenames"])
+    for word in ("out_of_memori", "table_lost", "idempot", "atom", "authent", "wal"):  # stems
+        assert word in index["terms"]
+
+
+@pytest.mark.slow
+def test_the_site_refuses_a_broken_link(tmp_path):
+    (tmp_path / "docs/site").mkdir(parents=True)
+    (tmp_path / "docs/site/contents.rst").write_text(".. toctree::\n\n   /README\n   /docs/page\n")
+    (tmp_path / "README.md").write_text("# A\n[a](docs/no-page.md) [b](docs/page.md#no-heading)")
+    (tmp_path / "docs/page.md").write_text("# Heading")
+    built = build_site(tmp_path, tmp_path / "build")
+    assert built.returncode and "no-page" in built.stderr and "no-heading" in built.stderr
