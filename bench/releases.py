@@ -14,6 +14,7 @@ It reads the shards' traffic and memory from /proc, so it needs Linux.
 import argparse
 import itertools
 import multiprocessing
+import os
 import re
 import tempfile
 import time
@@ -144,9 +145,16 @@ def report(releases, base_bytes, samples, quiet, busy):
 
 def main(options, stack):
     store = stack.enter_context(tempfile.TemporaryDirectory(dir=options.folder))
+    cores = sorted(os.sched_getaffinity(0))
+    half = len(cores) // 2
+    training_cores, serving_cores = (
+        (cores[:half], cores[half:]) if options.apart else (cores, cores)
+    )
+    os.sched_setaffinity(0, training_cores)  # which child processes inherit
     training = stack.enter_context(launcher.local_cluster(options.shards, store))
     trainer = Trainer(stack.enter_context(sw.connect_sync(training.urls)), options)
     flags = ["--read-only", "--follow=release-0" if options.follow else "--channel=prod"]
+    os.sched_setaffinity(0, serving_cores)
     serving = stack.enter_context(launcher.local_cluster(options.shards, store, more_flags=flags))
 
     context = multiprocessing.get_context("spawn")
@@ -154,6 +162,7 @@ def main(options, stack):
     arguments = serving.urls, options, is_ready, is_over, sender
     context.Process(target=look_up, args=arguments, daemon=True).start()
     sender.close()
+    os.sched_setaffinity(0, training_cores)
     assert is_ready.wait(300), "the serving cluster did not start"
 
     started = time.monotonic()
@@ -183,6 +192,9 @@ if __name__ == "__main__":
     parser.add_argument("--rate", type=int, default=500, help="lookups a second")
     parser.add_argument("--shards", type=int, default=1, help="in each cluster")
     parser.add_argument("--follow", action="store_true", help="serve saves, with no channel")
+    parser.add_argument(
+        "--apart", action="store_true", help="give training and serving half of the cores each"
+    )
     parser.add_argument("--folder", help="where to make the store")
     with ExitStack() as stack:
         main(parser.parse_args(), stack)

@@ -135,7 +135,9 @@ def delete_unreferenced(store: CheckpointStore, orphans: Orphans) -> None:
         delete_folder(store, folder)
 
 
-def delete_abandoned(store: CheckpointStore, names: Iterable[str]) -> None:
+def delete_abandoned(
+    store: CheckpointStore, names: Iterable[str], likely_users: Iterable[str]
+) -> None:
     """Delete what crashed saves left, but nothing that another cluster may still be writing."""
     abandoned, now = set(), time.time()
     for name in names:
@@ -147,7 +149,7 @@ def delete_abandoned(store: CheckpointStore, names: Iterable[str]) -> None:
         with suppress(CheckpointError):  # if the manifest is unreadable, keep all its folders
             needed = manifest.folders(name) if saves and (manifest := _find(store, name)) else ()
             abandoned |= {f"{name}/{save[0]}" for save in saves}.difference(needed)
-    for folder in _unreferenced(store, abandoned):
+    for folder in _unreferenced(store, abandoned, likely_users):
         if all(now - file.modified > _ABANDONED_AFTER_S for file in store.files(folder).values()):
             delete_folder(store, folder)
 
@@ -230,7 +232,7 @@ def _similar_checkpoints(store: CheckpointStore, name: str) -> list[str]:
 
 
 def _unreferenced(
-    store: CheckpointStore, folders: set[str], likely_users: Iterable[str] = ()
+    store: CheckpointStore, folders: set[str], likely_users: Iterable[str]
 ) -> list[str]:
     """Return those of `folders` that no manifest refers to. `likely_users` are searched first.
 

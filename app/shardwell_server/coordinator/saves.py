@@ -31,7 +31,7 @@ from shardwell_server.stores.store import CheckpointStore
 # requests take about as long as loading `_ROWS_PER_LAYER` rows, so a large table may have more.
 _LAYERS_MIN, _LAYERS_MAX, _ROWS_PER_LAYER = 100, 1000, 10_000
 _STORED_ROWS_FACTOR_MAX, _STORED_ROWS_SLACK = 4, 1 << 16
-_COLLECT_ALL_EVERY_S = 600
+_COLLECT_ALL_EVERY_S, _COLLECTED_NAMES_PER_S = 600, 2
 _SCRUB_BYTES_MIN = 256 << 20  # an incremental save is followed by this, or by twice its own size
 _SCRUB_PAUSE_S = 60
 _log = logging.getLogger("shardwell")
@@ -56,7 +56,8 @@ class SaveCoordinator:
         self._commands = commands
         self._origins = origins
         self._store = store
-        self._collected_all_at = -math.inf
+        self._listed_at = self._collected_at = -math.inf
+        self._uncollected: list[str] = []  # the names of the last listing that are still to do
         self._scrub_queue = asyncio.Queue[tuple[CheckpointReader, int]](1)  # with bytes to read
         self._suspects: set[str] = set()  # the folders of a chain in which a scrub found damage
 
@@ -70,7 +71,7 @@ class SaveCoordinator:
             raise ConflictError("the cluster has no tables to save", "nothing_to_save")
         if await in_thread(repository.read_if_intact, store, name) is not None:
             await in_thread(channels.require_unprotected, store, name, "replaced")
-        await self._collect_garbage(store, name)
+        await self._collect_garbage(store, request)
 
         base = await in_thread(_open_base, store, request.base) if request.base else None
         generations = {table: stats.generation for table, stats in tables.items()}
@@ -147,14 +148,20 @@ class SaveCoordinator:
             (bases if bare_name(table) in extendable else rebased)[table] = base.manifest.save_id
         return bases, rebased
 
-    async def _collect_garbage(self, store: CheckpointStore, name: str) -> None:
-        """Delete the pieces of crashed saves under this name, and now and then under all names."""
-        now, names = asyncio.get_running_loop().time(), [name]
-        if now - self._collected_all_at > _COLLECT_ALL_EVERY_S:
-            names = await in_thread(repository.list_names, store)
-            self._collected_all_at = now
+    async def _collect_garbage(self, store: CheckpointStore, request: requests.Save) -> None:
+        """Delete the pieces of crashed saves under this name, and in turn under all names.
+
+        The longer ago the last save was, the more names this one looks at.
+        """
+        now = asyncio.get_running_loop().time()
+        if not self._uncollected and now - self._listed_at > _COLLECT_ALL_EVERY_S:
+            self._uncollected, self._listed_at = await in_thread(repository.list_names, store), now
+        budget = 1 + _COLLECTED_NAMES_PER_S * (now - self._collected_at)
+        count, self._collected_at = int(min(len(self._uncollected), budget)), now
+        names = [request.name, *(self._uncollected.pop() for _ in range(count))]
+        likely_users = [request.base] if request.base else []
         with suppress(CheckpointError):  # the save itself will say what is wrong with the store
-            await in_thread(repository.delete_abandoned, store, names)
+            await in_thread(repository.delete_abandoned, store, names, likely_users)
 
 
 def _table_to_save(name: str, cluster_state: ClusterState) -> TableStats:

@@ -44,6 +44,8 @@ _PAUSE_WHEN_BUSY_S = 0.001
 _RETRY_AFTER_S = 10.0  # before a target that failed twice in a row is read again
 _LARGE_COPY_GRACE_S = 30.0  # a large previous version stays for calls in flight and quick rollbacks
 _PEER_TIMEOUT_S = 0.5
+# Keys fill an index's partitions unevenly. Without slack, many would grow in the last steps.
+_SNAPSHOT_SLACK = 1.25
 _log = logging.getLogger("shardwell")
 
 
@@ -103,16 +105,10 @@ class Follower:
 
     async def run(self) -> None:
         """Wait for new targets, and release old versions, until cancelled."""
-        versions = self.versions
         while True:
             await self._targets.watch.wait(_POLL_S)
             await self.catch_up()
-            is_recent = _now() < self._switched_at + _LARGE_COPY_GRACE_S
-            previous = next(iter(versions.earlier.values()), None)
-            if previous is not None and (is_recent or not versions.is_large_copy(previous)):
-                await self._release_all_but({previous.id})
-            else:
-                await self._release_all_but(set())
+            await self._release_all_but(self._previous_worth_keeping())
 
     async def catch_up(self) -> None:
         """Switch to the current target, if it is new. A failure is reported through `status`."""
@@ -136,6 +132,18 @@ class Follower:
             self._retry_at = _now() + (_RETRY_AFTER_S if has_failed_before else 0)
             self._problem, self._failed_id = str(error), target_id
             await self._pipeline.commit(shard_requests.DiscardLoad())
+
+    def _previous_worth_keeping(self) -> set[str]:
+        """Return the previous version's id, unless it is a large copy whose grace has ended.
+
+        Only the id leaves here. Whoever drops the last reference to a version unmaps its rows,
+        which must not happen on the event loop.
+        """
+        previous = next(iter(self.versions.earlier.values()), None)
+        is_recent = _now() < self._switched_at + _LARGE_COPY_GRACE_S
+        if previous is not None and (is_recent or not self.versions.is_large_copy(previous)):
+            return {previous.id}
+        return set()
 
     async def _poll_target(self) -> ServingTarget | None:
         """Return the target, or None if nothing has been published yet.
@@ -289,7 +297,7 @@ class Follower:
         """Write changes to a live table in small steps, between which pulls are answered."""
         with self._reservation() as reserve_memory:
             snapshots = await self.versions.snapshot_before_writes(
-                table, min(expected_keys, table.key_count), reserve_memory
+                table, int(_SNAPSHOT_SLACK * min(expected_keys, table.key_count)), reserve_memory
             )
         step_sizes = _StepSizes._make(map(table.page_rows, _CHANGED_ROWS))
         async for chunk in changes:

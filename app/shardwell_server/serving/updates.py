@@ -176,7 +176,7 @@ def _compare(live: Table, chunk: Chunk) -> tuple[Chunk, Keys]:
     """Return the chunk's rows that the table lacks or has otherwise, and the keys that it has."""
     (held,), absent_keys = live.chunks_of(chunk.keys)
     differs = np.isin(chunk.keys, absent_keys)
-    saved_bits = chunk.weights[~differs].view(np.uint32)
+    saved_bits = live.as_stored(chunk.weights[~differs]).view(np.uint32)
     differs[~differs] = (saved_bits != held.weights.view(np.uint32)).any(axis=1)
     return chunk.take(differs), held.keys
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import shutil
+import weakref
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import shardwell as sw
 from shardwell.tables import planner
 from shardwell_server.checkpoints.reader import CheckpointReader
 from shardwell_server.coordinator import saves
+from shardwell_server.node.config import NodeConfig
 from shardwell_server.serving import follower
 from shardwell_server.storage import change_feed
 from shardwell_server.stores import folder
@@ -214,6 +217,37 @@ async def test_after_a_load_in_training_only_a_much_changed_table_is_copied(
         await readers.catch_up(1)
         assert await run.is_served_by(client)
         assert (served_tables(readers) == tables) == (share < 0.5)
+
+
+async def test_8_bit_rows_are_compared_as_they_are_stored(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("support.readers.NodeConfig", partial(NodeConfig, quantizes=True))
+    async with reading(tmp_path, 1) as (client, readers):
+        tables = served_tables(readers)
+        await run.ps.load("v0")
+        run.table = await run.ps.table("t")
+        await run.release()
+        await readers.catch_up()
+        assert served_tables(readers) == tables
+        updated = await client.pull({"t": KEYS})
+        await readers.restart(0)
+        np.testing.assert_equal(updated, await client.pull({"t": KEYS}))
+
+
+async def test_a_running_shard_frees_an_old_version_before_it_builds_the_next(run, tmp_path):
+    async def release_and_wait():
+        await run.release()
+        while readers.versions != run.names[-1:]:
+            await asyncio.sleep(0.005)
+
+    async with reading(tmp_path, 1) as (_, readers), asyncio.timeout(60):
+        (node,), was_held = readers.nodes, []
+        first = weakref.ref(node.follower.versions.current)
+        following = asyncio.create_task(node.follower.run())
+        await release_and_wait()
+        node.store.fails = lambda key: key.endswith(".rows") and was_held.append(bool(first()))
+        await release_and_wait()
+        following.cancel()
+    assert set(was_held) == {False}
 
 
 async def test_a_dense_table_is_read_only_where_it_has_changed(run, tmp_path, traffic):
