@@ -5,10 +5,11 @@ a stored schema, and trainers have to infer one schema together. Both need the l
 `Reader`, which is re-exported here. `make lint` allows these imports in no other module.
 """
 
+from shardwell.data.column_stats import ColumnStats as Findings
 from shardwell.data.dataset import shares_of
-from shardwell.data.files import bad_data, find_files, reading, size_of
-from shardwell.data.findings import Findings
-from shardwell.data.formats import Files, Format
+from shardwell.data.discovery import Files, find_files
+from shardwell.data.files import bad_data, reading, size_of
+from shardwell.data.formats import Format
 from shardwell.data.reader import as_roles, open_format
 from shardwell.data.schema import Column, Roles, Schema
 from shardwell.data.streams import batched, between, shuffled

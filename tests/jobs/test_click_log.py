@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardwell as sw
-from shardwell.data import Reader, text
+from shardwell.data import Reader, fields
 from shardwell_jobs.training.split import DataSplit, FileStats
 from support.slots import records
 
@@ -24,7 +24,7 @@ RATINGS = "196\t242\t3\t881250949\n186\t302\t4\t891717742\n22\t377\t5\t878887116
 @pytest.fixture(params=["one block", "many blocks"])
 def read(request, tmp_path, monkeypatch):
     if request.param == "many blocks":
-        monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 7)
+        monkeypatch.setattr(fields, "_BLOCK_CHARACTERS", 7)
 
     def read(*contents, **options):
         paths = [tmp_path / f"log{number}" for number in range(len(contents))]
@@ -53,7 +53,7 @@ def test_a_table_s_labels_ids_and_numbers(read):
 
 def test_counts_share_a_key_when_they_share_a_bucket(read):
     counts = ["", -1, 0, 1, 2, 3, 4, 5, 100, 101, 120]
-    _, keys, _ = read("label,I1\n" + "".join(f"0,{count}\n" for count in counts))
+    _, keys, _ = read("label,I1\n" + "".join(f"0,{count}\n" for count in counts), numeric="I1")
     assert [keys.index(key) for key in keys] == [0, 1, 2, 3, 4, 5, 5, 7, 8, 8, 10]
 
 
@@ -144,7 +144,7 @@ def test_gzip_is_read_and_a_cut_one_is_named(tmp_path):
     path.write_bytes(gzip.compress(TABLE.encode()))
     assert [block["click"].values.tolist() for block in Reader(path)] == [[0, 1, 1]]
     path.write_bytes(path.read_bytes()[:-10])
-    with pytest.raises(sw.InvalidInputError, match=r"log\.csv\.gz: Compressed file ended"):
+    with pytest.raises(sw.InvalidInputError, match=r"log\.csv\.gz: Truncated compressed"):
         Reader(path)
 
 
@@ -161,7 +161,7 @@ def test_gzip_is_read_and_a_cut_one_is_named(tmp_path):
         (CRITEO + "1\tmany\n", "line 4: i1 is 'many'"),
         (CRITEO + "1\tinf\n", "line 4: i1 is 'inf'"),
         (CRITEO + "1\t1,382\n", "line 4: i1 is '1,382'"),
-        ("label;I1\n1;1.382\n", "line 2: i1 is '1.382', not clear"),
+        ("label;x\n1;1.382\n", "line 2: x is '1.382', not clear"),
         (RATINGS + "1\t2\t9\t3\n", "line 4: rating is '9'"),
         ("label,click,a\n1,1,a\n", "choose with --label"),
         ("label,a,A\n1,1,a\n", "two columns are named 'a'"),

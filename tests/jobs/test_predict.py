@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardwell as sw
-from shardwell.data.files import find_files
+from shardwell.data.discovery import find_files
 from shardwell_jobs.cli.data import ReaderFlags
 from support.shards import Shards, run, wait_for
 from support.slots import records

@@ -1,5 +1,6 @@
 """`import` and `export`: copy one table from or to another program's file format."""
 
+import glob
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,7 +34,7 @@ def import_table(
     path: Annotated[
         Path,
         typer.Argument(
-            help="File or folder: safetensors, Parquet, NumPy, word2vec, GloVe or Paddle."
+            help="File, folder or glob: safetensors, Parquet, NumPy, word2vec, GloVe or Paddle."
         ),
     ],
     table: Table,
@@ -84,7 +85,8 @@ def import_table(
     """Replace or create one table from files on this machine."""
     from shardwell_server.cli.data_loss import confirm_unsaved
 
-    if path.expanduser().exists():  # otherwise the import fails, and nothing is lost
+    # Without files the import fails, and nothing is lost.
+    if path.expanduser().exists() or glob.has_magic(str(path)):
         question = f"Merge {path} over them?" if merge else f"Discard them and import {path}?"
         confirm_unsaved(url, namespace, [table], question, yes=yes)
     with connect(url) as ps, _progress("importing") as progress:

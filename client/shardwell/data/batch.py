@@ -11,11 +11,12 @@ from pydantic import Field
 
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.model import Model
-from shardwell.runtime.jit import Ints, IntsOut, kernel
+from shardwell.runtime.jit import IntRows, Ints, IntsOut, Keys, KeysOut, kernel
 
 SLOTS_MAX = 16_384
 NAME_LENGTH_MAX = 256
 LINE_BITS = 40  # of an origin; the rest number the file
+_TILE_ROWS = 64  # whose cells stay in cache while slot after slot fills them
 EMPTY = -1  # in place of a cell's number
 
 
@@ -61,18 +62,35 @@ class Batch:
     @classmethod
     def of(cls, columns: Mapping[Slot, Ragged], origins: NDArray[np.uint64]) -> "Batch":
         # From each slot's values, with offsets that start at 0.
-        rows, parts = origins.size, list(columns.values())
         words = [
-            each.values.astype(np.float64).view(np.uint64) if slot.type == "float" else each.values
-            for slot, each in columns.items()
+            np.asarray(part.values, np.float64).view(np.uint64)
+            if slot.type == "float"
+            else part.values
+            for slot, part in columns.items()
         ]
-        offsets = offsets_of(np.concatenate([_NONE, *(np.diff(each.offsets) for each in parts)]))
-        weights = _joined_weights([(each.weights, each.values.size) for each in parts])
-        by_slot = cls(
-            (), offsets, np.concatenate([_NONE.view(np.uint64), *words]), origins, weights
+        parts, offsets = columns.values(), np.empty(origins.size * len(columns) + 1, np.int64)
+        edges = np.array([part.offsets for part in parts], np.int64).reshape(
+            len(parts), origins.size + 1
         )
-        cells = np.arange(rows)[:, None] + rows * np.arange(len(parts))
-        return by_slot.gather(cells, tuple(columns))
+
+        if edges[:, 0].any() or edges[:, -1].tolist() != [part.size for part in words]:
+            raise InvalidInputError("each slot's offsets must go from 0 to the end of its values")
+
+        def by_instance(by_slot: NDArray[np.uint64]) -> NDArray[np.uint64]:
+            _interleave(
+                edges, offsets_of(edges[:, -1]), by_slot, offsets, out := np.empty_like(by_slot)
+            )
+            return out
+
+        weights = _joined_weights([(part.weights, part.values.size) for part in parts])
+        if weights is not None:
+            weights = (
+                by_instance(weights.view(np.uint32).astype(np.uint64))
+                .astype(np.uint32)
+                .view(np.float32)
+            )
+        joined = by_instance(np.concatenate([_NONE.view(np.uint64), *words]))
+        return cls(tuple(columns), offsets, joined, origins, weights)
 
     @classmethod
     def join(cls, parts: Sequence["Batch"]) -> "Batch":
@@ -158,6 +176,19 @@ class Batch:
         cells[:, columns == EMPTY] = EMPTY
         return self.gather(cells, slots)
 
+    def with_values(self, columns: Mapping[Slot, Ragged]) -> "Batch":
+        # These slots' values take the place of its own.
+        added, rows = Batch.of(columns, self.origins), np.arange(len(self))[:, None]
+        size = self.offsets[-1]
+        offsets = np.append(self.offsets[:-1], added.offsets + size)
+        own_weights = None if self.weights is None else self.weights[:size]
+        weights = _joined_weights([(own_weights, size), (None, added.words.size)])
+        words = np.append(self.words[:size], added.words)
+        cells = rows * len(self.slots) + np.arange(len(self.slots))
+        places = self.columns(added.names)
+        cells[:, places] = cells.size + rows * len(places) + np.arange(len(places))
+        return replace(self, offsets=offsets, words=words, weights=weights).gather(cells)
+
     def columns(self, names: Iterable[str]) -> list[int]:
         names = known_names(names, self._columns)
         return [self._columns[name] for name in names]
@@ -193,7 +224,7 @@ def one_each(values: NDArray[Any]) -> Ragged:
     return Ragged(values, np.arange(values.size + 1))
 
 
-def in_places(
+def with_gaps(
     amounts: NDArray[Any], is_present: NDArray[np.bool_], offsets: NDArray[np.int64]
 ) -> Ragged:
     """Lists with gaps. A gap that amounts follow stays, as NaN, so that they keep their places."""
@@ -240,6 +271,28 @@ def _joined_weights(
     if all(weights is None for weights, _ in parts):
         return None
     return np.concatenate([np.ones(n, np.float32) if each is None else each for each, n in parts])
+
+
+@kernel
+def _interleave(edges: IntRows, bases: Ints, words: Keys, offsets: IntsOut, out: KeysOut) -> None:
+    """Order words by instance. A slot's start at its base, and `edges` has their offsets."""
+    slots, rows, offsets[0] = edges.shape[0], edges.shape[1] - 1, 0
+    for first in range(0, rows, _TILE_ROWS):
+        last = min(first + _TILE_ROWS, rows)
+        for slot in range(slots):
+            ends, cells = edges[slot, first : last + 1], offsets[first * slots + slot + 1 :: slots]
+            for row in range(last - first):
+                cells[row] = ends[row + 1] - ends[row]
+        for cell in range(first * slots, last * slots):
+            offsets[np.uint64(cell + 1)] += offsets[np.uint64(cell)]
+        for slot in range(slots):
+            ends, cells = edges[slot, first : last + 1], offsets[first * slots + slot :: slots]
+            source = words[bases[slot] :]
+            for row in range(last - first):
+                at = ends[row]
+                while at < ends[row + 1]:
+                    out[np.uint64(cells[row] + at - ends[row])] = source[np.uint64(at)]
+                    at += 1
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""A column of text, and its values as ids, amounts or labels."""
+"""Converts a column of text to ids, numbers or labels, with `pyarrow.compute`."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,193 +10,216 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardwell.data import spelling
-from shardwell.data.batch import Ragged, in_places, offsets_of
+from shardwell.data.batch import Ragged, offsets_of, with_gaps
 from shardwell.data.files import bad_data
 from shardwell.data.schema import Column
-from shardwell.data.spelling import FRACTION, INTEGER, KIND, MISSING, SCIENTIFIC, UNCLEAR
-from shardwell.tables.hashing import hash_ids, hash_spans, text_spans
+from shardwell.tables.hashing import hash_column, hash_ids, text_spans
 
 ID_BYTES_MAX = 256
-AMOUNT_MAX = 3.4e38
-_POSITIVE = spelling.short_words("1", "+1", "true", "yes")
-_NEGATIVE = spelling.short_words("0", "-1", "false", "no")
-TRUTHS = "true", "false"
+NUMBER_MAX = 3.4e38
+NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
+MISSING_MARKS = ["", *r"na n/a nan -nan null none \n #n/a #na <na> ? - .".split()]  # noqa: SIM905
+BOOLEANS = "true", "false"
+POSITIVE, NEGATIVE = ["1", "+1", "true", "yes"], ["0", "-1", "false", "no"]
+# The two ways in which programs write an id that became a double: 7.0 and 7e+00.
+_DECIMAL_ID = r"^-?\d+(\.0+|,00?)$"
+_SCIENTIFIC_ID = r"^-?\d([.,]\d+)?[eE]\+\d+$"
+Mask = NDArray[np.bool_]
+
+
+def lengths_of(strings: pa.Array) -> NDArray[np.int64]:
+    _, starts, stops = text_spans(strings)
+    return stops - starts
+
+
+def trimmed(strings: pa.Array) -> pa.Array:
+    # As signed bytes, both white space and all that is not ASCII are at most a space.
+    may_have_spaces = text_spans(strings)[0].view(np.int8).min(initial=127) <= ord(" ")
+    return pc.utf8_trim_whitespace(strings) if may_have_spaces else strings
 
 
 @dataclass(frozen=True)
 class Cells:
-    """Cell `i` is `text[starts[i]:stops[i]]`, on `lines[i]` of a file with this `separator`."""
+    """Strings with no nulls, on these `lines` of a file whose fields have this `separator`."""
 
     path: Path
     name: str
     lines: NDArray[Any]
-    text: NDArray[np.uint8]
-    starts: NDArray[np.int64]
-    stops: NDArray[np.int64]
+    strings: pa.Array
     separator: str = ","
 
     @classmethod
-    def of(cls, path: Path, name: str, lines: NDArray[Any], strings: pa.Array) -> "Cells":
-        """A null is empty."""
-        return cls(path, name, lines, *text_spans(strings))
+    def repeated(cls, path: Path, name: str, lines: NDArray[Any], value: str | None) -> "Cells":
+        return cls(path, name, lines, pa.repeat(value or "", lines.size).cast(pa.large_string()))
 
     def __getitem__(self, cell: int) -> str:
-        return self.text[self.starts[cell] : self.stops[cell]].tobytes().decode(errors="replace")
+        return str(self.strings[cell].as_py())
+
+    def take(self, chosen: Mask) -> "Cells":
+        if chosen.all():
+            return self
+        return replace(self, lines=self.lines[chosen], strings=self.strings.filter(chosen))
 
     @cached_property
-    def spellings(self) -> NDArray[np.uint8]:
-        found = np.empty(self.starts.size, np.uint8)
-        decimal_marks = self.separator != ",", self.separator != ";"
-        spelling.classify(self.text, self.starts, self.stops, *decimal_marks, found)
-        return found
+    def _text(self) -> bytes:
+        return text_spans(self.strings)[0].tobytes()
 
-    def values(self, column: Column, *, is_tidied: bool, needs_label: bool = True) -> Ragged:
-        """If it `is_tidied`, as a table's text is, 7.0 is the id 7 and an empty cell is an id."""
-        cells, offsets = self, np.arange(self.starts.size + 1)
+    def has_any(self, characters: bytes) -> bool:
+        """Return whether any cell has one of these. It is far quicker than a pattern."""
+        return any(character in self._text for character in characters)
+
+    def has_only_digits(self, *, and_signs: bool) -> bool:
+        """Return whether all bytes are digits, or with `and_signs` also one of `-./`."""
+        text = np.frombuffer(self._text, np.uint8)
+        return bool(
+            ord("-" if and_signs else "0") <= text.min(initial=255)
+            and text.max(initial=0) <= ord("9")
+        )
+
+    def matches(self, pattern: str) -> Mask:
+        return np.asarray(pc.match_substring_regex(self.strings, pattern))
+
+    def is_in(self, words: list[str]) -> Mask:
+        return np.asarray(pc.is_in(pc.ascii_lower(self.strings), pa.array(words)))
+
+    @cached_property
+    def is_missing(self) -> Mask:
+        lengths = lengths_of(self.strings)
+        is_missing: Mask = lengths == 0
+        if self.has_any(b"nN?-.") and (is_short := (lengths <= 4) & ~is_missing).any():
+            is_missing[is_short] = self.take(is_short).is_in(MISSING_MARKS)
+        return is_missing
+
+    @cached_property
+    def numbers(self) -> NDArray[np.float64]:
+        """Each cell as a double, or NaN if it is no number. A comma counts as a decimal point."""
+        strings = self.take(is_present := ~self.is_missing).strings
+        strings = pc.replace_substring(strings, ",", ".") if self.has_any(b",") else strings
+        numbers = np.full(self.lines.size, np.nan)
+        try:
+            strings[:16].cast(pa.float64())  # a cast that fails takes long for each word
+            numbers[is_present] = strings.cast(pa.float64())
+        except pa.ArrowInvalid:
+            is_number = pc.match_substring_regex(strings, f"(?i)^({NUMBER}|[+-]?inf(inity)?)$")
+            is_present[is_present.copy()] = is_number
+            numbers[is_present] = strings.filter(is_number).cast(pa.float64())
+        return numbers
+
+    def is_fraction(self) -> Mask:
+        """Mark the fractions. `1.5E3` counts as one, and `3e8141`, which may be hex, does not."""
+        is_fraction: Mask = self.numbers > np.floor(self.numbers)
+        if self.has_any(b"eE") and self.has_any(b".,"):
+            is_fraction |= self.matches(r"^[+-]?\d*[.,]\d*[eE]\d+$") & ~np.isnan(self.numbers)
+        return is_fraction
+
+    def is_rounded(self) -> Mask:
+        """Mark the whole numbers that lost digits as doubles, or in a spreadsheet's 1.23457E+11."""
+        sizes = np.abs(self.numbers)
+        if not (self.has_any(b".,+") and (is_large := sizes >= 1e11).any()):
+            return np.zeros(sizes.size, np.bool_)
+        digits = np.minimum(lengths_of(self.strings) - len(".E+11") - (self.numbers < 0), 16)
+        is_short = self.matches(_SCIENTIFIC_ID) & is_large & (sizes >= 10.0**digits)
+        return np.asarray(is_short | (self.matches(_DECIMAL_ID) & (sizes >= 1e16)))
+
+    def values(self, column: Column, *, as_table: bool, needs_label: bool = True) -> Ragged:
+        """Return the slot's values. `as_table` makes 7.0 the id 7, and an empty cell an id."""
+        cells, offsets = self, np.arange(self.lines.size + 1)
         if column.separator is not None:
             cells, offsets = self._split(column.separator)
         if column.reading == "text":
-            is_present = (cells.stops > cells.starts) | (is_tidied and column.separator is None)
+            is_present = (lengths_of(cells.strings) > 0) | (as_table and column.separator is None)
         else:
-            is_needed = needs_label and column.reading in ("label", "rating")
-            is_present = (cells.spellings > MISSING) | is_needed
+            is_present = ~cells.is_missing | (needs_label and column.reading in ("label", "rating"))
+        if column.reading == "amounts":
+            numbers = cells.finite_numbers()[is_present]
+            if column.separator is None:
+                return Ragged(numbers, offsets_of(is_present))
+            is_place = (lengths_of(cells.strings) > 0) | (not column.separator.isspace())
+            return with_gaps(numbers, is_present[is_place], offsets_of(is_place)[offsets])
         if not is_present.all():
-            if column.reading == "amounts" and column.separator is not None:
-                is_place = (cells.stops > cells.starts) | (not column.separator.isspace())
-                amounts, offsets = cells.take(is_present).amounts(), offsets_of(is_place)[offsets]
-                return in_places(amounts, is_present[is_place], offsets)
             cells, offsets = cells.take(is_present), offsets_of(is_present)[offsets]
-        values: NDArray[Any]
-        if column.reading == "text":
-            cells = cells.as_ids() if is_tidied else cells
-            values = hash_spans(column.slot.name.lower(), cells.text, cells.starts, cells.stops)
-            if is_tidied and column.example.lower() in TRUTHS:
-                cells.respell_truths(column, values)
-        elif column.reading == "ids":
-            values = cells.as_ids().integers()
-        elif column.reading == "amounts":
-            values = cells.amounts()
-        else:
-            values = cells.likes() if column.reading == "rating" else cells.as_ids().labels()
-        return Ragged(values, offsets)
-
-    def take(self, chosen: NDArray[Any]) -> "Cells":
-        return replace(
-            self, lines=self.lines[chosen], starts=self.starts[chosen], stops=self.stops[chosen]
-        )
-
-    def trimmed(self) -> "Cells":
-        starts, stops = self.starts.copy(), self.stops.copy()
-        spelling.trim(self.text, starts, stops)
-        return replace(self, starts=starts, stops=stops)
+        if column.reading == "rating":
+            cells.require((cells.numbers >= 0) & (cells.numbers <= 5), "a rating from 0 to 5")
+            return Ragged((cells.finite_numbers() >= 4).astype(np.uint64), offsets)
+        cells = cells.as_ids() if as_table or column.reading != "text" else cells
+        if column.reading != "text":
+            return Ragged(cells.integers() if column.reading == "ids" else cells.labels(), offsets)
+        keys = hash_column(name := column.slot.name.lower(), cells.strings)
+        if as_table and (example := column.example).lower() in BOOLEANS:
+            # Each program writes true and false in its own letter case. The example's counts.
+            spell = next((case for case in (str.upper, str.title) if case(example) == example), str)
+            for word in BOOLEANS:
+                keys[cells.is_in([word])] = hash_ids(name, spell(word))
+        return Ragged(keys, offsets)
 
     def as_ids(self) -> "Cells":
-        """With whole numbers that were written as doubles made whole again."""
-        stops = self.stops.copy()
-        spelling.cut_decimals(self.text, self.spellings, stops)
-        cells = replace(self, stops=stops)
-        if not (chosen := np.flatnonzero(self.spellings & KIND == SCIENTIFIC)).size:
-            return cells
-        numbers = self.take(chosen)._doubles()  # noqa: SLF001
-        is_exact = np.abs(numbers) < 2**53
-        chosen, whole = chosen[is_exact], pa.array(numbers[is_exact].astype(np.int64))
-        strings = pa.concat_arrays([cells.strings(), whole.cast(pa.large_string())])
-        sources = np.arange(stops.size)
-        sources[chosen] = stops.size + np.arange(chosen.size)
-        return Cells.of(self.path, self.name, self.lines, strings.take(sources))
+        """Rewrite 7.0 and 7e+00 as 7. Stored models depend on this rule."""
+        strings = self.strings
+        if self._text.endswith(b".0"):  # as pandas writes them, they need no pattern
+            whole = pc.binary_slice(strings.view(pa.large_binary()), 0, -2).view(strings.type)
+            is_cut = pc.and_(pc.ends_with(strings, ".0"), pc.ascii_is_decimal(whole))
+            if is_cut.true_count == np.count_nonzero(lengths_of(strings)):
+                return replace(self, strings=whole)
+        if self.has_any(b".,") and (is_decimal := self.matches(_DECIMAL_ID)).any():
+            whole = pc.ascii_rtrim(pc.ascii_rtrim(strings, "0"), ".,")
+            strings = whole if is_decimal.all() else pc.if_else(is_decimal, whole, strings)
+        if self.has_any(b"+") and (is_exact := self.matches(_SCIENTIFIC_ID)).any():
+            is_exact = is_exact & ~self.is_fraction() & (np.abs(self.numbers) < 2**53)
+            whole = pa.array(np.where(is_exact, self.numbers, 0).astype(np.int64))
+            strings = pc.if_else(is_exact, whole.cast(strings.type), strings)
+        return self if strings is self.strings else replace(self, strings=strings)
 
-    def respell_truths(self, column: Column, keys: NDArray[np.uint64]) -> None:
-        """Each program writes true and false in a letter case of its own: the example's counts."""
-        example, words = column.example, self._words()
-        spell = next((case for case in (str.upper, str.title) if case(example) == example), str)
-        for truth in TRUTHS:
-            keys[words == spelling.short_words(truth)] = hash_ids(
-                column.slot.name.lower(), spell(truth)
-            )
-
-    def amounts(self) -> NDArray[np.float64]:
-        found = self.spellings
+    def finite_numbers(self) -> NDArray[np.float64]:
+        """Return `numbers`, or raise for a cell that is neither clearly a number nor missing."""
+        is_good = np.abs(self.numbers) < NUMBER_MAX
         if self.separator == ";":
             wanted = "clear: with semicolons, a point or comma may set off thousands"
-            self.require(found & UNCLEAR == 0, wanted)
+            self.require(~self.matches(r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"), wanted)
+        elif self.has_any(b","):
+            is_good &= ~self.matches("," if self.separator == "," else r"^[+-]?[1-9]\d{0,2},\d{3}$")
         wanted = "a plain number (--categorical takes it as an id, and --list as a list)"
-        self.require((found & (KIND | UNCLEAR) <= FRACTION) & (found >= INTEGER), wanted)
-        numbers = self._doubles()
-        self.require(np.abs(numbers) < AMOUNT_MAX, wanted)
-        return numbers
+        self.require(is_good | self.is_missing, wanted)
+        return self.numbers
 
     def labels(self) -> NDArray[np.uint64]:
-        is_positive, is_negative = self._truths()
-        self.require(is_positive | is_negative, "0 or 1")
+        is_positive = self.is_in(POSITIVE)
+        self.require(is_positive | self.is_in(NEGATIVE), "0 or 1")
         return is_positive.astype(np.uint64)
 
-    def likes(self) -> NDArray[np.uint64]:
-        wanted = "a rating from 0 to 5"
-        self.require((self.spellings > MISSING) & (self.spellings & KIND <= FRACTION), wanted)
-        ratings = self.amounts()
-        self.require((ratings >= 0) & (ratings <= 5), wanted)
-        return (ratings >= 4).astype(np.uint64)
-
     def integers(self) -> NDArray[np.uint64]:
-        is_integer, (is_true, is_false) = self.spellings == INTEGER, self._truths()
-        wanted = "a 64-bit integer, as this column's ids are"
-        self.require((is_integer & (self.stops - self.starts <= 21)) | is_true | is_false, wanted)
-        wide = self.take(is_integer).strings(as_numbers=True).cast(pa.decimal128(38))
-        low, high = (
-            np.frombuffer(wide.buffers()[1] or b"", np.int64)[: 2 * len(wide)].reshape(-1, 2).T
-        )
+        is_integer, wanted = self.matches(r"^[+-]?\d{1,21}$"), "a 64-bit integer, as its ids are"
+        self.require(is_integer | self.is_in(POSITIVE + NEGATIVE), wanted)
+        wide = self.strings.filter(is_integer).cast(pa.decimal128(38))
+        halves = np.frombuffer(wide.buffers()[1] or b"", np.int64)[: 2 * len(wide)]
+        low, high = halves.reshape(-1, 2).T
         self.take(is_integer).require((high == 0) | ((high == -1) & (low < 0)), wanted)
-        values = is_true.astype(np.uint64)
+        values = self.is_in(POSITIVE).astype(np.uint64)
         values[is_integer] = low.view(np.uint64)
         return values
 
     def line_ids(self, *, may_be_empty: bool) -> NDArray[np.bytes_]:
-        sizes = self.stops - self.starts
+        text, starts, stops = text_spans(self.strings)
+        sizes = stops - starts
         if (odd := np.flatnonzero((sizes < (not may_be_empty)) | (sizes > ID_BYTES_MAX))).size:
             cause = f"its line id is empty, or over {ID_BYTES_MAX} bytes"
             raise bad_data(self.path, self.lines[odd[0]], cause)
         padded = np.zeros((sizes.size, sizes.max(initial=1)), np.uint8)
-        padded[np.arange(padded.shape[1]) < sizes[:, None]] = self._joined(as_numbers=False)[0]
+        if sizes.size:
+            padded[np.arange(padded.shape[1]) < sizes[:, None]] = text[starts[0] : stops[-1]]
         return padded.view(f"S{padded.shape[1]}").reshape(-1)
 
-    def strings(self, *, as_numbers: bool = False) -> pa.Array:
-        joined, offsets = self._joined(as_numbers)
-        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(joined)]
-        return pa.Array.from_buffers(pa.large_string(), self.starts.size, buffers)
-
-    def require(self, is_good: NDArray[np.bool_], wanted: str) -> None:
+    def require(self, is_good: Mask, wanted: str) -> None:
         if not is_good.all():
-            bad = int(is_good.argmin())
-            cause = f"{self.name} is {self[bad][:40]!r}, not {wanted}"
+            cause = f"{self.name} is {self[bad := int(is_good.argmin())][:40]!r}, not {wanted}"
             raise bad_data(self.path, self.lines[bad], cause)
 
-    def _joined(self, as_numbers: bool) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-        offsets = offsets_of(self.stops - self.starts)
-        joined = np.empty(offsets[-1], np.uint8)
-        spelling.join(self.text, self.starts, self.stops, as_numbers, joined)
-        return joined, offsets
-
-    def _doubles(self) -> NDArray[np.float64]:
-        return np.asarray(self.strings(as_numbers=True).cast(pa.float64()))
-
-    def _words(self) -> NDArray[np.uint64]:
-        words = np.empty(self.starts.size, np.uint64)
-        spelling.pack_words(self.text, self.starts, self.stops, words)
-        return words
-
-    def _truths(self) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        words = self._words()
-        return np.isin(words, _POSITIVE), np.isin(words, _NEGATIVE)
-
     def _split(self, separator: str) -> tuple["Cells", NDArray[np.int64]]:
-        """Brackets around a list, as pandas and JSON write them, are no part of its values."""
-        is_enclosed = self.stops - self.starts > 1
-        firsts, lasts = self.text[self.starts[is_enclosed]], self.text[self.stops[is_enclosed] - 1]
-        is_enclosed[is_enclosed.copy()] = (firsts == ord("[")) & (lasts == ord("]"))
-        inner = replace(self, starts=self.starts + is_enclosed, stops=self.stops - is_enclosed)
-        lists = pc.split_pattern(inner.strings(), separator)
+        """Split lists into their items. Brackets, as pandas and JSON write them, are dropped."""
+        strings = self.strings
+        if self.has_any(b"["):
+            is_enclosed = pc.and_(pc.starts_with(strings, "["), pc.ends_with(strings, "]"))
+            strings = pc.if_else(is_enclosed, pc.utf8_slice_codeunits(strings, 1, -1), strings)
+        lists = pc.split_pattern(strings, separator)
         offsets = np.asarray(lists.offsets, np.int64)
         lines = np.repeat(self.lines, np.diff(offsets))
-        pieces = Cells(self.path, self.name, lines, *text_spans(lists.flatten()), self.separator)
-        return pieces.trimmed(), offsets
+        return replace(self, lines=lines, strings=trimmed(lists.flatten())), offsets

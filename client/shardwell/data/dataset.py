@@ -13,7 +13,8 @@ from pydantic import Field
 
 from shardwell.data import streams
 from shardwell.data.batch import LINE_BITS, Batch, Slot, empty_batch, known_names
-from shardwell.data.files import Paths, reading, size_of
+from shardwell.data.discovery import Paths
+from shardwell.data.files import reading, size_of
 from shardwell.data.patching import Files, MergeOptions, MergeReport, merge
 from shardwell.data.reader import Reader
 from shardwell.protocol.errors import InvalidInputError

@@ -1,47 +1,45 @@
 """Delimited tables, Criteo logs and MovieLens ratings as batches; docs/data.md has the rules."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwell.data import spelling
-from shardwell.data.batch import Batch, Slot
+from shardwell.data.batch import LINE_BITS, Batch, Slot
 from shardwell.data.cells import Cells
+from shardwell.data.column_stats import EXAMPLE, ColumnStats, Occurrence
 from shardwell.data.fields import Rows, read_rows
 from shardwell.data.files import bad_data
-from shardwell.data.findings import EXAMPLE, Findings, Sighting
-from shardwell.data.formats import Files, Format, Given, is_parquet
-from shardwell.data.layout import RATINGS, Layout, detect, rating_name
+from shardwell.data.formats import Format
+from shardwell.data.layout import RATINGS, Layout, find_layout
 from shardwell.data.schema import (
     ASKED,
+    RATING_TIME,
     ROW_ID,
     ROW_NUMBER,
     Column,
-    FormatName,
     Reading,
     Roles,
     Schema,
+    criteo_counts,
+    folded,
+    rating_name,
 )
 from shardwell.protocol.errors import InvalidInputError
 
-_SPELLINGS = np.arange(256)
-_FACTS = {  # the spellings that each is told by
-    EXAMPLE: _SPELLINGS > spelling.MISSING,
-    "amount": _SPELLINGS & spelling.KIND == spelling.FRACTION,
-    "word": _SPELLINGS == spelling.WORD,
-    "rounded": _SPELLINGS & spelling.ROUNDED > 0,
-}
 _CURRENCY = r"[$€£¥%]"
 _DRESSED_AMOUNT = re.compile(
     rf"-?{_CURRENCY} ?-?[\d,.]+[.,]\d+|-?[\d,.]+[.,]\d+\s?{_CURRENCY}"
     r"|-?\d{1,3}((,\d{3})+\.\d+|(\.\d{3})+,\d+|([\s']\d{3})+[.,]\d+|([\xa0\u202f]\d{3})+)"
 )
+_NEGATIVE_EXPONENT = re.compile(rb"-(?<=[eE]-)")  # the sign comes first, since it is rarer
 _PROSE = re.compile(r"[\s:]")
+_HEAD_ROWS = 256  # which often show that a column has words, and so spare a look at the others
 _FOOTER_CONTEXT = 100  # rows that a last one is compared with
 _JOINED_IDS = re.compile(r"\[?\d+([,; ])[\d,; ]*\d]?|\['[^']*'([, ]).*|[^|^]+([|^])[^|^].*")
 
@@ -49,70 +47,66 @@ _JOINED_IDS = re.compile(r"\[?\d+([,; ])[\d,; ]*\d]?|\['[^']*'([, ]).*|[^|^]+([|
 class Delimited(Format):
     """Every field of a column of ids is hashed with the column's name, even an empty one."""
 
-    def __init__(
-        self,
-        form: FormatName,
-        files: Files,
-        given: Given | None,
-        ids: bool | str | None,
-        roles: Roles,
-    ) -> None:
-        if given is not None or ids is True:
+    def _check_options(self) -> None:
+        if self._given is not None or self._ids is True:
             raise InvalidInputError(
                 "a table names its own columns: give label, numeric, categorical or ignore in "
                 "place of slots, and a column's name as ids"
             )
-        super().__init__(form, files, given, ids, roles._replace(line_id=ids or None).lowered())
+        self._roles = self._roles._replace(line_id=self.id_name).lowered()
         self.id_name = self._roles.line_id
         self._layouts: dict[Path, Layout | None] = {}
 
-    def survey(self, numbers: Sequence[int], findings: Findings) -> Iterator[None]:
+    def survey(self, numbers: Sequence[int], stats: ColumnStats) -> Iterator[None]:
         first_path, first = self._first()
         roles, features = self._roles_in(first), self._features(first)
-        is_open = any(name not in roles.typed for name in features)
+        untyped = {name for name in features if name not in roles.typed}
         for number in numbers:
             if (layout := self._layout(path := self.files[number])) is None:
                 continue
             if odd := set(self._features(layout)) ^ set(features):
                 raise bad_data(path, None, f"it and {first_path} differ in column {min(odd)!r}")
             names = [*filter(None, [layout.label]), *features]
-            for rows in self._rows(path, layout):
-                for name in names:
-                    if findings.get(name, EXAMPLE) is None or (
-                        name not in roles.typed and name != layout.label
-                    ):
-                        _tally(findings, number, _cells(path, layout, rows, name))
+            is_needed = partial(_may_change_types, stats, untyped, layout.separator)
+            for rows, cells in self._blocks(path, layout, is_needed):
+                for name in names if rows.lines.size else ():
+                    if name in untyped or not stats.get(name, EXAMPLE):
+                        _tally(stats, number, cells(name))
                 yield
-                if not is_open:
+                if not untyped:
                     break
 
-    def settle(self, findings: Findings) -> None:
+    def settle(self, stats: ColumnStats) -> None:
         path, layout = self._first()
         roles, features, doubts = self._roles_in(layout), self._features(layout), list[str]()
         named = (*sorted(roles.typed), *roles.ignore, *filter(None, [self.id_name]))
-        if unknown := [name for name in named if name not in layout.columns]:
-            held = ", ".join(layout.columns)
+        if unknown := [name for name in named if name not in self._names(layout)]:
+            held = ", ".join(self._names(layout))
             raise bad_data(path, None, f"it has no column {unknown[0]!r}, only {held}")
         if not features:
             raise bad_data(path, None, "it has no column to learn from")
         spare = 0  # what follows a separator at the end of every line
-        while spare < layout.blanks and not findings.get(layout.columns[-1 - spare], EXAMPLE):
+        while spare < layout.blanks and not stats.get(layout.columns[-1 - spare], EXAMPLE):
             spare += 1
         kept = layout.columns[: len(layout.columns) - spare]
-        features = [name for name in features if name in kept]
+        features = [name for name in features if name not in layout.columns[len(kept) :]]
         columns = []
         if (label := layout.label) is not None:
-            slot, example = Slot(label, dense=True), findings.example(label)
-            columns.append(Column(slot, "rating" if layout.kind == RATINGS else "label", example))
+            slot = Slot(label, "float" if label in self._roles.numeric else "uint64", True)
+            reading: Reading = "rating" if layout.kind == RATINGS else "label"
+            reading = "amounts" if slot.type == "float" else reading
+            columns.append(Column(slot, reading, stats.example(label)))
+        folders = self._partition_counts.items()
+        optional = {folded(name) for name, files in folders if files < len(self.files)}
         for name in features:
             is_amounts, is_open = name in roles.numeric, name not in roles.typed
-            if is_open and not (is_amounts := self._holds_amounts(name, findings)):
-                doubts += self._doubts(name, findings)
-            example, separator = findings.example(name), roles.lists.get(name)
+            if is_open and not (is_amounts := self._holds_amounts(name, stats)):
+                doubts += self._doubts(name, stats)
+            example, separator = stats.example(name), roles.lists.get(name)
             slot = Slot(name, "float", True) if is_amounts else Slot(name)
-            reading: Reading = "amounts" if is_amounts else "text"
-            is_numbered = is_open and bool(example) and not findings.get(name, "word")
-            columns.append(Column(slot, reading, example, separator, has_only_numbers=is_numbered))
+            reading = "amounts" if is_amounts else "text"
+            is_numbered = is_open and bool(example) and not stats.get(name, "word")
+            columns.append(Column(slot, reading, example, separator, name in optional, is_numbered))
         order = [] if layout.header else kept
         left_out = {n: why for n, why in self._unused(layout).items() if n != self.id_name}
         self.schema = Schema("table", layout.kind, label, columns, order, left_out, doubts)
@@ -129,37 +123,31 @@ class Delimited(Format):
             return
         sources = [(column, self._source(path, layout, column)) for column in self._columns(slots)]
         self.columns_met.update(layout.columns)
-        id_name = self.id_name
-        if id_name is not None and self._is_adopted and self.schema.has_ratings:
-            id_name = rating_name(id_name)
-        if id_name not in (None, *layout.columns):
+        id_name = self.id_name and self._key(self.id_name)
+        if id_name not in (None, *layout.columns, *self._constants(path, layout)):
             raise bad_data(path, None, f"it has no column {self.id_name!r}")
-        options = {"is_tidied": self.schema.format == "table", "needs_label": not self._is_scoring}
+        options = {"as_table": self.schema.format == "table", "needs_label": not self._is_scoring}
         footer = None
-        for rows in self._rows(path, layout):
+        for rows, cells in self._blocks(path, layout):
             self.empty_rows += rows.dropped
             if self._is_scoring and rows.lines.size:
-                footer = _footer_in(path, layout, rows)
-            if layout.header and layout.label is None:  # else its label gives it away
-                _refuse_header(path, layout, rows)
+                footer = _footer_in(path, rows)
+            if layout.header and layout.label not in layout.columns:  # else the label is invalid
+                _refuse_repeated_header(path, layout, rows)
             values = {
-                column.slot: _cells(path, layout, rows, name).values(column, **options)
-                for column, name in sources
+                column.slot: cells(name).values(column, **options) for column, name in sources
             }
             batch = Batch.of(values, rows.lines.astype(np.uint64))
             if id_name is not None:
-                cells = _cells(path, layout, rows, id_name)
-                cells = cells if self._is_scoring else cells.as_ids()
-                batch = replace(batch, ids=cells.line_ids(may_be_empty=self._is_scoring))
+                ids = cells(id_name) if self._is_scoring else cells(id_name).as_ids()
+                batch = replace(batch, ids=ids.line_ids(may_be_empty=self._is_scoring))
             yield batch
         self.footers += filter(None, [footer])
 
     def _layout(self, path: Path) -> Layout | None:
         if path not in self._layouts:
-            if is_parquet(path):
-                raise bad_data(path, None, "it is Parquet, and the files are being read as text")
             model = self.schema if self._is_adopted else None
-            layout = detect(path, self._roles, model)
+            layout = find_layout(path, self._roles, self._partitions(path), model)
             self._layouts[path] = layout
             if layout and layout.may_match(first := self._first()[1]):
                 self._layouts[path] = layout._replace(columns=first.columns)
@@ -171,8 +159,33 @@ class Delimited(Format):
                 return path, layout
         raise bad_data(self.files[0], None, "it is empty")
 
-    def _rows(self, path: Path, layout: Layout) -> Iterator[Rows]:
-        return read_rows(path, layout.separator, len(layout.columns), layout.lines_before_rows)
+    def _constants(self, path: Path, layout: Layout) -> dict[str, str | None]:
+        """Return the file's partition columns, under the names that its own columns would have."""
+        has_ratings = self.schema.has_ratings if self._is_adopted else layout.kind == RATINGS
+        alias = rating_name if has_ratings else str
+        return {alias(folded(name)): value for name, value in self._partitions(path).items()}
+
+    def _names(self, layout: Layout) -> list[str]:
+        """Return the file's own columns, followed by the partition columns of all files."""
+        alias = rating_name if layout.kind == RATINGS else str
+        added = dict.fromkeys(alias(folded(name)) for name in self._partition_counts)
+        return [*layout.columns, *(name for name in added if name not in layout.columns)]
+
+    def _blocks(
+        self, path: Path, layout: Layout, is_needed: Callable[[bytes], bool] = bool
+    ) -> Iterator[tuple[Rows, Callable[..., Cells]]]:
+        """Yield rows, with a function that gives their cells by name. Unknown ones are empty."""
+        places = {name: place for place, name in reversed(list(enumerate(layout.columns)))}
+        constants = self._constants(path, layout)
+
+        def cells(rows: Rows, name: str) -> Cells:
+            if name not in places:
+                return Cells.repeated(path, name, rows.lines, constants.get(name))
+            return Cells(path, name, rows.lines, rows.columns[places[name]], layout.separator)
+
+        shape = layout.separator, len(layout.columns), layout.lines_before_rows
+        for rows in read_rows(path, *shape, is_needed):
+            yield rows, partial(cells, rows)
 
     def _source(self, path: Path, layout: Layout, column: Column) -> str | None:
         """The file's column that a slot is read from, if any."""
@@ -181,9 +194,11 @@ class Delimited(Format):
                 cause = f"it has no label column {self._roles.label or self.label!r}"
                 raise bad_data(path, None, cause)
             return layout.label
-        if (name := column.slot.name.lower()) in self._roles.ignore:
+        if (name := self._key(column.slot.name)) in map(self._key, self._roles.ignore):
             return None
-        if name not in layout.columns and not column.is_optional:
+        if not (
+            name in layout.columns or name in self._constants(path, layout) or column.is_optional
+        ):
             raise self._lacks(path, name)
         return name
 
@@ -193,9 +208,9 @@ class Delimited(Format):
         if layout.kind == RATINGS:  # its columns may be named as in the header, too
             numeric, ids, ignore = ([*map(rating_name, names)] for names in roles[1:4])
             roles = roles._replace(numeric=numeric, categorical=ids, ignore=ignore)
-        types = {n: kind for n, kind in layout.types.items() if n in self._features(layout)}
-        counts = [name for name in layout.columns if re.fullmatch(r"i\d+", name)]  # as Criteo's
-        types = dict.fromkeys(counts, "float") | types
+        features = set(self._features(layout))
+        types = {name: kind for name, kind in layout.types.items() if name in features}
+        types = dict.fromkeys(criteo_counts(layout.columns), "float") | types
         lists = {name: " " for name, kind in types.items() if kind.endswith("_seq")}
         types = {
             n: kind for n, kind in types.items() if n not in (*roles.numeric, *roles.categorical)
@@ -210,19 +225,19 @@ class Delimited(Format):
         unused = {"": f"it has no name: as a rule, {ROW_NUMBER}", "id": ROW_ID}
         ignored = [*self._roles.ignore, *filter(None, [self.id_name])]
         if layout.kind == RATINGS:
-            unused["timestamp"] = "the time of a rating is no feature (--numeric keeps it)"
+            unused["timestamp"] = RATING_TIME
             ignored = list(map(rating_name, ignored))
         unused |= {n: ROW_NUMBER for n in layout.columns if re.fullmatch(r"unnamed: 0(\.\d+)?", n)}
         unused = {name: why for name, why in unused.items() if name not in self._roles.typed}
         unused |= dict.fromkeys(ignored, ASKED)
-        return {n: unused[n] for n in layout.columns if n in unused and n != layout.label}
+        return {n: unused[n] for n in self._names(layout) if n in unused and n != layout.label}
 
     def _features(self, layout: Layout) -> list[str]:
         unused = self._unused(layout)
-        return [name for name in layout.columns if name not in unused and name != layout.label]
+        return [name for name in self._names(layout) if name not in unused and name != layout.label]
 
-    def _holds_amounts(self, name: str, findings: Findings) -> bool:
-        amount, word = findings.get(name, "amount"), findings.get(name, "word")
+    def _holds_amounts(self, name: str, stats: ColumnStats) -> bool:
+        amount, word = stats.get(name, "amount"), stats.get(name, "word")
         if word is not None and amount is not None:
             raise self._mixed(name, amount, word)
         if word is not None and _DRESSED_AMOUNT.fullmatch(word.value):
@@ -230,48 +245,61 @@ class Delimited(Format):
             raise bad_data(self.files[word.file], word.line, cause)
         return amount is not None
 
-    def _doubts(self, name: str, findings: Findings) -> Iterator[str]:
-        if seen := findings.get(name, "rounded"):
+    def _doubts(self, name: str, stats: ColumnStats) -> Iterator[str]:
+        if seen := stats.get(name, "rounded"):
             yield self._rounded(name, seen)
-        if (seen := findings.get(name, "word")) and (ids := _JOINED_IDS.fullmatch(seen.value)):
+        if (seen := stats.get(name, "word")) and (ids := _JOINED_IDS.fullmatch(seen.value)):
             yield (
                 f"{self._where(seen)}: {name} is {seen.value!r}, which is taken as one id. "
                 f"If it is a list, give --list '{name}={ids[ids.lastindex or 0]}'"
             )
 
 
-def _cells(path: Path, layout: Layout, rows: Rows, name: str | None) -> Cells:
-    column = layout.columns.index(name) if name is not None and name in layout.columns else None
-    return rows.cells(path, name or "", column, layout.separator)
-
-
-def _refuse_header(path: Path, layout: Layout, rows: Rows) -> None:
+def _refuse_repeated_header(path: Path, layout: Layout, rows: Rows) -> None:
     """Files that were joined repeat it, perhaps after a byte order mark."""
-    alike = np.arange(rows.lines.size)
-    for column, name in enumerate(layout.header):
-        cells = rows.cells(path, name, column, layout.separator).take(alike)
-        is_name = pc.is_in(cells.strings(), pa.array([name, f"\ufeff{name}", f'\ufeff"{name}"']))
-        if not (alike := alike[np.asarray(is_name)]).size:
+    is_header = np.ones(rows.lines.size, np.bool_)
+    for column, name in zip(rows.columns, layout.header, strict=False):
+        forms = pa.array([name, f"\ufeff{name}", f'\ufeff"{name}"'])
+        if not (is_header := is_header & np.asarray(pc.is_in(column, forms))).any():
             return
-    raise bad_data(path, rows.lines[alike[0]], "it repeats the header: remove it")
+    raise bad_data(path, rows.lines[is_header.argmax()], "it repeats the header: remove it")
 
 
-def _footer_in(path: Path, layout: Layout, rows: Rows) -> str | None:
-    """A last row that has only words in its first cell, unlike those before. It may be valid."""
-    if (rows.stops[1:, -1] > rows.starts[1:, -1]).any():
+def _footer_in(path: Path, rows: Rows) -> str | None:
+    """Describe a last row that has only prose in its first cell, unlike those before it."""
+    if any(column[-1].as_py() for column in rows.columns[1:]):
         return None
-    cells = rows.cells(path, "", 0, layout.separator)
-    *before, last = (cells[row] for row in range(rows.lines.size)[-_FOOTER_CONTEXT:])
+    *before, last = rows.columns[0][-_FOOTER_CONTEXT:].to_pylist()
     is_odd = _PROSE.search(last) and not any(map(_PROSE.search, before))
     return f"{path}, line {rows.lines[-1]}: {last[:40]!r}" if is_odd else None
 
 
-def _tally(findings: Findings, file: int, cells: Cells) -> None:
-    counts = np.bincount(cells.spellings, minlength=_SPELLINGS.size)
-    for fact, tells in _FACTS.items():
-        if times := int(counts[tells].sum()):
-            first = (
-                int(tells[cells.spellings].argmax()) if not findings.get(cells.name, fact) else -1
-            )
-            seen = Sighting(file, int(cells.lines[first]), cells[first][:40], times)
-            findings.add(cells.name, fact, seen)
+def _may_change_types(stats: ColumnStats, names: set[str], separator: str, block: bytes) -> bool:
+    """Return false if the bytes show that the block has no fraction, and no first word."""
+    if not all(stats.get(name, EXAMPLE) for name in names):
+        return True
+    if all(stats.get(name, "word") for name in names):
+        has_mark = any(mark.encode() in block for mark in {".", ",", "+"} - {separator})
+        return has_mark or _NEGATIVE_EXPONENT.search(block) is not None
+    return bool(block.translate(None, f"0123456789\n{separator}".encode()))
+
+
+def _tally(stats: ColumnStats, file: int, cells: Cells) -> None:
+    # A numeric column's odd cell, such as 1.2.3, may be left for the reading to report.
+    is_numeric = stats.times(cells.name, "amount") > _HEAD_ROWS and not stats.get(
+        cells.name, "word"
+    )
+    if not stats.get(cells.name, EXAMPLE) and cells.lines.size > _HEAD_ROWS:
+        _tally(stats, file, cells.take(np.arange(cells.lines.size) < _HEAD_ROWS))
+    facts = {} if stats.get(cells.name, EXAMPLE) else {EXAMPLE: ~cells.is_missing}
+    if stats.get(cells.name, "word") and not cells.has_any(b".,+-"):
+        # With no fraction among them, these cells can only add to the count of words.
+        stats.add(cells.name, "word", Occurrence(file, 1 << LINE_BITS, times=cells.lines.size))
+    elif not cells.has_only_digits(and_signs=is_numeric):
+        is_word = np.isnan(cells.numbers) & ~cells.is_missing
+        facts |= {"word": is_word, "amount": cells.is_fraction(), "rounded": cells.is_rounded()}
+    for fact, holds in facts.items():
+        if times := int(np.count_nonzero(holds)):
+            first = int(holds.argmax())
+            seen = Occurrence(file, int(cells.lines[first]), cells[first][:40], times)
+            stats.add(cells.name, fact, seen)

@@ -1,17 +1,17 @@
-"""Finding users' files, and errors in them that name the file, the line and the cause."""
+"""Opens users' files, and reports errors in them with the file, the line and the cause."""
 
-import glob
-import gzip
-import os
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+
+import pyarrow as pa
 
 from shardwell.protocol.errors import InvalidInputError, ShardwellError
 
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+CODECS = {".gz": "gzip", ".gzip": "gzip", ".deflate": "gzip", ".bz2": "bz2"}
+CODECS |= {".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4", ".br": "brotli"}
+PARQUET_MAGIC = b"PAR1"
 
 
 def bad_data(path: Path, line: int | None, cause: str) -> InvalidInputError:
@@ -21,7 +21,7 @@ def bad_data(path: Path, line: int | None, cause: str) -> InvalidInputError:
 @contextmanager
 def reading(path: Path, *others: type[BaseException]) -> Iterator[None]:
     """Report a failure to read or write `path`, or an error of the `others`, as ours."""
-    faults: tuple[type[BaseException], ...] = (OSError, EOFError, zlib.error, *others)
+    faults: tuple[type[BaseException], ...] = (OSError, EOFError, *others)
     try:
         yield
     except ShardwellError:
@@ -31,49 +31,27 @@ def reading(path: Path, *others: type[BaseException]) -> Iterator[None]:
         raise bad_data(path, None, cause) from None
 
 
-def opener(path: Path) -> Callable[..., Any]:
-    return gzip.open if path.suffix.lower() == ".gz" else open
+@contextmanager
+def decompressed(path: Path) -> Iterator[tuple[Any, BinaryIO]]:
+    """Yield a stream of the file's content, and the file as it is stored."""
+    with reading(path):
+        if path.exists() and not path.is_file():
+            raise bad_data(path, None, "it is not a regular file, and is read more than once")
+        with path.open("rb") as file:
+            # Names such as `.parquet.gzip` tell of the compression inside a Parquet file.
+            codec = None if file.peek(4)[:4] == PARQUET_MAGIC else CODECS.get(path.suffix.lower())
+            yield pa.CompressedInputStream(file, codec) if codec else file, file
+
+
+def first_bytes(path: Path, count: int = 512) -> bytes:
+    with decompressed(path) as (stream, _):
+        return bytes(stream.read(count))
+
+
+def is_parquet(path: Path) -> bool:
+    return first_bytes(path, 4) == PARQUET_MAGIC
 
 
 def size_of(path: Path) -> int:
     with reading(path):
         return path.stat().st_size
-
-
-def is_marker(path: Path) -> bool:
-    """Whether it is one of the files that Hadoop and desktops leave beside data."""
-    return path.name.startswith((".", "_")) or path.suffix == ".crc"
-
-
-def find_files(paths: Paths) -> dict[Path, Path]:
-    """From files, folders and globs, each once. A folder gives all under it, by name.
-
-    Each has the folder that it was found under, or its own if it was given by name.
-    """
-    found: dict[Path, tuple[Path, Path]] = {}
-    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = Path(given).expanduser()
-        matches, root = [path], path if path.is_dir() else path.parent
-        if not path.exists():
-            matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-            matches = [
-                each
-                for each in matches
-                if not any(is_marker(Path(name)) for name in {*each.parts} - {*path.parts})
-            ]
-            root = next(each for each in path.parents if glob.escape(str(each)) == str(each))
-        if not (files := [file for match in matches for file in _files_under(match)]):
-            raise bad_data(path, None, "it holds no files" if matches else "there is no such file")
-        for file in files:
-            found.setdefault(file.resolve(), (file, root))
-    if not found:
-        raise InvalidInputError("no file was given")
-    return dict(found.values())
-
-
-def _files_under(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    with reading(path):
-        entries = sorted(each for each in path.iterdir() if not is_marker(each))
-    return [file for entry in entries for file in _files_under(entry)]

@@ -1,23 +1,28 @@
-"""What the reader of each format has in common, and which format a file has."""
+"""What the readers of all formats have in common."""
 
-import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from shardwell.data.batch import Batch, Slot
-from shardwell.data.files import bad_data, opener, reading
-from shardwell.data.findings import Findings, Sighting
-from shardwell.data.layout import BARE, LABELS, detect, is_typed_header, rating_name
-from shardwell.data.schema import ASKED, Column, FormatName, Roles, Schema, folded
-from shardwell.data.text import first_lines
+from shardwell.data.column_stats import ColumnStats, Occurrence
+from shardwell.data.discovery import Files, partitions
+from shardwell.data.files import bad_data
+from shardwell.data.schema import (
+    ASKED,
+    LABELS,
+    Column,
+    FormatName,
+    Roles,
+    Schema,
+    folded,
+    rating_name,
+)
 from shardwell.protocol.errors import InvalidInputError
 
 Given = Mapping[str, Slot | None]  # the user's slots; None leaves the type to the files
-Files = Mapping[Path, Path]  # each with the folder that it was found under
-_SAMPLE_LINES = 50
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 class Format(ABC):
@@ -40,6 +45,7 @@ class Format(ABC):
         self.footers: list[str] = []  # where their last rows look like none
         self._roots, self._given, self._ids, self._roles = files, given, ids, roles
         self._is_adopted = self._is_scoring = False
+        self._check_options()
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -49,22 +55,25 @@ class Format(ABC):
     def label(self) -> str | None:
         return self.schema.label
 
+    def _check_options(self) -> None:  # noqa: B027
+        """Raise if the user's options do not suit the format."""
+
     @abstractmethod
-    def survey(self, numbers: Sequence[int], findings: Findings) -> Iterator[None]:
+    def survey(self, numbers: Sequence[int], stats: ColumnStats) -> Iterator[None]:
         """Add what the files of these numbers hold, a block at each step."""
 
     @abstractmethod
-    def settle(self, findings: Findings) -> None:
-        """Decide on the schema, from the findings of all files."""
+    def settle(self, stats: ColumnStats) -> None:
+        """Decide on the schema, from the stats of all files."""
 
     @abstractmethod
     def read(self, path: Path, slots: tuple[Slot, ...]) -> Iterator[Batch]:
         """Only these slots. Each instance's origin is its line."""
 
     def settle_alone(self) -> None:
-        for _ in self.survey(range(len(self.files)), findings := Findings()):
+        for _ in self.survey(range(len(self.files)), stats := ColumnStats()):
             pass
-        self.settle(findings)
+        self.settle(stats)
 
     def adopt(self, model: Schema, *, is_scoring: bool = False) -> None:
         """Read the files as a model's were. An ignored column of the model's is then empty.
@@ -93,13 +102,24 @@ class Format(ABC):
     def strangers(self) -> list[str]:
         """The columns that were met and that an adopted schema knows nothing of."""
         roles, names = self._roles, [*(slot.name for slot in self.slots), *self.schema.left_out]
-        known = {
-            folded(n) for n in (*names, *roles.ignore, roles.label, self.id_name) if n is not None
-        }
-        alias = rating_name if self.schema.has_ratings else str
-        return sorted(
-            n for n in self.columns_met if known.isdisjoint([n.lower(), alias(n.lower())])
-        )
+        known = map(self._key, filter(None, [*names, *roles.ignore, roles.label, self.id_name]))
+        known_keys = {"", *known}
+        return sorted(name for name in self.columns_met if self._key(name) not in known_keys)
+
+    def _key(self, name: str) -> str:
+        """Return the form of a name under which a file's column matches the schema's."""
+        return rating_name(folded(name)) if self.schema.has_ratings else folded(name)
+
+    def _partitions(self, path: Path) -> dict[str, str | None]:
+        """Return a file's partition columns. A model's may be above the folder that was given."""
+        given = partitions(path.parent.relative_to(self._roots[path]))
+        self.columns_met.update(given)
+        return partitions(path.absolute().parent) if self._is_adopted else given
+
+    @cached_property
+    def _partition_counts(self) -> Counter[str]:
+        """For each partition column, how many of the files have it."""
+        return Counter(name for path in self.files for name in self._partitions(path))
 
     def _columns(self, slots: Sequence[Slot]) -> list[Column]:
         by_name = {column.slot.name: column for column in self.schema.columns}
@@ -109,10 +129,10 @@ class Format(ABC):
         cause = f"it has no column {name!r}, which the model has (--ignore takes it as empty)"
         return bad_data(path, None, cause)
 
-    def _where(self, seen: Sighting) -> str:
+    def _where(self, seen: Occurrence) -> str:
         return f"{self.files[seen.file]}, line {seen.line}"
 
-    def _mixed(self, name: str, amount: Sighting, word: Sighting) -> InvalidInputError:
+    def _mixed(self, name: str, amount: Occurrence, word: Occurrence) -> InvalidInputError:
         """It names the line of the rarer one."""
         odd, usual, kind = (
             (amount, word, "words") if amount.times < word.times else (word, amount, "amounts")
@@ -124,7 +144,7 @@ class Format(ABC):
             f"({self._where(usual)}). Mend that, or take all as ids with --categorical {name}",
         )
 
-    def _rounded(self, name: str, seen: Sighting) -> str:
+    def _rounded(self, name: str, seen: Occurrence) -> str:
         return (
             f"{self._where(seen)}: {name} is {seen.value}, which was rounded if it is an id. "
             f"Write such ids as integers or text, or give --numeric {name} if they are amounts"
@@ -178,86 +198,3 @@ def _relabelled(model: Schema, label: str | None) -> Schema:
 def as_given(found: Sequence[Slot], given: Given | None) -> list[Slot]:
     by_name = {slot.name: slot for slot in found}
     return list(found) if given is None else [slot or by_name[name] for name, slot in given.items()]
-
-
-def is_parquet(path: Path) -> bool:
-    with reading(path), opener(path)(path, "rb") as file:
-        return path.is_file() and bool(file.read(4) == b"PAR1")
-
-
-def format_of(paths: Sequence[Path], roles: Roles) -> FormatName:
-    """By the first file that is not empty."""
-    for path in paths:
-        if is_parquet(path):
-            return "parquet"
-        if lines := sample(path):
-            if any(len(line) > 1 and is_typed_header(map(str.lower, line)) for line in lines[:5]):
-                return "table"
-            return _text_format(path, lines, roles)
-    raise bad_data(paths[0], None, "it is empty")
-
-
-def sample(path: Path) -> list[list[str]]:
-    lines = (line.partition(" #")[0].split() for line in first_lines(path, _SAMPLE_LINES))
-    return [line for line in lines if line and not line[0].startswith("#")]
-
-
-def multislot_shape(lines: list[list[str]]) -> tuple[int, bool] | None:
-    """The slots that most lines have, and whether the first is a line id."""
-    shapes = Counter(_groups(line) for line in lines)
-    groups, count = shapes.most_common(1)[0]
-    if not groups or 2 * count < len(lines):
-        return None
-    return groups, 2 * sum(
-        len(line) > 1 and not _NUMBER.fullmatch(line[1]) for line in lines
-    ) > len(lines)
-
-
-def _groups(line: list[str]) -> int:
-    at = groups = 0
-    while at < len(line) and line[at].isdecimal() and len(line[at]) < 10:
-        at, groups = at + 1 + int(line[at]), groups + 1
-    return groups if at == len(line) else 0
-
-
-def _text_format(path: Path, lines: list[list[str]], roles: Roles) -> FormatName:
-    """A bad line must not hide the format: it is reported by its number later."""
-    tokens = [token.split(":") for line in lines for token in line[1:]]
-    widths = Counter(map(len, tokens))
-    is_labelled = 2 * sum(bool(_NUMBER.fullmatch(line[0])) for line in lines) > len(lines)
-    if is_labelled and 2 * widths[3] > len(tokens):
-        return "libffm"
-    if is_labelled and 2 * widths[2] > len(tokens):
-        return "libsvm"
-    pairs = [
-        token.split(":")
-        for line in lines
-        for token in line
-        if re.fullmatch(r"[^:,;|]+:[^:,;|]+", token)
-    ]
-    if 2 * len(pairs) > sum(map(len, lines)):
-        return _pair_format(path, pairs)
-    shape = multislot_shape(lines)
-    try:
-        layout = detect(path, roles.lowered())
-    except InvalidInputError:
-        return "multislot" if shape else "table"
-    # Counts between tabs look like labels, but for there being no 0.
-    is_counted = shape and shape[0] > 1 and all(line[0] != "0" for line in lines)
-    return "multislot" if is_counted and layout and layout.kind == BARE else "table"
-
-
-def _pair_format(path: Path, pairs: list[list[str]]) -> FormatName:
-    def votes(names: Sequence[str], values: Sequence[str]) -> tuple[int, bool]:
-        """Names are words or small whole numbers, while values may be fractions or large."""
-        words = sum(not _NUMBER.fullmatch(name) for name in names)
-        is_small = all(
-            name.isdecimal() and len(name) <= 6 for name in names if _NUMBER.fullmatch(name)
-        )
-        return words, is_small and any(len(value) > 6 or "." in value for value in values)
-
-    left, right = zip(*pairs, strict=True)
-    if (forward := votes(left, right)) == (backward := votes(right, left)):
-        cause = "it may be slot:value or feasign:slot: say which with --format"
-        raise bad_data(path, None, cause)
-    return "slot:value" if forward > backward else "feasign:slot"

@@ -1,30 +1,38 @@
-"""Works out from a table's first lines how it is separated and what its columns are called."""
+"""Finds a table's separator and its columns' names from its first lines."""
 
+import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from shardwell.data.fields import split_line
+from shardwell.data.cells import MISSING_MARKS, NEGATIVE, POSITIVE
+from shardwell.data.fields import escapes_in
 from shardwell.data.files import bad_data
-from shardwell.data.schema import Roles, Schema
-from shardwell.data.spelling import MISSING_MARKS
+from shardwell.data.schema import (
+    CRITEO_COLUMNS,
+    LABELS,
+    RATING_COLUMNS,
+    Roles,
+    Schema,
+    folded,
+    is_ratings,
+    rating_name,
+)
 from shardwell.data.text import first_lines
 
-LABELS = ("label", "click")
-RATINGS = "MovieLens ratings"
-_HEADED, _CRITEO, BARE = "a table with a header", "Criteo", "a table with no header"
+# Models store these, as their schema's description.
+RATINGS, _CRITEO = "MovieLens ratings", "Criteo"
+_HEADED, HEADERLESS = "a table with a header", "a table with no header"
 _SAMPLE_LINES = 200
 _SEPARATORS = ("\t", ",", ";", "|", "::")
-_CRITEO_COLUMNS = ["label", *(f"i{n}" for n in range(1, 14)), *(f"c{n}" for n in range(1, 27))]
 _CRITEO_WIDTH_MIN = 34  # its last fields are often empty, and some programs trim those
-_RATING_COLUMNS = ["user", "item", "rating", "timestamp"]
-_RATING_NAMES = re.compile(r"(user|movie|item)[ _]?(?:id)?")
-_NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?([eE][+-]\d+)?")
-_HEX_ID = re.compile(r"[0-9a-fA-F]{8}")
-_TYPED_NAME = re.compile(r"(.+):(token|float|token_seq|float_seq)")  # RecBole's
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?([eE][+-]\d+)?")  # not 3e8141, which may be hexadecimal
+_HEX_ID = re.compile("[0-9a-fA-F]{8}")
+_TYPED_NAME = re.compile(r"(?i)(.+):(token|float|token_seq|float_seq)")  # RecBole's
+Partitions = Mapping[str, str | None]
 Table = list[list[str]]
 
 
@@ -47,37 +55,37 @@ class Layout(NamedTuple):
         """Whether two tables with no header can be parts of one."""
         filled = max(len(each.columns) - each.blanks for each in (self, other))
         width = min(len(self.columns), len(other.columns))
-        return self.kind == other.kind == BARE and filled <= width
+        return self.kind == other.kind == HEADERLESS and filled <= width
 
 
-def detect(path: Path, roles: Roles, model: Schema | None = None) -> Layout | None:
-    """None for an empty file. With a `model`, it is to have that one's columns."""
+def find_layout(
+    path: Path, roles: Roles, partitions: Partitions, model: Schema | None = None
+) -> Layout | None:
+    """Return None for an empty file. With a `model`, the file must have that one's columns."""
     lines = first_lines(path, _SAMPLE_LINES)
     if not any(map(str.strip, lines)):
         if len(lines) < _SAMPLE_LINES:
             return None
         raise bad_data(path, None, f"its first {_SAMPLE_LINES} lines are empty")
-    present = [each for each in _SEPARATORS if each != "::" or any(each in line for line in lines)]
-    tables = {each: [split_line(line, each) for line in lines] for each in present}
+    partitions = {folded(name): value for name, value in partitions.items()}
+    tables = {s: _split(lines, s) for s in _SEPARATORS if s == "," or any(s in x for x in lines)}
     # Any separator's header is better evidence than another's rows.
-    separators = sorted(tables, key=lambda each: -sum(map(len, tables[each])))
+    separators = sorted(tables, key=lambda separator: -sum(map(len, tables[separator])))
     for has_header, separator in product((True, False), separators):
         rows = tables[separator]
-        if model is not None:
-            found = (
-                _header_of(model, rows, roles.label)
-                if has_header
-                else _bare_rows_of(path, model, rows)
-            )
+        if model is not None and has_header:
+            found = _model_header(model, rows, roles.label, partitions)
+        elif model is not None:
+            found = _model_rows(path, model, rows)
         elif has_header:
-            found = _header(path, rows, roles.label)
+            found = _header(path, rows, roles.label, partitions)
             if not found and not roles.label and roles.line_id:
-                found = _header(path, rows, roles.line_id)
+                found = _header(path, rows, roles.line_id, partitions)
         else:
-            found = None if roles.label else _bare_rows(rows, separator)
+            is_label_elsewhere = roles.label or partitions.keys() & LABELS
+            found = None if is_label_elsewhere else _headerless(rows, separator)
         if found:
-            counts = Counter(filter(None, found.columns))
-            if repeated := [name for name, count in counts.items() if count > 1]:
+            if repeated := [name for name, n in Counter(found.columns).items() if name and n > 1]:
                 cause = f"two columns are named {repeated[0]!r}"
                 raise bad_data(path, found.lines_before_rows, cause)
             label = None if found.label == roles.line_id else found.label
@@ -97,16 +105,26 @@ def detect(path: Path, roles: Roles, model: Schema | None = None) -> Layout | No
 
 
 def is_typed_header(names: Iterable[str]) -> bool:
-    return _most([bool(_TYPED_NAME.fullmatch(name)) for name in names if name])
+    return most([bool(_TYPED_NAME.fullmatch(name)) for name in names if name])
 
 
-def rating_name(name: str) -> str:
-    match = _RATING_NAMES.fullmatch(name)
-    return name if match is None else "user" if match[1] == "user" else "item"
+def _split(lines: list[str], separator: str) -> Table:
+    """Split each line by itself, and leniently, since it may be a title."""
+    if len(separator) > 1:
+        lines, separator = [line.replace(separator, "\t") for line in lines], "\t"
+    escape = "\\" if escapes_in("\n".join(lines), separator) else None
+    readers = (
+        csv.reader([line], delimiter=separator, escapechar=escape, skipinitialspace=True)
+        for line in lines
+    )
+    try:
+        return [[field.strip() for field in next(reader, [])] for reader in readers]
+    except csv.Error:  # a field is over the module's limit
+        return [[field.strip(' "') for field in line.split(separator)] for line in lines]
 
 
-def _first_rows(rows: Table) -> Iterable[tuple[int, list[str]]]:
-    """Those that may be the header, in lower case."""
+def _header_candidates(rows: Table) -> Iterator[tuple[int, list[str]]]:
+    """Yield the rows that may be the header, in lower case."""
     widest = 2
     for number, row in enumerate(rows):
         if (filled := sum(map(bool, row))) > 1 and 2 < len(row) <= widest:
@@ -122,43 +140,45 @@ def _without_types(names: list[str]) -> tuple[list[str], list[str]]:
     return [each[1].strip() for each in found], [each[2] for each in found]
 
 
-def _header(path: Path, rows: Table, label: str | None) -> Layout | None:
-    for number, row in _first_rows(rows):
-        if sum(map(bool, row)) < 2:
-            continue
+def _header(path: Path, rows: Table, label: str | None, partitions: Partitions) -> Layout | None:
+    width = max(sum(map(bool, row)) for row in rows)
+    for number, row in _header_candidates(rows):
         names, types = (row, []) if label in row else _without_types(row)
-        labels = [name for name in ([label] if label else LABELS) if name in names]
+        # A row can go without the label only if it cannot be a title or data.
+        is_complete = sum(map(bool, row)) >= width - 1 and all(_number(n) is None for n in row)
+        if sum(map(bool, row)) < (1 if partitions and width == 1 else 2):
+            continue
+        known = {*names, *(partitions if is_complete else ())}
+        labels = [name for name in ([label] if label else LABELS) if name in known]
         if len(labels) > 1:
             raise bad_data(path, number + 1, "it has both label and click: choose with --label")
-        known = list(map(rating_name, names))
-        is_rated = labels in ([], ["rating"]) and label in (None, "rating")
-        if is_rated and set(_RATING_COLUMNS[:3]) <= set(known):
-            place = known.index("rating")
-            given = {_number(each[place]) for each in rows[number + 1 :] if each[place:]} - {None}
-            if not (given <= {-1, 0, 1} and given - {1}):
-                typed = dict(zip(known, types, strict=False))
-                return Layout(RATINGS, number + 1, known, "rating", typed)
-            labels = ["rating"]  # likes, of which none would reach four stars
+        kind = _HEADED
+        if is_ratings(known, label):
+            labels, cells = ["rating"], [partitions.get("rating") or ""]
+            if "rating" in names:
+                cells = [r[at] for r in rows[number + 1 :] if r[(at := names.index("rating")) :]]
+            ratings = set(map(_number, cells)) - {None}
+            if not (ratings <= {-1, 0, 1} and ratings - {1}):  # likes would never reach 4 stars
+                kind, names = RATINGS, list(map(rating_name, names))
         if labels:
-            return Layout(
-                _HEADED, number + 1, names, labels[0], dict(zip(names, types, strict=False))
-            )
+            return Layout(kind, number + 1, names, labels[0], dict(zip(names, types, strict=False)))
     return None
 
 
-def _header_of(model: Schema, rows: Table, label: str | None) -> Layout | None:
-    """The first row that names the most of the model's features."""
-    features = {each.slot.name.lower() for each in model.columns if each.slot.name != model.label}
-    best, most = None, 0
-    for number, row in _first_rows(rows):
-        names = row if features.intersection(row) else _without_types(row)[0]
-        names = list(map(rating_name, names)) if model.has_ratings else names
-        count = len(features.intersection(names))
-        if model.description == BARE and names[:1] != ["label"]:
+def _model_header(
+    model: Schema, rows: Table, label: str | None, partitions: Partitions
+) -> Layout | None:
+    """Find the first row that names the most of the model's features."""
+    alias = rating_name if model.has_ratings else str
+    features = {alias(c.slot.name.lower()) for c in model.columns if c.slot.name != model.label}
+    label, best, best_count = label or (model.label or "").lower(), None, 0
+    for number, row in _header_candidates(rows):
+        names = list(map(alias, row if features.intersection(row) else _without_types(row)[0]))
+        if model.description == HEADERLESS and names[:1] != ["label"]:
             continue  # its columns are called 1, 2, ..., as values may be
-        if count > most:
-            own = label or (model.label or "").lower()
-            best, most = Layout(_HEADED, number + 1, names, own if own in names else None), count
+        if (count := len(features.intersection(names))) > best_count:
+            found = label if label in names or label in partitions else None
+            best, best_count = Layout(_HEADED, number + 1, names, found), count
     return best
 
 
@@ -169,22 +189,22 @@ def _data_rows(rows: Table) -> tuple[int, Table, int]:
     return min(wide, default=0), list(wide.values()), max(widths, default=0)
 
 
-def _bare_rows(rows: Table, separator: str) -> Layout | None:
+def _headerless(rows: Table, separator: str) -> Layout | None:
     first, sample, width = _data_rows(rows)
     if not sample:
         return None
     if _is_criteo(sample):
-        return Layout(_CRITEO, first, _CRITEO_COLUMNS, "label")
+        return Layout(_CRITEO, first, CRITEO_COLUMNS, "label")
     firsts = [_number(row[0]) for row in sample]
-    are_labels = _most([_is_label(row[0]) for row in sample])
+    are_labels = most([_is_label(row[0]) for row in sample])
     # Where the third column is only 0 or 1, it holds clicks.
-    if _most(list(map(_is_rating, sample))) and (
+    if most(list(map(_is_rating, sample))) and (
         separator == "::" or not all(_is_label(row[2]) for row in sample if row[2:])
     ):
         # Ratings that are sorted by user may start with many of user 1's.
         has_others = any(each not in (-1, 0, 1) for each in firsts)
         if has_others or separator == "::" or (set(firsts) == {1} and width == 4):
-            return Layout(RATINGS, first, _RATING_COLUMNS, "rating")
+            return Layout(RATINGS, first, RATING_COLUMNS, "rating")
         if firsts == sorted(firsts, key=lambda each: each or 0):
             return None
     is_numbered = sample[0] == list(map(str, range(max(3, width))))  # as by pandas
@@ -193,10 +213,10 @@ def _bare_rows(rows: Table, separator: str) -> Layout | None:
     # A row above them with only one field is one of them, if that is a label.
     first = next(n for n, row in enumerate(rows) if n == first or (row and _is_label(row[0])))
     columns = ["label", *map(str, range(1, max(width, min(map(len, sample)))))]
-    return Layout(BARE, first, columns, "label", blanks=len(columns) - width)
+    return Layout(HEADERLESS, first, columns, "label", blanks=len(columns) - width)
 
 
-def _bare_rows_of(path: Path, model: Schema, rows: Table) -> Layout | None:
+def _model_rows(path: Path, model: Schema, rows: Table) -> Layout | None:
     """Rows as the model's files had them, or without the label."""
     first, sample, width = _data_rows(rows)
     if not sample or not model.order:
@@ -207,7 +227,7 @@ def _bare_rows_of(path: Path, model: Schema, rows: Table) -> Layout | None:
         fits = is_labelled or _is_criteo([["0", *row] for row in sample])
     elif kind == RATINGS:
         is_labelled = width > 2
-        fits = _most([_is_rating(row if is_labelled else [*row[:2], "1"]) for row in sample])
+        fits = most([_is_rating(row if is_labelled else [*row[:2], "1"]) for row in sample])
     else:
         are_labels = all(_is_label(row[0]) for row in sample)
         is_labelled = max(fields) >= len(order)
@@ -228,7 +248,7 @@ def _bare_rows_of(path: Path, model: Schema, rows: Table) -> Layout | None:
     if is_labelled:
         return Layout(kind, first, order, model.label)
     names = [name for name in order if name != model.label]
-    if kind == BARE and _starts_with_names(model, names, sample):
+    if kind == HEADERLESS and _starts_with_names(model, names, sample):
         cause = "it looks like a header, but the model's files had none: remove it"
         raise bad_data(path, first + 1, cause)
     return Layout(kind, first, names, None)
@@ -249,9 +269,9 @@ def _is_plain_word(field: str) -> bool:
     return field.lower() not in MISSING_MARKS and bool(re.search("(?i)[g-z]", field))
 
 
-def _most(votes: list[bool]) -> bool:
-    """A bad row must not hide the format: it is reported by its line later."""
-    return bool(votes) and 2 * sum(votes) >= len(votes)
+def most(tests: list[bool]) -> bool:
+    """Return whether half or more hold. A bad row is reported by its line later."""
+    return bool(tests) and 2 * sum(tests) >= len(tests)
 
 
 def _number(field: str) -> float | None:
@@ -263,17 +283,17 @@ def _is_whole(field: str, least: float = 0) -> bool:
 
 
 def _is_label(field: str) -> bool:
-    return _number(field) in (-1, 0, 1) or field.lower() in ("true", "false", "yes", "no")
+    return _number(field) in (-1, 0, 1) or field.lower() in POSITIVE + NEGATIVE
 
 
 def _is_criteo(sample: Table) -> bool:
     """A label, 13 numbers, and ids: hexadecimal ones, or in all 26 columns any that are large."""
     rows = [row for row in sample if _is_label(row[0]) and _are_amounts(row[1:14])]
-    ids, width = [field for row in rows for field in row[14:40] if field], len(_CRITEO_COLUMNS)
+    ids, width = [field for row in rows for field in row[14:40] if field], len(CRITEO_COLUMNS)
     if 2 * len(rows) < len(sample) or 2 * sum(any(row[width:]) for row in rows) > len(rows):
         return False
     longest = max(map(len, rows))
-    if _most([bool(_HEX_ID.fullmatch(field)) for field in ids]):
+    if most([bool(_HEX_ID.fullmatch(field)) for field in ids]):
         return longest >= _CRITEO_WIDTH_MIN
     numbers = [number for field in ids if (number := _number(field)) is not None]
     are_ids = all(each.is_integer() for each in numbers) and (
@@ -284,7 +304,7 @@ def _is_criteo(sample: Table) -> bool:
 
 def _are_amounts(fields: Sequence[str]) -> bool:
     """A short word may be a missing mark. An odd number is reported by its line later."""
-    words = [field for field in fields if re.search("[a-zA-Z]", field) and _number(field) is None]
+    words = [field for field in fields if field != field.swapcase() and _number(field) is None]
     return len(words) < len(fields) and all(len(word) <= 4 for word in words)
 
 

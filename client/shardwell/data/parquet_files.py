@@ -1,57 +1,83 @@
-"""Parquet files a few rows at a time, and the columns that their folders' names add."""
+"""Reads a Parquet file a few rows at a time, with its partition columns and its pandas index."""
 
-import gzip
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardwell.data.files import bad_data, reading
+from shardwell.data.files import bad_data, decompressed, is_parquet, reading
 
 FAULTS = (pa.ArrowException, ValueError)
+UNNAMED_INDEX = "__index_level_0__"  # as pandas calls one that it stores as a column
 _BLOCK_VALUES = 1 << 20
-_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+Frame = dict[str, pa.Array]
+
+
+class ParquetPart:
+    """An open file. `types` has its own columns, then its index, then its partition columns.
+
+    pandas keeps an evenly spaced index only in the metadata. If the file has only some of the
+    frame's rows, that index is lost, and its column has the type null.
+    """
+
+    def __init__(self, file: Any, partitions: Mapping[str, str | None]) -> None:
+        schema, self._file, self.rows = file.schema_arrow, file, int(file.metadata.num_rows)
+        self.metadata = schema.metadata or {}
+        self.types: dict[str, pa.DataType] = dict(zip(schema.names, schema.types, strict=True))
+        self._stored, self._indexes = schema.names, dict[str, range]()
+        for index in (schema.pandas_metadata or {}).get("index_columns", ()):
+            if isinstance(index, dict) and index["name"] not in self.types:
+                name = UNNAMED_INDEX if index["name"] is None else str(index["name"])
+                self._indexes[name] = values = range(index["start"], index["stop"], index["step"])
+                if name != UNNAMED_INDEX or values != range(len(values)):
+                    self.types[name] = pa.int64() if len(values) == self.rows else pa.null()
+        self.lost_indexes = {n for n, values in self._indexes.items() if len(values) != self.rows}
+        self.partitions = {n: value for n, value in partitions.items() if n not in self.types}
+        self.types |= {n: pa.string() if v else pa.null() for n, v in self.partitions.items()}
+
+    def frames(self, names: Iterable[str], rows_max: int = 0) -> Iterator[tuple[int, Frame]]:
+        """Yield about a million values at a time, and how many rows came before them.
+
+        A column that the file lacks is null. No thread starts, so a forked process can use this.
+        """
+        names, start = list(names), 0
+        stored = [name for name in self._stored if name in names] or self._stored[:1]
+        for number in range(self._file.num_row_groups):
+            group = self._file.metadata.row_group(number)
+            values = sum(group.column(column).num_values for column in range(group.num_columns))
+            rows = rows_max or max(1, _BLOCK_VALUES * group.num_rows // max(1, values))
+            for batch in self._file.iter_batches(rows, [number], stored, use_threads=False):
+                yield start, {name: self._column(batch, name, start) for name in names}
+                start += len(batch)
+
+    def _column(self, batch: pa.RecordBatch, name: str, start: int) -> pa.Array:
+        if name in self._stored:
+            return batch[name]
+        if (index := self._indexes.get(name)) and name not in self.lost_indexes:
+            return pa.array(index.start + index.step * np.arange(start, start + len(batch)))
+        return pa.repeat(pa.scalar(self.partitions.get(name), pa.string()), len(batch))
 
 
 @contextmanager
-def open_parquet(path: Path) -> Iterator[Any]:
-    with reading(path, *FAULTS), ExitStack() as stack:
-        file: Any = stack.enter_context(path.open("rb"))
-        if path.suffix.lower() == ".gz" and file.peek(4)[:4] != b"PAR1":  # it is read out of order
-            packed = stack.enter_context(gzip.open(file))
-            shutil.copyfileobj(packed, file := stack.enter_context(tempfile.TemporaryFile()))
+def open_parquet(path: Path, partitions: Mapping[str, str | None]) -> Iterator[ParquetPart]:
+    if not is_parquet(path):
+        raise bad_data(path, None, "it is not Parquet. To skip it, give a glob such as *.parquet")
+    with reading(path, *FAULTS), decompressed(path) as (file, stored), ExitStack() as stack:
+        if file is not stored:  # Parquet is read out of order
+            shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
         opened = pq.ParquetFile(
             file, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True
         )
         if repeated := [name for name, n in Counter(opened.schema_arrow.names).items() if n > 1]:
             raise bad_data(path, None, f"two columns are named {repeated[0]!r}")
-        yield opened
-
-
-def types_of(file: Any) -> dict[str, pa.DataType]:
-    return {field.name: field.type for field in file.schema_arrow}
-
-
-def frames(file: Any, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-    """About a million values at a time. It starts no thread, so a forked process can use it."""
-    for number in range(file.num_row_groups):
-        group = file.metadata.row_group(number)
-        values = sum(group.column(column).num_values for column in range(group.num_columns))
-        rows = max(1, _BLOCK_VALUES * group.num_rows // max(1, values))
-        yield from file.iter_batches(rows, [number], list(columns), use_threads=False)
-
-
-def partitions(folder: Path) -> dict[str, str | None]:
-    """The columns in a path such as `day=3/country=NO`, as Hive, Spark and pandas write it."""
-    pairs = (name.split("=", 1) for name in folder.parts if "=" in name[1:])
-    return {unquote(name): None if value == _NO_VALUE else unquote(value) for name, value in pairs}
+        yield ParquetPart(opened, partitions)
 
 
 def is_list(kind: pa.DataType) -> bool:

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardwell.data.batch import Ragged, in_places, offsets_of
-from shardwell.data.cells import AMOUNT_MAX, TRUTHS, Cells
+from shardwell.data.batch import Ragged, offsets_of, with_gaps
+from shardwell.data.cells import BOOLEANS, NUMBER_MAX, Cells, trimmed
 from shardwell.data.files import bad_data
-from shardwell.data.parquet_files import is_list, is_text, plain
+from shardwell.data.parquet_files import is_list, plain
 from shardwell.data.schema import Column
 from shardwell.tables.hashing import hash_column, hash_ids
 
@@ -36,17 +36,17 @@ def flattened(array: pa.Array, *, keeps_nulls: bool = False) -> tuple[pa.Array, 
 
 
 def values_of(
-    path: Path, rows: NDArray[Any], column: Column, given: pa.Array, *, is_tidied: bool
+    path: Path, rows: NDArray[Any], column: Column, given: pa.Array, *, as_table: bool
 ) -> Ragged:
-    """If it `is_tidied`, it gives what the same column of a delimited table would."""
-    found = _present(path, rows, column, given, is_tidied)
+    """If it `as_table`, it gives what the same column of a delimited table would."""
+    found = _present(path, rows, column, given, as_table)
     is_vector = column.reading == "amounts" and is_list(given.type)
     if not is_vector or found.values.size == (lengths := _lengths(given)).sum():
         return found
-    singly = _present(path, np.repeat(rows, lengths), column, given.flatten(), is_tidied)
+    singly = _present(path, np.repeat(rows, lengths), column, given.flatten(), as_table)
     if (counts := np.diff(singly.offsets)).max(initial=0) > 1:  # each value is a list itself
         return found
-    return in_places(singly.values, counts > 0, offsets_of(lengths))
+    return with_gaps(singly.values, counts > 0, offsets_of(lengths))
 
 
 def _lengths(lists: pa.Array) -> NDArray[np.int64]:
@@ -54,25 +54,26 @@ def _lengths(lists: pa.Array) -> NDArray[np.int64]:
 
 
 def _present(
-    path: Path, rows: NDArray[Any], column: Column, given: pa.Array, is_tidied: bool
+    path: Path, rows: NDArray[Any], column: Column, given: pa.Array, as_table: bool
 ) -> Ragged:
     name, reading = column.slot.name, column.reading
-    keeps_nulls = is_tidied and reading == "text" and column.separator is None
+    keeps_nulls = as_table and reading == "text" and column.separator is None
     array, offsets = flattened(given, keeps_nulls=keeps_nulls)
     is_plain = len(array) == rows.size and not is_list(given.type)
     kind, lines = array.type, rows if is_plain else np.repeat(rows, np.diff(offsets))
     is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
-    if types.is_boolean(kind) and is_tidied and column.example.lower() in TRUTHS:
+    if types.is_boolean(kind) and as_table and column.example.lower() in BOOLEANS:
         is_number = reading != "text"
-    if types.is_timestamp(kind) and reading == "text" and is_tidied:
+    if types.is_timestamp(kind) and reading == "text" and as_table:
         array = _times_like(column.example, array)
     if types.is_temporal(kind) and reading == "amounts":
         array, is_number = array.view(pa.int64() if kind.bit_width == 64 else pa.int32()), True
     if not is_number:
-        if reading == "text" and column.separator is None and not is_tidied:
+        if reading == "text" and column.separator is None and not as_table:
             return Ragged(hash_column(name.lower(), as_text(array)), offsets)
-        cells = Cells.of(path, name, lines, as_text(array))
-        own = cells.trimmed().values(column, is_tidied=is_tidied, needs_label=False)
+        own = Cells(path, name, lines, trimmed(as_text(array))).values(
+            column, as_table=as_table, needs_label=False
+        )
         return Ragged(own.values, own.offsets[offsets])
     array = array.cast(pa.int8()) if types.is_boolean(array.type) else array
     if reading == "text":
@@ -81,34 +82,35 @@ def _present(
     if reading == "ids":
         return Ragged(_as_ids(name, numbers), offsets)
     numbers, wanted = numbers.astype(np.float64), "a finite number"
-    is_good = np.abs(numbers) < AMOUNT_MAX
+    is_good = np.abs(numbers) < NUMBER_MAX
     if reading == "rating":
         is_good, wanted = (numbers >= 0) & (numbers <= 5), "a rating from 0 to 5"
-    elif column.slot.type != "float":
-        is_good, wanted = is_good & (numbers == np.floor(numbers)), "a whole number"
+    elif reading == "label":
+        is_good, wanted = np.isin(numbers, (-1, 0, 1)), "0 or 1"
     if not is_good.all():
         bad = is_good.argmin()
-        raise bad_data(path, lines[bad], f"{name} is {str(numbers[bad])!r}, not {wanted}")
-    if column.slot.type == "float":
-        return Ragged(numbers, offsets)
-    whole = numbers >= 4 if reading == "rating" else numbers
-    return Ragged(whole.astype(np.int64).view(np.uint64), offsets)
+        raise bad_data(path, lines[bad], f"{name} is '{numbers[bad]:g}', not {wanted}")
+    if reading != "amounts":
+        numbers = (numbers >= (4 if reading == "rating" else 1)).astype(np.uint64)
+    return Ragged(numbers, offsets)
 
 
 def as_text(array: pa.Array) -> pa.Array:
-    """Whole doubles are written as integers: pandas makes doubles of those once one is missing."""
-    kind = (array := plain(array)).type
-    if is_text(kind):
-        return array
+    """Return strings with no nulls, as a table would have the values."""
+    return _strings_of(plain(array)).cast(pa.large_string()).fill_null("")
+
+
+def _strings_of(array: pa.Array) -> pa.Array:
+    kind = array.type
     if types.is_timestamp(kind) and kind.tz:
         return pc.strftime(array, "%Y-%m-%d %H:%M:%S%Ez")
     if types.is_time(kind):
         return pc.utf8_slice_codeunits(array.cast(pa.string()), 0, len("00:00:00"))
-    if types.is_floating(kind):
+    if types.is_floating(kind):  # pandas makes doubles of integers once one is missing
         is_whole = pc.and_(pc.equal(array, pc.floor(array)), pc.less(pc.abs(array), 2.0**53))
         whole = pc.if_else(is_whole, array, 0).cast(pa.int64()).cast(pa.string())
         return pc.if_else(is_whole, whole, array.cast(pa.string()))
-    return array.cast(pa.large_string())
+    return array
 
 
 def _times_like(example: str, times: pa.Array) -> pa.Array:

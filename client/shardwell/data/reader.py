@@ -8,8 +8,10 @@ from typing import Any, get_args
 
 from shardwell.data.batch import SLOTS_MAX, Batch, Slot, known_names
 from shardwell.data.delimited import Delimited
-from shardwell.data.files import Paths, find_files
-from shardwell.data.formats import Files, Format, Given, format_of, is_parquet
+from shardwell.data.detection import format_of
+from shardwell.data.discovery import Files, Paths, find_files
+from shardwell.data.files import is_parquet
+from shardwell.data.formats import Format, Given
 from shardwell.data.parquet import Parquet
 from shardwell.data.schema import ASKED, FormatName, Roles, Schema
 from shardwell.data.slot_text import SlotText
@@ -77,7 +79,7 @@ def open_format(
     if form is None and model is not None:
         as_text = "table" if model.format == "parquet" else model.format
         form = "parquet" if is_parquet(next(iter(files))) else as_text
-    form = form or format_of(list(files), roles)
+    form = form or format_of(files, roles)
     return _FORMATS.get(form, SlotText)(form, files, given, ids, roles)
 
 

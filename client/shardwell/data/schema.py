@@ -1,6 +1,7 @@
-"""What was understood of some files: all that it takes to read others in the same way."""
+"""How the columns of some files are read: all that it takes to read others the same way."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from pydantic import Field
@@ -13,7 +14,12 @@ FormatName = Literal[
 ]
 # `ids` are 64-bit integers, taken as they are. `text` is hashed with the column's name.
 Reading = Literal["ids", "text", "amounts", "label", "rating"]
+LABELS = ("label", "click")
+RATING_COLUMNS = ["user", "item", "rating", "timestamp"]
+CRITEO_COLUMNS = ["label", *(f"i{n}" for n in range(1, 14)), *(f"c{n}" for n in range(1, 27))]
+# Why a column is left out.
 ASKED = "it is ignored, as asked"
+RATING_TIME = "the time of a rating is no feature (--numeric keeps it)"
 ROW_ID = "a row's own id tells nothing about other rows (--categorical keeps it)"
 ROW_NUMBER = "it numbers the rows"
 
@@ -69,3 +75,21 @@ class Schema(Model):
 
 def folded(name: str) -> str:
     return name.strip().lower()
+
+
+def rating_name(name: str) -> str:
+    """Return `user` for a folded name such as `user_id`, and `item` for one such as `movieid`."""
+    match = re.fullmatch(r"(user|movie|item)[ _]?(?:id)?", name)
+    return name if match is None else "user" if match[1] == "user" else "item"
+
+
+def is_ratings(names: Iterable[str], label: str | None) -> bool:
+    """Return whether these folded names are a user, an item, and a rating that is the label."""
+    known = set(map(rating_name, names))
+    is_label = label == "rating" if label else known.isdisjoint(LABELS)
+    return is_label and known.issuperset(RATING_COLUMNS[:3])
+
+
+def criteo_counts(names: Iterable[str]) -> list[str]:
+    """Return the numeric columns, if the folded names include all of Criteo's 39 features."""
+    return CRITEO_COLUMNS[1:14] if set(names).issuperset(CRITEO_COLUMNS[1:]) else []

@@ -2,18 +2,20 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwell.data.batch import NAME_LENGTH_MAX, SLOTS_MAX, Batch, Slot
-from shardwell.data.cells import ID_BYTES_MAX
+from shardwell.data.cells import ID_BYTES_MAX, Cells
+from shardwell.data.column_stats import COLUMN, EXAMPLE, ColumnStats, Occurrence
+from shardwell.data.detection import multislot_shape, sample
+from shardwell.data.discovery import is_integer
 from shardwell.data.files import bad_data
-from shardwell.data.findings import COLUMN, EXAMPLE, Findings, Sighting
-from shardwell.data.formats import Files, Format, Given, as_given, multislot_shape, sample
-from shardwell.data.layout import LABELS
-from shardwell.data.schema import ASKED, Column, FormatName, Roles, Schema
+from shardwell.data.formats import Format, as_given
+from shardwell.data.schema import ASKED, LABELS, Column, Reading, Schema, folded
 from shardwell.data.text import text_blocks
 from shardwell.data.tokens import FRACTION, WHOLE, Scanner, Tokens
 from shardwell.protocol.errors import InvalidInputError
@@ -35,32 +37,25 @@ _CELLS_MAX = 1 << 20  # in one batch, however short the lines
 _FLOAT, _DROPS_ZEROS = 1, 2
 _UNUSED = -1
 # What a survey counts for each slot. `pointed` is as 7.0, and `large` too large for a float32.
-_FACTS = ("values", "fractions", "pointed", "large", "zeros", "ones")
-_VALUES, _FRACTIONS, _POINTED, _LARGE, _ZEROS, _ONES, _COUNTS = range(len(_FACTS) + 1)
+_FACTS = ("values", "fractions", "pointed", "large", "minus_ones", "zeros", "ones")
+_VALUES, _FRACTIONS, _POINTED, _LARGE, _MINUS_ONES, _ZEROS, _ONES, _COUNTS = range(len(_FACTS) + 1)
 _LINES = "", "lines"
 _WEIGHTED = {"libsvm": ["label", "features"], "libffm": ["label"]}
 _NO_LABEL = re.compile(rb"(?m)^(?=[ \t]*[^\s#:]+:)")
 
 
 class SlotText(Format):
-    def __init__(
-        self,
-        form: FormatName,
-        files: Files,
-        given: Given | None,
-        ids: bool | str | None,
-        roles: Roles,
-    ) -> None:
-        super().__init__(form, files, given, ids, roles)
+    def _check_options(self) -> None:
+        form = self.format
         self._names = _WEIGHTED.get(form, [])
-        if roles.lists:
+        if self._roles.lists:
             raise InvalidInputError(f"lists are for tables: a slot of {form} data is one already")
         if form == "multislot":
             self._name_the_groups()
-        elif ids is True:
+        elif self._ids is True:
             raise InvalidInputError(f"in {form} data, ids must name the slot that has the line ids")
 
-    def survey(self, numbers: Sequence[int], findings: Findings) -> Iterator[None]:
+    def survey(self, numbers: Sequence[int], stats: ColumnStats) -> Iterator[None]:
         """If the slots' types are known, it reads only until it has met them all."""
         given, scanner = self._given, Scanner(self.format, self._names)
         wanted = {*(given or ()), self.id_name} - {None}
@@ -70,27 +65,27 @@ class SlotText(Format):
         for number, block in blocks:
             tokens = scanner.scan(self.files[number], block)
             _tally(tokens.slots, tokens.integers, tokens.kinds, totals.reshape(-1))
-            findings.add(*_LINES, Sighting(number, 0, times=tokens.lines.size))
+            stats.add(*_LINES, Occurrence(number, 0, times=tokens.lines.size))
             for place in range(named, named := len(scanner.names)):
-                findings.add(scanner.names[place], COLUMN, Sighting(number, place))
+                stats.add(scanner.names[place], COLUMN, Occurrence(number, place))
             if (is_new := (totals[:, _VALUES] > 0) & ~is_met).any():
                 is_met |= is_new
                 own = np.flatnonzero(is_new[tokens.slots])
                 for token in own[np.unique(tokens.slots[own], return_index=True)[1]]:
-                    example = Sighting(number, tokens.line(token), tokens.value(token))
-                    findings.add(scanner.names[tokens.slots[token]], EXAMPLE, example)
+                    example = Occurrence(number, tokens.line(token), tokens.value(token))
+                    stats.add(scanner.names[tokens.slots[token]], EXAMPLE, example)
             if is_fixed and wanted <= set(scanner.names):
                 break
             yield
         for name, own in zip(scanner.names, totals[: len(scanner.names)].tolist(), strict=True):
             for fact, times in zip(_FACTS, own, strict=True):
-                findings.add(name, fact, Sighting(0, 0, times=times))
+                stats.add(name, fact, Occurrence(0, 0, times=times))
 
-    def settle(self, findings: Findings) -> None:
+    def settle(self, stats: ColumnStats) -> None:
         given, roles, first = self._given, self._roles, self.files[0]
         if len(set(self._names)) < len(self._names):
             raise bad_data(first, None, "two of its slots have one name")
-        names, lines = list(dict.fromkeys(self._names + findings.names())), findings.times(*_LINES)
+        names, lines = list(dict.fromkeys(self._names + stats.names())), stats.times(*_LINES)
         if unknown := sorted({*(given or ()), *filter(None, [self.id_name])}.difference(names)):
             held = ", ".join(names[:30])
             raise bad_data(first, None, f"no line has a slot {unknown[0]!r}, only {held}")
@@ -98,7 +93,7 @@ class SlotText(Format):
             raise bad_data(first, None, f"the slot's name {long[0][:40]!r}... is too long")
         found, binary = [], []
         for name in names:
-            own = [findings.times(name, fact) for fact in _FACTS]
+            own = [stats.times(name, fact) for fact in _FACTS]
             is_binary = own[_VALUES] == lines == own[_ZEROS] + own[_ONES] and 0 < own[_ONES] < lines
             if is_binary and (given is None or name in given):
                 binary.append(name)
@@ -109,28 +104,60 @@ class SlotText(Format):
             found.append(Slot(name, "float" if is_float else "uint64", is_float))
         found.sort(key=lambda s: (1, len(s.name), s.name) if s.name.isdecimal() else (0,))
         found = [slot for slot in as_given(found, given) if slot.name != self.id_name]
-        is_named = roles.label or any(slot.name.lower() in LABELS for slot in found)
+        is_named = roles.label or any(
+            n.lower() in LABELS for n in [*(s.name for s in found), *self._partition_counts]
+        )
         if not is_named and len(binary) == 1 and not (given or {}).get(binary[0]):
             roles = roles._replace(label=binary[0])
-        label, slots, unused = self._with_roles(found, roles)
+        added = {c.slot.name: c for c in self._partition_columns() if c.slot.name not in names}
+        label, slots, unused = self._with_roles([*found, *(c.slot for c in added.values())], roles)
         unlisted = [name for name in names if given and name not in given and name != self.id_name]
-        columns = [
-            Column(slot, "amounts" if slot.type == "float" else "ids", findings.example(slot.name))
-            for slot in slots
-        ]
+        columns = []
+        for slot in slots:
+            name = slot.name
+            column = added.get(name) or Column(slot, "ids", stats.example(name))
+            reading: Reading = "amounts" if slot.type == "float" else column.reading
+            binary_values = sum(stats.times(name, fact) for fact in _FACTS[_MINUS_ONES:])
+            if name == label and binary_values == stats.times(name, "values"):
+                reading = reading if folded(name) in roles.lowered().numeric else "label"
+            columns.append(column.with_changes({"slot": slot, "reading": reading}))
         order = [name for name in self._names if name != _LINE_ID]
         left_out = unused | dict.fromkeys(unlisted, ASKED)
         self.schema = Schema(self.format, self.format, label, columns, order, left_out)
 
     def adopt(self, model: Schema, *, is_scoring: bool = False) -> None:
         super().adopt(model, is_scoring=is_scoring)
-        if any(column.reading in ("text", "rating") for column in model.columns):
+        is_hashed = any(column.reading in ("text", "rating") for column in model.columns)
+        if is_hashed and model.format in ("table", "parquet"):
             raise InvalidInputError(f"the model is of tables, and cannot read {self.format} data")
         met = {token.partition(":")[0] for line in sample(self.files[0]) for token in line}
         if is_scoring and self.format == "slot:value" and "id" in met:
             self.id_name = self.id_name or "id"
 
     def read(self, path: Path, slots: tuple[Slot, ...]) -> Iterator[Batch]:
+        constants, columns = self._partitions(path), self._columns(slots)
+        added = [c for c in columns if c.slot.name in constants.keys() - self._roles.ignore]
+        for batch, names in self._read_lines(path, slots):
+            for place in (n for n, column in enumerate(columns) if column.reading == "label"):
+                _zero_negative_labels(batch, place)
+            values = {
+                column.slot: Cells.repeated(path, name, batch.origins, constants[name]).values(
+                    column, as_table=False
+                )
+                for column in added
+                if (name := column.slot.name) not in names
+            }
+            yield batch.with_values(values) if values else batch
+
+    def _partition_columns(self) -> Iterator[Column]:
+        """Yield a column of ids for each: integers as they are, and other values hashed."""
+        for name in self._partition_counts if self._given is None else ():
+            values = [value for path in self.files if (value := self._partitions(path).get(name))]
+            reading: Reading = "ids" if all(map(is_integer, values)) else "text"
+            yield Column(Slot(name), reading, "".join(values[:1]))
+
+    def _read_lines(self, path: Path, slots: tuple[Slot, ...]) -> Iterator[tuple[Batch, list[str]]]:
+        """Yield batches, with the slots that the file has named so far."""
         roles, names = self._roles, self._names
         if self._is_adopted and self.format == "multislot" and self._given is None:
             names = self._groups_of_model(path)
@@ -163,9 +190,8 @@ class SlotText(Format):
             ids = None if self.id_name is None else self._line_ids(tokens, scanner.names)
             for start in range(0, tokens.lines.size, step):
                 lines = slice(start, start + step)
-                yield self._arrange(
-                    tokens, lines, slots, targets, traits, None if ids is None else ids[lines]
-                )
+                batch = self._arrange(tokens, lines, slots, targets, traits)
+                yield replace(batch, ids=None if ids is None else ids[lines]), scanner.names
 
     def _arrange(
         self,
@@ -174,7 +200,6 @@ class SlotText(Format):
         slots: tuple[Slot, ...],
         targets: NDArray[np.int64],
         traits: NDArray[np.int64],
-        ids: NDArray[np.bytes_] | None,
     ) -> Batch:
         edges = np.append(tokens.ends[lines.start - 1] if lines.start else 0, tokens.ends[lines])
         count, is_weighted = edges[-1] - edges[0], self.format in _WEIGHTED
@@ -198,7 +223,7 @@ class SlotText(Format):
             )
             raise tokens.error(bad, f"a value of slot {slot.name!r}", wanted)
         origins = tokens.lines[lines].astype(np.uint64)
-        return Batch(slots, offsets[:-1], words, origins, weights if is_weighted else None, ids)
+        return Batch(slots, offsets[:-1], words, origins, weights if is_weighted else None)
 
     def _line_ids(self, tokens: Tokens, names: list[str]) -> NDArray[np.bytes_]:
         own = np.flatnonzero(tokens.slots == [*names, self.id_name].index(self.id_name))
@@ -211,7 +236,7 @@ class SlotText(Format):
     def _name_the_groups(self) -> None:
         given, ids = self._given, self._ids
         lines = next(filter(None, map(sample, self.files)), [])
-        groups, starts_with_id = (lines and multislot_shape(lines)) or (0, False)
+        groups, starts_with_id = multislot_shape(lines)
         if ids is None:
             ids = starts_with_id and (
                 given is None or getattr(next(iter(given.values())), "type", "") != "text"
@@ -227,9 +252,16 @@ class SlotText(Format):
     def _groups_of_model(self, path: Path) -> list[str]:
         """With one group fewer than the model's files had, it lacks the label."""
         names = [*(self._names[:1] if self.id_name == _LINE_ID else ()), *self.schema.order]
-        shape = multislot_shape(lines) if (lines := sample(path)) else None
-        is_short = shape is not None and shape[0] == len(names) - 1
+        is_short = 0 < multislot_shape(sample(path))[0] == len(names) - 1
         return [name for name in names if not (is_short and name == self.label)]
+
+
+def _zero_negative_labels(batch: Batch, place: int) -> None:
+    """Make -1 the label 0, as it is in tables."""
+    starts, stops = (batch.offsets[place + n :: len(batch.slots)][: len(batch)] for n in (0, 1))
+    words = batch.words.view(np.float64 if batch.slots[place].type == "float" else np.int64)
+    cells = starts[stops > starts]
+    words[cells[words[cells] == -1]] = 0
 
 
 @kernel
@@ -242,7 +274,7 @@ def _tally(slots: Words, integers: Keys, kinds: Bytes, totals: IntsOut) -> None:
         elif kinds[i] <= WHOLE:
             if kinds[i] == WHOLE:
                 totals[at + _POINTED] += 1
-            if integers[i] <= 1:
+            if -1 <= np.int64(integers[i]) <= 1:
                 totals[at + _ZEROS + np.int64(integers[i])] += 1
             elif not -(1 << 24) <= np.int64(integers[i]) <= 1 << 24:
                 totals[at + _LARGE] += 1

@@ -1,19 +1,34 @@
-"""Text files in blocks of whole lines."""
+"""Reads text files in blocks of whole lines, and refuses other programs' files by name."""
 
-import os
+import io
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import NamedTuple
 
 import numpy as np
 
-from shardwell.data.files import bad_data, opener, reading
+from shardwell.data.files import bad_data, decompressed, first_bytes
 
+LINE_CHARACTERS_MAX = 1 << 20
 _SAMPLE_CHARACTERS = 1 << 20
-_BLOCK_CHARACTERS = 4 << 20  # a saved run's fingerprint of its tables depends on it
 _SCANNED_CHARACTERS = 1 << 19  # what is made of it stays in cache
-_LINE_CHARACTERS_MAX = 1 << 20
+_SIGNATURES = {
+    "Parquet, among text files": rb"PAR1.*\x00",
+    "a TFRecord file": rb"(?!\0{3}).{3}\0{5}.{4}[\n\x12]",
+    "an ORC file": rb"ORC.*\x00",
+    "an Avro file": rb"Obj\x01",
+    "an Arrow or Feather file": rb"ARROW1\0|\xff{4}",
+    "a zip archive or an Excel workbook": rb"PK\x03\x04|\xd0\xcf\x11\xe0",
+    "a tar archive": rb".{257}ustar *\0",
+    "compressed with xz or Snappy": rb"\xfd7zXZ|\xff\x06\0\0sNaPpY",
+    "compressed, but not named .gz, .bz2 or .zst": rb"\x1f\x8b|BZh\d1AY&SY|\x28\xb5\x2f\xfd",
+    "an HDF5 or NumPy file": rb"\x89HDF|\x93NUMPY",
+    "JSON": rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"[^"\n]*"\s*:',
+    "a Git LFS pointer": rb"version https://git-lfs",
+    # UTF-16 has zero bytes too, and gets its own advice.
+    "binary": rb"(?!\xff\xfe|\xfe\xff|(.\0){4})(?=.*[\x80-\xff]).*\0.*\0",
+}
 
 
 class TextBlock(NamedTuple):
@@ -24,37 +39,38 @@ class TextBlock(NamedTuple):
     bytes_read: int  # of the file as it is stored
 
 
+def foreign_format(path: Path) -> str | None:
+    """Return what the file is, if it is not text that can be read."""
+    start = first_bytes(path)
+    return next((name for name, mark in _SIGNATURES.items() if re.match(mark, start, re.S)), None)
+
+
 def first_lines(path: Path, count: int) -> list[str]:
-    with opened(path) as file:
-        return read_block(path, file, 1, _SAMPLE_CHARACTERS).decode().split("\n", count)[:count]
+    block = next(text_blocks(path, _SAMPLE_CHARACTERS), TextBlock(b"", 1, 0))
+    return block.content.decode().split("\n", count)[:count]
 
 
-def text_blocks(path: Path, characters: int = 0) -> Iterator[TextBlock]:
-    with opened(path) as file:
-        line = 1
-        while content := read_block(path, file, line, characters or _SCANNED_CHARACTERS):
-            yield TextBlock(content, line, os.lseek(file.fileno(), 0, os.SEEK_CUR))
-            line += int(np.count_nonzero(np.frombuffer(content, np.uint8) == ord("\n")))
+def text_blocks(path: Path, characters: int = 0, skip_lines: int = 0) -> Iterator[TextBlock]:
+    if kind := foreign_format(path):
+        cause = f"it is {kind}, and cannot be read: give only Parquet files, or only text files"
+        raise bad_data(path, None, f"{cause} such as CSV")
+    with decompressed(path) as (stream, stored):
+        file = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
+        for _ in range(skip_lines):
+            file.readline()
+        line = skip_lines + 1
+        while block := file.read(characters or _SCANNED_CHARACTERS):
+            if len(rest := file.readline(LINE_CHARACTERS_MAX)) == LINE_CHARACTERS_MAX:
+                cause = f"it is longer than {LINE_CHARACTERS_MAX} characters"
+                raise bad_data(path, line + block.count("\n"), cause)
+            try:
+                content = (block + rest).encode()
+            except UnicodeEncodeError as error:
+                line += error.object.count("\n", 0, error.start)
+                raise bad_data(path, line, "it is not UTF-8 text: save the file as UTF-8") from None
+            yield TextBlock(content, line, stored.tell())
+            line += count_lines(content)
 
 
-@contextmanager
-def opened(path: Path) -> Iterator[TextIO]:
-    with reading(path):
-        if path.exists() and not path.is_file():
-            raise bad_data(path, None, "it is not a regular file, and is read more than once")
-        with opener(path)(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-            yield file
-
-
-def read_block(path: Path, file: TextIO, line: int, characters: int = 0) -> bytes:
-    block = file.read(characters or _BLOCK_CHARACTERS)
-    rest = file.readline(_LINE_CHARACTERS_MAX)
-    if len(rest) == _LINE_CHARACTERS_MAX:
-        cause = f"it is longer than {_LINE_CHARACTERS_MAX} characters"
-        raise bad_data(path, line + block.count("\n"), cause)
-    block += rest
-    try:
-        return block.encode()
-    except UnicodeEncodeError as error:
-        line += block.count("\n", 0, error.start)
-        raise bad_data(path, line, "it is not UTF-8 text: save the file as UTF-8") from None
+def count_lines(content: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(content, np.uint8) == ord("\n")))

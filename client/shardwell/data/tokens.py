@@ -159,13 +159,13 @@ class Scanner:
 
 
 @inlined
-def _byte(text: Bytes, at: int) -> int:
+def byte_at(text: Bytes, at: int) -> int:
     return int(np.int64(text[u64(at)]))  # an unsigned index needs no test for a negative one
 
 
 @inlined
 def _is_digit(text: Bytes, at: int) -> bool:
-    return bool(u64(_byte(text, at) - _ZERO) < u64(10))
+    return bool(u64(byte_at(text, at) - _ZERO) < u64(10))
 
 
 @inlined
@@ -191,9 +191,9 @@ def _number(text: Bytes, at: int) -> tuple[int, u64, float, int]:
     """Where it stops, its two readings, and how it is written. Most are short, with no sign."""
     point, digits = _more_digits(text, at, u64(0))
     stop = point
-    if _byte(text, point) == _POINT:
+    if byte_at(text, point) == _POINT:
         stop, digits = _more_digits(text, point + 1, digits)
-    is_over = _byte(text, stop) <= _SPACE or _byte(text, stop) == _COLON
+    is_over = byte_at(text, stop) <= _SPACE or byte_at(text, stop) == _COLON
     if not (is_over and at < point and stop - at < 19):
         return _any_number(text, at)
     real = np.float64(np.int64(digits))
@@ -207,12 +207,12 @@ def _number(text: Bytes, at: int) -> tuple[int, u64, float, int]:
 
 @inlined
 def _any_number(text: Bytes, at: int) -> tuple[int, u64, float, int]:
-    is_negative = _byte(text, at) == _MINUS
-    if is_negative or _byte(text, at) == _PLUS:
+    is_negative = byte_at(text, at) == _MINUS
+    if is_negative or byte_at(text, at) == _PLUS:
         at += 1
     start, digits, exponent, kind, is_exact = at, u64(0), 0, INTEGER, True
     while _is_digit(text, at):
-        digit = u64(_byte(text, at) - _ZERO)
+        digit = u64(byte_at(text, at) - _ZERO)
         if digits < u64(_TENTH_OF_MAX) or (
             digits == u64(_TENTH_OF_MAX) and digit < u64(6) and is_exact
         ):
@@ -220,19 +220,19 @@ def _any_number(text: Bytes, at: int) -> tuple[int, u64, float, int]:
         else:
             exponent, is_exact = exponent + 1, False
         at += 1
-    if _byte(text, at) == _POINT:
+    if byte_at(text, at) == _POINT:
         start, at, kind = start + 1, at + 1, FRACTION
         while _is_digit(text, at):
             if digits < u64(_TENTH_OF_MAX):
-                digits, exponent = digits * u64(10) + u64(_byte(text, at) - _ZERO), exponent - 1
+                digits, exponent = digits * u64(10) + u64(byte_at(text, at) - _ZERO), exponent - 1
             at += 1
     if at == start:
         return at, u64(0), 0.0, OTHER
-    if _byte(text, at) | _LOWER == _E:
-        sign, power, kind = (-1 if _byte(text, at + 1) == _MINUS else 1), 0, FRACTION
-        start = at = at + (2 if sign < 0 or _byte(text, at + 1) == _PLUS else 1)
+    if byte_at(text, at) | _LOWER == _E:
+        sign, power, kind = (-1 if byte_at(text, at + 1) == _MINUS else 1), 0, FRACTION
+        start = at = at + (2 if sign < 0 or byte_at(text, at + 1) == _PLUS else 1)
         while _is_digit(text, at):
-            power, at = min(10 * power + _byte(text, at) - _ZERO, 1 << 30), at + 1
+            power, at = min(10 * power + byte_at(text, at) - _ZERO, 1 << 30), at + 1
         if at == start:
             return at, u64(0), 0.0, OTHER
         exponent += sign * power
@@ -291,19 +291,19 @@ def _tidy_line(
         start = at = at + (slot > 0)
         left = 0
         while _is_digit(text, at):
-            at, left = at + 1, 10 * left + _byte(text, at) - _ZERO
+            at, left = at + 1, 10 * left + byte_at(text, at) - _ZERO
         if not 0 < at - start < 10:
             return at, 0
         for _ in range(left):
-            if _byte(text, at) != _SPACE or _byte(text, at + 1) <= _SPACE:
+            if byte_at(text, at) != _SPACE or byte_at(text, at + 1) <= _SPACE:
                 return at, 0
             spans[token + token] = at + 1
             at, integers[token], reals[token], kinds[token] = _number(text, at + 1)
             slots[token], spans[token + token + u64(1)] = slot, at
             token += u64(1)
-        if _byte(text, at) != _SPACE and slot + 1 < groups:
+        if byte_at(text, at) != _SPACE and slot + 1 < groups:
             return at, 0
-    return at + (_byte(text, at) == _SPACE), int(np.int64(token))
+    return at + (byte_at(text, at) == _SPACE), int(np.int64(token))
 
 
 @kernel
@@ -329,23 +329,23 @@ def _scan(
     while at < text.size and not fault:
         if style == _COUNTED:
             end, more = _tidy_line(text, at, state[0], count, slots, integers, reals, kinds, spans)
-            if _byte(text, end) == _NEWLINE and more > count:
+            if byte_at(text, end) == _NEWLINE and more > count:
                 lines[found], ends[found] = line, more
                 at, count, found, line = end + 1, more, found + 1, line + 1
                 continue
         seen, slot, left = 0, -1, 0  # `left` counts down a MultiSlot slot's values
         while not fault:
-            while _byte(text, at) <= _SPACE and _byte(text, at) != _NEWLINE:
+            while byte_at(text, at) <= _SPACE and byte_at(text, at) != _NEWLINE:
                 at += 1
-            if style == _LABELLED and _byte(text, at) == _HASH:
-                while _byte(text, at) != _NEWLINE:
+            if style == _LABELLED and byte_at(text, at) == _HASH:
+                while byte_at(text, at) != _NEWLINE:
                     at += 1
-            if _byte(text, at) == _NEWLINE:
+            if byte_at(text, at) == _NEWLINE:
                 break
             is_count = style == _COUNTED and left == 0
             start, integer, real, kind = at, u64(0), 0.0, OTHER
             is_label = style == _LABELLED and seen == 0
-            is_query = style == _LABELLED and seen == 1 and _byte(text, at) == _Q
+            is_query = style == _LABELLED and seen == 1 and byte_at(text, at) == _Q
             wanted = 1 if is_label or is_query else parts.size
             if style == _LABELLED:
                 slot = 0 if is_label else 1
@@ -354,20 +354,20 @@ def _scan(
                 stop = _COLON if part + 1 < wanted else _SPACE
                 if role == _NAME:
                     name = u64(0xCBF29CE484222325)
-                    while _byte(text, at) > _SPACE and _byte(text, at) != _COLON:
-                        name, at = (name ^ u64(_byte(text, at))) * u64(0x100000001B3), at + 1
+                    while byte_at(text, at) > _SPACE and byte_at(text, at) != _COLON:
+                        name, at = (name ^ u64(byte_at(text, at))) * u64(0x100000001B3), at + 1
                     slot = _slot_of(name, first, at, known, new_names, state)
                     fault = _TOO_MANY_SLOTS if slot < 0 else _BAD_TOKEN if at == first else fault
                 else:
                     at, own_integer, own_real, own_kind = _number(text, at)
-                    while _byte(text, at) > _SPACE and _byte(text, at) != stop:
+                    while byte_at(text, at) > _SPACE and byte_at(text, at) != stop:
                         own_kind, at = OTHER, at + 1
                     if role == _VALUE:
                         integer, real, kind = own_integer, own_real, own_kind
                         spans[2 * count], spans[2 * count + 1] = first, at
                     else:
                         real, fault = own_real, _BAD_TOKEN if own_kind > FRACTION else fault
-                if max(_byte(text, at), _SPACE) != stop:
+                if max(byte_at(text, at), _SPACE) != stop:
                     fault = _BAD_TOKEN
                     break
                 at += stop == _COLON
@@ -376,7 +376,7 @@ def _scan(
                 slot, left = slot + 1, int(np.int64(min(integer, u64(text.size))))
                 if slot == state[0] or kind != INTEGER or real < 0:
                     fault = _TOO_LONG if slot == state[0] else _BAD_COUNT
-            elif not (is_query and _byte(text, start + 1) == _I):  # libsvm's qid is passed over
+            elif not (is_query and byte_at(text, start + 1) == _I):  # libsvm's qid is passed over
                 slots[count], integers[count], reals[count], kinds[count] = (
                     slot,
                     integer,

@@ -6,6 +6,7 @@ checksum on each page, and a safetensors file has one of all its contents in its
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,6 +21,7 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from shardwell.data import parquet_files as parquet
+from shardwell.data.discovery import Files, is_integer, partitions
 from shardwell.data.files import bad_data
 from shardwell.exchange.source import NEEDS_SLOT, ImportJob, ImportSource, as_weights, row_ranges
 from shardwell.protocol.arrays import as_keys
@@ -135,31 +137,60 @@ def from_arrays(
     return _source(request, metadata, shapes, keys, weights, lambda names: read(names, weights))
 
 
-def from_parquet(request: ImportJob) -> ImportSource:
-    path = request.path
-    with parquet.open_parquet(path) as file:
-        columns, count = parquet.types_of(file), file.metadata.num_rows
-        stored = (file.metadata.metadata or {}).get(_METADATA.encode())
-        lists = [name for name, kind in columns.items() if parquet.is_list(kind)]
-        if not lists and stored is None:
-            raise bad_data(path, None, f"none of {', '.join(columns)} holds a vector per row")
-        weights = request.choose_variable(lists or list(columns))
-        shapes: dict[str, tuple[int, ...]] = {
-            n: (count, 0) if n in lists else (count,) for n in columns
-        }
-        if lists:
-            first = next(parquet.frames(file, [weights]))[0][0].as_py() if count else None
-            width = getattr(columns[weights], "list_size", 0) if first is None else len(first)
-            shapes[weights] = count, width
+def from_parquet(request: ImportJob, files: Files) -> ImportSource:
+    """Import one file, or the parts of a data set as one table."""
+
+    def open_part(path: Path) -> AbstractContextManager[parquet.ParquetPart]:
+        return parquet.open_parquet(path, partitions(path.parent.relative_to(files[path])))
+
+    parts, columns = {}, dict[str, pa.DataType]()
+    for path in files:
+        with open_part(path) as part:
+            parts[path], columns = part, part.types | columns
+    stored, *other_stored = {part.metadata.get(_METADATA.encode()) for part in parts.values()}
+    if other_stored:
+        raise bad_data(request.path, None, "it holds exports of different tables: give one file")
+    lists = [name for name, kind in columns.items() if parquet.is_list(kind)]
+    if not lists and stored is None:
+        raise bad_data(request.path, None, f"none of {', '.join(columns)} holds a vector per row")
+    weights, count = (
+        request.choose_variable(lists or list(columns)),
+        sum(p.rows for p in parts.values()),
+    )
+    shapes: dict[str, tuple[int, ...]] = {
+        n: (count, 0) if n in lists else (count,) for n in columns
+    }
+    if lists:
+        with open_part(next((p for p in files if parts[p].rows), next(iter(files)))) as part:
+            first = next(part.frames([weights], 1))[1][weights][0].as_py() if count else None
+        shapes[weights] = (
+            count,
+            getattr(columns[weights], "list_size", 0) if first is None else len(first),
+        )
 
     def read(names: list[str]) -> Iterator[list[NDArray[Any]]]:
-        start = 0
-        with parquet.open_parquet(path) as file:
-            for frame in parquet.frames(file, names):
-                yield [_to_numpy(path, name, frame[name], start, shapes[name]) for name in names]
-                start += len(frame)
+        if names == [weights] and len(files) > 1:
+            cause = "its rows have no keys, and the order of several files is not known: join them"
+            raise bad_data(request.path, None, cause)
+        for path in files:
+            with open_part(path) as part:
+                if lost := part.lost_indexes.intersection(names):
+                    cause = (
+                        f"pandas did not store its index {min(lost)}: save it after reset_index()"
+                    )
+                    raise bad_data(path, None, cause)
+                for start, frame in part.frames(names):
+                    for name in names:
+                        if is_integer(part.partitions.get(name) or ""):
+                            frame[name] = frame[name].cast(pa.int64())
+                    yield [
+                        _to_numpy(path, name, frame[name], start, shapes[name]) for name in names
+                    ]
 
-    keys = [name for name in columns if name not in (*lists, weights, *_COUNTS)]
+    # A partition column is seldom a key, so only its name or the option can make it one.
+    folders = {name for part in parts.values() for name in part.partitions}
+    unnamed = {n for n in folders if n.lower() not in _KEY_NAMES} - {request.options.get("keys")}
+    keys = [name for name in columns if name not in (*lists, weights, *_COUNTS, *unnamed)]
     return _source(request, {_METADATA: stored} if stored else {}, shapes, keys, weights, read)
 
 
@@ -167,7 +198,7 @@ def _to_numpy(
     path: Path, name: str, column: pa.Array, start: int, shape: tuple[int, ...]
 ) -> NDArray[Any]:
     is_bad = np.asarray(column.is_null())
-    if shape[1:]:
+    if shape[1:] and parquet.is_list(column.type):
         is_bad = np.asarray(pc.list_value_length(column).fill_null(-1)) != shape[1]
     if is_bad.any():
         cause = "is missing" + (f", or does not have {shape[1]} values" if shape[1:] else "")

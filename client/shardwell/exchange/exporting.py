@@ -56,6 +56,17 @@ async def export_table(
                 arrays = await export.to_arrays(Path(scratch))
                 await in_thread(_WRITERS[form], draft, table.spec, arrays)
             backup_path = await in_thread(destination.move_into_place, draft, path)
+    if not (
+        options.get("format")
+        or options.get("config")
+        or path.suffix
+        or isinstance(table.spec, PaddleSpec)
+    ):
+        parts = len(list(path.iterdir()))
+        export.transfer.notes.append(
+            f"its path has no suffix, so it is in Paddle's format, as {parts:,} parts. "
+            "For one file, end the path in .parquet or .safetensors"
+        )
     if backup_path is not None:
         note = f"{path} was not an earlier export, so it is kept as {backup_path.name}"
         export.transfer.notes.append(note)
@@ -133,9 +144,8 @@ class _Export:
         ) == row_contents(spec)
         if not keeps_state:
             names = {kind: name for name, (_, kind) in RULES.items()}
-            rules = " and ".join(
-                names[type(weight_group.optimizer)] for weight_group in target.weight_groups
-            )
+            used = (names[type(group.optimizer)] for group in target.weight_groups)
+            rules = " and ".join(dict.fromkeys(used))
             self.transfer.notes.append(f"wrote the weights with the new state of {rules}")
         if not spec.count_columns:
             self.transfer.notes.append(

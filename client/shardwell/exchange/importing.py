@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from shardwell.cluster.connection import ClusterConnection
-from shardwell.data.files import bad_data, reading
-from shardwell.exchange import array_files, numpy_files, paddle_sources, text_vectors
+from shardwell.data.discovery import find_files
+from shardwell.data.files import bad_data, is_parquet, reading
+from shardwell.data.text import first_lines, foreign_format
+from shardwell.exchange import array_files, numpy_files, paddle_sources, text_layout, text_vectors
 from shardwell.exchange.options import ImportOptions, Transfer
 from shardwell.exchange.source import ImportJob, ImportSource
 from shardwell.paddle.parts import is_part
-from shardwell.paddle.settings import DenseSettings, read_settings
+from shardwell.paddle.settings import read_settings
 from shardwell.protocol import requests
 from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.errors import NotFoundError, ShardwellError
@@ -30,11 +32,10 @@ from shardwell.runtime.threads import in_thread, run_to_completion
 from shardwell.transport.fan_out import gather_replies
 
 _FAULTS = (*array_files.FAULTS, *numpy_files.FAULTS)
-_PADDLE_STARTS = (b"\0\0\0\0", b"\x80")  # of a tensor, and of a .pdparams
 _UNKNOWN_FORMAT = (
-    "it is in none of the formats that can be imported: one file of safetensors, Parquet, NumPy "
-    "(.npy or .npz), word2vec or GloVe text in UTF-8, Paddle's parameters, or with --config a "
-    "table that Paddle saved"
+    "none of the formats that can be imported: safetensors, Parquet, NumPy (.npy or .npz), "
+    "word2vec or GloVe text (on each line an id and its values, between spaces or tabs), "
+    "Paddle's parameters, or with --config a table that Paddle saved"
 )
 
 
@@ -88,31 +89,43 @@ def _open(request: ImportJob) -> ImportSource:
     path, config = request.path, request.options.get("config")
     settings = None if config is None else read_settings(config)
     with reading(path, *_FAULTS):
-        entries = list(path.iterdir()) if path.is_dir() else [path]
-        start = b"" if path.is_dir() else _start_of(path)
-        is_parquet = start.startswith(b"PAR1") or path.suffix.lower() == ".parquet"
-        is_safetensors = start[5:] == b"\0\0\0{" or path.suffix.lower() == ".safetensors"
-        if is_parquet or is_safetensors:
-            return (array_files.from_parquet if is_parquet else array_files.from_safetensors)(
-                request
-            )
-        if numpy_files.is_numpy(path, start):
-            return numpy_files.from_numpy(request, start)
-        if isinstance(settings, DenseSettings):
-            return paddle_sources.from_dense_parts(request, settings)
-        if settings is not None:
-            return paddle_sources.from_sparse_parts(request, settings)
-        if any(is_part(entry) or (entry.is_dir() and entry.name.isdecimal()) for entry in entries):
+        if settings is not None and path.is_dir():
+            return paddle_sources.from_parts(request, settings)
+        if path.is_dir() and paddle_sources.holds_parameters(path):
+            return paddle_sources.from_parameters(request)
+        first, *others = files = find_files(path)
+        if any(file.suffix.lower() == ".parquet" for file in files) or is_parquet(first):
+            return array_files.from_parquet(request, files)
+        if not others:
+            request.path, start = first, _start_of(first)
+            if start[5:] == b"\0\0\0{" or first.suffix.lower() == ".safetensors":
+                return array_files.from_safetensors(request)
+            if numpy_files.is_numpy(first, start):
+                return numpy_files.from_numpy(request, start)
+            if settings is not None:
+                return paddle_sources.from_parts(request, settings)
+            if paddle_sources.holds_parameters(first):
+                return paddle_sources.from_parameters(request)
+        if settings is not None or (any(map(is_part, files)) and not foreign_format(first)):
             cause = (
                 "Paddle's parts do not describe themselves: give one table's folder, and --config"
             )
             raise bad_data(path, None, cause)
-        starts = (_start_of(entry) for entry in entries if entry.is_file())
-        if any(magic.startswith(_PADDLE_STARTS) for magic in starts):
-            return paddle_sources.from_parameters(request)
-        if not path.is_dir() and (shape := text_vectors.shape_of(path)):
-            return text_vectors.from_text(request, *shape)
-        raise bad_data(path, None, _UNKNOWN_FORMAT)
+        return _from_text(request, list(files))
+
+
+def _from_text(request: ImportJob, files: list[Path]) -> ImportSource:
+    layouts = {}
+    for path in files:
+        if kind := foreign_format(path):
+            raise bad_data(path, None, f"it is {kind}, and in {_UNKNOWN_FORMAT}")
+        if layout := text_layout.find_layout(path):
+            layouts[path] = layout
+        elif line := next(filter(str.strip, first_lines(path, 20)), None):  # a part may be empty
+            raise bad_data(path, None, f"it starts {line[:40]!r}, and is in {_UNKNOWN_FORMAT}")
+    if not layouts:
+        raise bad_data(request.path, None, f"it is empty, and in {_UNKNOWN_FORMAT}")
+    return text_vectors.from_text(request, layouts)
 
 
 def _start_of(path: Path) -> bytes:

@@ -1,6 +1,7 @@
 """Imports from what Paddle saves: a server's table, or a model's parameters."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,8 +26,25 @@ from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.limits import DENSE_VALUES_MAX
 from shardwell.protocol.specs import DenseSpec
 
+_PARAMETER_STARTS = re.compile(rb"\0\0\0\0|\x80[\x02-\x05]")  # of a tensor, and of a .pdparams
 
-def from_sparse_parts(request: ImportJob, settings: SparseSettings) -> ImportSource:
+
+def holds_parameters(path: Path) -> bool:
+    """Return whether this file, or one in this folder, starts as Paddle's parameters do."""
+    for file in filter(Path.is_file, path.iterdir() if path.is_dir() else [path]):
+        with file.open("rb") as stream:
+            if _PARAMETER_STARTS.match(stream.read(4)) and (file == path or file.suffix != ".crc"):
+                return True
+    return False
+
+
+def from_parts(request: ImportJob, settings: SparseSettings | DenseSettings) -> ImportSource:
+    if isinstance(settings, DenseSettings):
+        return _from_dense_parts(request, settings)
+    return _from_sparse_parts(request, settings)
+
+
+def _from_sparse_parts(request: ImportJob, settings: SparseSettings) -> ImportSource:
     request.reject_options("variable", "keys", "slot", "names", "kind")
     parts = find_parts(request.path, settings.shard_num)
     is_count_assumed = settings.shard_num is None and request.path.is_dir()
@@ -59,7 +77,7 @@ def from_sparse_parts(request: ImportJob, settings: SparseSettings) -> ImportSou
     return ImportSource(spec, chunks(), has_state=True, has_counts=True)
 
 
-def from_dense_parts(request: ImportJob, settings: DenseSettings) -> ImportSource:
+def _from_dense_parts(request: ImportJob, settings: DenseSettings) -> ImportSource:
     request.reject_options("keys", "slot", "names", "kind", "skip_nonfinite")
     path, optimizer = request.path, settings.rule()
     if settings.directory and (path / settings.directory).is_dir():

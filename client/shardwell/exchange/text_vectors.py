@@ -1,82 +1,72 @@
-"""Reads word2vec and GloVe text files, which have an id and its vector on each line.
+"""Reads text files that have an id and its vector on each line, as word2vec and GloVe write."""
 
-A word2vec file starts with a line that gives the number of rows and their width.
-"""
-
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwell.data.files import bad_data, size_of
-from shardwell.data.text import first_lines, text_blocks
-from shardwell.data.tokens import OTHER, WHOLE, Scanner, Tokens
+from shardwell.data.text import TextBlock, text_blocks
+from shardwell.data.tokens import FRACTION, OTHER, WHOLE, Scanner, Tokens
 from shardwell.exchange.source import NEEDS_SLOT, NOT_FINITE, ImportJob, ImportSource, as_weights
+from shardwell.exchange.text_layout import QUOTED_ID, TextLayout
 from shardwell.protocol.chunks import Chunk
-from shardwell.protocol.errors import InvalidInputError
 from shardwell.tables.hashing import hash_spans
 
 _BLOCK_CHARACTERS = 2 << 20
-_SAMPLE_LINES = 20
+_QUOTED_ID = re.compile(f"(?m)^{QUOTED_ID}".encode())
 
 
-def shape_of(path: Path) -> tuple[int | None, int] | None:
-    """Return the declared row count, if any, and the width; or None for another kind of file."""
-    try:
-        lines = [
-            words for line in first_lines(path, _SAMPLE_LINES) if (words := line.encode().split())
-        ]
-    except InvalidInputError:
-        return None
-    if not lines:
-        return None
-    first, *rest = lines
-    if len(first) == 2 and all(word.isdigit() for word in first):
-        count, width = map(int, first)
-        if width and (width == 1 or not rest or len(rest[0]) > 2):
-            return count, width
-    return (None, len(first) - 1) if len(first) > 1 and all(map(_is_number, first[1:])) else None
-
-
-def from_text(request: ImportJob, count: int | None, width: int) -> ImportSource:
+def from_text(request: ImportJob, layouts: Mapping[Path, TextLayout]) -> ImportSource:
     request.reject_options("variable", "keys", "names")
-    path, size = request.path, size_of(request.path)
     if request.options.get("kind") == "dense":
-        raise bad_data(path, None, "its rows have ids, so it cannot become a dense table")
+        raise bad_data(request.path, None, "its rows have ids, so it cannot become a dense table")
+    (first, (width, *_)), *_ = layouts.items()
+    for path, layout in layouts.items():
+        if layout.width != width:
+            cause = f"its vectors have {layout.width} values, and those of {first} have {width}"
+            raise bad_data(path, layout.lines_before_rows + 1, cause)
+    if header := next((layout.header for layout in layouts.values() if layout.header), None):
+        request.notes.append(f"the header {header[:40]!r} was skipped")
 
     def chunks() -> Iterator[Chunk]:
-        scanner, rows, headers = Scanner("plain", []), 0, int(count is not None)
-        for block in text_blocks(path, _BLOCK_CHARACTERS):
-            request.set_share(block.bytes_read / size)
-            tokens = scanner.scan(path, block)
-            edges = np.append(0, tokens.ends)[headers:]
-            headers *= not tokens.ends.size
-            if edges.size > 1:
-                rows += edges.size - 1
-                yield _chunk(request, tokens, edges[:-1], edges[1:], width)
-        if count not in (None, rows):
-            raise bad_data(path, None, f"it has {rows:,} rows, and its first line says {count:,}")
+        scanner, bytes_before, size = Scanner("plain", []), 0, sum(map(size_of, layouts))
+        for path, layout in layouts.items():
+            rows = 0
+            for block in text_blocks(path, _BLOCK_CHARACTERS, layout.lines_before_rows):
+                request.set_share((bytes_before + block.bytes_read) / size)
+                if (tokens := scanner.scan(path, _plain_rows(path, block, layout))).ends.size:
+                    rows += tokens.ends.size
+                    yield _chunk(request, tokens, width)
+            if (declared := layout.declared_rows) not in (None, rows):
+                raise bad_data(
+                    path, None, f"it has {rows:,} rows, and its first line says {declared:,}"
+                )
+            bytes_before += size_of(path)
 
     return ImportSource.of_rows(request, (0, width), chunks())
 
 
-def _chunk(
-    request: ImportJob,
-    tokens: Tokens,
-    starts: NDArray[np.int64],
-    ends: NDArray[np.int64],
-    width: int,
-) -> Chunk:
-    """Parse lines into rows. An id may contain spaces, as in GloVe, unless it ends in a number."""
-    lasts = ends - width - 1  # the last token of each id
-    is_malformed = (lasts < starts) | (
-        (lasts > starts) & (tokens.kinds[np.maximum(lasts, 0)] != OTHER)
-    )
-    if is_malformed.any():
-        at = is_malformed.argmax()
-        cause = f"it has {ends[at] - starts[at] - 1} values after its id, not {width}"
-        raise bad_data(tokens.path, tokens.line(starts[at]), cause)
+def _plain_rows(path: Path, block: TextBlock, layout: TextLayout) -> TextBlock:
+    """Remove the quotes around ids. Raise at a second header, which joined files have."""
+    content = block.content
+    if layout.header and (at := (b"\n" + content).find(f"\n{layout.header}\n".encode())) >= 0:
+        line = block.first_line + content.count(b"\n", 0, at)
+        raise bad_data(path, line, "it repeats the header: remove it")
+    if layout.has_quoted_ids and b'"' in content:
+        content = _QUOTED_ID.sub(lambda match: match[1].replace(b'""', b'"') + b"\t", content)
+    return block._replace(content=content)
+
+
+def _chunk(request: ImportJob, tokens: Tokens, width: int) -> Chunk:
+    starts = np.append(0, tokens.ends[:-1])
+    lasts = _last_words_of_ids(tokens, starts, width)
+    if (bad_rows := np.flatnonzero(tokens.ends - lasts - 1 != width)).size:
+        row = bad_rows[0]
+        cause = f"it has {tokens.ends[row] - lasts[row] - 1} values after its id, not {width}"
+        raise bad_data(tokens.path, tokens.lines[row], cause)
     places = lasts[:, None] + np.arange(1, width + 1)
     values, is_word = tokens.reals[places], tokens.kinds[places] == OTHER
     if (words := places[is_word]).size:
@@ -88,15 +78,23 @@ def _chunk(
         spans = (tokens.spans[edge].astype(np.int64) for edge in (2 * starts, 2 * lasts + 1))
         keys = hash_spans(slot, np.frombuffer(tokens.text, np.uint8), *spans)
     elif (bad_ids := starts[(tokens.kinds[starts] > WHOLE) | (lasts > starts)]).size:
-        raise tokens.error(bad_ids[0], "its id", f"a 64-bit integer: {NEEDS_SLOT}")
+        advice = "" if tokens.kinds[bad_ids[0]] == FRACTION else f": {NEEDS_SLOT}"
+        raise tokens.error(bad_ids[0], "its id", f"a 64-bit integer{advice}")
     else:
         keys = tokens.integers[starts]
     return Chunk.of(keys, as_weights(request, values))
 
 
-def _is_number(word: bytes) -> bool:
-    try:
-        float(word)
-    except ValueError:
-        return False
-    return True
+def _last_words_of_ids(tokens: Tokens, starts: NDArray[np.int64], width: int) -> NDArray[np.int64]:
+    """Return the last token of each line's id.
+
+    A tab ends an id. Without one, an id may have spaces, as in GloVe, unless it ends in a number.
+    """
+    lasts = np.maximum(tokens.ends - width - 1, starts)
+    lasts = np.where(tokens.kinds[lasts] == OTHER, lasts, starts)
+    if b"\t" not in tokens.text:
+        return lasts
+    tabs = np.flatnonzero(np.frombuffer(tokens.text + b"\t", np.uint8) == ord("\t"))
+    offsets = tokens.spans[::2]
+    before_tabs = np.searchsorted(offsets, tabs[np.searchsorted(tabs, offsets[starts])]) - 1
+    return np.where(before_tabs < tokens.ends - 1, before_tabs, lasts)

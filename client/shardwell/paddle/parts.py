@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.csv
 from numpy.typing import NDArray
 
-from shardwell.data.files import bad_data, is_marker, reading
+from shardwell.data.discovery import is_hidden
+from shardwell.data.files import bad_data, reading
 from shardwell.data.text import text_blocks
 from shardwell.data.tokens import INTEGER, OTHER, Scanner, Tokens
 from shardwell.runtime.private_files import private_opener
@@ -47,7 +48,7 @@ def find_parts(path: Path, count: int | None) -> list[Path]:
     if not path.is_dir():
         return [path]
     with reading(path):
-        entries = sorted(entry for entry in path.iterdir() if not is_marker(entry))
+        entries = sorted(entry for entry in path.iterdir() if not is_hidden(entry.name))
     matches = {entry: match for entry in entries if (match := _PART.fullmatch(entry.name))}
     if not matches:
         listed = ", ".join(entry.name for entry in entries[:8]) or "nothing"

@@ -85,7 +85,7 @@ def test_a_header_among_rows_without_labels_is_named(reader, mark):
 
 @pytest.mark.parametrize("cell", ["2.500000e+00", "25e-1", "+2.5", ".25E1", "0.0025e3", "2.50"])
 def test_one_fraction_in_any_file_makes_amounts(reader, monkeypatch, cell):
-    monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 500)
+    monkeypatch.setattr(fields, "_BLOCK_CHARACTERS", 500)
     whole, late = column(["0.0", "1e2"] * 150), column(["7"] * 250 + [cell])
     assert values(reader(whole, late)) == [[0], [100]] * 150 + [[7]] * 250 + [[2.5]]
     assert values(reader(late, whole)) == [[7]] * 250 + [[2.5]] + [[0], [100]] * 150
@@ -259,7 +259,7 @@ def test_ratings_of_0_and_1_are_labels(reader):
 
 
 def test_whole_doubles_with_no_gap_are_amounts_with_a_warning(reader, caplog):
-    reader({"label": [1.0, 0.0], "x": [2.0, 3.0], "y": [2.0, 0.5], "I1": [2.0, 3.0]})
+    reader({"label": [1.0, 0.0], "x": [2.0, 3.0], "y": [2.0, 0.5]})
     assert re.findall(r"--categorical (\w+)", caplog.text) == ["x"]
 
 
@@ -326,7 +326,7 @@ def test_lines_are_cut_as_the_csv_module_cuts_them(tmp_path, monkeypatch, conten
         return
     expected = [([*map(str.strip, row)] + [""] * 32)[:32] for row in rows]
     found = [
-        [block.cells(path, "", place, ",")[row] for place in range(32)]
+        [strings[row].as_py() for strings in block.columns]
         for block in fields.read_rows(path, ",", 32, 0)
         for row in range(block.lines.size)
     ]

@@ -95,7 +95,7 @@ def test_parquet_text_is_hashed_and_nulls_are_empty(tmp_path):
 
 def test_libsvm_and_libffm_keep_weights_and_index_zero(reader):
     (batch,) = reader("# made by hand\n+1 qid:3 0:1 10:-2.5e-1 # a remark\n-1\n")
-    assert records(batch) == [{"label": [1], "features": [0, 10]}, {"label": [-1], "features": []}]
+    assert records(batch) == [{"label": [1], "features": [0, 10]}, {"label": [0], "features": []}]
     assert batch["features"].weights.tolist() == [1, -0.25]
     (batch,) = reader("1 7:3:1 0:0:0.5 7:4:2\n0 0:9:1\n")
     assert records(batch)[0] == {"label": [1], "0": [0], "7": [3, 4]}

@@ -150,7 +150,7 @@ def edit_last_part(change):
         (edit_last_part(lambda text: b"9 7 0 0 1 0 1 -nan\n" + text), "line 1: it holds NaN"),
         (
             lambda folder: os.truncate(folder / "part-001-00009.gz", 200),
-            "00009.gz: Compressed file ended",
+            "00009.gz: Truncated compressed",
         ),
         (edit_last_part(lambda text: text + b"9 7 0 0 1 0 1 1.2"), "00009.gz: .* cut off"),
         (lambda folder: (folder / "part-000-00003.gz").unlink(), "part 3 is missing"),

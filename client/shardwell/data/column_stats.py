@@ -1,13 +1,13 @@
-"""What a pass over some files has seen in each column. The findings of several passes add up."""
+"""What a scan has seen in each column. The statistics of several scans can be merged."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-COLUMN = "column"  # the fact that a file has the column; its `line` is the column's place
+COLUMN = "column"  # the fact that a file has the column; its `line` is the column's position
 EXAMPLE = "example"
 
 
-class Sighting(NamedTuple):
+class Occurrence(NamedTuple):
     """Where something was first seen, by the file's number, and how often in all."""
 
     file: int
@@ -16,18 +16,18 @@ class Sighting(NamedTuple):
     times: int = 1
 
 
-class Findings:
-    """By a column's name and a fact about it. The order in which they are added does not matter."""
+class ColumnStats:
+    """Occurrences by a column's name and a fact about it. They may be added in any order."""
 
     def __init__(self) -> None:
-        self._seen: dict[tuple[str, str], Sighting] = {}
+        self._seen: dict[tuple[str, str], Occurrence] = {}
 
-    def add(self, name: str, fact: str, new: Sighting) -> None:
+    def add(self, name: str, fact: str, new: Occurrence) -> None:
         if (old := self._seen.get((name, fact))) is not None:
             new = min(old, new)._replace(times=old.times + new.times)
         self._seen[name, fact] = new
 
-    def get(self, name: str, fact: str) -> Sighting | None:
+    def get(self, name: str, fact: str) -> Occurrence | None:
         return self._seen.get((name, fact))
 
     def times(self, name: str, fact: str) -> int:
@@ -37,7 +37,7 @@ class Findings:
         return seen.value if (seen := self.get(name, EXAMPLE)) else ""
 
     def names(self) -> list[str]:
-        """The columns, in the order in which the files first have them."""
+        """Return the columns, in the order in which the files first have them."""
         places = {name: seen for (name, fact), seen in self._seen.items() if fact == COLUMN}
         return sorted(places, key=places.__getitem__)
 
@@ -46,4 +46,4 @@ class Findings:
 
     def add_lists(self, lists: Iterable[list[Any]]) -> None:
         for name, fact, *seen in lists:
-            self.add(name, fact, Sighting(*seen))
+            self.add(name, fact, Occurrence(*seen))

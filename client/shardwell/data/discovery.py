@@ -1,0 +1,109 @@
+"""Finds a data set's files, and the partition columns in their folders' names."""
+
+import glob
+import logging
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from shardwell.data.files import bad_data, reading
+from shardwell.protocol.errors import InvalidInputError
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Files = dict[Path, Path]  # each with the folder below which its partitions are named
+_HIDDEN = (".", "_")
+_MARKER = re.compile(r"_SUCCESS|_(common_)?metadata|_(started|committed)_\w+|.*(\.crc|\$folder\$)")
+_SIDE_FILE = re.compile(
+    r"(?i)(readme|license|_file_list)(\.\w+)?|thumbs\.db|.*manifest"
+    r"|.*\.(pbtxt|json|ya?ml|md|ini|md5|sha\d+|metadata)"
+)
+_TABLE_LOGS = {
+    "Delta Lake": "_delta_log",
+    "Iceberg": "metadata/*.metadata.json*",
+    "Hudi": ".hoodie",
+    "Paimon": "snapshot/snapshot-[0-9]*",
+}
+
+
+def find_files(paths: Paths) -> Files:
+    """Expand files, folders and globs into data files, each once. A folder's are sorted by name."""
+    found: dict[Path, tuple[Path, Path]] = {}
+    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        path = Path(given).expanduser()
+        matches, root = [path], path if path.is_dir() else path.parent
+        if not path.exists():
+            matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+            matches = [m for m in matches if not any(map(is_hidden, {*m.parts} - {*path.parts}))]
+            root = next(folder for folder in path.parents if not glob.has_magic(str(folder)))
+        _refuse_table_formats(filter(Path.is_dir, matches))
+        if not (files := [file for match in matches for file in _files_under(match)]):
+            raise bad_data(path, None, "it holds no files" if matches else "there is no such file")
+        for file in files:
+            found.setdefault(file.resolve(), (file, root))
+    if not found:
+        raise InvalidInputError("no file was given")
+    # A partition, a glob or a list of files may lead into a table from below its log.
+    parts = [file for file, _ in found.values() if file.suffix in (".parquet", ".orc", ".avro")]
+    folders = {form.parent for part in parts for form in (part.absolute(), part.resolve())}
+    _refuse_table_formats({above for f in folders for above in (f, *f.resolve().parents)})
+    return _without_side_files(dict(found.values()))
+
+
+def is_hidden(name: str) -> bool:
+    """Return whether Hadoop's convention hides this file or folder from a listing."""
+    return name.startswith(_HIDDEN) or name.endswith(".crc")
+
+
+def partitions(folder: Path) -> dict[str, str | None]:
+    """Return the columns in a path such as `day=3/country=NO`, as Hive and Spark write it."""
+    if not (levels := {unquote(p.partition("=")[0]): p for p in folder.parts if "=" in p[1:]}):
+        return {}
+    import pyarrow.dataset as ds  # slow to import
+
+    hive = ds.HivePartitioning(pa.schema(dict.fromkeys(levels, pa.string())))
+    with reading(folder, pa.ArrowException):
+        values = ds.get_partition_keys(hive.parse("/".join([*levels.values(), ""])))
+    return {name: values.get(name) for name in levels}
+
+
+def is_integer(partition_value: str) -> bool:
+    return re.fullmatch(r"-?\d{1,18}", partition_value) is not None
+
+
+def _files_under(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    import pyarrow.dataset as ds  # slow to import
+
+    folder = path.resolve()
+    with reading(path, pa.ArrowException):
+        # With a schema, pyarrow opens no file, so they may have any format.
+        listed = ds.dataset(folder, pa.schema([]), ignore_prefixes=list(_HIDDEN)).files
+        # It skips a broken link, which would lose that file's rows in silence.
+        listed += [link for link in folder.rglob("[!._]*") if not link.exists()]
+    names = sorted(Path(file).relative_to(folder) for file in listed)
+    return [path / name for name in names if not any(map(is_hidden, name.parts))]
+
+
+def _without_side_files(files: Files) -> Files:
+    """Drop what writers leave beside their data, unless there is nothing else."""
+    named = {path: root for path, root in files.items() if not _MARKER.fullmatch(path.name)}
+    data = {path: root for path, root in named.items() if not _SIDE_FILE.fullmatch(path.name)}
+    if data and (skipped := sorted({path.name for path in named if path not in data})):
+        logging.getLogger("shardwell").warning("skipped as not data: %s", ", ".join(skipped[:10]))
+    return data or named or files
+
+
+def _refuse_table_formats(folders: Iterable[Path]) -> None:
+    for folder in sorted(folders):
+        for name, log in _TABLE_LOGS.items():
+            if glob.glob(log, root_dir=folder):  # noqa: PTH207
+                cause = (
+                    f"it is a table in the {name} format, whose files also hold deleted rows. "
+                    f"Read it with a library for {name}, and save its rows as Parquet elsewhere"
+                )
+                raise bad_data(folder, None, cause)

@@ -1,0 +1,132 @@
+"""Finds the width of text vectors, and the lines above them, from a sample of the file.
+
+What could be read in two ways is refused with its line, since a wrong width looks like success.
+"""
+
+import re
+from pathlib import Path
+from statistics import mode
+from typing import NamedTuple
+
+from shardwell.data.cells import MISSING_MARKS, NUMBER
+from shardwell.data.files import bad_data
+from shardwell.data.text import first_lines
+
+QUOTED_ID = r'"((?:[^"\n]|"")+)"(?=[ \t])'
+_SAMPLE_LINES = 200
+_SPACES = " \t\v\f"  # others, such as a no-break space, may be part of a word
+_VALUE = re.compile(rf"(?ai){NUMBER}|[+-]?(nan|inf)")
+_INTEGER = re.compile(r"[+-]?[0-9]+")
+_COUNTS = re.compile(r"([0-9]{1,18})\s+([1-9][0-9]{0,8})")
+_ID_COLUMN = re.compile(r"(?i)(.*[_ ])?(ids?|keys?|word|token|item|user|entity|name|index)|\w+id")
+_VALUE_IN_ID = re.compile(rf"(?:^|[\s:,;=|\[(])({NUMBER})(?=[\s:,;|]|$)")
+_IF_IDS = "If the ids are right, start the file with a line of two numbers: its rows and its width"
+
+
+class TextLayout(NamedTuple):
+    width: int
+    lines_before_rows: int
+    declared_rows: int | None = None
+    header: str | None = None
+    has_quoted_ids: bool = False
+
+
+class _Line(NamedTuple):
+    number: int
+    text: str
+    id: str
+    values: list[str]
+
+
+def find_layout(path: Path) -> TextLayout | None:
+    """Return None if no line at the file's start ends in a vector."""
+    numbered = enumerate(first_lines(path, _SAMPLE_LINES), 1)
+    lines = [_split(number, text) for number, text in numbered if text.strip(_SPACES)]
+    if not (rows := [line for line in lines if line.values]):
+        return None
+    if counts := _COUNTS.fullmatch(lines[0].text.strip()):
+        count, width = map(int, counts.groups())
+        if width == 1 or not rows[1:] or len(rows[1].values) > 1:
+            return TextLayout(width, lines[0].number, count)
+    others = [row for row in rows if row is not lines[0]]
+    header = lines[0] if others and _is_header(path, lines[0], others) else None
+    rows = others if header else rows
+    _require_clear_ids(path, rows)
+    quoted = [row.id for row in rows if re.fullmatch(QUOTED_ID + " ", row.id + " ")]
+    # GloVe's words may have quotes. A writer of tables quotes all ids, or those that need it.
+    has_quoted_ids = bool(header) or len(quoted) == len(rows) or any(" " in id for id in quoted)
+    width = mode(len(row.values) for row in rows)
+    if header is None:
+        return TextLayout(width, 0, has_quoted_ids=has_quoted_ids)
+    return TextLayout(width, header.number, None, header.text, has_quoted_ids)
+
+
+def _split(number: int, text: str) -> _Line:
+    """End the id at the first tab, or else before the numbers that end the line."""
+    words = re.split(f"[{_SPACES}]+", text.strip(_SPACES))
+    if "\t" in text.strip(_SPACES):
+        name, _, rest = text.strip(_SPACES).partition("\t")
+        is_vector = any(map(_VALUE.fullmatch, re.split(r"[\s,;\[\]]+", rest)))
+        return _Line(number, text, name.strip(" "), rest.split() if is_vector else [])
+    start = len(words)
+    while start > 1 and _VALUE.fullmatch(words[start - 1]):
+        start -= 1
+    return _Line(number, text, " ".join(words[:start]), words[start:])
+
+
+def _is_header(path: Path, first: _Line, rows: list[_Line]) -> bool:
+    """Return whether the first line names or numbers the columns, or raise if that is unclear."""
+    words = first.text.split()
+    if not first.values:  # unless it is a row with a bad value
+        has_value = any(re.match(NUMBER, w) or w.lower() in MISSING_MARKS for w in words[1:])
+        return len(words) >= max(2, len(rows[0].values)) and not has_value
+    if not _is_numbering(words if first.id.isdecimal() else first.values):
+        return False
+    has_no_id = len(words) == len(rows[0].values)
+    if has_no_id or _ID_COLUMN.fullmatch(first.id.strip('"')) or first.id == '""':
+        return True
+    is_name = first.id == "0" or not _INTEGER.fullmatch(first.id)
+    if is_name and not any(_INTEGER.fullmatch(value) for row in rows for value in row.values):
+        cause = "it looks like a header: remove it. If it is a row, write its values as decimals"
+        raise bad_data(path, first.number, cause)
+    return False
+
+
+def _is_numbering(names: list[str]) -> bool:
+    numbers = list(map(str, range(len(names) + 1)))
+    return [name.strip('"') for name in names] in (numbers[:-1], numbers[1:])
+
+
+def _require_clear_ids(path: Path, rows: list[_Line]) -> None:
+    """Raise if the ids seem to hold values, or the values a part of the ids."""
+    ids = [row.id for row in rows]
+    inside = [_VALUE_IN_ID.findall(name) for name in ids]
+    has_decimals = any(not _INTEGER.fullmatch(value) for row in rows for value in row.values)
+    if all(map(_VALUE.fullmatch, ids)):
+        if odd := [row for row in rows if not float(row.id).is_integer()]:
+            cause = (
+                f"it starts with {odd[0].id!r}, which is a value and no id. A matrix with no ids "
+                f"can be imported from a NumPy file, as numpy.save writes it. {_IF_IDS}"
+            )
+            raise bad_data(path, odd[0].number, cause)
+    elif (
+        (all(inside) and not all(_INTEGER.fullmatch(n) for numbers in inside for n in numbers))
+        or all(name[1:].endswith((":", ",", ";")) for name in ids)
+        or (not has_decimals and all(re.fullmatch(r"\d+:-?\d+", name) for name in ids))
+    ):
+        cause = (
+            f"its id would be {ids[0][:40]!r}. Put a tab after each id, and only spaces or tabs "
+            f"between the values. {_IF_IDS}"
+        )
+        raise bad_data(path, rows[0].number, cause)
+    elif rows[1:] and all("\t" not in row.text.strip() and row.values[1:] for row in rows):
+        firsts = [row.values[0] for row in rows]
+        is_whole = [bool(_INTEGER.fullmatch(value)) for row in rows for value in row.values[1:]]
+        is_unlike_others = len(is_whole) > 2 and not any(is_whole)
+        is_like_an_id = len(set(ids)) < len(ids) or max(map(len, firsts)) > 1
+        if all(map(str.isdecimal, firsts)) and has_decimals and (is_unlike_others or is_like_an_id):
+            cause = (
+                f"{firsts[0]!r} may be the end of the id {ids[0][:40]!r}, or its first value. "
+                "Put a tab after each id"
+            )
+            raise bad_data(path, rows[0].number, cause)

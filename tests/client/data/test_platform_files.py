@@ -1,0 +1,329 @@
+"""Data sets as Spark, Hive, pandas and other programs write them."""
+
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import struct
+import tarfile
+import zipfile
+import zlib
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.feather
+import pyarrow.orc
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shardwell as sw
+from shardwell.data import Network, Reader, fields
+from support.slots import records
+
+CSV = "label,user\n1,7\n0,8\n"
+TABLE = pa.table({"label": [1, 0], "user": [7, 8]})
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, pa.Table):
+        pq.write_table(content, path)
+    else:
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def column(reader, name):
+    return [row[name] for row in records(reader)]
+
+
+def keys(name, ids):
+    return sw.hash_ids(name, ids)[:, None].tolist()
+
+
+@pytest.mark.parametrize(
+    ("log", "name"),
+    [
+        ("_delta_log/00000000000000000000.json", "Delta Lake"),
+        ("metadata/00001-5f2c.metadata.json", "Iceberg"),
+        ("metadata/v1.gz.metadata.json", "Iceberg"),
+        (".hoodie/hoodie.properties", "Hudi"),
+        ("snapshot/snapshot-1", "Paimon"),
+    ],
+)
+def test_a_table_format_is_never_read_as_loose_files(tmp_path, connect, log, name):
+    table, ps = tmp_path / "lake/clicks", connect("local")
+    write(table / log, "{}")
+    with pytest.raises(sw.InvalidInputError, match=name):
+        Reader(table)
+    part = write(table / "data/day=3/part-0.parquet", TABLE)
+    (link := tmp_path / "link").symlink_to(part.parent)
+    for path in (table, table.parent, part.parent, part, link, f"{table}/**/*.parquet"):
+        for read in (Reader, lambda path: ps.import_table("t", path)):
+            with pytest.raises(sw.InvalidInputError, match=f"clicks: it is a table in the {name}"):
+                read(path)
+    assert column(Reader(write(tmp_path / "lake/other.parquet", TABLE)), "user") == [[7], [8]]
+
+
+@pytest.mark.parametrize(("name", "content"), [("part-0.csv", CSV), ("part-0.parquet", TABLE)])
+def test_side_files_are_skipped(tmp_path, caplog, name, content):
+    expected = records(Reader(write(tmp_path / name, content)))
+    for side in ("_SUCCESS", "_metadata", f".{name}.crc", "_committed_12", "day_$folder$"):
+        write(tmp_path / side, "x")
+    assert records(Reader(tmp_path)) == expected and not caplog.text
+    for side in ("schema.pbtxt", "_file_list.txt", "README.md", "dataset_info.json", "manifest"):
+        write(tmp_path / side, "x")
+    for paths in (tmp_path, f"{tmp_path}/*", list(tmp_path.iterdir())):
+        assert records(Reader(paths)) == expected
+    assert "schema.pbtxt" in caplog.text
+
+
+def test_a_file_that_may_hold_rows_is_not_skipped(tmp_path):
+    write(tmp_path / "a.parquet", TABLE)
+    other = write(tmp_path / "b.csv", CSV)
+    with pytest.raises(sw.InvalidInputError, match=r"b\.csv: it is not Parquet.*\*\.parquet"):
+        Reader(tmp_path)
+    other.unlink()
+    (tmp_path / "c.parquet").symlink_to(tmp_path / "absent")
+    with pytest.raises(sw.InvalidInputError, match=r"c\.parquet: No such file"):
+        Reader(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "compress"),
+    [
+        (".GZ", lambda content: gzip.compress(content[:9]) + gzip.compress(content[9:])),
+        (".bz2", bz2.compress),
+        (".deflate", zlib.compress),
+        (".zst", lambda content: pa.compress(content, "zstd", asbytes=True)),
+        (".lz4", lambda content: pa.compress(content, "lz4", asbytes=True)),
+        (".br", lambda content: pa.compress(content, "brotli", asbytes=True)),
+    ],
+)
+def test_compressed_text_is_read_unless_it_is_cut_off(tmp_path, connect, suffix, compress):
+    for text in (CSV + "1,9\n" * 300, "1 3:0.5\n0 4:1\n" * 300):
+        path = write(tmp_path / f"log{suffix}", packed := compress(text.encode()))
+        assert records(Reader(path)) == records(Reader(write(tmp_path / "log", text)))
+        with pytest.raises(sw.InvalidInputError, match=f"log{suffix}: "):
+            list(Reader(write(path, packed[:-3])))
+    (ps := connect("local")).import_table("t", write(path, compress(b"7 0.5 1.5\n8 2.5 3.5\n")))
+    assert ps.table("t").pull([8]).tolist() == [[2.5, 3.5]]
+
+
+@pytest.mark.parametrize("levels", [["site"], ["label"], ["day", "site", "label"]])
+def test_csv_partitions_give_what_one_file_does(tmp_path, levels):
+    rows = {"label": [1, 0, 1], "n": [0.5, 1.5, 2.5], "user": [7, 8, 9]}
+    table = pa.table(rows | {"day": [3, 3, 10], "site": ["a/b c", "é", None]})
+    ds.write_dataset(
+        table, tmp_path / "parts", format="csv", partitioning=levels, partitioning_flavor="hive"
+    )
+    table.to_pandas().to_csv(tmp_path / "all.csv", index=False)
+    for path in (tmp_path / "parts", f"{tmp_path}/parts/{levels[0]}=*/**/*.csv"):
+        found = sorted(records(Reader(path)), key=lambda row: row["n"])
+        assert found == records(Reader(tmp_path / "all.csv"))
+
+
+@pytest.mark.parametrize(
+    "text", ["1 3:0.5\n", "1 0:3:0.5\n", "click:1 ad:5\n", "1 1 2 5 6\n", "1,a,2.5\n"]
+)
+def test_any_text_format_has_partition_columns(tmp_path, text):
+    paths = [write(tmp_path / f"day={d}/site={s}/part", text * 2) for d, s in ("3a", "4b")]
+    reader, plain = Reader(tmp_path), Reader(paths)
+    days = keys("day", [3, 3, 4, 4]) if reader.format == "table" else [[3], [3], [4], [4]]
+    assert records(reader) == [
+        row | {"day": day, "site": site}
+        for row, day, site in zip(records(plain), days, keys("site", list("aabb")), strict=True)
+    ]
+    if reader.format == "libsvm":
+        assert next(iter(reader))["features"].weights.tolist() == [0.5, 0.5]
+    assert records(Reader(tmp_path, ignore=["day", "site"])) == records(plain)
+
+
+def test_a_label_in_the_folders_needs_a_header(tmp_path):
+    write(tmp_path / "label=1/part-0.csv", "0,7,a\n1,8,b\n")
+    with pytest.raises(sw.InvalidInputError, match="Give it a header"):
+        Reader(tmp_path)
+
+
+@pytest.mark.parametrize("users", [range(3), range(5, 8), range(30, 0, -10), [1, 2, 9]])
+def test_a_pandas_index_is_a_column_however_it_is_stored(tmp_path, users):
+    frame = pd.DataFrame({"label": [1, 0, 1]}, pd.Index(users, name="user"))
+    frame.to_parquet(tmp_path / "log", row_group_size=2)
+    assert column(Reader(tmp_path / "log"), "user") == [[user] for user in users]
+    frame.rename_axis(None).to_parquet(tmp_path / "log")
+    assert [slot.name for slot in Reader(tmp_path / "log").slots] == ["label"]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "labels"),
+    [
+        ("click", [1, -1, 1], [1, 0, 1]),
+        ("click", [1.0, -1.0, 0.0], [1, 0, 0]),
+        ("click", [True, False, True], [1, 0, 1]),
+        ("click", ["yes", "No", "+1"], [1, 0, 1]),
+        ("rating", [4.5, 2.0, 4.0], [1, 0, 1]),
+        ("rating", [5, 3, 1], [1, 0, 0]),
+        ("rating", ["5", "3.5", "4"], [1, 0, 1]),
+        ("rating", [1, 0, -1], [1, 0, 0]),
+    ],
+)
+@pytest.mark.parametrize("is_named", [False, True])
+def test_labels_mean_the_same_in_csv_and_parquet(tmp_path, name, values, labels, is_named):
+    frame = pd.DataFrame({"userId": [1, 1, 2], "movieId": [31, 50, 31], name: values})
+    frame.to_csv(tmp_path / "log.csv", index=False)
+    frame.to_parquet(tmp_path / "log.parquet")
+    frame.to_parquet(tmp_path / "parts", partition_cols=[name], index=False)
+    for path in ("log.csv", "log.parquet", "parts"):
+        reader = Reader(tmp_path / path, label=name if is_named else None)
+        found, expected = column(reader, reader.label), [[label] for label in labels]
+        assert found == expected or (path == "parts" and sorted(found) == sorted(expected))
+
+
+def test_ratings_leave_out_their_time_and_can_stay_numbers(tmp_path):
+    frame = pd.DataFrame({"user": [1, 2], "item": [3, 4], "rating": [4.5, 2], "timestamp": [9, 9]})
+    frame.to_csv(tmp_path / "log.csv", index=False)
+    frame.to_parquet(tmp_path / "log.parquet")
+    for path in tmp_path.iterdir():
+        assert list(Reader(path).left_out) == ["timestamp"]
+        assert column(Reader(path, label="rating", numeric="rating"), "rating") == [[4.5], [2]]
+
+
+@pytest.mark.parametrize("line", ["{} 3:1", "{} 0:3:1", "click:{} ad:3", "{}:click 3:ad"])
+def test_minus_one_is_the_label_0_in_slot_text(tmp_path, line):
+    def labels(*values, **options):
+        text = "".join(line.format(value) + "\n" for value in values)
+        (batch,) = reader = Reader(write(tmp_path / "log", text), **options)
+        return Network([reader.slots[1].name], reader.label).feed(batch).labels.tolist()
+
+    assert labels("+1", -1, 1) == [1, 0, 1]
+    assert labels(3, -1, 1) == [3, -1, 1]
+    assert labels(1, -1, numeric="click" if "click" in line else "label") == [1, -1]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_name_decides_a_type_only_in_criteo_s_layout(tmp_path, suffix):
+    def types(*names):
+        frame = pd.DataFrame(dict.fromkeys(["label", *names], (0, 1)))
+        getattr(frame, f"to_{suffix}")(path := tmp_path / "log", index=False)
+        return [slot.type for slot in Reader(path).slots[1:]]
+
+    assert types("i1", "I2", "item1") == ["uint64"] * 3
+    criteo = [*(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
+    assert types(*criteo, "i14") == ["float"] * 13 + ["uint64"] * 27
+
+
+def spark_field(text):
+    """Quote as Spark does by default: only where needed, and with backslashes inside."""
+    if text and not set(text) & set('",\n'):
+        return text
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+@settings(max_examples=100)
+@given(st.lists(st.text('a\\",\n', max_size=5), max_size=4), st.sampled_from([7, 1000]))
+def test_spark_s_backslashes_and_doubled_quotes_give_the_same(tmp_path, monkeypatch, titles, size):
+    monkeypatch.setattr(fields, "_BLOCK_CHARACTERS", size)
+    titles = [*titles, '12", black', 'a "b" c']
+    spark = "label,title,n\n" + "".join(f"1,{spark_field(title)},7\n" for title in titles)
+    standard = io.StringIO()
+    csv.writer(standard).writerows([("label", "title", "n"), *((1, title, 7) for title in titles)])
+    for text in (spark, standard.getvalue()):
+        found = column(Reader(write(tmp_path / "log", text)), "title")
+        assert found == keys("title", [title.strip() for title in titles])
+
+
+def test_spark_s_quoting_without_a_header(tmp_path):
+    reader = Reader(write(tmp_path / "log", '1,"12\\", black",7\n0,C:\\new,8\n'))
+    assert len(reader.slots) == 3 and column(reader, "1") == keys("1", ['12", black', "C:\\new"])
+
+
+def test_a_block_that_cannot_change_a_type_hides_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(fields, "_BLOCK_CHARACTERS", 50)
+
+    def read(usual, last):
+        text = "label,x\n" + f"1,{usual}\n" * 400 + f"0,{last}\n"
+        return column(Reader(write(tmp_path / "log", text)), "x")[-1]
+
+    assert read("7", "25e-1") == [2.5]
+    for usual, last in [("ab", "25e-1"), ("ab", "2.5"), ("2.5", "ab"), ("2.5", "1.2.3")]:
+        with pytest.raises(sw.InvalidInputError, match=f"line 402: x is '{last}'"):
+            read(usual, last)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "{} |n age:20 price:1.5 |c site1 ad2",
+        "{} | price:.23 sqft:.25",
+        "{} | 3:1 10:0.5",
+        "{} |user u7",
+        "{} 'row1|f a",
+        "{} 2.5 | a",
+        "{}|f height:1.5",
+        "{} | red car",
+        "|f a b",
+    ],
+)
+def test_vowpal_wabbit_is_refused_by_name(tmp_path, line):
+    text = "".join(line.format(label) + "\n" for label in (1, -1, 1))
+    with pytest.raises(sw.InvalidInputError, match="Vowpal Wabbit"):
+        Reader(write(tmp_path / "log", text))
+
+
+@pytest.mark.parametrize("line", ["1|New York|San Jose", "1 | New York | 12:30", "1| a| b"])
+def test_a_table_with_bars_is_not_taken_for_vowpal_wabbit(tmp_path, line):
+    reader = Reader(write(tmp_path / "log", f"{line}\n"))
+    assert column(reader, "1") == keys("1", [line.split("|")[1].strip()])
+
+
+def written_by(save):
+    save(buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def zipped(buffer):
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr("log.csv", CSV)
+
+
+def tarred(buffer):
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        archive.addfile(tarfile.TarInfo("log.csv"))
+
+
+TFRECORD = (
+    struct.pack("<Q", 18) + b"\x25\x67\x33\x07\n\x10\n\x0e\n\x05label\x12\x05\x1a\x03\n\x01\x01"
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("part-r-00000", TFRECORD, "TFRecord"),
+        ("train.gz", gzip.compress(TFRECORD), "TFRecord"),
+        ("part-0", written_by(lambda file: pyarrow.orc.write_table(TABLE, file)), "ORC"),
+        ("log", written_by(lambda file: pyarrow.feather.write_feather(TABLE, file)), "Feather"),
+        ("log", b"Obj\x01\x04\x14avro.codec", "Avro"),
+        ("log.xlsx", written_by(zipped), "zip archive"),
+        ("log.tar.gz", gzip.compress(written_by(tarred)), "tar archive"),
+        ("log.xz", lzma.compress(CSV.encode()), "xz"),
+        ("log.csv", gzip.compress(CSV.encode()), "not named .gz"),
+        ("log.json", '{"label":1,"user":7}\n', "JSON"),
+        ("log", '[\n  {"label": 1}\n]\n', "JSON"),
+        ("log.csv", "version https://git-lfs.github.com/spec/v1\nsize 12\n", "Git LFS"),
+        ("log", written_by(TABLE.to_pandas().to_pickle), "binary"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_programs_files_are_refused_by_name(tmp_path, connect, name, content, cause):
+    write(tmp_path / name, content)
+    for form in (None, "table", "libsvm"):
+        with pytest.raises(sw.InvalidInputError, match=f"{name}: it is .*{cause}"):
+            list(Reader(tmp_path, form))
+    if cause != "binary":  # Paddle's parameters are a pickle too
+        with pytest.raises(sw.InvalidInputError, match=f"{name}: it is .*{cause}"):
+            connect("local").import_table("t", tmp_path / name)

@@ -1,0 +1,171 @@
+"""Imports of vectors as Spark, pandas, R and other programs write them."""
+
+import csv
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+import shardwell as sw
+
+ROWS = np.arange(12, dtype=np.float32).reshape(4, 3) + 0.5
+
+
+@pytest.fixture
+def ps(connect):
+    return connect("local")
+
+
+def vectors(ids):
+    return pd.DataFrame({"id": ids, "features": list(ROWS)})
+
+
+@pytest.mark.parametrize("ids", [[0, 1, 2, 3], [1, 2, 3, 4], [40, 30, 20, 10], [1, 2, 3, 9]])
+def test_a_pandas_index_gives_the_keys(ps, tmp_path, ids):
+    frame = vectors(ids).set_index("id")
+    frame.to_parquet(path := tmp_path / "v.parquet", row_group_size=3)
+    assert not ps.import_table("t", path).notes
+    assert_array_equal(ps.table("t").pull(ids), ROWS)
+    if ids[0]:
+        frame.rename_axis(None).to_parquet(path)
+        with pytest.raises(sw.InvalidInputError, match=r"__index_level_0__ has the keys"):
+            ps.import_table("t", path)
+        ps.import_table("u", path, keys="__index_level_0__")
+        assert_array_equal(ps.table("u").pull(ids), ROWS)
+
+
+def test_an_index_that_pandas_lost_is_named(ps, tmp_path):
+    frame = pd.DataFrame({"v": list(ROWS), "part": [0, 1, 0, 1]}, pd.RangeIndex(1, 5, name="id"))
+    frame.to_parquet(tmp_path / "v", partition_cols=["part"])
+    with pytest.raises(sw.InvalidInputError, match="did not store its index id"):
+        ps.import_table("t", tmp_path / "v")
+
+
+@pytest.mark.parametrize("level", ["bucket", "id"])
+def test_parts_are_imported_as_one_table(ps, tmp_path, level):
+    frame = vectors([7, 3, 10, 5]).assign(bucket=[0, 1, 0, 1])
+    frame.to_parquet(folder := tmp_path / "factors", partition_cols=[level], index=False)
+    (folder / "_SUCCESS").touch()
+    (folder / "schema.pbtxt").write_text("feature {}")
+    for path in (folder, f"{folder}/*/*.parquet"):
+        assert ps.import_table("t", path).rows == 4
+        assert_array_equal(ps.table("t").pull(frame["id"]), ROWS)
+
+
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [
+        ({"id": [9], "features": [[1.0]]}, "1.parquet: .* does not have 3 values"),
+        ({"features": [[1.0, 2, 3]]}, "1.parquet: in row 0, id is missing"),
+        ({"id": [9]}, "1.parquet: in row 0, features is missing"),
+    ],
+)
+def test_parts_that_disagree_change_nothing(ps, tmp_path, second, cause):
+    vectors(range(4)).to_parquet(tmp_path / "0.parquet")
+    pd.DataFrame(second).to_parquet(tmp_path / "1.parquet")
+    with pytest.raises(sw.InvalidInputError, match=cause):
+        ps.import_table("t", tmp_path)
+    assert ps.tables() == {}
+
+
+def test_parts_without_keys_are_not_numbered(ps, tmp_path):
+    for name in ("2.parquet", "10.parquet"):
+        pd.DataFrame({"v": list(ROWS)}).to_parquet(tmp_path / name)
+    with pytest.raises(sw.InvalidInputError, match="order of several files"):
+        ps.import_table("t", tmp_path)
+
+
+def test_text_parts_are_imported_as_one_table(ps, tmp_path):
+    for number, text in enumerate(["", "id a b\n7 0.5 1\n", "id a b\n8 2 3\n"]):
+        (tmp_path / f"part-0000{number}-5f2c.txt").write_text(text)
+    assert ps.import_table("t", tmp_path).rows == 2
+    assert ps.table("t").pull([7, 8]).tolist() == [[0.5, 1], [2, 3]]
+    (tmp_path / "wider.txt").write_text("9 1 2 3\n")
+    with pytest.raises(sw.InvalidInputError, match=r"wider\.txt, line 1: its vectors have 3"):
+        ps.import_table("t", tmp_path)
+
+
+@pytest.mark.parametrize("ids", [["fig", "red pear", "7", "é"], ["a 1", "a 2", 'b "3"', "c 4"]])
+@pytest.mark.parametrize("separator", ["\t", " "])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC])
+@pytest.mark.parametrize("name", ["word", None])
+@pytest.mark.parametrize("header", [False, True, ["x", "y", "z"], ["1", "2", "3"]])
+def test_what_pandas_writes_as_text(ps, tmp_path, ids, separator, quoting, name, header):
+    frame = pd.DataFrame(ROWS, pd.Index(ids, name=name))
+    frame.to_csv(tmp_path / "v", sep=separator, quoting=quoting, header=header)
+    done = ps.import_table("t", tmp_path / "v", slot="w")
+    assert (done.rows, "header" in str(done.notes)) == (4, bool(header))
+    assert_array_equal(ps.table("t").pull(sw.hash_ids("w", ids)), ROWS)
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(
+        st.from_regex(r"[a-c]{1,2}( [a-c1-3]){0,2}", fullmatch=True),
+        min_size=4,
+        max_size=4,
+        unique=True,
+    ),
+    st.sampled_from([("\t", "\t"), ("\t", " "), (" ", " ")]),
+)
+def test_text_vectors_are_read_rightly_or_refused_with_a_line(ps, tmp_path, ids, separators):
+    after_id, between = separators
+    lines = [n + after_id + between.join(map(str, row)) for n, row in zip(ids, ROWS, strict=True)]
+    (tmp_path / "v").write_text("\n".join(lines))
+    ends_in_number = [name[-1].isdigit() for name in ids]
+    if after_id == "\t" or not any(ends_in_number):
+        ps.import_table("t", tmp_path / "v", slot="w")
+        assert_array_equal(ps.table("t").pull(sw.hash_ids("w", ids)), ROWS)
+    else:
+        with pytest.raises(sw.InvalidInputError, match=r"line \d"):
+            ps.import_table("refused", tmp_path / "v", slot="w")
+
+
+@pytest.mark.parametrize("slot", [None, "w"])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("710:-1.25 0.5 0.75\n205:0 -0.5 2.5\n", "line 1: its id would be '710:-1.25'"),
+        ("710:-1.25\t0.5\n205:0.5\t2.5\n", "line 1: its id would be"),
+        ("710:1 2 3\n205:4 5 6\n", "line 1: its id would be"),
+        ("710: 1.5 2\n205: 4 5\n", "line 1: its id would be"),
+        ("fig, 1.5, 2\nplum, 4, 5\n", "line 1: its id would be"),
+        ("fig 0.5\t1.5\nplum 2.5\t3.5\n", "line 1: its id would be"),
+        ("0 0 0\n0.25 0.5 1\n", "line 2: it starts with '0.25'.* no ids"),
+        ("5.0e-01\t1.5e+00\n2.5e+00\t3.5e+00\n", "line 1: .* no ids"),
+        ("item 11 0.5 1.5\nitem 12 2.5 3.5\n", "line 1: '11' may be the end of the id"),
+        ("gene 0 1\nfig 0.5 1.5\n", "line 1: it looks like a header"),
+        ("0 1 2\n7 0.5 1.5\n", "line 1: it looks like a header"),
+        ("id 0 1\n7 0.5 1.5\nid 0 1\n8 2 3\n", "line 3: it repeats the header"),
+        ("7 0.5\n8 0.5 1.5\n9 2.5 3.5\n", "line 1: it has 1 values after its id, not 2"),
+        ("7\t0,5\t1,5\n8\t2,5\t3,5\n", "line 1: a value is '0,5'"),
+        ("7\t0.5,1.5\n8\t2.5,3.5\n", "line 1: a value is '0.5,1.5'"),
+        ("7\tNA\tNA\n8\t2.5\t3.5\n", "line 1: a value is 'NA'"),
+        ("7\t\t\n8\t2.5\t3.5\n", "line 1: it has 0 values"),
+        ("7 0.5 NA\n8 2.5 3.5\n9 2.5 3.5\n", "line 1: "),
+        (b"3 1\n7 0.5\ncaf\xe9 1.5\n9 2.5\n", "line 3: it is not UTF-8"),
+    ],
+)
+def test_unclear_text_is_refused_without_advice_to_hash_it(ps, tmp_path, content, cause, slot):
+    (tmp_path / "v").write_bytes(content if isinstance(content, bytes) else content.encode())
+    with pytest.raises(sw.InvalidInputError, match=cause) as refusal:
+        ps.import_table("t", tmp_path / "v", slot=slot)
+    assert "--slot" not in str(refusal.value) and ps.tables() == {}
+
+
+@pytest.mark.parametrize(
+    ("first_line", "ids"),
+    [
+        ("", ["user:12", "item:7", "user:3", "item:12"]),
+        ("", ["3.5", "the", '"', '"the"']),
+        ("4 3\n", ["250.01", "401.9", "272.4", "530.81"]),
+    ],
+)
+def test_ids_may_look_like_values(ps, tmp_path, first_line, ids):
+    lines = [f"{n} {' '.join(map(str, row))}\n" for n, row in zip(ids, ROWS, strict=True)]
+    (tmp_path / "v").write_text(first_line + "".join(lines))
+    ps.import_table("t", tmp_path / "v", slot="w")
+    assert_array_equal(ps.table("t").pull(sw.hash_ids("w", ids)), ROWS)
