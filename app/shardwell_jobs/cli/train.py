@@ -30,6 +30,7 @@ from shardwell_jobs.cli.options import (
     DEFAULT_STORE,
     Json,
     Namespace,
+    OptionalUrl,
     default_store,
     explicit_flags,
     parse_target,
@@ -77,9 +78,7 @@ def train(
     categorical: CategoricalColumns = None,
     ignore: IgnoredColumns = None,
     lists: ListColumns = None,
-    url: Annotated[
-        str | None, typer.Option(help="Use this running cluster instead of starting shards.")
-    ] = None,
+    url: OptionalUrl = None,
     namespace: Namespace = "",
     deadline: Annotated[
         float,
