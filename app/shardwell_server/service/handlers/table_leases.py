@@ -27,10 +27,14 @@ class TableLeaseHandlers:
     async def _renew(self, request: requests.RenewTables, _: RequestContext) -> requests.Recalls:
         lease, answered = self._leases.renew(request.token, request.epoch), set(request.answered)
         self._recalls.answer(request.token, answered)
+
+        def has_news() -> bool:
+            # A poll that outlived its lease would delay the shard's stop.
+            has_ended = lease.job not in self._leases.by_job
+            return has_ended or self._recalls.listed_for(lease).keys() != answered
+
         if request.waits:
-            await self._leases.changes.wait_for(
-                lambda: self._recalls.listed_for(lease).keys() != answered, _POLL_S
-            )
+            await self._leases.changes.wait_for(has_news, _POLL_S)
         return requests.Recalls(self._recalls.listed_for(lease))
 
     async def _release(self, request: requests.ReleaseTables, _: RequestContext) -> Done:
