@@ -53,6 +53,8 @@ class CheckpointCopy:
         """
         store, name, manifest = self.target.store, self.target.name, self.target.manifest
         earlier = repository.manifest_bytes(store, name)
+        # No save may ever come to a backup's store, to clean up after a copy that was killed.
+        repository.delete_abandoned(store, [name], [name])
         try:
             with ThreadPoolExecutor(_TRANSFERS_AT_ONCE) as pool:
                 try:
@@ -96,7 +98,7 @@ class CheckpointCopy:
 
     def _delete_written(self) -> None:
         store, name = self.target.store, self.target.name
-        with suppress(CheckpointError):  # a later save to this store deletes abandoned folders
+        with suppress(CheckpointError):  # a later save or copy deletes abandoned folders
             for folder in self.target.manifest.folders(name):
                 store.delete(folder)
             if not store.folders(name) and not store.files(name):

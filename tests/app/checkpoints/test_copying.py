@@ -1,5 +1,6 @@
 """A copy of a checkpoint loads to the same bits with nothing but its own folder."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -150,6 +151,14 @@ def test_a_failed_replacement_leaves_the_earlier_checkpoint(chain, tmp_path, at,
     with pytest.raises(sw.CheckpointError):
         copy(chain, "later", FaultyStore(backup, at, fault), "latest")
     assert files_in(backup) == before
+
+
+def test_a_copy_deletes_what_a_killed_one_left_long_ago(chain, tmp_path):
+    (left := tmp_path / "backup/later/save-1000-abc").mkdir(parents=True)
+    (left / "piece-0.rows").touch()
+    os.utime(left / "piece-0.rows", (1000, 1000))
+    copy(chain, "later", tmp_path / "backup")
+    assert not left.exists()
 
 
 def test_a_source_that_is_pruned_meanwhile_is_not_called_damaged(chain, tmp_path):

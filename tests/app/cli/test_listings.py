@@ -101,3 +101,8 @@ def test_dropping_a_namespace_takes_all_that_it_has_and_nothing_else(teams):
         {"emb": 1, "emb@exp2": 5},
     )
     assert list(store.rglob("*@exp")) == [] and len(teams[""].releases()) == 2
+
+
+def test_purge_works_on_a_cluster_and_on_a_store_alone(teams):
+    assert teams.run("purge").stdout == "purged\n"
+    assert teams.run("purge", "--checkpoints", teams.shards.store).stdout == "purged the store\n"
