@@ -81,6 +81,12 @@ def confirm_new_channel(
         confirm_loss(f"Create {channel!r}?", yes=yes)
 
 
+def require_channel(url: str, store: str | None, namespace: str, channel: str) -> None:
+    from shardwell_server.cli.inventory import require_known
+
+    require_known("channel", channel, _channel_names(url, store, namespace))
+
+
 def suggest_channel(url: str, store: str | None, namespace: str, channel: str) -> str:
     """Return the sentence that names similar channels, or "" if `channel` exists or none is."""
     from shardwell.protocol.suggestions import did_you_mean, similar_names

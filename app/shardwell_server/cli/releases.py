@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from shardwell_server.cli.channels import confirm_new_channel, require_channel, suggest_channel
 from shardwell_server.cli.common import (
     DEFAULT_URL,
     Json,
@@ -38,8 +39,10 @@ def publish(
     url: Url = DEFAULT_URL,
     store: Store = None,
     namespace: Namespace = "",
+    yes: Yes = False,
 ) -> None:
     """Verify a checkpoint, and have every cluster that serves the channel serve it."""
+    confirm_new_channel(url, store, namespace, channel, yes=yes)
     with connect(url, store) as ps:
         stdout_console.print(f"{channel} now has {ps.publish(name, channel, force=force).name}")
 
@@ -51,6 +54,7 @@ def rollback(
     namespace: Namespace = "",
 ) -> None:
     """Return to the previous release. Scheduled saves stop publishing until the next `publish`."""
+    require_channel(url, store, namespace, channel)
     with connect(url, store) as ps:
         stdout_console.print(f"{channel} is back at {ps.rollback(channel).name}")
 
@@ -67,10 +71,11 @@ def releases(
         history = ps.releases(channel)
     if as_json:
         print_json({"releases": [release.model_dump(mode="json") for release in history]})
+    elif history:
+        stdout_console.print("\n".join(_history_lines(history)))
     else:
-        stdout_console.print(
-            "\n".join(_history_lines(history)) or f"nothing has been published to {channel}"
-        )
+        hint = suggest_channel(url, store, namespace, channel)
+        stdout_console.print(f"nothing has been published to {channel}{hint}")
 
 
 def prune(

@@ -53,6 +53,7 @@ def test_lists_say_what_is_published(teams):
         ("checkpoints list --checkpoints chekpoints", "no checkpoint store at chekpoints"),
         ("channels list --namespace zzz", "(namespaces: exp)"),
         ("channels delete prod prdo", "Did you mean 'prod'"),
+        ("rollback --channel prdo", "Did you mean 'prod'"),
         ("namespaces drop epx", "Did you mean 'exp'"),
         ("drop emb embb", "Did you mean 'emb'"),
     ],
@@ -62,6 +63,15 @@ def test_a_mistyped_name_gets_candidates_and_changes_nothing(teams, arguments, m
     assert refused.returncode == 1 and message in refused.stderr
     assert teams.checkpoints() == ["monday", "trial@exp", "tuesday"]
     assert len(teams.values()) == 2 and len(teams[""].releases()) == 2
+
+
+def test_publishing_to_a_mistyped_channel_is_pointed_out(teams):
+    assert "Did you mean 'prod'" in teams.run("releases", "--channel=prdo").stdout
+    assert on_terminal(teams.url, "publish", "monday", "--channel=prdo") == (True, 1)
+    assert teams[""].releases("prdo") == []
+    assert on_terminal(teams.url, "publish", "monday", "--channel=canary") == (False, 0)
+    assert "Did you mean 'prod'" in teams.run("publish", "monday", "--channel=prod2").stderr
+    assert teams.run("publish", "monday", "--channel=prod2").stderr == ""
 
 
 def test_candidates_are_never_another_namespaces(teams):
