@@ -336,7 +336,7 @@ main()
 def read(path, content, model=None):
     path.write_text(content) if isinstance(content, str) else pq.write_table(content, path)
     log = ReaderFlags().open(find_files(path), model)
-    log.adopt(model, is_scoring=True) if model else log.settle_alone()
+    log.adopt(model, is_scoring=True) if model else log.scan_and_infer()
     return log.schema, records(log.read(log.files[0], log.slots))
 
 
@@ -354,6 +354,27 @@ def test_times_in_parquet_are_the_ids_that_they_were_in_a_table(tmp_path, unit, 
     model, expected = read(tmp_path / "log", "label,at\n" + "".join(f"1,{n}\n" for n in texts))
     times = pa.array(map(datetime.fromisoformat, texts), pa.timestamp(unit))
     assert read(tmp_path / "log", pa.table({"label": [1, 1], "at": times}), model)[1] == expected
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet"])
+def test_a_model_of_ratings_scores_either_format(tmp_path, form):
+    ratings = pa.table({"userId": [1, 2], "movieId": [31, 50], "rating": [4.5, 2.0]})
+    contents = {"csv": "user_id,item_id,rating\n1,31,4.5\n2,50,2\n", "parquet": ratings}
+    model, expected = read(tmp_path / "log", contents[form])
+    assert [row["rating"] for row in expected] == [[1], [0]]
+    for content in contents.values():
+        assert read(tmp_path / "log", content, model)[1] == expected
+
+
+@pytest.mark.parametrize(
+    "content", ["label,u\n1,7\n", "1 3:1\n", pa.table({"label": [1], "u": [7]})]
+)
+def test_a_model_finds_its_partition_column_above_a_file(tmp_path, content):
+    (folder := tmp_path / "site=news").mkdir()
+    read(folder / "log", content)
+    (log := ReaderFlags().open(find_files(tmp_path))).scan_and_infer()
+    (row,) = read(folder / "log", content, log.schema)[1]
+    assert row["site"] == [sw.hash_ids("site", "news")]
 
 
 def test_a_header_is_not_scored_by_a_model_that_had_none(tmp_path):
@@ -380,7 +401,7 @@ def test_a_header_is_not_scored_by_a_model_that_had_none(tmp_path):
 def test_a_column_that_was_ignored_can_become_the_label(tmp_path, content, flags):
     path = tmp_path / "log"
     path.write_text(content) if isinstance(content, str) else pq.write_table(content, path)
-    (first := ReaderFlags(ignore=["buy"], **flags).open(find_files(path))).settle_alone()
+    (first := ReaderFlags(ignore=["buy"], **flags).open(find_files(path))).scan_and_infer()
     (later := ReaderFlags(label="buy").open(find_files(path), first.schema)).adopt(first.schema)
     for rows in (records(later.read(path, later.slots)), read(path, content, later.schema)[1]):
         assert [row["buy"] for row in rows] == [[0], [1]]

@@ -100,7 +100,7 @@ def slots(
 
     flags = ReaderFlags(format, slots, label, numeric, categorical, ignore, lists)
     reader = flags.open(expand_paths(data, more_data))
-    reader.settle_alone()
+    reader.scan_and_infer()
     if as_json:
         print_json(schema_report.as_json(reader.schema))
     else:

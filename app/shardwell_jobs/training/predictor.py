@@ -184,7 +184,7 @@ async def score_files(
 def _data_notes(predictor: Predictor, reader: Format) -> list[str]:
     """Return remarks on columns, ids and lines of the scored files that may be mistakes."""
     notes = []
-    if unknown_columns := reader.strangers():
+    if unknown_columns := reader.unknown_columns():
         notes.append(schema_report.unknown_columns_note(unknown_columns))
     if unknown_slots := [
         slot

@@ -64,7 +64,7 @@ class FileStats:
                 hasher.update(b"" if block.weights is None else block.weights[span].tobytes())
                 yield
             self.row_counts.append((number, rows))
-        self.digest, self.unknown_columns = hasher.hexdigest(), reader.strangers()
+        self.digest, self.unknown_columns = hasher.hexdigest(), reader.unknown_columns()
 
 
 class DataSplit:

@@ -17,6 +17,8 @@ SLOTS_MAX = 16_384
 NAME_LENGTH_MAX = 256
 LINE_BITS = 40  # of an origin; the rest number the file
 _TILE_ROWS = 64  # whose cells stay in cache while slot after slot fills them
+_NONE = np.empty(0, np.uint64)
+_WORD_TYPES = {"float": np.float64, "uint64": np.uint64, "text": np.uint64}
 EMPTY = -1  # in place of a cell's number
 
 
@@ -62,35 +64,18 @@ class Batch:
     @classmethod
     def of(cls, columns: Mapping[Slot, Ragged], origins: NDArray[np.uint64]) -> "Batch":
         # From each slot's values, with offsets that start at 0.
-        words = [
-            np.asarray(part.values, np.float64).view(np.uint64)
-            if slot.type == "float"
-            else part.values
-            for slot, part in columns.items()
-        ]
-        parts, offsets = columns.values(), np.empty(origins.size * len(columns) + 1, np.int64)
-        edges = np.array([part.offsets for part in parts], np.int64).reshape(
-            len(parts), origins.size + 1
-        )
-
-        if edges[:, 0].any() or edges[:, -1].tolist() != [part.size for part in words]:
+        parts, rows = columns.values(), origins.size
+        edges = np.array([part.offsets for part in parts], np.int64).reshape(-1, rows + 1)
+        if edges[:, 0].any() or edges[:, -1].tolist() != [part.values.size for part in parts]:
             raise InvalidInputError("each slot's offsets must go from 0 to the end of its values")
-
-        def by_instance(by_slot: NDArray[np.uint64]) -> NDArray[np.uint64]:
-            _interleave(
-                edges, offsets_of(edges[:, -1]), by_slot, offsets, out := np.empty_like(by_slot)
-            )
-            return out
-
-        weights = _joined_weights([(part.weights, part.values.size) for part in parts])
-        if weights is not None:
-            weights = (
-                by_instance(weights.view(np.uint32).astype(np.uint64))
-                .astype(np.uint32)
-                .view(np.float32)
-            )
-        joined = by_instance(np.concatenate([_NONE.view(np.uint64), *words]))
-        return cls(tuple(columns), offsets, joined, origins, weights)
+        arrays = (np.asarray(part.values, _WORD_TYPES[s.type]) for s, part in columns.items())
+        by_slot = np.concatenate([_NONE, *(array.view(np.uint64) for array in arrays)])
+        bases, offsets = offsets_of(edges[:, -1]), np.empty(rows * len(parts) + 1, np.int64)
+        _interleave(edges, bases, by_slot, offsets, words := np.empty_like(by_slot))
+        if (weights := _joined_weights([(p.weights, p.values.size) for p in parts])) is not None:
+            _interleave(edges, bases, np.arange(words.size, dtype=np.uint64), offsets, by_slot)
+            weights = weights[by_slot]
+        return cls(tuple(columns), offsets, words, origins, weights)
 
     @classmethod
     def join(cls, parts: Sequence["Batch"]) -> "Batch":
@@ -213,15 +198,8 @@ class Batch:
         return {name: column for column, name in enumerate(self.names)}
 
 
-_NONE = np.empty(0, np.int64)
-
-
 def empty_batch(slots: tuple[Slot, ...]) -> Batch:
-    return Batch(slots, np.zeros(1, np.int64), _NONE.view(np.uint64), _NONE.view(np.uint64))
-
-
-def one_each(values: NDArray[Any]) -> Ragged:
-    return Ragged(values, np.arange(values.size + 1))
+    return Batch(slots, np.zeros(1, np.int64), _NONE, _NONE)
 
 
 def with_gaps(

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardwell.data import schema
 from shardwell.data.batch import LINE_BITS, Batch, Slot
 from shardwell.data.cells import Cells
 from shardwell.data.column_stats import EXAMPLE, ColumnStats, Occurrence
@@ -17,23 +18,11 @@ from shardwell.data.fields import Rows, read_rows
 from shardwell.data.files import bad_data
 from shardwell.data.formats import Format
 from shardwell.data.layout import RATINGS, Layout, find_layout
-from shardwell.data.schema import (
-    ASKED,
-    RATING_TIME,
-    ROW_ID,
-    ROW_NUMBER,
-    Column,
-    Reading,
-    Roles,
-    Schema,
-    criteo_counts,
-    folded,
-    rating_name,
-)
+from shardwell.data.schema import ASKED, Column, Reading, Roles, Schema, folded, rating_name
 from shardwell.protocol.errors import InvalidInputError
 
 _CURRENCY = r"[$€£¥%]"
-_DRESSED_AMOUNT = re.compile(
+_FORMATTED_NUMBER = re.compile(
     rf"-?{_CURRENCY} ?-?[\d,.]+[.,]\d+|-?[\d,.]+[.,]\d+\s?{_CURRENCY}"
     r"|-?\d{1,3}((,\d{3})+\.\d+|(\.\d{3})+,\d+|([\s']\d{3})+[.,]\d+|([\xa0\u202f]\d{3})+)"
 )
@@ -79,10 +68,8 @@ class Delimited(Format):
     def settle(self, stats: ColumnStats) -> None:
         path, layout = self._first()
         roles, features, doubts = self._roles_in(layout), self._features(layout), list[str]()
-        named = (*sorted(roles.typed), *roles.ignore, *filter(None, [self.id_name]))
-        if unknown := [name for name in named if name not in self._names(layout)]:
-            held = ", ".join(self._names(layout))
-            raise bad_data(path, None, f"it has no column {unknown[0]!r}, only {held}")
+        named = [*sorted(roles.typed), *roles.ignore, self.id_name]
+        self._require_columns(named, self._names(layout))
         if not features:
             raise bad_data(path, None, "it has no column to learn from")
         spare = 0  # what follows a separator at the end of every line
@@ -122,8 +109,8 @@ class Delimited(Format):
         if (layout := self._layout(path)) is None:
             return
         sources = [(column, self._source(path, layout, column)) for column in self._columns(slots)]
-        self.columns_met.update(layout.columns)
-        id_name = self.id_name and self._key(self.id_name)
+        self.columns_seen.update(layout.columns)
+        id_name = self.id_name and self.schema.match_key(self.id_name)
         if id_name not in (None, *layout.columns, *self._constants(path, layout)):
             raise bad_data(path, None, f"it has no column {self.id_name!r}")
         options = {"as_table": self.schema.format == "table", "needs_label": not self._is_scoring}
@@ -146,7 +133,7 @@ class Delimited(Format):
 
     def _layout(self, path: Path) -> Layout | None:
         if path not in self._layouts:
-            model = self.schema if self._is_adopted else None
+            model = self.schema if self._has_model else None
             layout = find_layout(path, self._roles, self._partitions(path), model)
             self._layouts[path] = layout
             if layout and layout.may_match(first := self._first()[1]):
@@ -161,7 +148,7 @@ class Delimited(Format):
 
     def _constants(self, path: Path, layout: Layout) -> dict[str, str | None]:
         """Return the file's partition columns, under the names that its own columns would have."""
-        has_ratings = self.schema.has_ratings if self._is_adopted else layout.kind == RATINGS
+        has_ratings = self.schema.has_ratings if self._has_model else layout.kind == RATINGS
         alias = rating_name if has_ratings else str
         return {alias(folded(name)): value for name, value in self._partitions(path).items()}
 
@@ -188,29 +175,28 @@ class Delimited(Format):
             yield rows, partial(cells, rows)
 
     def _source(self, path: Path, layout: Layout, column: Column) -> str | None:
-        """The file's column that a slot is read from, if any."""
+        """Return the file's column that a slot is read from, if any."""
         if column.slot.name == self.label:
             if layout.label is None and (self._roles.label or not self._is_scoring):
                 cause = f"it has no label column {self._roles.label or self.label!r}"
                 raise bad_data(path, None, cause)
             return layout.label
-        if (name := self._key(column.slot.name)) in map(self._key, self._roles.ignore):
+        key = self.schema.match_key
+        if (name := key(column.slot.name)) in map(key, self._roles.ignore):
             return None
-        if not (
-            name in layout.columns or name in self._constants(path, layout) or column.is_optional
-        ):
+        if not column.is_optional and name not in (*layout.columns, *self._constants(path, layout)):
             raise self._lacks(path, name)
         return name
 
     def _roles_in(self, layout: Layout) -> Roles:
-        """The user's, and where those say nothing, what the header does."""
+        """Return the user's roles, completed by the types that the layout gives."""
         roles = self._roles
         if layout.kind == RATINGS:  # its columns may be named as in the header, too
             numeric, ids, ignore = ([*map(rating_name, names)] for names in roles[1:4])
             roles = roles._replace(numeric=numeric, categorical=ids, ignore=ignore)
         features = set(self._features(layout))
         types = {name: kind for name, kind in layout.types.items() if name in features}
-        types = dict.fromkeys(criteo_counts(layout.columns), "float") | types
+        types = dict.fromkeys(schema.criteo_counts(layout.columns), "float") | types
         lists = {name: " " for name, kind in types.items() if kind.endswith("_seq")}
         types = {
             n: kind for n, kind in types.items() if n not in (*roles.numeric, *roles.categorical)
@@ -222,15 +208,14 @@ class Delimited(Format):
         )
 
     def _unused(self, layout: Layout) -> dict[str, str]:
-        unused = {"": f"it has no name: as a rule, {ROW_NUMBER}", "id": ROW_ID}
+        has_ratings, unused = layout.kind == RATINGS, {}
         ignored = [*self._roles.ignore, *filter(None, [self.id_name])]
-        if layout.kind == RATINGS:
-            unused["timestamp"] = RATING_TIME
-            ignored = list(map(rating_name, ignored))
-        unused |= {n: ROW_NUMBER for n in layout.columns if re.fullmatch(r"unnamed: 0(\.\d+)?", n)}
-        unused = {name: why for name, why in unused.items() if name not in self._roles.typed}
-        unused |= dict.fromkeys(ignored, ASKED)
-        return {n: unused[n] for n in self._names(layout) if n in unused and n != layout.label}
+        ignored, typed = [*map(rating_name, ignored)] if has_ratings else ignored, self._roles.typed
+        for name in self._names(layout):
+            is_index = re.fullmatch(r"unnamed: 0(\.\d+)?", name) is not None
+            why = schema.why_left_out(name, is_index=is_index, has_ratings=has_ratings)
+            unused[name] = ASKED if name in ignored else None if name in typed else why
+        return {name: why for name, why in unused.items() if why and name != layout.label}
 
     def _features(self, layout: Layout) -> list[str]:
         unused = self._unused(layout)
@@ -240,7 +225,7 @@ class Delimited(Format):
         amount, word = stats.get(name, "amount"), stats.get(name, "word")
         if word is not None and amount is not None:
             raise self._mixed(name, amount, word)
-        if word is not None and _DRESSED_AMOUNT.fullmatch(word.value):
+        if word is not None and _FORMATTED_NUMBER.fullmatch(word.value):
             cause = f"{name} is {word.value!r}: write amounts plainly, or give --categorical {name}"
             raise bad_data(self.files[word.file], word.line, cause)
         return amount is not None
@@ -285,17 +270,15 @@ def _may_change_types(stats: ColumnStats, names: set[str], separator: str, block
 
 
 def _tally(stats: ColumnStats, file: int, cells: Cells) -> None:
-    # A numeric column's odd cell, such as 1.2.3, may be left for the reading to report.
-    is_numeric = stats.times(cells.name, "amount") > _HEAD_ROWS and not stats.get(
-        cells.name, "word"
-    )
     if not stats.get(cells.name, EXAMPLE) and cells.lines.size > _HEAD_ROWS:
         _tally(stats, file, cells.take(np.arange(cells.lines.size) < _HEAD_ROWS))
     facts = {} if stats.get(cells.name, EXAMPLE) else {EXAMPLE: ~cells.is_missing}
-    if stats.get(cells.name, "word") and not cells.has_any(b".,+-"):
+    # A numeric column's odd cell, such as 1.2.3, may be left for the reading to report.
+    word, is_numeric = stats.get(cells.name, "word"), stats.times(cells.name, "amount") > _HEAD_ROWS
+    if word and not cells.has_any(b".,+-"):
         # With no fraction among them, these cells can only add to the count of words.
         stats.add(cells.name, "word", Occurrence(file, 1 << LINE_BITS, times=cells.lines.size))
-    elif not cells.has_only_digits(and_signs=is_numeric):
+    elif not cells.has_only_digits(and_signs=is_numeric and not word):
         is_word = np.isnan(cells.numbers) & ~cells.is_missing
         facts |= {"word": is_word, "amount": cells.is_fraction(), "rounded": cells.is_rounded()}
     for fact, holds in facts.items():

@@ -18,7 +18,7 @@ Files = dict[Path, Path]  # each with the folder below which its partitions are 
 _HIDDEN = (".", "_")
 _MARKER = re.compile(r"_SUCCESS|_(common_)?metadata|_(started|committed)_\w+|.*(\.crc|\$folder\$)")
 _SIDE_FILE = re.compile(
-    r"(?i)(readme|license|_file_list)(\.\w+)?|thumbs\.db|.*manifest"
+    r"(?i)(readme|license|_file_list)(\.txt|\.rst)?|thumbs\.db|.*manifest"
     r"|.*\.(pbtxt|json|ya?ml|md|ini|md5|sha\d+|metadata)"
 )
 _TABLE_LOGS = {

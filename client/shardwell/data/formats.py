@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -10,16 +10,7 @@ from shardwell.data.batch import Batch, Slot
 from shardwell.data.column_stats import ColumnStats, Occurrence
 from shardwell.data.discovery import Files, partitions
 from shardwell.data.files import bad_data
-from shardwell.data.schema import (
-    ASKED,
-    LABELS,
-    Column,
-    FormatName,
-    Roles,
-    Schema,
-    folded,
-    rating_name,
-)
+from shardwell.data.schema import ASKED, LABELS, Column, FormatName, Roles, Schema, folded
 from shardwell.protocol.errors import InvalidInputError
 
 Given = Mapping[str, Slot | None]  # the user's slots; None leaves the type to the files
@@ -40,11 +31,11 @@ class Format(ABC):
     ) -> None:
         self.format, self.files = form, list(files)
         self.id_name = ids if isinstance(ids, str) and ids else None
-        self.columns_met: set[str] = set()  # in the files that were read
-        self.empty_rows = 0  # which those had, and which gave no instance
-        self.footers: list[str] = []  # where their last rows look like none
+        self.columns_seen: set[str] = set()  # in the files that were read
+        self.empty_rows = 0  # in those files, which gave no instance
+        self.footers: list[str] = []  # last rows that look like footers
         self._roots, self._given, self._ids, self._roles = files, given, ids, roles
-        self._is_adopted = self._is_scoring = False
+        self._has_model = self._is_scoring = False
         self._check_options()
 
     @property
@@ -60,7 +51,7 @@ class Format(ABC):
 
     @abstractmethod
     def survey(self, numbers: Sequence[int], stats: ColumnStats) -> Iterator[None]:
-        """Add what the files of these numbers hold, a block at each step."""
+        """Add the statistics of the files with these numbers. Yield after each block."""
 
     @abstractmethod
     def settle(self, stats: ColumnStats) -> None:
@@ -68,9 +59,9 @@ class Format(ABC):
 
     @abstractmethod
     def read(self, path: Path, slots: tuple[Slot, ...]) -> Iterator[Batch]:
-        """Only these slots. Each instance's origin is its line."""
+        """Stream these slots of one file. Each instance's origin is its line."""
 
-    def settle_alone(self) -> None:
+    def scan_and_infer(self) -> None:
         for _ in self.survey(range(len(self.files)), stats := ColumnStats()):
             pass
         self.settle(stats)
@@ -97,24 +88,25 @@ class Format(ABC):
         left_out = {name: why for name, why in model.left_out.items() if folded(name) not in used}
         self.schema = model.with_changes({"left_out": left_out | dict.fromkeys(empty, ASKED)})
         self._roles = self._roles._replace(ignore=[*self._roles.ignore, *empty])
-        self._is_adopted, self._is_scoring = True, is_scoring
+        self._has_model, self._is_scoring = True, is_scoring
 
-    def strangers(self) -> list[str]:
-        """The columns that were met and that an adopted schema knows nothing of."""
-        roles, names = self._roles, [*(slot.name for slot in self.slots), *self.schema.left_out]
-        known = map(self._key, filter(None, [*names, *roles.ignore, roles.label, self.id_name]))
-        known_keys = {"", *known}
-        return sorted(name for name in self.columns_met if self._key(name) not in known_keys)
+    def unknown_columns(self) -> list[str]:
+        """Return the columns that were read past, because the model's schema lacks them."""
+        names = [*(slot.name for slot in self.slots), *self.schema.left_out, *self._roles.ignore]
+        key = self.schema.match_key
+        known = {key(name or "") for name in (*names, self._roles.label, self.id_name)}
+        return sorted(name for name in self.columns_seen if key(name) not in known)
 
-    def _key(self, name: str) -> str:
-        """Return the form of a name under which a file's column matches the schema's."""
-        return rating_name(folded(name)) if self.schema.has_ratings else folded(name)
+    def _require_columns(self, wanted: Iterable[str | None], names: list[str]) -> None:
+        if unknown := [name for name in wanted if name is not None and name not in names]:
+            cause = f"it has no column {unknown[0]!r}, only {', '.join(names)}"
+            raise bad_data(self.files[0], None, cause)
 
     def _partitions(self, path: Path) -> dict[str, str | None]:
         """Return a file's partition columns. A model's may be above the folder that was given."""
         given = partitions(path.parent.relative_to(self._roots[path]))
-        self.columns_met.update(given)
-        return partitions(path.absolute().parent) if self._is_adopted else given
+        self.columns_seen.update(given)
+        return partitions(path.absolute().parent) if self._has_model else given
 
     @cached_property
     def _partition_counts(self) -> Counter[str]:
@@ -133,7 +125,7 @@ class Format(ABC):
         return f"{self.files[seen.file]}, line {seen.line}"
 
     def _mixed(self, name: str, amount: Occurrence, word: Occurrence) -> InvalidInputError:
-        """It names the line of the rarer one."""
+        """Return the error for a column of numbers and words, at a line of the rarer kind."""
         odd, usual, kind = (
             (amount, word, "words") if amount.times < word.times else (word, amount, "amounts")
         )
@@ -141,7 +133,7 @@ class Format(ABC):
             self.files[odd.file],
             odd.line,
             f"{name} is {odd.value!r}, among {kind} such as {usual.value!r} "
-            f"({self._where(usual)}). Mend that, or take all as ids with --categorical {name}",
+            f"({self._where(usual)}). Correct that, or take all as ids with --categorical {name}",
         )
 
     def _rounded(self, name: str, seen: Occurrence) -> str:
@@ -153,7 +145,7 @@ class Format(ABC):
     def _with_roles(
         self, found: Sequence[Slot], roles: Roles
     ) -> tuple[str | None, list[Slot], dict[str, str]]:
-        """The label, the slots as the user says that they are, and those that are ignored."""
+        """Apply the user's roles. Return the label, the slots, and the ignored columns."""
         by_name = {slot.name.lower(): slot.name for slot in found} | {s.name: s.name for s in found}
 
         def named(names: Sequence[str]) -> list[str]:

@@ -8,19 +8,11 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from shardwell.data import schema
 from shardwell.data.cells import MISSING_MARKS, NEGATIVE, POSITIVE
 from shardwell.data.fields import escapes_in
 from shardwell.data.files import bad_data
-from shardwell.data.schema import (
-    CRITEO_COLUMNS,
-    LABELS,
-    RATING_COLUMNS,
-    Roles,
-    Schema,
-    folded,
-    is_ratings,
-    rating_name,
-)
+from shardwell.data.schema import CRITEO_COLUMNS, LABELS, Roles, Schema, folded, rating_name
 from shardwell.data.text import first_lines
 
 # Models store these, as their schema's description.
@@ -52,7 +44,7 @@ class Layout(NamedTuple):
     blanks: int = 0
 
     def may_match(self, other: "Layout") -> bool:
-        """Whether two tables with no header can be parts of one."""
+        """Return whether two tables with no header can be parts of one."""
         filled = max(len(each.columns) - each.blanks for each in (self, other))
         width = min(len(self.columns), len(other.columns))
         return self.kind == other.kind == HEADERLESS and filled <= width
@@ -153,7 +145,7 @@ def _header(path: Path, rows: Table, label: str | None, partitions: Partitions) 
         if len(labels) > 1:
             raise bad_data(path, number + 1, "it has both label and click: choose with --label")
         kind = _HEADED
-        if is_ratings(known, label):
+        if schema.is_ratings(known, label):
             labels, cells = ["rating"], [partitions.get("rating") or ""]
             if "rating" in names:
                 cells = [r[at] for r in rows[number + 1 :] if r[(at := names.index("rating")) :]]
@@ -183,7 +175,7 @@ def _model_header(
 
 
 def _data_rows(rows: Table) -> tuple[int, Table, int]:
-    """The lines before them, the rows, and the width up to the last field that any fills."""
+    """Return the number of title lines, the rows, and the width up to the last filled field."""
     wide = {number: row for number, row in enumerate(rows) if sum(map(bool, row)) > 1}
     widths = [max(place for place, field in enumerate(row, 1) if field) for row in wide.values()]
     return min(wide, default=0), list(wide.values()), max(widths, default=0)
@@ -204,7 +196,7 @@ def _headerless(rows: Table, separator: str) -> Layout | None:
         # Ratings that are sorted by user may start with many of user 1's.
         has_others = any(each not in (-1, 0, 1) for each in firsts)
         if has_others or separator == "::" or (set(firsts) == {1} and width == 4):
-            return Layout(RATINGS, first, RATING_COLUMNS, "rating")
+            return Layout(RATINGS, first, schema.RATING_COLUMNS, "rating")
         if firsts == sorted(firsts, key=lambda each: each or 0):
             return None
     is_numbered = sample[0] == list(map(str, range(max(3, width))))  # as by pandas
@@ -217,7 +209,7 @@ def _headerless(rows: Table, separator: str) -> Layout | None:
 
 
 def _model_rows(path: Path, model: Schema, rows: Table) -> Layout | None:
-    """Rows as the model's files had them, or without the label."""
+    """Match rows that have no header to the model's columns, with or without the label."""
     first, sample, width = _data_rows(rows)
     if not sample or not model.order:
         return None
@@ -255,7 +247,7 @@ def _model_rows(path: Path, model: Schema, rows: Table) -> Layout | None:
 
 
 def _starts_with_names(model: Schema, names: list[str], sample: Table) -> bool:
-    """The first row has no number, and has a word where the model and the others have none."""
+    """Return whether the first row has no number, and a word where all others have numbers."""
     numeric = {each.slot.name for each in model.columns if each.has_only_numbers}
     columns = dict(zip(names, zip(*sample, strict=True), strict=True))
     return all(_number(field) is None for field in sample[0]) and any(
@@ -265,7 +257,7 @@ def _starts_with_names(model: Schema, names: list[str], sample: Table) -> bool:
 
 
 def _is_plain_word(field: str) -> bool:
-    """Neither a mark for a missing value, nor hexadecimal."""
+    """Return whether it has letters, and is neither a missing value nor hexadecimal."""
     return field.lower() not in MISSING_MARKS and bool(re.search("(?i)[g-z]", field))
 
 
@@ -287,8 +279,8 @@ def _is_label(field: str) -> bool:
 
 
 def _is_criteo(sample: Table) -> bool:
-    """A label, 13 numbers, and ids: hexadecimal ones, or in all 26 columns any that are large."""
-    rows = [row for row in sample if _is_label(row[0]) and _are_amounts(row[1:14])]
+    """Look for a label, 13 numbers, and ids that are hexadecimal, or large in all 26 columns."""
+    rows = [row for row in sample if _is_label(row[0]) and _are_counts(row[1:14])]
     ids, width = [field for row in rows for field in row[14:40] if field], len(CRITEO_COLUMNS)
     if 2 * len(rows) < len(sample) or 2 * sum(any(row[width:]) for row in rows) > len(rows):
         return False
@@ -302,14 +294,14 @@ def _is_criteo(sample: Table) -> bool:
     return longest >= width and are_ids
 
 
-def _are_amounts(fields: Sequence[str]) -> bool:
+def _are_counts(fields: Sequence[str]) -> bool:
     """A short word may be a missing mark. An odd number is reported by its line later."""
     words = [field for field in fields if field != field.swapcase() and _number(field) is None]
     return len(words) < len(fields) and all(len(word) <= 4 for word in words)
 
 
 def _is_rating(row: list[str]) -> bool:
-    """Two ids, up to five stars in halves, and perhaps a Unix time."""
+    """Look for two ids, up to five stars in halves, and perhaps a Unix time."""
     if len(row) < 3 or any(row[4:]) or not all(map(_is_whole, row[:2])):
         return False
     halves = 2 * (_number(row[2]) or 0)

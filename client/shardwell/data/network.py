@@ -33,10 +33,8 @@ class Network:
         self.pooling = pooling
         if pooling not in ("sum", "mean"):
             raise InvalidInputError(f"pooling must be 'sum' or 'mean', not {pooling!r}")
-        if strangers := self.frozen.difference(self.slots):
-            raise InvalidInputError(
-                f"the frozen slot {min(strangers)!r} is not one of the network's"
-            )
+        if unknown := self.frozen.difference(self.slots):
+            raise InvalidInputError(f"the frozen slot {min(unknown)!r} is not one of the network's")
 
     @property
     def inputs(self) -> list[str]:

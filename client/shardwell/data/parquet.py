@@ -8,26 +8,16 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from shardwell.data import schema
 from shardwell.data.batch import Batch, Slot
-from shardwell.data.cells import Cells, trimmed
+from shardwell.data.cells import Cells
 from shardwell.data.column_stats import COLUMN, EXAMPLE, ColumnStats, Occurrence
 from shardwell.data.discovery import is_integer
 from shardwell.data.files import bad_data
 from shardwell.data.formats import Format, as_given
 from shardwell.data.parquet_files import ParquetPart, is_list, is_text, open_parquet
-from shardwell.data.parquet_values import as_text, flattened, values_of
-from shardwell.data.schema import (
-    ASKED,
-    LABELS,
-    RATING_TIME,
-    ROW_ID,
-    ROW_NUMBER,
-    Column,
-    Reading,
-    Schema,
-    criteo_counts,
-    is_ratings,
-)
+from shardwell.data.parquet_values import as_doubles, as_text, flattened, values_of
+from shardwell.data.schema import ASKED, LABELS, Column, Reading, Schema
 from shardwell.protocol.errors import InvalidInputError
 
 types = pa.types
@@ -36,7 +26,7 @@ _ABSENT = "\0"  # names no column, so it is read as nulls
 
 
 class Parquet(Format):
-    """The facts of a column are its type in each file, and for floats, what values they have."""
+    """Parquet files. A column's type comes from all files' schemas, and for floats the values."""
 
     def _check_options(self) -> None:
         if self._ids is True:
@@ -60,19 +50,14 @@ class Parquet(Format):
     def settle(self, stats: ColumnStats) -> None:
         given, roles, doubts = self._given, self._lowered, []
         names = self._merge_cases(stats)
-        for name in [*(given or ()), self.id_name]:
-            if name is not None and name not in names:
-                cause = f"it has no column {name!r}, only {', '.join(names)}"
-                raise bad_data(self.files[0], None, cause)
+        self._require_columns([*(given or ()), self.id_name], names)
         named = {*roles.typed, *roles.ignore, roles.label}
-        rating, counts = self._rating(names, stats), criteo_counts(map(str.lower, names))
+        rating, counts = self._rating(names, stats), schema.criteo_counts(map(str.lower, names))
         unused = {name: ASKED for name in names if given and name not in given}
-        if not given:
-            unused |= {n: ROW_NUMBER for n in names if not n or n.startswith("__index")}
-            unused |= {name: ROW_ID for name in names if name.lower() in {"id"} - named}
-            unused |= {
-                n: RATING_TIME for n in names if rating and n.lower() in {"timestamp"} - named
-            }
+        for name in () if given else names:
+            is_index = not name or name.startswith("__index")
+            why = schema.why_left_out(name.lower(), is_index=is_index, has_ratings=bool(rating))
+            unused |= {name: why} if why and (is_index or name.lower() not in named) else {}
         found, reasons = [], {}
         for name in names:
             if name in unused or (name == self.id_name and not given):
@@ -94,9 +79,8 @@ class Parquet(Format):
                     reasons[name] = f"it is {other.value}, which is neither ids nor amounts"
                 if given:
                     raise bad_data(self.files[0], None, f"{name}: {reasons[name]}: give its type")
-        label, slots, ignored = self._with_roles(
-            as_given(found, given), self._roles._replace(label=rating or self._roles.label)
-        )
+        labelled = self._roles._replace(label=rating or self._roles.label)
+        label, slots, ignored = self._with_roles(as_given(found, given), labelled)
         columns = []
         for slot in slots:
             name, reading = slot.name, _reading_of(slot, stats)
@@ -122,9 +106,13 @@ class Parquet(Format):
     def read(self, path: Path, slots: tuple[Slot, ...]) -> Iterator[Batch]:
         as_table = self.schema.format == "table"
         with open_parquet(path, self._partitions(path)) as part:
-            self.columns_met.update(part.types.keys() - part.partitions)
-            find = {self._key(n): n for n in reversed(part.types)} | {n: n for n in part.types}
-            id_name = self.id_name and find.get(self.id_name, find.get(self._key(self.id_name)))
+            self.columns_seen.update(part.types.keys() - part.partitions)
+            find = {self.schema.match_key(n): n for n in reversed(part.types)} | {
+                n: n for n in part.types
+            }
+            id_name = self.id_name and find.get(
+                self.id_name, find.get(self.schema.match_key(self.id_name))
+            )
             if self.id_name and id_name is None:
                 raise bad_data(path, None, f"it has no column {self.id_name!r}")
             sources = {c: self._source(path, c, find) or _ABSENT for c in self._columns(slots)}
@@ -141,13 +129,13 @@ class Parquet(Format):
                 yield batch
 
     def _source(self, path: Path, column: Column, find: Mapping[str, str]) -> str | None:
-        """The file's column that a slot is read from, if any."""
+        """Return the file's column that a slot is read from, if any."""
         name, is_label = column.slot.name, column.slot.name == self.label
-        if self._is_adopted and name.lower() in self._lowered.ignore:
+        if self._has_model and name.lower() in self._lowered.ignore:
             return None
-        if is_label and self._is_adopted and self._roles.label:
+        if is_label and self._has_model and self._roles.label:
             name, is_label = self._roles.label, False
-        found = find.get(name, find.get(self._key(name)))
+        found = find.get(name, find.get(self.schema.match_key(name)))
         if found is None and not (column.is_optional or (is_label and self._is_scoring)):
             raise self._lacks(path, name)
         return found
@@ -155,7 +143,7 @@ class Parquet(Format):
     def _rating(self, names: list[str], stats: ColumnStats) -> str | None:
         """Return the column of ratings, if those are the label."""
         roles, lowered = self._lowered, {name.lower(): name for name in names}
-        if not is_ratings(lowered, roles.label) or "rating" in (*roles.typed, *roles.ignore):
+        if not schema.is_ratings(lowered, roles.label) or "rating" in (*roles.typed, *roles.ignore):
             return None
         name = lowered["rating"]
         is_unwanted = self._given and (name not in self._given or self._given[name])
@@ -164,7 +152,7 @@ class Parquet(Format):
     def _scan_numbers(self, stats: ColumnStats, number: int, part: ParquetPart) -> Iterator[None]:
         """Read what may be the label, and each column of floats until it has a fraction."""
         roles = self._lowered
-        decided = {*roles.numeric, *roles.ignore, *criteo_counts(map(str.lower, part.types))}
+        decided = {*roles.numeric, *roles.ignore, *schema.criteo_counts(map(str.lower, part.types))}
         for name, kind in part.types.items():
             is_label = name.lower() in ([roles.label] if roles.label else [*LABELS, "rating"])
             facts_needed = ("integer", "float", "text") if is_label else ("float",)
@@ -174,18 +162,10 @@ class Parquet(Format):
                 if stats.get(name, "fraction") and not is_label:
                     break
                 array, offsets = flattened(frame[name])
-                if _fact_of(kind) == "text":
-                    numbers = Cells(
-                        Path(), name, np.arange(len(array)), trimmed(as_text(array))
-                    ).numbers
-                else:
-                    numbers = np.asarray(array.cast(pa.float64(), safe=False))
-                facts = {}
+                numbers, facts = as_doubles(array), {}
                 if _fact_of(kind) == "float":
-                    facts = {
-                        "fraction": numbers != np.floor(numbers),
-                        "rounded": abs(numbers) >= 2**53,
-                    }
+                    facts["fraction"] = numbers != np.floor(numbers)
+                    facts["rounded"] = abs(numbers) >= 2**53
                 if kind == pa.float64():  # which is what pandas makes of integers with gaps
                     facts["doubled"] = (abs(numbers) > 2**24) | (numbers.size < len(frame[name]))
                 if is_label:
@@ -199,7 +179,7 @@ class Parquet(Format):
                 yield
 
     def _merge_cases(self, stats: ColumnStats) -> list[str]:
-        """Columns of different files whose names differ only in letter case are one."""
+        """Merge columns of different files whose names differ only in case. Return the names."""
         names, files = stats.names(), Counter[str]()
         for name in names:
             files[name.lower()] += stats.times(name, COLUMN)

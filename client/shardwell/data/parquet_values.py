@@ -1,4 +1,4 @@
-"""A Parquet column's values as a slot's."""
+"""Converts a Parquet column to a slot's values."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from shardwell.data.batch import Ragged, offsets_of, with_gaps
 from shardwell.data.cells import BOOLEANS, NUMBER_MAX, Cells, trimmed
 from shardwell.data.files import bad_data
-from shardwell.data.parquet_files import is_list, plain
+from shardwell.data.parquet_files import is_list, is_text, plain
 from shardwell.data.schema import Column
 from shardwell.tables.hashing import hash_column, hash_ids
 
@@ -20,7 +20,7 @@ types = pa.types
 
 
 def flattened(array: pa.Array, *, keeps_nulls: bool = False) -> tuple[pa.Array, NDArray[np.int64]]:
-    """The values and each row's offset. Nulls, and NaN, are left out."""
+    """Return the values and each row's offset. Nulls and NaN are left out."""
     offsets = np.arange(len(array) + 1)
     if is_list(array.type):
         array, offsets, keeps_nulls = array.flatten(), offsets_of(_lengths(array)), False
@@ -38,7 +38,7 @@ def flattened(array: pa.Array, *, keeps_nulls: bool = False) -> tuple[pa.Array, 
 def values_of(
     path: Path, rows: NDArray[Any], column: Column, given: pa.Array, *, as_table: bool
 ) -> Ragged:
-    """If it `as_table`, it gives what the same column of a delimited table would."""
+    """Return the slot's values. `as_table` gives what the same column of a CSV file would."""
     found = _present(path, rows, column, given, as_table)
     is_vector = column.reading == "amounts" and is_list(given.type)
     if not is_vector or found.values.size == (lengths := _lengths(given)).sum():
@@ -93,6 +93,12 @@ def _present(
     if reading != "amounts":
         numbers = (numbers >= (4 if reading == "rating" else 1)).astype(np.uint64)
     return Ragged(numbers, offsets)
+
+
+def as_doubles(array: pa.Array) -> NDArray[np.float64]:
+    if is_text(array.type):
+        return Cells(Path(), "", np.arange(len(array)), trimmed(as_text(array))).numbers
+    return np.asarray(array.cast(pa.float64(), safe=False))
 
 
 def as_text(array: pa.Array) -> pa.Array:

@@ -44,7 +44,7 @@ class Reader:
     ) -> None:
         files, roles = find_files(paths), as_roles(label, numeric, categorical, ignore, lists)
         self._format = open_format(files, format, slots, ids, roles)
-        self._format.settle_alone()
+        self._format.scan_and_infer()
         schema = self._format.schema
         self.files, self.format, self.description = list(files), schema.format, schema.description
         self.slots, self.label, self.left_out = self._format.slots, schema.label, schema.left_out
@@ -72,7 +72,7 @@ def open_format(
     roles: Roles,
     model: Schema | None = None,
 ) -> Format:
-    """It has read only the start of a file. A `model` tells what kind of text to expect."""
+    """Open files without scanning them. A `model` tells what kind of text to expect."""
     if form not in (None, *get_args(FormatName)):
         raise InvalidInputError(f"the format must be one of {', '.join(get_args(FormatName))}")
     given = None if slots is None else _as_given(slots)

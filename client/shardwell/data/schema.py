@@ -17,11 +17,7 @@ Reading = Literal["ids", "text", "amounts", "label", "rating"]
 LABELS = ("label", "click")
 RATING_COLUMNS = ["user", "item", "rating", "timestamp"]
 CRITEO_COLUMNS = ["label", *(f"i{n}" for n in range(1, 14)), *(f"c{n}" for n in range(1, 27))]
-# Why a column is left out.
-ASKED = "it is ignored, as asked"
-RATING_TIME = "the time of a rating is no feature (--numeric keeps it)"
-ROW_ID = "a row's own id tells nothing about other rows (--categorical keeps it)"
-ROW_NUMBER = "it numbers the rows"
+ASKED = "it is ignored, as asked"  # why a column is left out
 
 
 class Roles(NamedTuple):
@@ -42,7 +38,7 @@ class Roles(NamedTuple):
 
     @property
     def typed(self) -> set[str]:
-        """The columns whose type is not left to their values."""
+        """The columns whose type the user gave."""
         return {*self.numeric, *self.categorical, *self.lists}
 
 
@@ -68,6 +64,10 @@ class Schema(Model):
     left_out: dict[str, str] = Field(default_factory=dict)  # each with the reason
     doubts: list[str] = Field(default_factory=list)
 
+    def match_key(self, name: str) -> str:
+        """Return the form of a name under which a file's column matches one of these."""
+        return rating_name(folded(name)) if self.has_ratings else folded(name)
+
     @property
     def has_ratings(self) -> bool:
         return any(column.reading == "rating" for column in self.columns)
@@ -88,6 +88,16 @@ def is_ratings(names: Iterable[str], label: str | None) -> bool:
     known = set(map(rating_name, names))
     is_label = label == "rating" if label else known.isdisjoint(LABELS)
     return is_label and known.issuperset(RATING_COLUMNS[:3])
+
+
+def why_left_out(name: str, *, is_index: bool, has_ratings: bool) -> str | None:
+    """Return why a column with this folded name is no feature, unless the user gives its type."""
+    if is_index or not name:
+        return "it numbers the rows" if name else "it has no name: as a rule, it numbers the rows"
+    if name == "timestamp" and has_ratings:
+        return "the time of a rating is no feature (--numeric keeps it)"
+    reason = "a row's own id tells nothing about other rows (--categorical keeps it)"
+    return reason if name == "id" else None
 
 
 def criteo_counts(names: Iterable[str]) -> list[str]:

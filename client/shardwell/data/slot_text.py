@@ -45,18 +45,20 @@ _NO_LABEL = re.compile(rb"(?m)^(?=[ \t]*[^\s#:]+:)")
 
 
 class SlotText(Format):
+    """Text that has one instance on each line, as numbers between spaces."""
+
     def _check_options(self) -> None:
         form = self.format
         self._names = _WEIGHTED.get(form, [])
         if self._roles.lists:
             raise InvalidInputError(f"lists are for tables: a slot of {form} data is one already")
         if form == "multislot":
-            self._name_the_groups()
+            self._name_multislot_slots()
         elif self._ids is True:
             raise InvalidInputError(f"in {form} data, ids must name the slot that has the line ids")
 
     def survey(self, numbers: Sequence[int], stats: ColumnStats) -> Iterator[None]:
-        """If the slots' types are known, it reads only until it has met them all."""
+        """Count each slot's kinds of values. With known types, stop once all slots are seen."""
         given, scanner = self._given, Scanner(self.format, self._names)
         wanted = {*(given or ()), self.id_name} - {None}
         is_fixed = (given is not None and all(given.values())) or self.format == "libsvm"
@@ -159,12 +161,12 @@ class SlotText(Format):
     def _read_lines(self, path: Path, slots: tuple[Slot, ...]) -> Iterator[tuple[Batch, list[str]]]:
         """Yield batches, with the slots that the file has named so far."""
         roles, names = self._roles, self._names
-        if self._is_adopted and self.format == "multislot" and self._given is None:
-            names = self._groups_of_model(path)
+        if self._has_model and self.format == "multislot" and self._given is None:
+            names = self._model_slot_names(path)
         scanner, step = Scanner(self.format, names), _CELLS_MAX // max(1, len(slots))
         columns = {slot.name: column for column, slot in enumerate(slots)}
         is_unlabelled = False
-        if self._is_adopted:
+        if self._has_model:
             columns = {name: n for name, n in columns.items() if name not in roles.ignore}
             if roles.label and self.label in columns:
                 columns[roles.label] = columns.pop(self.label)
@@ -183,9 +185,9 @@ class SlotText(Format):
             if is_unlabelled:
                 block = block._replace(content=_NO_LABEL.sub(b"0 ", block.content))
             tokens = scanner.scan(path, block)
-            if self._is_adopted and tokens.lines.size and columns.keys().isdisjoint(scanner.names):
+            if self._has_model and tokens.lines.size and columns.keys().isdisjoint(scanner.names):
                 raise bad_data(path, None, "it has none of the model's slots")
-            self.columns_met.update(scanner.names)
+            self.columns_seen.update(scanner.names)
             targets = np.array([columns.get(name, _UNUSED) for name in scanner.names], np.int64)
             ids = None if self.id_name is None else self._line_ids(tokens, scanner.names)
             for start in range(0, tokens.lines.size, step):
@@ -233,7 +235,7 @@ class SlotText(Format):
             raise bad_data(tokens.path, tokens.lines[odd[0]], cause)
         return tokens.texts(own, ID_BYTES_MAX)
 
-    def _name_the_groups(self) -> None:
+    def _name_multislot_slots(self) -> None:
         given, ids = self._given, self._ids
         lines = next(filter(None, map(sample, self.files)), [])
         groups, starts_with_id = multislot_shape(lines)
@@ -249,8 +251,8 @@ class SlotText(Format):
         own = range(groups - len(self._names)) if given is None else given
         self._names = [*self._names, *map(str, own)]
 
-    def _groups_of_model(self, path: Path) -> list[str]:
-        """With one group fewer than the model's files had, it lacks the label."""
+    def _model_slot_names(self, path: Path) -> list[str]:
+        """Name a file's slots. With one fewer than the model's files had, it lacks the label."""
         names = [*(self._names[:1] if self.id_name == _LINE_ID else ()), *self.schema.order]
         is_short = 0 < multislot_shape(sample(path))[0] == len(names) - 1
         return [name for name in names if not (is_short and name == self.label)]

@@ -8,7 +8,7 @@ from shardwell.data.batch import Batch
 
 
 def between(stream: Iterable[Batch], start: int, stop: int | None = None) -> Iterator[Batch]:
-    """The instances whose place in the stream is in this range."""
+    """Yield the instances whose position in the stream is in this range."""
     seen = 0
     for block in stream:
         if part := block.take(slice(max(0, start - seen), None if stop is None else stop - seen)):
@@ -25,7 +25,7 @@ def strided(stream: Iterable[Batch], first: int, step: int) -> Iterator[Batch]:
 
 
 def batched(stream: Iterable[Batch], size: int) -> Iterator[Batch]:
-    """The same instances, `size` at a time; the last batch may be smaller."""
+    """Regroup the instances into batches of `size`. The last may be smaller."""
     waiting: list[Batch] = []
     held = 0
     for block in stream:
@@ -42,7 +42,7 @@ def batched(stream: Iterable[Batch], size: int) -> Iterator[Batch]:
 
 
 def shuffled(stream: Iterable[Batch], window: int, rng: np.random.Generator) -> Iterator[Batch]:
-    """Shuffled within each run of `window` instances."""
+    """Shuffle within each run of `window` instances."""
     for block in batched(stream, window):
         order = rng.permutation(len(block))
         for start in range(0, order.size, _TAKEN):

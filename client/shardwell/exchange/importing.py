@@ -34,8 +34,7 @@ from shardwell.transport.fan_out import gather_replies
 _FAULTS = (*array_files.FAULTS, *numpy_files.FAULTS)
 _UNKNOWN_FORMAT = (
     "none of the formats that can be imported: safetensors, Parquet, NumPy (.npy or .npz), "
-    "word2vec or GloVe text (on each line an id and its values, between spaces or tabs), "
-    "Paddle's parameters, or with --config a table that Paddle saved"
+    "word2vec or GloVe text, Paddle's parameters, or with --config a table that Paddle saved"
 )
 
 
@@ -122,7 +121,11 @@ def _from_text(request: ImportJob, files: list[Path]) -> ImportSource:
         if layout := text_layout.find_layout(path):
             layouts[path] = layout
         elif line := next(filter(str.strip, first_lines(path, 20)), None):  # a part may be empty
-            raise bad_data(path, None, f"it starts {line[:40]!r}, and is in {_UNKNOWN_FORMAT}")
+            cause = (
+                f"it starts {line[:40]!r}, and no line has an id and then numbers between spaces "
+                "or tabs, without quotes, commas or semicolons"
+            )
+            raise bad_data(path, None, f"{cause}. It is in {_UNKNOWN_FORMAT}")
     if not layouts:
         raise bad_data(request.path, None, f"it is empty, and in {_UNKNOWN_FORMAT}")
     return text_vectors.from_text(request, layouts)

@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import shardwell as sw
-from shardwell.data import Batch, Dataset, Network, Reader, Slot, sharing, streams
-from shardwell.data.batch import one_each
+from shardwell.data import Batch, Dataset, Network, Ragged, Reader, Slot, sharing, streams
 from support import needs
 from support.golden import GOLDEN, recorded
 from support.groups import in_group
@@ -44,7 +43,7 @@ def numbers(batches):
 def test_streams_keep_every_instance_once(sizes, size, cut):
     every = np.arange(total := sum(sizes), dtype="u8")
     blocks = [
-        Batch.of({Slot("n"): one_each(rows)}, rows)
+        Batch.of({Slot("n"): Ragged(rows, np.arange(rows.size + 1))}, rows)
         for rows in np.split(every, np.cumsum(sizes, dtype=int))
     ]
 
