@@ -108,8 +108,8 @@ class Cells:
     def is_fraction(self) -> Mask:
         """Mark the fractions. `1.5E3` counts as one, and `3e8141`, which may be hex, does not."""
         is_fraction: Mask = self.numbers > np.floor(self.numbers)
-        if self.has_any(b"eE") and self.has_any(b".,"):
-            is_fraction |= self.matches(r"^[+-]?\d*[.,]\d*[eE]\d+$") & ~np.isnan(self.numbers)
+        if self.has_any(b"eE") and (is_whole := ~is_fraction & ~np.isnan(self.numbers)).any():
+            is_fraction[is_whole] = self.take(is_whole).matches(r"[.,]\d*[eE]\d")
         return is_fraction
 
     def is_rounded(self) -> Mask:

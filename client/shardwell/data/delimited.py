@@ -29,6 +29,7 @@ _FORMATTED_NUMBER = re.compile(
 _NEGATIVE_EXPONENT = re.compile(rb"-(?<=[eE]-)")  # the sign comes first, since it is rarer
 _PROSE = re.compile(r"[\s:]")
 _HEAD_ROWS = 256  # which often show that a column has words, and so spare a look at the others
+_MANY_FRACTIONS = 100  # with no word among them, they show that a column is numeric
 _FOOTER_CONTEXT = 100  # rows that a last one is compared with
 _JOINED_IDS = re.compile(r"\[?\d+([,; ])[\d,; ]*\d]?|\['[^']*'([, ]).*|[^|^]+([|^])[^|^].*")
 
@@ -261,11 +262,11 @@ def _footer_in(path: Path, rows: Rows) -> str | None:
 
 def _may_change_types(stats: ColumnStats, names: set[str], separator: str, block: bytes) -> bool:
     """Return false if the bytes show that the block has no fraction, and no first word."""
-    if not all(stats.get(name, EXAMPLE) for name in names):
+    has_mark = any(mark.encode() in block for mark in {".", ",", "+"} - {separator})
+    if has_mark or not all(stats.get(name, EXAMPLE) for name in names):
         return True
     if all(stats.get(name, "word") for name in names):
-        has_mark = any(mark.encode() in block for mark in {".", ",", "+"} - {separator})
-        return has_mark or _NEGATIVE_EXPONENT.search(block) is not None
+        return _NEGATIVE_EXPONENT.search(block) is not None
     return bool(block.translate(None, f"0123456789\n{separator}".encode()))
 
 
@@ -274,7 +275,10 @@ def _tally(stats: ColumnStats, file: int, cells: Cells) -> None:
         _tally(stats, file, cells.take(np.arange(cells.lines.size) < _HEAD_ROWS))
     facts = {} if stats.get(cells.name, EXAMPLE) else {EXAMPLE: ~cells.is_missing}
     # A numeric column's odd cell, such as 1.2.3, may be left for the reading to report.
-    word, is_numeric = stats.get(cells.name, "word"), stats.times(cells.name, "amount") > _HEAD_ROWS
+    word, is_numeric = (
+        stats.get(cells.name, "word"),
+        stats.times(cells.name, "amount") > _MANY_FRACTIONS,
+    )
     if word and not cells.has_any(b".,+-"):
         # With no fraction among them, these cells can only add to the count of words.
         stats.add(cells.name, "word", Occurrence(file, 1 << LINE_BITS, times=cells.lines.size))

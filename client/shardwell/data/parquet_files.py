@@ -29,7 +29,7 @@ class ParquetPart:
 
     def __init__(self, file: Any, partitions: Mapping[str, str | None]) -> None:
         schema, self._file, self.rows = file.schema_arrow, file, int(file.metadata.num_rows)
-        self.metadata = schema.metadata or {}
+        self.metadata = file.metadata.metadata or {}  # which has more than the schema's
         self.types: dict[str, pa.DataType] = dict(zip(schema.names, schema.types, strict=True))
         self._stored, self._indexes = schema.names, dict[str, range]()
         for index in (schema.pandas_metadata or {}).get("index_columns", ()):
