@@ -57,7 +57,7 @@ CACHE = MemoryPurpose(
 )
 # A sample's index, or the list of a scan's changes. It must also fit beside a full cache.
 LONG_READ = MemoryPurpose(
-    0.6, "this read needs memory for each key of the table. Add memory or shards"
+    0.6, "this read needs memory for each key. Add memory or shards, or divide a scan among workers"
 )
 # Replay may use more than any write could, so that every accepted write can be replayed.
 REPLAY = MemoryPurpose(

@@ -6,7 +6,12 @@ import numpy as np
 from pydantic import AfterValidator, Field, model_validator
 
 from shardwell.protocol.arrays import PlainArray, is_finite
-from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX, SEARCH_K_MAX, SEARCH_QUERIES_MAX
+from shardwell.protocol.limits import (
+    KEYS_PER_REQUEST_MAX,
+    SEARCH_K_MAX,
+    SEARCH_QUERIES_MAX,
+    SEARCH_VALUES_MAX,
+)
 from shardwell.protocol.model import Model, Name
 from shardwell.protocol.replies import ArrayReply
 from shardwell.protocol.requests import KeyArray, Request, UInt63, ValueArray
@@ -51,6 +56,8 @@ class _Queries(Model, Request[SearchReply]):
             raise ValueError(f"queries must have the shape (n, dim), not {self.queries.shape}")
         if len(self.queries) > SEARCH_QUERIES_MAX:
             raise ValueError(f"a search is limited to {SEARCH_QUERIES_MAX} queries")
+        if self.queries.size > SEARCH_VALUES_MAX:
+            raise ValueError(f"a search's queries are limited to {SEARCH_VALUES_MAX} values in all")
         if len(self.queries) * self.k > KEYS_PER_REQUEST_MAX:
             raise ValueError(f"k times the number of queries is limited to {KEYS_PER_REQUEST_MAX}")
         if not is_finite(self.queries):

@@ -1,6 +1,7 @@
 """Table handles: the objects through which a training loop pulls and pushes."""
 
-from collections.abc import AsyncIterator, Iterable, Set
+from collections.abc import AsyncIterator, Iterable
+from itertools import accumulate
 from typing import Any, Generic, NamedTuple, TypedDict, TypeVar, Unpack
 
 import numpy as np
@@ -251,7 +252,12 @@ class SparseTable(_TableHandle[SparseSpec]):
             since=since,
             read_id=new_read_id(),
         )
+        # A row may lack its last weight groups. With none, its key waits for admission.
+        widths = {0, *accumulate(group.width for group in self.spec.weight_groups)}
         async for chunk, deleted in scan_all(self._connection, request):
+            if (width := chunk.weights.shape[1]) not in widths:  # a new release has changed it
+                detail = f"table {self.name!r} now has dim {width}. Open it again"
+                raise ClusterError(detail, "table_replaced")
             if not (keys_only or chunk.weights.size):  # keys that wait for admission
                 chunk = chunk.take(slice(0))
             for start in range(0, max(chunk.keys.size, deleted.size), page_rows):
@@ -285,10 +291,10 @@ class SparseTable(_TableHandle[SparseSpec]):
             k,
             metric,
             None if among is None else _key_list(among),
-            None if exclude is None else list(map(_key_list, exclude)),
+            None if exclude is None else _key_lists(exclude),
         )
         generation = self._connection.generation(self.name)
-        return (await retrieval.search(self.planner, request, self.spec, generation))[0]
+        return (await retrieval.search(self.planner, request, generation))[0]
 
     async def sample(self, count: int, *, power: float = 0, seed: int | None = None) -> Sample:
         """Draw `count` stored `keys` with replacement, and return them with their `probabilities`.
@@ -302,7 +308,14 @@ class SparseTable(_TableHandle[SparseSpec]):
 
 
 def _key_list(keys: object) -> NDArray[np.uint64]:
-    return as_keys(list(keys) if isinstance(keys, Set | range) else keys)
+    is_array = hasattr(keys, "__array__")
+    return as_keys(list(keys) if isinstance(keys, Iterable) and not is_array else keys)
+
+
+def _key_lists(exclude: object) -> list[NDArray[np.uint64]]:
+    if not isinstance(exclude, Iterable):
+        raise InvalidInputError("exclude must have a list of keys for each query")
+    return list(map(_key_list, exclude))
 
 
 class DenseTable(_TableHandle[DenseSpec]):

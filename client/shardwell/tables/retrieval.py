@@ -20,7 +20,6 @@ from shardwell.protocol.retrieval import (
     Search,
     SearchPart,
 )
-from shardwell.protocol.specs import Spec
 from shardwell.runtime.threads import run_by_size
 from shardwell.tables.planner import KEY_WORK_BYTES, Planner, Versions, pinned_version
 from shardwell.tables.ranking import Ranking
@@ -46,11 +45,9 @@ class SampleOptions(Model):
 
 
 async def search(
-    planner: Planner, request: Search, spec: Spec, generation: str, version: str | None = None
+    planner: Planner, request: Search, generation: str, version: str | None = None
 ) -> tuple[Ranking, str | None]:
     """Return the best rows of all shards, and on a read-only cluster the id of their version."""
-    if cause := request.mismatch(spec):
-        raise InvalidInputError(cause)
     connection, query_count = planner.connection, len(request.queries)
     cluster, best = connection.cluster, Ranking.empty(query_count, request.k)
     if not query_count:

@@ -97,6 +97,9 @@ def test_keys_alone_take_no_rows_over_the_network(connect, name, rng):
 def test_bad_input_is_refused_with_its_cause(ps, name, rng):
     saved_table(ps, name, rng)
     later = ps.create_table(sw.SparseSpec("later", 3))
+    ps.drop_table("items")
+    with raises_code("invalid_input", match="scan it in full"):
+        list(ps.create_table(sw.SparseSpec("items", 2)).scan(since=name))
     for options, code, cause in [
         ({"since": "never-saved"}, "checkpoint_not_found", "never-saved"),
         ({"since": name}, "table_not_found", "no table 'later'"),
@@ -104,6 +107,15 @@ def test_bad_input_is_refused_with_its_cause(ps, name, rng):
     ]:
         with raises_code(code, match=cause):
             list(later.scan(**options))
+
+
+def test_abandoned_scans_give_way_to_new_ones(connect, name, rng, monkeypatch):
+    monkeypatch.setattr("shardwell_server.service.polled_reads._READS_MAX", 3)
+    table, before = saved_table(connect("local"), name, rng)
+    change(table, rng)
+    scans = [table.scan(50, since=name) for _ in range(6)]
+    first_pages = list(map(next, scans))
+    assert joined([first_pages[0], *scans[0]]) == difference(before, joined(table.scan())[0])
 
 
 def test_the_checkpoint_is_of_the_clients_namespace(connect, name, rng):

@@ -13,7 +13,7 @@ from shardwell.runtime import threads
 from shardwell_server.service import polled_reads
 from support.errors import raises_code
 from support.retrieval import NO_KEY, assert_same_ranking, brute_force, stored_rows
-from support.shards import Shards, http
+from support.shards import Shards, http, peak_bytes
 from support.spill import evict_all, files_of, scanned, spilling
 
 
@@ -64,7 +64,9 @@ def test_exclusions_and_an_allow_list(ps, rng, query_count):
     for options in ({"exclude": exclude}, {"among": among}, {"exclude": exclude, "among": among}):
         found = table.search(queries, k=10, **options)
         assert_same_ranking(found, brute_force(keys, rows, queries, 10, **options))
-    as_sets = table.search(queries, exclude=[set(seen.tolist()) for seen in exclude])
+    as_sets = table.search(
+        queries, exclude=(set(seen.tolist()) for seen in exclude), among=map(int, keys)
+    )
     assert_same_ranking(as_sets, brute_force(keys, rows, queries, 10, exclude=exclude))
 
 
@@ -128,6 +130,8 @@ def test_bad_input_is_refused_with_its_cause(ps):
         ({"queries": [[1, 2]], "metric": "l2"}, "cosine"),
         ({"queries": [[1, 2]], "exclude": [[1], [2]]}, "2 lists of keys, for 1"),
         ({"queries": [[1, 2]], "exclude": [7]}, "flat list"),
+        ({"queries": [[1, 2]], "exclude": 7}, "for each query"),
+        ({"queries": np.ones((2, 2**20 + 1))}, "values in all"),
         ({"queries": [[1, 2]], "among": [0.5]}, "integers"),
     ]:
         with raises_code("invalid_input", match=cause):
@@ -194,6 +198,20 @@ async def test_a_long_search_is_polled_while_rows_move(rng, monkeypatch):
             deleted += await table.delete(keys[deleted : deleted + 20])
         assert deleted > 40
         assert_same_ranking(await search, brute_force(keys, rows, [[1] * 4], 3000))
+
+
+@pytest.mark.slow
+@pytest.mark.anyio
+async def test_a_crowd_of_the_largest_searches_stays_within_the_memory_limit(rng):
+    queries = rng.standard_normal((SEARCH_QUERIES_MAX, 512), np.float32)
+    with Shards(1, flags=["--max-memory=1Gi"]) as shards:
+        async with sw.connect(shards.url) as ps:
+            table = await ps.create_table(sw.SparseSpec("items", 512))
+            await table.set(np.arange(100), queries[:100])
+            idle_bytes = peak_bytes(shards.processes[0])
+            answers = await asyncio.gather(*(table.search(queries, k=256) for _ in range(10)))
+        assert peak_bytes(shards.processes[0]) - idle_bytes < 256 << 20
+    assert all(keys[:100, 0].tolist() == list(range(100)) for keys, _ in answers)
 
 
 @pytest.mark.slow

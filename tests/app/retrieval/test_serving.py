@@ -9,6 +9,7 @@ import pytest
 import shardwell as sw
 from shardwell_server.node.config import NodeConfig
 from shardwell_server.storage.rows.int8_codes import dequantize, quantize
+from support.errors import raises_code
 from support.readers import reading
 from support.retrieval import assert_same_ranking, brute_force, stored_rows
 from support.shards import Shards, http, run
@@ -34,7 +35,7 @@ def disks(request, tmp_path_factory):
 def assert_within_half_a_step(decoded, weights):
     """The bound of row-wise quantization to 256 levels, and a little for float32's grid."""
     weights = weights.astype(np.float64)
-    bound = np.ptp(weights, axis=1) / 510 + np.abs(weights).max(axis=1) * 2.0**-13 + 1e-42
+    bound = np.ptp(weights, axis=1) / 510 + np.abs(weights).max(axis=1) * 7e-5 + 1e-42
     assert (np.abs(decoded - weights) <= bound[:, None]).all()
 
 
@@ -123,6 +124,26 @@ def test_a_quantizing_cluster_answers_every_read(tmp_path, rng):
         np.testing.assert_array_equal(np.float32(looked_up["values"]), rows[4:6])
         found = http.post(f"{url}/search", json={"queries": weights[7:8].tolist(), "k": 1}).json()
         assert (found["keys"], found["version"]) == ([["7"]], "first")
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("dim", [2, 8])
+async def test_an_open_handle_notices_a_release_of_another_dim(tmp_path, dim):
+    async def publish(dim):
+        await (await trainer.create_table(sw.SparseSpec("t", dim))).set([1], np.ones((1, dim)))
+        await trainer.save(f"dim-{dim}")
+        await trainer.publish(f"dim-{dim}")
+        await trainer.drop_table("t")
+
+    async with sw.connect("local", checkpoints=tmp_path) as trainer:
+        await publish(4)
+        async with reading(tmp_path, 1) as (client, readers):
+            table = await client.table("t")
+            await publish(dim)
+            await readers.catch_up()
+            with raises_code("table_replaced"):
+                await scanned(table)
+            assert (await table.search(np.ones((1, dim)), k=1)).scores == dim
 
 
 def test_only_a_read_only_shard_quantizes():

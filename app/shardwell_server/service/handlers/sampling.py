@@ -39,6 +39,7 @@ _POWERS_MAX = 4  # the indexes that one table keeps
 _LOGGED_KEYS_MIN = 1 << 20  # if more keys than this and than the table has are written, scan again
 _LOGGED_WRITES_MAX = 1 << 14
 _DRAW_WORK_BYTES = 2048
+_BYTES_PER_DRAW = 96  # with scratch arrays
 
 
 class _Sampler:
@@ -50,7 +51,8 @@ class _Sampler:
         self.index = SamplingIndex(np.empty(0, np.uint64), np.empty(0))
         self.log: KeyLog | None = None
         self.sequence = 0  # of the log's last write that the index has
-        self.valid_for: object = None  # the table's state that the log does not report
+        # The log reports no resize or shrink, so the index is built again if this has changed.
+        self.valid_for: object = None
         self.expiry: asyncio.TimerHandle | None = None
 
 
@@ -58,7 +60,9 @@ class SampleHandler:
     def __init__(self, pipeline: CommitPipeline) -> None:
         self._pipeline = pipeline
         self._shard = pipeline.shard
-        self._draws = PolledReads[SampleReply](SAMPLES_AT_ONCE, _ABANDONED_AFTER_S)
+        self._draws = PolledReads[SampleReply](
+            SAMPLES_AT_ONCE, _ABANDONED_AFTER_S, self._shard.memory.headroom_bytes // 8
+        )
         self._samplers = weakref.WeakKeyDictionary[Table, dict[float, _Sampler]]()
 
     def register(self, handlers: HandlerTable) -> None:
@@ -66,7 +70,9 @@ class SampleHandler:
 
     async def _poll(self, request: SamplePart, _: RequestContext) -> SampleReply:
         read_id = request.table, request.read_id
-        return await self._draws.take(read_id, partial(self._draw, request))
+        return await self._draws.take(
+            read_id, partial(self._draw, request), _BYTES_PER_DRAW * request.count
+        )
 
     async def _draw(self, request: SamplePart) -> SampleReply:
         table = self._shard.catalog.find_for_client(request.table, request.generation)

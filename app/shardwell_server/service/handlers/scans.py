@@ -31,6 +31,9 @@ from shardwell_server.stores.store import CheckpointStore
 from shardwell_server.wal.commit_pipeline import CommitPipeline
 
 _LIST_IDLE_S = 60.0  # after which the next page lists the changes again
+_SORT_BYTES_PER_KEY = 48
+
+KeyFilter = Callable[[Keys], NDArray[np.bool_]]  # says which keys are in a scan's share
 
 
 class _ChangeList(NamedTuple):
@@ -47,7 +50,7 @@ class ScanHandler:
         self._pipeline = pipeline
         self._shard = pipeline.shard
         self._get_store = get_store
-        self._change_lists = PolledReads[_ChangeList](CHANGE_LISTS_AT_ONCE, _LIST_IDLE_S)
+        self._change_lists = PolledReads[_ChangeList](CHANGE_LISTS_AT_ONCE, _LIST_IDLE_S, 0)
 
     def register(self, handlers: HandlerTable) -> None:
         handlers.add(self._scan, Scan)
@@ -73,9 +76,8 @@ class ScanHandler:
     ) -> ScanReply:
         address = request.table, request.generation
         read_id = *address, since, request.rank, request.size, request.read_id, table.place
-        changes = await self._change_lists.poll(
-            read_id, partial(self._list_changes, table, since, remaining)
-        )
+        listing = partial(self._list_changes, table, since, remaining)
+        changes = await self._change_lists.poll(read_id, listing, 0)  # it reserves its own memory
         start = int(changes.positions.searchsorted(remaining.start))
         stop = min(start + table.page_rows(request.rows), changes.keys.size)
         if start < stop:  # keys of one position must be on one page
@@ -100,8 +102,11 @@ class ScanHandler:
         if name not in manifest.tables:
             detail = f"checkpoint {split_name(since).bare!r} has no table {name!r}"
             raise NotFoundError(detail, "table_not_found")
+        if (layout := manifest.tables[name].spec.layout) != table.spec.layout:
+            detail = f"table {name!r} is {table.spec.layout}, and in that checkpoint {layout}"
+            raise InvalidInputError(f"{detail}: scan it in full")
 
-        def select(keys: Keys) -> NDArray[np.bool_]:
+        def in_share(keys: Keys) -> NDArray[np.bool_]:
             found = table.positions_of(keys)
             return (positions.start <= found) & (found < positions.stop) & table.owns(keys)
 
@@ -121,22 +126,20 @@ class ScanHandler:
             key_count = table.place.layout.share_of(max(saved.rows, saved.stored_rows))
             key_count = (key_count + table.key_count) * len(positions) // POSITIONS
             with self._shard.reserved_for_read(saved_rows.BYTES_PER_KEY * key_count):
-                rows, parts = await _read_saved_rows(table, reader, name, select), []
+                rows, parts = await _read_saved_rows(table, reader, name, in_share), []
                 async for chunk in chunks:
                     if chunk.weights.size:
-                        parts.append(await in_thread(_differing, rows, chunk, select))
+                        parts.append(await in_thread(_differing, rows, chunk, in_share))
                 parts.append(rows.unseen())
-        return await in_thread(_in_scan_order, table, parts, select)
-
-
-Select = Callable[[Keys], NDArray[np.bool_]]  # says which keys are in a scan's share
+        with self._shard.reserved_for_read(_SORT_BYTES_PER_KEY * sum(map(len, parts))):
+            return await in_thread(_in_scan_order, table, parts, in_share)
 
 
 async def _read_saved_rows(
-    table: Table, reader: CheckpointReader, name: str, select: Select
+    table: Table, reader: CheckpointReader, name: str, in_share: KeyFilter
 ) -> SavedRows:
     def add(chunk: Chunk) -> None:
-        chunk = chunk.take(select(chunk.keys))
+        chunk = chunk.take(in_share(chunk.keys))
         rows.add(
             chunk.keys, table.as_stored(chunk.weights) if chunk.weights.size else chunk.weights
         )
@@ -150,14 +153,14 @@ async def _read_saved_rows(
     return rows
 
 
-def _differing(rows: SavedRows, chunk: Chunk, select: Select) -> Keys:
-    is_selected = select(chunk.keys)
+def _differing(rows: SavedRows, chunk: Chunk, in_share: KeyFilter) -> Keys:
+    is_selected = in_share(chunk.keys)
     return rows.differing(chunk.keys[is_selected], chunk.weights[is_selected])
 
 
-def _in_scan_order(table: Table, parts: list[Keys], select: Select) -> _ChangeList:
+def _in_scan_order(table: Table, parts: list[Keys], in_share: KeyFilter) -> _ChangeList:
     keys = np.concatenate([np.empty(0, np.uint64), *parts])
-    keys = np.unique(keys[select(keys)])
+    keys = np.unique(keys[in_share(keys)])
     positions = table.positions_of(keys)
     order = positions.argsort()
     return _ChangeList(keys[order], positions[order])

@@ -8,6 +8,7 @@ import numpy as np
 from shardwell.protocol.chunks import CHUNK_BYTES
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.model import checkpoint_in
+from shardwell.protocol.requests import array_bytes
 from shardwell.protocol.retrieval import Search, SearchPart, SearchReply
 from shardwell.runtime.threads import in_thread, run_by_size
 from shardwell.tables import retrieval
@@ -23,6 +24,7 @@ from shardwell_server.storage.table import STEP_ROWS, IndexedSnapshot, Keys, Tab
 from shardwell_server.wal.commit_pipeline import CommitPipeline
 
 _ABANDONED_AFTER_S = 5.0
+_BYTES_PER_BYTE = 4  # of the request and its answer, with their copies
 _ONE_QUERY_BYTES = 4 * CHUNK_BYTES  # scored under one read lock, which takes about a millisecond
 
 _VersionedTable = tuple[Table, IndexedSnapshot | None]  # with the rows that it had in a version
@@ -34,7 +36,9 @@ class SearchHandlers:
         self._shard = pipeline.shard
         self._tables = tables
         self._planner = planner
-        self._searches = PolledReads[SearchReply](SEARCHES_AT_ONCE, _ABANDONED_AFTER_S)
+        self._searches = PolledReads[SearchReply](
+            SEARCHES_AT_ONCE, _ABANDONED_AFTER_S, self._shard.memory.headroom_bytes // 8
+        )
 
     def register(self, handlers: HandlerTable) -> None:
         handlers.add(self._search_cluster, Search)
@@ -43,13 +47,16 @@ class SearchHandlers:
     async def _search_cluster(self, request: Search, context: RequestContext) -> SearchReply:
         table = self._tables.find(request.table, None, context.version)
         best, context.served_version = await retrieval.search(
-            self._planner, request, table.spec, table.generation, context.version
+            self._planner, request, table.generation, context.version
         )
         return SearchReply(*best, checkpoint_in(context.served_version))
 
     async def _poll_part(self, request: SearchPart, _: RequestContext) -> SearchReply:
         read_id = request.table, request.read_id
-        return await self._searches.take(read_id, partial(self._search_part, request))
+        size_bytes = _BYTES_PER_BYTE * (
+            array_bytes(request) + 12 * len(request.queries) * request.k
+        )
+        return await self._searches.take(read_id, partial(self._search_part, request), size_bytes)
 
     async def _search_part(self, request: SearchPart) -> SearchReply:
         version = request.version or self._tables.current_version

@@ -37,6 +37,7 @@ from shardwell_server.storage.retrieval.vectors import (
 from shardwell_server.storage.rows.descriptor import KEY_WORDS
 from shardwell_server.storage.rows.int8_codes import decoded
 
+_WHOLE_TILE = (1 << TILE_ROWS) - 1
 _UNDERFLOW_MARGIN = np.float32(1e-15)  # over the length of a row whose squares underflow
 
 # The parts of a kernel's `scratch`, by their first index.
@@ -102,12 +103,14 @@ def filter_for_each(
             else:
                 measure_floats(tile, row_address(directions, query), dim, floats)
             _set_bounds(scratch, dim, is_cosine)
-            below = 0
+            dropped = 0  # a bit for each row
             for number in range(TILE_ROWS):
                 bound = thresholds[query] * scratch[_SCALES + number] - scratch[_MARGINS + number]
-                below |= (scratch[_PRODUCTS + number] < bound) << number
-            for number in range(min(TILE_ROWS, stop - first) if below + 1 < 1 << TILE_ROWS else 0):
-                if not below >> number & 1:
+                dropped |= (scratch[_PRODUCTS + number] < bound) << number
+            if dropped == _WHOLE_TILE:  # as nearly always
+                continue
+            for number in range(min(TILE_ROWS, stop - first)):
+                if not dropped >> number & 1:
                     candidates[count, 0], candidates[count, 1] = rows[first + number], query
                     count += 1
     return stop, count
@@ -140,7 +143,8 @@ def filter_for_groups(
             weights = float32_at(addresses[number])
             for column in range(dim):
                 weights[column] = decoded(codes, column)
-        measure_floats(tile, addresses[0], dim, floats)  # for the squares
+        # Only the sums of squares are needed, so any row can stand in for the query.
+        measure_floats(tile, addresses[0], dim, floats)
         _set_bounds(scratch, dim, is_cosine)
         for group in range(len(groups)):
             multiply_group(tile, row_address(groups, group), dim, floats + 4 * _GROUP_PRODUCTS)

@@ -15,6 +15,7 @@ import numpy as np
 from shardwell.protocol.retrieval import SearchPart
 from shardwell.runtime.jit import (
     Doubles,
+    DoublesOut,
     Flag,
     Int,
     IntRows,
@@ -22,6 +23,7 @@ from shardwell.runtime.jit import (
     Keys,
     KeysOut,
     Matrix,
+    MatrixOut,
     VectorOut,
     inlined,
     kernel,
@@ -62,9 +64,9 @@ class TopK:
         self._queries, self._k = request.queries, request.k
         self._is_cosine = request.metric == "cosine"
         self.scores_in_place = len(self._queries) <= _IN_PLACE_QUERIES_MAX
-        self._lengths = np.sqrt(np.square(self._queries, dtype=np.float64).cumsum(axis=1)[:, -1])
-        directions = self._queries / np.where(self._lengths, self._lengths, 1)[:, None]
-        self._directions = directions.astype(np.float32)
+        self._lengths = np.empty(len(self._queries))
+        directions = self._directions = np.empty_like(self._queries)
+        _normalize(self._queries, self._lengths, directions)
         self._filter: Callable[..., tuple[int, int]] = candidates.filter_for_each
         if len(directions) > _FEW_QUERIES_MAX:
             self._directions = candidates.in_groups(self._directions)
@@ -98,20 +100,46 @@ class TopK:
             heaps = self._new_heaps()
         while start < stop:
             start, count = self._filter(
-                *(start, stop, *block, self._directions, self._is_cosine),
-                *(heaps.thresholds, heaps.candidates, *heaps.scratch),
+                start,
+                stop,
+                *block,
+                self._directions,
+                self._is_cosine,
+                heaps.thresholds,
+                heaps.candidates,
+                *heaps.scratch,
             )
             _rescore(
                 heaps.candidates[:count],
-                *(block.matrix, block.dim, block.is_int8),
-                *(self._queries, self._lengths, self._is_cosine),
-                *(self._excluded, self._excluded_starts, self.hidden_keys),
-                *(heaps.best.keys.ravel(), heaps.best.scores.ravel(), heaps.thresholds),
+                block.matrix,
+                block.dim,
+                block.is_int8,
+                self._queries,
+                self._lengths,
+                self._is_cosine,
+                self._excluded,
+                self._excluded_starts,
+                self.hidden_keys,
+                heaps.best.keys.ravel(),
+                heaps.best.scores.ravel(),
+                heaps.thresholds,
             )
         self._idle_heaps.append(heaps)
 
     def _new_heaps(self) -> _Heaps:
         return _Heaps(len(self._queries), self._k, self._queries.shape[1])
+
+
+@kernel
+def _normalize(queries: Matrix, lengths: DoublesOut, directions: MatrixOut) -> None:
+    """Set each query's length, and its direction at unit length. A zero query's is zero."""
+    for i in range(len(queries)):
+        squares = 0.0
+        for value in queries[i]:
+            squares += np.float64(value) * value
+        lengths[i] = math.sqrt(squares)
+        for j in range(queries.shape[1]):
+            directions[i, j] = queries[i, j] / lengths[i] if squares else 0
 
 
 @inlined
