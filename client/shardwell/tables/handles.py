@@ -313,9 +313,10 @@ def _key_list(keys: object) -> NDArray[np.uint64]:
 
 
 def _key_lists(exclude: object) -> list[NDArray[np.uint64]]:
-    if not isinstance(exclude, Iterable):
-        raise InvalidInputError("exclude must have a list of keys for each query")
-    return list(map(_key_list, exclude))
+    key_lists = list(map(_key_list, exclude)) if isinstance(exclude, Iterable) else None
+    if key_lists is None or any(keys.ndim != 1 for keys in key_lists):
+        raise InvalidInputError("exclude must have a list of keys for each query, as in [[3, 7]]")
+    return key_lists
 
 
 class DenseTable(_TableHandle[DenseSpec]):

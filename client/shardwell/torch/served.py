@@ -21,7 +21,7 @@ from shardwell.protocol.errors import (
 from shardwell.protocol.model import checkpoint_in
 from shardwell.sync import SyncClient
 from shardwell.tables.planner import pinned_version
-from shardwell.torch.checkpoints import state
+from shardwell.torch.checkpoints import state, wrappers
 from shardwell.torch.checkpoints.loading import restored_on_error
 from shardwell.torch.modules.base import weights_in
 from shardwell.torch.rows.pinned import PinnedQueue
@@ -161,7 +161,7 @@ class Served:
             )
         try:
             with restored_on_error({self._key: self.model}):
-                self.model.load_state_dict(states[self._key])
+                self.model.load_state_dict(wrappers.renamed_for(self.model, states[self._key]))
         except RuntimeError as error:
             raise InvalidInputError(f"checkpoint {name!r} does not fit: {error}") from None
         self._queue = PinnedQueue(self._ps, version, self._before_lookup)

@@ -129,7 +129,7 @@ def test_bad_input_is_refused_with_its_cause(ps):
         ({"queries": np.ones((2000, 2)), "k": 2000}, "k times"),
         ({"queries": [[1, 2]], "metric": "l2"}, "cosine"),
         ({"queries": [[1, 2]], "exclude": [[1], [2]]}, "2 lists of keys, for 1"),
-        ({"queries": [[1, 2]], "exclude": [7]}, "flat list"),
+        ({"queries": [[1, 2]], "exclude": [7]}, "for each query"),
         ({"queries": [[1, 2]], "exclude": 7}, "for each query"),
         ({"queries": np.ones((2, 2**20 + 1))}, "values in all"),
         ({"queries": [[1, 2]], "among": [0.5]}, "integers"),

@@ -2,7 +2,10 @@
 
 import itertools
 import logging
+import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from unittest import mock
 
 import pytest
 
@@ -164,6 +167,40 @@ def test_the_code_that_offloads_a_model_builds_it_for_serving(trainer, reader):
     trainer.ps.publish("v0", force=True)  # its tables are not those of the last release
     trainer.until_served(0)
     assert torch.equal(swt.Served(reader, build(reader))(IDS), trained(IDS))
+
+
+@pytest.fixture
+def process_group(tmp_path):
+    store = torch.distributed.FileStore(str(tmp_path / "rendezvous"), 1)
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("process_group")
+def test_wrappers_do_not_matter_to_a_load_or_to_serving(trainer, reader):
+    def build(ps, wrap=lambda model: model):
+        model = torch.nn.Sequential(torch.nn.Embedding(12, 4), torch.nn.Linear(4, 1))
+        return wrap(swt.offload(model, ps, prefix="wrapped.", resume=True))
+
+    parallel = torch.nn.parallel.DistributedDataParallel
+    compiled = partial(torch.compile, backend="eager")
+    wrappers = [lambda model: model, parallel, lambda model: compiled(parallel(model))]
+    for wrap in wrappers:
+        saved, name = build(trainer.ps, wrap), f"v{(number := next(_numbers))}"
+        swt.save(trainer.ps, name, {"model": saved})
+        *_, bias = saved.parameters()
+        for other, strict in itertools.product(wrappers, (True, False)):
+            swt.load(
+                trainer.ps, name, {"model": (loaded := build(trainer.ps, other))}, strict=strict
+            )
+            assert torch.equal(list(loaded.parameters())[-1], bias)
+        swt.load(trainer.ps, name, {"model": (plain := build(trainer.ps))})
+        trainer.ps.publish(name, force=True)
+        trainer.until_served(number)
+        assert torch.equal(swt.Served(reader, build(reader))(IDS), plain(IDS))
 
 
 @pytest.mark.slow

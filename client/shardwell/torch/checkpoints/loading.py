@@ -13,7 +13,7 @@ from shardwell.protocol.errors import InvalidInputError, NotFoundError
 from shardwell.protocol.model import STATE_PREFIX, TORCH_ATTACHMENT
 from shardwell.protocol.replies import Checkpoint, implied_lineage
 from shardwell.sync import SyncClient
-from shardwell.torch.checkpoints import fsdp, lineage, matching, state
+from shardwell.torch.checkpoints import fsdp, lineage, matching, state, wrappers
 from shardwell.torch.checkpoints.saving import states_of
 from shardwell.torch.modules.base import weights_in
 from shardwell.torch.modules.state_dicts import without_rows
@@ -114,7 +114,7 @@ def _load_states(objects: Mapping[str, Any], states: Mapping[str, Any], strict: 
     """Load each object's state, and return the paths that only the object or its state has."""
     unmatched = []
     for key, each in objects.items():
-        own = fsdp.shard_for(each, states[key])
+        own = fsdp.shard_for(each, wrappers.renamed_for(each, states[key]))
         if strict or not isinstance(each, torch.nn.Module):
             each.load_state_dict(own)
             continue

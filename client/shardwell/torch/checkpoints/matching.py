@@ -9,13 +9,16 @@ from typing import Any
 import torch
 
 from shardwell.torch.checkpoints.state import SavedNames
+from shardwell.torch.checkpoints.wrappers import unwrapped
 from shardwell.torch.modules.base import TableModule
 from shardwell.torch.naming import table_name
 
 
 def names_in(objects: Mapping[str, Any]) -> SavedNames:
     """Return the names by which a later load can recognize the parts of these objects."""
-    models = {key: each for key, each in objects.items() if isinstance(each, torch.nn.Module)}
+    models = {
+        key: unwrapped(each) for key, each in objects.items() if isinstance(each, torch.nn.Module)
+    }
     paths = {
         id(parameter): path
         for key, model in models.items()
