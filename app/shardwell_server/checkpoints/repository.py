@@ -183,7 +183,8 @@ def folders_mentioned(name: str, content: bytes) -> set[str]:
 
 def _searchable(content: bytes) -> str:
     """Return a manifest's text without `covers`, which names saves that it does not need."""
-    return re.sub(r'"covers":\[[^]]*\]', "", content.decode(errors="replace"))
+    # Only a list of save ids matches, since an attachment may have this name too.
+    return re.sub(r'"covers":\[("save-[^"]*",?)*\]', "", content.decode(errors="replace"))
 
 
 def _commit(store: CheckpointStore, name: str, manifest: Manifest, shared: set[str]) -> None:

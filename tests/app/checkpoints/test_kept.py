@@ -144,6 +144,13 @@ def test_a_format_1_checkpoint_is_kept_unless_it_was_loaded(local, tmp_path, nam
     assert local.save(kept).kept_as is None
 
 
+@pytest.mark.parametrize("attachment", ["covers", "folder", "save_id", "layers"])
+def test_an_attachment_with_the_name_of_a_manifest_field_is_kept(local, attachment):
+    train(local, "t", 1)
+    local.save("model", attachments={attachment: b"jazz"})
+    assert local.attachment(local.save("model").kept_as, attachment) == b"jazz"
+
+
 def test_pytorch_state_in_a_table_counts_as_the_attachment(local):
     train(local, "t", 1)
     for name in ("resumed", "stripped"):
