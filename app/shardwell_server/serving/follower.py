@@ -263,7 +263,6 @@ class Follower:
             return update
         # Comparing a spilled table would take a read from the disk for each row.
         is_in_memory = self._pipeline.shard.storage.snapshot_bytes_max == math.inf
-        # Format 1, whose full rows may repeat a key, has no origins.
         is_same_model = served.origin_of(table) == target.tables[table].origin
         if is_in_memory and is_same_model and not isinstance(live.spec, DenseSpec):
             return await updates.by_comparison(live, table, layers)

@@ -105,6 +105,10 @@ async def by_comparison(live: Table, table: str, layers: Layers) -> TableUpdate 
     The table must be sparse, and nothing may write to it meanwhile.
     """
     source, since = layers.source, layers.source.starts_of(table)
+    saved = source.manifest.tables[table]
+    # An increment of format 1, or a copy of one, lists replaced and deleted rows as its own.
+    if not saved.since and saved.rows != sum(piece.rows for piece in saved.pieces):
+        return None
     full, later = list[SaveLayer](), list[SaveLayer]()
     for number, save in enumerate(
         await in_thread(layers.saves_from, min(since), table), min(since)

@@ -10,7 +10,11 @@ import numpy as np
 import pytest
 
 import shardwell as sw
+from shardwell.protocol.model import new_save_id
 from shardwell.tables import planner
+from shardwell_server.checkpoints import repository
+from shardwell_server.checkpoints.copying import plan_copy
+from shardwell_server.checkpoints.manifest import Manifest, SavedTable
 from shardwell_server.checkpoints.reader import CheckpointReader
 from shardwell_server.coordinator import saves
 from shardwell_server.node.config import NodeConfig
@@ -217,6 +221,28 @@ async def test_after_a_load_in_training_only_a_much_changed_table_is_copied(
         await readers.catch_up(1)
         assert await run.is_served_by(client)
         assert (served_tables(readers) == tables) == (share < 0.5)
+
+
+async def test_the_copy_of_a_format_1_increment_is_served_with_its_last_rows(run, tmp_path):
+    """Its manifest lists the pieces of all saves, so a key may be in several of them."""
+    await run.table.push(KEYS[:10], np.ones((10, DIM)))
+    await run.table.delete(KEYS[10:100])
+    await run.ps.save("changes", base="v0")
+    reader = CheckpointReader.of(store := FolderStore(tmp_path), "changes")
+    pieces = [
+        piece.with_changes({"folder": save.folder.split("/")})
+        for save in reader.saves(["t"])
+        for piece in save.pieces
+    ]
+    saved = reader.manifest.tables["t"]
+    table = SavedTable(pieces, saved.spec, saved.optimizer, saved.rows)
+    manifest = Manifest(new_save_id(), reader.manifest.created, 1, {"t": table}, {})
+    repository.put(store, "old", manifest)
+    plan_copy(CheckpointReader.of(store, "old"), store, "copy").run(lambda size_bytes: None)
+    await run.ps.publish("old")
+    async with reading(tmp_path, 1) as (client, readers):
+        await run.ps.publish("copy"), await readers.catch_up()
+        assert readers.versions == ["copy"] and await run.is_served_by(client)
 
 
 async def test_8_bit_rows_are_compared_as_they_are_stored(run, tmp_path, monkeypatch):
