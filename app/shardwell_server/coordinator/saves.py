@@ -86,10 +86,13 @@ class SaveCoordinator:
                 )
                 for table in tables
             }
-            base = await in_thread(_reopened, base) if base else None
+            stored_base = await in_thread(_reopened, base) if base else None
+            base = stored_base or base
             manifest = await in_thread(assemble, request, command, tables, origins, parts, base)
             reader = CheckpointReader(store, name, manifest)
             await in_thread(_require_pieces, reader)
+            if stored_base is None and manifest.layers:
+                await in_thread(_require_layers, reader)
         except ShardwellError:
             with suppress(CheckpointError):
                 await in_thread(store.delete, f"{name}/{command.save_id}")
@@ -182,11 +185,14 @@ def _open_base(store: CheckpointStore, name: str) -> CheckpointReader | None:
         return None
 
 
-def _reopened(base: CheckpointReader) -> CheckpointReader:
-    """Read a base again, since another cluster's purge may have given it new layers."""
+def _reopened(base: CheckpointReader) -> CheckpointReader | None:
+    """Read a base again, since another cluster's purge may have given it new layers.
+
+    Return None if it has been deleted or replaced.
+    """
     manifest = repository.read_if_intact(base.store, base.name)
     if manifest is None or manifest.save_id != base.manifest.save_id:
-        return base
+        return None
     return CheckpointReader(base.store, base.name, manifest)
 
 
@@ -211,6 +217,22 @@ def _require_pieces(reader: CheckpointReader) -> None:
             "All shards must share one checkpoint store",
             "store_failed",
         )
+
+
+def _require_layers(reader: CheckpointReader) -> None:
+    """Raise if any piece has gone with a base that was deleted or replaced during the save."""
+    try:
+        layers = reader.saves(reader.manifest.tables)
+        if not any(reader.first_missing_piece(save.folder, save.pieces) for save in layers):
+            return
+    except CheckpointError as error:
+        if error.code != "checkpoint_damaged":  # as it is for a missing index
+            raise
+    raise CheckpointError(
+        f"checkpoint {reader.name!r} was not saved: its base {reader.manifest.base!r} was deleted "
+        "or replaced meanwhile. Save it again with another base, or with none",
+        "store_failed",
+    )
 
 
 def _commit_manifest(new: CheckpointReader, request: requests.Save) -> _KeptNotice | None:

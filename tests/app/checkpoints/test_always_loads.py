@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 import shardwell as sw
+from shardwell_server.coordinator import releases, saves
 from shardwell_server.coordinator.schedule import SaveSchedule
+from shardwell_server.stores.folder import FolderStore
 from support import needs
 from support.errors import raises_code
 from support.faults import Durable
@@ -113,6 +115,32 @@ def test_a_save_over_a_bad_base_is_whole(local, tmp_path, pattern, damage, targe
     assert local.save(target, base="second").bytes == whole
     assert local.load_table("t", target, into="copy").digest() == table.digest()
     assert local.save(target, tables=["t"], base=target).bytes == 0
+
+
+@pytest.mark.parametrize("is_needed_by_another", [False, True])
+def test_a_save_whose_base_another_cluster_deletes_meanwhile_loads_or_fails(
+    local, tmp_path, monkeypatch, is_needed_by_another
+):
+    table, reopened = local.table("t"), saves._reopened
+    earlier = table.digest()
+    local.save("model"), local.save("base")
+    if is_needed_by_another:
+        local.save("branch", base="base")
+    table.push([1], ONES[:1])
+
+    def delete_first(base):
+        releases.delete(FolderStore(tmp_path), "base")
+        return reopened(base)
+
+    monkeypatch.setattr(saves, "_reopened", delete_first)
+    if is_needed_by_another:
+        local.save("model", base="base")
+    else:
+        with raises_code("store_failed", sw.CheckpointError, match="base 'base' was deleted"):
+            local.save("model", base="base")
+    expected = table.digest() if is_needed_by_another else earlier
+    assert local.load_table("t", "model", into="copy").digest() == expected
+    assert len(list(tmp_path.glob("model/save-*"))) == 1
 
 
 def test_a_base_that_never_existed_is_an_error(local):
