@@ -202,7 +202,7 @@ def _with_index(store: CheckpointStore, layer: Layer, deltas: dict[str, TableDel
 
 def _open_all(store: CheckpointStore) -> Readers:
     """Open every checkpoint, oldest first. Raise if one that may need pieces cannot be read."""
-    manifests, unreadable = repository.read_all(store, repository.list_names(store))
+    manifests, unreadable = repository.read_all(store, repository.names_to_search(store))
     for name, error in unreadable.items():
         if error.code == "store_failed":
             raise error

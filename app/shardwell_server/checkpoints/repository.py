@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 
 from shardwell.protocol.errors import CheckpointError, NotFoundError
 from shardwell.protocol.model import SAVE_ID, is_name, split_name
@@ -28,6 +29,7 @@ from shardwell_server.stores.store import CheckpointStore, FileInfo
 _USED_BY = "used-by"
 _UNSHARED = "(unshared)"  # this is no name
 _ABANDONED_AFTER_S = 3600
+_SEARCH_ROUNDS_MAX = 32
 
 
 @dataclass
@@ -50,6 +52,24 @@ class Orphans:
 def list_names(store: CheckpointStore) -> list[str]:
     """List the folders whose names are valid checkpoint names, with or without a manifest."""
     return list(filter(is_name, store.folders("")))
+
+
+def names_to_search(store: CheckpointStore) -> Iterator[str]:
+    """Yield every name, and then those that change while the caller reads their manifests.
+
+    One listing does not show that a folder is unneeded: before a listed checkpoint is read, another
+    cluster may save a successor under a new name, and prune the listed one.
+    """
+    log, names = change_log.read(store), list_names(store)
+    for _ in range(_SEARCH_ROUNDS_MAX):
+        yield from names
+        earlier, log = log, change_log.read(store)
+        if log == earlier:
+            return
+        changed = change_log.names_between(earlier, log)
+        names = list_names(store) if changed is None else sorted(filter(is_name, changed))
+    detail = "cannot tell which files are unneeded, since other clusters keep changing the store"
+    raise CheckpointError(detail, "store_failed")
 
 
 def read(store: CheckpointStore, name: str) -> Manifest:
@@ -239,13 +259,8 @@ def _unreferenced(
 
     The manifests are searched as text, so that a damaged or newer one protects its folders too.
     """
-
-    def names() -> Iterator[str]:
-        yield from likely_users
-        yield from list_names(store)
-
     candidates = {folder for folder in folders if SAVE_ID.fullmatch(folder.partition("/")[2])}
-    for name in names() if candidates else ():
+    for name in chain(likely_users, names_to_search(store)) if candidates else ():
         candidates -= folders_mentioned(name, manifest_bytes(store, name) or b"")
         if not candidates:
             break

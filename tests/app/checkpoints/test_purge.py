@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import shardwell as sw
-from shardwell_server.checkpoints import purge
+from shardwell_server.checkpoints import change_log, purge, repository
 from shardwell_server.checkpoints.reader import CheckpointReader
 from shardwell_server.coordinator import saves
 from shardwell_server.serving import follower
@@ -207,6 +207,44 @@ def test_it_waits_for_another_cluster_s_save_and_that_builds_on_the_purged_layer
         purging.join()
     assert files_with(tmp_path, SECRET) == []
     assert erased.load_table("t", "wednesday", into="copy").digest() == erased.table("t").digest()
+
+
+@pytest.mark.parametrize("cleanup", ["purge", "abandoned"])
+def test_a_chain_survives_whose_checkpoints_are_pruned_before_a_cleanup_reads_them(
+    erased, tmp_path, monkeypatch, cleanup
+):
+    """Another cluster saves and prunes between each listing of the store and the reads after it."""
+    table, names = erased.table("t"), ["tuesday"]
+
+    class SlowStore(FolderStore):
+        def folders(self, folder):
+            listing = super().folders(folder)
+            if not folder:
+                table.set([8], [[len(names)] * 4])
+                names.append(erased.save(f"v{len(names)}", base=names[-1]).name)
+                erased.delete_checkpoint(names[-2])
+            return listing
+
+    if cleanup == "purge":
+        purge.purge(SlowStore(tmp_path))
+        assert files_with(tmp_path, SECRET) == []
+    else:
+        monkeypatch.setattr(repository, "_ABANDONED_AFTER_S", -1)
+        repository.delete_abandoned(SlowStore(tmp_path), ["monday"], [])
+    assert erased.verify_checkpoint(names[-1]).bytes < SECRET.nbytes * KEYS.size
+    assert erased.load_table("t", names[-1], into="copy").digest() == table.digest()
+
+
+def test_it_deletes_nothing_from_a_store_that_changes_faster_than_it_reads(erased, tmp_path):
+    class BusyStore(FolderStore):
+        def get(self, key):
+            if key.endswith("manifest.json"):
+                change_log.append(FolderStore(tmp_path), "other")
+            return super().get(key)
+
+    with raises_code("store_failed", sw.CheckpointError, match="keep changing"):
+        purge.purge(BusyStore(tmp_path))
+    assert files_with(tmp_path, SECRET)
 
 
 def test_a_damaged_manifest_stops_it_before_any_change(erased, tmp_path):
