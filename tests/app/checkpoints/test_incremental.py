@@ -141,10 +141,9 @@ def test_a_serving_cluster_follows_scheduled_saves(tmp_path, rng):
                     and (served_dense.pull() == dense.pull()).all()
                 )
             )
-        assert (
-            served.stats().rows == table.stats().rows
-            and served.stats().bytes < table.stats().bytes / 2
-        )
+        # Unlike a pull, `stats` sees a switch that has deleted a key and not yet written it again.
+        wait_for(lambda: served.stats().rows == table.stats().rows)
+        assert served.stats().bytes < table.stats().bytes / 2
         standing = reader.shards()[0].standing
         assert standing.version.startswith("auto-") and 0 < standing.lag_s < 60
         assert len(ps.checkpoints()) <= 3
