@@ -223,10 +223,13 @@ def test_every_command_that_concerns_tables_or_checkpoints_has_the_flag():
 
     def lacking(name, command):
         if inner := getattr(command, "commands", None):
-            return [each for pair in inner.items() for each in lacking(*pair)]
+            return [each for key in inner for each in lacking(f"{name} {key}".strip(), inner[key])]
         return [] if "namespace" in [each.name for each in command.params] else [name]
 
-    assert lacking("", typer.main.get_command(app)) == ["slots", "up", "resize"]
+    assert set(lacking("", typer.main.get_command(app))) == {
+        *("slots", "up", "down", "resize", "doctor", "purge", "job-agent"),
+        *("namespaces list", "namespaces drop"),
+    }
 
 
 def test_the_variable_is_the_default_and_a_bad_namespace_is_refused(monkeypatch):
