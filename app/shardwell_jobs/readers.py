@@ -5,7 +5,7 @@ a stored schema, and trainers have to infer one schema together. Both need the l
 `Reader`, which is re-exported here. `make lint` allows these imports in no other module.
 """
 
-from shardwell.data.column_stats import ColumnStats as Findings
+from shardwell.data.column_stats import ColumnStats
 from shardwell.data.dataset import shares_of
 from shardwell.data.discovery import Files, find_files
 from shardwell.data.files import bad_data, reading, size_of
@@ -16,8 +16,8 @@ from shardwell.data.streams import batched, between, shuffled
 
 __all__ = [
     "Column",
+    "ColumnStats",
     "Files",
-    "Findings",
     "Format",
     "Roles",
     "Schema",

@@ -336,7 +336,7 @@ main()
 def read(path, content, model=None):
     path.write_text(content) if isinstance(content, str) else pq.write_table(content, path)
     log = ReaderFlags().open(find_files(path), model)
-    log.adopt(model, is_scoring=True) if model else log.scan_and_infer()
+    log.use_model_schema(model, is_scoring=True) if model else log.scan_and_infer()
     return log.schema, records(log.read(log.files[0], log.slots))
 
 
@@ -402,7 +402,9 @@ def test_a_column_that_was_ignored_can_become_the_label(tmp_path, content, flags
     path = tmp_path / "log"
     path.write_text(content) if isinstance(content, str) else pq.write_table(content, path)
     (first := ReaderFlags(ignore=["buy"], **flags).open(find_files(path))).scan_and_infer()
-    (later := ReaderFlags(label="buy").open(find_files(path), first.schema)).adopt(first.schema)
+    (later := ReaderFlags(label="buy").open(find_files(path), first.schema)).use_model_schema(
+        first.schema
+    )
     for rows in (records(later.read(path, later.slots)), read(path, content, later.schema)[1]):
         assert [row["buy"] for row in rows] == [[0], [1]]
 

@@ -149,7 +149,7 @@ class TrainJob:
         features = start.config.inputs if start.config else None
         reader = self._data.open_reader(features.files if features else None)
         if features is not None:
-            reader.adopt(features.files)
+            reader.use_model_schema(features.files)
         # A resumed run must read its files as it did before, and Shardwell 0.1 never partitioned.
         may_partition = start.resumed is None or str(start.resumed.metadata.get("data")).startswith(
             PARTITIONED_PREFIX

@@ -146,7 +146,7 @@ async def score_files(
     """Score every row, and write the click probabilities to `output` in the rows' order."""
     features, scores, examples = predictor.config.inputs, sw.Scores(), 0
     reader = open_reader(features.files)
-    reader.adopt(features.files, is_scoring=True)
+    reader.use_model_schema(features.files, is_scoring=True)
     if output is not None and output.resolve() in map(Path.resolve, reader.files):
         raise sw.InvalidInputError(f"the output, {output}, is one of the files to score")
     scores_file = output and ScoresFile(output, reader.id_name, escape_all_ids=escape_all_ids)

@@ -14,7 +14,7 @@ import numpy as np
 import orjson
 
 import shardwell as sw
-from shardwell_jobs.readers import Findings, Format, shares_of, size_of
+from shardwell_jobs.readers import ColumnStats, Format, shares_of, size_of
 from shardwell_jobs.training.model_config import FeatureConfig
 from shardwell_jobs.training.split import DataSplit, FileStats
 
@@ -33,20 +33,20 @@ async def scan_files(
 ) -> DataSplit:
     """Validate all rows, and return their split into training and held-out data.
 
-    `features` are those of an existing model, whose schema `reader` must have adopted. Without
+    `features` are those of an existing model, whose schema `reader` must already use. Without
     them the schema is inferred. `on_schema` is called as soon as the schema is known.
     """
     shares = _partition_files(reader, test_files, group.size) if may_partition else None
     file_numbers = range(len(reader.files)) if shares is None else shares[group.rank]
     if features is None:
-        findings = Findings()
-        survey = reader.survey(file_numbers, findings)
-        findings_by_rank = await _run_on_all_ranks(group, survey, findings.as_lists)
+        column_stats = ColumnStats()
+        scanning = reader.collect_stats(file_numbers, column_stats)
+        stats_by_rank = await _run_on_all_ranks(group, scanning, column_stats.as_lists)
         if shares is not None:
-            findings = Findings()
-            for rank_findings in findings_by_rank:
-                findings.add_lists(rank_findings)
-        reader.settle(findings)
+            column_stats = ColumnStats()
+            for rank_stats in stats_by_rank:
+                column_stats.add_lists(rank_stats)
+        reader.infer_schema(column_stats)
     on_schema()
     local_stats = FileStats()
     counting = local_stats.collect(reader, file_numbers, features)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 import shardwell as sw
 from shardwell.data import Batch, Slot
-from shardwell_jobs.readers import Column, Findings, Format, Roles, Schema
+from shardwell_jobs.readers import Column, ColumnStats, Format, Roles, Schema
 from shardwell_jobs.training.features import one_per_row
 
 _EXAMPLES = 50_000
@@ -33,14 +33,14 @@ class SyntheticLog(Format):
             dict(zip(self.slots, columns, strict=True)), np.arange(_EXAMPLES, dtype=np.uint64)
         )
 
-    def survey(self, numbers: Sequence[int], findings: Findings) -> Iterator[None]:
+    def collect_stats(self, numbers: Sequence[int], stats: ColumnStats) -> Iterator[None]:
         """Sample no files, since there is no schema to infer."""
         return iter(())
 
-    def settle(self, findings: Findings) -> None:
+    def infer_schema(self, stats: ColumnStats) -> None:
         """Infer no schema from the samples, since it is fixed."""
 
-    def adopt(self, model: Schema, *, is_scoring: bool = False) -> None:
+    def use_model_schema(self, model: Schema, *, is_scoring: bool = False) -> None:
         """Accept a trained model's schema only if it is the synthetic one."""
         if model != self.schema:
             raise sw.InvalidInputError("the model was trained on files: give them with --data")

@@ -93,7 +93,7 @@ class Dataset:
             raise InvalidInputError(
                 "partners may be with other trainers: use the group's merge_lines"
             )
-        report = self.merge_quietly(policy)
+        report = self.merge_without_logging(policy)
         report.log(logging.getLogger("shardwell"))
         return report
 
@@ -152,7 +152,7 @@ class Dataset:
             yield replace(batch.with_slots(slots), position=position)
         self.epoch, self._done = self.epoch + 1, 0
 
-    def merge_quietly(self, policy: MergeOptions) -> MergeReport:
+    def merge_without_logging(self, policy: MergeOptions) -> MergeReport:
         files = Files(
             [path for _, path in self._files],
             np.array([source is self._sources[0] for source, _ in self._files]),

@@ -47,7 +47,7 @@ class Delimited(Format):
         self.id_name = self._roles.line_id
         self._layouts: dict[Path, Layout | None] = {}
 
-    def survey(self, numbers: Sequence[int], stats: ColumnStats) -> Iterator[None]:
+    def collect_stats(self, numbers: Sequence[int], stats: ColumnStats) -> Iterator[None]:
         first_path, first = self._first()
         roles, features = self._roles_in(first), self._features(first)
         untyped = {name for name in features if name not in roles.typed}
@@ -61,12 +61,12 @@ class Delimited(Format):
             for rows, cells in self._blocks(path, layout, is_needed):
                 for name in names if rows.lines.size else ():
                     if name in untyped or not stats.get(name, EXAMPLE):
-                        _tally(stats, number, cells(name))
+                        _count_value_kinds(stats, number, cells(name))
                 yield
                 if not untyped:
                     break
 
-    def settle(self, stats: ColumnStats) -> None:
+    def infer_schema(self, stats: ColumnStats) -> None:
         path, layout = self._first()
         roles, features, doubts = self._roles_in(layout), self._features(layout), list[str]()
         named = [*sorted(roles.typed), *roles.ignore, self.id_name]
@@ -87,20 +87,20 @@ class Delimited(Format):
         folders = self._partition_counts.items()
         optional = {folded(name) for name, files in folders if files < len(self.files)}
         for name in features:
-            is_amounts, is_open = name in roles.numeric, name not in roles.typed
-            if is_open and not (is_amounts := self._holds_amounts(name, stats)):
-                doubts += self._doubts(name, stats)
+            is_amounts, is_untyped = name in roles.numeric, name not in roles.typed
+            if is_untyped and not (is_amounts := self._holds_amounts(name, stats)):
+                doubts += self._warnings(name, stats)
             example, separator = stats.example(name), roles.lists.get(name)
             slot = Slot(name, "float", True) if is_amounts else Slot(name)
             reading = "amounts" if is_amounts else "text"
-            is_numbered = is_open and bool(example) and not stats.get(name, "word")
+            is_numbered = is_untyped and bool(example) and not stats.get(name, "word")
             columns.append(Column(slot, reading, example, separator, name in optional, is_numbered))
         order = [] if layout.header else kept
         left_out = {n: why for n, why in self._unused(layout).items() if n != self.id_name}
         self.schema = Schema("table", layout.kind, label, columns, order, left_out, doubts)
 
-    def adopt(self, model: Schema, *, is_scoring: bool = False) -> None:
-        super().adopt(model, is_scoring=is_scoring)
+    def use_model_schema(self, model: Schema, *, is_scoring: bool = False) -> None:
+        super().use_model_schema(model, is_scoring=is_scoring)
         self._layouts.clear()
         self._roles = self._roles._replace(line_id=None).lowered()
         if is_scoring and self.id_name is None and "id" in self._first()[1].columns:
@@ -231,7 +231,7 @@ class Delimited(Format):
             raise bad_data(self.files[word.file], word.line, cause)
         return amount is not None
 
-    def _doubts(self, name: str, stats: ColumnStats) -> Iterator[str]:
+    def _warnings(self, name: str, stats: ColumnStats) -> Iterator[str]:
         if seen := stats.get(name, "rounded"):
             yield self._rounded(name, seen)
         if (seen := stats.get(name, "word")) and (ids := _JOINED_IDS.fullmatch(seen.value)):
@@ -270,9 +270,9 @@ def _may_change_types(stats: ColumnStats, names: set[str], separator: str, block
     return bool(block.translate(None, f"0123456789\n{separator}".encode()))
 
 
-def _tally(stats: ColumnStats, file: int, cells: Cells) -> None:
+def _count_value_kinds(stats: ColumnStats, file: int, cells: Cells) -> None:
     if not stats.get(cells.name, EXAMPLE) and cells.lines.size > _HEAD_ROWS:
-        _tally(stats, file, cells.take(np.arange(cells.lines.size) < _HEAD_ROWS))
+        _count_value_kinds(stats, file, cells.take(np.arange(cells.lines.size) < _HEAD_ROWS))
     facts = {} if stats.get(cells.name, EXAMPLE) else {EXAMPLE: ~cells.is_missing}
     # A numeric column's odd cell, such as 1.2.3, may be left for the reading to report.
     word, is_numeric = (

@@ -17,7 +17,7 @@ Given = Mapping[str, Slot | None]  # the user's slots; None leaves the type to t
 
 
 class Format(ABC):
-    """Files of one format. Before they are read, it must `settle` on a schema or `adopt` one."""
+    """Files of one format. Call `infer_schema` or `use_model_schema` before reading them."""
 
     schema: Schema
 
@@ -50,11 +50,11 @@ class Format(ABC):
         """Raise if the user's options do not suit the format."""
 
     @abstractmethod
-    def survey(self, numbers: Sequence[int], stats: ColumnStats) -> Iterator[None]:
+    def collect_stats(self, numbers: Sequence[int], stats: ColumnStats) -> Iterator[None]:
         """Add the statistics of the files with these numbers. Yield after each block."""
 
     @abstractmethod
-    def settle(self, stats: ColumnStats) -> None:
+    def infer_schema(self, stats: ColumnStats) -> None:
         """Decide on the schema, from the stats of all files."""
 
     @abstractmethod
@@ -62,11 +62,11 @@ class Format(ABC):
         """Stream these slots of one file. Each instance's origin is its line."""
 
     def scan_and_infer(self) -> None:
-        for _ in self.survey(range(len(self.files)), stats := ColumnStats()):
+        for _ in self.collect_stats(range(len(self.files)), stats := ColumnStats()):
             pass
-        self.settle(stats)
+        self.infer_schema(stats)
 
-    def adopt(self, model: Schema, *, is_scoring: bool = False) -> None:
+    def use_model_schema(self, model: Schema, *, is_scoring: bool = False) -> None:
         """Read the files as a model's were. An ignored column of the model's is then empty.
 
         To score them they need no labels, and line ids are kept as they are written. To train on,
@@ -78,7 +78,7 @@ class Format(ABC):
                 raise InvalidInputError(f"the model has no column {name!r}")
             wanted = {"float": roles.categorical, "uint64": roles.numeric}[column.slot.type]
             if name in wanted or roles.lists.get(name) not in (None, column.separator):
-                raise _read_otherwise(name)
+                raise _conflicts_with_model(name)
         model = model if is_scoring else _relabelled(model, self._roles.label)
         names = [each.slot.name for each in model.columns if each.slot.name != model.label]
         empty = [
@@ -160,13 +160,13 @@ class Format(ABC):
         as_ids = named([*roles.lists, *roles.categorical])
         changes |= {name: {"type": "uint64", "dense": False} for name in as_ids}
         changes |= {name: {"type": "float", "dense": True} for name in named(roles.numeric)}
-        passed_over = [s.name for s in found if s.type == "text" and s.name not in changes]
-        unused = dict.fromkeys([*passed_over, *named(roles.ignore)], ASKED)
+        skipped = [s.name for s in found if s.type == "text" and s.name not in changes]
+        unused = dict.fromkeys([*skipped, *named(roles.ignore)], ASKED)
         slots = [s.with_changes(changes.get(s.name, {})) for s in found if s.name not in unused]
         return labels[0] if len(labels) == 1 else None, slots, unused
 
 
-def _read_otherwise(name: str) -> InvalidInputError:
+def _conflicts_with_model(name: str) -> InvalidInputError:
     cause = f"the model reads {name} in another way, which only a new model can change"
     return InvalidInputError(cause)
 
@@ -175,7 +175,7 @@ def _relabelled(model: Schema, label: str | None) -> Schema:
     if label is None or folded(label) == folded(model.label or ""):
         return model
     if folded(label) in {folded(each.slot.name) for each in model.columns}:
-        raise _read_otherwise(label)
+        raise _conflicts_with_model(label)
     columns = [
         each.with_changes({"slot": each.slot.with_changes({"name": label})})
         if each.slot.name == model.label

@@ -33,7 +33,7 @@ class Parquet(Format):
             raise InvalidInputError("in Parquet data, ids must name the column with the line ids")
         self._lowered = self._roles.lowered()
 
-    def survey(self, numbers: Sequence[int], stats: ColumnStats) -> Iterator[None]:
+    def collect_stats(self, numbers: Sequence[int], stats: ColumnStats) -> Iterator[None]:
         for number in numbers:
             with open_parquet(path := self.files[number], self._partitions(path)) as part:
                 for place, (name, kind) in enumerate(part.types.items()):
@@ -47,7 +47,7 @@ class Parquet(Format):
                 yield from self._scan_numbers(stats, number, part)
             yield
 
-    def settle(self, stats: ColumnStats) -> None:
+    def infer_schema(self, stats: ColumnStats) -> None:
         given, roles, doubts = self._given, self._lowered, []
         names = self._merge_cases(stats)
         self._require_columns([*(given or ()), self.id_name], names)
@@ -62,17 +62,17 @@ class Parquet(Format):
         for name in names:
             if name in unused or (name == self.id_name and not given):
                 continue
-            is_open = name.lower() not in named and not (given or {}).get(name)
-            slot = self._slot(name, stats, is_open)
+            is_untyped = name.lower() not in named and not (given or {}).get(name)
+            slot = self._slot(name, stats, is_untyped)
             if name == rating or (name.lower() in counts and not stats.get(name, "text")):
                 slot = Slot(name, "uint64" if name == rating else "float", True)
-            elif is_open and slot.type == "float" and _may_be_ids(name, stats):
+            elif is_untyped and slot.type == "float" and _may_be_ids(name, stats):
                 doubts.append(
                     f"{name} has only whole numbers, but as floats, so they are taken as amounts. "
                     f"If they are ids, give --categorical {name}"
                 )
             found.append(slot)
-            if slot.type == "text" and is_open:
+            if slot.type == "text" and is_untyped:
                 other = stats.get(name, "other")
                 reasons[name] = "it has no values"
                 if other is not None:
@@ -96,8 +96,8 @@ class Parquet(Format):
         left_out = {n: why for n, why in (unused | ignored | reasons).items() if n != self.id_name}
         self.schema = Schema("parquet", "Parquet", label, columns, [], left_out, doubts)
 
-    def adopt(self, model: Schema, *, is_scoring: bool = False) -> None:
-        super().adopt(model, is_scoring=is_scoring)
+    def use_model_schema(self, model: Schema, *, is_scoring: bool = False) -> None:
+        super().use_model_schema(model, is_scoring=is_scoring)
         self._lowered = self._roles.lowered()
         if is_scoring and self.id_name is None:
             with open_parquet(self.files[0], {}) as part:
@@ -192,14 +192,14 @@ class Parquet(Format):
         stats.add_lists([renamed[n], *rest] for n, *rest in stats.as_lists() if n in renamed)
         return [name for name in names if name not in renamed]
 
-    def _slot(self, name: str, stats: ColumnStats, is_open: bool) -> Slot:
+    def _slot(self, name: str, stats: ColumnStats, is_untyped: bool) -> Slot:
         integer, floats, text, other, fraction, doubled = (
             stats.get(name, fact)
             for fact in ("integer", "float", "text", "other", "fraction", "doubled")
         )
-        if is_open and text and fraction:
+        if is_untyped and text and fraction:
             raise self._mixed(name, fraction, text._replace(value=f"of type {text.value}"))
-        if is_open and other and (usable := integer or floats or text):
+        if is_untyped and other and (usable := integer or floats or text):
             cause = f"{name} is {other.value}, but {usable.value} in {self.files[usable.file]}"
             raise bad_data(self.files[other.file], None, f"{cause}: give --categorical or --ignore")
         if not (integer or floats or text):

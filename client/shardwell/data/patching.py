@@ -109,7 +109,7 @@ def merge(batch: Batch, files: Files, options: MergeOptions) -> tuple[Batch, Mer
                 f"{example(groups[0])}; {groups.size} ids are like it", "bad_data"
             )
     if policy.unmatched is None:
-        is_doubtful = _doubtful_ids(lines, starts, is_matched, files, numbers)
+        is_doubtful = _ambiguous_ids(lines, starts, is_matched, files, numbers)
         if (groups := np.flatnonzero(is_doubtful)).size:
             cause = "has no label in any line" if is_matched[groups[0]] else None
             raise InvalidInputError(
@@ -144,7 +144,7 @@ def require_ids(batch: Batch) -> NDArray[np.bytes_]:
     return np.empty(0, "S1") if batch.ids is None else batch.ids
 
 
-def _doubtful_ids(
+def _ambiguous_ids(
     lines: Batch,
     starts: NDArray[np.int64],
     is_matched: NDArray[np.bool_],

@@ -24,7 +24,7 @@ from shardwell.tables.hashing import hash_bytes
 
 _VERSION = 1  # of the messages, and of how instances are dealt; ranks agree on it first
 _MESSAGE_WORDS = 1 << 18
-Draw = Callable[[Batch], NDArray[np.uint64]]
+RoutingHash = Callable[[Batch], NDArray[np.uint64]]
 
 
 async def shuffle(group: Group, dataset: Dataset) -> None:
@@ -38,7 +38,7 @@ async def merge_lines(group: Group, dataset: Dataset, options: MergeOptions) -> 
     await _exchange(group, dataset, lambda batch: hash_bytes(require_ids(batch)))
     before = dataset.instances
     try:
-        own = await _everywhere(group, partial(dataset.merge_quietly, options))
+        own = await _run_on_all_ranks(group, partial(dataset.merge_without_logging, options))
     except ShardwellError:
         dataset.in_memory = before
         raise
@@ -48,22 +48,22 @@ async def merge_lines(group: Group, dataset: Dataset, options: MergeOptions) -> 
     return report
 
 
-async def _everywhere(group: Group, work: Callable[[], Any]) -> Any:
+async def _run_on_all_ranks(group: Group, work: Callable[[], Any]) -> Any:
     async with AllOrFail(
         group.gather_failures, lambda ranks: GroupError(f"ranks {ranks} have bad data")
     ):
         return await in_thread(work)
 
 
-async def _exchange(group: Group, dataset: Dataset, draw: Draw) -> None:
+async def _exchange(group: Group, dataset: Dataset, routing_hash: RoutingHash) -> None:
     """The dataset changes only once every rank has all that was sent to it."""
 
     def destinations() -> NDArray[np.uint64]:
         if (dataset.rank, dataset.size) != (group.rank, group.size):
             raise InvalidInputError("the dataset must have the group's rank and size")
-        return draw(dataset.instances) % np.uint64(group.size)
+        return routing_hash(dataset.instances) % np.uint64(group.size)
 
-    targets, own = await _everywhere(group, destinations), dataset.instances
+    targets, own = await _run_on_all_ranks(group, destinations), dataset.instances
     facts = repr((_VERSION, dataset.data_identity, dataset.epoch, dataset.slots)).encode()
     mine = [xxhash.xxh32_intdigest(facts), 1, len(own), secrets.randbits(32)]
     agreed, ranks, before, nonce = (await group.sum(mine, "exchange")).tolist()
@@ -95,7 +95,9 @@ async def _exchange(group: Group, dataset: Dataset, draw: Draw) -> None:
             held += len(parts[-1])
         joined = await in_thread(Batch.join, parts)
         parts.clear()
-        return await in_thread(lambda: joined.take(np.lexsort((joined.origins, draw(joined)))))
+        return await in_thread(
+            lambda: joined.take(np.lexsort((joined.origins, routing_hash(joined))))
+        )
 
     tasks = asyncio.create_task(send()), asyncio.create_task(receive())
     try:

@@ -36,7 +36,7 @@ _LINE_ID = "ins_id"  # MultiSlot's, which has no name in the file
 _CELLS_MAX = 1 << 20  # in one batch, however short the lines
 _FLOAT, _DROPS_ZEROS = 1, 2
 _UNUSED = -1
-# What a survey counts for each slot. `pointed` is as 7.0, and `large` too large for a float32.
+# What a scan counts for each slot. `pointed` is as 7.0, and `large` too large for a float32.
 _FACTS = ("values", "fractions", "pointed", "large", "minus_ones", "zeros", "ones")
 _VALUES, _FRACTIONS, _POINTED, _LARGE, _MINUS_ONES, _ZEROS, _ONES, _COUNTS = range(len(_FACTS) + 1)
 _LINES = "", "lines"
@@ -57,21 +57,21 @@ class SlotText(Format):
         elif self._ids is True:
             raise InvalidInputError(f"in {form} data, ids must name the slot that has the line ids")
 
-    def survey(self, numbers: Sequence[int], stats: ColumnStats) -> Iterator[None]:
+    def collect_stats(self, numbers: Sequence[int], stats: ColumnStats) -> Iterator[None]:
         """Count each slot's kinds of values. With known types, stop once all slots are seen."""
         given, scanner = self._given, Scanner(self.format, self._names)
         wanted = {*(given or ()), self.id_name} - {None}
         is_fixed = (given is not None and all(given.values())) or self.format == "libsvm"
-        totals, is_met = np.zeros((SLOTS_MAX, _COUNTS), np.int64), np.zeros(SLOTS_MAX, np.bool_)
+        totals, is_seen = np.zeros((SLOTS_MAX, _COUNTS), np.int64), np.zeros(SLOTS_MAX, np.bool_)
         blocks, named = ((n, block) for n in numbers for block in text_blocks(self.files[n])), 0
         for number, block in blocks:
             tokens = scanner.scan(self.files[number], block)
-            _tally(tokens.slots, tokens.integers, tokens.kinds, totals.reshape(-1))
+            _count_value_kinds(tokens.slots, tokens.integers, tokens.kinds, totals.reshape(-1))
             stats.add(*_LINES, Occurrence(number, 0, times=tokens.lines.size))
             for place in range(named, named := len(scanner.names)):
                 stats.add(scanner.names[place], COLUMN, Occurrence(number, place))
-            if (is_new := (totals[:, _VALUES] > 0) & ~is_met).any():
-                is_met |= is_new
+            if (is_new := (totals[:, _VALUES] > 0) & ~is_seen).any():
+                is_seen |= is_new
                 own = np.flatnonzero(is_new[tokens.slots])
                 for token in own[np.unique(tokens.slots[own], return_index=True)[1]]:
                     example = Occurrence(number, tokens.line(token), tokens.value(token))
@@ -83,7 +83,7 @@ class SlotText(Format):
             for fact, times in zip(_FACTS, own, strict=True):
                 stats.add(name, fact, Occurrence(0, 0, times=times))
 
-    def settle(self, stats: ColumnStats) -> None:
+    def infer_schema(self, stats: ColumnStats) -> None:
         given, roles, first = self._given, self._roles, self.files[0]
         if len(set(self._names)) < len(self._names):
             raise bad_data(first, None, "two of its slots have one name")
@@ -127,8 +127,8 @@ class SlotText(Format):
         left_out = unused | dict.fromkeys(unlisted, ASKED)
         self.schema = Schema(self.format, self.format, label, columns, order, left_out)
 
-    def adopt(self, model: Schema, *, is_scoring: bool = False) -> None:
-        super().adopt(model, is_scoring=is_scoring)
+    def use_model_schema(self, model: Schema, *, is_scoring: bool = False) -> None:
+        super().use_model_schema(model, is_scoring=is_scoring)
         is_hashed = any(column.reading in ("text", "rating") for column in model.columns)
         if is_hashed and model.format in ("table", "parquet"):
             raise InvalidInputError(f"the model is of tables, and cannot read {self.format} data")
@@ -267,7 +267,7 @@ def _zero_negative_labels(batch: Batch, place: int) -> None:
 
 
 @kernel
-def _tally(slots: Words, integers: Keys, kinds: Bytes, totals: IntsOut) -> None:
+def _count_value_kinds(slots: Words, integers: Keys, kinds: Bytes, totals: IntsOut) -> None:
     for i in range(slots.size):
         at = _COUNTS * slots[i]
         totals[at + _VALUES] += 1

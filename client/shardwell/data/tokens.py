@@ -271,7 +271,7 @@ def _slot_of(name: u64, start: int, stop: int, known: KeysOut, new: IntsOut, sta
 
 
 @inlined
-def _tidy_line(
+def _scan_regular_line(
     text: Bytes,
     at: int,
     groups: int,
@@ -328,7 +328,9 @@ def _scan(
     line = state[1]
     while at < text.size and not fault:
         if style == _COUNTED:
-            end, more = _tidy_line(text, at, state[0], count, slots, integers, reals, kinds, spans)
+            end, more = _scan_regular_line(
+                text, at, state[0], count, slots, integers, reals, kinds, spans
+            )
             if byte_at(text, end) == _NEWLINE and more > count:
                 lines[found], ends[found] = line, more
                 at, count, found, line = end + 1, more, found + 1, line + 1
