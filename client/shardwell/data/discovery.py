@@ -4,6 +4,7 @@ import glob
 import logging
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from urllib.parse import unquote
@@ -15,12 +16,13 @@ from shardwell.protocol.errors import InvalidInputError
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Files = dict[Path, Path]  # each with the folder below which its partitions are named
-_HIDDEN = (".", "_")
+_HIDDEN = re.compile(r"\..*|_[^=]*|.*\.(crc|_COPYING_)")
 _MARKER = re.compile(r"_SUCCESS|_(common_)?metadata|_(started|committed)_\w+|.*(\.crc|\$folder\$)")
 _SIDE_FILE = re.compile(
     r"(?i)(readme|license|_file_list)(\.txt|\.rst)?|thumbs\.db|.*manifest"
     r"|.*\.(pbtxt|json|ya?ml|md|ini|md5|sha\d+|metadata)"
 )
+_PART = r'part-[^/"]+'
 _TABLE_LOGS = {
     "Delta Lake": "_delta_log",
     "Iceberg": "metadata/*.metadata.json*",
@@ -39,6 +41,8 @@ def find_files(paths: Paths) -> Files:
             matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
             matches = [m for m in matches if not any(map(is_hidden, {*m.parts} - {*path.parts}))]
             root = next(folder for folder in path.parents if not glob.has_magic(str(folder)))
+        elif path.name in ("_temporary", "_spark_metadata") and given is not paths:
+            continue  # a shell's `*` lists them
         _refuse_table_formats(filter(Path.is_dir, matches))
         if not (files := [file for match in matches for file in _files_under(match)]):
             raise bad_data(path, None, "it holds no files" if matches else "there is no such file")
@@ -50,12 +54,14 @@ def find_files(paths: Paths) -> Files:
     parts = [file for file, _ in found.values() if file.suffix in (".parquet", ".orc", ".avro")]
     folders = {form.parent for part in parts for form in (part.absolute(), part.resolve())}
     _refuse_table_formats({above for f in folders for above in (f, *f.resolve().parents)})
-    return _without_side_files(dict(found.values()))
+    data = _without_side_files(dict(found.values()))
+    _refuse_uncommitted([file for file in found if found[file][0] in data])
+    return data
 
 
 def is_hidden(name: str) -> bool:
     """Return whether Hadoop's convention hides this file or folder from a listing."""
-    return name.startswith(_HIDDEN) or name.endswith(".crc")
+    return _HIDDEN.fullmatch(name) is not None
 
 
 def partitions(folder: Path) -> dict[str, str | None]:
@@ -82,7 +88,7 @@ def _files_under(path: Path) -> list[Path]:
     folder = path.resolve()
     with reading(path, pa.ArrowException):
         # With a schema, pyarrow opens no file, so they may have any format.
-        listed = ds.dataset(folder, pa.schema([]), ignore_prefixes=list(_HIDDEN)).files
+        listed = ds.dataset(folder, pa.schema([]), ignore_prefixes=[".", "_temporary"]).files
         # It skips a broken link, which would lose that file's rows in silence.
         listed += [link for link in folder.rglob("[!._]*") if not link.exists()]
     names = sorted(Path(file).relative_to(folder) for file in listed)
@@ -107,3 +113,25 @@ def _refuse_table_formats(folders: Iterable[Path]) -> None:
                     f"Read it with a library for {name}, and save its rows as Parquet elsewhere"
                 )
                 raise bad_data(folder, None, cause)
+
+
+def _refuse_uncommitted(files: list[Path]) -> None:
+    """Raise for a part that Spark would skip, as a log of its streams or of Databricks says."""
+    parts_under = defaultdict[Path, list[Path]](list)
+    for file, folder in ((f, up) for f in files if f.name.startswith("part-") for up in f.parents):
+        parts_under[folder].append(file)
+    for folder, parts in parts_under.items():
+        streamed = [*folder.glob("_spark_metadata/[0-9]*")]
+        if not (logs := [*streamed, *folder.glob("_started_*"), *folder.glob("_committed_*")]):
+            continue
+        with reading(folder):
+            text = "".join(log.read_text("utf-8", "replace") for log in logs)
+        listed = set(re.findall(_PART, text))
+        removed = set(re.findall(_PART, "".join(re.findall(r'"removed": ?\[[^]]*', text))))
+        started = {log.name.removeprefix("_started_") for log in logs}
+        failed = {f"-tid-{n}-" for n in started if not (folder / f"_committed_{n}").exists()}
+        for file in parts:
+            is_unlisted = bool(streamed) or any(job in file.name for job in failed)
+            if file.name in removed or (is_unlisted and file.name not in listed):
+                cause = "by Spark's commit log, it was replaced or never committed: move it away"
+                raise bad_data(file, None, cause)

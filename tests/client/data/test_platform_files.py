@@ -327,3 +327,42 @@ def test_other_programs_files_are_refused_by_name(tmp_path, connect, name, conte
     if cause != "binary":  # Paddle's parameters are a pickle too
         with pytest.raises(sw.InvalidInputError, match=f"{name}: it is .*{cause}"):
             connect("local").import_table("t", tmp_path / name)
+
+
+OLD, NEW = "part-00000-tid-11-5f2c-c000.csv", "part-00000-tid-12-77aa-c000.csv"
+
+
+@pytest.mark.parametrize(
+    "logs",
+    [
+        {"_spark_metadata/0": f'v1\n{{"path":"file:///out/day=3/{NEW}","action":"add"}}'},
+        {"day=3/_started_11": "", "day=3/_started_12": "", "day=3/_committed_12": "{}"},
+        {
+            "day=3/_committed_11": f'{{"added":["{OLD}"],"removed":[]}}',
+            "day=3/_committed_12": f'{{"added":["{NEW}"],"removed":["{OLD}"]}}',
+        },
+    ],
+)
+def test_a_part_that_spark_has_not_committed_is_refused(tmp_path, logs):
+    for name, content in {f"day=3/{OLD}": CSV, f"day=3/{NEW}": CSV, **logs}.items():
+        write(tmp_path / name, content)
+    for path in (tmp_path, tmp_path / "day=3", f"{tmp_path}/*/*.csv"):
+        with pytest.raises(sw.InvalidInputError, match=f"{OLD}: by Spark's commit log"):
+            Reader(path)
+    (tmp_path / "day=3" / OLD).unlink()
+    assert column(Reader(tmp_path), "label") == [[1], [0]]
+
+
+def test_a_partition_s_name_may_start_with_an_underscore(tmp_path):
+    for name in ("day=1/_hour=5/0.parquet", "day=2/_hour=6/0.parquet", "_old/0.parquet"):
+        write(tmp_path / name, TABLE)
+    for path in (tmp_path, f"{tmp_path}/**/*.parquet"):
+        assert column(Reader(path), "_hour") == [[5], [5], [6], [6]]
+
+
+def test_unfinished_output_is_skipped_even_if_a_shell_lists_it(tmp_path):
+    for name in ("part-0.csv", "_temporary/0/part-0.csv"):
+        write(tmp_path / name, CSV)
+    assert len(records(Reader(sorted(tmp_path.iterdir())))) == 2
+    write(tmp_path / "part-1.csv._COPYING_", CSV)
+    assert len(records(Reader(tmp_path))) == 2
