@@ -17,8 +17,8 @@ from shardwell.data.column_stats import EXAMPLE, ColumnStats, Occurrence
 from shardwell.data.fields import Rows, read_rows
 from shardwell.data.files import bad_data
 from shardwell.data.formats import Format
-from shardwell.data.layout import RATINGS, Layout, find_layout
-from shardwell.data.schema import ASKED, Column, Reading, Roles, Schema, folded, rating_name
+from shardwell.data.layout import Layout, find_layout
+from shardwell.data.schema import ASKED, RATINGS, Column, Roles, Schema, folded, rating_name
 from shardwell.protocol.errors import InvalidInputError
 
 _CURRENCY = r"[$€£¥%]"
@@ -55,15 +55,19 @@ class Delimited(Format):
             if (layout := self._layout(path := self.files[number])) is None:
                 continue
             if odd := set(self._features(layout)) ^ set(features):
-                raise bad_data(path, None, f"it and {first_path} differ in column {min(odd)!r}")
+                cause = f"it and {first_path} differ in column {min(odd)!r}"
+                hint = ": only one has a header" * (bool(layout.header) != bool(first.header))
+                raise bad_data(path, None, cause + hint)
             names = [*filter(None, [layout.label]), *features]
-            is_needed = partial(_may_change_types, stats, untyped, layout.separator)
+            is_needed = partial(_may_change_types, stats, untyped, layout)
             for rows, cells in self._blocks(path, layout, is_needed):
+                if _may_be_likes(stats, layout) and cells("rating").has_any(b"23456789"):
+                    stats.add("rating", "graded", Occurrence(number, 1))
                 for name in names if rows.lines.size else ():
                     if name in untyped or not stats.get(name, EXAMPLE):
                         _count_value_kinds(stats, number, cells(name))
                 yield
-                if not untyped:
+                if not untyped and not _may_be_likes(stats, layout):
                     break
 
     def infer_schema(self, stats: ColumnStats) -> None:
@@ -81,7 +85,7 @@ class Delimited(Format):
         columns = []
         if (label := layout.label) is not None:
             slot = Slot(label, "float" if label in self._roles.numeric else "uint64", True)
-            reading: Reading = "rating" if layout.kind == RATINGS else "label"
+            reading: schema.Reading = "rating" if stats.get(label, "graded") else "label"
             reading = "amounts" if slot.type == "float" else reading
             columns.append(Column(slot, reading, stats.example(label)))
         folders = self._partition_counts.items()
@@ -213,8 +217,7 @@ class Delimited(Format):
         ignored = [*self._roles.ignore, *filter(None, [self.id_name])]
         ignored, typed = [*map(rating_name, ignored)] if has_ratings else ignored, self._roles.typed
         for name in self._names(layout):
-            is_index = re.fullmatch(r"unnamed: 0(\.\d+)?", name) is not None
-            why = schema.why_left_out(name, is_index=is_index, has_ratings=has_ratings)
+            why = schema.why_left_out(name, has_ratings=has_ratings)
             unused[name] = ASKED if name in ignored else None if name in typed else why
         return {name: why for name, why in unused.items() if why and name != layout.label}
 
@@ -260,14 +263,22 @@ def _footer_in(path: Path, rows: Rows) -> str | None:
     return f"{path}, line {rows.lines[-1]}: {last[:40]!r}" if is_odd else None
 
 
-def _may_change_types(stats: ColumnStats, names: set[str], separator: str, block: bytes) -> bool:
+def _may_be_likes(stats: ColumnStats, layout: Layout) -> bool:
+    return layout.kind == RATINGS and not stats.get("rating", "graded")
+
+
+def _may_change_types(stats: ColumnStats, names: set[str], layout: Layout, block: bytes) -> bool:
     """Return false if the bytes show that the block has no fraction, and no first word."""
-    has_mark = any(mark.encode() in block for mark in {".", ",", "+"} - {separator})
-    if has_mark or not all(stats.get(name, EXAMPLE) for name in names):
+    has_mark = any(mark.encode() in block for mark in {".", ",", "+"} - {layout.separator})
+    if (
+        has_mark
+        or _may_be_likes(stats, layout)
+        or not all(stats.get(name, EXAMPLE) for name in names)
+    ):
         return True
     if all(stats.get(name, "word") for name in names):
         return _NEGATIVE_EXPONENT.search(block) is not None
-    return bool(block.translate(None, f"0123456789\n{separator}".encode()))
+    return bool(block.translate(None, f"0123456789\n{layout.separator}".encode()))
 
 
 def _count_value_kinds(stats: ColumnStats, file: int, cells: Cells) -> None:

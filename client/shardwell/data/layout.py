@@ -12,14 +12,13 @@ from shardwell.data import schema
 from shardwell.data.cells import MISSING_MARKS, NEGATIVE, POSITIVE
 from shardwell.data.fields import escapes_in
 from shardwell.data.files import bad_data
-from shardwell.data.schema import CRITEO_COLUMNS, LABELS, Roles, Schema, folded, rating_name
+from shardwell.data.schema import LABELS, RATINGS, Roles, Schema, folded, rating_name
 from shardwell.data.text import first_lines
 
 # Models store these, as their schema's description.
-RATINGS, _CRITEO = "MovieLens ratings", "Criteo"
-_HEADED, HEADERLESS = "a table with a header", "a table with no header"
+_CRITEO, _HEADED, HEADERLESS = "Criteo", "a table with a header", "a table with no header"
 _SAMPLE_LINES = 200
-_SEPARATORS = ("\t", ",", ";", "|", "::")
+_SEPARATORS = ("\t", ",", ";", "|", "::", "\x01")  # the last is Hive's
 _CRITEO_WIDTH_MIN = 34  # its last fields are often empty, and some programs trim those
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?([eE][+-]\d+)?")  # not 3e8141, which may be hexadecimal
 _HEX_ID = re.compile("[0-9a-fA-F]{8}")
@@ -150,7 +149,7 @@ def _header(path: Path, rows: Table, label: str | None, partitions: Partitions) 
             if "rating" in names:
                 cells = [r[at] for r in rows[number + 1 :] if r[(at := names.index("rating")) :]]
             ratings = set(map(_number, cells)) - {None}
-            if not (ratings <= {-1, 0, 1} and ratings - {1}):  # likes would never reach 4 stars
+            if not (ratings <= {-1, 0, 1} and ratings - {1}):  # likes are an ordinary label
                 kind, names = RATINGS, list(map(rating_name, names))
         if labels:
             return Layout(kind, number + 1, names, labels[0], dict(zip(names, types, strict=False)))
@@ -186,7 +185,7 @@ def _headerless(rows: Table, separator: str) -> Layout | None:
     if not sample:
         return None
     if _is_criteo(sample):
-        return Layout(_CRITEO, first, CRITEO_COLUMNS, "label")
+        return Layout(_CRITEO, first, schema.CRITEO_COLUMNS, "label")
     firsts = [_number(row[0]) for row in sample]
     are_labels = most([_is_label(row[0]) for row in sample])
     # Where the third column is only 0 or 1, it holds clicks.
@@ -281,7 +280,7 @@ def _is_label(field: str) -> bool:
 def _is_criteo(sample: Table) -> bool:
     """Look for a label, 13 numbers, and ids that are hexadecimal, or large in all 26 columns."""
     rows = [row for row in sample if _is_label(row[0]) and _are_counts(row[1:14])]
-    ids, width = [field for row in rows for field in row[14:40] if field], len(CRITEO_COLUMNS)
+    ids, width = [cell for row in rows for cell in row[14:40] if cell], len(schema.CRITEO_COLUMNS)
     if 2 * len(rows) < len(sample) or 2 * sum(any(row[width:]) for row in rows) > len(rows):
         return False
     longest = max(map(len, rows))

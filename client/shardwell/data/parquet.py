@@ -55,9 +55,8 @@ class Parquet(Format):
         rating, counts = self._rating(names, stats), schema.criteo_counts(map(str.lower, names))
         unused = {name: ASKED for name in names if given and name not in given}
         for name in () if given else names:
-            is_index = not name or name.startswith("__index")
-            why = schema.why_left_out(name.lower(), is_index=is_index, has_ratings=bool(rating))
-            unused |= {name: why} if why and (is_index or name.lower() not in named) else {}
+            why = schema.why_left_out(name.lower(), has_ratings=bool(rating))
+            unused |= {name: why} if why and not (name and name.lower() in named) else {}
         found, reasons = [], {}
         for name in names:
             if name in unused or (name == self.id_name and not given):
@@ -86,8 +85,7 @@ class Parquet(Format):
             name, reading = slot.name, _reading_of(slot, stats)
             if name == label and name.lower() not in roles.numeric:
                 is_graded = stats.get(name, "graded")
-                is_likes = stats.get(name, "negative") and not is_graded
-                reading = "rating" if rating and not is_likes else reading if is_graded else "label"
+                reading = "label" if not is_graded else "rating" if rating else reading
             if reading in ("ids", "text") and (seen := stats.get(name, "rounded")):
                 doubts.append(self._rounded(name, seen))
             separator = roles.lists.get(name.lower())
@@ -170,7 +168,6 @@ class Parquet(Format):
                     facts["doubled"] = (abs(numbers) > 2**24) | (numbers.size < len(frame[name]))
                 if is_label:
                     facts["graded"] = ~np.isin(numbers, (-1, 0, 1)) & ~np.isnan(numbers)
-                    facts["negative"] = numbers <= 0
                     facts["off_scale"] = ~((numbers >= -1) & (numbers <= 5))
                 for fact, holds in facts.items():
                     if holds.any():

@@ -17,6 +17,8 @@ Reading = Literal["ids", "text", "amounts", "label", "rating"]
 LABELS = ("label", "click")
 RATING_COLUMNS = ["user", "item", "rating", "timestamp"]
 CRITEO_COLUMNS = ["label", *(f"i{n}" for n in range(1, 14)), *(f"c{n}" for n in range(1, 27))]
+RATINGS = "MovieLens ratings"  # models store it, as their schema's description
+_UNNAMED_INDEX = re.compile(r"unnamed: 0(\.\d+)?|__index.*|__null_dask_index__")
 ASKED = "it is ignored, as asked"  # why a column is left out
 
 
@@ -70,7 +72,7 @@ class Schema(Model):
 
     @property
     def has_ratings(self) -> bool:
-        return any(column.reading == "rating" for column in self.columns)
+        return self.description == RATINGS or any(c.reading == "rating" for c in self.columns)
 
 
 def folded(name: str) -> str:
@@ -90,9 +92,9 @@ def is_ratings(names: Iterable[str], label: str | None) -> bool:
     return is_label and known.issuperset(RATING_COLUMNS[:3])
 
 
-def why_left_out(name: str, *, is_index: bool, has_ratings: bool) -> str | None:
+def why_left_out(name: str, *, has_ratings: bool) -> str | None:
     """Return why a column with this folded name is no feature, unless the user gives its type."""
-    if is_index or not name:
+    if not name or _UNNAMED_INDEX.fullmatch(name):
         return "it numbers the rows" if name else "it has no name: as a rule, it numbers the rows"
     if name == "timestamp" and has_ratings:
         return "the time of a rating is no feature (--numeric keeps it)"

@@ -25,6 +25,7 @@ _SIGNATURES = {
     "compressed, but not named .gz, .bz2 or .zst": rb"\x1f\x8b|BZh\d1AY&SY|\x28\xb5\x2f\xfd",
     "an HDF5 or NumPy file": rb"\x89HDF|\x93NUMPY",
     "JSON": rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"[^"\n]*"\s*:',
+    "word2vec's binary format": rb"\d+ \d+\n[^ \n]+ .*[\0-\x08\x0e-\x1f]",
     "a Git LFS pointer": rb"version https://git-lfs",
     # UTF-16 has zero bytes too, and gets its own advice.
     "binary": rb"(?!\xff\xfe|\xfe\xff|(.\0){4})(?=.*[\x80-\xff]).*\0.*\0",
@@ -42,6 +43,8 @@ class TextBlock(NamedTuple):
 def foreign_format(path: Path) -> str | None:
     """Return what the file is, if it is not text that can be read."""
     start = first_bytes(path)
+    if path.suffix in (".snappy", ".lzo") and b"\0" in start:  # Hadoop's Snappy has no signature
+        return "compressed with Snappy or LZO"
     return next((name for name, mark in _SIGNATURES.items() if re.match(mark, start, re.S)), None)
 
 

@@ -366,3 +366,37 @@ def test_unfinished_output_is_skipped_even_if_a_shell_lists_it(tmp_path):
     assert len(records(Reader(sorted(tmp_path.iterdir())))) == 2
     write(tmp_path / "part-1.csv._COPYING_", CSV)
     assert len(records(Reader(tmp_path))) == 2
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize(("last", "labels"), [(0, [1, 0]), (1, [1, 1]), (5, [0, 1])])
+def test_the_last_row_may_tell_likes_from_stars(tmp_path, suffix, last, labels):
+    frame = pd.DataFrame({"userId": range(301), "movieId": 5, "rating": [1] * 300 + [last]})
+    getattr(frame, f"to_{suffix}")(path := tmp_path / f"r.{suffix}", index=False)
+    assert column(Reader(path), "rating")[-2:] == [[label] for label in labels]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize("name", ["Unnamed: 0", "__index_level_0__", "__null_dask_index__"])
+def test_an_unnamed_index_is_left_out_in_both_formats(tmp_path, suffix, name):
+    frame = TABLE.to_pandas().assign(**{name: [0, 1]})
+    getattr(frame, f"to_{suffix}")(path := tmp_path / f"t.{suffix}", index=False)
+    assert [slot.name for slot in Reader(path).slots] == ["label", "user"]
+
+
+def test_hive_s_default_separator_is_read(tmp_path):
+    reader = Reader(write(tmp_path / "000000_0", "1\x017\x01a,b\n0\x018\x01c\n"))
+    assert column(reader, "2") == keys("2", ["a,b", "c"])
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"0.csv": CSV, "1.csv": "0,3\n1,4\n"}, "only one has a header"),
+        ({"0.csv.snappy": b"\0\0\0\x0c\0\0\0\x0e\x0c\x2clabel,u\n1,2\n"}, "Snappy"),
+        ({"v.bin": b"1 2\ncat " + struct.pack("<2f", 0.5, 0.1)}, "word2vec's binary format"),
+    ],
+)
+def test_the_cause_of_a_refusal_is_named(tmp_path, files, cause):
+    with pytest.raises(sw.InvalidInputError, match=cause):
+        Reader([write(tmp_path / name, content) for name, content in files.items()])
