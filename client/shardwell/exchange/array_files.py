@@ -180,7 +180,7 @@ def from_parquet(request: ImportJob, files: Files) -> ImportSource:
                     )
                     raise bad_data(path, None, cause)
                 for start, frame in part.frames(names):
-                    for name in names:
+                    for name in names if request.options.get("slot") is None else ():
                         if is_integer(part.partitions.get(name) or ""):
                             frame[name] = frame[name].cast(pa.int64())
                     yield [

@@ -4,6 +4,7 @@ What could be read in two ways is refused with its line, since a wrong width loo
 """
 
 import re
+from itertools import pairwise
 from pathlib import Path
 from statistics import mode
 from typing import NamedTuple
@@ -14,12 +15,15 @@ from shardwell.data.text import first_lines
 
 QUOTED_ID = r'"((?:[^"\n]|"")+)"(?=[ \t])'
 _SAMPLE_LINES = 200
+_ROWS_TO_JUDGE = 4  # fewer say too little about whether a column holds ids
 _SPACES = " \t\v\f"  # others, such as a no-break space, may be part of a word
 _VALUE = re.compile(rf"(?ai){NUMBER}|[+-]?(nan|inf)")
 _INTEGER = re.compile(r"[+-]?[0-9]+")
 _COUNTS = re.compile(r"([0-9]{1,18})\s+([1-9][0-9]{0,8})")
 _ID_COLUMN = re.compile(r"(?i)(.*[_ ])?(ids?|keys?|word|token|item|user|entity|name|index)|\w+id")
+_SECOND_ID_COLUMN = re.compile(r"(?i:(.*_)?(id|key)|(user|item|movie)id)")
 _VALUE_IN_ID = re.compile(rf"(?:^|[\s:,;=|\[(])({NUMBER})(?=[\s:,;|]|$)")
+_NO_IDS = "A matrix with no ids can be imported from a NumPy file, as numpy.save writes it"
 _IF_IDS = "If the ids are right, start the file with a line of two numbers: its rows and its width"
 
 
@@ -52,6 +56,9 @@ def find_layout(path: Path) -> TextLayout | None:
     header = lines[0] if others and _is_header(path, lines[0], others) else None
     rows = others if header else rows
     _require_clear_ids(path, rows)
+    _require_only_values(path, header, rows)
+    if not (header and _ID_COLUMN.fullmatch(header.text.split()[0].strip('"'))):
+        _require_id_column(path, rows)
     quoted = [row.id for row in rows if re.fullmatch(QUOTED_ID + " ", row.id + " ")]
     # GloVe's words may have quotes. A writer of tables quotes all ids, or those that need it.
     has_quoted_ids = bool(header) or len(quoted) == len(rows) or any(" " in id for id in quoted)
@@ -79,7 +86,10 @@ def _is_header(path: Path, first: _Line, rows: list[_Line]) -> bool:
     words = first.text.split()
     if not first.values:  # unless it is a row with a bad value
         has_value = any(re.match(NUMBER, w) or w.lower() in MISSING_MARKS for w in words[1:])
-        return len(words) >= max(2, len(rows[0].values)) and not has_value
+        has_same_tabs = first.text.count("\t") == rows[0].text.count("\t") > 0
+        is_wide = len(words) >= max(2, len(rows[0].values))
+        is_named = has_same_tabs and bool(_ID_COLUMN.fullmatch(words[0].removesuffix(":token")))
+        return (is_wide or (is_named and len(words) > 1)) and not has_value
     if not _is_numbering(words if first.id.isdecimal() else first.values):
         return False
     has_no_id = len(words) == len(rows[0].values)
@@ -104,11 +114,8 @@ def _require_clear_ids(path: Path, rows: list[_Line]) -> None:
     has_decimals = any(not _INTEGER.fullmatch(value) for row in rows for value in row.values)
     if all(map(_VALUE.fullmatch, ids)):
         if odd := [row for row in rows if not float(row.id).is_integer()]:
-            cause = (
-                f"it starts with {odd[0].id!r}, which is a value and no id. A matrix with no ids "
-                f"can be imported from a NumPy file, as numpy.save writes it. {_IF_IDS}"
-            )
-            raise bad_data(path, odd[0].number, cause)
+            cause = f"it starts with {odd[0].id!r}, which is a value and no id"
+            raise bad_data(path, odd[0].number, f"{cause}. {_NO_IDS}. {_IF_IDS}")
     elif (
         (all(inside) and not all(_INTEGER.fullmatch(n) for numbers in inside for n in numbers))
         or all(name[1:].endswith((":", ",", ";")) for name in ids)
@@ -130,3 +137,50 @@ def _require_clear_ids(path: Path, rows: list[_Line]) -> None:
                 "Put a tab after each id"
             )
             raise bad_data(path, rows[0].number, cause)
+
+
+def _require_only_values(path: Path, header: _Line | None, rows: list[_Line]) -> None:
+    """Raise if a column after the id is empty, or holds a second id or a count."""
+    for row in rows:
+        if re.search(r"\t *\t", row.text.strip().partition("\t")[2].strip()):
+            raise bad_data(path, row.number, "a value between two tabs is missing")
+    if header is not None:
+        names, width = header.text.replace('"', "").split(), len(rows[0].values)
+        has_one_name_each = header.text.count("\t") != 1 and len(names) >= width > 1
+        for name in names[-width:] if has_one_name_each else ():
+            if _SECOND_ID_COLUMN.fullmatch(name):
+                cause = f"{name!r} would be one of the values. Save one id, and then the values"
+                raise bad_data(path, header.number, cause)
+    firsts = {row.values[0] for row in rows}
+    others = [bool(_INTEGER.fullmatch(value)) for row in rows for value in row.values[1:]]
+    if len(firsts) > 1 and all(map(str.isdecimal, firsts)) and len(others) > 2 and not any(others):
+        cause = (
+            f"{rows[0].values[0]!r} may be a second id or a count, since no other value is an "
+            f"integer. Keep one id, and the values. {_IF_IDS}"
+        )
+        raise bad_data(path, rows[0].number, cause)
+
+
+def _require_id_column(path: Path, rows: list[_Line]) -> None:
+    """Raise if the first column has whole numbers that look more like values than like ids.
+
+    Distinct integers before decimals are ids: nothing can tell them from such a matrix.
+    """
+    if len(rows) < _ROWS_TO_JUDGE or not all(_VALUE.fullmatch(row.id) for row in rows):
+        return
+    ids = [int(row.id) if _INTEGER.fullmatch(row.id) else float(row.id) for row in rows]
+    values = [float(value) for row in rows for value in row.values if _VALUE.fullmatch(value)]
+    is_ascending = all(earlier < later for earlier, later in pairwise(ids))
+    if 2 * len(set(ids)) < len(ids):
+        evidence = "repeats its numbers"
+    elif (
+        values
+        and all(value.is_integer() for value in values)
+        and max(map(abs, ids)) <= 2 * max(map(abs, values))
+        and not is_ascending
+    ):
+        evidence = "has whole numbers like those in the other columns"
+    else:
+        return
+    cause = f"its first column {evidence}, so it may not hold ids. {_NO_IDS}. {_IF_IDS}"
+    raise bad_data(path, rows[0].number, cause)

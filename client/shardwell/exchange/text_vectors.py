@@ -81,8 +81,19 @@ def _chunk(request: ImportJob, tokens: Tokens, width: int) -> Chunk:
         advice = "" if tokens.kinds[bad_ids[0]] == FRACTION else f": {NEEDS_SLOT}"
         raise tokens.error(bad_ids[0], "its id", f"a 64-bit integer{advice}")
     else:
+        _refuse_rounded_ids(tokens, starts[tokens.kinds[starts] == WHOLE])
         keys = tokens.integers[starts]
     return Chunk.of(keys, as_weights(request, values))
+
+
+def _refuse_rounded_ids(tokens: Tokens, ids: NDArray[np.int64]) -> None:
+    """Raise for an id such as 1.23457e+06, which `%g` and spreadsheets cut to six digits."""
+    starts, stops = (tokens.spans[2 * ids + edge].astype(np.int64) for edge in (0, 1))
+    has_exponent = np.frombuffer(tokens.text, np.uint8)[np.maximum(stops - 3, starts)] == ord("+")
+    digits = np.minimum(stops - starts - len(".e+06"), 20)
+    is_rounded = has_exponent & (digits >= 6) & (np.abs(tokens.reals[ids]) >= 10.0**digits)
+    if is_rounded.any():
+        raise tokens.error(ids[is_rounded][0], "its id", "exact: write ids with all their digits")
 
 
 def _last_words_of_ids(tokens: Tokens, starts: NDArray[np.int64], width: int) -> NDArray[np.int64]:

@@ -145,6 +145,11 @@ def test_text_vectors_are_read_rightly_or_refused_with_a_line(ps, tmp_path, ids,
         ("7\t0.5,1.5\n8\t2.5,3.5\n", "line 1: a value is '0.5,1.5'"),
         ("7\tNA\tNA\n8\t2.5\t3.5\n", "line 1: a value is 'NA'"),
         ("7\t\t\n8\t2.5\t3.5\n", "line 1: it has 0 values"),
+        ("7\t0.5\t\t1.5\n8\t\t2.5\t3.5\n", "line 1: a value between two tabs is missing"),
+        ("\tid\t0\t1\n0\t5\t0.5\t1.5\n1\t9\t2.5\t3.5\n", "line 1: 'id' would be one of the"),
+        ("x y item_id\n0 0.5 1.5 5\n1 2.5 3.5 9\n", "line 1: 'item_id' would be one of the"),
+        ("0\t5\t0.5\t1.5\n1\t9\t2.5\t3.5\n", "line 1: '5' may be a second id or a count"),
+        ("7 70 0.5 1.5\n8 80 2.5 3.5\n", "line 1: '70' may be a second id or a count"),
         ("7 0.5 NA\n8 2.5 3.5\n9 2.5 3.5\n", "line 1: "),
         (b"3 1\n7 0.5\ncaf\xe9 1.5\n9 2.5\n", "line 3: it is not UTF-8"),
     ],
@@ -167,5 +172,48 @@ def test_unclear_text_is_refused_without_advice_to_hash_it(ps, tmp_path, content
 def test_ids_may_look_like_values(ps, tmp_path, first_line, ids):
     lines = [f"{n} {' '.join(map(str, row))}\n" for n, row in zip(ids, ROWS, strict=True)]
     (tmp_path / "v").write_text(first_line + "".join(lines))
+    ps.import_table("t", tmp_path / "v", slot="w")
+    assert_array_equal(ps.table("t").pull(sw.hash_ids("w", ids)), ROWS)
+
+
+@pytest.mark.parametrize("form", ["%g", "%.18e"])
+@pytest.mark.parametrize("kind", ["bias", "bits", "one-hot", "int8", "int16"])
+def test_a_matrix_whose_first_column_is_whole_is_not_given_ids(ps, tmp_path, kind, form):
+    normal = np.random.default_rng(0).normal(size=(20, 4))
+    matrix = {
+        "bias": np.column_stack([np.ones(20), normal]),
+        "bits": normal > 0,
+        "one-hot": np.eye(20),
+        "int8": (40 * normal).round(),
+        "int16": (9000 * normal).round(),
+    }[kind]
+    np.savetxt(path := tmp_path / "v", matrix, form)
+    with pytest.raises(sw.InvalidInputError, match=r"line 1: its first column .* no ids"):
+        ps.import_table("t", path)
+    for ids, header in [(np.arange(20), ""), (np.arange(20)[::-1], f"20 {matrix.shape[1]}")]:
+        np.savetxt(path, np.column_stack([ids, matrix]), form, header=header, comments="")
+        ps.import_table("t", path)
+        np.testing.assert_allclose(ps.table("t").pull(ids), matrix, rtol=1e-5)
+
+
+@pytest.mark.parametrize("header", ["id\tvector", "iid:token\temb:float_seq"])
+def test_a_header_may_have_one_name_for_the_vector(ps, tmp_path, header):
+    (tmp_path / "v").write_text(f"{header}\n7\t0.5 1.5 2\n8\t2.5 3.5 3\n")
+    assert ps.import_table("t", tmp_path / "v").rows == 2
+    assert ps.table("t").pull([8]).tolist() == [[2.5, 3.5, 3]]
+
+
+def test_ids_that_lost_digits_are_refused(ps, tmp_path):
+    rows = np.column_stack([[7, 100000, 123456, 1234567], ROWS])
+    np.savetxt(path := tmp_path / "v", rows, "%g")
+    with pytest.raises(sw.InvalidInputError, match=r"line 4: its id is '1\.23457e\+06', not exact"):
+        ps.import_table("t", path)
+    np.savetxt(path, rows, "%e")
+    ps.import_table("t", path)
+    assert_array_equal(ps.table("t").pull([1234567]), ROWS[3:])
+
+
+def test_a_partition_s_ids_are_hashed_as_they_are_written(ps, tmp_path):
+    vectors(ids := ["007", "7", "-0", "x"]).to_parquet(tmp_path / "v", partition_cols=["id"])
     ps.import_table("t", tmp_path / "v", slot="w")
     assert_array_equal(ps.table("t").pull(sw.hash_ids("w", ids)), ROWS)
