@@ -76,6 +76,16 @@ class Cells:
             and text.max(initial=0) <= ord("9")
         )
 
+    def has_only_whole_doubles(self) -> bool:
+        """Return whether each cell is empty, or like pandas's `7.0` with at most 15 digits."""
+        text, starts, stops = text_spans(self.strings)
+        if not self._text.endswith(b".0") or text.max() > ord("9"):
+            return False
+        sizes, ends = (stops - starts)[is_filled := stops > starts], stops[is_filled]
+        fits = (sizes > 2) & (sizes <= 17) & (text[ends - 2] == ord("."))
+        fits &= text[ends - 1] == ord("0")
+        return bool(fits.all() and np.count_nonzero(text < ord("0")) == ends.size)
+
     def matches(self, pattern: str) -> Mask:
         return np.asarray(pc.match_substring_regex(self.strings, pattern))
 
@@ -155,11 +165,9 @@ class Cells:
     def as_ids(self) -> "Cells":
         """Rewrite 7.0 and 7e+00 as 7. Stored models depend on this rule."""
         strings = self.strings
-        if self._text.endswith(b".0"):  # as pandas writes them, they need no pattern
+        if self.has_only_whole_doubles():
             whole = pc.binary_slice(strings.view(pa.large_binary()), 0, -2).view(strings.type)
-            is_cut = pc.and_(pc.ends_with(strings, ".0"), pc.ascii_is_decimal(whole))
-            if is_cut.true_count == np.count_nonzero(lengths_of(strings)):
-                return replace(self, strings=whole)
+            return replace(self, strings=whole)
         if self.has_any(b".,") and (is_decimal := self.matches(_DECIMAL_ID)).any():
             whole = pc.ascii_rtrim(pc.ascii_rtrim(strings, "0"), ".,")
             strings = whole if is_decimal.all() else pc.if_else(is_decimal, whole, strings)

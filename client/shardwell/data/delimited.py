@@ -286,14 +286,12 @@ def _count_value_kinds(stats: ColumnStats, file: int, cells: Cells) -> None:
         _count_value_kinds(stats, file, cells.take(np.arange(cells.lines.size) < _HEAD_ROWS))
     facts = {} if stats.get(cells.name, EXAMPLE) else {EXAMPLE: ~cells.is_missing}
     # A numeric column's odd cell, such as 1.2.3, may be left for the reading to report.
-    word, is_numeric = (
-        stats.get(cells.name, "word"),
-        stats.times(cells.name, "amount") > _MANY_FRACTIONS,
-    )
+    word = stats.get(cells.name, "word")
+    is_numeric = not word and stats.times(cells.name, "amount") > _MANY_FRACTIONS
     if word and not cells.has_any(b".,+-"):
         # With no fraction among them, these cells can only add to the count of words.
         stats.add(cells.name, "word", Occurrence(file, 1 << LINE_BITS, times=cells.lines.size))
-    elif not cells.has_only_digits(and_signs=is_numeric and not word):
+    elif not (cells.has_only_digits(and_signs=is_numeric) or cells.has_only_whole_doubles()):
         is_word = np.isnan(cells.numbers) & ~cells.is_missing
         facts |= {"word": is_word, "amount": cells.is_fraction(), "rounded": cells.is_rounded()}
     for fact, holds in facts.items():

@@ -400,3 +400,9 @@ def test_hive_s_default_separator_is_read(tmp_path):
 def test_the_cause_of_a_refusal_is_named(tmp_path, files, cause):
     with pytest.raises(sw.InvalidInputError, match=cause):
         Reader([write(tmp_path / name, content) for name, content in files.items()])
+
+
+@pytest.mark.parametrize("odd", ["", "8", "80", "-8.0", ".0", "8/8.0", "8.8.0", "x.0"])
+def test_whole_doubles_are_integer_ids_beside_any_other_cell(tmp_path, odd):
+    reader = Reader(write(tmp_path / "t.csv", f"label,user\n1,7.0\n0,{odd}\n1,90.0\n"))
+    assert column(reader, "user") == keys("user", ["7", odd.replace("-8.0", "-8"), "90"])
