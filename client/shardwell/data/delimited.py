@@ -85,7 +85,8 @@ class Delimited(Format):
         columns = []
         if (label := layout.label) is not None:
             slot = Slot(label, "float" if label in self._roles.numeric else "uint64", True)
-            reading: schema.Reading = "rating" if stats.get(label, "graded") else "label"
+            has_stars = layout.kind == RATINGS and stats.get(label, "graded")
+            reading: schema.Reading = "rating" if has_stars else "label"
             reading = "amounts" if slot.type == "float" else reading
             columns.append(Column(slot, reading, stats.example(label)))
         folders = self._partition_counts.items()
@@ -270,11 +271,8 @@ def _may_be_likes(stats: ColumnStats, layout: Layout) -> bool:
 def _may_change_types(stats: ColumnStats, names: set[str], layout: Layout, block: bytes) -> bool:
     """Return false if the bytes show that the block has no fraction, and no first word."""
     has_mark = any(mark.encode() in block for mark in {".", ",", "+"} - {layout.separator})
-    if (
-        has_mark
-        or _may_be_likes(stats, layout)
-        or not all(stats.get(name, EXAMPLE) for name in names)
-    ):
+    has_examples = all(stats.get(name, EXAMPLE) for name in names)
+    if has_mark or not has_examples or _may_be_likes(stats, layout):
         return True
     if all(stats.get(name, "word") for name in names):
         return _NEGATIVE_EXPONENT.search(block) is not None

@@ -105,12 +105,9 @@ class Parquet(Format):
         as_table = self.schema.format == "table"
         with open_parquet(path, self._partitions(path)) as part:
             self.columns_seen.update(part.types.keys() - part.partitions)
-            find = {self.schema.match_key(n): n for n in reversed(part.types)} | {
-                n: n for n in part.types
-            }
-            id_name = self.id_name and find.get(
-                self.id_name, find.get(self.schema.match_key(self.id_name))
-            )
+            key = self.schema.match_key
+            find = {key(n): n for n in reversed(part.types)} | {n: n for n in part.types}
+            id_name = self.id_name and find.get(self.id_name, find.get(key(self.id_name)))
             if self.id_name and id_name is None:
                 raise bad_data(path, None, f"it has no column {self.id_name!r}")
             sources = {c: self._source(path, c, find) or _ABSENT for c in self._columns(slots)}
