@@ -27,6 +27,7 @@ _TABLE_LOGS = {
     "Delta Lake": "_delta_log",
     "Iceberg": "metadata/*.metadata.json*",
     "Hudi": ".hoodie",
+    "Hive ACID": f"delta_{'[0-9]' * 7}*_[0-9]*",
     "Paimon": "snapshot/snapshot-[0-9]*",
 }
 
@@ -51,7 +52,7 @@ def find_files(paths: Paths) -> Files:
     if not found:
         raise InvalidInputError("no file was given")
     # A partition, a glob or a list of files may lead into a table from below its log.
-    parts = [file for file, _ in found.values() if file.suffix in (".parquet", ".orc", ".avro")]
+    parts = [file for file, _ in found.values() if file.suffix in (".parquet", ".orc", ".avro", "")]
     folders = {form.parent for part in parts for form in (part.absolute(), part.resolve())}
     _refuse_table_formats({above for f in folders for above in (f, *f.resolve().parents)})
     data = _without_side_files(dict(found.values()))

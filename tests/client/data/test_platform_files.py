@@ -69,6 +69,14 @@ def test_a_table_format_is_never_read_as_loose_files(tmp_path, connect, log, nam
     assert column(Reader(write(tmp_path / "lake/other.parquet", TABLE)), "user") == [[7], [8]]
 
 
+@pytest.mark.parametrize("partition", ["", "day=3/"])
+def test_a_transactional_hive_table_is_refused(tmp_path, partition):
+    for folder in ("base_0000002", "delta_0000001_0000001_0000"):
+        write(tmp_path / f"clicks/{partition}{folder}/000000_0", CSV)
+    with pytest.raises(sw.InvalidInputError, match="Hive ACID"):
+        Reader(tmp_path / "clicks")
+
+
 @pytest.mark.parametrize(("name", "content"), [("part-0.csv", CSV), ("part-0.parquet", TABLE)])
 def test_side_files_are_skipped(tmp_path, caplog, name, content):
     expected = records(Reader(write(tmp_path / name, content)))
