@@ -97,7 +97,9 @@ class _Relay(BaseHTTPRequestHandler):
             for name, value in headers:
                 if name.lower() not in ("content-length", "transfer-encoding"):
                     self.send_header(name, value)
-            self.send_header("content-length", len(content))
+            sizes = [value for name, value in headers if name.lower() == "content-length"]
+            is_head = self.command == "HEAD" and sizes
+            self.send_header("content-length", sizes[0] if is_head else len(content))
             self.end_headers()
             self.wfile.write(
                 content[: len(content) // 2] if fate.endswith("in the body") else content
@@ -105,7 +107,7 @@ class _Relay(BaseHTTPRequestHandler):
         if fate.startswith("stall"):
             self.rfile.read()  # until the client gives up
 
-    do_GET = do_PUT = do_POST = do_DELETE = relay  # noqa: N815
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay  # noqa: N815
 
 
 @contextmanager

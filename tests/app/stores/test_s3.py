@@ -41,7 +41,8 @@ def test_save_list_replace_load_and_delete(s3):
         assert new.load("day-1") == saved.metadata
         assert new.table("t").digest() == digest
 
-        s3.bucket.put(s3.keys("team/a/day-1")[-1], b"damaged")
+        *_, piece = (key for key in s3.keys("team/a/day-1") if key.endswith(".rows"))
+        s3.bucket.put(piece, b"damaged")
         with raises_code("checkpoint_damaged", sw.CheckpointError, match="'day-1'"):
             new.load("day-1")
         new.delete_checkpoint("day-1")
