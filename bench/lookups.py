@@ -10,7 +10,6 @@ import asyncio
 import http.client
 import importlib.util
 import itertools
-import math
 import tempfile
 import time
 from collections import defaultdict
@@ -38,7 +37,7 @@ def read_only_cluster(stack, shards, store):
 
     listeners = [launcher.listen(launcher.LOOPBACK, 0) for _ in range(shards)]
     cluster = launcher.LocalCluster(listeners, command)
-    stack.callback(launcher._stop, cluster.processes)
+    stack.callback(launcher.stop, cluster.processes)
     cluster.processes += itertools.starmap(cluster.start, enumerate(listeners))
     return cluster.urls
 
@@ -145,7 +144,6 @@ async def main(options, stack):
                 trained.push(changed, np.ones((changed.size, DIM), np.float32))
                 base = ps.version if kind == "incremental" else None
                 name = trainer.publish(trainer.save(f"{kind}-{number}", base=base).name).name
-                time.sleep(math.ceil(time.time()) - time.time())  # when the shards look
                 taken = await paced(
                     pull, batches, options.rate, lambda name=name: ps.version == name
                 )
