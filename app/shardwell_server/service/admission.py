@@ -25,7 +25,6 @@ _SCRATCH_BYTES_PER_KEY = 64
 # Estimates for answers whose size is known only once they are built. The claim is corrected then.
 _SCANNED_ROW_BYTES = 4096
 _LISTING_BYTES = 1 << 20
-_RESULT_BYTES = 12  # a key and its score
 
 _RELAYED = (
     requests.Lookup,
@@ -111,7 +110,7 @@ class AdmissionControl:
         elif isinstance(request, retrieval.Search | retrieval.SearchPart):
             results = len(request.queries) * request.k
             allowed = 0 if request.among is None else request.among.size
-            return max(results, allowed), _RESULT_BYTES * results
+            return max(results, allowed), request.answer_bytes
         elif isinstance(request, retrieval.SamplePart):
             return request.count, 16 * request.count
         elif isinstance(request, Model):

@@ -64,10 +64,10 @@ class IndexedSnapshot:
         return sum(index.changed_keys.count for index in self._indexes)
 
     def changed_keys(self) -> Keys:
-        """Return the distinct keys that were written or deleted since the snapshot."""
+        """Return the distinct keys that were written or deleted since the snapshot, sorted."""
         stores = [index.changed_keys for index in self._indexes]
         keys = [read_keys(store.slab, np.arange(store.count)) for store in stores]
-        return np.unique(np.concatenate(keys)) if len(keys) > 1 else keys[0]
+        return np.unique(np.concatenate(keys)) if len(keys) > 1 else np.sort(keys[0])
 
     def bytes_for(self, key_count: int) -> int:
         """Return how much it may grow if this many keys are written or deleted.

@@ -15,7 +15,6 @@ from shardwell.protocol.limits import (
 from shardwell.protocol.model import Model, Name
 from shardwell.protocol.replies import ArrayReply
 from shardwell.protocol.requests import KeyArray, Request, UInt63, ValueArray
-from shardwell.protocol.specs import DenseSpec, Spec
 
 Metric = Literal["dot", "cosine"]
 Power = Annotated[float, Field(ge=0, le=4)]
@@ -65,13 +64,9 @@ class _Queries(Model, Request[SearchReply]):
             raise ValueError(f"query {number} holds NaN or infinity")
         return self
 
-    def mismatch(self, spec: Spec) -> str | None:
-        """Return why these queries cannot search a table, if they cannot."""
-        if isinstance(spec, DenseSpec):
-            return f"table {self.table!r} is dense: it has no rows to search"
-        if (width := self.queries.shape[1]) != spec.dim:
-            return f"the queries have {width} values each, and table {self.table!r} has {spec.dim}"
-        return None
+    @property
+    def answer_bytes(self) -> int:
+        return 12 * len(self.queries) * self.k  # a key and a score for each result
 
 
 class Search(_Queries):

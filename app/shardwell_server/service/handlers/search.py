@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
 from shardwell.protocol.chunks import CHUNK_BYTES
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.model import checkpoint_in
 from shardwell.protocol.requests import array_bytes
 from shardwell.protocol.retrieval import Search, SearchPart, SearchReply
+from shardwell.protocol.specs import DenseSpec, Spec
 from shardwell.runtime.threads import in_thread, run_by_size
 from shardwell.tables import retrieval
 from shardwell.tables.planner import Planner
@@ -53,16 +52,13 @@ class SearchHandlers:
 
     async def _poll_part(self, request: SearchPart, _: RequestContext) -> SearchReply:
         read_id = request.table, request.read_id
-        size_bytes = _BYTES_PER_BYTE * (
-            array_bytes(request) + 12 * len(request.queries) * request.k
-        )
+        size_bytes = _BYTES_PER_BYTE * (array_bytes(request) + request.answer_bytes)
         return await self._searches.take(read_id, partial(self._search_part, request), size_bytes)
 
     async def _search_part(self, request: SearchPart) -> SearchReply:
         version = request.version or self._tables.current_version
         request = request.model_copy(update={"version": version})
-        if cause := request.mismatch(self._find(request)[0].spec):
-            raise InvalidInputError(cause)
+        _require_searchable(self._find(request)[0].spec, request)
         work_bytes = 64 * (request.queries.size + request.excluded.size)
         top = await run_by_size(work_bytes, TopK, request)
         if request.among is None:
@@ -79,7 +75,7 @@ class SearchHandlers:
             batch_bytes = _ONE_QUERY_BYTES if len(request.queries) == 1 else CHUNK_BYTES
             steps = table.weight_steps(top.add_or_copy, batch_bytes, self._pipeline.scratch_dir)
             if preserved is not None:
-                top.hidden_keys = await in_thread(lambda: np.sort(preserved.changed_keys()))
+                top.hidden_keys = await in_thread(preserved.changed_keys)
         async for block in self._shard.run_steps("search", table, steps):
             if block is not None:
                 await timed(table, "search", partial(top.add, block))
@@ -103,6 +99,15 @@ class SearchHandlers:
     def _find(self, request: SearchPart) -> _VersionedTable:
         table = self._tables.find(request.table, request.generation, request.version)
         return table, self._tables.preserved_rows(request.table, request.version)
+
+
+def _require_searchable(spec: Spec, request: SearchPart) -> None:
+    if isinstance(spec, DenseSpec):
+        raise InvalidInputError(f"table {request.table!r} is dense: it has no rows to search")
+    if (width := request.queries.shape[1]) != spec.dim:
+        raise InvalidInputError(
+            f"the queries have {width} values each, and table {request.table!r} has {spec.dim}"
+        )
 
 
 def _read_block(table: Table, preserved: IndexedSnapshot | None, keys: Keys) -> WeightBlock:

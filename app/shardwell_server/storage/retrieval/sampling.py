@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.counts import SHOWS
+from shardwell_server.storage.retrieval.sorted_keys import Keys, find_sorted
 
-Keys = NDArray[np.uint64]
 Weights = NDArray[np.float64]
 
 BUILD_BYTES_PER_KEY = 64  # at the peak; the index then keeps 24
@@ -45,9 +45,9 @@ class SamplingIndex:
         """Give distinct keys new weights. A weight of 0 removes a key."""
         order = keys.argsort()
         keys, weights = keys[order], weights[order]
-        places, is_overlaid = _find(self._overlay_keys, keys)
+        places, is_overlaid = find_sorted(self._overlay_keys, keys)
         self._overlay_weights[places[is_overlaid]] = weights[is_overlaid]
-        base_places, is_in_base = _find(self._keys, keys)
+        base_places, is_in_base = find_sorted(self._keys, keys)
         base_weights = np.zeros(keys.size)
         base_weights[is_in_base] = self._weights[base_places[is_in_base]]
         is_new = ~is_overlaid & (weights != base_weights)
@@ -80,7 +80,7 @@ class SamplingIndex:
         keys[has_overlay] = np.minimum(
             keys[has_overlay], self._overlay_keys[overlay_places[has_overlay]]
         )
-        places, is_overlaid = _find(self._overlay_keys, keys)
+        places, is_overlaid = find_sorted(self._overlay_keys, keys)
         weights[is_overlaid] = self._overlay_weights[places[is_overlaid]]
         if weights.all():
             return keys, weights
@@ -101,18 +101,10 @@ class SamplingIndex:
         self.total = float(self._cumulative[-1] + self._shifts[-1])
 
     def _merge(self) -> None:
-        places, is_in_base = _find(self._keys, self._overlay_keys)
+        places, is_in_base = find_sorted(self._keys, self._overlay_keys)
         self._weights[places[is_in_base]] = self._overlay_weights[is_in_base]
         places, is_new = places[~is_in_base], ~is_in_base
         self._set_base(
             np.insert(self._keys, places, self._overlay_keys[is_new]),
             np.insert(self._weights, places, self._overlay_weights[is_new]),
         )
-
-
-def _find(sorted_keys: Keys, keys: Keys) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """Return where each key belongs in `sorted_keys`, and whether it is there."""
-    places = sorted_keys.searchsorted(keys)
-    is_found = places < sorted_keys.size
-    is_found[is_found] = sorted_keys[places[is_found]] == keys[is_found]
-    return places, is_found

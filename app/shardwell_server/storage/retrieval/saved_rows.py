@@ -5,8 +5,7 @@ from numpy.typing import NDArray
 
 from shardwell.runtime.jit import KeysOut, Matrix, kernel, mix
 from shardwell.runtime.simd import row_address, uint32_at
-
-Keys = NDArray[np.uint64]
+from shardwell_server.storage.retrieval.sorted_keys import Keys, find_sorted
 
 BYTES_PER_KEY = 64  # at the peak
 _NO_ROW = 0  # the hash of a deleted key
@@ -33,12 +32,10 @@ class SavedRows:
 
     def differing(self, keys: Keys, weights: NDArray[np.float32]) -> Keys:
         """Return those of these keys that the checkpoint lacks, or has with other weights."""
-        if not self._keys.size:
-            return keys
-        places = self._keys.searchsorted(keys).clip(max=self._keys.size - 1)
-        is_saved = self._keys[places] == keys
-        self._is_seen[places[is_saved]] = True
-        return keys.compress(~is_saved | (self._hashes[places] != _row_hashes(weights)))
+        places, is_same = find_sorted(self._keys, keys)
+        self._is_seen[places := places[is_same]] = True
+        is_same[is_same] = self._hashes[places] == _row_hashes(weights)[is_same]
+        return keys[~is_same]
 
     def unseen(self) -> Keys:
         """Return the checkpoint's keys that no call of `differing` has had."""
