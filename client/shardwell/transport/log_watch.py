@@ -1,6 +1,13 @@
 """Notices that a shard has restarted without writes that it had made durable for this client.
 
-A standalone shard with a log describes it in a header of each reply; see docs/wire.md.
+A standalone shard with a log sends this header with each success:
+
+    Shardwell-Log: FOLDER BOOT CHECKED_BOOT CHECKED_LSN LSN
+
+`LSN` is how far the log is synced after a write, and otherwise 0. A client remembers the last that
+is not 0. It trusts a later `BOOT` of the same `FOLDER` once a reply has the write's `BOOT` as
+`CHECKED_BOOT`, and at least its `LSN` as `CHECKED_LSN`. Until then it discards the reply, and sends
+the request again with `Shardwell-Log: FOLDER BOOT LSN` of the write, which needs the write scope.
 """
 
 from shardwell.protocol.errors import UnavailableError
