@@ -19,13 +19,15 @@ from support.releases import COMMITS, extract
 TESTS = Path(__file__).parents[1]
 
 
-def write_entry_point(source, folder):
-    """Point `connect("local")` at the release's own module, as installing the release would."""
+def write_entry_points(source, folder):
+    """Point `connect("local")` and `launch` at the release's modules, as installing it would."""
     project = tomllib.loads((source / "pyproject.toml").read_text())["project"]
     local = project["entry-points"]["shardwell.links"]["local"]
     (metadata := folder / f"shardwell-{project['version']}.dist-info").mkdir()
     (metadata / "METADATA").write_text(f"Name: shardwell\nVersion: {project['version']}\n")
-    (metadata / "entry_points.txt").write_text(f"[shardwell.links]\nlocal = {local}\n")
+    command = project["scripts"]["shardwell"]
+    entry_points = f"[shardwell.links]\nlocal = {local}\n[console_scripts]\nshardwell = {command}\n"
+    (metadata / "entry_points.txt").write_text(entry_points)
 
 
 if __name__ == "__main__":
@@ -36,7 +38,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         source = (options.source or extract(options.release, Path(scratch, "source"))).resolve()
-        write_entry_point(source, Path(scratch))
+        write_entry_points(source, Path(scratch))
         paths = os.pathsep.join(map(str, [source / "client", source / "app", scratch, TESTS]))
         command = ["-m", "promises.scenarios", options.release, source, *options.fixtures]
         sys.exit(

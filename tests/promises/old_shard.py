@@ -4,9 +4,9 @@ import multiprocessing
 import os
 import signal
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-
-import shardwell_server.api.server  # which imports every kernel
 
 import shardwell_server.cli.main
 from shardwell.runtime.jit import warm_kernels
@@ -15,6 +15,8 @@ CRASH_FILE = "crash-at"
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload([__name__])
 
+# The server imports every kernel. Its folder was `api` before release 0.3.
+import_module(f"shardwell_server.{'http' if find_spec('shardwell_server.http') else 'api'}.server")
 warm_kernels()
 
 

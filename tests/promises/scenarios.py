@@ -247,7 +247,21 @@ def torch_state(*savers):
     return json.loads(output.splitlines()[-1])
 
 
+def launched_jobs():
+    """The records, saves and data folders of a job that ended, and of one that was interrupted."""
+    rows = {"ended": [[1, 2], [3, 4]], "interrupted": [[5, 6], [7, 8]]}
+    for name in rows:
+        job = sw.launch(name=name, checkpoints="store", data_dir="jobs")
+        with suppress(InterruptedError), job as ps:
+            ps.create_table(sw.SparseSpec("rows", 2)).set([0, 1], rows[name])
+            if name == "interrupted":
+                raise InterruptedError
+    return rows
+
+
 def scenarios_of(release):
+    if release == "0.3":
+        return {"launched-jobs": launched_jobs}
     shared = {"everything": partial(everything, release), "click-model": click_model}
     if release == "0.1":
         return shared | {

@@ -22,7 +22,7 @@ from support.launching import launch
 from support.shards import Forked, free_ports, run, status_of, wait_for
 
 STORED = Path(__file__).with_name("stored")
-RELEASES = sorted(folder.name for folder in STORED.iterdir())
+RELEASES = sorted(path.parent.name for path in STORED.glob("*/everything.tar.xz"))
 PENDING = sorted(path.name.removesuffix(".tar.xz") for path in STORED.glob("0.2/pending-*"))
 every_release = pytest.mark.parametrize("release", RELEASES)
 
@@ -234,6 +234,16 @@ def test_a_channel_is_served_and_rolled_back_further(unpack, tmp_path):
     finally:
         shard.kill()
         shard.wait()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ended", "interrupted"])
+def test_a_launched_job_finds_its_rows_by_its_record(unpack, tmp_path, name):
+    rows = unpack("0.3", "launched-jobs")[name]
+    if name == "ended":  # so that its rows come from its last save
+        shutil.rmtree(tmp_path / "jobs")
+    with sw.launch(name=name, checkpoints=tmp_path / "store", data_dir=tmp_path / "jobs") as ps:
+        assert ps.table("rows").pull([0, 1]).tolist() == rows
 
 
 @every_release

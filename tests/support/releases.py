@@ -7,7 +7,7 @@ import tarfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-COMMITS = {"0.1": "59366d7", "0.2": "41de64d"}
+COMMITS = {"0.1": "59366d7", "0.2": "41de64d", "0.3": "89b82dd"}
 
 
 def extract(release, folder):

@@ -12,6 +12,7 @@ import shardwell as sw
 from shardwell.launching.environment import default_identity, first_host, slurm_master
 from shardwell.launching.rendezvous import StoreRendezvous
 from shardwell.protocol.model import is_name
+from shardwell.runtime import checksummed_json
 from shardwell_server.cli.job.placement import follow_folders
 from shardwell_server.cli.job.record import new_record, read_record, record_key, write_record
 from shardwell_server.stores.folder import FolderStore
@@ -119,3 +120,6 @@ def test_a_job_record_is_read_whole_or_refused(tmp_path):
         )
         with pytest.raises(sw.CheckpointError, match="damaged"):
             read_record(store, "ctr")
+    path.write_bytes(checksummed_json.encode({"version": 2, "novel": True}))
+    with pytest.raises(sw.CheckpointError, match="newer Shardwell"):
+        read_record(store, "ctr")
