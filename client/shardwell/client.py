@@ -16,6 +16,7 @@ from shardwell.cluster import attachments as attachment_io
 from shardwell.cluster import resizing
 from shardwell.cluster.connection import ClusterConnection
 from shardwell.cluster.options import ConnectOptions, Dialer
+from shardwell.cluster.resizing import ResizeCallback
 from shardwell.cluster.state import describe_cluster, seconds_between
 from shardwell.exchange.options import ExportOptions, ImportOptions, Transfer, require_known
 from shardwell.protocol import requests, shard_requests
@@ -60,7 +61,7 @@ def connect(target: str | Sequence[str], **options: Unpack[ConnectOptions]) -> "
 
 
 class Client:
-    """A connection to a cluster, as `connect` returns it."""
+    """A connection to a cluster."""
 
     def __init__(self, target: str | Sequence[str], **options: Unpack[ConnectOptions]) -> None:
         self._dialer = Dialer(target, options)
@@ -103,12 +104,12 @@ class Client:
 
     @property
     def num_shards(self) -> int:
-        """The number of shards in the cluster."""
+        """The number of shards."""
         return self._connection.cluster.layout.count
 
     @property
     def namespace(self) -> str:
-        """The namespace of the client's tables, groups, checkpoints and channels; "" by default."""
+        """The namespace that the client works in; "" by default."""
         return self._dialer.namespace
 
     @property
@@ -118,7 +119,7 @@ class Client:
 
     @property
     def traffic(self) -> tuple[int, int]:
-        """The total bytes of the request bodies sent, and of the reply bodies received."""
+        """The total bytes of request bodies sent, and of reply bodies received."""
         links = [peer.link for peer in self._connection.cluster.peers]
         return sum(link.bytes_sent for link in links), sum(link.bytes_received for link in links)
 
@@ -127,10 +128,10 @@ class Client:
     @overload
     async def create_table(self, spec: DenseSpec) -> DenseTable: ...
     async def create_table(self, spec: SparseSpec | DenseSpec) -> SparseTable | DenseTable:
-        """Create a table, or open the one that has an equal spec: every trainer may call this.
+        """Create a table, or open the one that has an equal spec.
 
         If only the learning rate differs, the table takes the new one. Any other difference is an
-        error, which shows it.
+        error.
         """
         request, connection = requests.CreateTable(spec), self._connection
         cluster_state = await connection.describe_cluster(request.table, list_if_missing=False)
@@ -158,11 +159,7 @@ class Client:
     async def pull(
         self, keys: Mapping[str, ArrayLike | None], *, missing: Missing = "initial"
     ) -> dict[str, NDArray[np.float32]]:
-        """Read rows of several tables, in one request per shard.
-
-        `keys` maps table names to keys, or to None for a dense table. The result maps the names to
-        what each table's `pull` would return.
-        """
+        """Pull from several tables by name, in one request per shard. A dense table takes None."""
         return await self._pull(keys, missing, self.planner.fetch)
 
     @overload
@@ -182,12 +179,10 @@ class Client:
         then_pull: Mapping[str, ArrayLike | None] | None = None,
         **options: Unpack[PushOptions],
     ) -> dict[str, NDArray[np.float32]] | None:
-        """Apply gradients to several tables, by name, in one request per shard.
+        """Push to several tables by name, in one request per shard.
 
-        A sparse table takes `(keys, grads)`, and a dense one its gradient. `lr`, `shows`, `clicks`
-        and `slots` map names to what each table's `push` takes; `lr` may also be one number for
-        all. With `then_pull`, the same requests then do a `pull` with `missing`, and its result is
-        returned.
+        A sparse table takes `(keys, grads)`. With `then_pull`, the same requests then do a `pull`
+        with `missing`, and return its result.
         """
         if unknown := options.keys() - PushOptions.__optional_keys__:
             raise InvalidInputError(f"push takes no option {min(unknown)!r}")
@@ -205,15 +200,15 @@ class Client:
         return await self._pull(then_pull, missing, partial(planner.push, routed_push))
 
     async def tables(self) -> dict[str, TableStats]:
-        """Return every table's statistics, by name."""
+        """Return every table's statistics."""
         return (await self._connection.describe_cluster()).tables
 
     async def shards(self) -> Sequence[ShardInfo]:
-        """Return each shard's memory use and its share of each table."""
+        """Return each shard's state."""
         return (await describe_cluster(self._connection.cluster)).shards
 
     async def drop_table(self, name: str) -> None:
-        """Remove a table and free its memory. Checkpoints of it are not affected."""
+        """Remove a table, but not its checkpoints."""
         try:
             await self._connection.call_coordinator(requests.DropTable(name))
         except NotFoundError:
@@ -222,11 +217,7 @@ class Client:
         self._connection.close_table(name)
 
     async def accept_loss(self, name: str) -> None:
-        """Put a table that has lost writes back in service, with the rows that are left.
-
-        A shard refuses such a table after it has started on a damaged data folder, or on an old
-        copy of one. The usual remedy is `load`, which makes all shards' rows agree again.
-        """
+        """Put a table that has lost writes back in service, with the rows that are left."""
         await self._connection.call_coordinator(requests.AcceptLoss(name))
         await self.table(name)
 
@@ -239,12 +230,11 @@ class Client:
         base: str | None = None,
         attachments: Mapping[str, bytes] | None = None,
     ) -> Checkpoint:
-        """Save tables with their optimizer state. An older `name` is replaced atomically.
+        """Save tables with their optimizer state, atomically replacing an older `name`.
 
-        If the older one is an unrelated model, or has tables or attachments that this save lacks,
-        it is kept under another name. That name is logged, and returned as `kept_as`.
-        With a `base`, which may be `name`, only the changes since that checkpoint are written.
-        `metadata` is JSON of up to 1 MiB and 32 levels. `attachments` are stored byte for byte.
+        If that is an unrelated model, or has tables or attachments that this save lacks, it is kept
+        under the name `kept_as`. With a `base`, which may be `name`, only the changes since then
+        are written. `metadata` is JSON of up to 1 MiB and 32 levels.
         """
         fields: dict[str, Any] = {
             "tables": tables,
@@ -262,7 +252,7 @@ class Client:
         return saved
 
     async def attachment(self, checkpoint: str, name: str) -> bytes:
-        """Return one of the `attachments` that a checkpoint was saved with."""
+        """Return one of a checkpoint's `attachments`, byte for byte."""
         return await attachment_io.download(self._connection.cluster, checkpoint, name)
 
     async def load(
@@ -273,11 +263,11 @@ class Client:
         merge: bool = False,
         resize: bool = False,
     ) -> dict[str, Any]:
-        """Replace or create the checkpoint's tables, and return the metadata saved with it.
+        """Replace or create the checkpoint's tables, and return its metadata.
 
-        With `merge`, saved rows overwrite live ones and the other live rows stay. With `resize`, a
-        live dense table of another shape keeps its shape, and takes the saved weights that fit.
-        `tables` may map each name to load into to its name in the checkpoint.
+        With `merge`, live rows that the checkpoint lacks stay. With `resize`, a live dense table
+        keeps its shape, and takes the saved weights that fit. `tables` may map new names to saved
+        ones.
         """
         targets = None
         if isinstance(tables, Mapping):
@@ -297,7 +287,7 @@ class Client:
         merge: bool = False,
         resize: bool = False,
     ) -> SparseTable | DenseTable:
-        """Load one table of a checkpoint, under the name `into` if that is given.
+        """Load one table of a checkpoint, optionally under the name `into`.
 
         `weights_only` resets the optimizer state, and keeps a live table's spec. `optimizer` does
         the same, and also replaces the table's optimizer.
@@ -316,10 +306,7 @@ class Client:
     async def import_table(
         self, table: str, path: str | os.PathLike[str], **options: Unpack[ImportOptions]
     ) -> Transfer:
-        """Replace or create one table from Paddle's files, safetensors or Parquet on this machine.
-
-        Nothing changes unless all of it can be read. docs/import-export.md has the options.
-        """
+        """Replace or create one table from local files, atomically: see docs/import-export.md."""
         require_known(options, ImportOptions)
         importing = await in_thread(import_module, "shardwell.exchange.importing")  # slow to import
         source = Path(path).expanduser()
@@ -328,21 +315,21 @@ class Client:
     async def export_table(
         self, table: str, path: str | os.PathLike[str], **options: Unpack[ExportOptions]
     ) -> Transfer:
-        """Write one table on this machine, as Paddle's text parts, safetensors or Parquet."""
+        """Write one table to local files."""
         require_known(options, ExportOptions)
         exporting = await in_thread(import_module, "shardwell.exchange.exporting")
         target = Path(path).expanduser()
         return await exporting.export_table(await self.table(table), target, options)  # type: ignore[no-any-return]
 
     async def checkpoints(self) -> list[Checkpoint]:
-        """List the checkpoints in the store, oldest first. Unreadable ones are logged instead."""
+        """List the checkpoints, oldest first. Unreadable ones are logged instead."""
         reply = await self._connection.cluster.peers[0].call(requests.ListCheckpoints())
         for cause in reply.unreadable.values():
             logging.getLogger("shardwell").warning("%s", cause)
         return reply.checkpoints
 
     async def verify_checkpoint(self, name: str) -> Checkpoint:
-        """Have a shard read every file that the checkpoint needs, and verify its checksum."""
+        """Verify the checksum of every file that the checkpoint needs."""
         return await self._connection.cluster.peers[0].call(requests.VerifyCheckpoint(name))
 
     async def delete_checkpoint(self, name: str) -> None:
@@ -352,10 +339,7 @@ class Client:
     async def prune(self, pattern: str, *, keep: int, dry_run: bool = False) -> list[str]:
         """Delete the checkpoints that match a pattern such as `day-*`, except the newest `keep`.
 
-        Returns the deleted names. A channel's last two releases are never deleted. If all the kept
-        checkpoints are of one model that was trained from scratch, the previous model's last
-        checkpoint stays too. Checkpoints that a save kept match only a pattern that starts with
-        `kept-`.
+        Returns the deleted names. docs/checkpoints.md says which others are spared.
         """
         request = requests.Prune(pattern, keep, dry_run)
         return (await self._connection.cluster.peers[0].call(request)).names
@@ -363,29 +347,26 @@ class Client:
     async def purge(self) -> None:
         """Remove deleted rows from the shards' disks and from the store, in all namespaces.
 
-        Afterwards a row remains only in the checkpoints that were saved while it existed. No table
-        or checkpoint changes its content. Saves and changes to tables wait until it has finished.
+        A row remains in the checkpoints that were saved while it existed. Saves and changes to
+        tables wait meanwhile.
         """
         await self._connection.cluster.peers[0].call(requests.Purge())
 
     async def publish(self, name: str, channel: str = "prod", *, force: bool = False) -> Release:
-        """Verify a checkpoint, and have every cluster that serves the channel serve it.
+        """Verify a checkpoint, and make it the channel's current release.
 
-        Without `force`, it raises `ConflictError` with the code `unsafe_release` if a weight is
-        NaN or infinite, or if a table or the dense weights of the current release are missing.
+        Without `force`, it fails with `unsafe_release` if a weight is NaN or infinite, or if a
+        table or the dense weights of the current release are missing.
         """
         request = requests.Publish(channel, name, force=force)
         return await self._connection.cluster.peers[0].call(request)
 
     async def rollback(self, channel: str = "prod") -> Release:
-        """Withdraw the channel's last release, and return the one before, which is then served."""
+        """Withdraw the channel's current release, and return the one before."""
         return await self._connection.cluster.peers[0].call(requests.Rollback(channel))
 
     async def releases(self, channel: str = "prod") -> list[Release]:
-        """Return the channel's releases, oldest first. The last is the current one.
-
-        A release that was rolled back is listed in `withdrawn` of the release before it.
-        """
+        """Return the channel's releases, oldest first. The last is the current one."""
         request = requests.ListReleases(channel)
         return (await self._connection.cluster.peers[0].call(request)).releases
 
@@ -394,12 +375,12 @@ class Client:
         shards: int | Sequence[str],
         *,
         rows_per_second: float | None = None,
-        progress: resizing.Progress | None = None,
+        progress: ResizeCallback | None = None,
     ) -> None:
         """Move the rows to these URLs, or to this many shards, while training continues.
 
         Shards are added or removed at the end of the list, and new ones start as spares. `progress`
-        is called periodically with the fraction copied and an estimate of the seconds left.
+        gets the fraction copied and the estimated seconds left.
         """
         is_count = not isinstance(shards, Sequence)
         target: dict[str, Any] = {"shards" if is_count else "peers": shards}
@@ -407,18 +388,15 @@ class Client:
         await resizing.resize(self._connection.cluster, request, progress)
 
     async def cancel_resize(self) -> None:
-        """Cancel the resize in progress, unless it has committed. The cluster keeps its shards."""
+        """Cancel the resize in progress, unless it has committed."""
         await self._connection.cluster.peers[0].call(CancelResize())
 
     async def start_profiler(self) -> None:
-        """Start measuring the time that the shards spend on requests."""
+        """Start timing all clients' requests on the shards."""
         self._profile_start = await self.shards()
 
     async def stop_profiler(self) -> list[dict[str, dict[str, float]]]:
-        """Return the seconds spent since `start_profiler`, by shard, then table, then phase.
-
-        All clients' requests are included. Phases are `queue`, `pull`, `push` and so on.
-        """
+        """Return the seconds since `start_profiler` by shard, table and phase, such as `queue`."""
         start, self._profile_start = self._profile_start, None
         if start is None:
             raise InvalidInputError("the profiler was not started")

@@ -342,10 +342,7 @@ class SyncClient(_Blocking[Client]):
 
 
 def connect_sync(target: str | Sequence[str], **options: Unpack[ConnectOptions]) -> SyncClient:
-    """Connect as `connect` does, and return a blocking client that is already open.
-
-    It also works inside a running event loop.
-    """
+    """Return a blocking client that is already open. It also works inside an event loop."""
     client, thread = Client(target, **options), LoopThread()
     try:
         thread.run(client.__aenter__())

@@ -107,6 +107,28 @@ def test_the_api_reference_is_current():
     assert written == (ROOT / "docs/api.md").read_text()
 
 
+def undefined_types(reference):
+    """Return the client's classes and aliases that the reference mentions but does not define."""
+    source = "".join(path.read_text() for path in (ROOT / "client").rglob("*.py"))
+    definition = r"^(?:class )?(_?[A-Z]\w*)(?:[(:]| = )"
+    stubs = "".join(re.findall(r"^```py\n(.*?)^```", reference, re.MULTILINE | re.DOTALL))
+    docstring = re.compile(r'""".*?"""', re.DOTALL)
+    quoted = re.findall(r"`(\w+)", "".join(docstring.findall(stubs)))
+    mentioned = {*re.findall(r"(?<![\w.])\w+", docstring.sub("", stubs)), *quoted}
+    mentioned |= set(re.findall(r"\b[a-z_]+(?<!nn)\.([A-Z]\w*)", docstring.sub("", stubs)))
+    defined = set(re.findall(definition, stubs, re.MULTILINE))
+    defined |= {f"Sync{name}" for name in defined if f"`Sync{name}`" in reference}
+    return (mentioned & set(re.findall(definition, source, re.MULTILINE))) - defined
+
+
+def test_the_api_reference_defines_every_type_of_ours_that_it_mentions():
+    reference = (ROOT / "docs/api.md").read_text()
+    assert undefined_types(reference) == set()
+    for name in ("CacheStats", "Gradients", "Progress", "Format", "SparseSpec"):
+        without_it = re.sub(rf"^(class )?{name}\b", "", reference, flags=re.MULTILINE)
+        assert undefined_types(without_it) == {name}
+
+
 def test_troubleshooting_explains_every_error_code_and_no_other():
     page = (ROOT / "docs/troubleshooting.md").read_text()
     entries = re.findall(r"^- ((?:`\w+`,? ?)+)(?:\(retried\))?: ", page, re.MULTILINE)
@@ -128,6 +150,10 @@ def test_the_site_has_every_page_no_broken_link_and_a_search_by_code(tmp_path):
     assert {str(page.relative_to(ROOT)) for page in PAGES} <= set(index["filenames"])
     for word in ("out_of_memori", "table_lost", "idempot", "atom", "authent", "wal"):  # stems
         assert word in index["terms"]
+    reference = index["filenames"].index("docs/api.md")
+    for name in ("verify_checkpoint", "paddled2sumadam", "syncmemb", "rows_per_shard"):
+        pages = index["terms"][name]
+        assert reference in (pages if isinstance(pages, list) else [pages])
 
 
 @pytest.mark.slow

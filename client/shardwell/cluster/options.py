@@ -21,7 +21,7 @@ from shardwell.transport.peer import RetryPolicy, default_deadline_s
 
 
 class ConnectOptions(TypedDict, total=False):
-    """The keyword arguments of `connect` and `connect_sync`; docs/python.md has the defaults."""
+    """The keyword arguments of `connect` and `connect_sync`; docs/api.md has the defaults."""
 
     timeout_s: float
     deadline_s: float

@@ -9,11 +9,11 @@ from shardwell.protocol.resize_requests import Resize
 from shardwell.protocol.shard_requests import DescribePart
 from shardwell.transport.cluster import Cluster
 
-Progress = Callable[[float, float | None], object]  # takes the fraction copied, and seconds left
+ResizeCallback = Callable[[float, float | None], object]  # takes the fraction copied, seconds left
 _POLL_S = 0.5
 
 
-async def resize(cluster: Cluster, request: Resize, progress: Progress | None) -> None:
+async def resize(cluster: Cluster, request: Resize, progress: ResizeCallback | None) -> None:
     """Run a resize to completion, and then switch this client to the new layout."""
     reporter = asyncio.create_task(_report_progress(cluster, progress)) if progress else None
     try:
@@ -29,7 +29,7 @@ async def resize(cluster: Cluster, request: Resize, progress: Progress | None) -
         progress(1.0, 0.0)
 
 
-async def _report_progress(cluster: Cluster, progress: Progress) -> None:
+async def _report_progress(cluster: Cluster, progress: ResizeCallback) -> None:
     clock, first_sample = asyncio.get_running_loop().time, None
     while True:
         await asyncio.sleep(_POLL_S)

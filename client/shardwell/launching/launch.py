@@ -34,13 +34,10 @@ def launch(
 ) -> Iterator[SyncClient]:
     """Run shards on each node of this torchrun, Slurm or Ray Train job, and yield a client.
 
-    Every rank enters and leaves the block. With no job around it, the shards run on this machine.
-    They have generated tokens, and stop with the job, also when that is killed.
-
-    A job that runs again with the same `name` and `checkpoints` has its rows again, on any number
-    of nodes. The default name is the script's, or the Ray Train run's. With `in_memory`, nothing
-    is kept or restored. `max_memory` is each shard's limit, by default its share of half the node.
-    `timeout_s` limits each wait for the other ranks.
+    Every rank enters and leaves the block. With no job around it, the shards run on this machine. A
+    job with the same `name` (by default the script's or the Ray run's) and `checkpoints` resumes
+    its rows, unless it is `in_memory`. `max_memory` is each shard's limit, by default its share of
+    half the node. `timeout_s` limits each wait for other ranks.
     """
     name, command = default_identity() if name is None else (name, None)
     store = os.fspath(checkpoints)

@@ -26,7 +26,7 @@ Periods = Annotated[int, Field(ge=0, lt=1 << 22)]
 
 
 class Counts(Model):
-    """Makes a table count shows, clicks and age for each key, and sets its eviction rule.
+    """Makes a table count each key's shows, clicks and age.
 
     `shrink` multiplies shows and clicks by `decay`. It then evicts the rows whose score is under
     `min_score`, or that had no push in more than `max_idle` complete periods between shrinks.

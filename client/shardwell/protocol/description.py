@@ -20,15 +20,12 @@ _Key = Annotated[int, PlainSerializer(str, when_used="json")]  # JavaScript roun
 
 
 class Description(Reply):
-    """Statistics of a table's rows.
+    """Statistics of `examined` of a table's `rows`, which are an unbiased sample or all.
 
-    `examined` of the `rows` were read: all of them, or an unbiased sample if time ran out. `norms`
-    is a histogram of their 2-norms, as pairs of a bin's lower bound and its count, with four bins
-    per doubling. `idle` is a histogram of the periods between shrinks since a row's last push,
-    capped at 100. `most_shown` lists the keys that have the most shows, with those shows.
-
-    `pulled` counts the keys pulled since the shards started, and `pulled_missing` those without a
-    row.
+    `norms` is a histogram of 2-norms, as each bin's lower bound and count, with four bins per
+    doubling. `idle` is one of the periods between shrinks since the last push, capped at 100.
+    `most_shown` pairs keys with their shows. `pulled` counts the keys pulled since the shards
+    started, and `pulled_missing` those without a row.
     """
 
     rows: int = 0

@@ -22,10 +22,9 @@ class Problem(BaseModel):
 
 
 class ShardwellError(Exception):
-    """The base of all Shardwell errors.
+    """The base of all errors, with a stable `code`.
 
-    `code` identifies the cause, and is stable. `shard` and `url` name the shard at fault, if there
-    is one. `request_id` identifies the request in the shards' logs.
+    `shard` and `url` name any shard at fault, and `request_id` the request in the shards' logs.
     """
 
     request_id: str | None = None
@@ -186,10 +185,9 @@ class UnavailableError(ShardwellError):
 
 
 class PartialWriteError(ShardwellError):
-    """A write was applied on some shards, but not confirmed on the others.
+    """A write was applied on the shards in `applied`, but not confirmed on the others.
 
-    `applied` lists the shards that applied their entire part, and `failed` maps the others to their
-    errors. Sending the write again would apply it twice on the shards in `applied`.
+    `failed` maps those to their errors. Sending the write again would apply it twice on `applied`.
     """
 
     statuses: ClassVar = {"partial_write": 502}

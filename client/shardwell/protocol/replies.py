@@ -236,18 +236,12 @@ class DiskUse(Reply):
 
 
 class ShardInfo(ClusterInfo):
-    """One shard's state: its memory, its traffic, its role and its share of each table.
+    """One shard's state. It refuses new rows once `resident_bytes` would exceed `limit_bytes`.
 
-    `boot` is an id that changes each time the shard starts, and `keys_pulled` and `keys_pushed`
-    count from that start. The shard refuses new rows once `resident_bytes` would exceed
-    `limit_bytes`. `standing` is its replication status.
-
-    `speaks` is its protocol version, the same as the client's. `obeys` is the highest term of the
-    coordinator, shard 0, that it has seen; it refuses commands of earlier terms. `staged` is the
-    generation of a load that is prepared but not committed.
-
-    `others` lists the URLs of the spares that a resize has named, and of the shards that it
-    retired. `store_id` is equal on shards whose `--checkpoints` have the same URL or absolute path.
+    `boot` changes at each start, from which `keys_pulled` and `keys_pushed` count. `speaks` is its
+    protocol version, and `obeys` the coordinator's highest term that it has seen. `staged` is the
+    generation of an uncommitted load. `others` has the URLs of a resize's spares and retired
+    shards. `store_id` is equal on shards with the same `--checkpoints`.
     """
 
     boot: str
@@ -275,13 +269,11 @@ class ShardInfo(ClusterInfo):
 
 
 class TableStats(Reply):
-    """A table's settings and statistics, over all shards.
+    """A table's `spec` as created, its current `optimizer`, and its totals over all shards.
 
-    `spec` is the spec that it was created with, and `optimizer` has the settings now in force. A
-    dense table counts each block of 64 values as a row. If it is damaged, or the shards disagree
-    about it, `problem` says how. `waiting` counts the keys that are not admitted yet, which `rows`
-    excludes. `short_rows` counts the rows that have no embedx yet. `leased_to` names the job that
-    caches the table, and is therefore its only writer.
+    A dense table's `rows` are blocks of 64 values. `problem` describes damage, or a disagreement of
+    the shards. `waiting` counts the keys not yet admitted, which `rows` excludes, and `short_rows`
+    the rows with no embedx yet. `leased_to` names the job that caches the table.
     """
 
     spec: Spec
@@ -318,14 +310,12 @@ class Tables(Reply):
 
 
 class Checkpoint(Reply):
-    """A saved model. `tables` maps each table's name to its number of rows.
+    """A saved model. `tables` has each table's number of rows.
 
-    `bytes` is what the save added to the store: with a `base`, only the changes. `root` is the full
-    checkpoint at the start of the chain of bases.
-
-    `origins` has an id for each table that stays the same through training, saving and loading.
-    `stamps` has a fingerprint for each table that changes when its rows do. If a save had to keep
-    the earlier checkpoint of this name, `kept_as` is that one's new name, and `warning` says why.
+    `bytes` is what the save added to the store. `root` is the full checkpoint that starts the chain
+    of bases. A table's id in `origins` survives training, saving and loading, and its fingerprint
+    in `stamps` changes with its rows. If a save kept the earlier checkpoint of this name, `kept_as`
+    is its new name, and `warning` says why.
     """
 
     name: str
@@ -352,7 +342,7 @@ def implied_lineage(created: datetime) -> str:
 
 
 class WithdrawnRelease(Reply):
-    """A release that a rollback took out of production."""
+    """A release that was rolled back."""
 
     name: str
     save_id: str
@@ -361,10 +351,7 @@ class WithdrawnRelease(Reply):
 
 
 class Release(Reply):
-    """A checkpoint that was published to a channel.
-
-    `withdrawn` lists the releases that followed it and were rolled back, oldest first.
-    """
+    """A published checkpoint. `withdrawn` lists its rolled-back successors, oldest first."""
 
     name: str
     save_id: str

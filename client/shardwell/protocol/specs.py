@@ -20,7 +20,7 @@ class Zeros(Model):
 
 
 class Uniform(Model):
-    """Initial values drawn uniformly between `low` and `high`."""
+    """Uniformly distributed initial values."""
 
     kind: Literal["uniform"] = Field(default="uniform", kw_only=True, repr=False)
     low: Float32 = -0.01
@@ -34,7 +34,7 @@ class Uniform(Model):
 
 
 class Normal(Model):
-    """Initial values drawn from a normal distribution."""
+    """Normally distributed initial values."""
 
     kind: Literal["normal"] = Field(default="normal", kw_only=True, repr=False)
     mean: Float32 = 0.0
@@ -57,7 +57,7 @@ class WeightGroup(NamedTuple):
 
 
 class SparseSpec(Model):
-    """One row of `dim` weights per 64-bit key. A row's initial value depends only on seed and key.
+    """One row of `dim` weights per 64-bit key.
 
     Weights are stored as `dtype`. Optimizer state and all arithmetic are float32.
     """
@@ -96,10 +96,7 @@ class SparseSpec(Model):
 
 
 class GeoSpec(SparseSpec):
-    """A table for geo mode: trainers run the `optimizer` locally, and push weight deltas.
-
-    Shards add the deltas to the rows, and report which rows changed.
-    """
+    """A table for geo mode: trainers run the `optimizer`, and shards add their weight deltas."""
 
     kind: Literal["geo"] = Field(default="geo", kw_only=True, repr=False)  # type: ignore[assignment]
 
@@ -128,7 +125,7 @@ class PaddleExports(Model):
 
 
 class PaddleSpec(SparseSpec):
-    """Paddle's click table; `shardwell.paddle.table_spec` builds one from Paddle's settings.
+    """Paddle's click table, which `table_spec` builds from Paddle's settings.
 
     A row's first weight, embed, has its own optimizer. The others, embedx, are zeros until the
     row's score reaches `embedx_threshold`. An unseen key pulls zeros.

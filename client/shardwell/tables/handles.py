@@ -70,10 +70,7 @@ class _PageFields(NamedTuple):
 
 
 class Page(_PageFields):
-    """One page of a `scan`. `shows` and `clicks` are None if the table keeps no counts.
-
-    In a scan with `since`, the attribute `deleted` has keys that no longer have a row.
-    """
+    """One page of a `scan`. `shows` and `clicks` are None if the table keeps no counts."""
 
     deleted: NDArray[np.uint64] = np.empty(0, np.uint64)  # no field, so a page unpacks into four
 
@@ -95,14 +92,14 @@ class _TableHandle(Generic[S]):
 
     @property
     def spec(self) -> S:
-        """The spec that the table was created with."""
+        """The spec as it was created."""
         spec = self._connection.opened_table(self.name).spec
         if not isinstance(spec, self._kind):
             raise ClusterError(f"table {self.name!r} is now {spec.layout}", "table_replaced")
         return spec
 
     async def stats(self) -> TableStats:
-        """Return the row count, the size in bytes and the current settings, over all shards."""
+        """Return its size and current settings."""
         return self._connection.healthy_table(
             self.name, await self._connection.describe_cluster(self.name)
         )
@@ -113,10 +110,7 @@ class _TableHandle(Generic[S]):
         return await table_digest(self._connection.cluster, self.name, generation)
 
     async def describe(self, *, seconds: float = 2) -> Description:
-        """Summarize the rows: their norms, idle periods, the most shown keys, and missing keys.
-
-        The shards work for about `seconds` at most, and examine a sample of a larger table.
-        """
+        """Summarize the rows, or a sample of them if that takes over `seconds`."""
         cluster = self._connection.cluster
         parts = await cluster.retry_across_resizes(
             lambda: cluster.call_all(DescribeRows(**self._request_fields(), seconds=seconds))
@@ -124,14 +118,11 @@ class _TableHandle(Generic[S]):
         return Description.sum(parts)
 
     async def configure(self, **settings: Unpack[OptimizerSettings]) -> None:
-        """Change `lr`, `weight_decay` or `clip_value` for every client's later pushes.
-
-        The call is idempotent, and a `create_table` with the original spec does not undo it.
-        """
+        """Change the optimizer for every client. A later `create_table` does not undo it."""
         await self._connection.call_coordinator(Configure(**self._request_fields(), **settings))
 
     async def clear(self) -> None:
-        """Reset the table to its contents at creation. Its settings are kept."""
+        """Reset the table's contents, but not its settings."""
         await self._connection.call_coordinator(Clear(**self._request_fields()))
 
     # `chunks` and `read` are internal to the package.
@@ -179,18 +170,18 @@ class SparseTable(_TableHandle[SparseSpec]):
     ) -> NDArray[np.float32]:
         """Return the keys' rows, as a new array of shape `keys.shape + (dim,)`.
 
-        A key that is not stored reads as its initial value, or as zeros with `missing="zeros"`.
-        A pull never stores it. With `counts`, each row starts with the key's shows and clicks.
+        `missing` says what a key with no row gives. With `counts`, each row starts with the key's
+        shows and clicks.
         """
         select: Select = "counted" if counts else "weights"
         return await self.read(keys, self.planner.fetch, select, inputs.checked_missing(missing))
 
     async def contains(self, keys: ArrayLike) -> NDArray[np.bool_]:
-        """Return, for each key, whether it has a stored row."""
+        """Return whether each key has a stored row."""
         return (await self.read(keys, self.planner.fetch, "exists"))[..., 0].astype(np.bool_)
 
     async def warm(self, keys: ArrayLike) -> None:
-        """Prefetch these keys' rows from disk, on shards that run with `--spill`."""
+        """Prefetch rows from disk, on shards with `--spill`."""
         await self.contains(keys)
 
     async def push(
@@ -203,7 +194,7 @@ class SparseTable(_TableHandle[SparseSpec]):
     ) -> None:
         """Apply gradients once, summing those of a repeated key. `lr` is for this push only.
 
-        A table with counts adds `shows` (by default 1 per occurrence) and `clicks` (0) to them.
+        By default each occurrence counts 1 show and 0 clicks.
         """
         spec = self.spec
         rate = inputs.rate_for(spec.applied_optimizer, lr, self.name)
@@ -218,9 +209,9 @@ class SparseTable(_TableHandle[SparseSpec]):
         return await self.planner.delete(self.spec.name, as_keys(keys).reshape(-1))
 
     async def shrink(self, **settings: Unpack[EvictionSettings]) -> int:
-        """Decay counts, then evict, as the spec's `counts` say. Return the number evicted.
+        """Decay counts, evict, and return the number evicted.
 
-        An argument overrides the spec's setting for this call only.
+        An argument overrides the spec's `counts` for this call only.
         """
         return (
             await self._connection.call_coordinator(Shrink(**self._request_fields(), **settings))
@@ -237,9 +228,9 @@ class SparseTable(_TableHandle[SparseSpec]):
     ) -> AsyncIterator[Page]:
         """Yield the stored rows, in no order, in pages of at most `page_rows`.
 
-        Training may continue: a row that exists throughout the scan is yielded exactly once. With
-        `since`, the pages have only the rows that changed after that checkpoint, and the `deleted`
-        keys. With `keys_only`, `rows` has no columns. Worker `rank` of `size` gets its own share.
+        A row that exists throughout is yielded exactly once, even during training. With `since`,
+        pages have only the rows changed and the keys `deleted` after that checkpoint. With
+        `keys_only`, `rows` has no columns. Worker `rank` of `size` gets its own share.
         """
         if page_rows < 1:
             raise InvalidInputError(f"page_rows must be at least 1, not {page_rows}")
@@ -279,10 +270,9 @@ class SparseTable(_TableHandle[SparseSpec]):
         exclude: Iterable[Iterable[int] | ArrayLike] | None = None,
         among: Iterable[int] | ArrayLike | None = None,
     ) -> Ranking:
-        """Return the `keys` and `scores` of the `k` best rows for each of `queries`, best first.
+        """Return the exact `k` best rows for each of `queries`, of shape `(n, dim)`.
 
-        `queries` has the shape `(n, dim)`, and both results `(n, k)`. The search is exact, and
-        equal scores are ranked by key. `exclude` has, for each query, keys to leave out. With
+        Equal scores are ranked by key. `exclude` has, for each query, keys to leave out. With
         `among`, only those keys count. A short answer is padded with the score `-inf`.
         """
         request = Search(
@@ -297,10 +287,9 @@ class SparseTable(_TableHandle[SparseSpec]):
         return (await retrieval.search(self.planner, request, generation))[0]
 
     async def sample(self, count: int, *, power: float = 0, seed: int | None = None) -> Sample:
-        """Draw `count` stored `keys` with replacement, and return them with their `probabilities`.
+        """Draw stored keys with replacement, in proportion to their shows to the `power`.
 
-        A key's chance is in proportion to its shows to the `power`, so 0 is uniform. With the same
-        rows and shard count, a `seed` repeats the draw.
+        With the same rows and shard count, a `seed` repeats the draw.
         """
         return await retrieval.sample(
             self._connection, self.name, SampleOptions(count, power, seed)
@@ -320,7 +309,7 @@ def _key_lists(exclude: object) -> list[NDArray[np.uint64]]:
 
 
 class DenseTable(_TableHandle[DenseSpec]):
-    """A table that is one array, which is always read and written in full."""
+    """A table that is one array, read and written in full."""
 
     _kind = DenseSpec
 

@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 
 
 def hash_ids(slot: str | int, values: Any) -> NDArray[np.uint64]:
-    """Hash the strings or numbers of one feature to keys, in the shape of `values`.
+    """Hash one feature's strings or numbers to keys, in the shape of `values`.
 
-    A value is hashed as text, so 7, 7.0 and "7" give the same key. A null or NaN counts as "".
+    Values are hashed as text, so 7, 7.0 and "7" give one key. A null or NaN counts as "".
     """
     try:
         pandas = sys.modules.get("pandas")

@@ -11,7 +11,7 @@ NO_KEY = np.uint64(2**64 - 1)  # pads a short ranking; it is -1 as a signed inte
 
 
 class Ranking(NamedTuple):
-    """The `keys` and `scores` of a search, each of shape `(queries, k)`, with the best first."""
+    """A search's results, of shape `(queries, k)`, best first."""
 
     keys: NDArray[np.uint64]
     scores: NDArray[np.float32]

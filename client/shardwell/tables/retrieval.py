@@ -30,7 +30,7 @@ _NO_KEYS = np.empty(0, np.uint64)
 
 
 class Sample(NamedTuple):
-    """The `keys` of a `sample`, and for each the probability that one draw gives it."""
+    """Drawn keys, each with its probability in one draw."""
 
     keys: NDArray[np.uint64]
     probabilities: NDArray[np.float64]

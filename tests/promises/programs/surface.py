@@ -22,6 +22,7 @@ from shardwell_server.cli.main import app
 
 part, docs, url = sys.argv[1:]
 REFERENCE, WIRE = (Path(docs, page).read_text() for page in ("api.md", "wire.md"))
+HAS_STUBS = "\n```py\n" in REFERENCE  # since 0.3
 
 
 def literal(value):
@@ -43,8 +44,10 @@ def parameter_facts(name, function):
 
 
 def is_constructed(class_name):
-    """Return whether the reference shows a constructor, in a list (to 0.2) or in a code block."""
-    return f"`{class_name}(" in REFERENCE or f"```py\n{class_name}(" in REFERENCE
+    """Return whether the reference shows a constructor, in a list (to 0.2) or in a stub."""
+    if HAS_STUBS:
+        return f"\nclass {class_name}(" in REFERENCE
+    return f"`{class_name}(" in REFERENCE
 
 
 def field_facts(name, model):
@@ -61,10 +64,11 @@ def field_facts(name, model):
 def documented_members(class_name):
     """Return the members and fields that the reference lists for a class or its async twin."""
     class_name = class_name.removeprefix("Sync")
-    if "\n### " in REFERENCE:  # since 0.3
-        record = re.search(rf"^class {class_name}:\n(.*?)^```", REFERENCE, re.MULTILINE | re.DOTALL)
-        members = re.findall(rf"^#### `{class_name}\.(\w+)`", REFERENCE, re.MULTILINE)
-        return members + (re.findall(r"^    (\w+):", record[1], re.MULTILINE) if record else [])
+    if HAS_STUBS:
+        stub = re.search(rf"^class {class_name}\b.*(?:\n(?: .*)?)*", REFERENCE, re.MULTILINE)
+        code = re.sub(r'""".*?"""', "", stub[0] if stub else "", flags=re.DOTALL)
+        members = re.findall(r"^    (?:async )?(?:def )?(\w+)[(:]", code, re.MULTILINE)
+        return members + re.findall(r"\w+", " ".join(re.findall(r"# As in \w+: (.*)", code)))
     entry = rf"^- `{class_name}[(`].*(?:\n  - .*)*"
     text = match[0] if (match := re.search(entry, REFERENCE, re.MULTILINE)) else ""
     fields = re.match(r"- `\w+`, with ([^.]*)", text)
