@@ -129,6 +129,7 @@ class Manifest(Model):
         return {f"{name}/{self.save_id}", *others, *(layer.folder for layer in self.layers)}
 
     def origin_of(self, table: str) -> str:
+        """Return the origin. Format 1 has none, so only a model that loaded it is related to it."""
         return self.tables[table].origin or checksum([self.save_id.encode()])
 
     def index(self) -> bytes:

@@ -221,7 +221,10 @@ def _folders_of(readers: Readers) -> set[str]:
 
 
 def _wait_until_quiet(store: CheckpointStore, folder: str) -> None:
-    """Wait for as long as another cluster seems to be saving into a folder."""
+    """Wait for as long as another cluster seems to be saving into a folder.
+
+    If that save has only stalled, the purge deletes its pieces, and the save then fails.
+    """
     earlier = None
     while (files := store.files(folder)) != earlier:
         age_s = time.time() - max((file.modified for file in files.values()), default=0)

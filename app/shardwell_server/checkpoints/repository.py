@@ -3,7 +3,7 @@
 Each save writes to a new folder, `<name>/<save id>/`, and commits by atomically replacing
 `<name>/manifest.json`. Until then, the name refers to the earlier save, which is intact. An
 incremental checkpoint also refers to older folders. A folder is deleted only once no manifest
-refers to it.
+refers to it. Files that no save or copy wrote are never deleted.
 
 To know that without reading every manifest, a folder has the file `used-by`. It says either that no
 other save has ever referred to the folder, or which checkpoint last did. The manifests are searched

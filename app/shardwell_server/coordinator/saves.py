@@ -117,6 +117,7 @@ class SaveCoordinator:
 
         No save reads those pieces, so damage would otherwise go unnoticed until a load. A damaged
         save is marked, which makes the next one a full save. `on_failure` gets the error's code.
+        Only a shard process runs this, so a "local" client makes no such checks.
         """
         while True:
             reader, size_bytes = await self._scrub_queue.get()
@@ -139,7 +140,10 @@ class SaveCoordinator:
     async def _bases_of(
         self, tables: list[str], base: CheckpointReader | None, cluster_state: ClusterState
     ) -> tuple[dict[str, str], dict[str, str]]:
-        """Map the tables that may build on the base to its save id, and then those that may not."""
+        """Map the tables that may build on the base to its save id, and then those that may not.
+
+        None may if the base is damaged, a kept checkpoint, a copy or in format 1.
+        """
         if base is None:
             return {}, {}
         is_intact = await in_thread(base.seems_intact, base.manifest.created, self._suspects)

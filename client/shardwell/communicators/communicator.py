@@ -2,6 +2,10 @@
 
 Pushes go through a bounded queue to one background sender task. `step` and `flush` put a marker
 into the same queue, and wait until the sender has delivered everything ahead of it.
+
+Sync and half-async mode hold pushes until that marker. Async mode also sends them once `queue_max`
+are queued, or the oldest is `age_max_s` old. Geo mode queues no pushes: it applies them to its
+local copy at once.
 """
 
 import asyncio
