@@ -1,4 +1,4 @@
-"""The guide to serving, run from top to bottom, and its week of ratings."""
+"""The guides to serving and to erasing a user, run from top to bottom, and their examples."""
 
 import json
 import os
@@ -17,7 +17,8 @@ from support import needs
 from support.erasure import files_with
 from support.shards import ROOT, SHARDWELL, Forked, Shards, free_ports, run, status_of, wait_for
 
-BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs/serving.md").read_text(), re.M | re.S)
+PAGES = "".join((ROOT / "docs" / page).read_text() for page in ("serving.md", "erasing.md"))
+BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", PAGES, re.MULTILINE | re.DOTALL)
 
 
 class Guide(ExitStack):
@@ -80,7 +81,6 @@ def guide(tmp_path):
 
 @pytest.mark.slow
 def test_the_steps_work_in_order(guide):
-    """The blocks that need no read-only cluster are run with those of the other pages."""
     needs.module("torch")
     outputs = []
     for language, code in (each for each in BLOCKS if each[0] in ("py", "bash")):
@@ -95,20 +95,24 @@ def test_the_steps_work_in_order(guide):
         outputs.append(guide.run(language, code))
         for promised in re.findall(r"print\(.*\)  # (.*)", code):
             assert promised in outputs[-1].splitlines()
-    assert "prod is back at monday" in "".join(outputs)
-    assert json.loads(outputs[-3])["found"] == [True, False]
+    *_, lookup, rollback, _ = outputs
+    assert (json.loads(lookup)["found"], json.loads(lookup)["version"]) == (
+        [True, False],
+        "tuesday",
+    )
+    assert "prod is back at monday" in rollback
     assert files_with(guide.folder, erased) == [] != files_with(guide.folder, rows[1:])
 
 
-@pytest.mark.parametrize("language", ["js", "java"])
-def test_other_languages_get_the_trained_rows(guide, language):
+@pytest.mark.parametrize(("language", "file"), [("js", "lookup.mjs"), ("java", "Lookup.java")])
+def test_other_languages_get_the_trained_rows(guide, language, file):
     with sw.connect_sync(guide.training.url) as ps:
         table, keys = ps.create_table(sw.SparseSpec("shoppers", 2)), sw.hash_ids("shopper", ["ada"])
         table.set(keys, [[0.5, -3]])
         ps.save("monday")
         ps.publish("monday")
     guide.start_serving()
-    answer = json.loads(guide.run(language, dict(BLOCKS)[language]))
+    answer = json.loads(guide.run(language, (ROOT / "examples" / file).read_text()))
     by_key = answer.get("byKey", answer)
     assert (by_key["values"], by_key["found"], by_key["version"]) == ([[0.5, -3]], [True], "monday")
     if language == "js":
