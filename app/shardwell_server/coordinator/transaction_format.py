@@ -1,4 +1,4 @@
-"""The JSON in which the write-ahead log stores a pending transaction; see docs/formats.md.
+"""The JSON in which the write-ahead log stores a pending `Transaction`.
 
 A command is stored as its name in `_COMMANDS` and its fields. A class or its route may therefore be
 renamed freely, but a change to its fields needs a conversion here.
