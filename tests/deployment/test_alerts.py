@@ -161,4 +161,4 @@ def test_every_alert_is_valid_tested_and_in_the_manual():
     subprocess.run([needs.program("promtool"), "check", "rules", RULES], check=True)
     alerts = {rule["alert"] for rule in yaml.safe_load(RULES.read_text())["groups"][0]["rules"]}
     assert alerts == {f"Shardwell{each}" for names, _ in FAULTS for each in (names or "").split()}
-    assert all(f"`{alert}`" in (ROOT / "docs/operations.md").read_text() for alert in alerts)
+    assert all(f"`{alert}`" in (ROOT / "docs/monitoring.md").read_text() for alert in alerts)

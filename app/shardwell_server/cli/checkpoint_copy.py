@@ -51,7 +51,10 @@ def copy(
 ) -> None:
     """Make a verified copy of a checkpoint that stands alone, also if it is incremental.
 
-    The other namespaces that the same `save` covered are copied too.
+    The other namespaces that the same `save` covered are copied too. If DEST has
+    the same checkpoint already, it is only verified. --replace spares a channel's
+    last two releases. With --checkpoints, the source is read directly, and both
+    stores share one set of AWS_ variables.
     """
     from shardwell.protocol.model import EVERY_NAMESPACE, is_name, qualified, split_name
     from shardwell.protocol.requests import ListCheckpoints

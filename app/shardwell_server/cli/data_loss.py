@@ -1,4 +1,8 @@
-"""Finds what a command would discard for good, and asks the user about it."""
+"""Finds what a command would discard for good, and asks the user about it.
+
+It errs towards asking: after a resize or a restart, a saved table may count as changed until its
+next save.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 

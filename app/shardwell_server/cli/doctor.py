@@ -54,8 +54,23 @@ def doctor(
 ) -> None:
     """Say what is at risk, and what to do about it.
 
-    It checks durability, authentication, unsaved changes, the last checkpoint's age, the store,
-    disk and memory headroom, and versions. It exits with 1 if it finds a risk.
+    It covers every namespace, and exits with 1 if a check finds a risk:
+
+    shards          One is down, not ready or without its release, or they differ.
+    tables          One has lost writes or is damaged.
+    durability      No log, --fsync second without a replica, or a backup lags.
+    authentication  A shard is open to other machines, and lacks tokens or TLS.
+    unsaved         A table has rows, and no checkpoint has its model.
+    checkpoint-age  A changed table's last checkpoint is older than --max-age.
+    store           It is unusable, damaged, not shared, or too full for a save.
+    disk            There is little room for the next snapshot or spilled rows.
+    memory          A shard that does not spill is past 85% of its limit for rows.
+    versions        The shards run different versions.
+
+    If no shard can be examined, the one finding is `connection`, which cannot be
+    ignored. Each writable shard writes and deletes a probe in the store. --json
+    gives the number of `risks`, and `checks` with each line's `check`, `level`,
+    `message` and `remedy`.
     """
     entries = [
         {"check": check, **result._asdict()}

@@ -68,7 +68,10 @@ def drop(
     store: Store = None,
     yes: Yes = False,
 ) -> None:
-    """Delete a namespace's tables, checkpoints and channels. Stop its trainers first."""
+    """Delete a namespace's tables, checkpoints and channels. Stop its trainers first.
+
+    If the command is interrupted, run it again.
+    """
     import shardwell as sw
     from shardwell_server.cli.inventory import list_namespaces, require_known
 

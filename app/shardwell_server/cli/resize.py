@@ -26,14 +26,20 @@ def resize(
         ),
     ] = "",
     rows_per_second: Annotated[
-        float | None, typer.Option(min=1, help="Copy at most this many rows per second.")
+        float | None,
+        typer.Option(min=1, help="Copy at most this many rows per second, over all shards."),
     ] = None,
     cancel: Annotated[
         bool, typer.Option("--cancel", help="Cancel the resize in progress.")
     ] = False,
     url: Url = DEFAULT_URL,
 ) -> None:
-    """Change the number of shards. The resize continues if this command is interrupted."""
+    """Change the number of shards. The resize continues if this command is interrupted.
+
+    To grow, give --peers, unless `up` runs the shards or their --peers is a
+    template with {shard}. `up` starts new shards on the ports after its first,
+    and divides the machine between all anew.
+    """
     if [bool(shards), bool(peers), cancel].count(True) != 1:
         raise typer.BadParameter("give exactly one of a number of shards, --peers and --cancel")
     reported_at = started_at = time.monotonic()

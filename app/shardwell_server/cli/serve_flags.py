@@ -72,14 +72,14 @@ MaxMemory = Annotated[
     _flag(
         "MAX_MEMORY",
         "A shard's memory limit, such as 8Gi or 500MB.",
-        show_default="the container's limit, which the shards of `up` share",
+        show_default="the container's limit or memory.high, which the shards of `up` share",
     ),
 ]
 Threads = Annotated[
     int | None,
     _flag(
         "THREADS",
-        "How many cores one large request may use.",
+        "How many cores one large request may use. Results do not depend on it.",
         min=1,
         max=256,
         show_default="all available",

@@ -39,7 +39,13 @@ def save(
     namespace: OnlyNamespace = "",
     as_json: Json = False,
 ) -> None:
-    """Save the cluster's tables, as one checkpoint in each namespace."""
+    """Save the cluster's tables, as one checkpoint in each namespace.
+
+    --table selects that table in every namespace that has it, and a namespace
+    that lacks the --base is saved in full. If other namespaces are involved,
+    their checkpoints have `cluster_save` in their metadata, and --json adds
+    `namespaces` and `errors`.
+    """
     import shardwell as sw
     from shardwell_server.cli.cluster_saves import NamespaceSave, plan_save, run_save
 
@@ -93,7 +99,8 @@ def load(
 ) -> None:
     """Replace live tables with a checkpoint's. It may come from any number of shards.
 
-    Other namespaces that the same `save` covered are restored too, unless their tables are live.
+    Other namespaces that the same `save` covered are restored too, unless their
+    tables are live. --json then adds `namespaces`, `skipped` and `errors`.
     """
     import shardwell as sw
     from shardwell_server.cli.cluster_saves import ClusterLoad, plan_load

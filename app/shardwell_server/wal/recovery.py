@@ -1,7 +1,13 @@
 """Crash recovery: loads a shard's latest snapshot, and replays the write-ahead log after it.
 
-Recovery runs once, before the shard serves any request. Damage that can be traced to some tables
-marks those as having lost writes. Any other damage stops the start.
+Recovery runs once, before the shard serves any request, and verifies every entry:
+
+- A torn tail that was never synced, as after a power loss, is truncated. Nothing synced is lost.
+- An entry with damaged rows is skipped, and its tables are marked as having lost writes.
+- A damaged file of spilled rows costs its table this shard's rows, and marks it.
+- If the last synced entry is cut short, or its tables are unknown, the log is truncated before it,
+  and every table is marked.
+- A missing file, or other damage, as to `shard.json` or a header, stops the start.
 """
 
 import logging

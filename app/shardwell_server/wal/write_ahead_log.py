@@ -1,5 +1,8 @@
 """A shard's write-ahead log: records are appended in LSN order, and synced by group commit.
 
+With `--fsync second`, a write is acknowledged first and synced within a second. A large one still
+waits for the device, because it bypasses the page cache (see `direct_disk`).
+
 After a failed fsync the contents of the file are unknown, and a later fsync may succeed without
 having written the lost pages. The log is therefore *broken* from then on: it accepts no record and
 reports none as durable, until a new snapshot has been written from memory.

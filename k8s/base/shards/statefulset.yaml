@@ -20,7 +20,7 @@ spec:
       spec:
         accessModes: [ReadWriteOnce]
         resources:
-          requests: {storage: 40Gi} # five times the memory: see docs/recovery.md
+          requests: {storage: 40Gi} # five times the memory: see docs/operations.md
   template:
     metadata:
       labels:

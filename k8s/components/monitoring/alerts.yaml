@@ -1,4 +1,4 @@
-# docs/operations.md says what to do for each.
+# docs/monitoring.md says what to do for each.
 # Training shards are the job "shardwell", and read-only ones "shardwell-serving". A Prometheus that
 # watches several clusters tells them apart by the label `namespace`.
 groups:

@@ -86,7 +86,7 @@ def test_metrics_count_what_happened(clusters, connect, name):
     }.items():
         assert after[series] - before.get(series, 0) == grown
     assert after["checkpoint_age_seconds",] <= 5
-    manual = (ROOT / "docs/operations.md").read_text()
+    manual = (ROOT / "docs/monitoring.md").read_text()
     names = {series[0] for series in after if not series[0].startswith(("process_", "request_s"))}
     assert [name for name in names if f"`{name}" not in manual and "_created" not in name] == []
 

@@ -31,7 +31,7 @@ def test_a_plain_ca_is_told_what_it_lacks_and_the_manual_s_options_cure_it(tmp_p
     def connect(ca):
         return sw.connect_sync(shards.url, transport=DirectTransport(strict_trust(tmp_path / ca)))
 
-    (advised,) = re.findall(r"`(-addext .*?)`", (ROOT / "docs/operations.md").read_text())
+    (advised,) = re.findall(r"`(-addext .*?)`", (ROOT / "docs/security.md").read_text())
     openssl(f"{NEW_KEY} -subj /CN=ca -keyout ca.key -out plain.crt")
     openssl(f"req -x509 -key ca.key -subj /CN=ca -out advised.crt {advised}")
     leaf = "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
