@@ -134,6 +134,30 @@ def test_deleting_a_deployment_leaves_the_scale_guard_of_another(plane, tmp_path
     assert is_guarded("shardwell")
 
 
+@pytest.mark.parametrize("overlay", ["trial", "replicas"])
+def test_removing_a_cluster_keeps_its_checkpoints_volumes_and_tokens(plane, overlay):
+    def identities():
+        namespace = json.loads(plane.kubectl("get", "namespace/shardwell", "-o=json").stdout)
+        metadata = [each["metadata"] for each in [namespace, *plane.objects("pvc,secrets")]]
+        return {each["name"]: (each["uid"], each.get("deletionTimestamp")) for each in metadata}
+
+    folder, pods = f"k8s/overlays/{overlay}", 4 if overlay == "replicas" else 2
+    deploy(plane, ROOT / folder)
+    plane.pods(pods)
+    kept = identities()
+    assert {"shardwell", "shardwell-checkpoints", "data-shardwell-1"} <= kept.keys()
+
+    for command in documented("kubernetes.md", "Remove a cluster"):
+        shell(plane, command, OVERLAY=folder)
+    plane.pods(0)
+    assert plane.objects("statefulsets,services,pdb,validatingadmissionpolicies") == []
+    assert identities() == kept
+
+    plane.kubectl("apply", "--warnings-as-errors", "-k", ROOT / folder)
+    plane.pods(pods)
+    assert identities() == kept
+
+
 def test_the_namespace_refuses_an_unrestricted_pod(plane):
     deploy(plane, K8S / "base")
     plane.pods(2)
