@@ -1,7 +1,7 @@
 """A shard's data folder: its identity, its latest snapshot, and the write-ahead log after that.
 
 `DataDir` has the operations that span several kinds of file. It orders their steps so that a crash
-at any point leaves a folder that recovers. docs/formats.md describes the files, and
+at any point leaves a folder that recovers. docs/formats.md lists the files, and
 docs/recovery.md the guarantees.
 
 Every method blocks, so callers run them in threads. `require_present` may run at any time. The

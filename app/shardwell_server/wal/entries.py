@@ -1,8 +1,15 @@
 """The binary encoding of log entries, of which the log, snapshots and replication all consist.
 
-An entry is a checksummed prefix, a JSON header, and its record as a frame, padded to a multiple of
-64 bytes. docs/formats.md specifies the format. These functions are pure, so any thread may call
-them.
+An entry has three parts, and is padded to a multiple of 64 bytes. The padding is never read.
+
+1. A prefix of 64 bytes: `_HEAD`, whose checksum covers the other two parts; the checksum of
+   `_HEAD` and, since folder version 3, that of the JSON header, both big-endian; and zeros.
+2. The JSON header: the record's `kind`, and the fields of `LogEntry`, with the metadata as `memo`.
+   Since version 3, `rows_of` and `staged` say which tables lose rows if the record is damaged.
+3. The record as a frame (docs/wire.md): of version 2 for `PushBundle` and `SetBundle`, and
+   otherwise of version 1. A `PushSequence` has a size and a frame of version 2 for each bundle.
+
+These functions are pure, so any thread may call them.
 """
 
 import struct

@@ -7,7 +7,10 @@ from shardwell_server.wal.disk import Disk
 from shardwell_server.wal.entry_file import read_small_file, replace_small_file
 from shardwell_server.wal.folder_errors import corrupt_error, unusable_error
 
-VERSION = 3  # of the folder's format. docs/formats.md says how the versions differ
+# Of the folder's format. Version 2 has no `PushSequence` records, no checksum in `shard.json`, and
+# other pending transactions (coordinator/transaction_format.py). Version 1 also lacks the files
+# `synced` and `spare`.
+VERSION = 3
 IDENTITY_FILE = "shard.json"
 
 

@@ -1,4 +1,7 @@
-"""The file `marks.json`, which says how far other shards had synced their logs."""
+"""The file `marks.json`, which says how far other shards had synced their logs.
+
+It is checksummed JSON, whose `marks` has a `LogMark` for each shard's number.
+"""
 
 import logging
 import threading

@@ -2,6 +2,9 @@
 
 After a folder is put back from an old copy, new records reuse the LSNs of the lost ones. An LSN
 alone therefore cannot show a loss for long, but an LSN together with its writer can.
+
+The file is checksummed JSON. `starts` lists the latest `ProcessStart`s, and `tables` maps each
+table's name and generation to the LSN of the first start that found it.
 """
 
 import logging

@@ -25,5 +25,5 @@ The tree has no write-ahead log or manifest file of its own. The shard's snapsho
 and copies the dirty rows (`snapshot`, `record`), and the shard's log replays the later writes.
 
 This package starts no background work: `shard.maintenance` schedules eviction and compaction. The
-file format is described in docs/formats.md.
+file format is described in `runs` and `blocks`.
 """

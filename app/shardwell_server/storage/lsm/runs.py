@@ -1,8 +1,8 @@
 """Sorted runs (SSTables): immutable files of records in sort-key order.
 
 A file holds the data blocks, followed by the index: a Bloom filter, and the first sort key of each
-block. The index also stays in memory. There is no footer, since the shard's snapshot stores each
-run's `RunMetadata`.
+block, padded to a page. The index also stays in memory. There is no footer, since the shard's
+snapshot stores each run's `RunMetadata`, with the checksum of its index.
 
 Reads and writes block on the disk, so they belong on worker threads. Reads may run concurrently.
 """
