@@ -5,8 +5,11 @@ another compilation. Types whose names end in `Out` are writable, and other arra
 Kernels release the GIL, allocate nothing and check no bounds: callers must validate first.
 """
 
+import errno
 import inspect
 import logging
+import os
+import socket
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -58,6 +61,7 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}
 _kernels: list["Kernel[..., Any]"] = []
 _helper_files: dict[int, str] = {}  # by the id of a function that kernels call, its source file
 _compile_lock = threading.Lock()
+_log = logging.getLogger("shardwell")
 
 
 class _CompileListener(event.Listener):  # type: ignore[misc]
@@ -68,12 +72,31 @@ class _CompileListener(event.Listener):  # type: ignore[misc]
     def on_start(self, _: object) -> None:
         if not self.has_logged:
             self.has_logged = True
-            logging.getLogger("shardwell").warning(
-                "Shardwell is compiling its kernels. That takes some seconds, and is done only once"
-            )
+            if _log.isEnabledFor(logging.WARNING) and _claim_notice():
+                _log.warning(
+                    "Shardwell is compiling its kernels. That can take about a minute, "
+                    "and later starts reuse them"
+                )
 
     def on_end(self, _: object) -> None:
         pass
+
+
+def _claim_notice() -> bool:
+    """Return False if a running process has already given the notice on this process's stderr.
+
+    A job's shards and trainers compile at the same time, and share a terminal. The claim is a name
+    in Linux's abstract socket namespace, which needs no file and ends with the process. Nothing
+    listens on it. On other systems, every process gives the notice.
+    """
+    try:
+        stderr = os.fstat(2)
+        with socket.socket(socket.AF_UNIX) as claim:
+            claim.bind(f"\0shardwell-compiling-{stderr.st_dev}-{stderr.st_ino}")
+            claim.detach()
+    except OSError as error:
+        return error.errno != errno.EADDRINUSE
+    return True
 
 
 _compile_listener = _CompileListener()
