@@ -263,7 +263,8 @@ def _store_space(exam: Examination, stores: Mapping[int, StoreHealth]) -> Result
         yield Result(
             "note",
             "it is on the same disk as a data folder, so one failure would take both",
-            "keep a backup elsewhere, with `shardwell checkpoints copy NAME DEST`",
+            "move the store to another disk or to S3, and restart with that as --checkpoints. A "
+            "backup by `shardwell checkpoints copy` protects you too, but leaves this note",
         )
 
 
