@@ -1,4 +1,4 @@
-"""The Prometheus metrics at `/metrics`; docs/operations.md lists them."""
+"""The Prometheus metrics at `/metrics`; docs/monitoring.md lists them."""
 
 import time
 from bisect import bisect_left
@@ -120,7 +120,11 @@ class Metrics(Collector):
         build = {"version": info.release, "protocol": str(info.speaks)}
         yield InfoMetricFamily("shardwell_build", "The release of Shardwell.", build)
         yield from _table_metrics(info)
-        keys = CounterMetricFamily("shardwell_keys", "Keys served.", labels=["operation"])
+        keys = CounterMetricFamily(
+            "shardwell_keys",
+            "Keys pulled, and pushed or set, after the client has removed repeats.",
+            labels=["operation"],
+        )
         keys.add_metric(["pull"], info.keys_pulled)
         keys.add_metric(["push"], info.keys_pushed)
         meaning = "Scheduled saves that failed."
@@ -130,7 +134,7 @@ class Metrics(Collector):
         yield from (keys, failed, self._request_seconds())
 
     def _request_seconds(self) -> Metric:
-        meaning = "Time from a request's head to the end of its answer."
+        meaning = "Time from a successful request's head to the end of its answer."
         family = HistogramMetricFamily("shardwell_request_seconds", meaning, labels=["operation"])
         bounds = [*map(floatToGoString, _BUCKETS_S), "+Inf"]
         for operation, counts in self._counts.items():
