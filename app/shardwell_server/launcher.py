@@ -185,10 +185,12 @@ def child_processes(commands: Sequence[Sequence[str]]) -> Iterator[list[Process]
 
 def spawn(arguments: Sequence[str], *files: int, pipes_stdout: bool = False) -> Process:
     """Start `shardwell` with these file descriptors. The child must call `stop_with_parent`."""
+    inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "shardwell_server", *arguments],
         pass_fds=files,
-        env={name: value for name, value in os.environ.items() if name not in _NOT_INHERITED},
+        # A child shares its parent's stderr, which has text for people even when it is a pipe.
+        env={"SHARDWELL_LOG_FORMAT": "text"} | inherited,
         stdin=subprocess.PIPE,  # closes if this process dies
         stdout=subprocess.PIPE if pipes_stdout else subprocess.DEVNULL,
         start_new_session=True,  # Ctrl-C is for this process to act on

@@ -77,7 +77,7 @@ def up(
     tokens: Tokens = None,
     allow_host: AllowHost = None,
     log_level: LogLevel = "warning",
-    log_format: LogFormat = "auto",
+    log_format: LogFormat = "text",
 ) -> None:
     """Run a cluster on this machine until Ctrl-C. The same command resumes it, with its rows."""
     from shardwell_server.cli.stable_ports import choose_first_port, remember_first_port
