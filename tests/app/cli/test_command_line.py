@@ -6,10 +6,12 @@ import re
 import subprocess
 from importlib.metadata import version
 
+import psutil
 import pytest
 import typer
 
 import shardwell as sw
+from shardwell_server import launcher
 from shardwell_server.cli.main import app
 from support import needs
 from support.shards import SHARDWELL, Forked, Shards, free_ports, http, run, status_of, wait_for
@@ -141,3 +143,30 @@ def test_logs_are_text_on_a_terminal_and_json_elsewhere(tmp_path):
     assert "CreateTable succeeded" in [
         json.loads(n)["message"] for n in log.read_text().splitlines()
     ]
+
+
+@pytest.mark.slow
+def test_shards_that_another_program_starts_log_text_to_its_pipe(capfd):
+    with launcher.local_cluster(1, log_level="info") as cluster:
+        wait_for(lambda: status_of(f"{cluster.urls[0]}/readyz") == 200)
+    assert re.match(r"20\d\d-\S+ \S+Z INFO +shard 0: Shardwell", capfd.readouterr().err)
+
+
+@pytest.mark.slow
+def test_a_first_up_says_once_and_in_text_that_it_compiles(tmp_path):
+    ports, log, cache = free_ports(2), tmp_path / "log", tmp_path / "kernels"
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(cache)}
+    command = [SHARDWELL, "up", f"--port={ports[0]}"]
+    with (
+        log.open("w") as stderr,
+        subprocess.Popen(command, env=environment, cwd=tmp_path, stderr=stderr) as up,
+    ):
+        try:
+            wait_for(lambda: all(status_of(f"http://127.0.0.1:{n}/healthz") for n in ports))
+            wait_for(lambda: len(list(cache.rglob("*.nbc"))) >= 5)
+        finally:  # an orderly stop would wait for the other kernels
+            shards = psutil.Process(up.pid).children()
+            for process in (up, *shards):
+                process.kill()
+    (notice,) = log.read_text().splitlines()
+    assert re.fullmatch(r"20\S+ \S+ WARNING shard \d: .* compiling .* about a minute.*", notice)

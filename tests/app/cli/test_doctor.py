@@ -164,6 +164,23 @@ def test_a_small_disk_is_found(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_note_on_a_shared_disk_goes_when_its_advice_is_followed(tmp_path):
+    def store_notes(url):
+        checks = json.loads(run("doctor", "--url", url, "--json").stdout)["checks"]
+        return [entry for entry in checks if (entry["check"], entry["level"]) == ("store", "note")]
+
+    with lone_shard(tmp_path) as (shards, ps):
+        ps.create_table(SPEC).push([1], [[1]])
+        ps.save("monday")
+        (note,) = store_notes(shards.url)
+        assert "another disk" in note["remedy"] and "--checkpoints" in note["remedy"]
+    with small_disk(tmp_path, 16) as other_disk:
+        store = shutil.move(tmp_path / "store", other_disk / "store")
+        with Shards(1, store, [f"--data-dir={tmp_path / 'data'}"]) as shards:
+            assert store_notes(shards.url) == []
+
+
+@pytest.mark.slow
 def test_a_serving_cluster_needs_no_log_but_a_release(tmp_path):
     with Shards(1, tmp_path, ["--read-only", "--channel=prod"]) as shards:
         assert risks(shards.url) == {"shards": "the cluster serves nothing"}
