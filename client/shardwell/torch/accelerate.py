@@ -32,7 +32,7 @@ def include_tables(accelerator: Accelerator, ps: SyncClient) -> None:
         old_pointers.clear()
         if project.automatic_checkpoint_naming:
             folders = Path(project.project_dir, "checkpoints").resolve().glob("*")
-            old_pointers.update({each: _read_pointer(each) for each in folders})
+            old_pointers.update({old_folder: _read_pointer(old_folder) for old_folder in folders})
         with without_rows():
             return save_state(*args, **kwargs)
 
@@ -40,21 +40,21 @@ def include_tables(accelerator: Accelerator, ps: SyncClient) -> None:
         coordinator, path = _coordinator_of(models), Path(folder).resolve()
 
         def write() -> None:
-            replaced = {path: _read_pointer(path)} | {
-                old: pointer
-                for old, pointer in old_pointers.items()
-                if _read_pointer(old) != pointer
+            replaced_pointers = {path: _read_pointer(path)} | {
+                old_path: pointer
+                for old_path, pointer in old_pointers.items()
+                if _read_pointer(old_path) != pointer
             }
             pointer = linked_rows.save(ps, str(path), coordinator.tables)
             (path / _FILE).write_bytes(checksummed_json.encode(pointer))
-            for old, content in replaced.items():
-                linked_rows.delete(ps, str(old), content, keep=pointer["rows"])
+            for old_path, content in replaced_pointers.items():
+                linked_rows.delete(ps, str(old_path), content, keep=pointer["rows"])
 
         coordinator.once(write)
         # The stamps can be taken only now that every rank's last push is applied.
         with without_rows(stamps=True):
             weights[:] = [
-                accelerator.get_state_dict(each, unwrap=False) for each in models[: len(weights)]
+                accelerator.get_state_dict(model, unwrap=False) for model in models[: len(weights)]
             ]
 
     def load(models: list[torch.nn.Module], folder: str) -> None:

@@ -23,7 +23,7 @@ _KEY = "shardwell"
 
 
 class TableCheckpoints(Callback):  # type: ignore[misc]
-    """Each file that the Trainer saves, loads or deletes has the model's rows go with it."""
+    """A callback that saves, loads and deletes the model's rows with the Trainer's files."""
 
     def __init__(self, ps: SyncClient) -> None:
         if not isinstance(ps, SyncClient):
@@ -31,7 +31,7 @@ class TableCheckpoints(Callback):  # type: ignore[misc]
         self._ps = ps
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Lightning calls this before it reads or writes any checkpoint."""
+        """Wrap the Trainer's checkpoint plugin, before it reads or writes any file."""
         if not isinstance(trainer.strategy.checkpoint_io, _CheckpointIOWithRows):
             trainer.strategy.checkpoint_io = plugin = _CheckpointIOWithRows(self._ps, trainer)
             # No hook is both run on every rank and told the path.
@@ -51,6 +51,8 @@ def _finetune_dense_groups(finetune: Any, module: Any, epoch: int, optimizer: An
 
 
 class _DenseGroups:
+    """A view of a `TableOptimizer` that has only its dense groups, if there are any."""
+
     def __init__(self, optimizer: TableOptimizer) -> None:
         self._optimizer = optimizer
 
@@ -124,7 +126,7 @@ def _pickled_part(path: Any) -> bytes:
         get_filesystem(path).open(str(path)) as file,
         ZipFile(file) as archive,
     ):
-        return b"".join(archive.read(each) for each in archive.namelist() if each.endswith(".pkl"))
+        return b"".join(archive.read(name) for name in archive.namelist() if name.endswith(".pkl"))
     return b""
 
 

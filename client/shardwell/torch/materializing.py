@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.torch.distributed.data_parallel import DataParallel
+from shardwell.torch.checkpoints.wrappers import unwrapped
 from shardwell.torch.lookups.joint import JointLookups
 from shardwell.torch.modules.base import TableModule
 from shardwell.torch.modules.collection import EmbeddingCollection
@@ -19,43 +19,37 @@ _HOOKS = "ward_hooks", "ward_pre_hooks"
 
 
 def materialize(model: nn.Module, *, rows_as_inputs: bool = False) -> nn.Module:
-    """A copy with no cluster behind it. It holds every row, and an id that has none gives zeros.
+    """Return a copy that holds every row and needs no cluster. An id with no row gives zeros.
 
     With `rows_as_inputs` it holds no row, and takes them before the model's own arguments: as a
     mapping from each module's name to a row for each of its ids, or a list if it is called again.
     """
-    model = _unwrapped(model)
-    copied = _modules_to_copy(model, rows_as_inputs)
-    given, tables, made = Given(), dict[object, nn.Module](), dict[int, Any]()
+    model = unwrapped(model)
+    custom_modules = _modules_to_copy(model, rows_as_inputs)
+    call_rows, tables, replacements = Given(), dict[object, nn.Module](), dict[int, Any]()
     for name, module in model.named_modules():
-        if isinstance(module, Embedding | EmbeddingBag) and module not in copied:
+        if isinstance(module, Embedding | EmbeddingBag) and module not in custom_modules:
             if rows_as_inputs:
-                rows: nn.Module = GivenRows(name, given)
+                rows: nn.Module = GivenRows(name, call_rows)
             elif (key := (module.table_weight.queue, module.table.name)) in tables:
                 rows = tables[key]
             else:
                 rows = tables[key] = StoredRows(module)
             if not rows_as_inputs:
                 module.table_weight.run_checks()
-            made[id(module)] = (Bag if isinstance(module, EmbeddingBag) else Single)(module, rows)
+            replacements[id(module)] = (Bag if isinstance(module, EmbeddingBag) else Single)(
+                module, rows
+            )
     for module in model.modules():
         if isinstance(module, EmbeddingCollection):
-            made[id(module)] = Collection(
-                {name: copy.deepcopy(member, made) for name, member in module.items()}
+            replacements[id(module)] = Collection(
+                {name: copy.deepcopy(member, replacements) for name, member in module.items()}
             )
-            made[id(module)].training = module.training
-    plain = copy.deepcopy(model, made)
+            replacements[id(module)].training = module.training
+    plain = copy.deepcopy(model, replacements)
     for module in plain.modules():
         JointLookups.remove(module)
-    return TakingRows(plain, given) if rows_as_inputs else plain
-
-
-def _unwrapped(model: nn.Module) -> nn.Module:
-    """Without the wrappers of DDP and `torch.compile`."""
-    if isinstance(model, nn.parallel.DistributedDataParallel | DataParallel):
-        return _unwrapped(model.module)
-    inner = dict(model.named_children()).get("_orig_mod")
-    return model if inner is None else _unwrapped(inner)
+    return TakingRows(plain, call_rows) if rows_as_inputs else plain
 
 
 def _modules_to_copy(model: nn.Module, rows_as_inputs: bool) -> list[nn.Module]:
@@ -82,8 +76,10 @@ def _custom_part_of(module: nn.Module, kind: type[nn.Module]) -> str | None:
     """Name what a user has added to a module of this kind, if anything."""
     if type(module).forward is not kind.forward or "forward" in vars(module):
         return "a forward of its own"
-    hooks = (each for name, each in vars(module).items() if name.endswith(_HOOKS))
-    is_custom = any(not JointLookups.owns(hook) for own in hooks for hook in own.values())
+    hooks = (registry for name, registry in vars(module).items() if name.endswith(_HOOKS))
+    is_custom = any(
+        not JointLookups.owns(hook) for hook_registry in hooks for hook in hook_registry.values()
+    )
     return "a hook" if is_custom else None
 
 
@@ -96,19 +92,21 @@ class StoredRows(nn.Module):
         super().__init__()
         module.table_weight.write_back_if_allowed()
         keys, rows = module.table_weight.queue.scan(module.plain_table)
-        like = module.anchor
-        weight = torch.from_numpy(np.pad(rows, ((0, 1), (0, 0)))).to(like.device, like.dtype)
-        self.weight = nn.Parameter(weight, like.requires_grad)
+        parameter = module.anchor
+        weight = torch.from_numpy(np.pad(rows, ((0, 1), (0, 0)))).to(
+            parameter.device, parameter.dtype
+        )
+        self.weight = nn.Parameter(weight, parameter.requires_grad)
         ids = torch.from_numpy(np.append(keys.view(np.int64), 0))
-        self.register_buffer("keys", ids.to(like.device))
+        self.register_buffer("keys", ids.to(parameter.device))
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        """A binary search, since ONNX has no `searchsorted`."""
+        """Find the ids' rows by a binary search, since ONNX has no `searchsorted`."""
         ids, count = ids.long(), len(self.keys) - 1
-        place, left = torch.zeros_like(ids), count
-        while left > 1:
-            middle = place + left // 2
-            place, left = torch.where(self.keys[middle] <= ids, middle, place), left - left // 2
+        place, span = torch.zeros_like(ids), count
+        while span > 1:
+            middle = place + span // 2
+            place, span = torch.where(self.keys[middle] <= ids, middle, place), span - span // 2
         return nn.functional.embedding(
             torch.where(self.keys[place] == ids, place, count), self.weight, count
         )
@@ -122,20 +120,24 @@ class Given:
 
 
 class GivenRows(nn.Module):
+    """A module that returns the rows which the caller of `TakingRows` has passed in."""
+
     def __init__(self, name: str, given: Given) -> None:
         super().__init__()
         self.name = name
         self.given = given
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        if not (waiting := self.given.rows.get(self.name)):
+        if not (pending_rows := self.given.rows.get(self.name)):
             raise InvalidInputError(f"the rows lack those for a call of module {self.name!r}")
-        if (rows := waiting.pop(0)).shape[:-1] != ids.shape:
+        if (rows := pending_rows.pop(0)).shape[:-1] != ids.shape:
             raise InvalidInputError(f"module {self.name!r} needs a row for each of its ids")
         return rows
 
 
 class TakingRows(nn.Module):
+    """A model that takes its modules' rows as its first argument."""
+
     def __init__(self, model: nn.Module, given: Given) -> None:
         super().__init__()
         self.model = model
@@ -143,8 +145,8 @@ class TakingRows(nn.Module):
         self.training = model.training
 
     def forward(self, rows: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        listed = {n: list(r) if isinstance(r, list | tuple) else [r] for n, r in rows.items()}
-        self.given.rows = listed
+        row_lists = {n: list(r) if isinstance(r, list | tuple) else [r] for n, r in rows.items()}
+        self.given.rows = row_lists
         try:
             return self.model(*args, **kwargs)
         finally:
@@ -152,6 +154,8 @@ class TakingRows(nn.Module):
 
 
 class Single(nn.Module):
+    """The materialized form of an `Embedding`."""
+
     padding_row: torch.Tensor
 
     def __init__(self, module: TableModule, rows: nn.Module) -> None:
@@ -189,6 +193,8 @@ class Single(nn.Module):
 
 
 class Bag(Single):
+    """The materialized form of an `EmbeddingBag`."""
+
     def __init__(self, module: Any, rows: nn.Module) -> None:
         super().__init__(module, rows)
         self.mode, self.include_last_offset = module.mode, module.include_last_offset
@@ -209,27 +215,29 @@ class Bag(Single):
         rows, ids = self.rows(input), input.long()
         is_kept = (ids == ids if self.padding is None else ids != self.padding)[..., None]
         rows = rows if weights is None else rows * weights[..., None]
-        least = -torch.inf if self.mode == "max" else 0.0
-        rows, ones = torch.where(is_kept, rows, least), is_kept.to(rows.dtype)
+        identity = -torch.inf if self.mode == "max" else 0.0
+        rows, ones = torch.where(is_kept, rows, identity), is_kept.to(rows.dtype)
         if offsets is None:
-            pooled, counts = rows.amax(1) if self.mode == "max" else rows.sum(1), ones.sum(1)
+            output, counts = rows.amax(1) if self.mode == "max" else rows.sum(1), ones.sum(1)
         else:
             starts = ids.new_zeros(ids.shape[0] + 1).scatter_add(
                 0, offsets.long(), torch.ones_like(offsets).long()
             )
             bags, count = (starts.cumsum(0) - 1)[:-1, None], offsets.shape[0]
-            pooled = rows.new_full((count, self.embedding_dim), least)
-            pooled = pooled.scatter_reduce(
-                0, bags.expand_as(rows), rows, "amax" if least else "sum"
+            output = rows.new_full((count, self.embedding_dim), identity)
+            output = output.scatter_reduce(
+                0, bags.expand_as(rows), rows, "amax" if identity else "sum"
             )
             counts = ones.new_zeros(count, 1).scatter_add(0, bags, ones)
-            pooled, counts = (pooled[:-1], counts[:-1]) if has_end else (pooled, counts)
+            output, counts = (output[:-1], counts[:-1]) if has_end else (output, counts)
         if self.mode == "mean":
-            pooled = pooled / counts.clamp(min=1)
-        return torch.where(counts > 0, pooled, 0.0)
+            output = output / counts.clamp(min=1)
+        return torch.where(counts > 0, output, 0.0)
 
 
 class Collection(nn.ModuleDict):
+    """The materialized form of an `EmbeddingCollection`."""
+
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         super().__init__()
         self._modules.update(modules)
@@ -237,9 +245,11 @@ class Collection(nn.ModuleDict):
     def forward(
         self, ids: Mapping[str, Any], *, joined: bool = False, shows: Any = None, clicks: Any = None
     ) -> Any:
-        found = {
-            name: module(*given) if isinstance(given := ids[name], tuple | list) else module(given)
+        outputs = {
+            name: module(*arguments)
+            if isinstance(arguments := ids[name], tuple | list)
+            else module(arguments)
             for name, module in self._modules.items()
             if module is not None and (joined or name in ids)
         }
-        return torch.cat(list(found.values()), 1) if joined else found
+        return torch.cat(list(outputs.values()), 1) if joined else outputs

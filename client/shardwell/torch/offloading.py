@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from shardwell.protocol.chunks import CHUNK_BYTES
-from shardwell.protocol.errors import InvalidInputError, ShardwellError
+from shardwell.protocol.errors import ConflictError, InvalidInputError, ShardwellError
 from shardwell.protocol.model import IMPORT_PREFIX
 from shardwell.protocol.optimizers import AdaGrad, Optimizer
 from shardwell.protocol.requests import AdoptIfNew
@@ -30,7 +31,7 @@ from shardwell.torch.weights.parameter import guard
 from shardwell.torch.weights.weight import MATRIX_BYTES_MAX, TableWeight
 
 M = TypeVar("M", bound=nn.Module)
-Own = nn.Embedding | nn.EmbeddingBag
+StockModule = nn.Embedding | nn.EmbeddingBag
 _TABLE_FIELDS = SparseSpec.model_fields.keys() - {"kind", "name", "dim"}
 
 
@@ -53,52 +54,54 @@ def offload(
     `tables` maps patterns of module names to fields of their `SparseSpec`. The modules named in
     `keep` stay. A table that has rows already keeps them, and is trained only with `resume` or
     after a load. Up to `matrix_bytes_max`, a module's `weight` works as the full matrix.
-    Every rank calls this, before it wraps the model in DDP.
+    Every rank calls this, before it wraps the model in DDP. On a read-only cluster, it opens the
+    served tables, whatever their optimizer and other settings.
     """
-    named = dict(model.named_modules(remove_duplicate=False))
-    if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in named.values()):
+    modules_by_name = dict(model.named_modules(remove_duplicate=False))
+    if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         raise InvalidInputError("DDP would go on using the old weights: offload first, then wrap")
-    if strangers := set(keep) - named.keys():
-        raise InvalidInputError(f"the model has no module {min(strangers)!r} to keep")
-    inside = tuple(f"{name}." for name in keep)
-    chosen = {
+    if unknown_names := set(keep) - modules_by_name.keys():
+        raise InvalidInputError(f"the model has no module {min(unknown_names)!r} to keep")
+    kept_prefixes = tuple(f"{name}." for name in keep)
+    embeddings = {
         name: module
-        for name, module in named.items()
-        if isinstance(module, Own)
+        for name, module in modules_by_name.items()
+        if isinstance(module, StockModule)
         and not isinstance(module, TableModule)
-        and not f"{name}.".startswith(inside)
+        and not f"{name}.".startswith(kept_prefixes)
     }
-    if not chosen:
+    if not embeddings:
         raise InvalidInputError("the model has no nn.Embedding or nn.EmbeddingBag to offload")
-    tied = defaultdict[Any, list[str]](list)
-    for name, module in chosen.items():
+    names_by_weight = defaultdict[Any, list[str]](list)
+    for name, module in embeddings.items():
         _require_supported(name, module)
-        tied[module.weight].append(name)
+        names_by_weight[module.weight].append(name)
     torchrec = import_module("shardwell.torch.torchrec") if "torchrec" in sys.modules else None
-    configured = torchrec.initializers_in(model) if torchrec and not initializer else {}
+    initializers = torchrec.initializers_in(model) if torchrec and not initializer else {}
     specs = {}
-    for weight, names in tied.items():
+    for weight, names in names_by_weight.items():
         fields: dict[str, Any] = {"optimizer": optimizer, "seed": seed_for(names[0])}
-        fields["initializer"] = initializer or configured.get(weight, Uniform())
+        fields["initializer"] = initializer or initializers.get(weight, Uniform())
         fields |= _fields_for(names, tables or {})
         specs[weight] = SparseSpec(table_name(prefix, names[0]), weight.shape[1], **fields)
     for pattern in tables or ():
-        if not fnmatch.filter(chosen, pattern):
+        if not fnmatch.filter(embeddings, pattern):
             raise InvalidInputError(f"tables= has {pattern!r}, which matches no offloaded module")
     if len(set(table_names := [spec.name for spec in specs.values()])) < len(specs):
         raise InvalidInputError(f"two modules would have one table's name, among {table_names}")
-    _require_matrices(model, tied, matrix_bytes_max)
-    had_rows = [False] * len(specs)
-
-    def fill() -> None:
-        had_rows[:] = [_fill(ps, spec, weight) for weight, spec in specs.items()]
-
-    coordinator = RankCoordinator({"model": model})
-    coordinator.once(fill)
-    had_rows = coordinator.lowest_rank_s(had_rows)
-    handles = [ps.create_table(spec) for spec in specs.values()]
-    for (parameter, names), table, is_foreign in zip(tied.items(), handles, had_rows, strict=True):
-        modules = list(dict.fromkeys(chosen[name] for name in names))
+    _require_matrices(model, names_by_weight, matrix_bytes_max)
+    if ps.shards()[0].standing.role == "follower":
+        handles, had_rows = (
+            [_served_table(ps, spec) for spec in specs.values()],
+            [True] * len(specs),
+        )
+    else:
+        had_rows = _fill_all(ps, model, specs)
+        handles = [ps.create_table(spec) for spec in specs.values()]
+    for (parameter, names), table, is_foreign in zip(
+        names_by_weight.items(), handles, had_rows, strict=True
+    ):
+        modules = list(dict.fromkeys(embeddings[name] for name in names))
         weight = _weight_for(table, parameter)
         weight.bytes_max = matrix_bytes_max
         weight.foreign_generation = weight.generation if is_foreign and not resume else None
@@ -118,38 +121,67 @@ def _fields_for(names: list[str], tables: Mapping[str, Mapping[str, Any]]) -> di
     if not isinstance(tables, Mapping) or not all(isinstance(v, Mapping) for v in tables.values()):
         raise InvalidInputError("tables= maps patterns of module names to mappings of spec fields")
     fields: dict[str, Any] = {}
-    for pattern, given in tables.items():
-        if unknown := given.keys() - _TABLE_FIELDS:
-            raise InvalidInputError(f"tables= takes {sorted(_TABLE_FIELDS)}, not {min(unknown)!r}")
+    for pattern, overrides in tables.items():
+        if unknown_fields := overrides.keys() - _TABLE_FIELDS:
+            raise InvalidInputError(
+                f"tables= takes {sorted(_TABLE_FIELDS)}, not {min(unknown_fields)!r}"
+            )
         if fnmatch.filter(names, pattern):
-            fields |= given
+            fields |= overrides
     return fields
 
 
-def _require_supported(name: str, module: Own) -> None:
+def _require_supported(name: str, module: StockModule) -> None:
     weight = dict(module.named_parameters(recurse=False)).get("weight")
     if type(weight) is not nn.Parameter or weight.ndim != 2:
         raise _refusal(name, "has no plain matrix as its weight, as after a parametrization")
     if getattr(weight, "_optimizer_classes", None):
         raise _refusal(name, "has an optimizer that steps during backward")
-    if taken := names_in_use(module):
-        raise _refusal(name, f"has an attribute {taken[0]!r}, which a table's module needs")
+    if conflicts := names_in_use(module):
+        raise _refusal(name, f"has an attribute {conflicts[0]!r}, which a table's module needs")
     if weight.numel() and not weight.is_meta and not all(map(torch.isfinite, weight.aminmax())):
         raise _refusal(name, "has NaN or infinity among its weights, which no table takes")
 
 
-def _require_matrices(model: nn.Module, tied: Mapping[Any, list[str]], bytes_max: int) -> None:
+def _require_matrices(
+    model: nn.Module, names_by_weight: Mapping[Any, list[str]], bytes_max: int
+) -> None:
     if not isinstance(bytes_max, int | float) or not bytes_max >= 0:
         raise InvalidInputError(f"matrix_bytes_max must be a number of bytes, not {bytes_max!r}")
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        is_shared = parameter in tied and name.rpartition(".")[0] not in tied[parameter]
+        is_shared = (
+            parameter in names_by_weight
+            and name.rpartition(".")[0] not in names_by_weight[parameter]
+        )
         if is_shared and 4 * parameter.numel() > bytes_max:
             cause = f"shares its weight with {name!r}, and is over matrix_bytes_max"
-            raise _refusal(tied[parameter][0], cause)
+            raise _refusal(names_by_weight[parameter][0], cause)
 
 
 def _refusal(name: str, cause: str) -> InvalidInputError:
     return InvalidInputError(f"module {name!r} {cause}. Leave it as it is, with keep=[{name!r}]")
+
+
+def _served_table(ps: SyncClient, spec: SparseSpec) -> SyncSparseTable:
+    """Open a read-only cluster's table. How it was trained does not matter to a reader."""
+    table = ps.table(spec.name)
+    if not isinstance(table, SyncSparseTable) or table.spec.dim != spec.dim:
+        raise ConflictError(
+            f"served table {spec.name!r} is {table.spec.layout}, but its module is {spec.layout}"
+        )
+    return table
+
+
+def _fill_all(ps: SyncClient, model: nn.Module, specs: Mapping[Any, SparseSpec]) -> list[bool]:
+    """Have the lowest rank fill each weight's table. Return which had rows already."""
+    had_rows = [False] * len(specs)
+
+    def fill() -> None:
+        had_rows[:] = [_fill(ps, spec, weight) for weight, spec in specs.items()]
+
+    coordinator = RankCoordinator({"model": model})
+    coordinator.once(fill)
+    return coordinator.broadcast(had_rows)
 
 
 def _fill(ps: SyncClient, spec: SparseSpec, weight: torch.Tensor) -> bool:
@@ -158,26 +190,32 @@ def _fill(ps: SyncClient, spec: SparseSpec, weight: torch.Tensor) -> bool:
     It is filled under another name, so that no process meets the table half filled.
     """
     connection = ps.wrapped.planner.connection
-    described = ps.thread.run(connection.describe_cluster(spec.name, list_if_missing=False))
-    live = described.tables.get(spec.name)
-    if live is not None and (live.rows or without_rates(live.spec) != without_rates(spec)):
-        return live.rows > 0
+    cluster_state = ps.thread.run(connection.describe_cluster(spec.name, list_if_missing=False))
+    live_table = cluster_state.tables.get(spec.name)
+    if live_table is not None and (
+        live_table.rows or without_rates(live_table.spec) != without_rates(spec)
+    ):
+        return live_table.rows > 0
     if weight.is_meta:
         return False
-    filling = ps.create_table(spec.with_changes({"name": IMPORT_PREFIX + secrets.token_hex(8)}))
+    staging_table = ps.create_table(
+        spec.with_changes({"name": IMPORT_PREFIX + secrets.token_hex(8)})
+    )
     step = max(1, 4 * CHUNK_BYTES // (4 * spec.dim))
     try:
         for start in range(0, len(weight), step):
             rows = weight[start : start + step]
-            filling.set(np.arange(start, start + len(rows)), rows)
-        adopt = AdoptIfNew(filling.name, connection.generation(filling.name), spec.name)
-        ps.thread.run(connection.call_coordinator(adopt))
+            staging_table.set(np.arange(start, start + len(rows)), rows)
+        request = AdoptIfNew(
+            staging_table.name, connection.generation(staging_table.name), spec.name
+        )
+        ps.thread.run(connection.call_coordinator(request))
     except BaseException:
         with suppress(ShardwellError):
-            ps.drop_table(filling.name)
+            ps.drop_table(staging_table.name)
         raise
     finally:
-        connection.close_table(filling.name)
+        connection.close_table(staging_table.name)
     return False
 
 

@@ -33,7 +33,7 @@ _log = logging.getLogger("shardwell")
 
 
 class Served:
-    """Is called as its model is, and first loads the dense weights of any new version.
+    """A model that follows a read-only cluster, and loads the dense weights of each new version.
 
     They are those that `save` was given under `key`. The model's methods and submodules are called
     in the same way, as in `served.user_tower(ids)`. Calls from several threads take turns.
@@ -119,7 +119,7 @@ class Served:
                 self._note_use(is_direct=True)
 
     def _note_use(self, *, is_direct: bool) -> None:
-        """A direct call holds no lock, so another thread's call could change its weights."""
+        """Refuse direct calls on several threads: they hold no lock while the weights change."""
         self._first_thread = self._first_thread or threading.current_thread()
         is_shared = self._is_shared or self._first_thread is not threading.current_thread()
         if is_shared and (is_direct or self._is_used_directly):
@@ -170,6 +170,8 @@ class Served:
 
 
 class _ThreadCalls(threading.local):
+    """The state of one thread's calls of a `Served`."""
+
     is_running = False
     version: str | None = None  # of the last answer
 

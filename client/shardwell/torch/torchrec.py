@@ -40,7 +40,7 @@ class EmbeddingBagCollection(torchrec.EmbeddingBagCollection):  # type: ignore[m
         optimizer: Optimizer = AdaGrad(),
         prefix: str = "",
     ) -> None:
-        if len(set(names := [each.name for each in tables])) < len(names):
+        if len(set(names := [config.name for config in tables])) < len(names):
             raise InvalidInputError(f"two tables have one name, among {names}")
         super().__init__(list(tables), is_weighted, torch.device("meta"))
         bags = _new_bags(tables, ps, optimizer, prefix) if isinstance(ps, SyncClient) else ps
@@ -55,7 +55,7 @@ class EmbeddingBagCollection(torchrec.EmbeddingBagCollection):  # type: ignore[m
 
     @cached_property
     def collection(self) -> EmbeddingCollection:
-        """Its bags, for a `Prefetcher`. It is no submodule, so the parameters keep their names."""
+        """The bags, for a `Prefetcher`. It is no submodule, so the parameters keep their names."""
         return EmbeddingCollection(self._bags_by_feature())
 
     @property
@@ -66,11 +66,15 @@ class EmbeddingBagCollection(torchrec.EmbeddingBagCollection):  # type: ignore[m
     def ids(self, features: Any) -> dict[str, Any]:
         """Return what `self.collection` is called with, as a `Prefetcher` needs it."""
         jagged, names = maybe_td_to_kjt(features, None).to_dict(), self._flat_feature_names()
-        if lacking := set(names) - jagged.keys():
-            raise InvalidInputError(f"the batch has no feature {min(lacking)!r}")
+        if missing_names := set(names) - jagged.keys():
+            raise InvalidInputError(f"the batch has no feature {min(missing_names)!r}")
         return {
-            str(number): (own.values(), own.offsets(), own.weights() if self._is_weighted else None)
-            for number, own in enumerate(jagged[name] for name in names)
+            str(number): (
+                feature.values(),
+                feature.offsets(),
+                feature.weights() if self._is_weighted else None,
+            )
+            for number, feature in enumerate(jagged[name] for name in names)
         }
 
     def forward(self, features: Any) -> Any:
@@ -79,9 +83,9 @@ class EmbeddingBagCollection(torchrec.EmbeddingBagCollection):  # type: ignore[m
         inverse, bags = features.inverse_indices_or_none(), self._bags_by_feature()
         values: Any = look_up_together(bags, self.ids(features), joined=inverse is None)
         if inverse is not None:  # each feature has only its distinct bags, which these spread out
-            pooled = [each.float() for each in values.values()]
+            outputs = [rows.float() for rows in values.values()]
             order = reorder_inverse_indices(inverse, self._flat_feature_names())
-            values = process_pooled_embeddings(pooled, order)
+            values = process_pooled_embeddings(outputs, order)
         keys, lengths = self._embedding_names, self._lengths_per_embedding
         return torchrec.KeyedTensor(keys, lengths, values.float())
 
@@ -93,7 +97,9 @@ class EmbeddingBagCollection(torchrec.EmbeddingBagCollection):  # type: ignore[m
         return list(chain.from_iterable(self._feature_names))
 
     def _table_of_each_feature(self) -> list[str]:
-        return [each.name for each in self.embedding_bag_configs() for _ in each.feature_names]
+        return [
+            config.name for config in self.embedding_bag_configs() for _ in config.feature_names
+        ]
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         # Releases before 0.3 stored the modules by feature number.
@@ -107,13 +113,13 @@ def join_lookups(model: torch.nn.Module) -> None:
     """Turn each of TorchRec's own collections that has offloaded bags into ours, in place."""
     for module in model.modules():
         is_torchrec = type(module) is torchrec.EmbeddingBagCollection
-        if is_torchrec and any(isinstance(each, EmbeddingBag) for each in module.modules()):
+        if is_torchrec and any(isinstance(child, EmbeddingBag) for child in module.modules()):
             module.__class__ = EmbeddingBagCollection
 
 
 def initializers_in(model: torch.nn.Module) -> dict[torch.Tensor, Uniform]:
     """Return the initializer that each table of TorchRec's collections has, by weight."""
-    found = {}
+    initializers = {}
     for module in model.modules():
         if isinstance(module, torchrec.EmbeddingBagCollection):
             configs, modules = module.embedding_bag_configs(), module.embedding_bags
@@ -122,11 +128,11 @@ def initializers_in(model: torch.nn.Module) -> dict[torch.Tensor, Uniform]:
         else:
             continue
         for config in configs:
-            if not isinstance(own := modules[config.name], TableModule) and (
-                own.weight.is_meta or _is_uniform(config)
+            if not isinstance(embedding := modules[config.name], TableModule) and (
+                embedding.weight.is_meta or _is_uniform(config)
             ):
-                found[own.weight] = _initializer(config)
-    return found
+                initializers[embedding.weight] = _initializer(config)
+    return initializers
 
 
 def _new_bags(
@@ -134,7 +140,8 @@ def _new_bags(
 ) -> dict[str, EmbeddingBag]:
     """Check every config, and only then create the tables."""
     plans = [
-        (_spec(each, optimizer, prefix), pooling_type_to_str(each.pooling)) for each in configs
+        (_spec(config, optimizer, prefix), pooling_type_to_str(config.pooling))
+        for config in configs
     ]
     return {
         config.name: EmbeddingBag(ps.create_table(spec), mode, include_last_offset=True)

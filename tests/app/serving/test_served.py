@@ -157,16 +157,32 @@ def test_load_takes_the_dense_weights_of_what_is_served_and_no_others(trainer, r
         swt.Served(reader, Model(trainer.ps))
 
 
-def test_the_code_that_offloads_a_model_builds_it_for_serving(trainer, reader):
-    def build(ps):
-        model = torch.nn.Sequential(torch.nn.Embedding(12, 4, padding_idx=0), torch.nn.Linear(4, 1))
-        return swt.offload(model, ps)
+@pytest.mark.parametrize(
+    "training",
+    [
+        {},
+        {"optimizer": sw.Adam(), "initializer": sw.Uniform(-1, 1)},
+        {"tables": {"0": {"counts": sw.Counts(), "dtype": "float16"}}},
+    ],
+    ids=["defaults", "optimizer", "tables"],
+)
+def test_offload_builds_a_model_for_serving_however_it_was_trained(trainer, reader, training):
+    number = next(_numbers)
 
-    trained = build(trainer.ps)
-    swt.save(trainer.ps, "v0", {"model": trained})
-    trainer.ps.publish("v0", force=True)  # its tables are not those of the last release
-    trainer.until_served(0)
-    assert torch.equal(swt.Served(reader, build(reader))(IDS), trained(IDS))
+    def build(ps, dim=4, prefix=f"v{number}.", **options):
+        model = torch.nn.Sequential(torch.nn.Embedding(12, dim, 0), torch.nn.Linear(dim, 1))
+        return swt.offload(model, ps, prefix=prefix, **options)
+
+    trained = build(trainer.ps, **training)
+    swt.save(trainer.ps, f"v{number}", {"model": trained})
+    trainer.ps.publish(f"v{number}", force=True)  # its tables are not those of the last release
+    trainer.until_served(number)
+    for options in (training, {}):
+        assert torch.equal(swt.Served(reader, build(reader, **options))(IDS), trained(IDS))
+    with pytest.raises(sw.ConflictError, match="but its module is"):
+        build(reader, dim=5)
+    with pytest.raises(sw.NotFoundError, match="typo"):
+        build(reader, prefix="typo.")
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import torch
 
 
 def is_sharded(objects: Mapping[str, Any]) -> bool:
-    models = (each for each in objects.values() if isinstance(each, torch.nn.Module))
+    models = (value for value in objects.values() if isinstance(value, torch.nn.Module))
     return any(_is_dtensor(parameter) for model in models for parameter in model.parameters())
 
 
@@ -21,29 +21,34 @@ def gather(state: Any) -> Any:
 def shard_for(target: Any, state: Any) -> Any:
     """Return a saved state with this rank's shard of whatever `target` holds sharded."""
     if isinstance(target, torch.nn.Module):
-        live = target.state_dict()
-        return {key: _shard_like(live.get(key), value) for key, value in state.items()}
+        live_state = target.state_dict()
+        return {key: _shard_like(live_state.get(key), value) for key, value in state.items()}
     if isinstance(target, torch.optim.Optimizer) and "param_groups" in state:
         parameters: dict[int, torch.Tensor] = {}
-        for saved, group in zip(state["param_groups"], target.param_groups, strict=False):
-            parameters.update(zip(saved["params"], group["params"], strict=False))
-        sharded = {
-            number: {key: _shard_like(parameters.get(number), value) for key, value in own.items()}
-            for number, own in state["state"].items()
+        for saved_group, group in zip(state["param_groups"], target.param_groups, strict=False):
+            parameters.update(zip(saved_group["params"], group["params"], strict=False))
+        sharded_state = {
+            number: {
+                key: _shard_like(parameters.get(number), value)
+                for key, value in parameter_state.items()
+            }
+            for number, parameter_state in state["state"].items()
         }
-        return {**state, "state": sharded}
+        return {**state, "state": sharded_state}
     return state
 
 
-def _shard_like(live: Any, saved: Any) -> Any:
-    if not _is_dtensor(live) or getattr(saved, "shape", None) != live.shape:
-        return saved
+def _shard_like(live_tensor: Any, saved_value: Any) -> Any:
+    if not _is_dtensor(live_tensor) or getattr(saved_value, "shape", None) != live_tensor.shape:
+        return saved_value
     from torch.distributed.tensor import distribute_tensor
 
     # Every rank has the whole tensor, so nothing is sent.
-    return distribute_tensor(saved, live.device_mesh, live.placements, src_data_rank=None)
+    return distribute_tensor(
+        saved_value, live_tensor.device_mesh, live_tensor.placements, src_data_rank=None
+    )
 
 
 def _is_dtensor(value: object) -> bool:
-    """The class is not imported to test for it, since that would slow every program's start."""
+    """Test for a `DTensor` without importing its class, which would slow every program's start."""
     return isinstance(value, torch.Tensor) and hasattr(type(value), "full_tensor")

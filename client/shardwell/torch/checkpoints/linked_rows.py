@@ -44,7 +44,11 @@ def delete(ps: SyncClient, path: str, old_content: bytes, keep: str | None = Non
 
     Other rows for that path belong to files that were moved. Training goes on if a delete fails.
     """
-    for name in [each.name for each in ps.checkpoints() if each.metadata.get("beside") == path]:
+    for name in [
+        checkpoint.name
+        for checkpoint in ps.checkpoints()
+        if checkpoint.metadata.get("beside") == path
+    ]:
         if name.encode() in old_content:
             try:
                 ps.delete_checkpoint(name)

@@ -40,13 +40,13 @@ def load(
             f"the cluster serves checkpoint {standing.version!r}, so the weights of {name!r} "
             "would not match its rows. To follow it, use shardwell.torch.Served"
         )
-    checkpoint = next((each for each in ps.checkpoints() if each.name == name), None)
+    checkpoint = next((entry for entry in ps.checkpoints() if entry.name == name), None)
     checkpoint = checkpoint or ps.verify_checkpoint(name)  # of another namespace, or it raises
     # A served version's id names its save, whose checkpoint may since have been replaced.
     save_id = standing.holds[0].split("/")[1] if is_served else None
     saved = _read_state(ps, name, save_id, checkpoint, coordinator)
-    if missing := objects.keys() - saved.states.keys():
-        raise InvalidInputError(f"checkpoint {name!r} has no {min(missing)!r}")
+    if missing_keys := objects.keys() - saved.states.keys():
+        raise InvalidInputError(f"checkpoint {name!r} has no {min(missing_keys)!r}")
 
     live_names = matching.names_in(objects)
     saved_names = saved.names or matching.infer_names(saved.states, checkpoint.tables)
@@ -61,7 +61,7 @@ def load(
     states = _match_optimizers(objects, saved.states, live_names, saved_names, sources, strict)
 
     with restored_on_error(objects):
-        unmatched = _load_states(objects, states, strict)
+        unmatched_names = _load_states(objects, states, strict)
         if sources and not is_served:
             coordinator.once(lambda: ps.load(name, tables=sources))
     if is_served:
@@ -69,8 +69,11 @@ def load(
         for weight in weights_in(*objects.values()):
             if weight.queue.planner is queue.planner:
                 weight.move_to(queue)
-    if unmatched := unmatched + [table for table in coordinator.tables if table not in sources]:
-        _log.warning("only one of the model and checkpoint %r has: %s", name, ", ".join(unmatched))
+    unmatched_names += [table for table in coordinator.tables if table not in sources]
+    if unmatched_names:
+        _log.warning(
+            "only one of the model and checkpoint %r has: %s", name, ", ".join(unmatched_names)
+        )
     for key, model in objects.items():
         ids = (saved.lineages or {}).get(key) or repeat(implied_lineage(checkpoint.created))
         lineage.restore(model, ids)
@@ -81,13 +84,13 @@ def load(
 @contextmanager
 def restored_on_error(objects: Mapping[str, Any]) -> Iterator[None]:
     """Let the block load states without their rows, and put the old ones back if it raises."""
-    before = copy.deepcopy(states_of(objects))
+    old_states = copy.deepcopy(states_of(objects))
     with without_rows():
         try:
             yield
         except Exception:
-            for key, each in objects.items():
-                each.load_state_dict(before[key])
+            for key, target in objects.items():
+                target.load_state_dict(old_states[key])
             raise
 
 
@@ -95,12 +98,12 @@ def _require_no_rows_without_model(
     ps: SyncClient,
     checkpoint: Checkpoint,
     sources: Mapping[str, str],
-    live: state.SavedNames,
-    saved: state.SavedNames,
+    live_names: state.SavedNames,
+    saved_names: state.SavedNames,
 ) -> None:
     """Refuse to load an optimizer alone if its rows would then not match the dense weights."""
-    for table in sources.keys() - live.tables.values():
-        if sources[table] in saved.tables.values():
+    for table in sources.keys() - live_names.tables.values():
+        if sources[table] in saved_names.tables.values():
             cluster_state = ps.thread.run(ps.wrapped.planner.connection.describe_cluster(table))
             stamp = cluster_state.fingerprint_of(table)
             if checkpoint.stamps.get(sources[table], stamp) != stamp:
@@ -112,46 +115,46 @@ def _require_no_rows_without_model(
 
 def _load_states(objects: Mapping[str, Any], states: Mapping[str, Any], strict: bool) -> list[str]:
     """Load each object's state, and return the paths that only the object or its state has."""
-    unmatched = []
-    for key, each in objects.items():
-        own = fsdp.shard_for(each, wrappers.renamed_for(each, states[key]))
-        if strict or not isinstance(each, torch.nn.Module):
-            each.load_state_dict(own)
+    unmatched_names = []
+    for key, target in objects.items():
+        state_dict = fsdp.shard_for(target, wrappers.renamed_for(target, states[key]))
+        if strict or not isinstance(target, torch.nn.Module):
+            target.load_state_dict(state_dict)
             continue
-        missing, unexpected = each.load_state_dict(own, strict=False)
-        if own and len(unexpected) == len(own):
+        missing_keys, unexpected_keys = target.load_state_dict(state_dict, strict=False)
+        if state_dict and len(unexpected_keys) == len(state_dict):
             raise InvalidInputError(
-                f"nothing in the saved {key!r} fits: it has names such as {unexpected[0]!r}"
+                f"nothing in the saved {key!r} fits: it has names such as {unexpected_keys[0]!r}"
             )
-        unmatched += [f"{key}.{name}" for name in missing + unexpected]
-    return unmatched
+        unmatched_names += [f"{key}.{name}" for name in missing_keys + unexpected_keys]
+    return unmatched_names
 
 
 def _match_optimizers(
     objects: Mapping[str, Any],
     saved_states: Mapping[str, Any],
-    live: state.SavedNames,
-    saved: state.SavedNames,
+    live_names: state.SavedNames,
+    saved_names: state.SavedNames,
     sources: Mapping[str, str],
     strict: bool,
 ) -> dict[str, Any]:
     """Return the saved states, with those of optimizers fitted to their present parameters."""
     # A rate that was meant for another kind of optimizer must not replace the code's.
-    changed = {
+    changed_tables = {
         table
-        for table, kind in live.optimizer_kinds.items()
-        if saved.optimizer_kinds.get(sources.get(table, ""), kind) != kind
+        for table, kind in live_names.optimizer_kinds.items()
+        if saved_names.optimizer_kinds.get(sources.get(table, ""), kind) != kind
     }
-    sources = {table: source for table, source in sources.items() if table not in changed}
+    sources = {table: source for table, source in sources.items() if table not in changed_tables}
     states = dict(saved_states)
-    for key in live.parameters.keys() & saved.parameters.keys():
-        if (strict and not changed) or "param_groups" not in states[key]:
+    for key in live_names.parameters.keys() & saved_names.parameters.keys():
+        if (strict and not changed_tables) or "param_groups" not in states[key]:
             continue
         states[key], has_same_groups = matching.match_optimizer_state(
             objects[key].state_dict(),
             states[key],
-            live.parameters[key],
-            saved.parameters[key],
+            live_names.parameters[key],
+            saved_names.parameters[key],
             sources,
         )
         for other_key, other in objects.items():
@@ -173,7 +176,7 @@ def _read_state(
     if TORCH_ATTACHMENT in checkpoint.attachments:
         return state.download(ps, name, save_id)
     # The first release kept it in a dense table.
-    table = next((each for each in checkpoint.tables if each.startswith(STATE_PREFIX)), None)
+    table = next((table for table in checkpoint.tables if table.startswith(STATE_PREFIX)), None)
     if table is None:
         raise InvalidInputError(f"checkpoint {name!r} has no PyTorch state: load it with ps.load")
 

@@ -17,7 +17,9 @@ from shardwell.torch.naming import table_name
 def names_in(objects: Mapping[str, Any]) -> SavedNames:
     """Return the names by which a later load can recognize the parts of these objects."""
     models = {
-        key: unwrapped(each) for key, each in objects.items() if isinstance(each, torch.nn.Module)
+        key: unwrapped(target)
+        for key, target in objects.items()
+        if isinstance(target, torch.nn.Module)
     }
     paths = {
         id(parameter): path
@@ -30,17 +32,20 @@ def names_in(objects: Mapping[str, Any]) -> SavedNames:
         for path, module in model.named_modules(prefix=key)
         if isinstance(module, TableModule)
     }
-    for each in objects.values():
-        if dense := getattr(getattr(each, "optimizer", each), "dense_tables", None):
+    for target in objects.values():
+        if dense := getattr(getattr(target, "optimizer", target), "dense_tables", None):
             pairs = zip(dense.parameters, dense.tables, strict=True)
             tables |= {paths.get(id(parameter), table.name): table for parameter, table in pairs}
     return SavedNames(
         tables={path: table.name for path, table in tables.items()},
         optimizer_kinds={table.name: table.spec.optimizer.kind for table in tables.values()},
         parameters={
-            key: [[paths.get(id(each)) for each in group["params"]] for group in own.param_groups]
-            for key, own in objects.items()
-            if isinstance(own, torch.optim.Optimizer)
+            key: [
+                [paths.get(id(parameter)) for parameter in group["params"]]
+                for group in optimizer.param_groups
+            ]
+            for key, optimizer in objects.items()
+            if isinstance(optimizer, torch.optim.Optimizer)
         },
     )
 
@@ -59,14 +64,17 @@ def infer_names(states: Mapping[str, Any], saved_tables: Collection[str]) -> Sav
 
 
 def match_tables(
-    live: SavedNames, saved: SavedNames, live_tables: Collection[str], saved_tables: Collection[str]
+    live_names: SavedNames,
+    saved_names: SavedNames,
+    live_tables: Collection[str],
+    saved_tables: Collection[str],
 ) -> dict[str, str]:
     """Map each live table to the saved one of its name, or else to the one at its path."""
     by_name = {table: table for table in live_tables if table in saved_tables}
     by_path = {
-        table: saved.tables[path]
-        for path, table in live.tables.items()
-        if path in saved.tables and saved.tables[path] not in by_name
+        table: saved_names.tables[path]
+        for path, table in live_names.tables.items()
+        if path in saved_names.tables and saved_names.tables[path] not in by_name
     }
     return by_path | by_name
 

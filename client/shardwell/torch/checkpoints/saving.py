@@ -25,12 +25,12 @@ def save(
     """
     coordinator = RankCoordinator(objects)
     # Sharded tensors can only be gathered by all ranks together.
-    gathered = fsdp.gather(states_of(objects)) if fsdp.is_sharded(objects) else None
+    gathered_states = fsdp.gather(states_of(objects)) if fsdp.is_sharded(objects) else None
 
     def write() -> None:
-        states = gathered or states_of(objects)
-        saved = state.SavedState(states, lineage.ids_of(objects), names_in(objects))
-        attachments = {TORCH_ATTACHMENT: state.encode(saved, objects)}
+        states = gathered_states or states_of(objects)
+        saved_state = state.SavedState(states, lineage.ids_of(objects), names_in(objects))
+        attachments = {TORCH_ATTACHMENT: state.encode(saved_state, objects)}
         ps.save(
             name, tables=coordinator.tables, metadata=metadata, base=base, attachments=attachments
         )
@@ -41,4 +41,4 @@ def save(
 def states_of(objects: Mapping[str, Any]) -> dict[str, Any]:
     """Return each object's `state_dict()`, without the rows of its tables."""
     with without_rows():
-        return {key: each.state_dict() for key, each in objects.items()}
+        return {key: target.state_dict() for key, target in objects.items()}

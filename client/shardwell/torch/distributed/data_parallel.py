@@ -18,9 +18,10 @@ _NONE, _DENSE = -1, -2  # in place of a gradient's number of rows
 
 
 class DataParallel(torch.nn.Module):
-    """As DDP, with any parameter free to go unused. Other arguments are DDP's.
+    """DDP in which sparse gradients stay sparse, and any parameter may go unused.
 
     The sparse parameters are the weights of embeddings with `sparse=True`, and those in `sparse`.
+    Other arguments are DDP's.
     """
 
     def __init__(
@@ -37,20 +38,26 @@ class DataParallel(torch.nn.Module):
         tables = (
             m for m in module.modules() if isinstance(m, torch.nn.Embedding | torch.nn.EmbeddingBag)
         )
-        chosen = {*sparse, *(table.weight for table in tables if table.sparse)}
-        chosen = {parameter for parameter in chosen if not isinstance(parameter, TableParameter)}
-        self._sparse = [each for each in module.parameters() if each in chosen]
+        sparse_parameters = {*sparse, *(table.weight for table in tables if table.sparse)}
+        sparse_parameters = {
+            parameter
+            for parameter in sparse_parameters
+            if not isinstance(parameter, TableParameter)
+        }
+        self._sparse = [weight for weight in module.parameters() if weight in sparse_parameters]
         for parameter in self._sparse:
             dist.broadcast(parameter.detach(), group=process_group, group_src=0)
-        tied = _Tied(module, self._on_backward)
+        wrapper = _WithTrainableZero(module, self._on_backward)
         names = [
-            name for name, each in tied.named_parameters(remove_duplicate=False) if each in chosen
+            name
+            for name, weight in wrapper.named_parameters(remove_duplicate=False)
+            if weight in sparse_parameters
         ]
-        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(tied, names)  # type: ignore[no-untyped-call]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(wrapper, names)  # type: ignore[no-untyped-call]
         options = {"find_unused_parameters": True} | options
         # Not a submodule, so that the parameters have the names that they have under DDP.
         self.__dict__["_dense"] = DistributedDataParallel(
-            tied, process_group=process_group, **options
+            wrapper, process_group=process_group, **options
         )
         self._queued_in = -1
 
@@ -72,15 +79,21 @@ class DataParallel(torch.nn.Module):
             zero.register_hook(queue)  # type: ignore[no-untyped-call]
 
     def _reduce(self) -> None:
-        """It runs after backward, so on every rank it follows all of DDP's collectives."""
+        """Average the sparse gradients. This runs after backward, and so after DDP's collectives.
+
+        The mean is over all ranks, even those with no rows. It has a row once for each rank that
+        used it, unless some rank's gradient is dense. A parameter that no rank used keeps its
+        gradient. Only `all_reduce` and `broadcast` are needed, which every backend has.
+        """
         group, device = self.process_group, self._sparse[0].device
-        ranks, own = dist.get_world_size(group), [_summed(each.grad) for each in self._sparse]
-        counts = torch.zeros((ranks, len(own)), dtype=torch.int64, device=device)
-        counts[dist.get_rank(group)] = torch.tensor(
-            [_NONE if g is None else len(g[0]) if isinstance(g, tuple) else _DENSE for g in own]
-        )
+        ranks = dist.get_world_size(group)
+        local_grads = [_summed(weight.grad) for weight in self._sparse]
+        counts = torch.zeros((ranks, len(local_grads)), dtype=torch.int64, device=device)
+        counts[dist.get_rank(group)] = torch.tensor([_row_count(grad) for grad in local_grads])
         dist.all_reduce(counts, group=group)
-        for parameter, grad, sizes in zip(self._sparse, own, counts.T.tolist(), strict=True):
+        for parameter, grad, sizes in zip(
+            self._sparse, local_grads, counts.T.tolist(), strict=True
+        ):
             if _DENSE in sizes:  # the weight is also used outside its embedding
                 total = (
                     torch.zeros_like(parameter)
@@ -92,27 +105,33 @@ class DataParallel(torch.nn.Module):
             elif max(sizes) != _NONE:
                 parameter.grad = self._gathered(parameter, grad, [max(0, size) for size in sizes])
 
-    def _gathered(self, parameter: torch.Tensor, own: Any, sizes: list[int]) -> torch.Tensor:
-        """Every rank's rows, in rank order. Each is sent from its place in the result."""
+    def _gathered(self, parameter: torch.Tensor, local_grad: Any, sizes: list[int]) -> torch.Tensor:
+        """Return every rank's rows in rank order. Each is sent from its place in the result."""
         rows = torch.empty(sum(sizes), dtype=torch.int64, device=parameter.device)
-        values, sending = parameter.new_empty((sum(sizes), *parameter.shape[1:])), []
+        values, broadcasts = parameter.new_empty((sum(sizes), *parameter.shape[1:])), []
         for rank, places in enumerate(
             zip(torch.split(rows, sizes), torch.split(values, sizes), strict=True)
         ):
             if sizes[rank] and rank == dist.get_rank(self.process_group):
-                places[0].copy_(own[0])
-                torch.div(own[1], len(sizes), out=places[1])
+                places[0].copy_(local_grad[0])
+                torch.div(local_grad[1], len(sizes), out=places[1])
             for place in places if sizes[rank] else ():
-                sending.append(
+                broadcasts.append(
                     dist.broadcast(place, group=self.process_group, group_src=rank, async_op=True)
                 )
-        for each in sending:
-            each.wait()
+        for broadcast in broadcasts:
+            broadcast.wait()
         return torch.sparse_coo_tensor(rows[None], values, parameter.shape, check_invariants=False)
 
 
+def _row_count(grad: Any) -> int:
+    if isinstance(grad, tuple):
+        return len(grad[0])
+    return _NONE if grad is None else _DENSE
+
+
 def _summed(grad: torch.Tensor | None) -> Any:
-    """A sparse gradient as its distinct rows and their values."""
+    """Return a sparse gradient as its distinct rows and their values, and any other as it is."""
     if grad is None or not grad.is_sparse:
         return grad
     rows, places = torch.unique(grad._indices()[0], return_inverse=True)
@@ -120,7 +139,7 @@ def _summed(grad: torch.Tensor | None) -> Any:
     return rows, values.new_zeros((len(rows), *values.shape[1:])).index_add_(0, places, values)
 
 
-class _Tied(torch.nn.Module):
+class _WithTrainableZero(torch.nn.Module):
     """Adds a trainable zero to the outputs, so backward reaches DDP whatever else is unused."""
 
     def __init__(
@@ -129,7 +148,7 @@ class _Tied(torch.nn.Module):
         super().__init__()
         self.module = module
         self._on_backward = on_backward
-        device = next((each.device for each in module.parameters()), None)
+        device = next((parameter.device for parameter in module.parameters()), None)
         self.zero = torch.nn.Parameter(torch.zeros((), device=device))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -143,9 +162,11 @@ class _Tied(torch.nn.Module):
             raise InvalidInputError(
                 "the module must return tensors, alone or in lists, tuples, dicts or dataclasses"
             )
-        is_trained = any(each.requires_grad for each in floats)
+        is_trained = any(output.requires_grad for output in floats)
         return each_float(
-            lambda each: each + zero.to(each) if each.requires_grad or not is_trained else each,
+            lambda output: (
+                output + zero.to(output) if output.requires_grad or not is_trained else output
+            ),
             outputs,
         )
 
@@ -153,12 +174,12 @@ class _Tied(torch.nn.Module):
 def each_float(change: Callable[[torch.Tensor], Any], outputs: Any) -> Any:
     def visit(leaf: Any) -> Any:
         if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            copied = copy.copy(leaf)
+            duplicate = copy.copy(leaf)
             for field in dataclasses.fields(leaf):
                 object.__setattr__(
-                    copied, field.name, each_float(change, getattr(leaf, field.name))
+                    duplicate, field.name, each_float(change, getattr(leaf, field.name))
                 )
-            return copied
+            return duplicate
         return change(leaf) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() else leaf
 
     return tree_map(visit, outputs)

@@ -58,8 +58,8 @@ class _WrapperHooks:
 
     def followers(self, ddp: Any) -> list[Averaging]:
         """Return those that average over this wrapper's ranks."""
-        together = self.averagings()
-        return [averaging for averaging in together if averaging.follow(ddp, together)]
+        averagings = self.averagings()
+        return [averaging for averaging in averagings if averaging.follow(ddp, averagings)]
 
     def parameters_for_reducer(self, ddp: Any) -> tuple[list[torch.Tensor], list[bool]]:
         parameters, are_sparse = getattr(type(ddp), _BUILDER)(ddp)
@@ -90,7 +90,7 @@ class _WrapperHooks:
             each_float(lambda out: out.requires_grad and out.register_hook(begin), outputs)  # type: ignore[no-untyped-call]
 
     def _on_lookup_backward(self, _: object) -> None:
-        """With manual optimization, Lightning runs backward within the wrapper's call."""
+        """Notice a backward pass inside the wrapper's call, as in Lightning's manual mode."""
         if self._in_forward is not None:
             self._begin(self._in_forward.require_backward_grad_sync)
 
@@ -116,7 +116,7 @@ class JoinableAveraging(Joinable):
     def join_hook(self, **_: Any) -> Any:
         self.averaging.is_joinable = True
         hook = JoinHook()
-        hook.main_hook = self.averaging.answer  # type: ignore[method-assign]
+        hook.main_hook = self.averaging.shadow_step  # type: ignore[method-assign]
         return hook
 
     @property
@@ -131,7 +131,7 @@ class JoinableAveraging(Joinable):
 
 
 class _JoinWithTables(Join):
-    """As DDP's `join()`, but a rank that has run out of data also answers for its tables."""
+    """DDP's `join()`, in which a rank that has run out of data also shadows its tables' means."""
 
     def __init__(
         self,
@@ -166,15 +166,16 @@ def _on_registration(parent: Any, name: str, child: torch.nn.Module | None) -> N
     if not (weights := _weights_by_name(child)):
         return
     others = {f"{name.rpartition('.')[0]}.other_rows".lstrip(".") for name in weights}
-    ignored = {*weights, *others}
-    parent.parameters_to_ignore |= ignored | {f".{name}" for name in ignored}
+    ignored_names = {*weights, *others}
+    parent.parameters_to_ignore |= ignored_names | {f".{name}" for name in ignored_names}
     marker = torch.nn.Parameter(next(iter(weights.values())).parameter.new_zeros(1))
     hooks = _WrapperHooks(child, marker)
     parent.register_forward_pre_hook(hooks.before_forward)
     parent.register_forward_hook(hooks.after_forward, always_call=True)
     vars(parent)[_BUILDER] = functools.partial(hooks.parameters_for_reducer, parent)
     vars(parent).update(
-        _module_parameters=[p for n, p in child.named_parameters() if n not in ignored] or [marker],
+        _module_parameters=[p for n, p in child.named_parameters() if n not in ignored_names]
+        or [marker],
         _build_debug_param_to_name_mapping=_no_names,
         join=functools.partial(_JoinWithTables, hooks, parent),
     )
@@ -182,7 +183,7 @@ def _on_registration(parent: Any, name: str, child: torch.nn.Module | None) -> N
 
 
 def _agree_on_rows(weights: list[TableWeight], group: Any, model: Any) -> None:
-    """DDP starts every rank from the lowest one's weights, which may have been initialized anew."""
+    """Start every rank from the lowest one's rows, as DDP does with the dense weights."""
     if (ranks := ranks_of(model, group)) is None:
         return
     # If they offloaded before they met, the others have taken one rank's rows for foreign.

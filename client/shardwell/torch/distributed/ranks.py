@@ -18,13 +18,15 @@ from shardwell.runtime import buffers
 from shardwell.tables.routed_push import counts_in
 
 _KEY_WORDS = 2
-_PATIENCE_S = 30
+_WARN_AFTER_S = 30
 _gloo_groups = weakref.WeakKeyDictionary[Any, Any]()
 
 
 class Ranks:
+    """A process group, with the device and the backend on which its small collectives run."""
+
     def __init__(self, group: Any, device: torch.device | None) -> None:
-        """`device` is the model's accelerator, which is used unless the group takes CPU tensors."""
+        """Use `device`, the model's accelerator, unless the group takes CPU tensors."""
         self.group = group = group or dist.group.WORLD
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         if "gloo" in dist.get_backend_config(group):
@@ -40,34 +42,40 @@ class Ranks:
             self._channel = _gloo_groups[group]
 
     def gather(self, values: Sequence[float] | NDArray[np.float64]) -> NDArray[np.float64]:
-        """Every rank's values, as a row for each rank. It is also a barrier."""
-        own = torch.as_tensor(np.asarray(values, np.float64), device=self.device)
+        """Return every rank's values, as a row for each rank. This is also a barrier."""
+        local_values = torch.as_tensor(np.asarray(values, np.float64), device=self.device)
         # One exchange takes a single round, where a gather goes around a ring.
-        given = own.reshape(-1).repeat(self.size)
-        dist.all_to_all_single(every := torch.empty_like(given), given, group=self._channel)
-        return every.cpu().numpy().reshape(self.size, *own.shape)
+        copies = local_values.reshape(-1).repeat(self.size)
+        dist.all_to_all_single(output := torch.empty_like(copies), copies, group=self._channel)
+        return output.cpu().numpy().reshape(self.size, *local_values.shape)
 
-    def trade(
+    def all_to_all(
         self, parts: Sequence[Bundle], sizes: NDArray[np.int64], has_counts: bool
     ) -> list[Bundle]:
         """Send part `n` to rank `n`, and receive `sizes[n, table]` keys from it."""
-        plan, packed = parts[0].plan, [_packed(part, has_counts) for part in parts]
-        sent = [sum(array.size for array in arrays) for arrays in packed]
-        received = sizes @ (_KEY_WORDS + COUNT_COLUMNS * has_counts + plan.widths)
+        plan, packed_parts = parts[0].plan, [_packed(part, has_counts) for part in parts]
+        send_words = [sum(array.size for array in arrays) for arrays in packed_parts]
+        receive_words = sizes @ (_KEY_WORDS + COUNT_COLUMNS * has_counts + plan.widths)
         # Fresh memory of this size would cost more in page faults than the copy does.
-        given, taken = (buffers.flat(int(sum(words)), np.float32) for words in (sent, received))
-        np.concatenate([array for arrays in packed for array in arrays], out=given)
-        into, source = (torch.from_numpy(flat).to(self.device) for flat in (taken, given))
-        dist.all_to_all_single(into, source, received.tolist(), sent, self._channel)
-        pieces = zip(sizes, np.split(into.cpu().numpy(), received.cumsum()), strict=False)
-        return [_unpacked(plan, own, piece, has_counts) for own, piece in pieces if piece.size]
+        send_buffer = buffers.flat(sum(send_words), np.float32)
+        receive_buffer = buffers.flat(int(receive_words.sum()), np.float32)
+        np.concatenate([array for arrays in packed_parts for array in arrays], out=send_buffer)
+        source = torch.from_numpy(send_buffer).to(self.device)
+        output = torch.from_numpy(receive_buffer).to(self.device)
+        dist.all_to_all_single(output, source, receive_words.tolist(), send_words, self._channel)
+        pieces = zip(sizes, np.split(output.cpu().numpy(), receive_words.cumsum()), strict=False)
+        return [
+            _unpacked(plan, piece_sizes, piece, has_counts)
+            for piece_sizes, piece in pieces
+            if piece.size
+        ]
 
 
 @contextmanager
-def telling_of_a_long_wait(duty: str) -> Iterator[None]:
-    """A rank that does alone what all must do would otherwise hang in silence."""
-    told = "it has waited %d s for the other ranks. Every rank must %s", _PATIENCE_S, duty
-    timer = threading.Timer(_PATIENCE_S, logging.getLogger("shardwell").warning, told)
+def warn_on_long_wait(action: str) -> Iterator[None]:
+    """Log a warning if the block waits long, since a rank that came alone would hang in silence."""
+    message = "it has waited %d s for the other ranks. Every rank must %s", _WARN_AFTER_S, action
+    timer = threading.Timer(_WARN_AFTER_S, logging.getLogger("shardwell").warning, message)
     timer.start()
     try:
         yield
@@ -80,7 +88,7 @@ def is_distributed() -> bool:
 
 
 def ranks_of(model: torch.nn.Module | None, group: Any = None) -> Ranks | None:
-    """Of `group`, or the one that wraps `model`, or the default one; if it has several ranks."""
+    """Return `group`, the group that wraps `model`, or the default one, if it has several ranks."""
     if not is_distributed():
         return None
     devices = (parameter.device for parameter in (model.parameters() if model else ()))

@@ -14,14 +14,16 @@ from shardwell.torch.weights.devices import to_device
 from shardwell.torch.weights.weight import Unguarded
 
 
-def embed(settings: tuple[Settings, ...], given: Sequence[Feature], *, joined: bool) -> Any:
+def embed(settings: tuple[Settings, ...], call_features: Sequence[Feature], *, joined: bool) -> Any:
     """Return a tensor for each feature, or with `joined` one that has all their columns."""
     is_recorded = torch.is_grad_enabled()
     if joined:
-        _require_joinable(given)
+        _require_joinable(call_features)
     with Unguarded():
         plan = LookupPlan.of(settings, is_recorded)
-        features = [given[number] for number in plan.order] if plan.is_shared else given
+        features = (
+            [call_features[number] for number in plan.order] if plan.is_shared else call_features
+        )
         has_kernels = _has_kernels(plan, features)
         lookup = Lookup(plan, features, is_recorded)
         if has_kernels and joined and not plan.filled:
@@ -37,25 +39,25 @@ def embed(settings: tuple[Settings, ...], given: Sequence[Feature], *, joined: b
         return outputs
     in_order = list(outputs)
     for number, output, feature in zip(plan.order, outputs, features, strict=True):
-        if (like := feature.jagged) is not None:
-            output = torch.nested.nested_tensor_from_jagged(output, like.offsets())  # type: ignore[attr-defined]
+        if (nested_ids := feature.jagged) is not None:
+            output = torch.nested.nested_tensor_from_jagged(output, nested_ids.offsets())  # type: ignore[attr-defined]
         in_order[number] = output
     return torch.cat(in_order, 1) if joined else in_order
 
 
 def _has_kernels(plan: LookupPlan, features: Sequence[Feature]) -> bool:
     """Return whether the host's kernels can do it. A CPU module first moves to its ids' device."""
-    can = not plan.scales_by_frequency
+    is_supported = not plan.scales_by_frequency
     for settings, feature in zip(plan.settings, features, strict=True):
         parameter, bags = settings.weight.parameter, feature.bags
         if not parameter.is_cpu or parameter.dtype is not torch.float32:
-            can = False
+            is_supported = False
         if parameter.is_cpu and not feature.ids.is_cpu:
             settings.weight.convert(feature.ids.device, parameter.dtype)
-            can = False
+            is_supported = False
         if bags is not None and isinstance(bags.edges, torch.Tensor):
-            can = False
-    return can
+            is_supported = False
+    return is_supported
 
 
 def _look_up_in_steps(lookup: Lookup, has_kernels: bool) -> list[torch.Tensor]:

@@ -25,7 +25,10 @@ class Settings(NamedTuple):
 
 
 class Bags(NamedTuple):
-    """Bag `n` has the flat ids from `edges[n]` up to `edges[n + 1]`."""
+    """How a feature's ids are pooled.
+
+    Bag `n` has the flat ids from `edges[n]` up to `edges[n + 1]`.
+    """
 
     mode: str
     edges: NDArray[np.int64] | torch.Tensor  # a tensor only on an accelerator
@@ -33,7 +36,10 @@ class Bags(NamedTuple):
 
 
 class Feature(NamedTuple):
-    """`jagged` is the nested tensor that the ids came in, which their rows are to match."""
+    """The arguments of one module's call.
+
+    `jagged` is the nested tensor that the ids came in, which their rows are to match.
+    """
 
     ids: Any
     bags: Bags | None = None
@@ -99,9 +105,9 @@ def _edges(offsets: torch.Tensor, has_last_offset: bool, ids: int) -> NDArray[np
     return edges
 
 
-def _values_of(given: Any) -> Any:
-    if not isinstance(given, torch.Tensor) or not given.is_nested:
-        return given
-    if given.layout != torch.jagged or given.lengths() is not None:  # type: ignore[attr-defined]
+def _values_of(argument: Any) -> Any:
+    if not isinstance(argument, torch.Tensor) or not argument.is_nested:
+        return argument
+    if argument.layout != torch.jagged or argument.lengths() is not None:  # type: ignore[attr-defined]
         raise InvalidInputError("nested ids must have the layout torch.jagged, and be contiguous")
-    return given.values()
+    return argument.values()

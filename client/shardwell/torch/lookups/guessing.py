@@ -26,7 +26,10 @@ class Member(Protocol):
 
 
 class Call(NamedTuple):
-    """`arguments` are the ids, and then a bag's offsets and weights if they were given."""
+    """One call of a module, real or guessed.
+
+    `arguments` are the ids, and then a bag's offsets and weights if they were given.
+    """
 
     member: Member
     arguments: tuple[Any, ...]
@@ -52,7 +55,7 @@ class _Selector(NamedTuple):
 
 
 class Guesser:
-    """It learns from one round of inputs and calls, for the rounds that follow."""
+    """A predictor of a model's calls, which learns from one round of inputs for the next."""
 
     def __init__(self) -> None:
         self._learned: list[tuple[Member, list[_Selector], bool]] = []
@@ -75,11 +78,13 @@ class Guesser:
             calls.append(Call(member, tuple(arguments), is_recorded))
         return calls
 
-    def review(self, inputs: Sequence[torch.Tensor], calls: Sequence[Call], missed: bool) -> None:
+    def review(
+        self, inputs: Sequence[torch.Tensor], calls: Sequence[Call], has_missed: bool
+    ) -> None:
         """End a round, and learn from it if the guess missed. Learning waits for the device."""
         self._rounds_paused -= 1
-        self._pause -= not missed and self._pause > 1
-        if not missed or self._rounds_paused > 0:
+        self._pause -= not has_missed and self._pause > 1
+        if not has_missed or self._rounds_paused > 0:
             return
         self._rounds_paused, self._pause = self._pause // 2, min(2 * self._pause, _PAUSE_MAX)
         arrays, self._learned = [tensor.numpy(force=True) for tensor in inputs], []
@@ -107,20 +112,20 @@ def tensors_in(value: Any, depth: int = _DEPTH_MAX) -> list[torch.Tensor]:
     return [tensor for item in value for tensor in tensors_in(item, depth - 1)]
 
 
-def _find(wanted: Any, inputs: Sequence[torch.Tensor], arrays: list[Any]) -> _Selector | None:
+def _find(argument: Any, inputs: Sequence[torch.Tensor], arrays: list[Any]) -> _Selector | None:
     """Prefer the very memory of the argument to another part that has the same values."""
-    if type(wanted) is not torch.Tensor or wanted.is_nested or not wanted.numel():
+    if type(argument) is not torch.Tensor or argument.is_nested or not argument.numel():
         return None
-    values, found = wanted.numpy(force=True), None
+    values, first_match = argument.numpy(force=True), None
     for number, array in enumerate(arrays):
         for selector in _candidates(number, array, values):
             part = selector.select(inputs)
-            if part.shape != wanted.shape:
-                selector = selector._replace(shape=(-1, *wanted.shape[1:])[: wanted.ndim])
-            if part.data_ptr() == wanted.data_ptr():
+            if part.shape != argument.shape:
+                selector = selector._replace(shape=(-1, *argument.shape[1:])[: argument.ndim])
+            if part.data_ptr() == argument.data_ptr():
                 return selector
-            found = found or selector
-    return found
+            first_match = first_match or selector
+    return first_match
 
 
 def _candidates(number: int, array: Any, values: Any) -> Iterator[_Selector]:

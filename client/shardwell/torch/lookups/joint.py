@@ -17,6 +17,8 @@ from shardwell.torch.weights.weight import Unguarded
 
 
 class _Active(threading.local):
+    """The forward passes and prefetchers that are running on this thread."""
+
     def __init__(self) -> None:
         self.passes: list[_ForwardPass] = []  # of the modules that are running, outermost first
         self.listeners: list[list[Call]] = []  # in which prefetchers collect every call
@@ -55,10 +57,10 @@ class JointLookups:
 
     def after_forward(self, *_: object) -> None:
         if not torch.compiler.is_compiling() and (passes := active.passes):
-            while passes and (last := passes.pop()).owner is not self:  # left by Ctrl-C
-                last.withdraw()
-            last.withdraw()
-            last.review()
+            while passes and (forward_pass := passes.pop()).owner is not self:  # left by Ctrl-C
+                forward_pass.release()
+            forward_pass.release()
+            forward_pass.review()
 
 
 _HOOKS = {
@@ -74,7 +76,7 @@ def take_output(call: Call, is_plain: bool) -> torch.Tensor | None:
     for number, forward_pass in enumerate(passes := active.passes):
         if (output := forward_pass.take(call, is_plain)) is not None:
             for inner in passes[number + 1 :]:
-                inner.pass_over(call.member)
+                inner.skip(call.member)
             return output
     return None
 
@@ -88,7 +90,7 @@ def note_calls(members: Iterable[Member], arguments: Iterable[Any]) -> None:
             listener += calls
         for forward_pass in active.passes:
             for call in calls:
-                forward_pass.pass_over(call.member)
+                forward_pass.skip(call.member)
 
 
 def requests_for(calls: Sequence[Call]) -> list[tuple[RequestQueue, TableIds]]:
@@ -98,10 +100,10 @@ def requests_for(calls: Sequence[Call]) -> list[tuple[RequestQueue, TableIds]]:
         by_queue.setdefault(call.member.settings.weight.queue, []).append(call)
     requests = []
     with Unguarded():
-        for queue, own in by_queue.items():
-            settings = tuple([call.member.settings for call in own])
-            plan = LookupPlan.of(settings, any([call.is_recorded for call in own]))  # noqa: C419
-            ids = host_ids([own[number].arguments[0] for number in plan.order])
+        for queue, queue_calls in by_queue.items():
+            settings = tuple([call.member.settings for call in queue_calls])
+            plan = LookupPlan.of(settings, any([call.is_recorded for call in queue_calls]))  # noqa: C419
+            ids = host_ids([queue_calls[number].arguments[0] for number in plan.order])
             requests.append((queue, plan.table_ids(*ids)))
     return requests
 
@@ -110,12 +112,12 @@ def pull_now(
     calls: Sequence[Call], lifetime_s: float | None = None
 ) -> list[tuple[RequestQueue, Preloaded]]:
     """Preload the rows of some calls."""
-    pulled = []
+    preloads = []
     for queue, (plan, sizes, ids, _) in requests_for(calls):
         preloaded = Preloaded(plan, sizes, ids, queue.rows_for(plan, sizes, ids), lifetime_s)
         queue.add_preloaded(preloaded)
-        pulled.append((queue, preloaded))
-    return pulled
+        preloads.append((queue, preloaded))
+    return preloads
 
 
 class _Prepared(NamedTuple):
@@ -129,14 +131,16 @@ class _Prepared(NamedTuple):
 
 
 class _ForwardPass:
-    """Only the first call of each table shares the joint node, though all share the request.
+    """One forward pass of a module, with the outputs that were computed from its guessed calls.
+
+    Only the first call of each table shares the joint node, though all share the request.
 
     Gradients are then added in the order that they would have with no joining, to the same bits.
     """
 
     def __init__(self, owner: JointLookups, inputs: Any) -> None:
         self.owner = owner
-        self._given = inputs
+        self._arguments = inputs
         self._inputs: list[torch.Tensor] | None = None  # found at the first call of a table
         self._calls: list[Call] = []
         self._called: set[str] = set()
@@ -148,10 +152,10 @@ class _ForwardPass:
 
     def take(self, call: Call, is_plain: bool) -> torch.Tensor | None:
         if self._inputs is None:
-            self._inputs = tensors_in(self._given)
+            self._inputs = tensors_in(self._arguments)
             self._prepare(self.owner.guesser.guess(self._inputs), call.is_recorded)
         self._calls.append(call)
-        prepared = self.pass_over(call.member)
+        prepared = self.skip(call.member)
         if prepared is None or not is_plain:
             return None
         if _is_right(prepared, call):
@@ -159,30 +163,32 @@ class _ForwardPass:
         self._was_wrong = True
         return None
 
-    def pass_over(self, member: Member) -> _Prepared | None:
+    def skip(self, member: Member) -> _Prepared | None:
         self._called.add(name := member.settings.weight.name)
         return self._prepared.pop(name, None)
 
-    def withdraw(self) -> None:
+    def release(self) -> None:
         for queue, preloaded in self._preloaded:
             queue.remove_preloaded(preloaded)
 
     def review(self) -> None:
         if self._inputs is not None and len(self._calls) > 1:
-            missed = self._was_wrong or self._guessed != len(self._calls) or bool(self._prepared)
-            missed |= any(queue.misses != before for queue, before in self._misses.items())
-            self.owner.guesser.review(self._inputs, self._calls, missed)
+            has_missed = (
+                self._was_wrong or self._guessed != len(self._calls) or bool(self._prepared)
+            )
+            has_missed |= any(queue.misses != misses for queue, misses in self._misses.items())
+            self.owner.guesser.review(self._inputs, self._calls, has_missed)
 
     def _prepare(self, calls: list[Call], is_recorded: bool) -> None:
         self._guessed = len(calls)
         if len(calls) < 2:
             return
-        queue, seen = calls[0].member.settings.weight.queue, set(self._called)
-        joined, features = [], []
+        queue, seen_tables = calls[0].member.settings.weight.queue, set(self._called)
+        joint_calls, features = [], []
         for call in calls:
             settings = call.member.settings
-            is_first, weight = settings.weight.name not in seen, settings.weight
-            seen.add(weight.name)
+            is_first, weight = settings.weight.name not in seen_tables, settings.weight
+            seen_tables.add(weight.name)
             is_simple = weight.matrix is None and settings.max_norm is None
             if is_first and is_simple and weight.queue is queue:
                 arguments = call.arguments
@@ -192,37 +198,37 @@ class _ForwardPass:
                     features.append(call.member.feature(arguments, None))
                 except InvalidInputError:  # the guess lacks offsets, or has wrong ones
                     continue
-                joined.append((settings, arguments))
-        if len(joined) < len(calls):
+                joint_calls.append((settings, arguments))
+        if len(joint_calls) < len(calls):
             self._preloaded = pull_now([call._replace(is_recorded=is_recorded) for call in calls])
-        if joined:
-            outputs = embed(tuple([pair[0] for pair in joined]), features, joined=False)
+        if joint_calls:
+            outputs = embed(tuple([pair[0] for pair in joint_calls]), features, joined=False)
             with Unguarded():
-                for (settings, arguments), output in zip(joined, outputs, strict=True):
+                for (settings, arguments), output in zip(joint_calls, outputs, strict=True):
                     facts = arguments, _versions(arguments), _state(settings, is_recorded)
                     self._prepared[settings.weight.name] = _Prepared(output, settings, *facts)
         self._misses = {queue: queue.misses}
 
 
 def _is_right(prepared: _Prepared, call: Call) -> bool:
-    settings, guessed = call.member.settings, prepared.arguments
-    if settings is not prepared.settings or len(guessed) != len(call.arguments):
+    settings, guesses = call.member.settings, prepared.arguments
+    if settings is not prepared.settings or len(guesses) != len(call.arguments):
         return False
     with Unguarded():
         if prepared.state != _state(settings, call.is_recorded):
             return False
-    if prepared.versions != _versions(guessed):
+    if prepared.versions != _versions(guesses):
         return False
-    for expected, given in zip(guessed, call.arguments, strict=True):
-        if type(given) is not torch.Tensor or given.shape != expected.shape:
+    for guess, argument in zip(guesses, call.arguments, strict=True):
+        if type(argument) is not torch.Tensor or argument.shape != guess.shape:
             return False
         is_same_memory = (
-            given.data_ptr() == expected.data_ptr()
-            and given.stride() == expected.stride()
-            and given.dtype is expected.dtype
+            argument.data_ptr() == guess.data_ptr()
+            and argument.stride() == guess.stride()
+            and argument.dtype is guess.dtype
         )
         if not is_same_memory and (
-            given.is_floating_point() or not torch.equal(given.to(expected.device), expected)
+            argument.is_floating_point() or not torch.equal(argument.to(guess.device), guess)
         ):
             return False
     return True

@@ -20,7 +20,7 @@ from shardwell.torch.weights.weight import Reservation
 
 
 class Lookup:
-    """It pulls when it is built. `features` are in the plan's order.
+    """One lookup, which pulls its rows when it is built. `features` are in the plan's order.
 
     `inverse` has the key number of each id, or NO_KEY for padding. `inputs` are those of its
     autograd node: the parameter of each trained table, and then any marker of DDP's.
@@ -31,8 +31,10 @@ class Lookup:
         self.plan = plan
         self.features = features
         self.ids, self.sizes = host_ids([feature.ids for feature in features])
-        full = [n for n, feature in enumerate(plan.settings) if feature.weight.matrix is not None]
-        for n in full:
+        matrix_features = [
+            n for n, feature in enumerate(plan.settings) if feature.weight.matrix is not None
+        ]
+        for n in matrix_features:
             plan.settings[n].weight.before_lookup(is_recorded)
         for n in plan.renormed:
             self._renorm(n)
@@ -43,8 +45,8 @@ class Lookup:
             self.inverse = np.full(self.ids.size, NO_KEY)
             self.inverse[is_kept] = self.rows.inverse
         self.distinct: list[int] = self.rows.sizes.tolist()  # by table
-        if full:
-            self._apply_writes(full)
+        if matrix_features:
+            self._apply_writes(matrix_features)
         self._counts = self._checked_counts() if is_recorded else {}
         distinct = self.distinct
         self._epochs = [weight.reserve(reservation, distinct[n]) for n, weight in plan.trained]
@@ -86,20 +88,22 @@ class Lookup:
         reservation.is_placed = True
         for (table, weight), epoch in zip(plan.trained, self._epochs, strict=True):
             grad, size, slots = grads[table], self.distinct[table], None
-            used = plan.features_of[table]
+            features = plan.features_of[table]
             if is_used is not None:
-                used = [feature for feature in used if is_used[feature]]
-            if grad is None or not used:
+                features = [feature for feature in features if is_used[feature]]
+            if grad is None or not features:
                 results.append(None)
                 continue
-            is_whole = is_used is None or len(used) == len(plan.features_of[table])
-            if not (is_whole and weight.claim_slots(rows, table, size, epoch)):
-                grad, slots = self._receive(table, grad[:size], None if is_whole else used, epoch)
+            is_complete = is_used is None or len(features) == len(plan.features_of[table])
+            if not (is_complete and weight.claim_slots(rows, table, size, epoch)):
+                grad, slots = self._receive(
+                    table, grad[:size], None if is_complete else features, epoch
+                )
             elif (spare := weight.capacity - grad.shape[0]) != 0:
                 grad = torch.nn.functional.pad(grad, (0, 0, 0, spare))
             results.append(grad)
             if self._counts:
-                self._count(table, used, slots)
+                self._count(table, features, slots)
         if is_used is None and not torch._C._autograd._get_current_graph_task_keep_graph():  # noqa: SLF001
             reservation.is_open = False
         return results if self._marker is None else [*results, torch.zeros_like(self._marker)]
@@ -118,10 +122,10 @@ class Lookup:
         result, slots[numbers] = weight.receive(keys[numbers], rows, epoch)
         return result, slots
 
-    def _count(self, table: int, used: list[int], slots: NDArray[np.int64] | None) -> None:
+    def _count(self, table: int, features: list[int], slots: NDArray[np.int64] | None) -> None:
         weight = self.plan.weights[table]
         assert weight is not None
-        for feature in self._counts.keys() & used:
+        for feature in self._counts.keys() & features:
             numbers = self.inverse[self.spans[feature]]
             is_key = numbers != NO_KEY
             numbers = numbers[is_key] - self.key_spans[table].start
@@ -130,32 +134,33 @@ class Lookup:
 
     def _checked_counts(self) -> dict[int, Floats]:
         """Return a row of shows and clicks for each id, by feature, for tables that keep them."""
-        given = {n: dict(f.counts) for n, f in enumerate(self.features) if f.counts is not None}
-        if not given and not self.plan.counted:
+        arguments = {n: dict(f.counts) for n, f in enumerate(self.features) if f.counts is not None}
+        if not arguments and not self.plan.counted:
             return {}
-        places = [(c, name) for c in given.values() for name in c if torch.is_tensor(c[name])]
-        fetched = to_host([counts[name].detach() for counts, name in places], torch.float32)
-        for (counts, name), tensor in zip(places, fetched, strict=True):
+        places = [(c, name) for c in arguments.values() for name in c if torch.is_tensor(c[name])]
+        host_tensors = to_host([counts[name].detach() for counts, name in places], torch.float32)
+        for (counts, name), tensor in zip(places, host_tensors, strict=True):
             counts[name] = tensor.numpy()
-        found: dict[int, Any] = {}
-        for n in {*given, *self.plan.counted}:
+        counts_by_feature: dict[int, Any] = {}
+        for n in {*arguments, *self.plan.counted}:
             ids = self.ids[self.spans[n]].reshape(self.features[n].ids.shape)
-            found[n] = counts_of(self.plan.settings[n].weight.table.spec, ids, given.get(n, {}))  # type: ignore[arg-type]
-        return found
+            spec = self.plan.settings[n].weight.table.spec
+            counts_by_feature[n] = counts_of(spec, ids, arguments.get(n, {}))  # type: ignore[arg-type]
+        return counts_by_feature
 
     def _apply_writes(self, features: list[int]) -> None:
         """Take the rows that were written to a full matrix, and are not yet in its table."""
-        plan, rows, written = self.plan, self.rows, {}
+        plan, rows, writes = self.plan, self.rows, {}
         for n in features:
             table, matrix = plan.tables[n], plan.settings[n].weight.matrix
-            if matrix is not None and table not in written:
-                written[table] = matrix.written_rows(rows.keys[self.key_spans[table]])
-        if any(places.size for places, _ in written.values()):
+            if matrix is not None and table not in writes:
+                writes[table] = matrix.written_rows(rows.keys[self.key_spans[table]])
+        if any(places.size for places, _ in writes.values()):
             parts = zip(self.key_spans, plan.table_widths, strict=True)
             tables = [
                 rows.values()[rows.offsets[span, None] + np.arange(dim)] for span, dim in parts
             ]
-            for table, (places, values) in written.items():
+            for table, (places, values) in writes.items():
                 tables[table][places] = values
             widths, flat = np.repeat(plan.table_widths, rows.sizes), np.concatenate(tables, None)
             self.rows = replace(rows, values=lambda: flat, offsets=widths.cumsum() - widths)
@@ -168,11 +173,11 @@ class Lookup:
         if weight.matrix is not None:
             weight.matrix.write_back()
         with weight.queue.own_calls():
-            before = torch.from_numpy(weight.plain_table.pull(keys))
+            old_rows = torch.from_numpy(weight.plain_table.pull(keys))
             rows = torch.embedding_renorm_(
-                before.clone(), torch.arange(keys.size), settings.max_norm, settings.norm_type
+                old_rows.clone(), torch.arange(keys.size), settings.max_norm, settings.norm_type
             )
-            if (changed := (rows != before).any(1).numpy()).any():
+            if (is_changed := (rows != old_rows).any(1).numpy()).any():
                 weight.require_writable()
-                weight.plain_table.set(keys[changed], rows.numpy()[changed])
+                weight.plain_table.set(keys[is_changed], rows.numpy()[is_changed])
                 weight.queue.forget_rows()

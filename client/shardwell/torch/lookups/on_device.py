@@ -64,11 +64,13 @@ def by_table(lookup: Lookup, grads: Sequence[torch.Tensor | None]) -> list[torch
     """Hand the gradients of the features' matrices to the parameters."""
     plan = lookup.plan
     sums: list[torch.Tensor | None] = [None] * len(plan.weights)
-    is_used = [grad is not None and can for grad, can in zip(grads, plan.trains, strict=True)]
-    for grad, table, used in zip(grads, plan.tables, is_used, strict=True):
-        if used and grad is not None and (weight := plan.weights[table]) is not None:
-            rows, before = grad[:-1].to(weight.parameter), sums[table]
-            sums[table] = rows if before is None else before + rows
+    is_used = [
+        grad is not None and is_trained for grad, is_trained in zip(grads, plan.trains, strict=True)
+    ]
+    for grad, table, has_gradient in zip(grads, plan.tables, is_used, strict=True):
+        if has_gradient and grad is not None and (weight := plan.weights[table]) is not None:
+            rows, total = grad[:-1].to(weight.parameter), sums[table]
+            sums[table] = rows if total is None else total + rows
     return lookup.deliver(sums, None if all(is_used) else is_used)
 
 
@@ -77,6 +79,8 @@ def _device_of(lookup: Lookup) -> torch.device:
 
 
 class _DistinctRows(torch.autograd.Function):
+    """The autograd node from the tables' parameters to the distinct rows of a lookup."""
+
     @staticmethod
     def forward(context: Any, lookup: Lookup, *_: torch.Tensor) -> tuple[torch.Tensor, ...]:
         context.lookup, matrices = lookup, distinct_rows(lookup)

@@ -28,6 +28,8 @@ def look_up(lookup: Lookup, *, joined: bool) -> Sequence[torch.Tensor]:
 
 
 class _HostLookup:
+    """The forward and backward pass of one lookup, as jobs for the kernels of `pooling`."""
+
     def __init__(self, lookup: Lookup, joined: bool) -> None:
         self.lookup = lookup
         self.is_joined = joined
@@ -64,24 +66,27 @@ class _HostLookup:
 
     def backward(self, grads: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         lookup, plan, jobs = self.lookup, self.lookup.plan, self._jobs.copy()
-        held = [None if grad is None else _as_rows(grad) for grad in grads]
+        matrices = [None if grad is None else _as_rows(grad) for grad in grads]
         if not self.is_joined:
-            is_used = [g is not None and can for g, can in zip(held, plan.trains, strict=True)]
-            places = [(0, 0) if g is None else (g.data_ptr(), 4 * g.stride(0)) for g in held]
+            is_used = [
+                g is not None and is_trained
+                for g, is_trained in zip(matrices, plan.trains, strict=True)
+            ]
+            places = [(0, 0) if g is None else (g.data_ptr(), 4 * g.stride(0)) for g in matrices]
             jobs[:, ADDRESS : STRIDE + 1] = places
-        elif (whole := held[0]) is not None:
+        elif (joined_grad := matrices[0]) is not None:
             is_used = plan.trains
-            self._point_at_joined(jobs, whole.data_ptr(), whole.stride(0))
+            self._point_at_joined(jobs, joined_grad.data_ptr(), joined_grad.stride(0))
         else:
             return [None] * (len(lookup.inputs) + len(self.learned))
         of_weights = [self._weigh(jobs[n], n) if jobs[n, ADDRESS] else None for n in self.learned]
-        is_whole, capacities, widths = all(is_used), lookup.capacities(), plan.table_widths
+        is_complete, capacities, widths = all(is_used), lookup.capacities(), plan.table_widths
         words = list(map(operator.mul, capacities, widths))
         flat, offsets = (
             buffers.flat(sum(words), np.float32),
             buffers.flat(lookup.ids.size, np.int64),
         )
-        is_plain = is_whole and not self._has_bags
+        is_plain = is_complete and not self._has_bags
         shapes = np.array([capacities, widths])
         pooling.lay_out(lookup.rows.sizes, shapes[0], shapes[1], not is_plain, offsets, flat)
         if is_plain:
@@ -94,7 +99,7 @@ class _HostLookup:
         else:
             parts = torch.from_numpy(flat).split_with_sizes(words)
             tables = tuple(part.view(-1, width) for part, width in zip(parts, widths, strict=True))
-        return lookup.deliver(tables, None if is_whole else is_used) + of_weights
+        return lookup.deliver(tables, None if is_complete else is_used) + of_weights
 
     def backward_with_graph(self, grads: Sequence[Any]) -> list[torch.Tensor | None]:
         """Take the gradient by PyTorch's operations, so that it has a derivative of its own."""
@@ -104,18 +109,21 @@ class _HostLookup:
             grads = [grads[0][:, start : start + width] for start, width in starts]
         matrices = [rows.requires_grad_() for rows in on_device.distinct_rows(lookup)]
         outputs = on_device.pool(lookup, matrices)
-        used = [number for number, grad in enumerate(grads) if grad is not None]
-        of_outputs = [outputs[n] for n in used], [*matrices, *self.learned.values()]
-        found = torch.autograd.grad(
-            *of_outputs, [grads[n] for n in used], create_graph=True, allow_unused=True
+        features = [number for number, grad in enumerate(grads) if grad is not None]
+        of_outputs = [outputs[n] for n in features], [*matrices, *self.learned.values()]
+        input_grads = torch.autograd.grad(
+            *of_outputs, [grads[n] for n in features], create_graph=True, allow_unused=True
         )
-        return [*on_device.by_table(lookup, found[: len(matrices)]), *found[len(matrices) :]]
+        return [
+            *on_device.by_table(lookup, input_grads[: len(matrices)]),
+            *input_grads[len(matrices) :],
+        ]
 
     def _weigh(self, job: NDArray[np.int64], feature: int) -> torch.Tensor:
-        lookup, like, out = self.lookup, self.learned[feature], np.zeros(job[ITEMS], np.float32)
+        lookup, weights, out = self.lookup, self.learned[feature], np.zeros(job[ITEMS], np.float32)
         inverse = lookup.inverse[lookup.spans[feature]]
         pooling.weigh(job, lookup.rows.values(), inverse, lookup.rows.offsets, out)
-        return torch.from_numpy(out).view(like.shape).to(like)
+        return torch.from_numpy(out).view(weights.shape).to(weights)
 
     def _add_bags(self, job: NDArray[np.int64], bags: Bags) -> None:
         if not self._has_bags:
@@ -142,13 +150,17 @@ def _as_rows(grad: torch.Tensor) -> torch.Tensor:
 
 
 class _PooledRows(torch.autograd.Function):
+    """The autograd node from the tables' parameters to a lookup's outputs."""
+
     @staticmethod
     def forward(context: Any, work: _HostLookup, *_: torch.Tensor) -> tuple[torch.Tensor, ...]:
         context.work, outputs = work, work.forward()
         context.set_materialize_grads(False)
         if not work.is_joined and not all(trains := work.lookup.plan.trains):
-            frozen = [n for n, can in enumerate(trains) if not can and n not in work.learned]
-            context.mark_non_differentiable(*(outputs[n] for n in frozen))
+            frozen_features = [
+                n for n, is_trained in enumerate(trains) if not is_trained and n not in work.learned
+            ]
+            context.mark_non_differentiable(*(outputs[n] for n in frozen_features))
         return outputs
 
     @staticmethod

@@ -33,7 +33,9 @@ class TableIds(NamedTuple):
 
 
 class LookupPlan:
-    """Features that share a table come together. `order` has the caller's number of each feature.
+    """The layout of a lookup: its features' order, their tables, and which of them are trained.
+
+    Features that share a table come together. `order` has the caller's number of each feature.
 
     All other lists here are in that order, but for `names`, `weights`, `features_of` and
     `table_widths`, which are by table.
@@ -43,8 +45,11 @@ class LookupPlan:
         self, settings: Sequence[Settings], trains: Sequence[bool], is_recorded: bool
     ) -> None:
         tables = [
-            (feature.weight.name, feature.missing or _default_missing(feature, can, is_recorded))
-            for feature, can in zip(settings, trains, strict=True)
+            (
+                feature.weight.name,
+                feature.missing or _default_missing(feature, is_trained, is_recorded),
+            )
+            for feature, is_trained in zip(settings, trains, strict=True)
         ]
         numbers = {table: number for number, table in enumerate(dict.fromkeys(tables))}
         self.order = sorted(range(len(settings)), key=lambda feature: numbers[tables[feature]])
@@ -78,8 +83,8 @@ class LookupPlan:
         self.renormed = [n for n, feature in by_number if feature.max_norm is not None]
         self.counted = [n for n, feature in by_number if feature.weight.table.spec.counts]
         self.scales_by_frequency = any(feature.scale_grad_by_freq for feature in settings)
-        missing = tuple(policy for _, policy in numbers)
-        self._missing = missing[0] if len(set(missing)) == 1 else missing
+        policies = tuple(policy for _, policy in numbers)
+        self._missing = policies[0] if len(set(policies)) == 1 else policies
         self._checked: Plan | None = None
 
     @staticmethod
@@ -120,8 +125,8 @@ def host_ids(tensors: Sequence[Any]) -> tuple[Keys, list[int]]:
     """Copy ids into one array, with one wait for a device. Also return the size of each part."""
     if all([type(ids) is torch.Tensor and ids.dtype in _ID_TYPES for ids in tensors]):  # noqa: C419
         if len(tensors) == 1:
-            joined = tensors[0].numpy(force=True).astype(np.uint64, "C").reshape(-1)
-            return joined, [joined.size]
+            flat_ids = tensors[0].numpy(force=True).astype(np.uint64, "C").reshape(-1)
+            return flat_ids, [flat_ids.size]
         if not all([ids.is_cpu for ids in tensors]):  # noqa: C419
             tensors = to_host(tensors, torch.int64)
         flat = [ids if ids.ndim == 1 else ids.reshape(-1) for ids in tensors]
@@ -139,5 +144,5 @@ def _flat_keys(ids: Any) -> Keys:
 
 
 def _default_missing(settings: Settings, can_train: bool, is_recorded: bool) -> Missing:
-    """A model that is evaluated gives an unseen id zeros, as it will once it is materialized."""
+    """Choose zeros for the unseen ids of a model that is evaluated, as `materialize` does."""
     return "zeros" if can_train and not (settings.is_training or is_recorded) else "initial"

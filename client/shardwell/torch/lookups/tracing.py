@@ -16,7 +16,7 @@ _REFUSAL = (
 
 
 def outside_graphs(forward: F) -> F:
-    """`torch.compile` breaks its graph here. Where it may not, its error quotes the reason."""
+    """Have `torch.compile` break its graph here. Where it may not, its error quotes the reason."""
     return cast(F, torch.compiler.disable(forward, reason=_REFUSAL))  # type: ignore[no-untyped-call]
 
 

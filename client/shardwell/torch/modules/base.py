@@ -37,7 +37,7 @@ _SETTINGS = {
 
 
 class TableModule(torch.nn.Module):
-    """Its one parameter holds the gradient of the step's rows; see `weights/weight.py`."""
+    """A module whose one parameter holds the gradient of the step's rows; see `TableWeight`."""
 
     parameter_name = "anchor"
     other_ids = other_values = None  # keys of its `state_dict`, which tools look up as attributes
@@ -76,11 +76,11 @@ class TableModule(torch.nn.Module):
         module, rows = cls(table, **options), as_values(embeddings)
         if ids is None and module.padding_idx is not None and module.padding_idx < 0:
             module.padding_idx += len(rows)  # as in PyTorch, it counts from the end
-        given = np.arange(len(rows)) if ids is None else from_tensor(ids)
-        is_text = np.asarray(given).dtype.kind in "USO" and not all(
-            isinstance(item, int) for item in given
+        raw_ids = np.arange(len(rows)) if ids is None else from_tensor(ids)
+        is_text = np.asarray(raw_ids).dtype.kind in "USO" and not all(
+            isinstance(item, int) for item in raw_ids
         )
-        keys = hash_ids(slot or table.name, given) if slot or is_text else as_keys(given)
+        keys = hash_ids(slot or table.name, raw_ids) if slot or is_text else as_keys(raw_ids)
         require_shape(rows, (*keys.shape, table.spec.dim), table.name)
         is_new = ~module.plain_table.contains(keys)
         module.plain_table.set(keys[is_new], rows[is_new])
@@ -94,14 +94,14 @@ class TableModule(torch.nn.Module):
 
     @property
     def plain_table(self) -> SyncSparseTable:
-        """Its table, with no communicator in between."""
+        """The same table, with no communicator in between."""
         return self.table_weight.plain_table
 
     def keep_padding_row(self) -> None:
-        """Give the row that the table has for `padding_idx`, as PyTorch's module would."""
+        """Internal: give the table's own row for `padding_idx`, as PyTorch's module would."""
 
     def tie_to(self, other: "TableModule") -> None:
-        """Share its parameter, as PyTorch's modules share a weight."""
+        """Internal: share the other's parameter, as PyTorch's modules share a weight."""
         self.bind(other.table_weight)
 
     def reset_parameters(self) -> None:
@@ -118,8 +118,10 @@ class TableModule(torch.nn.Module):
     # `bind`, `feature`, `look_up` and `require_usable` are internal to the package.
 
     def bind(self, weight: TableWeight) -> None:
-        if (before := vars(self).get("table_weight")) is not None:
-            before.registries = [held for held in before.registries if held is not self._parameters]
+        if (old_weight := vars(self).get("table_weight")) is not None:
+            old_weight.registries = [
+                registry for registry in old_weight.registries if registry is not self._parameters
+            ]
         vars(self).update(_SETTINGS | vars(self), table_weight=weight)
         self._parameters[self.parameter_name] = weight.parameter
         weight.registries.append(self._parameters)
@@ -172,16 +174,17 @@ class TableModule(torch.nn.Module):
             self._update_settings()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """The copy shares the live rows, and so refuses to work once they have been trained."""
+        """Return a copy that shares the live rows, and so raises once they have been trained."""
         weight = self.table_weight
         if id(weight) not in memo:
             parameter = weight.parameter
-            copied = _new_weight(weight.table, parameter, parameter.requires_grad)
+            weight_copy = _new_weight(weight.table, parameter, parameter.requires_grad)
             if weight.num_embeddings is not None:  # a write to the copy must not reach the table
-                copied.num_embeddings, copied.bytes_max = weight.num_embeddings, 0
-            copied.queue, copied.foreign_generation = weight.queue, weight.foreign_generation
-            copied.pending_checks["copy"] = _CopyCheck(weight, copied)
-            memo[id(weight)], memo[id(parameter)] = copied, copied.parameter
+                weight_copy.num_embeddings, weight_copy.bytes_max = weight.num_embeddings, 0
+            weight_copy.queue = weight.queue
+            weight_copy.foreign_generation = weight.foreign_generation
+            weight_copy.pending_checks["copy"] = _CopyCheck(weight, weight_copy)
+            memo[id(weight)], memo[id(parameter)] = weight_copy, weight_copy.parameter
         module = memo[id(self)] = object.__new__(type(self))
         vars(module).update(copy.deepcopy(vars(self) | {"settings": None}, memo))
         module.bind(memo[id(weight)])
@@ -193,8 +196,8 @@ class TableModule(torch.nn.Module):
         vars(self)["settings"] = Settings(self.table_weight, padding_id, *rest)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
-        converted = fn(self.table_weight.parameter.new_empty(0))
-        self.table_weight.convert(converted.device, converted.dtype)
+        probe = fn(self.table_weight.parameter.new_empty(0))
+        self.table_weight.convert(probe.device, probe.dtype)
         with state_dicts.without_table_parameters(self):
             return super()._apply(fn, recurse)  # type: ignore[no-untyped-call, no-any-return]
 
@@ -219,20 +222,20 @@ class TableModule(torch.nn.Module):
 class _CopyCheck:
     """Raises if the table of a deep copy has been trained since the copy was made."""
 
-    def __init__(self, original: TableWeight, copied: TableWeight) -> None:
+    def __init__(self, original: TableWeight, weight_copy: TableWeight) -> None:
         self._original = weakref.ref(original)
-        self._copied = copied
+        self._weight_copy = weight_copy
         self._steps = original.queue.steps
         self._was_frozen = not original.parameter.requires_grad
 
     def __call__(self) -> bool:
-        original, copied = self._original(), self._copied
-        if copied.trainer is not None and (original is None or original.trainer is None):
+        original, weight_copy = self._original(), self._weight_copy
+        if weight_copy.trainer is not None and (original is None or original.trainer is None):
             return False  # it has taken the original's place
         is_frozen = self._was_frozen and not (original and original.parameter.requires_grad)
-        if self._steps != copied.queue.steps and not is_frozen:
+        if self._steps != weight_copy.queue.steps and not is_frozen:
             raise InvalidInputError(
-                f"a copy of a model shares the rows of table {copied.name!r}, which have been "
+                f"a copy of a model shares the rows of table {weight_copy.name!r}, which have been "
                 "trained since. For a copy with rows of its own, use shardwell.torch.materialize; "
                 "to return to a model, use shardwell.torch.save and load"
             )

@@ -66,20 +66,20 @@ def look_up_together(
     if joined and len(names) < len(modules):
         raise InvalidInputError(f"joined=True also needs {min(modules.keys() - ids.keys())!r}")
     shows, clicks = shows or _NONE, clicks or _NONE
-    together = [name for name in names if _is_plain(modules[name])]
-    is_all, outputs = len(together) == len(names), {}
-    if together:
+    joint_names = [name for name in names if _is_plain(modules[name])]
+    is_all, outputs = len(joint_names) == len(names), {}
+    if joint_names:
         refuse_tracing()
-        members = [modules[name] for name in together]
+        members = [modules[name] for name in joint_names]
         for member in members:
             member.require_usable()
-        features = features_of(modules, together, ids, shows, clicks)
+        features = features_of(modules, joint_names, ids, shows, clicks)
         note_calls(members, (feature.ids for feature in features))
         settings = tuple([member.settings for member in members])
         rows = embed(settings, features, joined=joined and is_all)
         if joined and is_all:
             return rows  # type: ignore[no-any-return]
-        outputs = dict(zip(together, rows, strict=True))
+        outputs = dict(zip(joint_names, rows, strict=True))
     if is_all:
         return outputs
     for name in [name for name in names if name not in outputs]:
@@ -106,13 +106,13 @@ def _tables_called_by(module: torch.nn.Module) -> int:
 
 def names_in(modules: Mapping[str, Any], ids: Any, **others: Any) -> list[str]:
     """Return the features that have ids, in the modules' order."""
-    for what, given in (("ids", ids), *others.items()):
-        if given is None and what != "ids":
+    for argument, mapping in (("ids", ids), *others.items()):
+        if mapping is None and argument != "ids":
             continue
-        if not isinstance(given, Mapping):
-            raise InvalidInputError(f"a collection takes its {what} as a mapping by feature")
-        if strangers := given.keys() - modules.keys():
-            raise InvalidInputError(f"the collection has no feature {strangers.pop()!r}")
+        if not isinstance(mapping, Mapping):
+            raise InvalidInputError(f"a collection takes its {argument} as a mapping by feature")
+        if unknown_names := mapping.keys() - modules.keys():
+            raise InvalidInputError(f"the collection has no feature {unknown_names.pop()!r}")
     return list(modules) if len(ids) == len(modules) else [name for name in modules if name in ids]
 
 

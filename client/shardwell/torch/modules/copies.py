@@ -34,18 +34,18 @@ class OtherRows(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         for name in ("other_ids", "other_values"):  # whose number may have changed
-            if (given := state_dict.get(prefix + name)) is not None:
-                held = getattr(self, name)
-                held.data = held.new_empty(given.shape)
+            if (saved_tensor := state_dict.get(prefix + name)) is not None:
+                tensor = getattr(self, name)
+                tensor.data = tensor.new_empty(saved_tensor.shape)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 class CopiedEmbedding(OtherRows, nn.Embedding):
-    pass
+    """The copy of an offloaded `nn.Embedding` that has further ids."""
 
 
 class CopiedEmbeddingBag(OtherRows, nn.EmbeddingBag):
-    pass
+    """The copy of an offloaded `nn.EmbeddingBag` that has further ids."""
 
 
 class _EqualToStockClass(type):

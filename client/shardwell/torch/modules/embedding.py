@@ -13,7 +13,7 @@ from shardwell.torch.weights.weight import SparseHandle
 
 
 class Embedding(TableModule):
-    """As `torch.nn.Embedding`, for any int64 id. `padding_idx` is an id, which gives zeros.
+    """A `torch.nn.Embedding` for any int64 id. `padding_idx` is an id, which gives zeros.
 
     An id that has no row yet gives its initial value, or zeros when a trainable module is in eval
     mode and no gradients are recorded. `missing` chooses one of the two for every call.
@@ -40,7 +40,7 @@ class Embedding(TableModule):
 
 
 class EmbeddingBag(TableModule):
-    """As `torch.nn.EmbeddingBag`, for any int64 id. `padding_idx` is an id, which is left out."""
+    """A `torch.nn.EmbeddingBag` for any int64 id. `padding_idx` is an id, which is left out."""
 
     def __init__(
         self,

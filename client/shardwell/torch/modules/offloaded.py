@@ -19,6 +19,8 @@ _OWN_ATTRIBUTES = "table_weight", "settings", "missing", "keeps_padding_row", "c
 
 
 class Offloaded(TableModule):
+    """The base of an offloaded module, whose `weight` can become the full matrix."""
+
     parameter_name = "weight"
     class_before: Any
 
@@ -57,14 +59,14 @@ class Offloaded(TableModule):
             guard(weight)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy or a pickle is an ordinary PyTorch module with all the rows."""
+        """Describe an ordinary PyTorch module with all the rows, for a copy or a pickle."""
         if not self._fits_in_memory():
             raise InvalidInputError(
                 f"table {self.table.name!r} is over offload's matrix_bytes_max, so its module "
                 "cannot be pickled. Use shardwell.torch.save"
             )
         parameter, (keys, values) = self.anchor, state_dicts.other_rows(self.table_weight)
-        state = {name: held for name, held in vars(self).items() if name not in _OWN_ATTRIBUTES}
+        state = {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES}
         state["_parameters"] = {n: p for n, p in self._parameters.items() if n != "other_rows"}
         if keys.size:
             rows = torch.from_numpy(values).to(parameter.device, parameter.dtype)
@@ -92,18 +94,18 @@ class Offloaded(TableModule):
 
 
 class OffloadedEmbedding(Offloaded, Embedding, nn.Embedding):  # type: ignore[misc]
-    pass
+    """An `nn.Embedding` after `offload`."""
 
 
 class OffloadedEmbeddingBag(Offloaded, EmbeddingBag, nn.EmbeddingBag):  # type: ignore[misc]
-    pass
+    """An `nn.EmbeddingBag` after `offload`."""
 
 
 def offload_module(module: nn.Embedding | nn.EmbeddingBag, weight: TableWeight) -> None:
     """Make the module read the weight's table. A subclass's own methods still come first."""
     base = OffloadedEmbeddingBag if isinstance(module, nn.EmbeddingBag) else OffloadedEmbedding
-    before: Any = type(module)
-    vars(module)["class_before"], module.__class__ = before, class_with(before, base)
+    old_class: Any = type(module)
+    vars(module)["class_before"], module.__class__ = old_class, class_with(old_class, base)
     assert isinstance(module, Offloaded)
     module.bind(weight)
     module.keep_padding_row()

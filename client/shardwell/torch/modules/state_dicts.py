@@ -28,6 +28,8 @@ _KEYS = "anchor", "weight", "other_ids", "other_values"
 
 
 class _Mode(threading.local):
+    """What this thread's state dictionaries hold of their tables."""
+
     has_rows = True
     has_stamps = True
 
@@ -38,12 +40,12 @@ _mode = _Mode()
 @contextmanager
 def without_rows(*, stamps: bool = False) -> Iterator[None]:
     """Leave the rows out, since a checkpoint of the tables goes with the state."""
-    before = _mode.has_rows, _mode.has_stamps
+    old_mode = _mode.has_rows, _mode.has_stamps
     _mode.has_rows, _mode.has_stamps = False, stamps
     try:
         yield
     finally:
-        _mode.has_rows, _mode.has_stamps = before
+        _mode.has_rows, _mode.has_stamps = old_mode
 
 
 @contextmanager
@@ -85,28 +87,34 @@ def save(weight: TableWeight, destination: dict[str, Any], prefix: str, keep_var
         logging.getLogger("shardwell").warning("%s", _lacks_rows(weight.name))
     destination.update({prefix + key: entry for key, entry in entries.items()})
     # `torch.distributed.checkpoint` loads into these tensors, and needs no `load_state_dict`.
-    lent = {key: entry for key, entry in entries.items() if key != "weight"}
-    if lent and stamp != _UNKNOWN and not torch.is_inference_mode_enabled():
-        versions = [entry._version for entry in lent.values()]
-        weight.pending_checks["lent"] = partial(_load_if_written, weight, lent, versions)
+    targets = {key: entry for key, entry in entries.items() if key != "weight"}
+    if targets and stamp != _UNKNOWN and not torch.is_inference_mode_enabled():
+        versions = [entry._version for entry in targets.values()]
+        weight.pending_checks["in-place load"] = partial(
+            _load_if_written, weight, targets, versions
+        )
 
 
 def load(
-    weight: TableWeight, state: dict[str, Any], prefix: str, missing: list[str], errors: list[str]
+    weight: TableWeight,
+    state: dict[str, Any],
+    prefix: str,
+    missing_keys: list[str],
+    errors: list[str],
 ) -> None:
     """Take the table's entries out of `state`, and restore the rows or check the stamp."""
     entries = {key: state.pop(prefix + key) for key in _KEYS if prefix + key in state}
-    weight.pending_checks.pop("lent", None)
+    weight.pending_checks.pop("in-place load", None)
     shape = (weight.num_embeddings, weight.dim)
     if not entries:
-        missing.append(prefix + ("anchor" if weight.num_embeddings is None else "weight"))
+        missing_keys.append(prefix + ("anchor" if weight.num_embeddings is None else "weight"))
     elif "weight" in entries and tuple(entries["weight"].shape) != shape:
         errors.append(
             f"{prefix}weight of shape {tuple(entries['weight'].shape)} does not fit the module of "
             f"table {weight.name!r}: load it before `offload`, or give it to the table's set"
         )
     else:
-        _restore(weight, entries, is_whole=True)
+        _restore(weight, entries, is_complete=True)
 
 
 def other_rows(weight: TableWeight) -> tuple[Keys, Floats]:
@@ -116,7 +124,7 @@ def other_rows(weight: TableWeight) -> tuple[Keys, Floats]:
     return keys[is_other], rows[is_other]
 
 
-def _restore(weight: TableWeight, entries: dict[str, torch.Tensor], *, is_whole: bool) -> None:
+def _restore(weight: TableWeight, entries: dict[str, torch.Tensor], *, is_complete: bool) -> None:
     if entries.keys() == {"anchor"}:
         stamp = 0 if entries["anchor"].is_meta else float(entries["anchor"].detach())
         # The first release's anchor was an ordinary parameter, which was 0 or close to it.
@@ -133,9 +141,9 @@ def _restore(weight: TableWeight, entries: dict[str, torch.Tensor], *, is_whole:
     table = weight.plain_table
     keys = entries.get("other_ids", torch.empty(0)).long().cpu().numpy().view(np.uint64)
     values = entries.get("other_values", torch.empty(0, weight.dim))
-    if is_whole or "other_ids" in entries:
-        if (added := np.setdiff1d(other_rows(weight)[0], keys)).size:
-            table.delete(added)
+    if is_complete or "other_ids" in entries:
+        if (added_keys := np.setdiff1d(other_rows(weight)[0], keys)).size:
+            table.delete(added_keys)
         _set_changed(weight, keys, values, ~table.contains(keys))
     if (matrix := entries.get("weight")) is not None:
         _set_changed(weight, np.arange(len(matrix), dtype=np.uint64), matrix, False)
@@ -144,7 +152,7 @@ def _restore(weight: TableWeight, entries: dict[str, torch.Tensor], *, is_whole:
 
 
 def _claim(weight: TableWeight) -> None:
-    """A load shows that the rows which `offload` found are this model's."""
+    """Accept the rows that `offload` found as this model's, which a load has shown them to be."""
     if weight.foreign_generation is not None and weight.matrix is not None:
         weight.matrix.refresh(keep_writes=False)
     weight.foreign_generation = None
@@ -153,17 +161,17 @@ def _claim(weight: TableWeight) -> None:
 def _set_changed(weight: TableWeight, keys: Keys, rows: torch.Tensor, is_new: Any) -> None:
     """Set only what differs, so that a load of the present rows needs no right to write."""
     rows = rows.detach().cpu().clone()  # it may be the full matrix, which a call may refresh
-    live = torch.from_numpy(weight.plain_table.pull(keys))
-    if (changed := (live.to(rows.dtype) != rows).any(1).numpy() | is_new).any():
-        weight.plain_table.set(keys[changed], rows[torch.from_numpy(changed)])
+    live_rows = torch.from_numpy(weight.plain_table.pull(keys))
+    if (is_changed := (live_rows.to(rows.dtype) != rows).any(1).numpy() | is_new).any():
+        weight.plain_table.set(keys[is_changed], rows[torch.from_numpy(is_changed)])
 
 
 def _load_if_written(
-    weight: TableWeight, lent: dict[str, torch.Tensor], versions: list[int]
+    weight: TableWeight, targets: dict[str, torch.Tensor], versions: list[int]
 ) -> bool:
-    if (now := [entry._version for entry in lent.values()]) != versions:
-        versions[:] = now
-        _restore(weight, lent, is_whole=False)
+    if (new_versions := [entry._version for entry in targets.values()]) != versions:
+        versions[:] = new_versions
+        _restore(weight, targets, is_complete=False)
     return False
 
 

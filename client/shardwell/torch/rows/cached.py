@@ -92,7 +92,7 @@ class CachedStore:
         return self._read(self._deduplicate(plan, sizes, ids))
 
     def prefetch(self, plan: Plan, sizes: list[int], ids: Keys, *, exact: bool) -> PendingRows:
-        """Only slots are found ahead. Their rows are read late, and so are never stale."""
+        """Reserve slots for a later batch. Their rows are read late, and so are never stale."""
         if self.names.isdisjoint(plan.names):  # stale rows would be `batches_ahead` steps old
             return self.inner.prefetch(plan, sizes, ids, exact=True)
 
@@ -112,9 +112,11 @@ class CachedStore:
             return lambda: None
         if self.names.issuperset(gradients.tables):
             return self._prepare_cached(gradients)
-        cached = self._are_cached(gradients.tables)
-        update = self._prepare_cached(_gradients_of(gradients, cached)) if cached.any() else None
-        push = self.inner.prepare(_gradients_of(gradients, ~cached))
+        is_cached = self._are_cached(gradients.tables)
+        update = (
+            self._prepare_cached(_gradients_of(gradients, is_cached)) if is_cached.any() else None
+        )
+        push = self.inner.prepare(_gradients_of(gradients, ~is_cached))
 
         def push_and_update() -> None:
             if self._is_writer or self.inner.needs_all_keys:
@@ -156,10 +158,10 @@ class CachedStore:
 
     def _deduplicate(self, plan: Plan, sizes: list[int], ids: Keys) -> _Request:
         distinct, keys, inverse = deduplicate(sizes, ids)
-        cached = plan, distinct, keys
+        cached_part = plan, distinct, keys
         if not plan.names <= self.names:
-            cached = _keys_of(*cached, self._are_cached(plan.order))
-        return _Request(plan, distinct, keys, inverse, Reservation(*cached))
+            cached_part = _keys_of(*cached_part, self._are_cached(plan.order))
+        return _Request(plan, distinct, keys, inverse, Reservation(*cached_part))
 
     def _read(self, request: _Request) -> Rows:
         cache, (plan, sizes, keys, inverse, reservation) = self._current_cache(), request
@@ -170,8 +172,8 @@ class CachedStore:
         values = buffers.flat(routing.words, np.float32)
         runs, is_cached = flat_runs(values, sizes, plan.widths), self._are_cached(plan.order) & fits
         if fits:
-            cached, offsets = cache.read(reservation)
-            scatter_rows(cached, np.arange(offsets.size), offsets, runs[is_cached])
+            cached_values, offsets = cache.read(reservation)
+            scatter_rows(cached_values, np.arange(offsets.size), offsets, runs[is_cached])
         else:  # which is an error only if the lookup is trained
             cache.flush()
         plan, sizes, keys = _keys_of(plan, sizes, keys, ~is_cached)
@@ -182,13 +184,19 @@ class CachedStore:
     def _prepare_cached(self, gradients: Gradients) -> Callable[[], None]:
         cache, tables = self._current_cache(), tuple(dict.fromkeys(gradients.tables))
         if len(tables) < len(gradients.tables):  # modules share a table, but not a parameter
-            summed = routed_by(gradients, self._connection.plan(tables), ONE_SHARD)
-            return cache.prepare_update(Reservation.of(summed.routing), CachedPush.of(summed))
-        if not isinstance(wanted := gradients.rows and gradients.rows.origin, Reservation):
-            wanted = Reservation(self._connection.plan(tables), gradients.sizes, gradients.keys())
+            summed_push = routed_by(gradients, self._connection.plan(tables), ONE_SHARD)
+            return cache.prepare_update(
+                Reservation.of(summed_push.routing), CachedPush.of(summed_push)
+            )
+        if not isinstance(reservation := gradients.rows and gradients.rows.origin, Reservation):
+            reservation = Reservation(
+                self._connection.plan(tables), gradients.sizes, gradients.keys()
+            )
         addresses, counts = gradients.runs[:, ADDRESS].copy(), gradients.counts
-        push = CachedPush(wanted.sizes, wanted.keys, addresses, counts, gradients.rates, gradients)
-        return cache.prepare_update(wanted, push)
+        push = CachedPush(
+            reservation.sizes, reservation.keys, addresses, counts, gradients.rates, gradients
+        )
+        return cache.prepare_update(reservation, push)
 
 
 def _rows_in(cache: RowCache, reservation: Reservation, inverse: NDArray[np.int64]) -> Rows:
@@ -208,6 +216,8 @@ def _rows_in(cache: RowCache, reservation: Reservation, inverse: NDArray[np.int6
 
 
 class _PendingCachedRows:
+    """A later batch whose slots are reserved, or are being reserved on another thread."""
+
     def __init__(
         self,
         read: Callable[[_Request], Rows],
@@ -233,20 +243,20 @@ def _keys_of(
     plan: Plan, sizes: NDArray[np.int64], keys: Keys, is_chosen: Mask
 ) -> tuple[Plan, NDArray[np.int64], Keys]:
     """Return some of the tables, and their keys."""
-    chosen = plan_of(tuple(compress(plan.tables, is_chosen)))
-    return chosen, sizes[is_chosen], keys[np.repeat(is_chosen, sizes)]
+    subplan = plan_of(tuple(compress(plan.tables, is_chosen)))
+    return subplan, sizes[is_chosen], keys[np.repeat(is_chosen, sizes)]
 
 
-def _gradients_of(whole: Gradients, is_chosen: Mask) -> Gradients:
+def _gradients_of(gradients: Gradients, is_chosen: Mask) -> Gradients:
     """Return the gradients of some of the tables."""
-    has_key = np.repeat(is_chosen, whole.sizes)
+    has_key = np.repeat(is_chosen, gradients.sizes)
     return Gradients(
-        tuple(compress(whole.tables, is_chosen)),
-        whole.sizes[is_chosen],
-        whole.runs[is_chosen],
+        tuple(compress(gradients.tables, is_chosen)),
+        gradients.sizes[is_chosen],
+        gradients.runs[is_chosen],
         None,
-        lambda: whole.keys()[has_key],
-        None if whole.counts is None else whole.counts[has_key],
-        whole.rates[is_chosen],
-        whole.memory,
+        lambda: gradients.keys()[has_key],
+        None if gradients.counts is None else gradients.counts[has_key],
+        gradients.rates[is_chosen],
+        gradients.memory,
     )

@@ -31,19 +31,19 @@ _salts = BoundedCache[Plan, NDArray[np.uint64]](PLANNED_TABLES_MAX)
 
 
 class Patch:
-    """Its pull starts at once, behind any push that the queue holds."""
+    """The second pull of rows that a step has written. It starts at once, behind any held push."""
 
     def __init__(
         self,
         early: Routing,
-        written: list[Routing],
+        writes: list[Routing],
         planner: Planner,
         start_pull: Callable[[Routing], Future[Floats]],
     ) -> None:
-        bits = _BITS_PER_KEY * sum(each.keys.size for each in written)
+        bits = _BITS_PER_KEY * sum(routing.keys.size for routing in writes)
         marks = np.zeros(1 << (bits // 8).bit_length(), np.uint8)
-        for each in written:
-            _mark(each.keys, each.sizes, _salts_of(each.plan), marks)
+        for routing in writes:
+            _mark(routing.keys, routing.sizes, _salts_of(routing.plan), marks)
         keys, targets = np.empty_like(early.keys), np.empty(early.keys.size, np.int64)
         self._sizes = early.sizes.sum(0)
         count = _choose(
@@ -60,9 +60,9 @@ class Patch:
 
 
 def _salts_of(plan: Plan) -> NDArray[np.uint64]:
-    """Tables often have the same ids, which must not be taken for each other."""
+    """Return a salt for each table, since tables often have the same ids."""
     if (salts := _salts.get(plan)) is None:
-        hashes = [xxhash.xxh3_64_intdigest(each.table.encode()) for each in plan.tables]
+        hashes = [xxhash.xxh3_64_intdigest(table.table.encode()) for table in plan.tables]
         salts = _salts.put(plan, np.array(hashes, np.uint64), len(hashes))
     return salts
 
@@ -97,14 +97,17 @@ def _choose(
     chosen: KeysOut,
     targets: IntsOut,
 ) -> int:
-    """`sizes` counts each table's keys, and afterwards its chosen ones."""
+    """List the marked keys, and where their rows belong. Return how many there are.
+
+    `sizes` counts each table's keys, and afterwards its chosen ones.
+    """
     start = count = 0
     for table in range(sizes.size):
-        stop, before = start + sizes[table], count
+        stop, first_chosen = start + sizes[table], count
         for n in range(start, stop):
             byte, bit = _place(keys[places[n]], salts[table], marks.size)
             if marks[byte] & bit:
                 chosen[count], targets[count] = keys[places[n]], offsets[n]
                 count += 1
-        start, sizes[table] = stop, count - before
+        start, sizes[table] = stop, count - first_chosen
     return count

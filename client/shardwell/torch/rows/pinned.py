@@ -38,7 +38,10 @@ class PinnedQueue(RequestQueue):
             return super().pull(plan, sizes, ids)
 
     def scan(self, table: SyncSparseTable) -> tuple[Keys, Floats]:
-        """A scan cannot name a version, so it only finds the keys, and must end at this one."""
+        """Return this version's keys and rows, if it is still the newest.
+
+        A scan cannot name a version, so it only finds the keys, and a pull reads their rows.
+        """
         keys, _ = super().scan(table)
         with self.own_calls():
             replies = self.run(self.planner.connection.cluster.call_all(GetStanding()))

@@ -26,6 +26,7 @@ MODES = {"sum": SUM, "mean": MEAN, "max": MAX}
 
 @kernel
 def pool(rows: Vector, inverse: Ints, offsets: Ints, jobs: IntRows) -> None:
+    """Write each bag's pooled row to its job's output."""
     first = 0
     for job in jobs:
         width, mode, edges, weights = job[WIDTH], job[MODE], int64_at(job[EDGES]), job[WEIGHTS]
@@ -57,7 +58,7 @@ def pool(rows: Vector, inverse: Ints, offsets: Ints, jobs: IntRows) -> None:
 
 @kernel
 def unpool(jobs: IntRows, inverse: Ints, offsets: Ints, grads: VectorOut) -> None:
-    """`grads` must be zeros."""
+    """Add each bag's gradient to the rows of its keys in `grads`, which must start as zeros."""
     first = 0
     for job in jobs:
         width, mode, edges, weights = job[WIDTH], job[MODE], int64_at(job[EDGES]), job[WEIGHTS]
@@ -104,7 +105,7 @@ def lay_out(
 
 @kernel
 def weigh(job: Ints, rows: Vector, inverse: Ints, offsets: Ints, out: VectorOut) -> None:
-    """The gradient of one job's weights. `inverse` is its own, and `out` must be zeros."""
+    """Compute the gradient of one job's weights. `inverse` is its own, and `out` must be zeros."""
     edges = int64_at(job[EDGES])
     for bag in range(job[BAGS]):
         grad = float32_at(job[ADDRESS] + bag * job[STRIDE])

@@ -37,14 +37,14 @@ class Preloaded:
         is_alike = sizes == self._sizes and plan.text == self._plan.text
         is_same = is_alike and np.array_equal(ids, self._ids)
         rows = self._rows if is_same else self._select(plan, sizes, ids, layout)
-        if rows is None or (left := self._ids_left) is None:
+        if rows is None or (ids_left := self._ids_left) is None:
             return rows
         if time.monotonic() > self._expiry or any(
-            size and left[table] <= 0 for table, size in zip(plan.tables, sizes, strict=True)
+            size and ids_left[table] <= 0 for table, size in zip(plan.tables, sizes, strict=True)
         ):
             return None
         for table, size in zip(plan.tables, sizes, strict=True):
-            left[table] -= size
+            ids_left[table] -= size
         return rows
 
     @cached_property
@@ -59,16 +59,16 @@ class Preloaded:
         if not all(table in self._by_table for table in plan.tables):
             return None
         rows = routed_rows(route(plan, np.array(sizes, np.int64), ids, layout), self._rows.values)
-        wanted, found = rows.keys, []
+        wanted_keys, table_offsets = rows.keys, []
         for table, span in zip(plan.tables, spans_of(rows.sizes.tolist()), strict=True):
             keys, offsets = self._by_table[table]
-            if not np.array_equal(keys, wanted[span]):
-                numbers = distinct(np.concatenate([keys, wanted[span]])).inverse[keys.size :]
+            if not np.array_equal(keys, wanted_keys[span]):
+                numbers = distinct(np.concatenate([keys, wanted_keys[span]])).inverse[keys.size :]
                 if numbers.max(initial=-1) >= keys.size:
                     return None
                 offsets = offsets[numbers]
-            found.append(offsets)
-        rows.offsets = np.concatenate(found)
+            table_offsets.append(offsets)
+        rows.offsets = np.concatenate(table_offsets)
         return rows
 
 

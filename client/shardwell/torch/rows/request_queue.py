@@ -38,7 +38,7 @@ _PRELOADED_MAX = 8
 
 
 class RequestQueue:
-    """Each request starts when the one before has ended, so a pull sees every earlier push.
+    """A queue that runs one request at a time, so that a pull sees every earlier push.
 
     It is the `RowStore` of the shards. Steps go through `store`, which a cache may replace.
     """
@@ -46,10 +46,12 @@ class RequestQueue:
     batches_ahead = 1
     needs_all_keys = False
 
-    def __init__(self, thread: LoopThread, planner: Planner, shared: Communicator | None) -> None:
+    def __init__(
+        self, thread: LoopThread, planner: Planner, communicator: Communicator | None
+    ) -> None:
         self.store: RowStore = self
         self.has_dense = False  # whether it carries a model's dense parameters
-        self.has_other_ranks = shared is not None  # whose pushes an early pull could miss
+        self.has_other_ranks = communicator is not None  # whose pushes an early pull could miss
         self.overlaps = 0  # prefetchers at work; while there is one, a step does not wait
         self.steps = 0
         self.misses = 0  # lookups that no preloaded rows served
@@ -61,7 +63,7 @@ class RequestQueue:
         self.write_backs = weakref.WeakKeyDictionary[Any, Callable[[Any], None]]()
         # These are weak, because the queue lives for as long as they do.
         self._planner = weakref.ref(planner)
-        self._communicator = shared and weakref.ref(shared)
+        self._communicator = communicator and weakref.ref(communicator)
         self._thread = thread
         self._turn = asyncio.Lock()
         self._lock = threading.RLock()  # any thread's call of the client sends the held push
@@ -72,18 +74,18 @@ class RequestQueue:
 
     @staticmethod
     def of(handle: Handle) -> "RequestQueue":
-        wrapped, shared = handle.wrapped, None
+        wrapped, communicator = handle.wrapped, None
         if isinstance(wrapped, Communicator):
-            planner, shared = wrapped.client.planner, wrapped
+            planner, communicator = wrapped.client.planner, wrapped
         elif isinstance(wrapped, SharedSparseTable | SharedDenseTable):
             assert isinstance(wrapped.communicator, Communicator)
-            planner, shared = wrapped.table.planner, wrapped.communicator
+            planner, communicator = wrapped.table.planner, wrapped.communicator
         else:
             planner = wrapped.planner
-        if (owner := shared or planner) not in _queues:
-            queue = _queues[owner] = RequestQueue(handle.thread, planner, shared)
+        if (owner := communicator or planner) not in _queues:
+            queue = _queues[owner] = RequestQueue(handle.thread, planner, communicator)
             handle.thread.before_call.append(queue.before_call)
-            if shared is None:
+            if communicator is None:
                 handle.thread.before_stop.append(queue.settle)
         return _queues[owner]
 
@@ -160,16 +162,16 @@ class RequestQueue:
         with self._lock:
             if self._held is None:
                 return self._start(self._fetch(routing))
-            held, self._held = self._held, None
-            self._pushing = pulling = self._start(self.planner.push(held, routing))
-            return pulling
+            push, self._held = self._held, None
+            self._pushing = future = self._start(self.planner.push(push, routing))
+            return future
 
     def push(self, pushes: list[RoutedPush]) -> None:
         """Start one step's push. Only a communicator takes more than one."""
         self.settle()
         self._pusher = threading.get_ident()
-        for written in self.watchers.values() if self.watchers else ():
-            written += (push.routing for push in pushes)
+        for writes in self.watchers.values() if self.watchers else ():
+            writes += (push.routing for push in pushes)
         if (communicator := self.communicator) is not None:
             self._pushing = self._start(_take_step(communicator, pushes))
         elif pushes:
@@ -185,8 +187,8 @@ class RequestQueue:
         """Send the push that is held, if there is one."""
         with self._lock:
             if self._held is not None:
-                held, self._held = self._held, None
-                self._pushing = self._start(self.planner.push(held))
+                push, self._held = self._held, None
+                self._pushing = self._start(self.planner.push(push))
 
     def wait(self) -> None:
         """Wait for the last push. Its error is kept for `settle`."""
@@ -250,11 +252,11 @@ class _EarlyPull:
         if not self._is_exact:
             return
         queue = self._queue
-        written = queue.watchers.pop(self, None)
-        if written is None or self._version != queue.version:
+        writes = queue.watchers.pop(self, None)
+        if writes is None or self._version != queue.version:
             self._start()
-        elif written:
-            self._patch = Patch(self._routing, written, queue.planner, queue.start_pull)
+        elif writes:
+            self._patch = Patch(self._routing, writes, queue.planner, queue.start_pull)
 
     def result(self) -> Rows:
         assert self._values is not None

@@ -58,21 +58,21 @@ def routed_by(gradients: Gradients, plan: Plan, layout: ShardLayout) -> RoutedPu
     return push
 
 
-def share_of(gradients: Gradients, taker: int, takers: int) -> Gradients:
+def share_of(gradients: Gradients, rank: int, rank_count: int) -> Gradients:
     """Return the gradients of the keys that one of several ranks pushes, with a run for each."""
     keys, ends = gradients.keys(), gradients.sizes.cumsum()
-    chosen = np.flatnonzero(ShardLayout.of_size(takers).owners(keys, 0) == taker)
-    tables = np.searchsorted(ends, chosen, "right")
+    places = np.flatnonzero(ShardLayout.of_size(rank_count).owners(keys, 0) == rank)
+    tables = np.searchsorted(ends, places, "right")
     runs = gradients.runs[tables]
     runs[:, ITEMS] = 1
-    runs[:, ADDRESS] += (chosen - (ends - gradients.sizes)[tables]) * runs[:, STRIDE]
+    runs[:, ADDRESS] += (places - (ends - gradients.sizes)[tables]) * runs[:, STRIDE]
     return replace(
         gradients,
         sizes=np.bincount(tables, minlength=ends.size),
         runs=runs,
         rows=None,
-        keys=lambda: keys[chosen],
-        counts=None if gradients.counts is None else gradients.counts[chosen],
+        keys=lambda: keys[places],
+        counts=None if gradients.counts is None else gradients.counts[places],
     )
 
 

@@ -36,6 +36,8 @@ class Rows:
 
 
 class PendingRows(Protocol):
+    """The rows of a later batch, which a store has been asked for."""
+
     def catch_up(self) -> None:
         """Start to bring early rows up to date, now that the step before their batch has ended."""
 

@@ -112,7 +112,7 @@ class _ProcessGroup:
                 "with a cache, every rank must take every step, so Join cannot be used. Give the "
                 "ranks as many batches each"
             )
-        if (averaged := self._averaging.ranks) is None or averaged.size != self._ranks.size:
+        if (ranks := self._averaging.ranks) is None or ranks.size != self._ranks.size:
             raise InvalidInputError(
                 "a cache's ranks must be those of DDP: build the TableOptimizer from the wrapper"
             )

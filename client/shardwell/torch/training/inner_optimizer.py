@@ -17,6 +17,8 @@ _NEUTRAL = {"weight_decay": 0, "momentum": 0, "lr_decay": 0, "maximize": False, 
 
 
 class InnerOptimizer:
+    """The optimizer that was given as `dense`, with the tables hidden from its groups."""
+
     def __init__(self, optimizer: torch.optim.Optimizer, tables: Iterable[torch.Tensor]) -> None:
         self.optimizer = optimizer
         self._tables = set(tables)
@@ -39,7 +41,9 @@ class InnerOptimizer:
         groups = self.optimizer.param_groups
         if (size := sum([len(group["params"]) for group in groups])) != self._size:
             self._size = size
-            self._held = [each for each in parameters_in(groups) if each in self._tables]
+            self._held = [
+                parameter for parameter in parameters_in(groups) if parameter in self._tables
+            ]
             self._views = {
                 number: _WithoutTables(self.optimizer, number, self._tables)
                 for number, group in enumerate(groups)
@@ -48,8 +52,8 @@ class InnerOptimizer:
         return [self._views.get(number, group) for number, group in enumerate(groups)]
 
     def replace_groups(self, groups: Iterable[Group]) -> None:
-        plain = [each if isinstance(each, dict) else dict(each) for each in groups]
-        self.optimizer.param_groups, self._size = plain, -1
+        plain_groups = [group if isinstance(group, dict) else dict(group) for group in groups]
+        self.optimizer.param_groups, self._size = plain_groups, -1
 
     def apply_settings(self, table_groups: Sequence[Group]) -> None:
         """Apply or refuse the settings of each group that has tables and nothing else."""
@@ -67,14 +71,14 @@ class InnerOptimizer:
                     if table_group.get("table") in names and rate is not None:
                         table_group["lr"] = rate
             for weight in weights:
-                own = weight.table.spec.optimizer
+                table_optimizer = weight.table.spec.optimizer
                 for name, value in group.items():
                     is_given = (
                         name in self.optimizer.defaults
                         and name != "lr"
                         and (value != _NEUTRAL.get(name, self.optimizer.defaults[name]))
                     )
-                    if is_given and value != getattr(own, name, None):
+                    if is_given and value != getattr(table_optimizer, name, None):
                         raise setting_refused(name, weight.name)
 
     def step(self) -> None:
@@ -83,13 +87,13 @@ class InnerOptimizer:
             return
         # PyTorch's optimizers would pass over the tables anyway, but more slowly.
         groups = self.optimizer.param_groups
-        whole = {number: groups[number]["params"] for number in self._views}
+        all_parameters = {number: groups[number]["params"] for number in self._views}
         for number, view in self._views.items():
             groups[number]["params"] = view["params"]
         try:
             self.optimizer.step()
         finally:
-            for number, parameters in whole.items():
+            for number, parameters in all_parameters.items():
                 groups[number]["params"] = parameters
 
     def state(self, groups: Sequence[Mapping[str, Any]]) -> dict[Any, Any]:
@@ -107,7 +111,9 @@ class InnerOptimizer:
         }
         state = _by_parameter({**saved, "state": state}, self.groups())
         pairs = zip(saved["param_groups"], self.optimizer.param_groups, strict=True)
-        groups = [{**new, "params": old["params"]} for new, old in pairs]
+        groups = [
+            {**saved_group, "params": live_group["params"]} for saved_group, live_group in pairs
+        ]
         self.optimizer.load_state_dict(numbered(state, groups))
 
 
@@ -119,35 +125,42 @@ def setting_refused(name: str, table: str) -> InvalidInputError:
 
 
 def parameters_in(groups: Iterable[Mapping[str, Any]]) -> list[Any]:
-    return [each for group in groups for each in group["params"]]
+    return [parameter for group in groups for parameter in group["params"]]
 
 
 def numbered(state: Mapping[Any, Any], groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """PyTorch's form of an optimizer's `state_dict`, in which numbers stand for parameters."""
-    numbers = {each: number for number, each in enumerate(parameters_in(groups))}
+    """Return PyTorch's form of an optimizer's `state_dict`, in which parameters are numbers."""
+    numbers = {parameter: number for number, parameter in enumerate(parameters_in(groups))}
     return {
-        "state": {numbers.get(key, key): each for key, each in state.items()},
+        "state": {numbers.get(key, key): entry for key, entry in state.items()},
         "param_groups": [
-            {**group, "params": [numbers[each] for each in group["params"]]} for group in groups
+            {**group, "params": [numbers[parameter] for parameter in group["params"]]}
+            for group in groups
         ],
     }
 
 
-def _by_parameter(saved: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> dict[Any, Any]:
-    """The state in a `state_dict`, for the parameters of these groups."""
-    parameters = dict(zip(parameters_in(saved["param_groups"]), parameters_in(groups), strict=True))
-    return {parameters.get(key, key): each for key, each in saved["state"].items()}
+def _by_parameter(
+    state_dict: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]
+) -> dict[Any, Any]:
+    """Return the state in a `state_dict`, keyed by the parameters of these groups."""
+    parameters = dict(
+        zip(parameters_in(state_dict["param_groups"]), parameters_in(groups), strict=True)
+    )
+    return {parameters.get(key, key): entry for key, entry in state_dict["state"].items()}
 
 
 class _WithoutTables(Group):
-    """A scheduler's changes reach the group itself."""
+    """A view of a parameter group that lacks its tables. A scheduler's changes reach the group."""
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, number: int, tables: set[torch.Tensor]
     ) -> None:
         self._optimizer = optimizer
         self._number = number
-        self._parameters = [each for each in self._group["params"] if each not in tables]
+        self._parameters = [
+            parameter for parameter in self._group["params"] if parameter not in tables
+        ]
 
     @property
     def _group(self) -> dict[str, Any]:

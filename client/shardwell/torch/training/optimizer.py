@@ -1,18 +1,14 @@
 """The optimizer whose step pushes."""
 
-import math
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from shardwell.cache.stats import CacheStats
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.protocol.optimizers import GradientOptimizer, Optimizer, checked_rate
-from shardwell.sync import SyncCommunicator, SyncSparseTable
-from shardwell.torch.distributed.averaging import Averaging
+from shardwell.protocol.optimizers import Optimizer
+from shardwell.sync import SyncCommunicator
 from shardwell.torch.distributed.ddp import JoinableAveraging
 from shardwell.torch.modules.base import TableModule
 from shardwell.torch.modules.collection import join_lookups_in
@@ -25,20 +21,20 @@ from shardwell.torch.training.inner_optimizer import (
     parameters_in,
     setting_refused,
 )
-from shardwell.torch.weights.gradients import collect
+from shardwell.torch.training.updating import TableUpdater, Update
 from shardwell.torch.weights.parameter import TableParameter
 from shardwell.torch.weights.weight import TableWeight, Unguarded
 
 
 class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
-    """Its `step` pushes the gradients of the model's tables, each of which is a parameter group.
+    """An optimizer that pushes the gradients of a model's tables, each a parameter group.
 
     `dense` trains the other parameters in the same step. It is a PyTorch optimizer, whose groups
     follow the tables'; or one of Shardwell's, and then each parameter lives in a dense table of the
     `communicator`, named `prefix` plus its own name.
     Under `torch.distributed`, gradients are averaged over the ranks unless `average` is false.
     With `cache`, which is bytes or a size such as "2Gi", hot rows are kept and trained in this
-    process, to the same bits. This job is then the only writer of its tables.
+    process, with bit-identical results. This job is then the only writer of its tables.
     """
 
     def __init__(
@@ -62,15 +58,21 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
                 "Accelerate's accumulation and scaling would not reach the tables of a "
                 "TableOptimizer around a prepared optimizer. Build it first, and give it to prepare"
             )
-        self.table_modules = [each for each in model.modules() if isinstance(each, TableModule)]
+        self.table_modules = [
+            module for module in model.modules() if isinstance(module, TableModule)
+        ]
         tables = {p for p in model.parameters() if isinstance(p, TableParameter)}
         _tie_modules_of_one_table(self.table_modules)
         self._tables: dict[tuple[RequestQueue, str], list[TableWeight]] = {}
         for weight in dict.fromkeys(module.table_weight for module in self.table_modules):
             self._tables.setdefault((weight.queue, weight.name), []).append(weight)
         self._weights = [weight for weights in self._tables.values() for weight in weights]
-        others = {*tables, *(weight.other_rows for weight in self._weights)}
-        self._others = {name: each for name, each in model.named_parameters() if each not in others}
+        table_parameters = {*tables, *(weight.other_rows for weight in self._weights)}
+        self._others = {
+            name: parameter
+            for name, parameter in model.named_parameters()
+            if parameter not in table_parameters
+        }
         groups = self._table_groups()
         self._inner = None
         if isinstance(dense, torch.optim.Optimizer):
@@ -79,29 +81,24 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
         if dense is not None and not isinstance(dense, torch.optim.Optimizer):
             if communicator is None:
                 raise InvalidInputError("dense parameters in tables need communicator=")
-            named = {prefix + name: each for name, each in self._others.items()}
-            self.dense_tables = DenseParameters(named, dense, communicator)
+            dense_parameters = {
+                prefix + name: parameter for name, parameter in self._others.items()
+            }
+            self.dense_tables = DenseParameters(dense_parameters, dense, communicator)
             groups.append({"params": self.dense_tables.parameters, "lr": getattr(dense, "lr", 0.0)})
         if not groups:
             raise InvalidInputError("the model has no Shardwell Embedding or EmbeddingBag")
         super().__init__(groups, dict(self._inner.optimizer.defaults) if self._inner else {})
         self._own_groups = list(self.param_groups)
         # PyTorch's checkpoints take a step of their own with an optimizer that shows no state.
-        self.state.update({each: {} for each in parameters_in(groups)})
+        self.state.update({parameter: {} for parameter in parameters_in(groups)})
         self._link_groups()
-        self._queues: dict[RequestQueue, list[TableWeight]] = {}
-        for weight in self._weights:
-            self._queues.setdefault(weight.queue, []).append(weight)
-        if communicator is not None:
-            self._queues.setdefault(RequestQueue.of(communicator), [])
-        is_shared = any(queue.communicator for queue in self._queues)
+        self._updater = TableUpdater(
+            model, self._tables, self.dense_tables, communicator, average=average
+        )
         # A communicator's ranks all step, even one whose scaler skips, so it must leave that to us.
-        self._step_supports_amp_scaling = is_shared
-        self._averages = average
-        self._is_any_rank_full = False  # whether any rank had a full matrix after the last step
-        averaged = self._weights if average and not is_shared else []
-        JoinableAveraging.__init__(self, Averaging(model, averaged))
-        self._rates: tuple[list[float], dict[RequestQueue, dict[str, float]]] = [], {}
+        self._step_supports_amp_scaling = self._updater.has_communicator
+        JoinableAveraging.__init__(self, self._updater.averaging)
         self._decays = [group.get("weight_decay") for group in self._own_groups]
         if self._inner is not None:
             self._inner.apply_settings(self._own_groups)
@@ -113,15 +110,17 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
         join_lookups_in(model)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Lightning's fine-tuning assigns the groups that it had, when it resumes."""
+        """Check and adopt new `param_groups`, which Lightning's fine-tuning assigns on resuming."""
         if name == "param_groups" and hasattr(self, "_own_groups"):
-            own, others = value[: len(self._own_groups)], value[len(self._own_groups) :]
-            if _outline(own) != _outline(self._own_groups) or (others and self._inner is None):
+            table_groups = value[: len(self._own_groups)]
+            dense_groups = value[len(self._own_groups) :]
+            is_alike = _group_shapes(table_groups) == _group_shapes(self._own_groups)
+            if not is_alike or (dense_groups and self._inner is None):
                 raise InvalidInputError("a TableOptimizer's groups must start with its tables'")
-            self._own_groups, value = list(own), list(value)
+            self._own_groups, value = list(table_groups), list(value)
             self._bind_groups()
             if self._inner is not None:
-                self._inner.replace_groups(others)
+                self._inner.replace_groups(dense_groups)
         super().__setattr__(name, value)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -159,9 +158,12 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
         """
         self.averaging.average()
         with Unguarded():
-            held = [p for w in self._weights if not w.is_spent for p in (w.parameter, w.other_rows)]
-            rows = [p.grad for p in held if p is not None and p.grad is not None]
-        dense = [each.grad for each in self._others.values() if each.grad is not None]
+            weights = [weight for weight in self._weights if not weight.is_gradient_stale]
+            parameters = [p for weight in weights for p in (weight.parameter, weight.other_rows)]
+            rows = [p.grad for p in parameters if p is not None and p.grad is not None]
+        dense = [
+            parameter.grad for parameter in self._others.values() if parameter.grad is not None
+        ]
         values = [grad.coalesce().values() if grad.is_sparse else grad for grad in dense]
         parts = [[grad for grad in grads if grad.numel()] for grads in (values, rows)]
         norms = [torch.nn.utils.get_total_norm(grads, norm_type) for grads in parts if grads]
@@ -200,13 +202,12 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
             if inner is not None and not is_skipped:
                 inner.step()
         finally:
-            self._after_step()
+            self._updater.finish_step()
         return loss
 
     def flush(self) -> None:
         """Return once the shards have every step so far, and so other clients can read them."""
-        for queue in self._queues:
-            queue.settle()
+        self._updater.settle()
         if self._cache is not None:
             self._cache.flush()
 
@@ -216,53 +217,53 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
         return CacheStats() if self._cache is None else self._cache.stats
 
     def state_dict(self) -> dict[str, Any]:
-        """The groups' settings and the state of `dense`. The rows' state is in their tables."""
+        """Return the groups' settings and the state of `dense`. Tables keep their own state."""
         self._link_groups()
-        for before in self._optimizer_state_dict_pre_hooks.values():
-            before(self)
+        for hook in self._optimizer_state_dict_pre_hooks.values():
+            hook(self)
         if (inner := self._inner) is None or inner.has_usual_state:
-            groups = list(map(_saved, self.param_groups))
+            groups = list(map(_without_other_rows, self.param_groups))
             state = numbered(inner.state(groups) if inner else {}, groups)
         else:  # the first release's form, in which that of `dense` may be anything
             state = {"groups": _settings(self._own_groups), "dense": inner.optimizer.state_dict()}
-        return self._through(self._optimizer_state_dict_post_hooks, state)
+        return self._apply_hooks(self._optimizer_state_dict_post_hooks, state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the `state_dict` of an optimizer with the same tables."""
         self._link_groups()
-        state_dict = self._through(self._optimizer_load_state_dict_pre_hooks, dict(state_dict))
-        inner, own, is_usual = self._inner, self._own_groups, "groups" not in state_dict
+        state_dict = self._apply_hooks(self._optimizer_load_state_dict_pre_hooks, dict(state_dict))
+        inner, own_groups, is_usual = self._inner, self._own_groups, "groups" not in state_dict
         groups = state_dict["param_groups" if is_usual else "groups"]
         if is_usual:
-            is_alike = _outline(groups) == _outline(self.param_groups)
+            is_alike = _group_shapes(groups) == _group_shapes(self.param_groups)
         else:
-            is_alike = [each.get("table") for each in groups] == [each.get("table") for each in own]
+            is_alike = _table_names(groups) == _table_names(own_groups)
             is_alike &= (state_dict["dense"] is None) == (inner is None)
         if not is_alike:
-            tables = [each["table"] for each in groups if "table" in each]
+            tables = list(filter(None, _table_names(groups)))
             raise InvalidInputError(
                 f"the saved optimizer had the tables {tables}, or another `dense`"
             )
         if inner is not None and is_usual:
-            saved = {"state": state_dict["state"], "param_groups": groups[len(own) :]}
-            inner.load(saved, set(parameters_in(groups[: len(own)])))
+            dense_state = {"state": state_dict["state"], "param_groups": groups[len(own_groups) :]}
+            inner.load(dense_state, set(parameters_in(groups[: len(own_groups)])))
         elif inner is not None:
             inner.optimizer.load_state_dict(state_dict["dense"])
-        for group, settings in zip(own, _settings(groups), strict=False):
+        for group, settings in zip(own_groups, _settings(groups), strict=False):
             group.update(settings)
         self._link_groups()
-        self._decays = [group.get("weight_decay") for group in own]
-        for after in self._optimizer_load_state_dict_post_hooks.values():
-            after(self)
+        self._decays = [group.get("weight_decay") for group in own_groups]
+        for hook in self._optimizer_load_state_dict_post_hooks.values():
+            hook(self)
 
     def _table_groups(self) -> list[dict[str, Any]]:
-        """Each starts with the rate that is in force on the shards."""
-        groups, in_force = [], {}
+        """Return a parameter group for each table, with its current rate on the shards."""
+        groups, cluster_states = [], {}
         for (queue, name), weights in self._tables.items():
             connection = queue.planner.connection
-            if queue not in in_force:
-                in_force[queue] = queue.run(connection.describe_cluster())
-            optimizer = connection.healthy_table(name, in_force[queue]).optimizer
+            if queue not in cluster_states:
+                cluster_states[queue] = queue.run(connection.describe_cluster())
+            optimizer = connection.healthy_table(name, cluster_states[queue]).optimizer
             parameters = [weight.parameter for weight in weights]
             groups.append(
                 {"params": parameters, "lr": getattr(optimizer, "lr", 0.0), "table": name}
@@ -274,9 +275,9 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
             for weight in weights:
                 weight.group = group["params"]
 
-    def _through(self, hooks: Mapping[int, Any], state: dict[str, Any]) -> dict[str, Any]:
+    def _apply_hooks(self, hooks: Mapping[int, Any], state: dict[str, Any]) -> dict[str, Any]:
         for hook in hooks.values():
-            state = state if (changed := hook(self, state)) is None else changed
+            state = state if (result := hook(self, state)) is None else result
         return state
 
     def _link_groups(self) -> None:
@@ -285,15 +286,14 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
             self.state = inner.optimizer.state
 
     def _before_step(self, is_skipped: bool) -> None:
-        for queue in self._queues:
-            queue.settle()
+        self._updater.settle()
         self._link_groups()
         if self._inner is not None:
             self._inner.apply_settings(self._own_groups)
         if (decays := [group.get("weight_decay") for group in self._own_groups]) != self._decays:
             pairs = zip(self._own_groups, decays, self._decays, strict=True)
-            changed = next(group for group, decay, before in pairs if decay != before)
-            raise setting_refused("weight_decay", changed.get("table", "dense"))
+            changed_group = next(group for group, decay, old_decay in pairs if decay != old_decay)
+            raise setting_refused("weight_decay", changed_group.get("table", "dense"))
         for weight in self._weights:
             if weight.foreign_generation is not None or weight.matrix is not None:
                 weight.before_step()
@@ -304,77 +304,10 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
                     if parameter.grad is not None:
                         parameter.grad.mul_(1 / float(scale))
 
-    def _prepare_updates(self, is_skipped: bool) -> list[Callable[[], None]]:
-        """Check everything, and return the calls that apply it."""
+    def _prepare_updates(self, is_skipped: bool) -> list[Update]:
         if is_skipped:
-            return [queue.store.prepare(None) for queue in self._queues]
-        rates, shares = self._checked_rates(), None
-        updates: list[Callable[[], None]] = []
-        with Unguarded():
-            if self.averaging.ranks is not None:
-                if any(queue.store.needs_all_keys for queue in self._queues):
-                    self.averaging.average()
-                if not all(queue.store.needs_all_keys for queue in self._queues):
-                    shares = self.averaging.shares()
-                if self._is_any_rank_full and not self.averaging.is_due:
-                    self.averaging.ranks.gather([0])  # all write back before any pushes
-            for queue, weights in self._queues.items():
-                if shares is not None and not queue.store.needs_all_keys:
-                    if (share := shares[queue]) is not None:
-                        share.rates = np.array([rates[queue][n] for n in share.routing.plan.order])
-                    updates.append(partial(queue.push, [share] if share else []))
-                    continue
-                gradients = collect(weights, rates.get(queue, {}))
-                if queue.communicator is None:
-                    updates.append(queue.store.prepare(gradients))
-                else:
-                    updates.append(self._prepare_shared(queue, queue.checked_pushes(gradients)))
-        return updates
-
-    def _prepare_shared(self, queue: RequestQueue, pushes: list[Any]) -> Callable[[], None]:
-        """Add the dense tables' gradients to a communicator's push, and average in sync mode."""
-        if (dense := self.dense_tables) is not None and dense.queue is queue:
-            has_rate = isinstance(dense.optimizer, GradientOptimizer)
-            pushes += dense.gradients(self._own_groups[-1]["lr"] if has_rate else None)
-        shared = queue.communicator
-        if shared is not None and shared.settings.mode == "sync" and self._averages:
-            for push in pushes:
-                push.values /= np.float32(shared.group.size)
-        return partial(queue.push, pushes)
-
-    def _checked_rates(self) -> dict[RequestQueue, dict[str, float]]:
-        if (asked := [float(group["lr"]) for group in self._own_groups]) != self._rates[0]:
-            rates: dict[RequestQueue, dict[str, float]] = {}
-            for ((queue, name), weights), rate in zip(self._tables.items(), asked, strict=False):
-                table = weights[0].table
-                is_direct = isinstance(table, SyncSparseTable)
-                optimizer = table.spec.applied_optimizer if is_direct else table.spec.optimizer
-                has_rate = isinstance(optimizer, GradientOptimizer)
-                checked = checked_rate(optimizer, rate, name) if has_rate else math.nan
-                rates.setdefault(queue, {})[name] = checked
-            self._rates = asked, rates
-        return self._rates[1]
-
-    def _after_step(self) -> None:
-        for queue in self._queues:
-            queue.steps, queue.preloaded = queue.steps + 1, []
-        if self.dense_tables is not None:
-            self.dense_tables.pull()
-        ranks, full = self.averaging.ranks, [w for w in self._weights if w.matrix is not None]
-        self._is_any_rank_full = False
-        try:
-            for queue in self._queues:
-                queue.store.finish_step()
-        finally:
-            if self.averaging.is_joined:
-                self.averaging.end_round()
-            elif ranks is not None and not all(queue.overlaps for queue in self._queues):
-                self._is_any_rank_full = bool(ranks.gather([bool(full)]).any())
-        for weight in full:
-            if ranks is not None or weight.is_aliased:
-                weight.expand()
-        if self._is_any_rank_full and ranks is not None:  # no rank may write before all have read
-            ranks.gather([0])
+            return self._updater.prepare_skip()
+        return self._updater.prepare([float(group["lr"]) for group in self._own_groups])
 
 
 def _tie_modules_of_one_table(modules: list[TableModule]) -> None:
@@ -389,7 +322,7 @@ def _tie_modules_of_one_table(modules: list[TableModule]) -> None:
                 module.tie_to(first)
 
 
-def _saved(group: dict[str, Any]) -> Mapping[str, Any]:
+def _without_other_rows(group: dict[str, Any]) -> Mapping[str, Any]:
     """Leave out a table's `other_rows`, which comes and goes."""
     if "table" not in group:
         return group
@@ -397,10 +330,14 @@ def _saved(group: dict[str, Any]) -> Mapping[str, Any]:
 
 
 def _settings(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [{name: each for name, each in group.items() if name != "params"} for group in groups]
+    return [{name: value for name, value in group.items() if name != "params"} for group in groups]
 
 
-def _outline(groups: list[dict[str, Any]]) -> list[tuple[str | None, int]]:
+def _table_names(groups: list[dict[str, Any]]) -> list[str | None]:
+    return [group.get("table") for group in groups]
+
+
+def _group_shapes(groups: list[dict[str, Any]]) -> list[tuple[str | None, int]]:
     return [
         (group.get("table"), 0 if "table" in group else len(group["params"])) for group in groups
     ]

@@ -16,7 +16,7 @@ from shardwell.torch.weights.devices import to_device
 
 
 class FullMatrix:
-    """`values` is the memory of the parameter, which user code may write in any way.
+    """The rows of ids 0 to n-1. `values` is the parameter's memory, which user code may write.
 
     A write through `.data` leaves no mark, so writes are found by comparing with the pulled rows.
     """
@@ -62,26 +62,26 @@ class FullMatrix:
             places = np.flatnonzero(keys < len(self._pulled))
             index = keys[places].view(np.int64)
             rows = self.values[to_device(index, self.values.device)].cpu()
-            changed = self._changed(rows, self._pulled[index])
-            return places[changed.numpy()], rows[changed].float().numpy()
+            is_changed = self._changed(rows, self._pulled[index])
+            return places[is_changed.numpy()], rows[is_changed].float().numpy()
 
     def write_back(self) -> None:
         """Set the rows that were written."""
         with self._lock:
-            if (changed := self._changed(self.values, self._pulled).nonzero()[:, 0]).numel():
+            if (changed_ids := self._changed(self.values, self._pulled).nonzero()[:, 0]).numel():
                 self._require_writable()
-                rows = self.values[to_device(changed, self.values.device)].float().cpu()
+                rows = self.values[to_device(changed_ids, self.values.device)].float().cpu()
                 with self.queue.own_calls():
-                    self._table.set(changed.numpy(), rows.numpy())
-                self._pulled[changed] = rows
+                    self._table.set(changed_ids.numpy(), rows.numpy())
+                self._pulled[changed_ids] = rows
                 self.queue.forget_rows()
 
     def _pull(self, rows: int) -> torch.Tensor:
         self._as_of, self._pulled_at = (self.queue.steps, self.queue.version), time.monotonic()
         with self.queue.own_calls(), torch.inference_mode(False):
-            pulled: Floats = self._table.pull(np.arange(rows))
-            return torch.from_numpy(pulled)
+            values: Floats = self._table.pull(np.arange(rows))
+            return torch.from_numpy(values)
 
     @staticmethod
-    def _changed(rows: torch.Tensor, pulled: torch.Tensor) -> torch.Tensor:
-        return (rows.cpu().float() != pulled.to(rows.dtype).float()).any(1)
+    def _changed(rows: torch.Tensor, pulled_rows: torch.Tensor) -> torch.Tensor:
+        return (rows.cpu().float() != pulled_rows.to(rows.dtype).float()).any(1)

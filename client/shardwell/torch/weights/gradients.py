@@ -17,28 +17,28 @@ from shardwell.torch.weights.weight import TableWeight
 
 def collect(weights: Sequence[TableWeight], rates: Mapping[str, float]) -> Gradients | None:
     """Describe the weights' gradients, if any. The weights of one table must come together."""
-    held, grads = [], []
+    sources, grads = [], []
     for weight in weights:
-        if weight.is_spent:
+        if weight.is_gradient_stale:
             weight.zero_grad()
         elif (grad := weight.parameter.grad) is not None:
-            held.append(weight)
+            sources.append(weight)
             grads.append(grad)
-    if not held:
+    if not sources:
         return None
     keys: Sequence[Keys]
     counts: Sequence[Floats | None]
-    if (rows := _common_rows(held)) is not None:
+    if (rows := _common_rows(sources)) is not None:
         keys, sizes = (), rows.sizes
-        counts = [w.slots.total_counts(w.slots.count) if w.slots.counts else None for w in held]
+        counts = [w.slots.total_counts(w.slots.count) if w.slots.counts else None for w in sources]
     else:
-        keys, grads, counts = zip(*(weight.gradient() for weight in held), strict=True)  # type: ignore[assignment]
+        keys, grads, counts = zip(*(weight.gradient() for weight in sources), strict=True)  # type: ignore[assignment]
         sizes = np.array([table_keys.size for table_keys in keys])
     if not sizes.any():
         return None
-    grads, tables = to_host(grads, torch.float32), tuple([weight.name for weight in held])
-    runs = np.empty((len(held), 4), np.int64)
-    runs[:, 0], runs[:, 1] = sizes, [weight.dim for weight in held]
+    grads, tables = to_host(grads, torch.float32), tuple([weight.name for weight in sources])
+    runs = np.empty((len(sources), 4), np.int64)
+    runs[:, 0], runs[:, 1] = sizes, [weight.dim for weight in sources]
     runs[:, 2], runs[:, 3] = [grad.data_ptr() for grad in grads], 4 * runs[:, 1]
     has_counts = any([table_counts is not None for table_counts in counts])  # noqa: C419
     return Gradients(
@@ -55,20 +55,20 @@ def collect(weights: Sequence[TableWeight], rates: Mapping[str, float]) -> Gradi
 
 def distribute(push: RoutedPush | None, weights: Sequence[TableWeight]) -> None:
     """Make a push for one shard the gradient of each table's first trainable weight."""
-    takers = {}
+    targets = {}
     for weight in reversed(weights):
         weight.zero_grad()
         if weight.parameter.requires_grad:
-            takers[weight.name] = weight
+            targets[weight.name] = weight
     for _, bundle, _ in push.bundles() if push else ():
         for table, keys, words in bundle.spans():
-            if keys.start < keys.stop and (taker := takers.get(table.table)) is not None:
+            if keys.start < keys.stop and (target := targets.get(table.table)) is not None:
                 assert bundle.values is not None
                 rows = bundle.values[words].reshape(-1, table.width)
-                has_counts = bundle.counts is not None and taker.table.spec.counts
+                has_counts = bundle.counts is not None and target.table.spec.counts
                 counts = bundle.counts[keys] if has_counts else None  # type: ignore[index]
-                taker.set_gradient(
-                    bundle.keys[keys], to_device(rows, taker.parameter.device), counts
+                target.set_gradient(
+                    bundle.keys[keys], to_device(rows, target.parameter.device), counts
                 )
 
 

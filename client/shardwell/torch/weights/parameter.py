@@ -4,16 +4,15 @@ Any use of its values makes it the full matrix first, or raises if there can be 
 ever takes the rows of one step for the weight of an `nn.Embedding`.
 """
 
-import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from shardwell.protocol.errors import InvalidInputError
+from shardwell.torch.weights.callers import calling_frame, foreign_optimizer, module_of
 from shardwell.torch.weights.step_gradient import StepGradient
 from shardwell.torch.weights.weight import TableWeight, Unguarded, unguarded
 
@@ -27,11 +26,11 @@ _SHAPE = frozenset(["shape", "size", "numel", "nelement", "nbytes", "__len__"])
 _CLIPPING = "torch.nn.utils.clip_grad"
 # PyTorch's tools in these modules treat all rows of a gradient alike, and leave zeros as they are.
 _ROW_WISE_TOOLS = _CLIPPING, "torch.amp.", "torch.distributed.checkpoint."
-_DISPATCHERS = frozenset([__name__, "torch._dynamo.eval_frame", "torch.overrides", "torch._tensor"])
-_OPTIMIZER_METHODS = frozenset(["step", "zero_grad", "__init__", "load_state_dict"])
 
 
 class TableParameter(torch.nn.Parameter):
+    """The parameter of a `TableWeight`, which intercepts every operation on it."""
+
     table_weight: TableWeight
 
     @classmethod
@@ -50,8 +49,8 @@ class TableParameter(torch.nn.Parameter):
             return _autograd_grad(*args, **kwargs)
         if func is torch.autograd.backward:
             return _autograd_backward(*args, **kwargs)
-        caller = _caller()
-        optimizer = None if _module_of(caller) == _CLIPPING else _foreign_optimizer(caller)
+        caller = calling_frame()
+        optimizer = None if module_of(caller) == _CLIPPING else foreign_optimizer(caller)
         with Unguarded():
             if name in ("grad", "_grad"):
                 weight = args[0].table_weight
@@ -63,17 +62,17 @@ class TableParameter(torch.nn.Parameter):
                 args, kwargs = tree_map_only(TableParameter, torch.zeros_like, (args, kwargs))
                 return func(*args, **kwargs)
             if name in _SHAPE and (rows := args[0].table_weight.num_embeddings) is not None:
-                like = torch.empty(rows, args[0].shape[1], dtype=args[0].dtype, device="meta")
-                return func(like, *args[1:], **kwargs)
+                full_shape = torch.empty(rows, args[0].shape[1], dtype=args[0].dtype, device="meta")
+                return func(full_shape, *args[1:], **kwargs)
             if name == "equal" and (answer := _equal_by_identity(*args)) is not None:
                 return answer
             result = _use(func, name, args, kwargs)
-            if name == "detach" and _module_of(caller) == "torch.nn.parameter":
+            if name == "detach" and module_of(caller) == "torch.nn.parameter":
                 result.__class__ = cls  # `nn.Parameter(weight)` insists on that until it is done
             return result
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
-        """PyTorch does not pass this method through `__torch_function__`."""
+        """Intercept this too, since PyTorch does not pass it through `__torch_function__`."""
         return self.__torch_function__(torch.Tensor.set_, (), (self, *args), kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -117,15 +116,15 @@ def _use(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     needs_values = not (name in _SHAPE or name.endswith("_like"))
     # A tensor such as that in `x.to(weight)` only lends its shape, dtype or device.
     is_model = name in ("to", "type_as", "view_as", "reshape_as", "expand_as")
-    expanded = [
+    weights = [
         weight
         for weight in _weights_in((*args, *kwargs.values()))
         if weight.has_matrix_room
         or (needs_values and (not is_model or args[0] is weight.parameter))
     ]
-    matrices = [weight.expand() for weight in expanded]
+    matrices = [weight.expand() for weight in weights]
     result = func(*args, **kwargs)
-    for weight, matrix in zip(expanded, matrices, strict=True):
+    for weight, matrix in zip(weights, matrices, strict=True):
         if name in ("data", "set_") and len(args) > 1:
             _adopt_data(weight, matrix.values)
         elif torch.is_grad_enabled() and weight.parameter.requires_grad:
@@ -142,10 +141,10 @@ def _equal_by_identity(first: torch.Tensor, second: torch.Tensor) -> bool | None
     return first is second if first is second or (is_pair and not has_values) else None
 
 
-def _adopt_data(weight: TableWeight, before: torch.Tensor) -> None:
+def _adopt_data(weight: TableWeight, old_values: torch.Tensor) -> None:
     assert weight.matrix is not None
-    if weight.parameter.shape != before.shape:
-        weight.parameter.data = before
+    if weight.parameter.shape != old_values.shape:
+        weight.parameter.data = old_values
         raise InvalidInputError(f"the weight of table {weight.name!r} cannot change its shape")
     weight.matrix.values = weight.parameter.data
 
@@ -156,10 +155,10 @@ def _get_grad(weight: TableWeight, caller: FrameType, optimizer: FrameType | Non
     if caller.f_code.co_name == "zero_grad":
         weight.slots.zero()
         return weight.parameter.grad
-    module = _module_of(caller)
+    module = module_of(caller)
     if weight.trainer is not None:
-        unscaled = caller.f_locals.get("optimizer") if "grad_scaler" in module else None
-        if unscaled is not None and "table" not in unscaled.param_groups[0]:
+        scaled_optimizer = caller.f_locals.get("optimizer") if "grad_scaler" in module else None
+        if scaled_optimizer is not None and "table" not in scaled_optimizer.param_groups[0]:
             return None  # it is unscaled with its own optimizer, and must not be twice
         weight.trainer.before_gradient_read()
         if module == _CLIPPING:
@@ -183,7 +182,7 @@ def _set_grad(weight: TableWeight, grad: torch.Tensor | None) -> None:
                 f"the gradient of table {weight.name!r} has the rows of one step in no set order, "
                 "so it can only be given one that was computed from this step's"
             )
-        if weight.is_spent:
+        if weight.is_gradient_stale:
             weight.zero_grad()
         weight.parameter.grad = (
             grad.as_subclass(torch.Tensor) if type(grad) is StepGradient else grad
@@ -209,7 +208,7 @@ def _hides_gradient(weight: TableWeight, frame: FrameType) -> bool:
     if weight.parameter.grad is not None:
         weight.require_trainer()
         weight.foreign_optimizers.add(frame.f_locals["self"])
-    return _module_of(frame).startswith("torch.optim.")
+    return module_of(frame).startswith("torch.optim.")
 
 
 def _autograd_grad(outputs: Any, inputs: Any, **options: Any) -> tuple[torch.Tensor | None, ...]:
@@ -258,7 +257,7 @@ def _prepare_for_hook(weight: TableWeight) -> None:
 
 
 def _skipping_none(hook: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor | None], Any]:
-    """A joint lookup gives None to a table whose output was not used, where PyTorch is silent."""
+    """Wrap a hook so that it skips the None that a joint lookup gives an unused table."""
     return lambda grad: None if grad is None else hook(grad)
 
 
@@ -268,33 +267,3 @@ def _weights_in(values: Any) -> Iterator[TableWeight]:
             yield value.table_weight
         elif isinstance(value, list | tuple):
             yield from _weights_in(value)
-
-
-def _caller() -> FrameType:
-    frame = sys._getframe(1)  # noqa: SLF001
-    while frame.f_back is not None and (
-        _module_of(frame) in _DISPATCHERS or frame.f_code.co_name.endswith(("comp>", "<genexpr>"))
-    ):
-        frame = frame.f_back
-    return frame
-
-
-def _foreign_optimizer(caller: FrameType) -> FrameType | None:
-    """Return the method of another optimizer that the caller is, or is a helper of.
-
-    An optimizer that wraps a `TableOptimizer` has its groups, and is ordinary user code.
-    """
-    frame: FrameType | None = caller
-    while frame is not None and _module_of(frame) in (_module_of(caller), *_DISPATCHERS):
-        if frame.f_code.co_name in _OPTIMIZER_METHODS:
-            if isinstance(optimizer := frame.f_locals.get("self"), Optimizer):
-                groups = getattr(optimizer, "param_groups", None)
-                return None if groups and "table" in groups[0] else frame
-        elif frame.f_code.co_name == "closure":
-            break
-        frame = frame.f_back
-    return None
-
-
-def _module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))

@@ -13,7 +13,7 @@ _NO_KEYS = np.empty(0, np.uint64)
 
 
 class Slots:
-    """Keys get slots 0, 1, 2 and so on, in the order in which their gradients arrive.
+    """The slots of a step's keys: 0, 1, 2 and so on, in the order in which gradients arrive.
 
     In the usual step a table has one lookup, and its keys keep the numbers that they have in that
     lookup's `rows`. Nothing is then hashed or copied, here or for the push.
@@ -43,8 +43,8 @@ class Slots:
     def assign(self, keys: Keys) -> NDArray[np.int64]:
         """Return the slots of these distinct keys, adding those that are new."""
         if self.count:
-            merged = distinct(np.concatenate([self.keys, keys]))
-            slots, keys = merged.inverse[self.count :], merged.keys
+            union = distinct(np.concatenate([self.keys, keys]))
+            slots, keys = union.inverse[self.count :], union.keys
         else:
             slots = np.arange(keys.size)
         self._keys, self.count, self.rows = keys, keys.size, None

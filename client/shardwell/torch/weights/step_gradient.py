@@ -12,7 +12,7 @@ _OVER_ALL_ROWS = "mean", "std", "var", "median", "quantile"
 
 
 class StepGradient(torch.Tensor):
-    """It has the step's rows in no set order, and so refuses to be taken for one row per id."""
+    """A gradient of the step's rows in no set order, which refuses to be indexed by id."""
 
     has_rows = True  # as its first axis
 
@@ -21,22 +21,22 @@ class StepGradient(torch.Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", "").strip("_"), kwargs or {}
-        given = args[0] if args and isinstance(args[0], cls) else None
-        if given is not None and _needs_every_row(name, args[1:], kwargs, given.has_rows):
+        grad = args[0] if args and isinstance(args[0], cls) else None
+        if grad is not None and _needs_every_row(name, args[1:], kwargs, grad.has_rows):
             raise InvalidInputError(
                 "this table is over offload's matrix_bytes_max, so its gradient has only the rows "
                 "of this step, in no set order. Raise that, or use the module's output's gradient"
             )
         with Unguarded():
             result = func(*args, **kwargs)
-            if given is None or type(result) is not torch.Tensor or not result.ndim:
+            if grad is None or type(result) is not torch.Tensor or not result.ndim:
                 return result
-            if result.numel() != given.numel():
+            if result.numel() != grad.numel():
                 return result
             # What is computed from each value, such as its size, also lacks the other rows.
-            derived = result.as_subclass(cls)
-            derived.has_rows = given.has_rows and result.shape == given.shape
-            return derived
+            wrapped_result = result.as_subclass(cls)
+            wrapped_result.has_rows = grad.has_rows and result.shape == grad.shape
+            return wrapped_result
 
     def __deepcopy__(self, memo: object) -> torch.Tensor:
         return self.detach().clone()

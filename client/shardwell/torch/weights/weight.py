@@ -69,7 +69,10 @@ class Reservation:
 
 
 class TableWeight:
-    """Modules that are tied share one. Only with `num_embeddings` can it become a full matrix."""
+    """A table's parameter and its gradient, which tied modules share.
+
+    Only with `num_embeddings` can it become a full matrix.
+    """
 
     def __init__(
         self, table: SparseHandle, parameter: torch.nn.Parameter, num_embeddings: int | None = None
@@ -96,7 +99,7 @@ class TableWeight:
         self.has_trained_padding = False  # whether a tied module trains another's padding row
         self.foreign_generation: str | None = None  # of rows that `offload` found in the table
         self.foreign_optimizers: set[torch.optim.Optimizer] = set()  # since the last step
-        self.is_spent = False  # whether the gradient is to be dropped before it is next used
+        self.is_gradient_stale = False  # if so, it is dropped before it is next used
         self.is_zeroed_after_step = False  # by another optimizer, which came first
         # Autograd fixes a gradient's shape in the forward pass. A lookup from before the last
         # change of shape, which `epoch` counts, must therefore hand in its gradient by itself.
@@ -124,7 +127,7 @@ class TableWeight:
 
     @property
     def is_own(self) -> bool:
-        """Whether it may change the rows. Any that `offload` found may be another model's."""
+        """Whether this model may change the rows. Any that `offload` found may be another's."""
         return self.foreign_generation is None or self.foreign_generation != self.generation
 
     def move_to(self, queue: RequestQueue) -> None:
@@ -170,11 +173,11 @@ class TableWeight:
             self._padding_rows.clear()
             return self.expand().values[key].float().cpu().numpy()
         as_of = self.queue.version, self.has_trained_padding and self.queue.steps
-        if (known := self._padding_rows.get(key)) is None or known[0] != as_of:
+        if (entry := self._padding_rows.get(key)) is None or entry[0] != as_of:
             with self.queue.own_calls():
                 row = self.plain_table.pull([key], missing="zeros")[0]
-            known = self._padding_rows[key] = as_of, row if row.any() else None
-        return known[1]
+            entry = self._padding_rows[key] = as_of, row if row.any() else None
+        return entry[1]
 
     # The forward and backward passes
 
@@ -182,29 +185,29 @@ class TableWeight:
         """Make room for the gradient of a lookup with `size` distinct keys. Return `epoch`."""
         if self.trainer is None and self._has_had_gradient:
             self.require_trainer()
-        if self.is_spent:
+        if self.is_gradient_stale:
             self.zero_grad()
         # A gradient that has been stepped on is most likely zeroed before the backward pass.
-        needed = size if self._has_stepped else size + self.slots.count
-        reserved = [claim for claim in self._reserved if claim[0].is_open]
-        for _, other_size in reserved:
-            needed += other_size
-        self._reserved = reserved
-        self._peak = peak = max(needed, 0.995 * self._peak)
+        slot_count = size if self._has_stepped else size + self.slots.count
+        claims = [claim for claim in self._reserved if claim[0].is_open]
+        for _, other_size in claims:
+            slot_count += other_size
+        self._reserved = claims
+        self._peak = peak = max(slot_count, 0.995 * self._peak)
         if self.matrix is not None:
-            if not reserved and not self.matrix.steps_kept:
+            if not claims and not self.matrix.steps_kept:
                 self.shrink()
-        elif self._has_stepped and not reserved and self.capacity > 1.2 * peak + 32:
+        elif self._has_stepped and not claims and self.capacity > 1.2 * peak + 32:
             self._trim()
-        if needed > self.capacity and self.matrix is None:
-            self._resize(max(4 * needed, 0 if self.capacity else _FIRST_CAPACITY))
-        reserved.append((reservation, size))
+        if slot_count > self.capacity and self.matrix is None:
+            self._resize(max(4 * slot_count, 0 if self.capacity else _FIRST_CAPACITY))
+        claims.append((reservation, size))
         return self.epoch
 
     def claim_slots(self, rows: Rows, table: int, size: int, epoch: int) -> bool:
         """Give a lookup's keys the first slots, if its gradient can go to autograd as it is."""
         slots, self._has_had_gradient, self._has_stepped = self.slots, True, False
-        if slots.count or epoch != self.epoch or self.matrix is not None or self.is_spent:
+        if slots.count or epoch != self.epoch or self.matrix is not None or self.is_gradient_stale:
             return False
         slots.rows, slots.table, slots.count = rows, table, size
         return True
@@ -216,14 +219,16 @@ class TableWeight:
 
         Return that, or None if it had to be accumulated here; and the keys' slots.
         """
-        if self.is_spent:
+        if self.is_gradient_stale:
             self.zero_grad()
         self._has_had_gradient, self._has_stepped = True, False
         slots, parameter, rows = self.slots.assign(keys), self.parameter, rows.to(self.parameter)
         if self.matrix is None:
-            waiting = [n for claim, n in self._reserved if claim.is_open and not claim.is_placed]
-            if (needed := self.slots.count + sum(waiting)) > self.capacity:
-                self._resize(2 * needed)
+            pending_sizes = [
+                n for claim, n in self._reserved if claim.is_open and not claim.is_placed
+            ]
+            if (slot_count := self.slots.count + sum(pending_sizes)) > self.capacity:
+                self._resize(2 * slot_count)
             grad = _scattered(rows, slots, self.capacity)
         else:
             grad = self._spread_over_matrix(keys, rows, slots)
@@ -238,7 +243,7 @@ class TableWeight:
         return None, slots
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self.is_spent = False
+        self.is_gradient_stale = False
         self.slots.zero()
         if self.other_rows is not None:
             self.other_rows.grad = None
@@ -255,10 +260,10 @@ class TableWeight:
         if (matrix := self.matrix) is None:
             rows = grad[:count]
         else:
-            nonzero = grad.any(1).nonzero()[:, 0].cpu().numpy().view(np.uint64)
-            keys = np.concatenate([keys, np.setdiff1d(nonzero, keys, assume_unique=True)])
-            inside = np.flatnonzero(keys < len(matrix.values))
-            rows = _scattered(_taken(grad, keys[inside].view(np.int64)), inside, keys.size)
+            nonzero_ids = grad.any(1).nonzero()[:, 0].cpu().numpy().view(np.uint64)
+            keys = np.concatenate([keys, np.setdiff1d(nonzero_ids, keys, assume_unique=True)])
+            places = np.flatnonzero(keys < len(matrix.values))
+            rows = _scattered(_taken(grad, keys[places].view(np.int64)), places, keys.size)
             if self.other_rows is not None and (others := self.other_rows.grad) is not None:
                 rows[: len(others)] += others[: keys.size]
         counts = slots.total_counts(keys.size) if self.table.spec.counts else None
@@ -266,8 +271,9 @@ class TableWeight:
             is_used = rows.any(1).cpu().numpy()
             is_used[slots.unused.size :] = True
             is_used[: slots.unused.size] |= ~slots.unused
-            used = np.flatnonzero(is_used)
-            return keys[used], _taken(rows, used), None if counts is None else counts[used]
+            used_places = np.flatnonzero(is_used)
+            keys, rows = keys[used_places], _taken(rows, used_places)
+            counts = None if counts is None else counts[used_places]
         return keys, rows, counts
 
     def set_gradient(self, keys: Keys, rows: torch.Tensor, counts: Floats | None) -> None:
@@ -284,8 +290,8 @@ class TableWeight:
             self.slots.counts[None] = slots, counts
 
     def end_step(self) -> None:
-        """An offloaded module keeps its gradient until `zero_grad`, as PyTorch's does."""
-        self.is_spent = self.num_embeddings is None or self.is_zeroed_after_step
+        """Note a step. An offloaded module keeps its gradient until `zero_grad`."""
+        self.is_gradient_stale = self.num_embeddings is None or self.is_zeroed_after_step
         self._has_stepped, self.slots.is_exposed, self.is_zeroed_after_step = True, False, False
         if self.old_edges or self.foreign_optimizers or self.matrix is not None:
             self.old_edges = self.old_edges if self._is_awaited() else []
@@ -378,9 +384,9 @@ class TableWeight:
     def replace_parameter(self, parameter: torch.nn.Parameter) -> None:
         """Make another parameter the full matrix. Its values will be written to the table."""
         self.expand().values = parameter.data
-        before, self.parameter, self.epoch = self.parameter, parameter, self.epoch + 1
-        before.__class__ = torch.nn.Parameter
-        self.group[:] = [parameter if held is before else held for held in self.group]
+        old_parameter, self.parameter, self.epoch = self.parameter, parameter, self.epoch + 1
+        old_parameter.__class__ = torch.nn.Parameter
+        self.group[:] = [parameter if member is old_parameter else member for member in self.group]
         for registry in self.registries:
             registry["weight"] = parameter
         self.zero_grad()
@@ -392,32 +398,32 @@ class TableWeight:
                 self.matrix.write_back()
 
     def _change_state(self, matrix: FullMatrix | None, data: torch.Tensor) -> None:
-        held = None if self.parameter.grad is None else self.gradient()
-        is_spent, has_stepped = self.is_spent, self._has_stepped
+        gradient = None if self.parameter.grad is None else self.gradient()
+        is_gradient_stale, has_stepped = self.is_gradient_stale, self._has_stepped
         self._set_data(data)
         self._set_other_rows(None)
         self.matrix, self.capacity = matrix, len(data) if matrix is None else 0
         self.slots.clear()
-        if held is not None:
-            self.set_gradient(*held)
-        self.is_spent, self._has_stepped = is_spent, has_stepped
+        if gradient is not None:
+            self.set_gradient(*gradient)
+        self.is_gradient_stale, self._has_stepped = is_gradient_stale, has_stepped
 
     def _spread_over_matrix(
         self, keys: Keys, rows: torch.Tensor, slots: NDArray[np.int64]
     ) -> torch.Tensor:
         is_inside = keys < len(self.parameter)
         if not is_inside.all() and self._accumulates():
-            outside, before = np.flatnonzero(~is_inside), self.other_rows
-            grad = _scattered(_taken(rows, outside), slots[outside], self.slots.count)
-            if before is not None and before.grad is not None:
-                grad[: len(before.grad)] += before.grad
+            other_places, old_rows = np.flatnonzero(~is_inside), self.other_rows
+            grad = _scattered(_taken(rows, other_places), slots[other_places], self.slots.count)
+            if old_rows is not None and old_rows.grad is not None:
+                grad[: len(old_rows.grad)] += old_rows.grad
             self._set_other_rows(grad)
-        inside = np.flatnonzero(is_inside)
-        return _scattered(_taken(rows, inside), keys[inside].view(np.int64), len(self.parameter))
+        places = np.flatnonzero(is_inside)
+        return _scattered(_taken(rows, places), keys[places].view(np.int64), len(self.parameter))
 
     def _set_other_rows(self, grad: torch.Tensor | None) -> None:
         """Show tools the gradient of ids beyond the full matrix, as a second parameter."""
-        self.group[:] = [held for held in self.group if held is not self.other_rows]
+        self.group[:] = [member for member in self.group if member is not self.other_rows]
         self.other_rows = None
         for registry in self.registries:
             registry.pop("other_rows", None)

@@ -214,7 +214,7 @@ def check_that_a_rank_says_what_it_waits_for():
         if dist.get_rank():
             store.wait([duty], timedelta(seconds=60))
         with (
-            mock.patch("shardwell.torch.distributed.ranks._PATIENCE_S", 0),
+            mock.patch("shardwell.torch.distributed.ranks._WARN_AFTER_S", 0),
             mock.patch.object(logging.getLogger("shardwell"), "warning", tell),
         ):
             work()
