@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f docker/Dockerfile -t shardwell:0.3.0.dev0 .
+# From the repository's root: docker build -f docker/Dockerfile -t shardwell:0.3.0 .
 # The base needs python3 (3.11 or later) with venv, glibc and libstdc++.
 ARG BASE=python:3.11-slim-bookworm
 

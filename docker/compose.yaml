@@ -3,7 +3,7 @@
 name: shardwell
 
 x-container: &container
-  image: shardwell:0.3.0.dev0
+  image: shardwell:0.3.0
   pull_policy: never
   read_only: true
   cap_drop: [ALL]

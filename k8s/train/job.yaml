@@ -23,7 +23,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: trainer
-          image: shardwell:0.3.0.dev0
+          image: shardwell:0.3.0
           # On a synthetic log. For your own, mount it and add --data.
           args:
             - train

@@ -47,7 +47,7 @@ spec:
               app.kubernetes.io/name: shardwell
       containers:
         - name: shard
-          image: shardwell:0.3.0.dev0
+          image: shardwell:0.3.0
           args: [serve]
           ports:
             - {name: api, containerPort: 8470}
