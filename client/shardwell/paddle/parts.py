@@ -37,7 +37,8 @@ class Lines(NamedTuple):
 
 
 def is_part(path: Path) -> bool:
-    return _PART.fullmatch(path.name) is not None
+    """Return whether Paddle names files so. Spark and Hadoop write five digits: `part-00000`."""
+    return re.fullmatch(r"(?i)part-\d{3}(-\d+)?(\.gz)?", path.name) is not None
 
 
 def find_parts(path: Path, count: int | None) -> list[Path]:

@@ -1,6 +1,7 @@
 """Imports of vectors as Spark, pandas, R and other programs write them."""
 
 import csv
+import gzip
 
 import numpy as np
 import pandas as pd
@@ -86,6 +87,22 @@ def test_text_parts_are_imported_as_one_table(ps, tmp_path):
     (tmp_path / "wider.txt").write_text("9 1 2 3\n")
     with pytest.raises(sw.InvalidInputError, match=r"wider\.txt, line 1: its vectors have 3"):
         ps.import_table("t", tmp_path)
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+def test_spark_s_text_parts_are_not_taken_for_paddle_s(ps, tmp_path, suffix):
+    for number, content in enumerate([b"", b"7 0.5 1.5\n", b"8 2.5 3.5\n"]):
+        part = tmp_path / f"part-{number:05d}{suffix}"
+        part.write_bytes(gzip.compress(content) if suffix else content)
+        (tmp_path / f".{part.name}.crc").write_bytes(b"crc\0\0\0\2\0")
+    (tmp_path / "_SUCCESS").touch()
+    assert ps.import_table("t", tmp_path).rows == 2
+    assert ps.table("t").pull([7, 8]).tolist() == [[0.5, 1.5], [2.5, 3.5]]
+    assert ps.import_table("t", part).rows == 1
+    for name in ("part-000-00002", "part-002"):  # of a sparse table and of a dense one
+        part = part.rename(tmp_path / f"{name}{suffix}")
+        with pytest.raises(sw.InvalidInputError, match="--config"):
+            ps.import_table("t", part)
 
 
 @pytest.mark.parametrize("ids", [["fig", "red pear", "7", "é"], ["a 1", "a 2", 'b "3"', "c 4"]])
