@@ -30,7 +30,7 @@ def read(request, tmp_path, monkeypatch):
         paths = [tmp_path / f"log{number}" for number in range(len(contents))]
         for path, content in zip(paths, contents, strict=True):
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        reader, stats = Reader(paths, "table", **options)._format, FileStats()
+        reader, stats = Reader(paths, "table", **options), FileStats()
         list(stats.collect(reader, range(len(paths)), None))
         split = DataSplit(reader, [stats])
         rows = records([*split.training_rows(), *split.held_out_rows()])

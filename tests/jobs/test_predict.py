@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardwell as sw
-from shardwell.data.discovery import find_files
+from shardwell.data import Reader, find_files
 from shardwell_jobs.cli.data import ReaderFlags
 from support.shards import Shards, run, wait_for
 from support.slots import records
@@ -335,8 +335,7 @@ main()
 
 def read(path, content, model=None):
     path.write_text(content) if isinstance(content, str) else pq.write_table(content, path)
-    log = ReaderFlags().open(find_files(path), model)
-    log.use_model_schema(model, is_scoring=True) if model else log.scan_and_infer()
+    log = Reader(path, schema=model, scoring=model is not None)
     return log.schema, records(log.read(log.files[0], log.slots))
 
 
@@ -372,8 +371,7 @@ def test_a_model_of_ratings_scores_either_format(tmp_path, form):
 def test_a_model_finds_its_partition_column_above_a_file(tmp_path, content):
     (folder := tmp_path / "site=news").mkdir()
     read(folder / "log", content)
-    (log := ReaderFlags().open(find_files(tmp_path))).scan_and_infer()
-    (row,) = read(folder / "log", content, log.schema)[1]
+    (row,) = read(folder / "log", content, Reader(tmp_path).schema)[1]
     assert row["site"] == [sw.hash_ids("site", "news")]
 
 
@@ -401,10 +399,8 @@ def test_a_header_is_not_scored_by_a_model_that_had_none(tmp_path):
 def test_a_column_that_was_ignored_can_become_the_label(tmp_path, content, flags):
     path = tmp_path / "log"
     path.write_text(content) if isinstance(content, str) else pq.write_table(content, path)
-    (first := ReaderFlags(ignore=["buy"], **flags).open(find_files(path))).scan_and_infer()
-    (later := ReaderFlags(label="buy").open(find_files(path), first.schema)).use_model_schema(
-        first.schema
-    )
+    first = ReaderFlags(ignore=["buy"], **flags).infer(find_files(path))
+    later = ReaderFlags(label="buy").open(find_files(path), first.schema)
     for rows in (records(later.read(path, later.slots)), read(path, content, later.schema)[1]):
         assert [row["buy"] for row in rows] == [[0], [1]]
 

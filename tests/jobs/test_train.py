@@ -27,7 +27,12 @@ def train(*flags):
     return json.loads(run("train", "--json", *flags).stdout)
 
 
-# The references are logistic regressions on the same split; docs/training.md has the method.
+# Each reference is scikit-learn's L2 logistic regression on one-hot features with the same split,
+# at the better of C = 0.1 and 1 on the scored rows. Our own defaults were chosen on the last fifth
+# of the training rows.
+# The data is not part of this project, and is read from the folder in SHARDWELL_TEST_DATA. The
+# Criteo and Avazu samples are `data/criteo` and `data/avazu` (train, then test) in the GitHub
+# repository Lapis-Hong/Wide-ResDNN. MovieLens comes from GroupLens, under its own terms.
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "examples", "positives", "auc_min"),

@@ -10,7 +10,7 @@ import typer
 from shardwell_jobs.cli.options import Json, print_json, stdout_console
 
 if TYPE_CHECKING:
-    from shardwell_jobs.readers import Files, Format, Schema
+    from shardwell.data import Reader, Schema
 
 _FormatName = Literal[
     "table", "parquet", "multislot", "slot:value", "feasign:slot", "libsvm", "libffm"
@@ -59,24 +59,42 @@ class ReaderFlags:
     lists: Sequence[str] | None = None
     id_column: str | None = None
 
-    def open(self, files: "Files", model_schema: "Schema | None" = None) -> "Format":
-        """Return a reader of the files. An existing model's schema tells which format to expect."""
-        from shardwell_jobs.readers import as_roles, open_format
+    def open(
+        self, files: dict[Path, Path], model: "Schema | None" = None, *, scoring: bool = False
+    ) -> "Reader":
+        """Return a reader that uses an existing `model`'s schema, or else has yet to infer one."""
+        from shardwell.data import Reader
 
         pairs = [argument.partition("=") for argument in self.lists or ()]
         if not all(column and separator for column, _, separator in pairs):
             raise typer.BadParameter("--list takes a column and its separator, as history=^")
-        separators = {column: separator for column, _, separator in pairs}
-        roles = as_roles(
-            self.label, self.numeric or (), self.categorical or (), self.ignore or (), separators
+        return Reader(
+            files,
+            self.format,
+            [name.strip() for name in self.slots.split(",")] if self.slots else None,
+            ids=self.id_column,
+            label=self.label,
+            numeric=self.numeric or (),
+            categorical=self.categorical or (),
+            ignore=self.ignore or (),
+            lists={column: separator for column, _, separator in pairs},
+            schema=model,
+            scoring=scoring,
+            infer=False,
         )
-        names = [name.strip() for name in self.slots.split(",")] if self.slots else None
-        return open_format(files, self.format, names, self.id_column, roles, model_schema)
+
+    def infer(self, files: dict[Path, Path]) -> "Reader":
+        """Return a reader with the files' own schema. Its warnings are left to the caller."""
+        reader = self.open(files)
+        for _ in reader.scan(range(len(files))):
+            pass
+        reader.infer_schema()
+        return reader
 
 
-def expand_paths(*path_lists: Sequence[Path] | None) -> "Files":
+def expand_paths(*path_lists: Sequence[Path] | None) -> dict[Path, Path]:
     """Return the files that the given files, folders and globs stand for."""
-    from shardwell_jobs.readers import find_files
+    from shardwell.data import find_files
 
     if not (paths := [path for path_list in path_lists for path in path_list or ()]):
         raise typer.BadParameter("give the files with --data")
@@ -99,8 +117,7 @@ def slots(
     from shardwell_jobs.training import schema_report
 
     flags = ReaderFlags(format, slots, label, numeric, categorical, ignore, lists)
-    reader = flags.open(expand_paths(data, more_data))
-    reader.scan_and_infer()
+    reader = flags.infer(expand_paths(data, more_data))
     if as_json:
         print_json(schema_report.as_json(reader.schema))
     else:

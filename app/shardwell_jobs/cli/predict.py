@@ -83,7 +83,7 @@ def predict(
     if output is not None:
         require_output_format(output)
     flags = ReaderFlags(format, slots, label, ignore=ignore, id_column=id)
-    open_reader = partial(flags.open, expand_paths(data, more_data))
+    open_reader = partial(flags.open, expand_paths(data, more_data), scoring=True)
 
     async def run() -> "PredictReport":
         store = checkpoints or (None if url else await _fallback_store(name))

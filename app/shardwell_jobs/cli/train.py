@@ -194,7 +194,7 @@ def train(
         dataset = DataSource(partial(flags.open, {**train_files, **test_files}), len(test_files))
     else:
         stderr_console.print("no --data was given, so this run uses a seeded synthetic click log")
-        dataset = DataSource(lambda _: SyntheticLog(seed))
+        dataset = DataSource(partial(SyntheticLog, seed))
 
     # Use a new group name where possible, since a killed run's ranks hold their leases for a while.
     group = launched or (name if name and rank is not None else f"train-{secrets.token_hex(8)}")

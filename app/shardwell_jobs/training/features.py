@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 import shardwell as sw
 from shardwell.data import Batch, Ragged, Slot
 from shardwell_jobs.hashing import splitmix64
-from shardwell_jobs.readers import bad_data
 from shardwell_jobs.training.model_config import FeatureConfig
 
 LABEL, KEYS, NUMBERS = Slot("label", "float"), Slot("keys"), Slot("numbers", "float")
@@ -38,11 +37,11 @@ def read_labels(
     counts = np.diff(block[label].offsets)
     if (bad_rows := np.flatnonzero((counts < int(required)) | (counts > 1))).size:
         cause = f"the label {label!r} has {counts[bad_rows[0]]} values, but must have one"
-        raise bad_data(path, int(block.origins[bad_rows[0]]), cause)
+        raise _bad_row(path, block, bad_rows[0], cause)
     labels = block.dense(label, 1)[:, 0]
     if (bad_rows := np.flatnonzero(~np.isin(labels, (-1, 0, 1)))).size:
         cause = f"{label} is '{labels[bad_rows[0]]:g}', not 0 or 1"
-        raise bad_data(path, int(block.origins[bad_rows[0]]), cause)
+        raise _bad_row(path, block, bad_rows[0], cause)
     return np.where(counts > 0, np.maximum(labels, 0), np.nan).astype(np.float32)
 
 
@@ -60,7 +59,7 @@ def require_widths(path: Path, block: Batch, widths: dict[str, int]) -> None:
                 f"it has {counts[row, column]} values of {name}, and the model takes {width}. "
                 f"Shorten the row, or leave the column out with --ignore {name}"
             )
-            raise bad_data(path, int(block.origins[row]), cause)
+            raise _bad_row(path, block, int(row), cause)
 
 
 def featurize(features: FeatureConfig, block: Batch, labels: NDArray[np.float32]) -> Batch:
@@ -99,6 +98,10 @@ def keys_of(features: FeatureConfig, slot: str, ids: NDArray[np.uint64]) -> NDAr
     The readers of CSV and Parquet have already hashed each id with its column's name.
     """
     return ids if features.files.format == "table" else splitmix64(ids ^ sw.hash_ids(slot, ""))
+
+
+def _bad_row(path: Path, block: Batch, row: int, cause: str) -> sw.InvalidInputError:
+    return sw.InvalidInputError(f"{path}, line {block.origins[row]}: {cause}", "bad_data")
 
 
 def _compress_weights(weights: NDArray[np.float32] | None) -> NDArray[np.float32] | None:

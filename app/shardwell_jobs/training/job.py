@@ -10,13 +10,13 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 import shardwell as sw
-from shardwell_jobs.readers import Format, Schema
+from shardwell.data import Schema
 from shardwell_jobs.training import overwrite, run_state, schema_report
 from shardwell_jobs.training.model_config import FeatureConfig, ModelConfig, table_names
 from shardwell_jobs.training.run_state import RunPosition
 from shardwell_jobs.training.scan import scan_files
 from shardwell_jobs.training.settings import RunOptions, TrainSettings
-from shardwell_jobs.training.split import PARTITIONED_PREFIX, DataSplit
+from shardwell_jobs.training.split import PARTITIONED_PREFIX, ClickLog, DataSplit
 from shardwell_jobs.training.start import StartPoint, find_start, load_start
 from shardwell_jobs.training.trainer import Trainer, evaluate
 
@@ -48,7 +48,7 @@ class TrainReport:
 class DataSource:
     """The run's data files, of which the last `test_files` are held out."""
 
-    open_reader: Callable[[Schema | None], Format]  # takes the schema of an existing model, if any
+    open_reader: Callable[[Schema | None], ClickLog]  # takes an existing model's schema, if any
     test_files: int = 0
 
 
@@ -148,8 +148,6 @@ class TrainJob:
         start, show = self._start, self._console.print
         features = start.config.inputs if start.config else None
         reader = self._data.open_reader(features.files if features else None)
-        if features is not None:
-            reader.use_model_schema(features.files)
         # A resumed run must read its files as it did before, and Shardwell 0.1 never partitioned.
         may_partition = start.resumed is None or str(start.resumed.metadata.get("data")).startswith(
             PARTITIONED_PREFIX

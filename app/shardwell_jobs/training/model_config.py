@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 import shardwell as sw
-from shardwell_jobs.readers import Schema
+from shardwell.data import Schema
 
 Precision = Literal["float32", "float16", "bfloat16"]
 _ATTACHMENT = "train"

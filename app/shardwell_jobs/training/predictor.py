@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from rich.console import Console
 
 import shardwell as sw
-from shardwell.data import Batch
-from shardwell_jobs.readers import Format, Schema, batched
+from shardwell.data import Batch, Reader, Schema, batched
 from shardwell_jobs.training import schema_report
 from shardwell_jobs.training.features import featurize, keys_of, read_labels, require_widths
 from shardwell_jobs.training.model import FactorizationMachine
@@ -138,7 +137,7 @@ async def open_in_cluster(ps: sw.Client, name: str | None, console: Console) -> 
 
 async def score_files(
     predictor: Predictor,
-    open_reader: Callable[[Schema], Format],
+    open_reader: Callable[[Schema], Reader],
     output: Path | None,
     *,
     escape_all_ids: bool,
@@ -146,7 +145,6 @@ async def score_files(
     """Score every row, and write the click probabilities to `output` in the rows' order."""
     features, scores, examples = predictor.config.inputs, sw.Scores(), 0
     reader = open_reader(features.files)
-    reader.use_model_schema(features.files, is_scoring=True)
     if output is not None and output.resolve() in map(Path.resolve, reader.files):
         raise sw.InvalidInputError(f"the output, {output}, is one of the files to score")
     scores_file = output and ScoresFile(output, reader.id_name, escape_all_ids=escape_all_ids)
@@ -161,9 +159,9 @@ async def score_files(
                 examples += len(block)
                 if scores_file:
                     scores_file.add(np.exp(-np.logaddexp(0, -logits)), block.ids)
-            if scores_file and reader.empty_rows and not reader.id_name:
+            if scores_file and (empty_rows := reader.notes.empty_rows) and not reader.id_name:
                 raise sw.InvalidInputError(
-                    f"{path}: {reader.empty_rows:,} rows have only empty cells and get no score, "
+                    f"{path}: {empty_rows:,} rows have only empty cells and get no score, "
                     "so the scores would not line up with the rows. Remove those rows, or give "
                     "--id COLUMN to write an id beside each score",
                     "bad_data",
@@ -181,10 +179,10 @@ async def score_files(
     )
 
 
-def _data_notes(predictor: Predictor, reader: Format) -> list[str]:
+def _data_notes(predictor: Predictor, reader: Reader) -> list[str]:
     """Return remarks on columns, ids and lines of the scored files that may be mistakes."""
     notes = []
-    if unknown_columns := reader.unknown_columns():
+    if unknown_columns := sorted(reader.notes.unknown_columns):
         notes.append(schema_report.unknown_columns_note(unknown_columns))
     if unknown_slots := [
         slot
@@ -194,7 +192,7 @@ def _data_notes(predictor: Predictor, reader: Format) -> list[str]:
         notes.append(
             schema_report.unknown_ids_warning(predictor.config.inputs.files, unknown_slots)
         )
-    for footer in reader.footers:
+    for footer in reader.notes.footers:
         notes.append(f"warning: {footer} was scored as a row. If it is a footer, remove it")
     return notes
 

@@ -14,9 +14,9 @@ import numpy as np
 import orjson
 
 import shardwell as sw
-from shardwell_jobs.readers import ColumnStats, Format, shares_of, size_of
+from shardwell.data import Reader, shares_of
 from shardwell_jobs.training.model_config import FeatureConfig
-from shardwell_jobs.training.split import DataSplit, FileStats
+from shardwell_jobs.training.split import ClickLog, DataSplit, FileStats
 
 # If one trainer would get more than this fraction of the bytes, all trainers read all files.
 _LARGEST_SHARE = 0.75
@@ -24,7 +24,7 @@ _LARGEST_SHARE = 0.75
 
 async def scan_files(
     group: sw.Member,
-    reader: Format,
+    reader: ClickLog,
     features: FeatureConfig | None,
     test_files: int,
     on_schema: Callable[[], None],
@@ -38,15 +38,10 @@ async def scan_files(
     """
     shares = _partition_files(reader, test_files, group.size) if may_partition else None
     file_numbers = range(len(reader.files)) if shares is None else shares[group.rank]
-    if features is None:
-        column_stats = ColumnStats()
-        scanning = reader.collect_stats(file_numbers, column_stats)
-        stats_by_rank = await _run_on_all_ranks(group, scanning, column_stats.as_lists)
-        if shares is not None:
-            column_stats = ColumnStats()
-            for rank_stats in stats_by_rank:
-                column_stats.add_lists(rank_stats)
-        reader.infer_schema(column_stats)
+    if features is None and isinstance(reader, Reader):
+        stats = await _run_on_all_ranks(group, reader.scan(file_numbers), lambda: reader.stats)
+        others = [stats[rank] for rank in range(group.size) if rank != group.rank]
+        reader.infer_schema(*(() if shares is None else others))
     on_schema()
     local_stats = FileStats()
     counting = local_stats.collect(reader, file_numbers, features)
@@ -60,11 +55,12 @@ async def scan_files(
     return DataSplit(reader, all_stats, group.rank, test_files, features)
 
 
-def _partition_files(reader: Format, test_files: int, ranks: int) -> list[list[int]] | None:
+def _partition_files(reader: ClickLog, test_files: int, ranks: int) -> list[list[int]] | None:
     """Return the file numbers of each rank, or None if the files cannot be divided evenly."""
-    if ranks == 1 or (train_files := len(reader.files) - test_files) < ranks:
+    train_files = len(reader.files) - test_files
+    if not isinstance(reader, Reader) or not 1 < ranks <= train_files:
         return None
-    sizes = list(map(size_of, reader.files))
+    sizes = reader.sizes
     train_shares = shares_of(sizes[:train_files], ranks)
     test_shares = shares_of(sizes[train_files:], ranks)
     largest_bytes = max(sum(sizes[number] for number in share) for share in train_shares)
@@ -102,7 +98,7 @@ async def _all_gather(group: sw.Member, value: object) -> list[Any]:
     A group offers only an all-reduce, so each rank writes its bytes into a separate range of a
     zeroed array, and the arrays are summed.
     """
-    packed = zlib.compress(orjson.dumps(value))
+    packed = zlib.compress(orjson.dumps(value, default=list))  # for named tuples
     words = np.frombuffer(packed + bytes(-len(packed) % 8), np.int64)
     sizes = np.where(np.arange(group.size) == group.rank, words.size, 0)
     ends = np.cumsum(await group.sum(sizes, "sizes", timeout_s=math.inf))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardwell_jobs.readers import Column, Schema
+from shardwell.data import Column, Schema
 
 _COLUMN_WIDTH_MAX = 32
 _LISTED_SLOTS_MAX = 30

@@ -7,8 +7,7 @@ import numpy as np
 import xxhash
 
 import shardwell as sw
-from shardwell.data import Batch
-from shardwell_jobs.readers import Format, bad_data, between
+from shardwell.data import Batch, Reader, between
 from shardwell_jobs.training.features import (
     NUMBERS_PER_SLOT_MAX,
     featurize,
@@ -17,9 +16,11 @@ from shardwell_jobs.training.features import (
     value_counts,
 )
 from shardwell_jobs.training.model_config import FeatureConfig
+from shardwell_jobs.training.synthetic import SyntheticLog
 
 # The prefix of a data fingerprint if the files were partitioned among the trainers.
 PARTITIONED_PREFIX = "shares:"
+ClickLog = Reader | SyntheticLog
 
 
 @dataclass
@@ -34,12 +35,13 @@ class FileStats:
     unknown_columns: list[str] = field(default_factory=list)  # which the model does not use
 
     def collect(
-        self, reader: Format, file_numbers: Sequence[int], features: FeatureConfig | None
+        self, reader: ClickLog, file_numbers: Sequence[int], features: FeatureConfig | None
     ) -> Iterator[None]:
         """Read every row, so that a bad one is reported before training. Yield after each block."""
         if (label := reader.label) is None:
             names = ", ".join(slot.name for slot in reader.slots[:30])
-            raise bad_data(reader.files[0], None, f"name the label with --label (slots: {names})")
+            cause = f"name the label with --label (slots: {names})"
+            raise sw.InvalidInputError(f"{reader.files[0]}: {cause}", "bad_data")
         inputs = [(column, slot) for column, slot in enumerate(reader.slots) if slot.name != label]
         numeric_columns = {slot.name: column for column, slot in inputs if slot.type == "float"}
         id_columns = [column for column, slot in inputs if slot.type != "float"]
@@ -58,13 +60,15 @@ class FileStats:
                 for name, column in numeric_columns.items():
                     self.widths[name] = int(counts[:, column].max(initial=self.widths[name]))
                 self.ids += int(counts[:, id_columns].sum())
-                span = slice(block.offsets[0], block.offsets[-1])
+                words, _, weights = block.cells
                 hasher.update(counts.tobytes())
-                hasher.update(block.words[span].tobytes())
-                hasher.update(b"" if block.weights is None else block.weights[span].tobytes())
+                hasher.update(words.tobytes())
+                hasher.update(b"" if weights is None else weights.tobytes())
                 yield
             self.row_counts.append((number, rows))
-        self.digest, self.unknown_columns = hasher.hexdigest(), reader.unknown_columns()
+        self.digest = hasher.hexdigest()
+        if isinstance(reader, Reader):
+            self.unknown_columns = sorted(reader.notes.unknown_columns)
 
 
 class DataSplit:
@@ -76,7 +80,7 @@ class DataSplit:
 
     def __init__(
         self,
-        reader: Format,
+        reader: ClickLog,
         all_stats: Sequence[FileStats],
         rank: int = 0,
         test_files: int = 0,
@@ -143,4 +147,5 @@ class DataSplit:
                 remaining -= len(block)
                 yield featurize(self.features, block, read_labels(path, block, str(reader.label)))
             if remaining:
-                raise bad_data(path, None, "it has fewer rows than when the run began")
+                cause = "it has fewer rows than when the run began"
+                raise sw.InvalidInputError(f"{path}: {cause}", "bad_data")

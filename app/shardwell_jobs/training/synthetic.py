@@ -1,14 +1,13 @@
 """A seeded synthetic click log, which `shardwell train` uses when it is given no data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 import shardwell as sw
-from shardwell.data import Batch, Slot
-from shardwell_jobs.readers import Column, ColumnStats, Format, Roles, Schema
+from shardwell.data import Batch, Column, Schema, Slot
 from shardwell_jobs.training.features import one_per_row
 
 _EXAMPLES = 50_000
@@ -20,30 +19,21 @@ _INTERACTION_SCALE = 0.5
 _LOGIT_BIAS = -1  # clicks are the minority
 
 
-class SyntheticLog(Format):
-    """A reader with a fixed schema, whose one pseudo-file is generated in memory."""
+class SyntheticLog:
+    """Stands in for a `Reader`. Its schema is fixed, and its one file is generated in memory."""
 
-    def __init__(self, seed: int) -> None:
-        super().__init__("table", files={Path(): Path()}, given=None, ids=None, roles=Roles())
+    def __init__(self, seed: int, model: Schema | None = None) -> None:
         label = Column(Slot("label", dense=True), "label")
         features = [Column(Slot(str(n)), "text") for n in range(len(_VOCABULARY_SIZES))]
         self.schema = Schema("table", "a synthetic log", "label", [label, *features])
+        if model not in (None, self.schema):
+            raise sw.InvalidInputError("the model was trained on files: give them with --data")
+        self.files, self.label = [Path()], "label"
+        self.slots = tuple(column.slot for column in self.schema.columns)
         columns = map(one_per_row, _generate(seed))
         self._batch = Batch.of(
             dict(zip(self.slots, columns, strict=True)), np.arange(_EXAMPLES, dtype=np.uint64)
         )
-
-    def collect_stats(self, numbers: Sequence[int], stats: ColumnStats) -> Iterator[None]:
-        """Sample no files, since there is no schema to infer."""
-        return iter(())
-
-    def infer_schema(self, stats: ColumnStats) -> None:
-        """Infer no schema from the samples, since it is fixed."""
-
-    def use_model_schema(self, model: Schema, *, is_scoring: bool = False) -> None:
-        """Accept a trained model's schema only if it is the synthetic one."""
-        if model != self.schema:
-            raise sw.InvalidInputError("the model was trained on files: give them with --data")
 
     def read(self, path: Path, slots: tuple[Slot, ...]) -> Iterator[Batch]:
         yield self._batch.with_slots(slots)

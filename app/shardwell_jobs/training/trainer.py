@@ -10,8 +10,7 @@ from itertools import islice, pairwise
 import numpy as np
 
 import shardwell as sw
-from shardwell.data import Batch
-from shardwell_jobs.readers import batched, between, shuffled
+from shardwell.data import Batch, batched, between, shuffled
 from shardwell_jobs.training.features import empty_inputs
 from shardwell_jobs.training.model import FactorizationMachine, keys_of
 from shardwell_jobs.training.model_config import FeatureConfig, ModelConfig

@@ -1,6 +1,6 @@
 """The one batch type that every format is read into."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -20,6 +20,8 @@ _TILE_ROWS = 64  # whose cells stay in cache while slot after slot fills them
 _NONE = np.empty(0, np.uint64)
 _WORD_TYPES = {"float": np.float64, "uint64": np.uint64, "text": np.uint64}
 EMPTY = -1  # in place of a cell's number
+Mask = NDArray[np.bool_]
+Offsets = NDArray[np.int64]
 
 
 class Slot(Model):
@@ -47,12 +49,10 @@ class Ragged(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Batch:
-    """Instances. `batch[name]` gives one slot's flat values and offsets.
+    """Instances. `batch[name]` gives one slot's flat values and offsets."""
 
-    Inside, each instance has a cell for each slot, and all cells' values lie in one array of
-    64-bit words. A reordering or choice of instances or slots is thus one gather of cells.
-    """
-
+    # Each instance has a cell for each slot, and all cells' values lie in one array of 64-bit
+    # words. A reordering or choice of instances or slots is thus one gather of cells.
     slots: tuple[Slot, ...]
     offsets: NDArray[np.int64]  # of the cells in `words`
     words: NDArray[np.uint64]  # an id, or the bits of a float64
@@ -72,7 +72,7 @@ class Batch:
         by_slot = np.concatenate([_NONE, *(array.view(np.uint64) for array in arrays)])
         bases, offsets = offsets_of(edges[:, -1]), np.empty(rows * len(parts) + 1, np.int64)
         _interleave(edges, bases, by_slot, offsets, words := np.empty_like(by_slot))
-        if (weights := _joined_weights([(p.weights, p.values.size) for p in parts])) is not None:
+        if (weights := _joined_weights(parts)) is not None:
             _interleave(edges, bases, np.arange(words.size, dtype=np.uint64), offsets, by_slot)
             weights = weights[by_slot]
         return cls(tuple(columns), offsets, words, origins, weights)
@@ -84,22 +84,20 @@ class Batch:
             raise InvalidInputError("it takes one batch or more, with the same slots in one order")
         if len(parts) == 1:
             return parts[0]
-        spans = [slice(each.offsets[0], each.offsets[-1]) for each in parts]
-        words = [each.words[span] for each, span in zip(parts, spans, strict=True)]
-        weights = [
-            (None if each.weights is None else each.weights[span], span.stop - span.start)
-            for each, span in zip(parts, spans, strict=True)
-        ]
-        ids = None
-        if any(each.ids is not None for each in parts):
-            ids = np.concatenate(
-                [np.zeros(len(p), "S1") if p.ids is None else p.ids for p in parts]
-            )
-        offsets = offsets_of(np.concatenate([np.diff(each.offsets) for each in parts]))
-        origins = np.concatenate([each.origins for each in parts])
-        return cls(
-            parts[0].slots, offsets, np.concatenate(words), origins, _joined_weights(weights), ids
-        )
+        cells, ids = [part.cells for part in parts], None
+        if any(part.ids is not None for part in parts):
+            ids = np.hstack([np.zeros(len(p), "S1") if p.ids is None else p.ids for p in parts])
+        offsets = offsets_of(np.concatenate([np.diff(part.offsets) for part in parts]))
+        words = np.concatenate([part.values for part in cells])
+        origins = np.concatenate([part.origins for part in parts])
+        return cls(parts[0].slots, offsets, words, origins, _joined_weights(cells), ids)
+
+    @property
+    def cells(self) -> Ragged:
+        # Its own words and weights. As it may be a slice, its offsets may start above 0.
+        span = slice(self.offsets[0], self.offsets[-1])
+        weights = None if self.weights is None else self.weights[span]
+        return Ragged(self.words[span], self.offsets, weights)
 
     def __len__(self) -> int:
         return self.origins.size
@@ -144,9 +142,8 @@ class Batch:
         else:
             rows = numbers = _row_numbers(rows, len(self))
             chosen = self.gather(numbers[:, None] * count + np.arange(count))
-        return replace(
-            chosen, origins=self.origins[rows], ids=None if self.ids is None else self.ids[rows]
-        )
+        ids = None if self.ids is None else self.ids[rows]
+        return replace(chosen, origins=self.origins[rows], ids=ids)
 
     def select(self, names: Iterable[str]) -> "Batch":
         """Only these slots, in this order."""
@@ -159,39 +156,21 @@ class Batch:
         columns = np.array([self._columns.get(slot.name, EMPTY) for slot in slots], np.int64)
         cells = np.arange(len(self))[:, None] * len(self.slots) + columns
         cells[:, columns == EMPTY] = EMPTY
-        return self.gather(cells, slots)
-
-    def with_values(self, columns: Mapping[Slot, Ragged]) -> "Batch":
-        # These slots' values take the place of its own.
-        added, rows = Batch.of(columns, self.origins), np.arange(len(self))[:, None]
-        size = self.offsets[-1]
-        offsets = np.append(self.offsets[:-1], added.offsets + size)
-        own_weights = None if self.weights is None else self.weights[:size]
-        weights = _joined_weights([(own_weights, size), (None, added.words.size)])
-        words = np.append(self.words[:size], added.words)
-        cells = rows * len(self.slots) + np.arange(len(self.slots))
-        places = self.columns(added.names)
-        cells[:, places] = cells.size + rows * len(places) + np.arange(len(places))
-        return replace(self, offsets=offsets, words=words, weights=weights).gather(cells)
+        return replace(self.gather(cells), slots=slots)
 
     def columns(self, names: Iterable[str]) -> list[int]:
         names = known_names(names, self._columns)
         return [self._columns[name] for name in names]
 
-    def gather(self, cells: NDArray[np.int64], slots: tuple[Slot, ...] | None = None) -> Self:
+    def gather(self, cells: NDArray[np.int64]) -> Self:
         # With these cells in place of its own. Origins and ids stay as they are.
         flat = np.ascontiguousarray(cells, np.int64).reshape(-1)
         offsets = np.empty(flat.size + 1, np.int64)
         _measure(self.offsets, flat, offsets)
         sources = np.empty(offsets[-1], np.int64)
         _locate(self.offsets, flat, offsets, sources)
-        return replace(
-            self,
-            slots=self.slots if slots is None else slots,
-            offsets=offsets,
-            words=self.words.take(sources),
-            weights=None if self.weights is None else self.weights.take(sources),
-        )
+        weights = None if self.weights is None else self.weights.take(sources)
+        return replace(self, offsets=offsets, words=self.words.take(sources), weights=weights)
 
     @cached_property
     def _columns(self) -> dict[str, int]:
@@ -202,19 +181,21 @@ def empty_batch(slots: tuple[Slot, ...]) -> Batch:
     return Batch(slots, np.zeros(1, np.int64), _NONE, _NONE)
 
 
-def with_gaps(
-    amounts: NDArray[Any], is_present: NDArray[np.bool_], offsets: NDArray[np.int64]
-) -> Ragged:
-    """Lists with gaps. A gap that amounts follow stays, as NaN, so that they keep their places."""
-    before, placed = offsets_of(is_present), np.full(is_present.size, np.nan)
-    placed[is_present] = amounts
-    is_kept = before[:-1] < np.repeat(before[offsets[1:]], np.diff(offsets))
-    return Ragged(placed[is_kept], offsets_of(is_kept)[offsets])
+def without_missing(amounts: NDArray[np.float64], offsets: NDArray[np.int64]) -> Ragged:
+    """Drop each NaN, unless amounts follow it in its list, which must keep their places."""
+    before = offsets_of(is_kept := ~np.isnan(amounts))
+    if (lengths := np.diff(offsets)).max(initial=0) > 1:
+        before = offsets_of(is_kept := before[:-1] < np.repeat(before[offsets[1:]], lengths))
+    return Ragged(amounts[is_kept], before[offsets])
+
+
+def as_names(names: Iterable[object]) -> list[str]:
+    """Return one name or several as a list of text, since slots are often numbered."""
+    return [names] if isinstance(names, str) else list(map(str, names))
 
 
 def known_names(wanted: Iterable[str], held: Mapping[str, object]) -> list[str]:
-    """As text, since slots are often numbered."""
-    names = [str(name) for name in ([wanted] if isinstance(wanted, str) else wanted)]
+    names = as_names(wanted)
     if unknown := [name for name in names if name not in held]:
         some = ", ".join(list(held)[:30]) + (", ..." if len(held) > 30 else "")
         raise InvalidInputError(f"there is no slot {unknown[0]!r} (slots: {some})")
@@ -229,10 +210,8 @@ def _row_numbers(rows: slice | ArrayLike, count: int) -> NDArray[np.int64]:
     numbers = np.asarray(rows)
     if numbers.dtype == np.bool_ and numbers.shape == (count,):
         return np.flatnonzero(numbers)
-    if numbers.ndim != 1 or (
-        numbers.size
-        and (numbers.dtype.kind not in "iu" or numbers.min() < 0 or numbers.max() >= count)
-    ):
+    is_whole = numbers.ndim == 1 and (numbers.dtype.kind in "iu" or not numbers.size)
+    if not is_whole or ((numbers < 0) | (numbers >= count)).any():
         raise InvalidInputError(f"instances are chosen by a list of numbers from 0 to {count - 1}")
     return numbers.astype(np.int64, copy=False)
 
@@ -243,12 +222,10 @@ def offsets_of(lengths: NDArray[Any]) -> NDArray[np.int64]:
     return offsets
 
 
-def _joined_weights(
-    parts: list[tuple[NDArray[np.float32] | None, int]],
-) -> NDArray[np.float32] | None:
-    if all(weights is None for weights, _ in parts):
+def _joined_weights(parts: Collection[Ragged]) -> NDArray[np.float32] | None:
+    if all(part.weights is None for part in parts):
         return None
-    return np.concatenate([np.ones(n, np.float32) if each is None else each for each, n in parts])
+    return np.concatenate([np.ones(v.size, np.float32) if w is None else w for v, _, w in parts])
 
 
 @kernel

@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardwell.data.batch import Ragged, offsets_of, with_gaps
+from shardwell.data.batch import Mask, Offsets, Ragged, offsets_of, without_missing
 from shardwell.data.files import bad_data
 from shardwell.data.schema import Column
+from shardwell.data.text import padded_texts
 from shardwell.tables.hashing import hash_column, hash_ids, text_spans
 
 ID_BYTES_MAX = 256
@@ -24,7 +25,6 @@ POSITIVE, NEGATIVE = ["1", "+1", "true", "yes"], ["0", "-1", "false", "no"]
 # The two ways in which programs write an id that became a double: 7.0 and 7e+00.
 _DECIMAL_ID = r"^-?\d+(\.0+|,00?)$"
 _SCIENTIFIC_ID = r"^-?\d([.,]\d+)?[eE]\+\d+$"
-Mask = NDArray[np.bool_]
 
 
 def lengths_of(strings: pa.Array) -> NDArray[np.int64]:
@@ -40,7 +40,10 @@ def trimmed(strings: pa.Array) -> pa.Array:
 
 @dataclass(frozen=True)
 class Cells:
-    """Strings with no nulls, on these `lines` of a file whose fields have this `separator`."""
+    """Strings with no nulls, on these `lines` of a file whose fields have this `separator`.
+
+    `require` and `as_labels` also work on Parquet's numbers.
+    """
 
     path: Path
     name: str
@@ -70,11 +73,8 @@ class Cells:
 
     def has_only_digits(self, *, and_signs: bool) -> bool:
         """Return whether all bytes are digits, or with `and_signs` also one of `-./`."""
-        text = np.frombuffer(self._text, np.uint8)
-        return bool(
-            ord("-" if and_signs else "0") <= text.min(initial=255)
-            and text.max(initial=0) <= ord("9")
-        )
+        text, lowest = np.frombuffer(self._text, np.uint8), ord("-" if and_signs else "0")
+        return bool(text.min(initial=255) >= lowest and text.max(initial=0) <= ord("9"))
 
     def has_only_whole_doubles(self) -> bool:
         """Return whether each cell is empty, or like pandas's `7.0` with at most 15 digits."""
@@ -131,29 +131,32 @@ class Cells:
         is_short = self.matches(_SCIENTIFIC_ID) & is_large & (sizes >= 10.0**digits)
         return np.asarray(is_short | (self.matches(_DECIMAL_ID) & (sizes >= 1e16)))
 
-    def values(self, column: Column, *, as_table: bool, needs_label: bool = True) -> Ragged:
-        """Return the slot's values. `as_table` makes 7.0 the id 7, and an empty cell an id."""
-        cells, offsets = self, np.arange(self.lines.size + 1)
+    def values(
+        self, column: Column, as_table: bool, needs_label: bool, lists: Offsets | None = None
+    ) -> Ragged:
+        """Return the slot's values. `as_table` makes 7.0 the id 7, and an empty cell an id.
+
+        Each cell is an instance's, unless `lists` has the offsets of each instance's cells.
+        """
+        cells, offsets = self, np.arange(self.lines.size + 1) if lists is None else lists
         if column.separator is not None:
-            cells, offsets = self._split(column.separator)
+            cells, offsets = self._split(column.separator, offsets)
+        if column.reading == "amounts":
+            return without_missing(cells.finite_numbers(), offsets)
         if column.reading == "text":
             is_present = (lengths_of(cells.strings) > 0) | (as_table and column.separator is None)
         else:
-            is_present = ~cells.is_missing | (needs_label and column.reading in ("label", "rating"))
-        if column.reading == "amounts":
-            numbers = cells.finite_numbers()[is_present]
-            if column.separator is None:
-                return Ragged(numbers, offsets_of(is_present))
-            is_place = (lengths_of(cells.strings) > 0) | (not column.separator.isspace())
-            return with_gaps(numbers, is_present[is_place], offsets_of(is_place)[offsets])
+            is_present = ~cells.is_missing | (needs_label and column.reading != "ids")
         if not is_present.all():
             cells, offsets = cells.take(is_present), offsets_of(is_present)[offsets]
         if column.reading == "rating":
-            cells.require((cells.numbers >= 0) & (cells.numbers <= 5), "a rating from 0 to 5")
-            return Ragged((cells.finite_numbers() >= 4).astype(np.uint64), offsets)
+            return Ragged(cells.as_labels(cells.numbers, are_ratings=True), offsets)
         cells = cells.as_ids() if as_table or column.reading != "text" else cells
-        if column.reading != "text":
-            return Ragged(cells.integers() if column.reading == "ids" else cells.labels(), offsets)
+        if column.reading == "label":
+            numbers = np.select([cells.is_in(POSITIVE), cells.is_in(NEGATIVE)], [1, 0], np.nan)
+            return Ragged(cells.as_labels(numbers, are_ratings=False), offsets)
+        if column.reading == "ids":
+            return Ragged(cells.integers(), offsets)
         keys = hash_column(name := column.slot.name.lower(), cells.strings)
         if as_table and (example := column.example).lower() in BOOLEANS:
             # Each program writes true and false in its own letter case. The example's counts.
@@ -189,10 +192,12 @@ class Cells:
         self.require(is_good | self.is_missing, wanted)
         return self.numbers
 
-    def labels(self) -> NDArray[np.uint64]:
-        is_positive = self.is_in(POSITIVE)
-        self.require(is_positive | self.is_in(NEGATIVE), "0 or 1")
-        return is_positive.astype(np.uint64)
+    def as_labels(self, numbers: NDArray[np.float64], *, are_ratings: bool) -> NDArray[np.uint64]:
+        if are_ratings:
+            self.require((numbers >= 0) & (numbers <= 5), "a rating from 0 to 5")
+        else:
+            self.require((numbers == 0) | (np.abs(numbers) == 1), "0 or 1")
+        return (numbers >= (4 if are_ratings else 1)).astype(np.uint64)
 
     def integers(self) -> NDArray[np.uint64]:
         is_integer, wanted = self.matches(r"^[+-]?\d{1,21}$"), "a 64-bit integer, as its ids are"
@@ -207,27 +212,24 @@ class Cells:
 
     def line_ids(self, *, may_be_empty: bool) -> NDArray[np.bytes_]:
         text, starts, stops = text_spans(self.strings)
-        sizes = stops - starts
-        if (odd := np.flatnonzero((sizes < (not may_be_empty)) | (sizes > ID_BYTES_MAX))).size:
-            cause = f"its line id is empty, or over {ID_BYTES_MAX} bytes"
-            raise bad_data(self.path, self.lines[odd[0]], cause)
-        padded = np.zeros((sizes.size, sizes.max(initial=1)), np.uint8)
-        if sizes.size:
-            padded[np.arange(padded.shape[1]) < sizes[:, None]] = text[starts[0] : stops[-1]]
-        return padded.view(f"S{padded.shape[1]}").reshape(-1)
+        is_good = (stops - starts >= (not may_be_empty)) & (stops - starts <= ID_BYTES_MAX)
+        self.require(is_good, f"a line id of 1 to {ID_BYTES_MAX} bytes")
+        return padded_texts(text, starts, stops)
 
     def require(self, is_good: Mask, wanted: str) -> None:
         if not is_good.all():
             cause = f"{self.name} is {self[bad := int(is_good.argmin())][:40]!r}, not {wanted}"
             raise bad_data(self.path, self.lines[bad], cause)
 
-    def _split(self, separator: str) -> tuple["Cells", NDArray[np.int64]]:
+    def _split(self, separator: str, offsets: Offsets) -> tuple["Cells", Offsets]:
         """Split lists into their items. Brackets, as pandas and JSON write them, are dropped."""
         strings = self.strings
         if self.has_any(b"["):
             is_enclosed = pc.and_(pc.starts_with(strings, "["), pc.ends_with(strings, "]"))
             strings = pc.if_else(is_enclosed, pc.utf8_slice_codeunits(strings, 1, -1), strings)
         lists = pc.split_pattern(strings, separator)
-        offsets = np.asarray(lists.offsets, np.int64)
-        lines = np.repeat(self.lines, np.diff(offsets))
-        return replace(self, lines=lines, strings=trimmed(lists.flatten())), offsets
+        edges = np.asarray(lists.offsets, np.int64)
+        lines = np.repeat(self.lines, np.diff(edges))
+        items = replace(self, lines=lines, strings=trimmed(lists.flatten()))
+        is_item = (lengths_of(items.strings) > 0) | (not separator.isspace())  # as in "1  2"
+        return items.take(is_item), offsets_of(is_item)[edges[offsets]]

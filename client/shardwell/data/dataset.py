@@ -1,11 +1,10 @@
 """One trainer's share of some files, streamed or in memory, with a position that can be saved."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol, Self, Unpack, runtime_checkable
+from typing import Self, Unpack
 
 import numpy as np
 import xxhash
@@ -14,22 +13,14 @@ from pydantic import Field
 from shardwell.data import streams
 from shardwell.data.batch import LINE_BITS, Batch, Slot, empty_batch, known_names
 from shardwell.data.discovery import Paths
-from shardwell.data.files import reading, size_of
-from shardwell.data.patching import Files, MergeOptions, MergeReport, merge
+from shardwell.data.files import reading
+from shardwell.data.patching import MergeOptions, MergeReport, merge
 from shardwell.data.reader import Reader
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.model import Model
 
 _POSITION_VERSION = 1
 _WINDOW_CELLS_MAX = 1 << 24  # an instance takes memory for each slot, even an empty one
-
-
-@runtime_checkable
-class Source(Protocol):
-    files: list[Path]
-    slots: tuple[Slot, ...]
-
-    def read(self, path: Path, slots: tuple[Slot, ...]) -> Iterator[Batch]: ...
 
 
 class _Settings(Model):
@@ -48,7 +39,7 @@ class Dataset:
 
     def __init__(
         self,
-        *sources: Source | Paths,
+        *sources: Reader | Paths,
         rank: int = 0,
         size: int = 1,
         seed: int = 0,
@@ -57,12 +48,12 @@ class Dataset:
         self._settings = _Settings(rank, size, seed, window)
         if rank >= size or not sources:
             raise InvalidInputError("a dataset needs a source, and a rank under its size")
-        self._sources = [each if isinstance(each, Source) else Reader(each) for each in sources]
-        self.slots = _union(self._sources)
+        readers = [each if isinstance(each, Reader) else Reader(each) for each in sources]
+        self.slots = _union(readers)
         self.rank, self.size, self.seed = rank, size, seed
         self.epoch = 0  # passes that have ended
-        self._files = [(source, path) for source in self._sources for path in source.files]
-        self._sizes = [size_of(path) for _, path in self._files]
+        self._files = [(source, path) for source in readers for path in source.files]
+        self._sizes = [size for source in readers for size in source.sizes]
         self.in_memory: Batch | None = None
         self._done = self._order = 0
         self._resumes = False
@@ -74,17 +65,15 @@ class Dataset:
 
     def load(self) -> Self:
         """Read this trainer's share into memory, unless it is there."""
-        if self.in_memory is None:
-            self.in_memory = Batch.join(
-                [empty_batch(self.slots), *self._stream(self._share(), self.slots)]
-            )
+        self.in_memory = self.instances
         return self
 
     @property
     def instances(self) -> Batch:
         """This trainer's share, loaded."""
-        self.load()
-        assert self.in_memory is not None
+        if self.in_memory is None:
+            blocks = self._stream(self._share(), self.slots)
+            self.in_memory = Batch.join([empty_batch(self.slots), *blocks])
         return self.in_memory
 
     def merge(self, **policy: Unpack[MergeOptions]) -> MergeReport:
@@ -94,7 +83,7 @@ class Dataset:
                 "partners may be with other trainers: use the group's merge_lines"
             )
         report = self.merge_without_logging(policy)
-        report.log(logging.getLogger("shardwell"))
+        report.log()
         return report
 
     def batches(
@@ -108,16 +97,14 @@ class Dataset:
         if not isinstance(size, int | np.integer) or size < 1:
             raise InvalidInputError(f"the size of a batch must be 1 or more, not {size!r}")
         by_name = {slot.name: slot for slot in self.slots}
-        chosen = tuple(
-            by_name[name] for name in known_names(by_name if slots is None else slots, by_name)
-        )
+        names = known_names(by_name if slots is None else slots, by_name)
         order = _fingerprint(shuffle, None if self.in_memory is None else len(self.in_memory))
         if self._resumes and self._done and order != self._order:
             raise InvalidInputError(
                 "the position is from a pass in another order: load, merge and shuffle as before"
             )
         self._done, self._order, self._resumes = self._done * self._resumes, order, False
-        return self._pass(size, chosen, shuffle)
+        return self._pass(size, tuple(by_name[name] for name in names), shuffle)
 
     @property
     def position(self) -> list[int]:
@@ -145,21 +132,13 @@ class Dataset:
         else:
             stream, window = iter([self.in_memory]), max(1, len(self.in_memory))
         stream = streams.shuffled(stream, window, rng) if shuffle else stream
-        identity = self._identity
         for batch in streams.batched(streams.between(stream, self._done), size):
             self._done += len(batch)
-            position = [_POSITION_VERSION, identity, self._order, self.epoch, self._done]
-            yield replace(batch.with_slots(slots), position=position)
+            yield replace(batch.with_slots(slots), position=self.position)
         self.epoch, self._done = self.epoch + 1, 0
 
     def merge_without_logging(self, policy: MergeOptions) -> MergeReport:
-        files = Files(
-            [path for _, path in self._files],
-            np.array([source is self._sources[0] for source, _ in self._files]),
-            np.array([getattr(source, "format", "") == "multislot" for source, _ in self._files]),
-            next(filter(None, (getattr(source, "label", None) for source in self._sources)), None),
-        )
-        self.in_memory, report = merge(self.instances, files, policy)
+        self.in_memory, report = merge(self.instances, self._files, policy)
         return report
 
     def _share(self) -> list[int]:
@@ -182,13 +161,13 @@ class Dataset:
         names = [(path.name, _start_of(path)) for _, path in self._files]
         return _fingerprint(names, self._sizes, self.size, self.seed, self._settings.window)
 
-    @property
+    @cached_property
     def _identity(self) -> int:
         return _fingerprint(self.data_identity, self.rank)
 
 
 def shares_of(sizes: Sequence[int], ranks: int) -> list[list[int]]:
-    """Each rank's files by their numbers, evenly by their sizes."""
+    """Divide files evenly by their `sizes`. Return the numbers of each rank's."""
     loads, shares = [(0, 0)] * ranks, [list[int]() for _ in range(ranks)]
     for number in sorted(range(len(sizes)), key=lambda each: -sizes[each]):
         rank = loads.index(min(loads))
@@ -206,9 +185,9 @@ def _start_of(path: Path) -> int:
         return xxhash.xxh32_intdigest(file.read(4096))
 
 
-def _union(sources: Sequence[Source]) -> tuple[Slot, ...]:
+def _union(sources: Sequence[Reader]) -> tuple[Slot, ...]:
     found: dict[str, Slot] = {}
-    if len({len(each.slots) for each in sources if getattr(each, "is_numbered", False)}) > 1:
+    if len({len(each.slots) for each in sources if each.is_numbered}) > 1:
         raise InvalidInputError(
             "MultiSlot files with different slots need their names: give slots="
         )

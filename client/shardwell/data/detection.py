@@ -9,7 +9,7 @@ from shardwell.data.cells import NUMBER
 from shardwell.data.discovery import Files, partitions
 from shardwell.data.files import bad_data, is_parquet
 from shardwell.data.layout import HEADERLESS, find_layout, is_typed_header, most
-from shardwell.data.schema import FormatName, Roles
+from shardwell.data.schema import FormatName, Roles, Schema, folded
 from shardwell.data.text import first_lines
 from shardwell.protocol.errors import InvalidInputError
 
@@ -24,17 +24,20 @@ _VOWPAL_WABBIT = re.compile(
     r"(?=([-+\d.:,]+( [^\s|,;]+)* ?)?\|)"  # a label and a bar, and what no table with bars has:
     r"([^\s|]+ [^\s|]"  # a weight or a tag before the first bar,
     r"|(.* )?\|[^\s|]+ [^\s|]"  # a namespace with features,
-    rf"|.*\|.* [^\s|:]*[^\s|:\d]\d*:{NUMBER}( |$)"  # a feature with a value,
-    r"|[^|]* \| (\d+:[^|]+|[^\s|]+ [^|]+)$)"  # or one bar before several features
+    rf"|.*\|.* [^\s|:]*[^\s|:\d]\d*:{NUMBER}( |$))"  # or a feature with a value
 )
+# Lines that a table could have too, such as `1 | a` and `1|u 7|i 9`.
+_NAMESPACES = re.compile(r"[-+\d.:,]+ ?\|(?: [^|]+|([^\W\d]\w*) [^|]+(?:\|\w* [^|]+)*)")
 Sample = list[list[str]]
 
 
-def format_of(files: Files, roles: Roles) -> FormatName:
-    """Return the format of the first file that is not empty."""
+def format_of(files: Files, roles: Roles, model: Schema | None) -> FormatName:
+    """Return the format of the first file that is not empty. Text has that of a `model`."""
     for path, root in files.items():
         if is_parquet(path):
             return "parquet"
+        if model is not None:
+            return "table" if model.format == "parquet" else model.format
         if lines := sample(path):
             return _text_format(path, root, lines, roles)
     raise bad_data(next(iter(files)), None, "it is empty")
@@ -64,15 +67,15 @@ def _count_slots(line: list[str]) -> int:
 def _text_format(path: Path, root: Path, lines: Sample, roles: Roles) -> FormatName:
     """Take a header for proof of a table. Otherwise the first line that fits a format decides."""
     try:
-        layout = find_layout(path, roles.lowered(), partitions(path.parent.relative_to(root)))
+        layout = find_layout(path, roles.renamed(folded), partitions(path.parent.relative_to(root)))
     except InvalidInputError:
         layout = None
     if (layout and layout.header) or any(line[1:] and is_typed_header(line) for line in lines[:5]):
         return "table"
     texts = [" ".join(line) for line in lines]
-    if most([bool(_VOWPAL_WABBIT.match(text)) for text in texts]) or ".vw" in path.suffixes:
-        cause = "it is Vowpal Wabbit's text, which cannot be read: convert it to slot:value or CSV"
-        raise bad_data(path, None, f"{cause}. If it is a table after all, give --format table")
+    if ".vw" in path.suffixes or _is_vowpal_wabbit(texts):
+        cause = "it looks like Vowpal Wabbit's text, which cannot be read: convert it to slot:value"
+        raise bad_data(path, None, f"{cause}. If it is a table with bars, give --format table")
     # Where no table fits, a bad first line must not hide the format: it is reported later.
     for text in [text for text in texts if " " in text][:1] if layout else texts:
         for name, pattern in _LINE_PATTERNS.items():
@@ -84,6 +87,15 @@ def _text_format(path: Path, root: Path, lines: Sample, roles: Roles) -> FormatN
     # Counts between tabs look like labels, but for there being no 0.
     is_counted = slots > 1 and all(line[0] != "0" for line in lines)
     return "multislot" if is_counted and layout.kind == HEADERLESS else "table"
+
+
+def _is_vowpal_wabbit(texts: list[str]) -> bool:
+    if most(["|" in text and bool(_VOWPAL_WABBIT.match(text)) for text in texts]):
+        return True
+    # A namespace is one letter, or the same in all lines. The first word in a table's cell is not.
+    names = [match[1] or "" for text in set(texts) if (match := _NAMESPACES.fullmatch(text))]
+    is_named = all(len(name) <= 1 for name in names) or len(set(names)) == 1 < len(names)
+    return is_named and 2 * len(names) >= len(set(texts))
 
 
 def _pair_order(path: Path, lines: Sample) -> FormatName:

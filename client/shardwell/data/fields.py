@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
 from numpy.typing import NDArray
+from pyarrow import csv
 
 from shardwell.data.cells import lengths_of, trimmed
 from shardwell.data.files import bad_data
@@ -24,6 +24,7 @@ from shardwell.runtime.jit import Bytes, BytesOut, Flag, Int, IntsOut, inlined, 
 
 _BLOCK_CHARACTERS = 4 << 20  # a saved run's fingerprint of its tables depends on it
 _CELLS_MAX = 1 << 23  # at a time, however short the lines
+_SPARK_PART = re.compile(r"part-\d+-.+[-.]c\d{3}\.")
 _TAB, _NEWLINE, _SPACE, _QUOTE, _BACKSLASH = b'\t\n "\\'
 # `_standardize` returns one of these, or the number of fields in a row that has too many.
 _DONE, _UNCLOSED, _BROKEN, _TAKES_ROWS = 0, -1, -2, -3
@@ -73,9 +74,8 @@ def read_rows(
             status = _standardize(text, ord(delimiter), width, has_escapes, state, lines, out)
             at, line, rows, size = state.tolist()
             if rows:
-                yield _rows(
-                    _parse(out[:size], delimiter, width + 1).select(range(width)), lines[:rows]
-                )
+                table = _parse(out[:size], delimiter, width + 1)
+                yield _rows(table.select(range(width)), lines[:rows])
         unclosed = content[at:]  # a row that continues in the next block
         if status not in (_DONE, _UNCLOSED) or len(unclosed) > LINE_CHARACTERS_MAX:
             raise bad_data(path, line, _CAUSES.get(status, f"it has {status} fields, not {width}"))
@@ -88,7 +88,7 @@ def escapes_in(text: str, delimiter: str) -> bool | None:
 
     The convention that fits more of the text wins. None means that the text does not tell.
     """
-    if '\\"' not in text:
+    if '\\"' not in text and "\\\\" not in text:
         return None
     fields = rf'(?:(?: *"(?:%s)*+" *|[^"{delimiter}\n]*+)(?:[{delimiter}\n]|\Z))*+'
     doubled, escaped = (len(re.findall(fields % q, text)[0]) for q in ('[^"]|""', r'[^"\\]|\\.'))
@@ -96,19 +96,18 @@ def escapes_in(text: str, delimiter: str) -> bool | None:
 
 
 def _has_escapes(path: Path, delimiter: str) -> bool:
+    """Return the file's convention. If its text does not tell, Spark's parts have Spark's."""
     verdicts = (escapes_in(block.content.decode(), delimiter) for block in text_blocks(path))
-    return next((verdict for verdict in verdicts if verdict is not None), False)
+    return next((v for v in verdicts if v is not None), bool(_SPARK_PART.match(path.name)))
 
 
 def _parse(content: Any, delimiter: str, width: int) -> pa.Table:
     types = dict.fromkeys(map(str, range(width)), pa.large_string())
-    return pyarrow.csv.read_csv(
+    return csv.read_csv(
         pa.py_buffer(content),
-        pyarrow.csv.ReadOptions(
-            use_threads=False, block_size=len(content) + 1, column_names=list(types)
-        ),
-        pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
-        pyarrow.csv.ConvertOptions(check_utf8=False, column_types=types),
+        csv.ReadOptions(use_threads=False, block_size=len(content) + 1, column_names=list(types)),
+        csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+        csv.ConvertOptions(check_utf8=False, column_types=types),
     )
 
 

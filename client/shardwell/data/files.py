@@ -38,6 +38,9 @@ def decompressed(path: Path) -> Iterator[tuple[Any, BinaryIO]]:
         if path.exists() and not path.is_file():
             raise bad_data(path, None, "it is not a regular file, and is read more than once")
         with path.open("rb") as file:
+            if path.suffix in (".snappy", ".lzo", ".lz4") and file.peek(1)[:1] == b"\0":
+                cause = "it is compressed in Hadoop's blocks of Snappy, LZO or LZ4: use gzip"
+                raise bad_data(path, None, cause)
             # Names such as `.parquet.gzip` tell of the compression inside a Parquet file.
             codec = None if file.peek(4)[:4] == PARQUET_MAGIC else CODECS.get(path.suffix.lower())
             yield pa.CompressedInputStream(file, codec) if codec else file, file

@@ -35,9 +35,10 @@ class Layout(NamedTuple):
 
     kind: str
     lines_before_rows: int
-    columns: list[str]
+    columns: Sequence[str]
     label: str | None
     types: Mapping[str, str] = {}
+    path: Path = Path()
     separator: str = ""
     header: Sequence[str] = ()  # as it is written
     blanks: int = 0
@@ -79,20 +80,19 @@ def find_layout(
             if repeated := [name for name, n in Counter(found.columns).items() if name and n > 1]:
                 cause = f"two columns are named {repeated[0]!r}"
                 raise bad_data(path, found.lines_before_rows, cause)
-            label = None if found.label == roles.line_id else found.label
+            label = None if model is None and found.label == roles.line_id else found.label
             header = rows[found.lines_before_rows - 1] if has_header else ()
-            return found._replace(label=label, separator=separator, header=header)
+            return found._replace(label=label, path=path, separator=separator, header=header)
     start = f"it starts {next(filter(str.strip, lines))[:80]!r}"
     if model is not None:
         names = ", ".join(column.slot.name for column in model.columns[:30])
         raise bad_data(path, None, f"it needs a header with the model's columns, {names} ({start})")
     wanted = repr(roles.label) if roles.label else "'label' or 'click'"
-    raise bad_data(
-        path,
-        None,
+    cause = (
         f"no header has a column {wanted}, and its rows are not Criteo's, MovieLens's or ones with "
-        f"the label first ({start}). Give it a header, or name the label column with --label",
+        f"the label first ({start}). Give it a header, or name the label column with --label"
     )
+    raise bad_data(path, None, cause)
 
 
 def is_typed_header(names: Iterable[str]) -> bool:
@@ -174,10 +174,14 @@ def _model_header(
 
 
 def _data_rows(rows: Table) -> tuple[int, Table, int]:
-    """Return the number of title lines, the rows, and the width up to the last filled field."""
+    """Return the number of title lines, the rows, and the width up to the last filled field.
+
+    A line with only one field is taken for a title, unless that is a label.
+    """
     wide = {number: row for number, row in enumerate(rows) if sum(map(bool, row)) > 1}
     widths = [max(place for place, field in enumerate(row, 1) if field) for row in wide.values()]
-    return min(wide, default=0), list(wide.values()), max(widths, default=0)
+    starts = (n for n, row in enumerate(rows) if n in wide or (row and _is_label(row[0])))
+    return next(starts, 0), list(wide.values()), max(widths, default=0)
 
 
 def _headerless(rows: Table, separator: str) -> Layout | None:
@@ -201,8 +205,6 @@ def _headerless(rows: Table, separator: str) -> Layout | None:
     is_numbered = sample[0] == list(map(str, range(max(3, width))))  # as by pandas
     if not are_labels or not _is_label(sample[0][0]) or is_numbered:
         return None
-    # A row above them with only one field is one of them, if that is a label.
-    first = next(n for n, row in enumerate(rows) if n == first or (row and _is_label(row[0])))
     columns = ["label", *map(str, range(1, max(width, min(map(len, sample)))))]
     return Layout(HEADERLESS, first, columns, "label", blanks=len(columns) - width)
 
@@ -219,21 +221,11 @@ def _model_rows(path: Path, model: Schema, rows: Table) -> Layout | None:
     elif kind == RATINGS:
         is_labelled = width > 2
         fits = most([_is_rating(row if is_labelled else [*row[:2], "1"]) for row in sample])
-    else:
-        are_labels = all(_is_label(row[0]) for row in sample)
-        is_labelled = max(fields) >= len(order)
-        # One field short, with labels first, may be either: its last column may have been trimmed.
-        fits = (
-            _is_label(sample[0][0])
-            if is_labelled
-            else fields == {len(order) - 1} and not are_labels
-        )
-        # A row above them with only one field is one of them, unless it is a title.
-        first = next(
-            n
-            for n, row in enumerate(rows)
-            if n == first or (len(row) == max(fields) and (not is_labelled or _is_label(row[0])))
-        )
+    elif is_labelled := max(fields) >= len(order):
+        fits = _is_label(sample[0][0])
+    else:  # with labels first, it may be the last column that is cut off
+        fits = fields == {len(order) - 1} and not all(_is_label(row[0]) for row in sample)
+        first = next(number for number, row in enumerate(rows) if len(row) in fields)
     if not fits:
         return None
     if is_labelled:

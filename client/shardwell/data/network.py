@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shardwell.data.batch import Batch
+from shardwell.data.batch import Batch, as_names
 from shardwell.protocol.arrays import as_values
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.runtime import buffers
@@ -27,9 +27,9 @@ class Network:
         frozen: Sequence[str] = (),
         pooling: Literal["sum", "mean"] = "sum",
     ) -> None:
-        self.slots = [str(name) for name in ([slots] if isinstance(slots, str) else slots)]
+        self.slots = as_names(slots)
         self.label = None if label is None else str(label)
-        self.frozen = {str(name) for name in ([frozen] if isinstance(frozen, str) else frozen)}
+        self.frozen = set(as_names(frozen))
         self.pooling = pooling
         if pooling not in ("sum", "mean"):
             raise InvalidInputError(f"pooling must be 'sum' or 'mean', not {pooling!r}")
@@ -53,25 +53,20 @@ class Feed:
         own = batch.select(network.slots)
         if floats := [slot.name for slot in own.slots if slot.type != "uint64"]:
             raise InvalidInputError(f"slot {floats[0]!r} holds floats, not ids: use batch.dense")
-        span = slice(own.offsets[0], own.offsets[-1])
-        self.keys, self.offsets = own.words[span], own.offsets - span.start
-        self.weights = None if own.weights is None else own.weights[span]
+        self.keys, offsets, self.weights = own.cells
+        self.offsets = offsets - offsets[0]
         self.labels = None if network.label is None else labels_of(batch, network.label)
         self._network, self._shape = network, (len(batch), len(own.slots))
         self._lengths = np.diff(self.offsets)
         self._scales = np.ones(self.keys.size, np.float32) if self.weights is None else self.weights
         if network.pooling == "mean":
-            self._scales = np.divide(
-                self._scales, np.repeat(self._lengths, self._lengths), dtype=np.float32
-            )
+            self._scales = self._scales / np.repeat(self._lengths.astype(np.float32), self._lengths)
 
     def pool(self, rows: ArrayLike) -> NDArray[np.float32]:
         """From a pull of `keys`, an array of (instances, slots, dim). An empty slot gives zeros."""
         rows = as_values(rows)
         if rows.ndim != 2 or len(rows) != self.keys.size:
-            raise InvalidInputError(
-                f"there must be a row for each of {self.keys.size} keys, not {rows.shape}"
-            )
+            raise InvalidInputError(f"{self.keys.size} keys need a row each, not {rows.shape}")
         pooled = buffers.empty((self._lengths.size, rows.shape[1]), np.float32)
         _pool(rows, self.offsets, self._scales, pooled)
         return pooled.reshape(*self._shape, rows.shape[1])

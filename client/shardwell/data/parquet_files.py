@@ -17,7 +17,7 @@ from shardwell.data.files import bad_data, decompressed, is_parquet, reading
 FAULTS = (pa.ArrowException, ValueError)
 UNNAMED_INDEX = "__index_level_0__"  # as pandas calls one that it stores as a column
 _BLOCK_VALUES = 1 << 20
-Frame = dict[str, pa.Array]
+Frame = dict[Any, pa.Array]
 
 
 class ParquetPart:
@@ -42,7 +42,7 @@ class ParquetPart:
         self.partitions = {n: value for n, value in partitions.items() if n not in self.types}
         self.types |= {n: pa.string() if v else pa.null() for n, v in self.partitions.items()}
 
-    def frames(self, names: Iterable[str], rows_max: int = 0) -> Iterator[tuple[int, Frame]]:
+    def frames(self, names: Iterable[Any], rows_max: int = 0) -> Iterator[tuple[int, Frame]]:
         """Yield about a million values at a time, and how many rows came before them.
 
         A column that the file lacks is null. No thread starts, so a forked process can use this.

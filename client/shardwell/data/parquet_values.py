@@ -9,9 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardwell.data.batch import Ragged, offsets_of, with_gaps
+from shardwell.data.batch import Ragged, offsets_of, without_missing
 from shardwell.data.cells import BOOLEANS, NUMBER_MAX, Cells, trimmed
-from shardwell.data.files import bad_data
 from shardwell.data.parquet_files import is_list, is_text, plain
 from shardwell.data.schema import Column
 from shardwell.tables.hashing import hash_column, hash_ids
@@ -20,10 +19,11 @@ types = pa.types
 
 
 def flattened(array: pa.Array, *, keeps_nulls: bool = False) -> tuple[pa.Array, NDArray[np.int64]]:
-    """Return the values and each row's offset. Nulls and NaN are left out."""
+    """Return the values and each row's offset. By default, nulls and NaN are left out."""
     offsets = np.arange(len(array) + 1)
     if is_list(array.type):
-        array, offsets, keeps_nulls = array.flatten(), offsets_of(_lengths(array)), False
+        lengths = np.asarray(pc.list_value_length(array).fill_null(0), np.int64)
+        array, offsets = array.flatten(), offsets_of(lengths)
     array = plain(array)
     if array.type == pa.string_view():
         array = array.cast(pa.large_string())
@@ -36,63 +36,32 @@ def flattened(array: pa.Array, *, keeps_nulls: bool = False) -> tuple[pa.Array, 
 
 
 def values_of(
-    path: Path, rows: NDArray[Any], column: Column, given: pa.Array, *, as_table: bool
-) -> Ragged:
-    """Return the slot's values. `as_table` gives what the same column of a CSV file would."""
-    found = _present(path, rows, column, given, as_table)
-    is_vector = column.reading == "amounts" and is_list(given.type)
-    if not is_vector or found.values.size == (lengths := _lengths(given)).sum():
-        return found
-    singly = _present(path, np.repeat(rows, lengths), column, given.flatten(), as_table)
-    if (counts := np.diff(singly.offsets)).max(initial=0) > 1:  # each value is a list itself
-        return found
-    return with_gaps(singly.values, counts > 0, offsets_of(lengths))
-
-
-def _lengths(lists: pa.Array) -> NDArray[np.int64]:
-    return np.asarray(pc.list_value_length(lists).fill_null(0), np.int64)
-
-
-def _present(
     path: Path, rows: NDArray[Any], column: Column, given: pa.Array, as_table: bool
 ) -> Ragged:
-    name, reading = column.slot.name, column.reading
-    keeps_nulls = as_table and reading == "text" and column.separator is None
-    array, offsets = flattened(given, keeps_nulls=keeps_nulls)
-    is_plain = len(array) == rows.size and not is_list(given.type)
-    kind, lines = array.type, rows if is_plain else np.repeat(rows, np.diff(offsets))
-    is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
-    if types.is_boolean(kind) and as_table and column.example.lower() in BOOLEANS:
-        is_number = reading != "text"
-    if types.is_timestamp(kind) and reading == "text" and as_table:
+    """Return the slot's values. `as_table` gives what the same column of a CSV file would."""
+    name, reading, is_single = column.slot.name, column.reading, not is_list(given.type)
+    is_null_an_id = as_table and reading == "text" and column.separator is None and is_single
+    array, offsets = flattened(given, keeps_nulls=is_null_an_id or reading == "amounts")
+    lines = rows if is_single and len(array) == rows.size else np.repeat(rows, np.diff(offsets))
+    if types.is_temporal(kind := array.type) and reading == "amounts":
+        array = array.view(pa.int64() if kind.bit_width == 64 else pa.int32())
+    elif types.is_timestamp(kind) and reading == "text" and as_table:
         array = _times_like(column.example, array)
-    if types.is_temporal(kind) and reading == "amounts":
-        array, is_number = array.view(pa.int64() if kind.bit_width == 64 else pa.int32()), True
+    elif types.is_boolean(kind):
+        is_word = as_table and reading == "text" and column.example.lower() in BOOLEANS
+        array = array.cast(pa.string() if is_word else pa.int8())
+    is_number = types.is_integer(array.type) or types.is_floating(array.type)
+    if reading == "text" and (is_number or (column.separator is None and not as_table)):
+        return Ragged(hash_column(name.lower(), array if is_number else as_text(array)), offsets)
+    cells = Cells(path, name, lines, array if is_number else trimmed(as_text(array)))
     if not is_number:
-        if reading == "text" and column.separator is None and not as_table:
-            return Ragged(hash_column(name.lower(), as_text(array)), offsets)
-        own = Cells(path, name, lines, trimmed(as_text(array))).values(
-            column, as_table=as_table, needs_label=False
-        )
-        return Ragged(own.values, own.offsets[offsets])
-    array = array.cast(pa.int8()) if types.is_boolean(array.type) else array
-    if reading == "text":
-        return Ragged(hash_column(name.lower(), array), offsets)
-    numbers = np.asarray(array)
+        return cells.values(column, as_table, needs_label=False, lists=offsets)
     if reading == "ids":
-        return Ragged(_as_ids(name, numbers), offsets)
-    numbers, wanted = numbers.astype(np.float64), "a finite number"
-    is_good = np.abs(numbers) < NUMBER_MAX
-    if reading == "rating":
-        is_good, wanted = (numbers >= 0) & (numbers <= 5), "a rating from 0 to 5"
-    elif reading == "label":
-        is_good, wanted = np.isin(numbers, (-1, 0, 1)), "0 or 1"
-    if not is_good.all():
-        bad = is_good.argmin()
-        raise bad_data(path, lines[bad], f"{name} is '{numbers[bad]:g}', not {wanted}")
+        return Ragged(_as_ids(name, np.asarray(array)), offsets)
     if reading != "amounts":
-        numbers = (numbers >= (4 if reading == "rating" else 1)).astype(np.uint64)
-    return Ragged(numbers, offsets)
+        return Ragged(cells.as_labels(as_doubles(array), are_ratings=reading == "rating"), offsets)
+    cells.require(~(np.abs(amounts := as_doubles(array)) >= NUMBER_MAX), "a finite number")
+    return without_missing(amounts, offsets)
 
 
 def as_doubles(array: pa.Array) -> NDArray[np.float64]:
@@ -103,20 +72,16 @@ def as_doubles(array: pa.Array) -> NDArray[np.float64]:
 
 def as_text(array: pa.Array) -> pa.Array:
     """Return strings with no nulls, as a table would have the values."""
-    return _strings_of(plain(array)).cast(pa.large_string()).fill_null("")
-
-
-def _strings_of(array: pa.Array) -> pa.Array:
-    kind = array.type
+    kind = (array := plain(array)).type
     if types.is_timestamp(kind) and kind.tz:
-        return pc.strftime(array, "%Y-%m-%d %H:%M:%S%Ez")
-    if types.is_time(kind):
-        return pc.utf8_slice_codeunits(array.cast(pa.string()), 0, len("00:00:00"))
-    if types.is_floating(kind):  # pandas makes doubles of integers once one is missing
+        array = pc.strftime(array, "%Y-%m-%d %H:%M:%S%Ez")
+    elif types.is_time(kind):
+        array = pc.utf8_slice_codeunits(array.cast(pa.string()), 0, len("00:00:00"))
+    elif types.is_floating(kind):  # pandas makes doubles of integers once one is missing
         is_whole = pc.and_(pc.equal(array, pc.floor(array)), pc.less(pc.abs(array), 2.0**53))
         whole = pc.if_else(is_whole, array, 0).cast(pa.int64()).cast(pa.string())
-        return pc.if_else(is_whole, whole, array.cast(pa.string()))
-    return array
+        array = pc.if_else(is_whole, whole, array.cast(pa.string()))
+    return array.cast(pa.large_string()).fill_null("")
 
 
 def _times_like(example: str, times: pa.Array) -> pa.Array:

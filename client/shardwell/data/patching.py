@@ -1,15 +1,17 @@
 """Joins the slots of instances that share a line id, so that new features patch an old log."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, NamedTuple, TypedDict
+from typing import Literal, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from shardwell.data.batch import LINE_BITS, Batch
+from shardwell.data.batch import LINE_BITS, Batch, Mask, Offsets
+from shardwell.data.reader import Reader
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.protocol.model import Model
 from shardwell.runtime.jit import mix_array
@@ -53,22 +55,15 @@ class MergeReport:
     dropped: int = 0
     examples: list[str] = field(default_factory=list)
 
-    def log(self, logger: logging.Logger) -> None:
+    def log(self) -> None:
         if self.unmatched or self.conflicts or self.dense_conflicts:
-            logger.warning("%s", self)
+            logging.getLogger("shardwell").warning("%s", self)
 
 
-class Files(NamedTuple):
-    """What a merge needs to know of a dataset's files, by their numbers."""
-
-    paths: list[Path]
-    is_main: NDArray[np.bool_]  # of the first source
-    pads_with_zeros: NDArray[np.bool_]  # as MultiSlot does, in a dense slot that a line lacks
-    label: str | None
-
-
-def merge(batch: Batch, files: Files, options: MergeOptions) -> tuple[Batch, MergeReport]:
-    """The result is in the order of the origins."""
+def merge(
+    batch: Batch, files: Sequence[tuple[Reader, Path]], options: MergeOptions
+) -> tuple[Batch, MergeReport]:
+    """Merge a batch whose origins number these `files`. The result is in the origins' order."""
     policy = Policy(**options)
     if not len(batch):
         return batch, MergeReport()
@@ -79,43 +74,45 @@ def merge(batch: Batch, files: Files, options: MergeOptions) -> tuple[Batch, Mer
     sizes = np.diff(starts, append=len(lines))
     is_matched = sizes == policy.lines if policy.lines else sizes > 1
     numbers, line_numbers = np.divmod(origins, 1 << LINE_BITS)
-    is_main = files.is_main[numbers]
-    if not files.is_main.all():  # two lines of the log are two instances, and no patch
+    is_main = np.array([reader is files[0][0] for reader, _ in files])[numbers]
+    # MultiSlot writes zeros in a dense slot that a line lacks.
+    pads = np.array([reader.format == "multislot" for reader, _ in files])[numbers]
+    is_one_source = all(reader is files[0][0] for reader, _ in files)
+    if not is_one_source:  # two lines of the log are two instances, and no patch
         is_matched &= np.add.reduceat(is_main.astype(np.int64), starts) == 1
-    winners, clashes = _winners(lines, starts, sizes, files.pads_with_zeros[numbers])
+    winners, clashes = _winners(lines, starts, pads)
     is_dense = np.array([slot.dense for slot in batch.slots], np.bool_)
     clashes &= is_matched[:, None]
     has_conflict = clashes[:, ~is_dense].any(axis=1)
 
-    def example(group: int, cause: str | None = None) -> str:
-        first = starts[group]
-        line = f"{files.paths[numbers[first]]}, line {line_numbers[first]}"
-        where = f"id {ids[first].decode()!r} ({line})"
-        if cause is not None:
-            return f"{where} {cause}"
-        if not is_matched[group] and sizes[group] == (policy.lines or max(2, sizes[group])):
-            return f"{where} does not have exactly one line in the first source"
-        if not is_matched[group]:
-            return f"{where} has {sizes[group]} lines, not {policy.lines or 'several'}"
-        return f"{where} has slot {batch.slots[clashes[group].argmax()].name!r} in two lines"
+    def example(group: int, is_unclear: bool = False) -> str:
+        first, size = starts[group], sizes[group]
+        if is_matched[group]:
+            slot = batch.slots[clashes[group].argmax()].name
+            cause = "has no label in any line" if is_unclear else f"has slot {slot!r} in two lines"
+        elif size == (policy.lines or max(2, size)):
+            cause = "does not have exactly one line in the first source"
+        else:
+            cause = f"has {size} lines, not {policy.lines or 'several'}"
+        line = f"{files[numbers[first]][1]}, line {line_numbers[first]}"
+        return f"id {ids[first].decode()!r} ({line}) {cause}"
 
-    odd = {
-        "unmatched": np.flatnonzero(~is_matched),
-        "conflicts": np.flatnonzero(clashes.any(axis=1)),
-    }
-    for kind, groups in odd.items():
-        if groups.size and getattr(policy, kind) == "error":
-            raise InvalidInputError(
-                f"{example(groups[0])}; {groups.size} ids are like it", "bad_data"
-            )
+    def refuse(groups: NDArray[np.int64], is_unclear: bool = False) -> None:
+        if groups.size:
+            message = f"{example(groups[0], is_unclear)}; {groups.size} ids are like it"
+            raise InvalidInputError(message + f". {_UNCLEAR}" * is_unclear, "bad_data")
+
+    unmatched, conflicts = np.flatnonzero(~is_matched), np.flatnonzero(clashes.any(axis=1))
+    if policy.unmatched == "error":
+        refuse(unmatched)
+    if policy.conflicts == "error":
+        refuse(conflicts)
     if policy.unmatched is None:
-        is_doubtful = _ambiguous_ids(lines, starts, is_matched, files, numbers)
-        if (groups := np.flatnonzero(is_doubtful)).size:
-            cause = "has no label in any line" if is_matched[groups[0]] else None
-            raise InvalidInputError(
-                f"{example(groups[0], cause)}; {groups.size} ids are like it. {_UNCLEAR}",
-                "bad_data",
-            )
+        is_doubtful = ~is_matched & is_one_source  # with no label, only the sources' order tells
+        if label := next((reader.label for reader, _ in files if reader.label), None):
+            labels = lines.select([label])
+            is_doubtful = _ambiguous_ids(labels, starts, is_matched, is_main, pads, is_one_source)
+        refuse(np.flatnonzero(is_doubtful), is_unclear=True)
     is_joined = is_matched & ~(has_conflict & (policy.conflicts == "drop"))
     is_kept = np.repeat(~is_matched, sizes) & (policy.unmatched != "drop")
     if policy.unmatched in (None, "main"):
@@ -133,7 +130,7 @@ def merge(batch: Batch, files: Files, options: MergeOptions) -> tuple[Batch, Mer
         conflicts=int(has_conflict.sum()),
         dense_conflicts=int(clashes[:, is_dense].any(axis=1).sum()),
         dropped=len(lines) - int(sizes[is_joined].sum()) - kept.size,
-        examples=[example(group) for groups in odd.values() for group in groups[:2]],
+        examples=[example(group) for group in (*unmatched[:2], *conflicts[:2])],
     )
     return replace(result, origins=origins[firsts[in_order]], ids=ids[firsts[in_order]]), report
 
@@ -145,24 +142,15 @@ def require_ids(batch: Batch) -> NDArray[np.bytes_]:
 
 
 def _ambiguous_ids(
-    lines: Batch,
-    starts: NDArray[np.int64],
-    is_matched: NDArray[np.bool_],
-    files: Files,
-    file_numbers: NDArray[np.uint64],
-) -> NDArray[np.bool_]:
+    labels: Batch, starts: Offsets, is_matched: Mask, is_main: Mask, pads: Mask, is_one_source: bool
+) -> Mask:
     """Find the ids for which keeping only the first source's unmatched lines may be wrong.
 
     That is right if the first source is the log and the others are patches. The labels show where
     it is not so: a line to keep has no real label, or a line to drop is a positive example.
     """
-    is_main, pads = files.is_main[file_numbers], files.pads_with_zeros[file_numbers]
-    is_one_source = bool(files.is_main.all())
-    if files.label is None:  # then only the order of the sources tells the log from a patch
-        return ~is_matched & is_one_source
-    labels = lines.select([files.label])
     has_label = np.diff(labels.offsets) > 0
-    is_positive = _cell_sums(labels, labels[files.label].values > 0) > 0
+    is_positive = _cell_sums(labels, labels[labels.names[0]].values > 0) > 0
     is_patch_first = is_positive.any() and not is_positive[is_main].any()
     # A MultiSlot patch has 0 in place of the label, just as a negative example has.
     may_be_padding = pads & ~is_positive & (is_one_source or is_patch_first)
@@ -171,11 +159,10 @@ def _ambiguous_ids(
     return np.where(is_matched, only_patches, np.logical_or.reduceat(is_doubtful, starts))
 
 
-def _winners(
-    lines: Batch, starts: NDArray[np.int64], sizes: NDArray[np.int64], pads: NDArray[np.bool_]
-) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+def _winners(lines: Batch, starts: Offsets, pads: Mask) -> tuple[NDArray[np.int64], Mask]:
     """For each id and slot, the first line that fills it, and whether another line disagrees."""
     count, numbers = len(lines), np.arange(len(lines))
+    sizes = np.diff(starts, append=count)
     winners = np.empty((starts.size, len(lines.slots)), np.int64)
     clashes = np.empty(winners.shape, np.bool_)
     for column, slot in enumerate(lines.slots):

@@ -1,7 +1,6 @@
 """Moves a dataset's instances between trainers, by the messages of their group."""
 
 import asyncio
-import logging
 import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import astuple
@@ -44,7 +43,7 @@ async def merge_lines(group: Group, dataset: Dataset, options: MergeOptions) -> 
         raise
     report = MergeReport(*(await group.sum(astuple(own)[:-1], "merged")).tolist())
     report.examples = own.examples
-    report.log(logging.getLogger("shardwell"))
+    report.log()
     return report
 
 
@@ -82,10 +81,8 @@ async def _exchange(group: Group, dataset: Dataset, routing_hash: RoutingHash) -
                 await group.send(to, kind, arrays=arrays)
 
     async def receive() -> Batch:
-        parts = [
-            empty_batch(own.slots),
-            await in_thread(own.take, np.flatnonzero(targets == group.rank)),
-        ]
+        kept = np.flatnonzero(targets == group.rank)
+        parts = [empty_batch(own.slots), await in_thread(own.take, kept)]
         held = len(parts[-1])
         while held < counts[group.rank]:
             arrays = (await group.receive(kind)).arrays
@@ -95,9 +92,8 @@ async def _exchange(group: Group, dataset: Dataset, routing_hash: RoutingHash) -
             held += len(parts[-1])
         joined = await in_thread(Batch.join, parts)
         parts.clear()
-        return await in_thread(
-            lambda: joined.take(np.lexsort((joined.origins, routing_hash(joined))))
-        )
+        order = await in_thread(lambda: np.lexsort((joined.origins, routing_hash(joined))))
+        return await in_thread(joined.take, order)
 
     tasks = asyncio.create_task(send()), asyncio.create_task(receive())
     try:
@@ -117,7 +113,6 @@ def _messages(batch: Batch, rows: NDArray[np.int64]) -> Iterator[dict[str, NDArr
     for some in np.split(rows, 1 + np.flatnonzero(np.diff(words // _MESSAGE_WORDS))):
         if part := batch.take(some):
             ids = None if part.ids is None else part.ids.view(np.uint8).reshape(len(part), -1)
-            arrays = {
-                name: getattr(part, name) for name in ("offsets", "words", "origins", "weights")
-            }
-            yield {name: each for name, each in (arrays | {"ids": ids}).items() if each is not None}
+            arrays: Any = {"offsets": part.offsets, "words": part.words, "origins": part.origins}
+            arrays |= {"weights": part.weights, "ids": ids}
+            yield {name: array for name, array in arrays.items() if array is not None}

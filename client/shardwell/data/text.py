@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from shardwell.data.files import bad_data, decompressed, first_bytes
 
 LINE_CHARACTERS_MAX = 1 << 20
-_SAMPLE_CHARACTERS = 1 << 20
+_SAMPLE_BYTES_MAX = 1 << 20
+_SAMPLED_CHARACTERS = 1 << 16  # at a time
 _SCANNED_CHARACTERS = 1 << 19  # what is made of it stays in cache
 _SIGNATURES = {
     "Parquet, among text files": rb"PAR1.*\x00",
@@ -21,7 +24,7 @@ _SIGNATURES = {
     "an Arrow or Feather file": rb"ARROW1\0|\xff{4}",
     "a zip archive or an Excel workbook": rb"PK\x03\x04|\xd0\xcf\x11\xe0",
     "a tar archive": rb".{257}ustar *\0",
-    "compressed with xz or Snappy": rb"\xfd7zXZ|\xff\x06\0\0sNaPpY",
+    "compressed with xz, LZO or Snappy": rb"\xfd7zXZ|\x89LZO|\xff\x06\0\0sNaPpY",
     "compressed, but not named .gz, .bz2 or .zst": rb"\x1f\x8b|BZh\d1AY&SY|\x28\xb5\x2f\xfd",
     "an HDF5 or NumPy file": rb"\x89HDF|\x93NUMPY",
     "JSON": rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"[^"\n]*"\s*:',
@@ -43,14 +46,16 @@ class TextBlock(NamedTuple):
 def foreign_format(path: Path) -> str | None:
     """Return what the file is, if it is not text that can be read."""
     start = first_bytes(path)
-    if path.suffix in (".snappy", ".lzo") and b"\0" in start:  # Hadoop's Snappy has no signature
-        return "compressed with Snappy or LZO"
     return next((name for name, mark in _SIGNATURES.items() if re.match(mark, start, re.S)), None)
 
 
 def first_lines(path: Path, count: int) -> list[str]:
-    block = next(text_blocks(path, _SAMPLE_CHARACTERS), TextBlock(b"", 1, 0))
-    return block.content.decode().split("\n", count)[:count]
+    content = b""
+    for block in text_blocks(path, _SAMPLED_CHARACTERS):
+        content += block.content
+        if count_lines(content) >= count or len(content) > _SAMPLE_BYTES_MAX:
+            break
+    return content.decode().split("\n", count)[:count]
 
 
 def text_blocks(path: Path, characters: int = 0, skip_lines: int = 0) -> Iterator[TextBlock]:
@@ -77,3 +82,12 @@ def text_blocks(path: Path, characters: int = 0, skip_lines: int = 0) -> Iterato
 
 def count_lines(content: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(content, np.uint8) == ord("\n")))
+
+
+def padded_texts(
+    text: NDArray[np.uint8], starts: NDArray[np.int64], stops: NDArray[np.int64]
+) -> NDArray[np.bytes_]:
+    """Return these spans of `text` as an array of byte strings."""
+    width = int((sizes := stops - starts).max(initial=1))
+    cells = sliding_window_view(np.pad(text, (0, width)), width)[starts]
+    return np.asarray((cells * (np.arange(width) < sizes[:, None])).view(f"S{width}").reshape(-1))

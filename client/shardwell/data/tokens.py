@@ -4,47 +4,44 @@ It gives each value's slot, both its readings (as a 64-bit integer and as a doub
 written. Whether that suits the slot is for the caller to say.
 """
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
+import numba
 import numpy as np
 from numpy import uint64 as u64
 from numpy.typing import NDArray
 
 from shardwell.data.batch import SLOTS_MAX
 from shardwell.data.files import bad_data
-from shardwell.data.text import TextBlock
+from shardwell.data.text import TextBlock, padded_texts
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.runtime.jit import (
-    Bytes,
-    BytesOut,
-    DoublesOut,
-    Int,
-    Ints,
-    IntsOut,
-    KeysOut,
-    WordsOut,
-    inlined,
-    kernel,
-    mix,
-)
+from shardwell.runtime.jit import Bytes, Ints, IntsOut, KeysOut, inlined, kernel, mix
 from shardwell.runtime.simd import address_of, lowest_bit, uint64_at
 
 # How a value is written.
 INTEGER, WHOLE, LONG, FRACTION, OTHER = range(5)  # WHOLE is as 3.0 or 1e3, and LONG over 64 bits
 # What the parts of a token, between colons, are.
 _NAME, _VALUE, _WEIGHT = range(3)
-_PLAIN, _COUNTED, _NAMED, _LABELLED = range(4)
 FORMS = {
-    "plain": (_PLAIN, [_VALUE], "a number"),
-    "multislot": (_COUNTED, [_VALUE], "a number"),
-    "slot:value": (_NAMED, [_NAME, _VALUE], "slot:value"),
-    "feasign:slot": (_NAMED, [_VALUE, _NAME], "feasign:slot"),
-    "libsvm": (_LABELLED, [_VALUE, _WEIGHT], "index:value"),
-    "libffm": (_LABELLED, [_NAME, _VALUE, _WEIGHT], "field:index:value"),
+    "plain": ([_VALUE], "a number"),
+    "multislot": ([], "a number"),
+    "slot:value": ([_NAME, _VALUE], "slot:value"),
+    "feasign:slot": ([_VALUE, _NAME], "feasign:slot"),
+    "libsvm": ([_VALUE, _WEIGHT], "index:value"),
+    "libffm": ([_NAME, _VALUE, _WEIGHT], "field:index:value"),
 }
+# A scan's state: the slots, lines and tokens found, where it stands, and each new name's span.
+_SLOTS, _LINES, _TOKENS, _LINE, _BYTE, _LAST_SLOT, _NAME_SPANS = range(7)
 _BAD_TOKEN, _BAD_COUNT, _CUT_SHORT, _TOO_LONG, _TOO_MANY_SLOTS = range(1, 6)
+_CHECK_LIST = "Is the list of {slots} slots right?"
+_CAUSES = {
+    _BAD_TOKEN: "{word!r} is not {shape}",
+    _BAD_COUNT: "slot {slot!r} starts with {word!r}, not a count. " + _CHECK_LIST,
+    _CUT_SHORT: "it ends before slot {slot!r} does. " + _CHECK_LIST,
+    _TOO_LONG: "it goes on after the last slot, {slot!r}, with {word!r}. " + _CHECK_LIST,
+    _TOO_MANY_SLOTS: f"it is over the limit of {SLOTS_MAX} slots: is the format right?",
+}
 _NEWLINE, _SPACE, _HASH, _PLUS, _MINUS, _POINT, _ZERO, _COLON = b"\n #+-.0:"
 _E, _I, _Q = b"eiq"
 _LOWER = 0x20
@@ -52,11 +49,15 @@ _POWERS = np.array([float(f"1e{n}") for n in range(309)])
 _WHOLE_POWERS = 10 ** np.arange(9, dtype=u64)
 _EACH_BYTE = u64(0x0101010101010101)
 _TENTH_OF_MAX = (2**64 - 1) // 10
+# Kernels take the arrays of `Tokens` as one tuple, in the order of its fields.
+_ARRAY_TYPES = np.int64, np.int64, np.uint32, np.uint64, np.float64, np.uint8, np.uint32
+_TUPLE = numba.types.Tuple([numba.from_dtype(dtype)[::1] for dtype in _ARRAY_TYPES])
+TokenArrays = Annotated[tuple[NDArray[Any], ...], _TUPLE]
+_Outcome = tuple[int, u64, int]  # of a line: where it stops, the count of tokens, and any fault
 
 
-@dataclass(frozen=True)
-class Tokens:
-    """Of one block. In libsvm and libffm, `reals` holds each feature's weight."""
+class Tokens(NamedTuple):
+    """The values of one block. In libsvm and libffm, `reals` holds each feature's weight."""
 
     path: Path
     text: bytes
@@ -86,14 +87,10 @@ class Tokens:
             raise self.error(words[0], "a value", "a number")
 
     def texts(self, tokens: NDArray[np.int64], bytes_max: int) -> NDArray[np.bytes_]:
-        starts, stops = self.spans[2 * tokens].astype(np.int64), self.spans[2 * tokens + 1]
-        if (width := max(1, (stops - starts).max(initial=0))) > bytes_max:
-            raise self.error(
-                tokens[(stops - starts).argmax()], "a value", f"at most {bytes_max} bytes"
-            )
-        at = starts[:, None] + np.arange(width)
-        cells = np.frombuffer(self.text, np.uint8).take(at, mode="clip") * (at < stops[:, None])
-        return np.asarray(cells.view(f"S{width}").reshape(-1))
+        starts, stops = (self.spans[2 * tokens + edge].astype(np.int64) for edge in (0, 1))
+        if (long := tokens[stops - starts > bytes_max]).size:
+            raise self.error(long[0], "a value", f"at most {bytes_max} bytes")
+        return padded_texts(np.frombuffer(self.text, np.uint8), starts, stops)
 
 
 class Scanner:
@@ -103,59 +100,30 @@ class Scanner:
     """
 
     def __init__(self, form: str, names: list[str]) -> None:
-        self._style, parts, self._shape = FORMS[form]
-        self._parts = np.array(parts)
+        parts, self._shape = FORMS[form]
+        self._parts = np.array(parts, np.int64)
         self.names = list(names)
         self._known = np.zeros(4 * SLOTS_MAX, np.uint64)  # open addressing: a hash, then a number
-        self._new_names = np.zeros(2 * SLOTS_MAX, np.int64)  # where each stands in the text
-        self._room = 0
+        self._state = np.zeros(_NAME_SPANS + 2 * SLOTS_MAX, np.int64)
+        self._arrays: TokenArrays = ()
 
     def scan(self, path: Path, block: TextBlock) -> Tokens:
         text = block.content if block.content.endswith(b"\n") else block.content + b"\n"
-        if (room := len(text) // 2 + 1) > self._room:  # pages that are never used cost nothing
-            self._room = room = 2 * room
-            self._lines = np.empty(room, np.int64), np.empty(room, np.int64)
-            self._tokens: Any = (
-                np.empty(room, np.uint32),
-                np.empty(room, np.uint64),
-                np.empty(room, np.float64),
-                np.empty(room, np.uint8),
-                np.empty(2 * room, np.uint32),
-            )
-        state = np.array([len(self.names), block.first_line, 0, 0, 0, 0], np.int64)
-        form = self._style, self._parts, self._known, self._new_names
+        if not self._arrays or self._arrays[0].size <= len(text):  # unused pages cost nothing
+            self._arrays = tuple(np.empty(len(text) * 5 // 4 + 2, dtype) for dtype in _ARRAY_TYPES)
+        self._state[:_BYTE] = len(self.names), 0, 0, block.first_line
         padded = np.frombuffer(text + bytes(8), np.uint8, len(text))  # for `_more_digits`
-        fault = _scan(padded, *form, state, *self._lines, *self._tokens)
-        names, line, lines, tokens, at, slot = state.tolist()
-        spans = self._new_names[2 * len(self.names) : 2 * names].reshape(-1, 2)
+        fault = _scan(padded, self._parts, self._known, self._state, self._arrays)
+        names, lines, tokens, line, at, slot = self._state[:_NAME_SPANS].tolist()
+        spans = self._state[_NAME_SPANS:].reshape(-1, 2)[len(self.names) : names]
         self.names += [text[start:stop].decode() for start, stop in spans]
         if fault:
-            raise bad_data(path, line, self._cause(fault, text[at : at + 40], slot))
-        slots, integers, reals, kinds, spans_out = self._tokens
-        return Tokens(
-            path,
-            text,
-            self._lines[0][:lines],
-            self._lines[1][:lines],
-            slots[:tokens],
-            integers[:tokens],
-            reals[:tokens],
-            kinds[:tokens],
-            spans_out[: 2 * tokens],
-        )
-
-    def _cause(self, fault: int, rest: bytes, slot: int) -> str:
-        token = repr([*rest.decode(errors="replace").split(), ""][0])
-        if fault == _BAD_TOKEN:
-            return f"{token} is not {self._shape}"
-        if fault == _TOO_MANY_SLOTS:
-            return f"it is over the limit of {SLOTS_MAX} slots: is the format right?"
-        listed = f"Is the list of {len(self.names)} slots right?"
-        if fault == _TOO_LONG:
-            return f"it goes on after the last slot, {self.names[-1]!r}, with {token}. {listed}"
-        if fault == _BAD_COUNT:
-            return f"slot {self.names[slot]!r} starts with {token}, not a count. {listed}"
-        return f"it ends before slot {self.names[slot]!r} does. {listed}"
+            word = [*text[at : at + 40].decode(errors="replace").split(), ""][0]
+            name = self.names[slot] if self.names else ""
+            facts = {"word": word, "shape": self._shape, "slot": name, "slots": len(self.names)}
+            raise bad_data(path, line, _CAUSES[fault].format(**facts))
+        sizes = lines, lines, tokens, tokens, tokens, tokens, 2 * tokens
+        return Tokens(path, text, *(a[:size] for a, size in zip(self._arrays, sizes, strict=True)))
 
 
 @inlined
@@ -187,211 +155,162 @@ def _more_digits(text: Bytes, at: int, digits: u64) -> tuple[int, u64]:
 
 
 @inlined
+def _leading_digits(text: Bytes, start: int, stop: int) -> tuple[u64, int]:
+    """Return as many of a long number's digits as fit in 64 bits, and how many were dropped."""
+    digits, dropped = u64(0), 0
+    for at in range(start, stop):
+        digit = byte_at(text, at) - _ZERO
+        if digit >= 0 and (dropped > 0 or digits > u64(_TENTH_OF_MAX - int(digit > 5))):
+            dropped += 1
+        elif digit >= 0:  # which the point is not
+            digits = digits * u64(10) + u64(digit)
+    return digits, dropped
+
+
+@inlined
 def _number(text: Bytes, at: int) -> tuple[int, u64, float, int]:
-    """Where it stops, its two readings, and how it is written. Most are short, with no sign."""
-    point, digits = _more_digits(text, at, u64(0))
-    stop = point
+    """Return where the number stops, its two readings, and how it is written."""
+    sign, (point, digits) = byte_at(text, at), _more_digits(text, at, u64(0))
+    if 0 < point - at < 19 and (byte_at(text, point) <= _SPACE or byte_at(text, point) == _COLON):
+        return point, digits, float(np.int64(digits)), INTEGER  # as most are
+    if sign in (_MINUS, _PLUS):
+        at, (point, digits) = at + 1, _more_digits(text, at + 1, u64(0))
+    stop, exponent, kind = point, 0, INTEGER
     if byte_at(text, point) == _POINT:
         stop, digits = _more_digits(text, point + 1, digits)
-    is_over = byte_at(text, stop) <= _SPACE or byte_at(text, stop) == _COLON
-    if not (is_over and at < point and stop - at < 19):
-        return _any_number(text, at)
-    real = np.float64(np.int64(digits))
-    if stop == point:
-        return stop, digits, float(real), INTEGER
-    real /= _POWERS[u64(stop - point - 1)]
-    if real < 2.0**53 and real == np.int64(real):
-        return stop, u64(real), float(real), WHOLE
-    return stop, digits, float(real), FRACTION
-
-
-@inlined
-def _any_number(text: Bytes, at: int) -> tuple[int, u64, float, int]:
-    is_negative = byte_at(text, at) == _MINUS
-    if is_negative or byte_at(text, at) == _PLUS:
-        at += 1
-    start, digits, exponent, kind, is_exact = at, u64(0), 0, INTEGER, True
-    while _is_digit(text, at):
-        digit = u64(byte_at(text, at) - _ZERO)
-        if digits < u64(_TENTH_OF_MAX) or (
-            digits == u64(_TENTH_OF_MAX) and digit < u64(6) and is_exact
-        ):
-            digits = digits * u64(10) + digit
-        else:
-            exponent, is_exact = exponent + 1, False
-        at += 1
-    if byte_at(text, at) == _POINT:
-        start, at, kind = start + 1, at + 1, FRACTION
-        while _is_digit(text, at):
-            if digits < u64(_TENTH_OF_MAX):
-                digits, exponent = digits * u64(10) + u64(byte_at(text, at) - _ZERO), exponent - 1
-            at += 1
-    if at == start:
-        return at, u64(0), 0.0, OTHER
-    if byte_at(text, at) | _LOWER == _E:
-        sign, power, kind = (-1 if byte_at(text, at + 1) == _MINUS else 1), 0, FRACTION
-        start = at = at + (2 if sign < 0 or byte_at(text, at + 1) == _PLUS else 1)
-        while _is_digit(text, at):
-            power, at = min(10 * power + byte_at(text, at) - _ZERO, 1 << 30), at + 1
-        if at == start:
-            return at, u64(0), 0.0, OTHER
-        exponent += sign * power
+        exponent, kind = point + 1 - stop, FRACTION
+    count = point - at - exponent
+    if count == 0:
+        return stop, u64(0), 0.0, OTHER
+    if count > 19:
+        digits, dropped = _leading_digits(text, at, stop)
+        exponent += dropped
+    if byte_at(text, stop) | _LOWER == _E:
+        mark, power, kind = byte_at(text, stop + 1), 0, FRACTION
+        start = stop = stop + 1 + (mark in (_MINUS, _PLUS))
+        while _is_digit(text, stop):
+            power, stop = min(10 * power + byte_at(text, stop) - _ZERO, 1 << 30), stop + 1
+        if stop == start:
+            return stop, u64(0), 0.0, OTHER
+        exponent += -power if mark == _MINUS else power
     real = np.float64(digits)
     if exponent < 0:
-        real = real / _POWERS[-exponent] if exponent > -309 else np.float64(0)
+        real = real / _POWERS[u64(-exponent)] if exponent > -309 else np.float64(0)
     elif exponent > 0:
         real *= _POWERS[min(exponent, 308)]
-    if kind == INTEGER and (not is_exact or (is_negative and digits > u64(1) << u64(63))):
+    if kind == INTEGER and (exponent or (sign == _MINUS and digits > u64(1) << u64(63))):
         kind = LONG
-    elif kind == FRACTION and real < 2.0**53 and real == np.floor(real):
+    elif kind == FRACTION and real < 2.0**53 and real == np.int64(real):
         kind, digits = WHOLE, u64(real)
-    if real > 3.4028235e38:
-        kind = OTHER
-    return (
-        (at, u64(0) - digits, float(-real), kind)
-        if is_negative
-        else (at, digits, float(real), kind)
-    )
+    if sign == _MINUS:
+        digits, real = u64(0) - digits, -real
+    return stop, digits, float(real), OTHER if abs(real) > 3.4028235e38 else kind
 
 
 @inlined
-def _slot_of(name: u64, start: int, stop: int, known: KeysOut, new: IntsOut, state: IntsOut) -> int:
-    """A new name gets the next number, or -1 if there is none."""
+def _scan_name(text: Bytes, start: int, known: KeysOut, state: IntsOut) -> tuple[int, int]:
+    """Return where a name stops, and its slot. A new name gets the next, or -1 if there is none."""
+    stop, name = start, u64(0xCBF29CE484222325)
+    while byte_at(text, stop) > _SPACE and byte_at(text, stop) != _COLON:
+        name, stop = (name ^ u64(byte_at(text, stop))) * u64(0x100000001B3), stop + 1
     mask = u64(known.size - 2)
     at = mix(name) & mask
     while known[at] != name and known[at + u64(1)] != 0:
         at = (at + u64(2)) & mask
-    if known[at + u64(1)] == 0:
-        if state[0] == SLOTS_MAX:
-            return -1
-        new[2 * state[0]], new[2 * state[0] + 1] = start, stop
-        state[0] += 1
-        known[at], known[at + u64(1)] = name, state[0]
-    return int(np.int64(known[at + u64(1)])) - 1
+    if known[at + u64(1)] == 0 and state[_SLOTS] < SLOTS_MAX:
+        slot = state[_SLOTS]
+        state[_NAME_SPANS + 2 * slot], state[_NAME_SPANS + 2 * slot + 1] = start, stop
+        known[at], known[at + u64(1)], state[_SLOTS] = name, slot + 1, slot + 1
+    return stop, int(np.int64(known[at + u64(1)])) - 1
 
 
 @inlined
-def _scan_regular_line(
-    text: Bytes,
-    at: int,
-    groups: int,
-    count: int,
-    slots: WordsOut,
-    integers: KeysOut,
-    reals: DoublesOut,
-    kinds: BytesOut,
-    spans: WordsOut,
-) -> tuple[int, int]:
-    """A short cut for a MultiSlot line of numbers between single spaces.
+def _scan_value(text: Bytes, start: int, mark: int, token: u64, out: TokenArrays) -> int:
+    """Store the value that goes from `start` to the next blank or `mark`. Return its end."""
+    _, _, _, integers, reals, kinds, spans = out
+    at, integers[token], reals[token], kinds[token] = _number(text, start)
+    while byte_at(text, at) > _SPACE and byte_at(text, at) != mark:
+        kinds[token], at = OTHER, at + 1
+    spans[token + token], spans[token + token + u64(1)] = start, at
+    return at
 
-    It gives where they stop and the new count of tokens, or 0 for that if the line is otherwise.
-    """
-    token = u64(count)
-    for slot in range(groups):
-        start = at = at + (slot > 0)
-        left = 0
+
+@inlined
+def _next_word(text: Bytes, at: int, has_comments: bool) -> int:
+    """Return where the next word starts, or else where the line ends."""
+    while byte_at(text, at) <= _SPACE and byte_at(text, at) != _NEWLINE:
+        at += 1
+    if has_comments and byte_at(text, at) == _HASH:
+        while byte_at(text, at) != _NEWLINE:
+            at += 1
+    return at
+
+
+@inlined
+def _scan_counted(text: Bytes, at: int, token: u64, state: IntsOut, out: TokenArrays) -> _Outcome:
+    """Scan a MultiSlot line, which has for each slot a count and then that many values."""
+    for slot in range(state[_SLOTS]):
+        start, count, state[_LAST_SLOT] = at, 0, slot
         while _is_digit(text, at):
-            at, left = at + 1, 10 * left + byte_at(text, at) - _ZERO
-        if not 0 < at - start < 10:
-            return at, 0
-        for _ in range(left):
-            if byte_at(text, at) != _SPACE or byte_at(text, at + 1) <= _SPACE:
-                return at, 0
-            spans[token + token] = at + 1
-            at, integers[token], reals[token], kinds[token] = _number(text, at + 1)
-            slots[token], spans[token + token + u64(1)] = slot, at
+            at, count = at + 1, 10 * count + byte_at(text, at) - _ZERO
+        if not 0 < at - start < 19 or byte_at(text, at) > _SPACE:
+            return start, token, _CUT_SHORT if byte_at(text, start) == _NEWLINE else _BAD_COUNT
+        for _ in range(count):
+            at = _next_word(text, at, False)
+            if byte_at(text, at) == _NEWLINE:
+                return at, token, _CUT_SHORT
+            at, out[2][token] = _scan_value(text, at, _SPACE, token, out), slot
             token += u64(1)
-        if byte_at(text, at) != _SPACE and slot + 1 < groups:
-            return at, 0
-    return at + (byte_at(text, at) == _SPACE), int(np.int64(token))
+        at = _next_word(text, at, False)
+    return at, token, 0 if byte_at(text, at) == _NEWLINE else _TOO_LONG
+
+
+@inlined
+def _scan_words(
+    text: Bytes, at: int, token: u64, parts: Ints, known: KeysOut, state: IntsOut, out: TokenArrays
+) -> _Outcome:
+    """Scan a line whose words have these `parts` between colons."""
+    _, _, slots, _, reals, _, _ = out
+    is_labelled = parts[-1] == _WEIGHT  # libsvm and libffm
+    if is_labelled:
+        at, slots[token] = _next_word(text, _scan_value(text, at, _SPACE, token, out), True), 0
+        token += u64(1)
+        if byte_at(text, at) == _Q and byte_at(text, at + 1) == _I:  # a qid is passed over
+            at = _next_word(text, _scan_value(text, at, _SPACE, token, out), True)
+    while byte_at(text, at) != _NEWLINE:
+        start, slot = at, 1
+        for part in range(parts.size):
+            mark, kind = _COLON if part + 1 < parts.size else _SPACE, INTEGER
+            if parts[part] == _VALUE:
+                at = _scan_value(text, at, mark, token, out)
+            elif parts[part] == _WEIGHT:
+                at, _, reals[token], kind = _number(text, at)
+            else:
+                stop, slot = _scan_name(text, at, known, state)
+                at, kind = stop, OTHER if stop == at else kind
+            if slot < 0 or kind > FRACTION or max(byte_at(text, at), _SPACE) != mark:
+                return start, token, _TOO_MANY_SLOTS if slot < 0 else _BAD_TOKEN
+            at += mark == _COLON
+        at, slots[token] = _next_word(text, at, is_labelled), slot
+        token += u64(1)
+    return at, token, 0
 
 
 @kernel
-def _scan(
-    text: Bytes,
-    style: Int,
-    parts: Ints,
-    known: KeysOut,
-    new_names: IntsOut,
-    state: IntsOut,
-    lines: IntsOut,
-    ends: IntsOut,
-    slots: WordsOut,
-    integers: KeysOut,
-    reals: DoublesOut,
-    kinds: BytesOut,
-    spans: WordsOut,
-) -> int:
-    """`text` ends with a newline. `state` is the slots, the line, the lines and tokens found, and
-    for a fault, which it returns, the byte and the slot."""
-    at = count = found = fault = slot = start = 0
-    line = state[1]
-    while at < text.size and not fault:
-        if style == _COUNTED:
-            end, more = _scan_regular_line(
-                text, at, state[0], count, slots, integers, reals, kinds, spans
-            )
-            if byte_at(text, end) == _NEWLINE and more > count:
-                lines[found], ends[found] = line, more
-                at, count, found, line = end + 1, more, found + 1, line + 1
-                continue
-        seen, slot, left = 0, -1, 0  # `left` counts down a MultiSlot slot's values
-        while not fault:
-            while byte_at(text, at) <= _SPACE and byte_at(text, at) != _NEWLINE:
-                at += 1
-            if style == _LABELLED and byte_at(text, at) == _HASH:
-                while byte_at(text, at) != _NEWLINE:
-                    at += 1
-            if byte_at(text, at) == _NEWLINE:
+def _scan(text: Bytes, parts: Ints, known: KeysOut, state: IntsOut, out: TokenArrays) -> int:
+    """Fill `out` from `text`, which ends with a newline. Return the fault, if there is one."""
+    at, token, fault, (lines, ends, _, _, _, _, _) = 0, u64(0), 0, out
+    while at < text.size:
+        at = _next_word(text, at, parts.size > 0 and parts[-1] == _WEIGHT)
+        if byte_at(text, at) != _NEWLINE:
+            if parts.size:
+                at, token, fault = _scan_words(text, at, token, parts, known, state, out)
+            else:
+                at, token, fault = _scan_counted(text, at, token, state, out)
+            if fault:
                 break
-            is_count = style == _COUNTED and left == 0
-            start, integer, real, kind = at, u64(0), 0.0, OTHER
-            is_label = style == _LABELLED and seen == 0
-            is_query = style == _LABELLED and seen == 1 and byte_at(text, at) == _Q
-            wanted = 1 if is_label or is_query else parts.size
-            if style == _LABELLED:
-                slot = 0 if is_label else 1
-            for part in range(wanted):
-                role, first = _VALUE if wanted == 1 else parts[part], at
-                stop = _COLON if part + 1 < wanted else _SPACE
-                if role == _NAME:
-                    name = u64(0xCBF29CE484222325)
-                    while byte_at(text, at) > _SPACE and byte_at(text, at) != _COLON:
-                        name, at = (name ^ u64(byte_at(text, at))) * u64(0x100000001B3), at + 1
-                    slot = _slot_of(name, first, at, known, new_names, state)
-                    fault = _TOO_MANY_SLOTS if slot < 0 else _BAD_TOKEN if at == first else fault
-                else:
-                    at, own_integer, own_real, own_kind = _number(text, at)
-                    while byte_at(text, at) > _SPACE and byte_at(text, at) != stop:
-                        own_kind, at = OTHER, at + 1
-                    if role == _VALUE:
-                        integer, real, kind = own_integer, own_real, own_kind
-                        spans[2 * count], spans[2 * count + 1] = first, at
-                    else:
-                        real, fault = own_real, _BAD_TOKEN if own_kind > FRACTION else fault
-                if max(byte_at(text, at), _SPACE) != stop:
-                    fault = _BAD_TOKEN
-                    break
-                at += stop == _COLON
-            seen += 1
-            if is_count:
-                slot, left = slot + 1, int(np.int64(min(integer, u64(text.size))))
-                if slot == state[0] or kind != INTEGER or real < 0:
-                    fault = _TOO_LONG if slot == state[0] else _BAD_COUNT
-            elif not (is_query and byte_at(text, start + 1) == _I):  # libsvm's qid is passed over
-                slots[count], integers[count], reals[count], kinds[count] = (
-                    slot,
-                    integer,
-                    real,
-                    kind,
-                )
-                count, left = count + 1, left - 1
-        if style == _COUNTED and seen and not fault and (left or slot + 1 < state[0]):
-            fault, slot = _CUT_SHORT, slot if left else slot + 1
-        if not fault:
-            if seen:
-                lines[found], ends[found] = line, count
-                found += 1
-            at, line = at + 1, line + 1
-    state[1], state[2], state[3], state[4], state[5] = line, found, count, start, slot
+            lines[state[_LINES]], ends[state[_LINES]] = state[_LINE], token
+            state[_LINES] += 1
+        at, state[_LINE] = at + 1, state[_LINE] + 1
+    state[_TOKENS], state[_BYTE] = token, at
     return fault

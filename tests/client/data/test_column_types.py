@@ -4,6 +4,7 @@ import csv
 import datetime
 import decimal
 import io
+import json
 import multiprocessing
 import re
 from itertools import permutations
@@ -16,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardwell as sw
-from shardwell.data import Reader, fields, text
+from shardwell.data import Reader, Schema, fields, text
 from support.slots import records
 
 
@@ -124,6 +125,24 @@ def test_ids_that_went_through_doubles_keep_their_keys(reader, ids):
 )
 def test_other_ids_are_their_text(reader, cells):
     assert values(reader(column(cells))) == keys(cells)
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        (column([7]), column([2.5])),
+        ({"label": [1], "x": [7]}, {"label": [1], "x": [2.5]}),
+        ("label:1 x:7\n", "label:1 x:2.5\n"),
+    ],
+)
+def test_a_schema_can_be_inferred_in_parts_and_stored(reader, contents):
+    first, second = (reader(*contents, infer=False) for _ in range(2))
+    assert [*first.scan([0]), *second.scan([1])]
+    first.infer_schema(json.loads(json.dumps(second.stats)))
+    assert first.schema == reader(*contents).schema
+    stored = Schema.model_validate_json(first.schema.model_dump_json())
+    (batch,) = reader(contents[0], schema=stored)  # alone, its 7 would be an id
+    assert (batch["x"].values.tolist(), batch["x"].values.dtype) == ([7], np.float32)
 
 
 def test_amounts_among_words_are_an_error_that_a_flag_settles(reader):

@@ -151,6 +151,11 @@ def test_any_text_format_has_partition_columns(tmp_path, text):
     assert records(Reader(tmp_path, ignore=["day", "site"])) == records(plain)
 
 
+def test_a_slot_goes_before_a_partition_of_its_name(tmp_path):
+    write(tmp_path / "day=monday/part", "click:1 day:5\n")
+    assert column(Reader(tmp_path), "day") == [[5]]
+
+
 def test_a_label_in_the_folders_needs_a_header(tmp_path):
     write(tmp_path / "label=1/part-0.csv", "0,7,a\n1,8,b\n")
     with pytest.raises(sw.InvalidInputError, match="Give it a header"):
@@ -249,6 +254,20 @@ def test_spark_s_quoting_without_a_header(tmp_path):
     assert len(reader.slots) == 3 and column(reader, "1") == keys("1", ['12", black', "C:\\new"])
 
 
+@pytest.mark.parametrize(
+    ("name", "other", "title"),
+    [
+        ("part-00000-af9114ff-e91d.c000.csv", "x", "a,b\\"),
+        ("part-00000-af9114ff-e91d-c000.csv", '"a ""b"""', "a,b\\\\"),
+        ("clicks.csv", "x", "a,b\\\\"),
+    ],
+)
+def test_a_doubled_backslash_is_one_in_spark_s_parts(tmp_path, name, other, title):
+    """A part may have no escaped quote, and must still give the keys that the others do."""
+    reader = Reader(write(tmp_path / name, f'label,title\n1,"a,b\\\\"\n0,{other}\n'))
+    assert column(reader, "title")[:1] == keys("title", [title])
+
+
 def test_a_block_that_cannot_change_a_type_hides_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(fields, "_BLOCK_CHARACTERS", 50)
 
@@ -274,6 +293,11 @@ def test_a_block_that_cannot_change_a_type_hides_nothing(tmp_path, monkeypatch):
         "{}|f height:1.5",
         "{} | red car",
         "|f a b",
+        "{} | a",
+        "{}| a",
+        "{}|u 7|i 9",
+        "{}|user u7|item i9",
+        "{}|u 7| x",
     ],
 )
 def test_vowpal_wabbit_is_refused_by_name(tmp_path, line):
@@ -282,10 +306,32 @@ def test_vowpal_wabbit_is_refused_by_name(tmp_path, line):
         Reader(write(tmp_path / "log", text))
 
 
-@pytest.mark.parametrize("line", ["1|New York|San Jose", "1 | New York | 12:30", "1| a| b"])
-def test_a_table_with_bars_is_not_taken_for_vowpal_wabbit(tmp_path, line):
-    reader = Reader(write(tmp_path / "log", f"{line}\n"))
-    assert column(reader, "1") == keys("1", [line.split("|")[1].strip()])
+@pytest.mark.parametrize("line", ["1 | a", "1|u 7|i 9"])
+def test_a_line_that_may_be_either_is_a_table_only_on_request(tmp_path, line):
+    with pytest.raises(sw.InvalidInputError, match=r"Vowpal Wabbit.*--format table"):
+        Reader(path := write(tmp_path / "log", f"{line}\n"))
+    expected = keys("1", [line.split("|")[1].strip()])
+    assert column(Reader(path, "table"), "1") == expected
+    header = "|".join(["label", "1", "2"][: line.count("|") + 1])
+    assert column(Reader(write(path, f"{header}\n{line}\n")), "1") == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1|New York|San Jose",
+        "1|New York|San Jose\n0|San Jose|New York\n1|New York|Las Vegas",
+        "1 | New York | 12:30",
+        "1| a| b",
+        "1|a\n0|b",
+        "1|2024-01-10 12:30\n0|2024-01-10 12:31",
+        "1|iPhone 15|7\n0|iPhone 16|9",
+    ],
+)
+def test_a_table_with_bars_is_not_taken_for_vowpal_wabbit(tmp_path, text):
+    reader = Reader(write(tmp_path / "log", f"{text}\n"))
+    cells = [line.split("|")[1].strip() for line in text.splitlines()]
+    assert column(reader, "1") == keys("1", cells)
 
 
 def written_by(save):
@@ -402,6 +448,7 @@ def test_hive_s_default_separator_is_read(tmp_path):
     [
         ({"0.csv": CSV, "1.csv": "0,3\n1,4\n"}, "only one has a header"),
         ({"0.csv.snappy": b"\0\0\0\x0c\0\0\0\x0e\x0c\x2clabel,u\n1,2\n"}, "Snappy"),
+        ({"0.csv.lz4": b"\0\0\0\x0c\0\0\0\x0d\xc0label,u\n1,2\n"}, "Hadoop's blocks"),
         ({"v.bin": b"1 2\ncat " + struct.pack("<2f", 0.5, 0.1)}, "word2vec's binary format"),
     ],
 )

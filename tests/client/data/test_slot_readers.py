@@ -198,7 +198,7 @@ def test_files_folders_and_globs(tmp_path):
         (CLEAN["slot:value"] + "x:nan", (), "line 3: .* 'nan', not a finite number"),
         (CLEAN["slot:value"] + "x:1,5", (), "line 3: .* '1,5'"),
         (CLEAN["slot:value"] + "a:1 lonely", (), "line 3: 'lonely' is not slot:value"),
-        (CLEAN["slot:value"], (None, ["a", "b"]), "no line has a slot 'b'"),
+        (CLEAN["slot:value"], (None, ["a", "b"]), "it has no column 'b'"),
         ("1:5 2:7\n", (), "slot:value or feasign:slot"),
         (CLEAN["libsvm"] + "1 4:1e99", (), "line 3: '4:1e99' is not index:value"),
         (CLEAN["libffm"] + "1 4:1", (), "line 3: '4:1' is not field:index:value"),
