@@ -14,6 +14,7 @@ from shardwell.torch.lookups.joint import JointLookups
 from shardwell.torch.modules.base import TableModule
 from shardwell.torch.modules.collection import EmbeddingCollection
 from shardwell.torch.modules.embedding import Embedding, EmbeddingBag
+from shardwell.torch.modules.offloaded import Offloaded
 
 _HOOKS = "ward_hooks", "ward_pre_hooks"
 
@@ -21,6 +22,7 @@ _HOOKS = "ward_hooks", "ward_pre_hooks"
 def materialize(model: nn.Module, *, rows_as_inputs: bool = False) -> nn.Module:
     """Return a copy that holds every row and needs no cluster. An id with no row gives zeros.
 
+    A module with hooks, `max_norm`, a computed weight or its own `forward` is deep-copied.
     With `rows_as_inputs` it holds no row, and takes them before the model's own arguments: as a
     mapping from each module's name to a row for each of its ids, or a list if it is called again.
     """
@@ -76,6 +78,9 @@ def _custom_part_of(module: nn.Module, kind: type[nn.Module]) -> str | None:
     """Name what a user has added to a module of this kind, if anything."""
     if type(module).forward is not kind.forward or "forward" in vars(module):
         return "a forward of its own"
+    is_offloaded = isinstance(module, Offloaded)
+    if is_offloaded and dict(module.named_parameters()).get("weight") is not module.anchor:
+        return "a weight that is computed"
     hooks = (registry for name, registry in vars(module).items() if name.endswith(_HOOKS))
     is_custom = any(
         not JointLookups.owns(hook) for hook_registry in hooks for hook in hook_registry.values()

@@ -27,7 +27,7 @@ from shardwell.torch.modules.collection import join_lookups_in
 from shardwell.torch.modules.offloaded import names_in_use, offload_module
 from shardwell.torch.naming import seed_for, table_name
 from shardwell.torch.training.coordinator import RankCoordinator
-from shardwell.torch.weights.parameter import guard
+from shardwell.torch.weights.parameter import guard, overlaps
 from shardwell.torch.weights.weight import MATRIX_BYTES_MAX, TableWeight
 
 M = TypeVar("M", bound=nn.Module)
@@ -89,6 +89,7 @@ def offload(
             raise InvalidInputError(f"tables= has {pattern!r}, which matches no offloaded module")
     if len(set(table_names := [spec.name for spec in specs.values()])) < len(specs):
         raise InvalidInputError(f"two modules would have one table's name, among {table_names}")
+    _require_own_memory(model, names_by_weight)
     _require_matrices(model, names_by_weight, matrix_bytes_max)
     if ps.shards()[0].standing.role == "follower":
         handles, had_rows = (
@@ -141,6 +142,19 @@ def _require_supported(name: str, module: StockModule) -> None:
         raise _refusal(name, f"has an attribute {conflicts[0]!r}, which a table's module needs")
     if weight.numel() and not weight.is_meta and not all(map(torch.isfinite, weight.aminmax())):
         raise _refusal(name, "has NaN or infinity among its weights, which no table takes")
+
+
+def _require_own_memory(model: nn.Module, names_by_weight: Mapping[Any, list[str]]) -> None:
+    """Refuse a tie that was made through `.data`, which would end when the rows move."""
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    plain_tensors = [(name, t) for name, t in tensors if type(t) in (nn.Parameter, torch.Tensor)]
+    for weight, names in names_by_weight.items():
+        for name, tensor in plain_tensors:
+            if tensor is not weight and overlaps(weight, tensor):
+                cause = (
+                    f"shares memory with {name!r}, which is another tensor. Give both one weight"
+                )
+                raise InvalidInputError(f"module {names[0]!r} {cause}, or use keep=[{names[0]!r}]")
 
 
 def _require_matrices(

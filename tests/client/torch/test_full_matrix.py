@@ -403,3 +403,80 @@ for home in (module, sys.modules["torch.optim.optimizer"]):
     assert hooks and not any(hooks.values()), hooks
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def two_embeddings():
+    return nn.ModuleList([nn.Embedding(ROWS, DIM), nn.Embedding(ROWS, DIM)])
+
+
+def test_a_new_weight_for_one_of_two_tied_modules_is_refused(local):
+    ours, theirs = twins(local)
+    with pytest.raises(sw.InvalidInputError, match="other modules share"):
+        ours.history.weight = nn.Parameter(torch.zeros(ROWS, DIM))
+    assert_same(ours, theirs, 0)
+
+
+def test_a_tie_through_memory_is_refused_but_a_flat_buffer_is_not(local):
+    model = two_embeddings()
+    model[1].weight.data = model[0].weight.data
+    with pytest.raises(sw.InvalidInputError, match="shares memory with"):
+        swt.offload(model, local)
+    assert not local.tables()
+    as_vector(model := two_embeddings())
+    expected = weights_of(model)
+    swt.offload(model, local)
+    with pytest.raises(sw.InvalidInputError, match="another table's memory"):
+        model[1].weight.data = model[0].weight.data
+    assert_same(model, expected, 0)
+
+
+def test_a_shallow_copy_shares_its_table(local):
+    for model in (pair := twins(local, sw.SGD(LR))):
+        model.users = copy.copy(model.users)
+    train_both(pair, lambda *both: train(*both, batches(3)))
+
+
+def test_a_parametrization_survives_a_copy_and_materialize(local):
+    def loop(model, optimizer):
+        nn.utils.parametrize.register_parametrization(model.users, "weight", nn.Tanh())
+        copies = copy.deepcopy(model), swt.materialize(model)
+        train(model, optimizer, batches(2))
+        with pytest.raises((RuntimeError, sw.InvalidInputError), match="parametrized"):
+            pickle.dumps(model)
+        outputs = [duplicate(batches(1)[0]) for duplicate in copies]
+        nn.utils.parametrize.remove_parametrizations(model.users, "weight")
+        return outputs
+
+    train_both(twins(local, sw.SGD(LR)), loop)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("tool", ["script", "fx"])
+def test_graph_tools_ask_for_materialize(local, tool):
+    model = swt.offload(nn.Sequential(nn.Embedding(3, 2)), local)
+    with pytest.raises(sw.InvalidInputError, match="materialize"):
+        {"script": torch.jit.script, "fx": torch.fx.symbolic_trace}[tool](model)
+
+
+def test_the_meta_device_is_refused_and_changes_nothing(local):
+    ours, theirs = twins(local)
+    by_type(ours)
+    with pytest.raises(sw.InvalidInputError, match="meta device"):
+        ours.to("meta")
+    assert_same(ours, theirs, 0)
+
+
+def test_beyond_the_limit_nothing_takes_the_weight_s_shape_from_a_step(local):
+    ours, _ = twins(local, matrix_bytes_max=0)
+    with pytest.raises(sw.InvalidInputError, match="matrix_bytes_max"):
+        torch.zeros_like(ours.items.weight)
+
+
+def test_beyond_the_limit_an_empty_table_is_reset_only_to_pytorch_s_distribution(local):
+    def offloaded(**options):
+        return swt.offload(nn.Embedding(9, 64, device="meta"), local, matrix_bytes_max=0, **options)
+
+    with pytest.raises(sw.InvalidInputError, match=r"Normal\(std=1\)"):
+        offloaded(prefix="a").reset_parameters()
+    (module := offloaded(initializer=sw.Normal(std=1))).reset_parameters()
+    assert 0.9 < module(torch.arange(99)).std() < 1.1

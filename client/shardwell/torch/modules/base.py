@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from shardwell.torch.lookups.embedding import embed
 from shardwell.torch.lookups.features import Feature, Settings, counts_given
 from shardwell.torch.lookups.guessing import Call
 from shardwell.torch.lookups.joint import take_output
-from shardwell.torch.lookups.tracing import refuse_tracing
+from shardwell.torch.lookups.tracing import TRACING_REFUSAL, refuse_tracing
 from shardwell.torch.modules import state_dicts
 from shardwell.torch.weights.parameter import TableParameter, guard
 from shardwell.torch.weights.weight import SparseHandle, TableWeight
@@ -172,6 +172,14 @@ class TableModule(torch.nn.Module):
         super().__setattr__(name, value)
         if name in _SETTINGS:
             self._update_settings()
+
+    def __copy__(self) -> Self:
+        module = object.__new__(type(self))
+        vars(module).update(vars(self))
+        return module
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise InvalidInputError(TRACING_REFUSAL)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """Return a copy that shares the live rows, and so raises once they have been trained."""

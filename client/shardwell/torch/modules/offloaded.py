@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from shardwell.protocol.errors import InvalidInputError
+from shardwell.protocol.specs import Normal
 from shardwell.torch.modules import state_dicts
 from shardwell.torch.modules.base import TableModule
 from shardwell.torch.modules.copies import class_with, new_copy
@@ -36,8 +38,15 @@ class Offloaded(TableModule):
         return super().look_up(arguments, shows, clicks)
 
     def reset_parameters(self) -> None:
-        has_matrix = self.table_weight.has_matrix_room
-        (self.stock_class if has_matrix else TableModule).reset_parameters(self)
+        if self.table_weight.has_matrix_room:
+            self.stock_class.reset_parameters(self)
+            return
+        super().reset_parameters()
+        if self.table.spec.initializer != Normal(std=1):
+            raise InvalidInputError(
+                f"reset_parameters cannot reach table {self.table.name!r}, which is over offload's "
+                "matrix_bytes_max. For PyTorch's distribution, give initializer=Normal(std=1)"
+            )
 
     def extra_repr(self) -> str:
         return f"{self.stock_class.extra_repr(self)}, table={self.table.name!r}"
@@ -54,6 +63,11 @@ class Offloaded(TableModule):
                 f"table {weight.name!r} takes only a plain weight of the same shape. Change it "
                 "before offload. Under FSDP, list the module's parameters in ignored_params"
             )
+        elif len(weight.registries) > 1:
+            raise InvalidInputError(
+                f"other modules share table {weight.name!r}, and a new weight would replace their "
+                "rows too. Untie them before offload, or write to the weight in place"
+            )
         else:
             weight.replace_parameter(value)
             guard(weight)
@@ -65,6 +79,8 @@ class Offloaded(TableModule):
                 f"table {self.table.name!r} is over offload's matrix_bytes_max, so its module "
                 "cannot be pickled. Use shardwell.torch.save"
             )
+        if protocol is not None and parametrize.is_parametrized(self):
+            raise InvalidInputError("PyTorch pickles no parametrized module: save its state_dict")
         parameter, (keys, values) = self.anchor, state_dicts.other_rows(self.table_weight)
         state = {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES}
         state["_parameters"] = {n: p for n, p in self._parameters.items() if n != "other_rows"}
@@ -82,6 +98,9 @@ class Offloaded(TableModule):
         build, arguments, state = self.__reduce_ex__(None)
         module = memo[id(self)] = build(*arguments)
         vars(module).update(copy.deepcopy(state, memo))
+        if parametrize.is_parametrized(self):  # its class has a property for each such tensor
+            properties = {name: getattr(type(self), name) for name in module.parametrizations}
+            module.__class__ = type(type(self).__name__, (type(module),), properties)
         if "other_values" in state["_parameters"]:  # which tied modules share
             module.other_values = memo.setdefault(id(self.table_weight), module.other_values)
         return module

@@ -66,11 +66,15 @@ def without_table_parameters(module: torch.nn.Module) -> Iterator[None]:
         state["_parameters"] = parameters
 
 
+def holds_rows(weight: TableWeight) -> bool:
+    """Return whether a `state_dict` that was taken now would have the table's rows."""
+    return _mode.has_rows and _fits(weight, *_describe(weight))
+
+
 def save(weight: TableWeight, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
     weight.run_checks()
     stamp, rows = _describe(weight) if _mode.has_stamps else (_UNKNOWN, 0)
-    size = 4 * weight.dim * max(rows, weight.num_embeddings or 0)
-    has_rows = _mode.has_rows and stamp != _UNKNOWN and size <= weight.bytes_max
+    has_rows = _mode.has_rows and _fits(weight, stamp, rows)
     entries = {}
     if has_rows and weight.num_embeddings is not None:
         weight.expand()
@@ -173,6 +177,11 @@ def _load_if_written(
         versions[:] = new_versions
         _restore(weight, targets, is_complete=False)
     return False
+
+
+def _fits(weight: TableWeight, stamp: float, rows: int) -> bool:
+    size = 4 * weight.dim * max(rows, weight.num_embeddings or 0)
+    return stamp != _UNKNOWN and size <= weight.bytes_max
 
 
 def _describe(weight: TableWeight) -> tuple[float, int]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from shardwell.protocol.errors import InvalidInputError
+from shardwell.torch.weights.foreign_gradient import LEAVE_OUT_TABLES
 from shardwell.torch.weights.parameter import TableParameter
 
 Group = MutableMapping[str, Any]
@@ -51,6 +52,17 @@ class InnerOptimizer:
             }
         return [self._views.get(number, group) for number, group in enumerate(groups)]
 
+    def extra_settings(self, parameters: Sequence[torch.Tensor]) -> dict[str, Any]:
+        """Return what a wrapper, such as SAM, has put in the group that holds these parameters."""
+        return {
+            name: value
+            for group in self.optimizer.param_groups
+            if not set(parameters).isdisjoint(group["params"])
+            for name, value in group.items()
+            if name not in self.optimizer.defaults and not name.startswith("param")
+            if not name.endswith("lr")  # which a scheduler has added for the dense rate
+        }
+
     def replace_groups(self, groups: Iterable[Group]) -> None:
         plain_groups = [group if isinstance(group, dict) else dict(group) for group in groups]
         self.optimizer.param_groups, self._size = plain_groups, -1
@@ -83,7 +95,12 @@ class InnerOptimizer:
 
     def step(self) -> None:
         if self.may_change_gradients:
-            self.optimizer.step()
+            try:
+                self.optimizer.step()
+            except (RuntimeError, KeyError) as error:
+                if self._held:  # state that it made when it was built does not fit a later step
+                    error.add_note(f"It may have failed on a table's parameter. {LEAVE_OUT_TABLES}")
+                raise
             return
         # PyTorch's optimizers would pass over the tables anyway, but more slowly.
         groups = self.optimizer.param_groups

@@ -1,6 +1,7 @@
 """The optimizer whose step pushes."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from shardwell.torch.distributed.ddp import JoinableAveraging
 from shardwell.torch.modules.base import TableModule
 from shardwell.torch.modules.collection import join_lookups_in
 from shardwell.torch.rows.request_queue import RequestQueue
+from shardwell.torch.training import row_state
 from shardwell.torch.training.caching import attach_cache
 from shardwell.torch.training.dense_tables import DenseParameters
 from shardwell.torch.training.inner_optimizer import (
@@ -61,22 +63,23 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
         self.table_modules = [
             module for module in model.modules() if isinstance(module, TableModule)
         ]
-        tables = {p for p in model.parameters() if isinstance(p, TableParameter)}
+        tables = {module.table_weight.parameter for module in self.table_modules}
         _tie_modules_of_one_table(self.table_modules)
         self._tables: dict[tuple[RequestQueue, str], list[TableWeight]] = {}
         for weight in dict.fromkeys(module.table_weight for module in self.table_modules):
             self._tables.setdefault((weight.queue, weight.name), []).append(weight)
         self._weights = [weight for weights in self._tables.values() for weight in weights]
-        table_parameters = {*tables, *(weight.other_rows for weight in self._weights)}
+        other_rows = {weight.other_rows for weight in self._weights}
         self._others = {
             name: parameter
             for name, parameter in model.named_parameters()
-            if parameter not in table_parameters
+            if not isinstance(parameter, TableParameter) and parameter not in other_rows
         }
         groups = self._table_groups()
         self._inner = None
         if isinstance(dense, torch.optim.Optimizer):
             self._inner = InnerOptimizer(dense, tables)
+            groups = [self._inner.extra_settings(group["params"]) | group for group in groups]
         self.dense_tables: DenseParameters | None = None
         if dense is not None and not isinstance(dense, torch.optim.Optimizer):
             if communicator is None:
@@ -108,6 +111,14 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
             weight.run_checks()
         self._bind_groups()
         join_lookups_in(model)
+
+    @cached_property
+    def _inner(self) -> InnerOptimizer | None:
+        """The optimizer `dense`. The constructor sets it, so only a copy or a pickle comes here."""
+        raise InvalidInputError(
+            "a copy of a TableOptimizer has no tables. A copy of an offloaded model is plain "
+            "PyTorch, so give it an optimizer of PyTorch's"
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Check and adopt new `param_groups`, which Lightning's fine-tuning assigns on resuming."""
@@ -217,7 +228,7 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
         return CacheStats() if self._cache is None else self._cache.stats
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the groups' settings and the state of `dense`. Tables keep their own state."""
+        """Return the groups' settings, the state of `dense`, and that of small tables' rows."""
         self._link_groups()
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
@@ -226,6 +237,9 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
             state = numbered(inner.state(groups) if inner else {}, groups)
         else:  # the first release's form, in which that of `dense` may be anything
             state = {"groups": _settings(self._own_groups), "dense": inner.optimizer.state_dict()}
+        states = {name: row_state.save(weights[0]) for (_, name), weights in self._tables.items()}
+        if row_states := {name: entry for name, entry in states.items() if entry is not None}:
+            state["rows"] = row_states
         return self._apply_hooks(self._optimizer_state_dict_post_hooks, state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -244,6 +258,9 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
             raise InvalidInputError(
                 f"the saved optimizer had the tables {tables}, or another `dense`"
             )
+        for (_, name), weights in self._tables.items():
+            if name in state_dict.get("rows", ()):
+                row_state.load(weights[0], state_dict["rows"][name])
         if inner is not None and is_usual:
             dense_state = {"state": state_dict["state"], "param_groups": groups[len(own_groups) :]}
             inner.load(dense_state, set(parameters_in(groups[: len(own_groups)])))

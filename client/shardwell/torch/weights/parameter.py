@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.torch.weights.callers import calling_frame, foreign_optimizer, module_of
+from shardwell.torch.weights.foreign_gradient import ForeignGradient
 from shardwell.torch.weights.step_gradient import StepGradient
 from shardwell.torch.weights.weight import TableWeight, Unguarded, unguarded
 
@@ -54,9 +55,11 @@ class TableParameter(torch.nn.Parameter):
         with Unguarded():
             if name in ("grad", "_grad"):
                 weight = args[0].table_weight
-                if is_setter or len(args) > 1:
-                    return _set_grad(weight, args[1])
-                return _get_grad(weight, caller, optimizer)
+                if not is_setter and len(args) == 1:
+                    return _get_grad(weight, caller, optimizer)
+                if optimizer is not None:
+                    return _set_foreign_grad(weight, args[1])
+                return _set_grad(weight, args[1])
             if optimizer is not None:
                 # The shards update the rows, so another optimizer is given zeros to work on.
                 args, kwargs = tree_map_only(TableParameter, torch.zeros_like, (args, kwargs))
@@ -112,6 +115,16 @@ def guard(weight: TableWeight) -> None:
         weight.matrix.values = parameter.data
 
 
+def overlaps(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Return whether one contiguous tensor has any of the other's memory."""
+    if first.layout is not torch.strided or second.layout is not torch.strided:
+        return False
+    if not torch._C._is_alias_of(first, second):  # type: ignore[attr-defined]  # noqa: SLF001
+        return False
+    starts = first.data_ptr(), second.data_ptr()
+    return max(starts) < min(starts[0] + first.nbytes, starts[1] + second.nbytes) and all(starts)
+
+
 def _use(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     needs_values = not (name in _SHAPE or name.endswith("_like"))
     # A tensor such as that in `x.to(weight)` only lends its shape, dtype or device.
@@ -120,6 +133,7 @@ def _use(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         weight
         for weight in _weights_in((*args, *kwargs.values()))
         if weight.has_matrix_room
+        or (name.endswith("_like") and weight.num_embeddings is not None)
         or (needs_values and (not is_model or args[0] is weight.parameter))
     ]
     matrices = [weight.expand() for weight in weights]
@@ -143,10 +157,16 @@ def _equal_by_identity(first: torch.Tensor, second: torch.Tensor) -> bool | None
 
 def _adopt_data(weight: TableWeight, old_values: torch.Tensor) -> None:
     assert weight.matrix is not None
+    others = [other.parameter for other in weight.queue.write_backs if other is not weight]
     if weight.parameter.shape != old_values.shape:
-        weight.parameter.data = old_values
-        raise InvalidInputError(f"the weight of table {weight.name!r} cannot change its shape")
-    weight.matrix.values = weight.parameter.data
+        cause = "cannot change its shape. Resize it before offload"
+    elif any(overlaps(weight.parameter, other) for other in others):
+        cause = "cannot share another table's memory. Assign the weight itself, or a clone"
+    else:
+        weight.matrix.values = weight.parameter.data
+        return
+    weight.parameter.data = old_values
+    raise InvalidInputError(f"the weight of table {weight.name!r} {cause}")
 
 
 def _get_grad(weight: TableWeight, caller: FrameType, optimizer: FrameType | None) -> Any:
@@ -160,11 +180,14 @@ def _get_grad(weight: TableWeight, caller: FrameType, optimizer: FrameType | Non
         scaled_optimizer = caller.f_locals.get("optimizer") if "grad_scaler" in module else None
         if scaled_optimizer is not None and "table" not in scaled_optimizer.param_groups[0]:
             return None  # it is unscaled with its own optimizer, and must not be twice
+        if scaled_optimizer is not None:
+            weight.foreign_steps = 0  # the scaler may now skip the table's step alone
         weight.trainer.before_gradient_read()
         if module == _CLIPPING:
             return weight.trainer.gradient_to_clip(weight)
-    is_row_wise = optimizer is not None or module.startswith(_ROW_WISE_TOOLS)
-    if not is_row_wise and weight.parameter.grad is not None:
+    if optimizer is not None and (grad := weight.parameter.grad) is not None:
+        return grad.as_subclass(ForeignGradient)
+    if not module.startswith(_ROW_WISE_TOOLS) and weight.parameter.grad is not None:
         _expose(weight)
         if weight.matrix is None and weight.num_embeddings is not None:
             return weight.parameter.grad.as_subclass(StepGradient)
@@ -189,6 +212,14 @@ def _set_grad(weight: TableWeight, grad: torch.Tensor | None) -> None:
         )
 
 
+def _set_foreign_grad(weight: TableWeight, grad: torch.Tensor | None) -> None:
+    """Take a gradient from another optimizer, which has computed it from the one that it read."""
+    if grad is None:
+        weight.zero_grad_for_foreign_optimizer()
+    else:
+        weight.parameter.grad = grad.as_subclass(torch.Tensor)
+
+
 def _expose(weight: TableWeight) -> None:
     """Prepare the gradient for code that may do anything with it."""
     if weight.has_matrix_room:
@@ -200,10 +231,7 @@ def _expose(weight: TableWeight) -> None:
 def _hides_gradient(weight: TableWeight, frame: FrameType) -> bool:
     """Note a read by another optimizer. PyTorch's own then pass over a parameter with no grad."""
     if frame.f_code.co_name == "zero_grad":
-        if weight.foreign_optimizers:  # it has stepped, but the table has yet to
-            weight.is_zeroed_after_step = True
-        else:
-            weight.zero_grad()
+        weight.zero_grad_for_foreign_optimizer()
         return True
     if weight.parameter.grad is not None:
         weight.require_trainer()

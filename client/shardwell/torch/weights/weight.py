@@ -99,6 +99,7 @@ class TableWeight:
         self.has_trained_padding = False  # whether a tied module trains another's padding row
         self.foreign_generation: str | None = None  # of rows that `offload` found in the table
         self.foreign_optimizers: set[torch.optim.Optimizer] = set()  # since the last step
+        self.foreign_steps = 0  # that those have taken since the table's last one
         self.is_gradient_stale = False  # if so, it is dropped before it is next used
         self.is_zeroed_after_step = False  # by another optimizer, which came first
         # Autograd fixes a gradient's shape in the forward pass. A lookup from before the last
@@ -185,6 +186,8 @@ class TableWeight:
         """Make room for the gradient of a lookup with `size` distinct keys. Return `epoch`."""
         if self.trainer is None and self._has_had_gradient:
             self.require_trainer()
+        if self.foreign_optimizers:
+            self._count_foreign_step()
         if self.is_gradient_stale:
             self.zero_grad()
         # A gradient that has been stepped on is most likely zeroed before the backward pass.
@@ -252,6 +255,13 @@ class TableWeight:
         elif (grad := self.parameter.grad) is not None:
             self.parameter.grad = grad.detach().zero_() if grad.grad_fn else grad.zero_()
 
+    def zero_grad_for_foreign_optimizer(self) -> None:
+        """Zero the gradient. If only that optimizer has used it, wait for the table's step."""
+        if self.foreign_optimizers and not self._has_stepped:
+            self.is_zeroed_after_step = True
+        else:
+            self.zero_grad()
+
     def gradient(self) -> tuple[Keys, torch.Tensor, Floats | None]:
         """Return the keys that have a gradient, its rows, and their counts if the table has any."""
         slots, grad = self.slots, self.parameter.grad
@@ -293,11 +303,10 @@ class TableWeight:
         """Note a step. An offloaded module keeps its gradient until `zero_grad`."""
         self.is_gradient_stale = self.num_embeddings is None or self.is_zeroed_after_step
         self._has_stepped, self.slots.is_exposed, self.is_zeroed_after_step = True, False, False
+        self.foreign_steps = 0
         if self.old_edges or self.foreign_optimizers or self.matrix is not None:
             self.old_edges = self.old_edges if self._is_awaited() else []
-            for optimizer in self.foreign_optimizers:  # it has the shape of this step's gradient
-                optimizer.state.pop(self.parameter, None)
-            self.foreign_optimizers = set()
+            self._forget_foreign_optimizers()
             if self.matrix is not None:
                 self.matrix.steps_kept = max(0, self.matrix.steps_kept - 1)
 
@@ -365,6 +374,11 @@ class TableWeight:
         parameter = self.parameter
         if (parameter.device, parameter.dtype) == (device, dtype):
             return
+        if device.type == "meta":
+            raise InvalidInputError(
+                f"the module of table {self.name!r} cannot move to the meta device. Its rows are "
+                "on the shards, and take no memory here"
+            )
         if self.matrix is None:
             data = torch.full((), torch.nan, device=device, dtype=dtype).expand(
                 self.capacity, self.dim
@@ -396,6 +410,23 @@ class TableWeight:
         with suppress(InvalidInputError):
             if self.matrix is not None and self.foreign_generation is None:
                 self.matrix.write_back()
+
+    def _count_foreign_step(self) -> None:
+        """Raise if a loop steps only another optimizer, which leaves the rows as they are."""
+        if (steps := self.foreign_steps + 1) > 1:
+            raise InvalidInputError(
+                f"table {self.name!r} is not being trained: an optimizer that holds its parameter "
+                "has stepped twice, and its TableOptimizer has not. Call the TableOptimizer's step"
+            )
+        self.foreign_steps = steps
+        self._forget_foreign_optimizers()
+
+    def _forget_foreign_optimizers(self) -> None:
+        for (
+            optimizer
+        ) in self.foreign_optimizers:  # whose state has the shape of one step's gradient
+            optimizer.state.pop(self.parameter, None)
+        self.foreign_optimizers = set()
 
     def _change_state(self, matrix: FullMatrix | None, data: torch.Tensor) -> None:
         gradient = None if self.parameter.grad is None else self.gradient()
