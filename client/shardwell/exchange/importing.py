@@ -18,7 +18,6 @@ from shardwell.paddle.settings import read_settings
 from shardwell.protocol import requests
 from shardwell.protocol.chunks import Chunk
 from shardwell.protocol.errors import NotFoundError, ShardwellError
-from shardwell.protocol.layout import ShardLayout
 from shardwell.protocol.model import IMPORT_PREFIX
 from shardwell.protocol.replies import TableStats
 from shardwell.protocol.spec_changes import (
@@ -29,7 +28,7 @@ from shardwell.protocol.spec_changes import (
 )
 from shardwell.protocol.specs import DenseSpec, Spec
 from shardwell.runtime.threads import in_thread, run_to_completion
-from shardwell.transport.fan_out import gather_replies
+from shardwell.tables.restoring import restore_chunk
 
 _FAULTS = (*array_files.FAULTS, *numpy_files.FAULTS)
 _UNKNOWN_FORMAT = (
@@ -188,34 +187,16 @@ async def _send(
                     chunk = Chunk.of(chunk.keys, weights, counts=chunk.counts)
                 yield chunk.with_counts(spec.count_columns)
 
-    async def restore(chunk: Chunk) -> None:
-        """Send a chunk to its shards. This is idempotent, so it can be retried after a resize."""
-        layout, peers = cluster.layout, cluster.peers
-        shares = (
-            dict.fromkeys(layout.shards, chunk)
-            if shape
-            else await in_thread(_split, chunk, spec, layout)
-        )
-        part = partial(
-            requests.Restore, spec.name, generation=layout.with_epoch(generation), shape=shape
-        )
-        await gather_replies({n: peers[n].call(part(*share)) for n, share in shares.items()})
-
     read_chunk = partial(next, chunks(), None)
     parsing = asyncio.ensure_future(in_thread(read_chunk))
     try:
         while (chunk := await parsing) is not None:
             share_read = request.share_read
             parsing = asyncio.ensure_future(in_thread(read_chunk))
-            await cluster.retry_across_resizes(partial(restore, chunk))
+            await restore_chunk(cluster, spec, generation, chunk, shape)
             rows += chunk.keys.size
             if progress := request.options.get("progress"):
                 progress(rows, share_read)
     finally:
         await asyncio.gather(parsing, return_exceptions=True)
     return rows
-
-
-def _split(chunk: Chunk, spec: Spec, layout: ShardLayout) -> dict[int, Chunk]:
-    blocks = spec.blocks if isinstance(spec, DenseSpec) else 0
-    return chunk.split(layout.owners(chunk.keys, blocks))

@@ -61,6 +61,7 @@ class Scores:
 
     @property
     def log_loss(self) -> float:
+        """The mean binary cross-entropy."""
         return int(self.totals[-1]) * _LOSS_UNIT / max(1, self.examples)
 
     @property

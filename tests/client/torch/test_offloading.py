@@ -412,5 +412,7 @@ def test_tracing_a_live_module_raises(local, tracer, kind):
         "make_fx": lambda: make_fx(module)(ids),
         "symbolic": lambda: torch.fx.symbolic_trace(module),
     }[tracer]
-    with pytest.raises(Exception, match="Proxy|mapping" if tracer == "symbolic" else "materialize"):
+    with pytest.raises(
+        Exception, match="materialize|mapping" if tracer == "symbolic" else "materialize"
+    ):
         trace()

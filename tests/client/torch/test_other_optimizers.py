@@ -303,3 +303,16 @@ def test_a_cached_table_takes_only_the_state_that_it_has(local):
 def test_a_large_table_s_state_stays_on_the_shards(local):
     model, _ = twins(local, matrix_bytes_max=0)
     assert "rows" not in optimizer_for(model).state_dict()
+
+
+def test_a_distributed_checkpoint_does_not_lose_the_rows_state_in_silence(local):
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    model, _ = twins(local)
+    train(model, optimizer := optimizer_for(model), batches(2))
+    states = copy.deepcopy(get_state_dict(model, optimizer))
+    states = dict(zip(("model_state_dict", "optim_state_dict"), states, strict=True))
+    set_state_dict(model, optimizer, **copy.deepcopy(states))
+    train(model, optimizer, batches(2))
+    with pytest.raises(sw.InvalidInputError, match="lacks the optimizer state"):
+        set_state_dict(model, optimizer, **states)

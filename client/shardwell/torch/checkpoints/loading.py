@@ -151,7 +151,7 @@ def _match_optimizers(
         if (strict and not changed_tables) or "param_groups" not in states[key]:
             continue
         states[key], has_same_groups = matching.match_optimizer_state(
-            objects[key].state_dict(),
+            states_of({key: objects[key]})[key],
             states[key],
             live_names.parameters[key],
             saved_names.parameters[key],

@@ -1,8 +1,7 @@
 """The optimizer whose step pushes."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -69,6 +68,7 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
         for weight in dict.fromkeys(module.table_weight for module in self.table_modules):
             self._tables.setdefault((weight.queue, weight.name), []).append(weight)
         self._weights = [weight for weights in self._tables.values() for weight in weights]
+        self._first_weights = [weights[0] for weights in self._tables.values()]  # one per table
         other_rows = {weight.other_rows for weight in self._weights}
         self._others = {
             name: parameter
@@ -76,7 +76,7 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
             if not isinstance(parameter, TableParameter) and parameter not in other_rows
         }
         groups = self._table_groups()
-        self._inner = None
+        self._inner: InnerOptimizer | None = None
         if isinstance(dense, torch.optim.Optimizer):
             self._inner = InnerOptimizer(dense, tables)
             groups = [self._inner.extra_settings(group["params"]) | group for group in groups]
@@ -112,13 +112,10 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
         self._bind_groups()
         join_lookups_in(model)
 
-    @cached_property
-    def _inner(self) -> InnerOptimizer | None:
-        """The optimizer `dense`. The constructor sets it, so only a copy or a pickle comes here."""
-        raise InvalidInputError(
-            "a copy of a TableOptimizer has no tables. A copy of an offloaded model is plain "
-            "PyTorch, so give it an optimizer of PyTorch's"
-        )
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Let a copy be made, since a model may hold its optimizer, but not be used."""
+        super().__setstate__(state)
+        vars(self).update(step=_refuse_copy, zero_grad=_refuse_copy)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Check and adopt new `param_groups`, which Lightning's fine-tuning assigns on resuming."""
@@ -237,9 +234,7 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
             state = numbered(inner.state(groups) if inner else {}, groups)
         else:  # the first release's form, in which that of `dense` may be anything
             state = {"groups": _settings(self._own_groups), "dense": inner.optimizer.state_dict()}
-        states = {name: row_state.save(weights[0]) for (_, name), weights in self._tables.items()}
-        if row_states := {name: entry for name, entry in states.items() if entry is not None}:
-            state["rows"] = row_states
+        row_state.add_to(state, self._first_weights)
         return self._apply_hooks(self._optimizer_state_dict_post_hooks, state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -258,9 +253,7 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
             raise InvalidInputError(
                 f"the saved optimizer had the tables {tables}, or another `dense`"
             )
-        for (_, name), weights in self._tables.items():
-            if name in state_dict.get("rows", ()):
-                row_state.load(weights[0], state_dict["rows"][name])
+        row_state.load_from(state_dict, self._first_weights)
         if inner is not None and is_usual:
             dense_state = {"state": state_dict["state"], "param_groups": groups[len(own_groups) :]}
             inner.load(dense_state, set(parameters_in(groups[: len(own_groups)])))
@@ -268,6 +261,7 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
             inner.optimizer.load_state_dict(state_dict["dense"])
         for group, settings in zip(own_groups, _settings(groups), strict=False):
             group.update(settings)
+            group.pop(row_state.HASH_KEY, None)
         self._link_groups()
         self._decays = [group.get("weight_decay") for group in own_groups]
         for hook in self._optimizer_load_state_dict_post_hooks.values():
@@ -325,6 +319,13 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
         if is_skipped:
             return self._updater.prepare_skip()
         return self._updater.prepare([float(group["lr"]) for group in self._own_groups])
+
+
+def _refuse_copy(*_: object, **__: object) -> NoReturn:
+    raise InvalidInputError(
+        "a copy of a TableOptimizer has no tables. A copy of an offloaded model is plain PyTorch, "
+        "so give it an optimizer of PyTorch's"
+    )
 
 
 def _tie_modules_of_one_table(modules: list[TableModule]) -> None:

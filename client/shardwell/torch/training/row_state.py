@@ -4,22 +4,58 @@ It is there whenever the model's `state_dict` has the rows, so that the two toge
 as PyTorch's do.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 from shardwell.protocol.chunks import CHUNK_BYTES, Chunk
-from shardwell.protocol.errors import ConflictError
+from shardwell.protocol.errors import ConflictError, InvalidInputError
 from shardwell.protocol.limits import KEYS_PER_REQUEST_MAX
 from shardwell.sync import SyncSparseTable
 from shardwell.tables.restoring import restore_chunk
 from shardwell.torch.modules.state_dicts import holds_rows
 from shardwell.torch.weights.weight import TableWeight
 
+HASH_KEY = "row_state_hash"
 
-def save(weight: TableWeight) -> dict[str, Any] | None:
+
+def add_to(state_dict: dict[str, Any], weights: Sequence[TableWeight]) -> None:
+    """Add the tables' states under "rows", and a hash of each to its table's parameter group."""
+    for weight, group in zip(weights, _groups_in(state_dict), strict=False):
+        if (entry := _entry_of(weight)) is not None:
+            state_dict.setdefault("rows", {})[weight.name] = entry
+            group[HASH_KEY] = _hash_of(entry)
+
+
+def load_from(state_dict: Mapping[str, Any], weights: Sequence[TableWeight]) -> None:
+    """Restore the tables' states. If a tool has dropped those, raise unless they are unchanged."""
+    for weight, group in zip(weights, _groups_in(state_dict), strict=False):
+        if (entry := state_dict.get("rows", {}).get(weight.name)) is not None:
+            _restore(weight, entry)
+            continue
+        entry = _entry_of(weight) if HASH_KEY in group else None
+        if entry is not None and _hash_of(entry) != group[HASH_KEY]:
+            raise InvalidInputError(
+                f"this state lacks the optimizer state of table {weight.name!r}, which "
+                "torch.distributed.checkpoint leaves out. Save the tables too with ps.save and "
+                "load them first, or use shardwell.torch.save and load"
+            )
+
+
+def _groups_in(state_dict: Mapping[str, Any]) -> Any:
+    return state_dict["groups" if "groups" in state_dict else "param_groups"]
+
+
+def _hash_of(entry: Mapping[str, Any]) -> str:
+    digest = xxhash.xxh3_64(entry["ids"].numpy())
+    digest.update(entry["state"].numpy())
+    return digest.hexdigest()
+
+
+def _entry_of(weight: TableWeight) -> dict[str, Any] | None:
     """Return the state of each stored row, unless there is none or the table is too large."""
     spec = weight.plain_table.spec
     has_state = spec.kind == "sparse" and spec.optimizer.initial_state(spec.dim).size > 0
@@ -31,7 +67,7 @@ def save(weight: TableWeight) -> dict[str, Any] | None:
     return {"optimizer": spec.optimizer.kind, "ids": ids, "state": state}
 
 
-def load(weight: TableWeight, saved: Mapping[str, Any]) -> None:
+def _restore(weight: TableWeight, saved: Mapping[str, Any]) -> None:
     """Give the rows their saved state, and any others the initial one. Weights stay as they are."""
     table, spec = weight.plain_table, weight.plain_table.spec
     initial_state = spec.optimizer.initial_state(spec.dim)

@@ -78,11 +78,14 @@ class TableParameter(torch.nn.Parameter):
         """Intercept this too, since PyTorch does not pass it through `__torch_function__`."""
         return self.__torch_function__(torch.Tensor.set_, (), (self, *args), kwargs)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_is_param":  # `nn.Parameter(weight)` has made it; see `__torch_function__`
-            self.__class__ = torch.nn.Parameter  # type: ignore[assignment]
-        else:
-            super().__setattr__(name, value)
+    @property
+    def _is_param(self) -> bool:
+        return True
+
+    @_is_param.setter
+    def _is_param(self, _: bool) -> None:
+        """Become the plain result of `nn.Parameter(weight)`, which sets this when it is done."""
+        self.__class__ = torch.nn.Parameter  # type: ignore[assignment]
 
     def register_hook(self, hook: Callable[[torch.Tensor], Any]) -> Any:
         _prepare_for_hook(self.table_weight)
