@@ -77,7 +77,7 @@ def test_the_jobs_import_only_public_names_of_the_client():
     used = set()
     for path in (ROOT / "app/shardwell_jobs").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and path.name != "readers.py":
+            if isinstance(node, ast.ImportFrom):
                 used |= {(node.module, alias.name) for alias in node.names}
             elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "sw":
                 used.add(("shardwell", node.attr))

@@ -5,7 +5,8 @@ import re
 import secrets
 import tempfile
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,7 +18,6 @@ import pyarrow.parquet
 from numpy.typing import NDArray
 
 import shardwell as sw
-from shardwell_jobs.readers import reading
 
 _SCORE_COLUMN = "score"
 _ROWS_PER_WRITE = 1 << 18
@@ -58,7 +58,7 @@ class ScoresFile:
         self._schema = pa.schema(fields)
 
     def __enter__(self) -> Self:
-        with reading(self._path), ExitStack() as stack:
+        with _reporting_failures(self._path), ExitStack() as stack:
             _make_private_folder(self._path.parent)
             scratch = tempfile.TemporaryDirectory(prefix=".scores-", dir=self._path.parent)
             self._draft = Path(stack.enter_context(scratch), "draft")
@@ -70,7 +70,7 @@ class ScoresFile:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        with reading(self._path), self._cleanup:
+        with _reporting_failures(self._path), self._cleanup:
             if error_type is None:
                 self._flush()
                 self._writer.close()
@@ -87,7 +87,7 @@ class ScoresFile:
         self._pending.append(pa.record_batch(columns, self._schema))
         self._pending_rows += scores.size
         if self._pending_rows >= _ROWS_PER_WRITE:
-            with reading(self._path):
+            with _reporting_failures(self._path):
                 self._flush()
 
     def notes(self) -> list[str]:
@@ -148,3 +148,14 @@ def _is_formula(texts: pa.Array) -> pa.Array:
         pc.match_substring_regex(texts, _FORMULA),
         pc.match_substring_regex(texts, _NEGATIVE_INTEGER),
     )
+
+
+@contextmanager
+def _reporting_failures(path: Path) -> Iterator[None]:
+    """Report a failure to write, such as a full disk, with the output's name and no traceback."""
+    try:
+        yield
+    except sw.ShardwellError:
+        raise
+    except OSError as error:
+        raise sw.InvalidInputError(f"{path}: {error.strerror or error}", "bad_data") from None
