@@ -183,7 +183,9 @@ def empty_batch(slots: tuple[Slot, ...]) -> Batch:
 
 def without_missing(amounts: NDArray[np.float64], offsets: NDArray[np.int64]) -> Ragged:
     """Drop each NaN, unless amounts follow it in its list, which must keep their places."""
-    before = offsets_of(is_kept := ~np.isnan(amounts))
+    if (is_kept := ~np.isnan(amounts)).all():
+        return Ragged(amounts, offsets)
+    before = offsets_of(is_kept)
     if (lengths := np.diff(offsets)).max(initial=0) > 1:
         before = offsets_of(is_kept := before[:-1] < np.repeat(before[offsets[1:]], lengths))
     return Ragged(amounts[is_kept], before[offsets])

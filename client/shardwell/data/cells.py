@@ -28,13 +28,12 @@ _SCIENTIFIC_ID = r"^-?\d([.,]\d+)?[eE]\+\d+$"
 
 
 def lengths_of(strings: pa.Array) -> NDArray[np.int64]:
-    _, starts, stops = text_spans(strings)
-    return stops - starts
+    return np.asarray(pc.binary_length(strings))
 
 
 def trimmed(strings: pa.Array) -> pa.Array:
     # As signed bytes, both white space and all that is not ASCII are at most a space.
-    may_have_spaces = text_spans(strings)[0].view(np.int8).min(initial=127) <= ord(" ")
+    may_have_spaces = np.frombuffer(strings.buffers()[2] or b"", np.int8).min(initial=127) <= 32
     return pc.utf8_trim_whitespace(strings) if may_have_spaces else strings
 
 
@@ -65,7 +64,7 @@ class Cells:
 
     @cached_property
     def _text(self) -> bytes:
-        return text_spans(self.strings)[0].tobytes()
+        return bytes(self.strings.buffers()[2] or b"")
 
     def has_any(self, characters: bytes) -> bool:
         """Return whether any cell has one of these. It is far quicker than a pattern."""
@@ -143,11 +142,9 @@ class Cells:
             cells, offsets = self._split(column.separator, offsets)
         if column.reading == "amounts":
             return without_missing(cells.finite_numbers(), offsets)
-        if column.reading == "text":
-            is_present = (lengths_of(cells.strings) > 0) | (as_table and column.separator is None)
-        else:
-            is_present = ~cells.is_missing | (needs_label and column.reading != "ids")
-        if not is_present.all():
+        is_text, is_label = column.reading == "text", column.reading in ("label", "rating")
+        if not ((is_text and as_table and column.separator is None) or (is_label and needs_label)):
+            is_present = lengths_of(cells.strings) > 0 if is_text else ~cells.is_missing
             cells, offsets = cells.take(is_present), offsets_of(is_present)[offsets]
         if column.reading == "rating":
             return Ragged(cells.as_labels(cells.numbers, are_ratings=True), offsets)

@@ -14,6 +14,7 @@ from shardwell.data.text import first_lines
 from shardwell.protocol.errors import InvalidInputError
 
 _SAMPLE_LINES = 50
+_is_number = re.compile(NUMBER).fullmatch
 _PAIR = r"[^\s:,;|]+:[^\s:,;|]+"
 _LINE_PATTERNS: dict[FormatName, str] = {
     "libffm": rf"{NUMBER}( qid:\S+)?( [^\s:]+:[^\s:]+:[^\s:]+)+",
@@ -54,7 +55,7 @@ def multislot_shape(lines: Sample) -> tuple[int, bool]:
     counts = [_count_slots(line) for line in lines]
     if not lines or not most([count == mode(counts) for count in counts]):
         return 0, False
-    return mode(counts), not most([not line[1:] or _is_number(line[1]) for line in lines])
+    return mode(counts), not most([bool(not line[1:] or _is_number(line[1])) for line in lines])
 
 
 def _count_slots(line: list[str]) -> int:
@@ -105,12 +106,8 @@ def _pair_order(path: Path, lines: Sample) -> FormatName:
         is_small = all(name.isdecimal() and len(name) <= 6 for name in numbers)
         return -len(numbers), is_small and any(len(v) > 6 or "." in v for v in values)
 
-    pairs = (word.split(":") for line in lines for word in line if re.fullmatch(_PAIR, word))
-    left, right = zip(*pairs, strict=True)
+    words = filter(re.compile(_PAIR).fullmatch, (word for line in lines for word in line))
+    left, right = zip(*(word.split(":") for word in words), strict=True)
     if (forward := evidence(left, right)) == (backward := evidence(right, left)):
         raise bad_data(path, None, "it may be slot:value or feasign:slot: say which with --format")
     return "slot:value" if forward > backward else "feasign:slot"
-
-
-def _is_number(word: str) -> bool:
-    return re.fullmatch(NUMBER, word) is not None

@@ -60,7 +60,9 @@ def find_layout(
             return None
         raise bad_data(path, None, f"its first {_SAMPLE_LINES} lines are empty")
     partitions = {folded(name): value for name, value in partitions.items()}
-    tables = {s: _split(lines, s) for s in _SEPARATORS if s == "," or any(s in x for x in lines)}
+    # A file may have only one column if the others are partitions, or are known from a model.
+    text = "\n".join(lines) + "," * bool(partitions or model)
+    tables = {separator: _split(lines, separator) for separator in _SEPARATORS if separator in text}
     # Any separator's header is better evidence than another's rows.
     separators = sorted(tables, key=lambda separator: -sum(map(len, tables[separator])))
     for has_header, separator in product((True, False), separators):
@@ -109,7 +111,7 @@ def _split(lines: list[str], separator: str) -> Table:
         for line in lines
     )
     try:
-        return [[field.strip() for field in next(reader, [])] for reader in readers]
+        return [list(map(str.strip, next(reader, []))) for reader in readers]
     except csv.Error:  # a field is over the module's limit
         return [[field.strip(' "') for field in line.split(separator)] for line in lines]
 
@@ -134,11 +136,11 @@ def _without_types(names: list[str]) -> tuple[list[str], list[str]]:
 def _header(path: Path, rows: Table, label: str | None, partitions: Partitions) -> Layout | None:
     width = max(sum(map(bool, row)) for row in rows)
     for number, row in _header_candidates(rows):
+        if (filled := sum(map(bool, row))) < (1 if partitions and width == 1 else 2):
+            continue
         names, types = (row, []) if label in row else _without_types(row)
         # A row can go without the label only if it cannot be a title or data.
-        is_complete = sum(map(bool, row)) >= width - 1 and all(_number(n) is None for n in row)
-        if sum(map(bool, row)) < (1 if partitions and width == 1 else 2):
-            continue
+        is_complete = filled >= width - 1 and all(_number(name) is None for name in row)
         known = {*names, *(partitions if is_complete else ())}
         labels = [name for name in ([label] if label else LABELS) if name in known]
         if len(labels) > 1:

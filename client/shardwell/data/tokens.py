@@ -109,8 +109,9 @@ class Scanner:
 
     def scan(self, path: Path, block: TextBlock) -> Tokens:
         text = block.content if block.content.endswith(b"\n") else block.content + b"\n"
-        if not self._arrays or self._arrays[0].size <= len(text):  # unused pages cost nothing
-            self._arrays = tuple(np.empty(len(text) * 5 // 4 + 2, dtype) for dtype in _ARRAY_TYPES)
+        if not self._arrays or self._arrays[0].size <= len(text) // 2:  # a token takes two bytes
+            room = len(text) * 5 // 8 + 1
+            self._arrays = tuple(map(np.empty, [room] * 6 + [2 * room], _ARRAY_TYPES))
         self._state[:_BYTE] = len(self.names), 0, 0, block.first_line
         padded = np.frombuffer(text + bytes(8), np.uint8, len(text))  # for `_more_digits`
         fault = _scan(padded, self._parts, self._known, self._state, self._arrays)
@@ -182,6 +183,10 @@ def _number(text: Bytes, at: int) -> tuple[int, u64, float, int]:
     count = point - at - exponent
     if count == 0:
         return stop, u64(0), 0.0, OTHER
+    if count < 19 and exponent < 0 and byte_at(text, stop) <= _SPACE:  # a short decimal
+        real = np.int64(digits) / _POWERS[u64(-exponent)]
+        if real != np.int64(real):
+            return stop, digits, float(-real if sign == _MINUS else real), FRACTION
     if count > 19:
         digits, dropped = _leading_digits(text, at, stop)
         exponent += dropped
@@ -238,6 +243,8 @@ def _scan_value(text: Bytes, start: int, mark: int, token: u64, out: TokenArrays
 @inlined
 def _next_word(text: Bytes, at: int, has_comments: bool) -> int:
     """Return where the next word starts, or else where the line ends."""
+    if byte_at(text, at) == _SPACE and byte_at(text, at + 1) > _HASH:  # as nearly always
+        return at + 1
     while byte_at(text, at) <= _SPACE and byte_at(text, at) != _NEWLINE:
         at += 1
     if has_comments and byte_at(text, at) == _HASH:
@@ -249,19 +256,19 @@ def _next_word(text: Bytes, at: int, has_comments: bool) -> int:
 @inlined
 def _scan_counted(text: Bytes, at: int, token: u64, state: IntsOut, out: TokenArrays) -> _Outcome:
     """Scan a MultiSlot line, which has for each slot a count and then that many values."""
+    _, _, slots, _, _, _, _ = out
     for slot in range(state[_SLOTS]):
         start, count, state[_LAST_SLOT] = at, 0, slot
         while _is_digit(text, at):
             at, count = at + 1, 10 * count + byte_at(text, at) - _ZERO
         if not 0 < at - start < 19 or byte_at(text, at) > _SPACE:
             return start, token, _CUT_SHORT if byte_at(text, start) == _NEWLINE else _BAD_COUNT
+        at = _next_word(text, at, False)
         for _ in range(count):
-            at = _next_word(text, at, False)
             if byte_at(text, at) == _NEWLINE:
                 return at, token, _CUT_SHORT
-            at, out[2][token] = _scan_value(text, at, _SPACE, token, out), slot
-            token += u64(1)
-        at = _next_word(text, at, False)
+            at = _next_word(text, _scan_value(text, at, _SPACE, token, out), False)
+            slots[token], token = slot, token + u64(1)
     return at, token, 0 if byte_at(text, at) == _NEWLINE else _TOO_LONG
 
 
