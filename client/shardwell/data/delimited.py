@@ -26,7 +26,6 @@ _FORMATTED_NUMBER = re.compile(
     rf"-?{_CURRENCY} ?-?[\d,.]+[.,]\d+|-?[\d,.]+[.,]\d+\s?{_CURRENCY}"
     r"|-?\d{1,3}((,\d{3})+\.\d+|(\.\d{3})+,\d+|([\s']\d{3})+[.,]\d+|([\xa0\u202f]\d{3})+)"
 )
-_NEGATIVE_EXPONENT = re.compile(rb"-(?<=[eE]-)")  # the sign comes first, since it is rarer
 _PROSE = re.compile(r"[\s:]")
 _HEAD_ROWS = 256  # which often show that a column has words, and so spare a look at the others
 _MANY_FRACTIONS = 100  # with no word among them, they show that a column is numeric
@@ -69,15 +68,14 @@ class Delimited(Format):
                 cause = f"it and {first.path} differ in column {min(odd)!r}"
                 hint = ": only one has a header" * (bool(layout.header) != bool(first.header))
                 raise bad_data(layout.path, None, cause + hint)
-            is_needed = partial(_may_change_types, stats, untyped, layout)
-            for rows, cells in self._blocks(layout, is_needed):
-                if _may_be_likes(stats, layout) and cells("rating").has_any(b"23456789"):
+            for _, cells in self._blocks(layout):
+                if layout.kind == RATINGS and cells("rating").has_any(b"23456789"):
                     stats.add("rating", "graded", Occurrence(number, 1))
-                for name in filter(None, [layout.label, *features]) if rows.lines.size else ():
+                for name in filter(None, [layout.label, *features]):
                     if name in untyped or not stats.first(name, EXAMPLE):
                         _count_value_kinds(stats, number, cells(name))
                 yield
-                if not untyped and not _may_be_likes(stats, layout):
+                if not untyped and (layout.kind != RATINGS or stats.first("rating", "graded")):
                     break
 
     def infer_schema(self, stats: ColumnStats) -> None:
@@ -156,20 +154,17 @@ class Delimited(Format):
         reasons = {name: self._roles.why_left_out(name, layout.kind == RATINGS) for name in names}
         return [n for n in reasons if not reasons[n]], {n: why for n, why in reasons.items() if why}
 
-    def _blocks(
-        self, layout: Layout, is_needed: Callable[[bytes], bool] = bool
-    ) -> Iterator[tuple[Rows, Callable[..., Cells]]]:
+    def _blocks(self, layout: Layout) -> Iterator[tuple[Rows, Callable[..., Cells]]]:
         """Yield rows, with a function that gives their cells by name. Unknown ones are empty."""
         places = {name: place for place, name in reversed(list(enumerate(layout.columns)))}
-        path, constants = layout.path, self._constants(layout.path)
+        path, width, constants = layout.path, len(layout.columns), self._constants(layout.path)
 
         def cells(rows: Rows, name: str) -> Cells:
             if name not in places:
                 return Cells.repeated(path, name, rows.lines, constants.get(name))
             return Cells(path, name, rows.lines, rows.columns[places[name]], layout.separator)
 
-        shape = layout.separator, len(layout.columns), layout.lines_before_rows
-        for rows in read_rows(path, *shape, is_needed):
+        for rows in read_rows(path, layout.separator, width, layout.lines_before_rows):
             yield rows, partial(cells, rows)
 
     def _holds_amounts(self, name: str, stats: ColumnStats) -> bool:
@@ -206,21 +201,6 @@ def _footer_in(path: Path, rows: Rows) -> str | None:
     *before, last = rows.columns[0][-_FOOTER_CONTEXT:].to_pylist()
     is_odd = _PROSE.search(last) and not any(map(_PROSE.search, before))
     return f"{path}, line {rows.lines[-1]}: {last[:40]!r}" if is_odd else None
-
-
-def _may_be_likes(stats: ColumnStats, layout: Layout) -> bool:
-    return layout.kind == RATINGS and not stats.first("rating", "graded")
-
-
-def _may_change_types(stats: ColumnStats, names: set[str], layout: Layout, block: bytes) -> bool:
-    """Return false if the bytes show that the block has no fraction, and no first word."""
-    has_mark = any(mark.encode() in block for mark in {".", ",", "+"} - {layout.separator})
-    has_examples = all(stats.first(name, EXAMPLE) for name in names)
-    if has_mark or not has_examples or _may_be_likes(stats, layout):
-        return True
-    if all(stats.first(name, "word") for name in names):
-        return _NEGATIVE_EXPONENT.search(block) is not None
-    return bool(block.translate(None, f"0123456789\n{layout.separator}".encode()))
 
 
 def _count_value_kinds(stats: ColumnStats, file: int, cells: Cells) -> None:

@@ -257,15 +257,15 @@ def _arrange(
                 target = targets[slots[i]]
                 if target == _UNUSED:
                     continue
-                column = np.uint64(target)
-                is_float = traits[column] & _FLOAT
+                column, trait = np.uint64(target), traits[np.uint64(target)]
+                is_float = trait & _FLOAT
                 if kinds[i] > (FRACTION if is_float else WHOLE):
                     return int(np.int64(i))
-                if traits[column] & _DROPS_ZEROS and abs(reals[i]) < 1e-6:
+                if trait & _DROPS_ZEROS and abs(reals[i]) < 1e-6:
                     continue
                 place = np.uint64(cells[column] if is_sorting else total)
                 words[place] = np.float64(reals[i]).view(np.uint64) if is_float else integers[i]
-                if traits[column] & _LABEL and kinds[i] <= WHOLE and np.int64(integers[i]) == -1:
+                if trait & _LABEL and kinds[i] <= WHOLE and np.int64(integers[i]) == -1:
                     words[place] = 0  # as in tables
                 if weights.size:
                     weights[place] = reals[i]

@@ -268,7 +268,7 @@ def test_a_doubled_backslash_is_one_in_spark_s_parts(tmp_path, name, other, titl
     assert column(reader, "title")[:1] == keys("title", [title])
 
 
-def test_a_block_that_cannot_change_a_type_hides_nothing(tmp_path, monkeypatch):
+def test_the_last_block_may_change_a_type(tmp_path, monkeypatch):
     monkeypatch.setattr(fields, "_BLOCK_CHARACTERS", 50)
 
     def read(usual, last):
