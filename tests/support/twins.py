@@ -49,6 +49,10 @@ def optimizer_for(model, kind=None):
     return swt.TableOptimizer(model, stock) if is_ours(model) else stock
 
 
+def held_by(optimizer):
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def train_both(pair, loop, kind=torch.optim.SGD):
     """Run `loop(model, optimizer)` on both twins, and compare its results and their weights."""
     results = [loop(model, optimizer_for(model, kind)) for model in pair]

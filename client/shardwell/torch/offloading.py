@@ -150,7 +150,8 @@ def _require_own_memory(model: nn.Module, names_by_weight: Mapping[Any, list[str
     plain_tensors = [(name, t) for name, t in tensors if type(t) in (nn.Parameter, torch.Tensor)]
     for weight, names in names_by_weight.items():
         for name, tensor in plain_tensors:
-            if tensor is not weight and overlaps(weight, tensor):
+            is_trained = weight.requires_grad or tensor.requires_grad
+            if is_trained and tensor is not weight and overlaps(weight, tensor):
                 cause = (
                     f"shares memory with {name!r}, which is another tensor. Give both one weight"
                 )

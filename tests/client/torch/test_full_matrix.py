@@ -430,6 +430,12 @@ def test_a_tie_through_memory_is_refused_but_a_flat_buffer_is_not(local):
     assert_same(model, expected, 0)
 
 
+def test_frozen_modules_may_start_from_one_matrix(local):
+    vectors = torch.rand(ROWS, DIM)
+    model = nn.ModuleList(nn.Embedding.from_pretrained(vectors) for _ in range(2))
+    assert all(module(torch.arange(ROWS)).equal(vectors) for module in swt.offload(model, local))
+
+
 def test_a_shallow_copy_shares_its_table(local):
     for model in (pair := twins(local, sw.SGD(LR))):
         model.users = copy.copy(model.users)

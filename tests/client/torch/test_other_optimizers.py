@@ -16,6 +16,7 @@ from support.twins import (  # noqa: E402
     Scorer,
     assert_same,
     batches,
+    held_by,
     is_ours,
     loss_of,
     optimizer_for,
@@ -34,10 +35,6 @@ def local():
         yield ps
 
 
-def held_by(optimizer):
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def editing_sgd(edit):
     """Return a class of SGD that first edits each parameter's gradient in its own way."""
 
@@ -54,20 +51,21 @@ def editing_sgd(edit):
     return EditingSGD
 
 
-def scale_by_assignment(parameter):
-    parameter.grad *= 0.5
-    parameter.grad.data /= torch.tensor(3.0)
-    parameter.grad = parameter.grad * 2
+def clip_by_assignment(parameter):
+    parameter.grad *= min(1, 0.01 / parameter.grad.norm().item())
+    parameter.grad.data /= 1 + parameter.grad.abs().max()
+    parameter.grad = parameter.grad.clamp(max=0.001)
 
 
 @ANY_SIZE
 @pytest.mark.parametrize(
     "edit",
     [
-        scale_by_assignment,
+        clip_by_assignment,
         lambda p: p.grad.view(-1).clamp_(-0.01, 0.01),
-        lambda p: p.grad.data.div_(p.grad.norm() + 0.1),
-        lambda p: torch._foreach_mul_([p.grad], 0.25),
+        lambda p: p.grad.data.div_(p.grad.norm() + 1),
+        lambda p: torch._foreach_mul_([p.grad], 1 / (1 + torch._foreach_norm([p.grad])[0])),
+        lambda p: p.grad.mul_(1.0),
         lambda p: p.grad.add_(p, alpha=0),
         lambda p: p.grad.clone().add_(1).mul_(p.grad),
     ],
@@ -90,6 +88,10 @@ def test_it_may_clip_a_table_s_gradient(local, edit, limit):
         lambda p: torch.sign(p.grad, out=p.grad),
         lambda p: torch._foreach_div_([p.grad], [p.grad.abs() + 1]),
         lambda p: p.grad.zero_(),
+        lambda p: p.grad.mul_(0.9),
+        lambda p: p.grad.mul_(-p.grad.norm()),
+        lambda p: p.grad.div_(p.grad.norm().clamp(max=0.5)),
+        lambda p: p.grad.mul_((p.norm() / p.grad.norm()).clamp(0.01, 1)),
     ],
 )
 def test_it_may_not_compute_its_update_in_a_table_s_gradient(local, edit, limit):
@@ -158,6 +160,18 @@ def test_a_scaler_may_skip_the_tables_steps_alone(local):
         scaler.step(tables), scaler.step(dense), scaler.update()
     assert_same(model.items, before.items, 0)
     assert not model.head.weight.equal(before.head.weight)
+
+
+def test_one_overflow_in_a_table_does_not_outlast_the_dense_optimizer_s_zero_grad(local):
+    model, _ = twins(local)
+    dense, tables = torch.optim.SGD(model.parameters(), LR), swt.TableOptimizer(model)
+    scaler = torch.amp.GradScaler("cpu", 1024)
+    for step, ids in enumerate(batches(5)):
+        dense.zero_grad()
+        overflow = (model.items(ids) * 1e38).sum() if step == 1 else 0
+        scaler.scale(loss_of(model(ids)) + overflow).backward()
+        scaler.step(tables), scaler.step(dense), scaler.update()
+    assert scaler.get_scale() == 512
 
 
 def test_a_table_that_is_trained_through_a_tied_layer_alone_needs_its_optimizer(local):
@@ -273,6 +287,26 @@ def test_going_back_to_state_dicts_gives_pytorch_s_numbers(ps):
     train_both(twins(ps), loop, None)
 
 
+def test_loading_what_was_just_saved_leaves_another_trainer_s_steps(connect):
+    model = swt.offload(Scorer(), connect(2))
+    optimizer, other = optimizer_for(model), connect(2).table("items")
+    state = copy.deepcopy(optimizer.state_dict())
+    other.push([1], torch.ones(1, 4))
+    digest = other.digest()
+    optimizer.load_state_dict(state)
+    assert other.digest() == digest
+
+
+def test_a_load_leaves_the_state_of_rows_that_were_there_before_offload(local):
+    optimizer = optimizer_for(first := swt.offload(Scorer(), local))
+    state = optimizer.state_dict()
+    train(first, optimizer, batches(2))
+    digest = first.items.table.digest()
+    with pytest.raises(sw.ConflictError, match="had rows before offload"):
+        optimizer_for(swt.offload(Scorer(), local)).load_state_dict(state)
+    assert first.items.table.digest() == digest
+
+
 def test_half_precision_rows_get_their_state_back(local):
     model, _ = twins(local, tables={"*": {"dtype": "bfloat16"}})
     train(model, optimizer := optimizer_for(model), batches(2))
@@ -303,6 +337,16 @@ def test_a_cached_table_takes_only_the_state_that_it_has(local):
 def test_a_large_table_s_state_stays_on_the_shards(local):
     model, _ = twins(local, matrix_bytes_max=0)
     assert "rows" not in optimizer_for(model).state_dict()
+
+
+@ANY_SIZE
+def test_a_distributed_checkpoint_takes_a_new_optimizer_s_state(local, limit):
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    model, theirs = twins(local, matrix_bytes_max=limit)
+    state = get_optimizer_state_dict(model, optimizer_for(model, torch.optim.Adam))["state"]
+    assert state["head.weight"]["exp_avg"].shape == theirs.head.weight.shape
+    assert_same(model, theirs, 0)
 
 
 def test_a_distributed_checkpoint_does_not_lose_the_rows_state_in_silence(local):

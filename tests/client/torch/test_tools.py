@@ -20,6 +20,7 @@ from support.twins import (  # noqa: E402
     Scorer,
     assert_same,
     batches,
+    held_by,
     is_ours,
     loss_of,
     optimizer_for,
@@ -43,10 +44,6 @@ def local(store):
 
 def grads_of(model):
     return [each.grad for each in model.parameters() if each.grad is not None]
-
-
-def held_by(optimizer):
-    return [each for group in optimizer.param_groups for each in group["params"]]
 
 
 def by_hand(model, _):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.torch.weights.foreign_gradient import LEAVE_OUT_TABLES
+from shardwell.torch.weights.foreign_optimizers import LEAVE_OUT_TABLES
 from shardwell.torch.weights.parameter import TableParameter
 
 Group = MutableMapping[str, Any]

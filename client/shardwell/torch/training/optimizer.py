@@ -13,7 +13,6 @@ from shardwell.torch.distributed.ddp import JoinableAveraging
 from shardwell.torch.modules.base import TableModule
 from shardwell.torch.modules.collection import join_lookups_in
 from shardwell.torch.rows.request_queue import RequestQueue
-from shardwell.torch.training import row_state
 from shardwell.torch.training.caching import attach_cache
 from shardwell.torch.training.dense_tables import DenseParameters
 from shardwell.torch.training.inner_optimizer import (
@@ -22,6 +21,7 @@ from shardwell.torch.training.inner_optimizer import (
     parameters_in,
     setting_refused,
 )
+from shardwell.torch.training.row_state import HASH_KEY, RowStates
 from shardwell.torch.training.updating import TableUpdater, Update
 from shardwell.torch.weights.parameter import TableParameter
 from shardwell.torch.weights.weight import TableWeight, Unguarded
@@ -68,7 +68,7 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
         for weight in dict.fromkeys(module.table_weight for module in self.table_modules):
             self._tables.setdefault((weight.queue, weight.name), []).append(weight)
         self._weights = [weight for weights in self._tables.values() for weight in weights]
-        self._first_weights = [weights[0] for weights in self._tables.values()]  # one per table
+        self._row_states = RowStates([weights[0] for weights in self._tables.values()])
         other_rows = {weight.other_rows for weight in self._weights}
         self._others = {
             name: parameter
@@ -234,7 +234,7 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
             state = numbered(inner.state(groups) if inner else {}, groups)
         else:  # the first release's form, in which that of `dense` may be anything
             state = {"groups": _settings(self._own_groups), "dense": inner.optimizer.state_dict()}
-        row_state.add_to(state, self._first_weights)
+        self._row_states.add_to(state)
         return self._apply_hooks(self._optimizer_state_dict_post_hooks, state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -253,7 +253,7 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
             raise InvalidInputError(
                 f"the saved optimizer had the tables {tables}, or another `dense`"
             )
-        row_state.load_from(state_dict, self._first_weights)
+        self._row_states.load_from(state_dict)
         if inner is not None and is_usual:
             dense_state = {"state": state_dict["state"], "param_groups": groups[len(own_groups) :]}
             inner.load(dense_state, set(parameters_in(groups[: len(own_groups)])))
@@ -261,7 +261,7 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
             inner.optimizer.load_state_dict(state_dict["dense"])
         for group, settings in zip(own_groups, _settings(groups), strict=False):
             group.update(settings)
-            group.pop(row_state.HASH_KEY, None)
+            group.pop(HASH_KEY, None)
         self._link_groups()
         self._decays = [group.get("weight_decay") for group in own_groups]
         for hook in self._optimizer_load_state_dict_post_hooks.values():

@@ -22,27 +22,40 @@ from shardwell.torch.weights.weight import TableWeight
 HASH_KEY = "row_state_hash"
 
 
-def add_to(state_dict: dict[str, Any], weights: Sequence[TableWeight]) -> None:
-    """Add the tables' states under "rows", and a hash of each to its table's parameter group."""
-    for weight, group in zip(weights, _groups_in(state_dict), strict=False):
-        if (entry := _entry_of(weight)) is not None:
-            state_dict.setdefault("rows", {})[weight.name] = entry
-            group[HASH_KEY] = _hash_of(entry)
+class RowStates:
+    """The rows' states of some tables, which are in the order of their parameter groups."""
+
+    def __init__(self, weights: Sequence[TableWeight]) -> None:
+        self._weights = weights
+        self._last_saves: dict[TableWeight, tuple[object, int, int]] = {}
+
+    def add_to(self, state_dict: dict[str, Any]) -> None:
+        """Add the states under "rows", and a hash of each to its table's parameter group."""
+        for weight, group in zip(self._weights, _groups_in(state_dict), strict=False):
+            if (entry := _entry_of(weight)) is not None:
+                state_dict.setdefault("rows", {})[weight.name] = entry
+                group[HASH_KEY] = _hash_of(entry)
+                self._last_saves[weight] = _moment(weight, group)
+
+    def load_from(self, state_dict: Mapping[str, Any]) -> None:
+        """Restore the states. If a tool has dropped them, raise unless they are unchanged."""
+        for weight, group in zip(self._weights, _groups_in(state_dict), strict=False):
+            # Accelerate loads what it has just saved, which must not undo other trainers' steps.
+            if HASH_KEY not in group or self._last_saves.get(weight) == _moment(weight, group):
+                continue
+            if (entry := state_dict.get("rows", {}).get(weight.name)) is not None:
+                _restore(weight, entry)
+            elif (entry := _entry_of(weight)) is not None and _hash_of(entry) != group[HASH_KEY]:
+                raise InvalidInputError(
+                    f"this state lacks the optimizer state of table {weight.name!r}, which "
+                    "torch.distributed.checkpoint leaves out. Save the tables too with ps.save and "
+                    "load them first, or use shardwell.torch.save and load"
+                )
 
 
-def load_from(state_dict: Mapping[str, Any], weights: Sequence[TableWeight]) -> None:
-    """Restore the tables' states. If a tool has dropped those, raise unless they are unchanged."""
-    for weight, group in zip(weights, _groups_in(state_dict), strict=False):
-        if (entry := state_dict.get("rows", {}).get(weight.name)) is not None:
-            _restore(weight, entry)
-            continue
-        entry = _entry_of(weight) if HASH_KEY in group else None
-        if entry is not None and _hash_of(entry) != group[HASH_KEY]:
-            raise InvalidInputError(
-                f"this state lacks the optimizer state of table {weight.name!r}, which "
-                "torch.distributed.checkpoint leaves out. Save the tables too with ps.save and "
-                "load them first, or use shardwell.torch.save and load"
-            )
+def _moment(weight: TableWeight, group: Mapping[str, Any]) -> tuple[object, int, int]:
+    """Return what identifies a saved state, and this process's steps and writes so far."""
+    return group[HASH_KEY], weight.queue.steps, weight.queue.version
 
 
 def _groups_in(state_dict: Mapping[str, Any]) -> Any:
@@ -76,20 +89,24 @@ def _restore(weight: TableWeight, saved: Mapping[str, Any]) -> None:
     keys = saved["ids"].cpu().numpy().view(np.uint64)
     rows = _stored_rows(table)
     if (new_keys := np.setdiff1d(keys, rows.keys)).size:
+        weight.require_writable()
         table.set(new_keys, table.pull(new_keys))
         rows = _stored_rows(table)
     state = np.tile(initial_state, (rows.keys.size, 1))
     state[np.searchsorted(rows.keys, keys)] = saved["state"].cpu().numpy()
     # Only what differs is written, so that a load of the present state needs no right to write.
     changes = rows._replace(state=state).take((state != rows.state).any(1))
-    if changes.keys.size and table.stats().leased_to:
+    if not changes.keys.size:
+        return
+    weight.require_writable()
+    if table.stats().leased_to:
         raise ConflictError(
             f"the optimizer state of table {table.name!r} cannot be loaded while it is cached. "
             "Load it into a TableOptimizer with no cache first, or use shardwell.torch.load",
             "table_leased",
         )
     connection = weight.queue.planner.connection
-    part_rows = max(1, CHUNK_BYTES * changes.keys.size // max(1, changes.nbytes))
+    part_rows = max(1, CHUNK_BYTES * changes.keys.size // changes.nbytes)
     for start in range(0, changes.keys.size, part_rows):
         part, generation = changes.take(slice(start, start + part_rows)), weight.generation
         table.thread.run(restore_chunk(connection.cluster, spec, generation, part))

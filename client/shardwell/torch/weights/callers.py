@@ -12,7 +12,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 _DISPATCHERS = {"torch._dynamo.eval_frame", "torch.overrides", "torch._tensor"}
-_DISPATCHERS |= {"shardwell.torch.weights.parameter", "shardwell.torch.weights.foreign_gradient"}
+_DISPATCHERS |= {"shardwell.torch.weights.parameter", "shardwell.torch.weights.foreign_optimizers"}
 _DECORATORS = {"torch.utils._contextlib"}  # such as `torch.no_grad()`
 _OPTIMIZER_METHODS = {"step", "zero_grad", "__init__", "load_state_dict"}
 

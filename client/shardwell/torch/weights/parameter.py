@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_map_only
 
 from shardwell.protocol.errors import InvalidInputError
 from shardwell.torch.weights.callers import calling_frame, foreign_optimizer, module_of
-from shardwell.torch.weights.foreign_gradient import ForeignGradient
 from shardwell.torch.weights.step_gradient import StepGradient
 from shardwell.torch.weights.weight import TableWeight, Unguarded, unguarded
 
@@ -62,6 +61,8 @@ class TableParameter(torch.nn.Parameter):
                 return _set_grad(weight, args[1])
             if optimizer is not None:
                 # The shards update the rows, so another optimizer is given zeros to work on.
+                for weight in _weights_in(args) if "norm" in name else ():
+                    weight.foreign_use.has_measured_rows = True
                 args, kwargs = tree_map_only(TableParameter, torch.zeros_like, (args, kwargs))
                 return func(*args, **kwargs)
             if name in _SHAPE and (rows := args[0].table_weight.num_embeddings) is not None:
@@ -69,6 +70,10 @@ class TableParameter(torch.nn.Parameter):
                 return func(full_shape, *args[1:], **kwargs)
             if name == "equal" and (answer := _equal_by_identity(*args)) is not None:
                 return answer
+            if name.endswith("_like") and module_of(caller).startswith(_ROW_WISE_TOOLS):
+                for weight in _weights_in(args):
+                    _expand_if_possible(weight)
+                return func(*args, **kwargs)
             result = _use(func, name, args, kwargs)
             if name == "detach" and module_of(caller) == "torch.nn.parameter":
                 result.__class__ = cls  # `nn.Parameter(weight)` insists on that until it is done
@@ -88,12 +93,12 @@ class TableParameter(torch.nn.Parameter):
         self.__class__ = torch.nn.Parameter  # type: ignore[assignment]
 
     def register_hook(self, hook: Callable[[torch.Tensor], Any]) -> Any:
-        _prepare_for_hook(self.table_weight)
+        _expand_if_possible(self.table_weight)
         with Unguarded():
             return super().register_hook(_skipping_none(hook))  # type: ignore[no-untyped-call]
 
     def register_post_accumulate_grad_hook(self, hook: Callable[[torch.Tensor], None]) -> Any:
-        _prepare_for_hook(self.table_weight)
+        _expand_if_possible(self.table_weight)
         with Unguarded():
             return super().register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
 
@@ -184,12 +189,12 @@ def _get_grad(weight: TableWeight, caller: FrameType, optimizer: FrameType | Non
         if scaled_optimizer is not None and "table" not in scaled_optimizer.param_groups[0]:
             return None  # it is unscaled with its own optimizer, and must not be twice
         if scaled_optimizer is not None:
-            weight.foreign_steps = 0  # the scaler may now skip the table's step alone
+            weight.foreign_use.steps = 0  # the scaler may now skip the table's step alone
         weight.trainer.before_gradient_read()
         if module == _CLIPPING:
             return weight.trainer.gradient_to_clip(weight)
     if optimizer is not None and (grad := weight.parameter.grad) is not None:
-        return grad.as_subclass(ForeignGradient)
+        return weight.foreign_use.guarded(grad)
     if not module.startswith(_ROW_WISE_TOOLS) and weight.parameter.grad is not None:
         _expose(weight)
         if weight.matrix is None and weight.num_embeddings is not None:
@@ -238,7 +243,7 @@ def _hides_gradient(weight: TableWeight, frame: FrameType) -> bool:
         return True
     if weight.parameter.grad is not None:
         weight.require_trainer()
-        weight.foreign_optimizers.add(frame.f_locals["self"])
+        weight.foreign_use.optimizers.add(frame.f_locals["self"])
     return module_of(frame).startswith("torch.optim.")
 
 
@@ -282,7 +287,7 @@ def _autograd_backward(outputs: Any, *, inputs: Any = None, **options: Any) -> N
                 weight.is_input = False
 
 
-def _prepare_for_hook(weight: TableWeight) -> None:
+def _expand_if_possible(weight: TableWeight) -> None:
     if weight.has_matrix_room:
         weight.expand()
 

@@ -27,6 +27,7 @@ from shardwell.tables.inputs import Keys
 from shardwell.torch.rows.request_queue import RequestQueue
 from shardwell.torch.rows.store import Rows
 from shardwell.torch.weights.devices import to_device
+from shardwell.torch.weights.foreign_optimizers import ForeignUse
 from shardwell.torch.weights.full_matrix import FullMatrix
 from shardwell.torch.weights.slots import Slots
 
@@ -98,10 +99,8 @@ class TableWeight:
         self.pending_checks: dict[str, Callable[[], bool]] = {}
         self.has_trained_padding = False  # whether a tied module trains another's padding row
         self.foreign_generation: str | None = None  # of rows that `offload` found in the table
-        self.foreign_optimizers: set[torch.optim.Optimizer] = set()  # since the last step
-        self.foreign_steps = 0  # that those have taken since the table's last one
+        self.foreign_use = ForeignUse()
         self.is_gradient_stale = False  # if so, it is dropped before it is next used
-        self.is_zeroed_after_step = False  # by another optimizer, which came first
         # Autograd fixes a gradient's shape in the forward pass. A lookup from before the last
         # change of shape, which `epoch` counts, must therefore hand in its gradient by itself.
         self.epoch = 0
@@ -186,8 +185,10 @@ class TableWeight:
         """Make room for the gradient of a lookup with `size` distinct keys. Return `epoch`."""
         if self.trainer is None and self._has_had_gradient:
             self.require_trainer()
-        if self.foreign_optimizers:
-            self._count_foreign_step()
+        if (foreign_use := self.foreign_use).optimizers:
+            foreign_use.count_step(self.name)
+            self.is_gradient_stale |= foreign_use.wants_zeroing  # the table's step was skipped
+            foreign_use.forget(self.parameter)
         if self.is_gradient_stale:
             self.zero_grad()
         # A gradient that has been stepped on is most likely zeroed before the backward pass.
@@ -257,8 +258,8 @@ class TableWeight:
 
     def zero_grad_for_foreign_optimizer(self) -> None:
         """Zero the gradient. If only that optimizer has used it, wait for the table's step."""
-        if self.foreign_optimizers and not self._has_stepped:
-            self.is_zeroed_after_step = True
+        if self.foreign_use.optimizers and not self._has_stepped:
+            self.foreign_use.wants_zeroing = True
         else:
             self.zero_grad()
 
@@ -301,12 +302,12 @@ class TableWeight:
 
     def end_step(self) -> None:
         """Note a step. An offloaded module keeps its gradient until `zero_grad`."""
-        self.is_gradient_stale = self.num_embeddings is None or self.is_zeroed_after_step
-        self._has_stepped, self.slots.is_exposed, self.is_zeroed_after_step = True, False, False
-        self.foreign_steps = 0
-        if self.old_edges or self.foreign_optimizers or self.matrix is not None:
+        foreign_use = self.foreign_use
+        self.is_gradient_stale = self.num_embeddings is None or foreign_use.wants_zeroing
+        self._has_stepped, self.slots.is_exposed, foreign_use.steps = True, False, 0
+        if self.old_edges or foreign_use.optimizers or self.matrix is not None:
             self.old_edges = self.old_edges if self._is_awaited() else []
-            self._forget_foreign_optimizers()
+            foreign_use.forget(self.parameter)
             if self.matrix is not None:
                 self.matrix.steps_kept = max(0, self.matrix.steps_kept - 1)
 
@@ -410,23 +411,6 @@ class TableWeight:
         with suppress(InvalidInputError):
             if self.matrix is not None and self.foreign_generation is None:
                 self.matrix.write_back()
-
-    def _count_foreign_step(self) -> None:
-        """Raise if a loop steps only another optimizer, which leaves the rows as they are."""
-        if (steps := self.foreign_steps + 1) > 1:
-            raise InvalidInputError(
-                f"table {self.name!r} is not being trained: an optimizer that holds its parameter "
-                "has stepped twice, and its TableOptimizer has not. Call the TableOptimizer's step"
-            )
-        self.foreign_steps = steps
-        self._forget_foreign_optimizers()
-
-    def _forget_foreign_optimizers(self) -> None:
-        for (
-            optimizer
-        ) in self.foreign_optimizers:  # whose state has the shape of one step's gradient
-            optimizer.state.pop(self.parameter, None)
-        self.foreign_optimizers = set()
 
     def _change_state(self, matrix: FullMatrix | None, data: torch.Tensor) -> None:
         gradient = None if self.parameter.grad is None else self.gradient()
