@@ -103,6 +103,7 @@ def load(
     tables are live. --json then adds `namespaces`, `skipped` and `errors`.
     """
     import shardwell as sw
+    from shardwell.protocol.model import TORCH_ATTACHMENT
     from shardwell_server.cli.cluster_saves import ClusterLoad, plan_load
 
     require_distinct(tables, "table")
@@ -127,6 +128,11 @@ def load(
             with connect(url, namespace=destination) as ps:
                 loaded[destination] = ps.load(name, tables=selected, merge=merge, resize=resize)
                 shards = ps.num_shards
+                attachments = {saved.name: saved.attachments for saved in ps.checkpoints()}
+                if TORCH_ATTACHMENT in attachments.get(name, ()):
+                    stderr_console.print(
+                        f"{name} also has dense weights, which only shardwell.torch.load restores"
+                    )
         except sw.ShardwellError as error:
             if destination == namespace:  # it is loaded first, so no other has changed
                 raise

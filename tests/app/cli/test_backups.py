@@ -37,6 +37,13 @@ def test_a_copy_restores_every_namespace_after_the_store_is_lost(week, tmp_path)
     assert week.values() == {"emb": 2, "emb@exp": 20}
 
 
+def test_load_says_when_it_leaves_out_dense_weights(week):
+    with sw.connect_sync(week.shards.url) as ps:
+        ps.save("model", attachments={"torch": b"dense weights"})
+    assert "shardwell.torch.load" in week.run("load", "model").stderr
+    assert "dense weights" not in week.run("load", "monday", "--namespace=").stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
