@@ -97,7 +97,7 @@ class InnerOptimizer:
         if self.may_change_gradients:
             try:
                 self.optimizer.step()
-            except (RuntimeError, KeyError) as error:
+            except (RuntimeError, LookupError) as error:
                 if self._held:  # state that it made when it was built does not fit a later step
                     error.add_note(f"It may have failed on a table's parameter. {LEAVE_OUT_TABLES}")
                 raise

@@ -45,6 +45,16 @@ class ForeignUse:
         self.optimizers = set()
         self.wants_zeroing = self.has_measured_gradient = self.has_measured_rows = False
 
+    def may_clip_by(self, factor: float) -> bool:
+        """Return whether a factor may come from the gradient's size, and from nothing else.
+
+        A trust ratio also depends on the rows, and a rate or a momentum is a setting.
+        """
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        settings = [value for value in tree_leaves(groups) if isinstance(value, float)]
+        is_setting = any(factor in (value, 1 - value) for value in settings)
+        return self.has_measured_gradient and not (self.has_measured_rows or is_setting)
+
     def guarded(self, grad: torch.Tensor) -> "ForeignGradient":
         guarded_grad = grad.as_subclass(ForeignGradient)
         guarded_grad.use = self
@@ -92,9 +102,8 @@ def _is_clipping(name: str, grad: ForeignGradient, operands: list[Any]) -> bool:
     if name not in _PRODUCTS | _QUOTIENTS or any(tensor.numel() != 1 for tensor in tensors):
         return name in _CLAMPS
     numbers = [float(operand) for operand in operands]
-    # A rate or a momentum does not depend on the gradient, and a trust ratio depends on the rows.
-    if not grad.use.has_measured_gradient or grad.use.has_measured_rows:
-        return all(number == 1 for number in numbers)
+    if not all(number == 1 or grad.use.may_clip_by(number) for number in numbers):
+        return False
     if name in _QUOTIENTS:
         return not any(number < 1 for number in numbers)
     return not any(number < 0 or number > 1 for number in numbers)
