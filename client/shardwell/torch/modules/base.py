@@ -98,10 +98,10 @@ class TableModule(torch.nn.Module):
         return self.table_weight.plain_table
 
     def keep_padding_row(self) -> None:
-        """Internal: give the table's own row for `padding_idx`, as PyTorch's module would."""
+        """Give the table's own row for `padding_idx`, as PyTorch's module would."""
 
     def tie_to(self, other: "TableModule") -> None:
-        """Internal: share the other's parameter, as PyTorch's modules share a weight."""
+        """Share the other's parameter, as PyTorch's modules share a weight."""
         self.bind(other.table_weight)
 
     def reset_parameters(self) -> None:
