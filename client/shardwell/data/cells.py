@@ -80,10 +80,13 @@ class Cells:
         text, starts, stops = text_spans(self.strings)
         if not self._text.endswith(b".0") or text.max() > ord("9"):
             return False
-        sizes, ends = (stops - starts)[is_filled := stops > starts], stops[is_filled]
-        fits = (sizes > 2) & (sizes <= 17) & (text[ends - 2] == ord("."))
-        fits &= text[ends - 1] == ord("0")
-        return bool(fits.all() and np.count_nonzero(text < ord("0")) == ends.size)
+        if not (is_filled := stops > starts).all():
+            starts, stops = starts[is_filled], stops[is_filled]
+        sizes, points = stops - starts, stops - 2
+        if not (sizes.size and sizes.min() > 2 and sizes.max() <= 17):
+            return False
+        fits = (text.take(points) == ord(".")) & (text[1:].take(points) == ord("0"))
+        return bool(fits.all() and np.count_nonzero(text < ord("0")) == points.size)
 
     def matches(self, pattern: str) -> Mask:
         return np.asarray(pc.match_substring_regex(self.strings, pattern))
