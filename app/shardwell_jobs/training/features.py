@@ -95,7 +95,7 @@ def featurize(features: FeatureConfig, block: Batch, labels: NDArray[np.float32]
 def keys_of(features: FeatureConfig, slot: str, ids: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Map a slot's ids to table keys, so that equal ids in different slots get different rows.
 
-    The readers of CSV and Parquet have already hashed each id with its column's name.
+    The reader of delimited tables has already hashed each id with its column's name.
     """
     return ids if features.files.format == "table" else splitmix64(ids ^ sw.hash_ids(slot, ""))
 

@@ -298,6 +298,13 @@ def test_loading_what_was_just_saved_leaves_another_trainer_s_steps(connect):
     assert other.digest() == digest
 
 
+def test_a_state_that_was_edited_is_loaded(local):
+    optimizer = optimizer_for(swt.offload(Scorer(), local))
+    (state := optimizer.state_dict())["rows"]["items"]["state"].fill_(7)
+    optimizer.load_state_dict(state)
+    assert optimizer.state_dict()["rows"]["items"]["state"].unique().tolist() == [7]
+
+
 def test_a_load_leaves_the_state_of_rows_that_were_there_before_offload(local):
     optimizer = optimizer_for(first := swt.offload(Scorer(), local))
     state = optimizer.state_dict()

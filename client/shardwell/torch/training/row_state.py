@@ -27,7 +27,7 @@ class RowStates:
 
     def __init__(self, weights: Sequence[TableWeight]) -> None:
         self._weights = weights
-        self._last_saves: dict[TableWeight, tuple[object, int, int]] = {}
+        self._last_saves: dict[TableWeight, tuple[str, int, int]] = {}
 
     def add_to(self, state_dict: dict[str, Any]) -> None:
         """Add the states under "rows", and a hash of each to its table's parameter group."""
@@ -35,17 +35,19 @@ class RowStates:
             if (entry := _entry_of(weight)) is not None:
                 state_dict.setdefault("rows", {})[weight.name] = entry
                 group[HASH_KEY] = _hash_of(entry)
-                self._last_saves[weight] = _moment(weight, group)
+                self._last_saves[weight] = _moment(weight, group[HASH_KEY])
 
     def load_from(self, state_dict: Mapping[str, Any]) -> None:
         """Restore the states. If a tool has dropped them, raise unless they are unchanged."""
         for weight, group in zip(self._weights, _groups_in(state_dict), strict=False):
+            entry = state_dict.get("rows", {}).get(weight.name)
+            saved_hash = group.get(HASH_KEY) if entry is None else _hash_of(entry)
             # Accelerate loads what it has just saved, which must not undo other trainers' steps.
-            if HASH_KEY not in group or self._last_saves.get(weight) == _moment(weight, group):
+            if saved_hash is None or self._last_saves.get(weight) == _moment(weight, saved_hash):
                 continue
-            if (entry := state_dict.get("rows", {}).get(weight.name)) is not None:
+            if entry is not None:
                 _restore(weight, entry)
-            elif (entry := _entry_of(weight)) is not None and _hash_of(entry) != group[HASH_KEY]:
+            elif (live_entry := _entry_of(weight)) and _hash_of(live_entry) != saved_hash:
                 raise InvalidInputError(
                     f"this state lacks the optimizer state of table {weight.name!r}, which "
                     "torch.distributed.checkpoint leaves out. Save the tables too with ps.save and "
@@ -53,9 +55,9 @@ class RowStates:
                 )
 
 
-def _moment(weight: TableWeight, group: Mapping[str, Any]) -> tuple[object, int, int]:
+def _moment(weight: TableWeight, state_hash: str) -> tuple[str, int, int]:
     """Return what identifies a saved state, and this process's steps and writes so far."""
-    return group[HASH_KEY], weight.queue.steps, weight.queue.version
+    return state_hash, weight.queue.steps, weight.queue.version
 
 
 def _groups_in(state_dict: Mapping[str, Any]) -> Any:
@@ -63,8 +65,8 @@ def _groups_in(state_dict: Mapping[str, Any]) -> Any:
 
 
 def _hash_of(entry: Mapping[str, Any]) -> str:
-    digest = xxhash.xxh3_64(entry["ids"].numpy())
-    digest.update(entry["state"].numpy())
+    digest = xxhash.xxh3_64(entry["ids"].cpu().contiguous().numpy())
+    digest.update(entry["state"].cpu().contiguous().numpy())
     return digest.hexdigest()
 
 

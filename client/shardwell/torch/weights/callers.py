@@ -56,7 +56,7 @@ def _is_in_library_of(caller: FrameType, frame: FrameType) -> bool:
 
 
 def _is_optimizer_method(frame: FrameType) -> bool:
-    """The names are tested first, since reading a frame's variables keeps them all alive."""
+    """Test the frame's names first, since reading its variables keeps them all alive."""
     code = frame.f_code
     owner = frame.f_globals.get(code.co_qualname.partition(".")[0])
     is_possible = code.co_name in _OPTIMIZER_METHODS or (
