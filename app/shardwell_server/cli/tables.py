@@ -126,9 +126,10 @@ def load(
     for destination, selected in plan.tables.items():
         try:
             with connect(url, namespace=destination) as ps:
+                # Listed first, so that a failure here is not reported for a load that has happened.
+                attachments = {saved.name: saved.attachments for saved in ps.checkpoints()}
                 loaded[destination] = ps.load(name, tables=selected, merge=merge, resize=resize)
                 shards = ps.num_shards
-                attachments = {saved.name: saved.attachments for saved in ps.checkpoints()}
                 if TORCH_ATTACHMENT in attachments.get(name, ()):
                     stderr_console.print(
                         f"{name} also has dense weights, which only shardwell.torch.load restores"
