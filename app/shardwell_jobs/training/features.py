@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 import shardwell as sw
 from shardwell.data import Batch, Ragged, Slot
 from shardwell_jobs.hashing import splitmix64
+from shardwell_jobs.training.file_errors import bad_data
 from shardwell_jobs.training.model_config import FeatureConfig
 
 LABEL, KEYS, NUMBERS = Slot("label", "float"), Slot("keys"), Slot("numbers", "float")
@@ -37,11 +38,11 @@ def read_labels(
     counts = np.diff(block[label].offsets)
     if (bad_rows := np.flatnonzero((counts < int(required)) | (counts > 1))).size:
         cause = f"the label {label!r} has {counts[bad_rows[0]]} values, but must have one"
-        raise _bad_row(path, block, bad_rows[0], cause)
+        raise bad_data(path, cause, int(block.origins[bad_rows[0]]))
     labels = block.dense(label, 1)[:, 0]
     if (bad_rows := np.flatnonzero(~np.isin(labels, (-1, 0, 1)))).size:
         cause = f"{label} is '{labels[bad_rows[0]]:g}', not 0 or 1"
-        raise _bad_row(path, block, bad_rows[0], cause)
+        raise bad_data(path, cause, int(block.origins[bad_rows[0]]))
     return np.where(counts > 0, np.maximum(labels, 0), np.nan).astype(np.float32)
 
 
@@ -59,7 +60,7 @@ def require_widths(path: Path, block: Batch, widths: dict[str, int]) -> None:
                 f"it has {counts[row, column]} values of {name}, and the model takes {width}. "
                 f"Shorten the row, or leave the column out with --ignore {name}"
             )
-            raise _bad_row(path, block, int(row), cause)
+            raise bad_data(path, cause, int(block.origins[row]))
 
 
 def featurize(features: FeatureConfig, block: Batch, labels: NDArray[np.float32]) -> Batch:
@@ -98,10 +99,6 @@ def keys_of(features: FeatureConfig, slot: str, ids: NDArray[np.uint64]) -> NDAr
     The reader of delimited tables has already hashed each id with its column's name.
     """
     return ids if features.files.format == "table" else splitmix64(ids ^ sw.hash_ids(slot, ""))
-
-
-def _bad_row(path: Path, block: Batch, row: int, cause: str) -> sw.InvalidInputError:
-    return sw.InvalidInputError(f"{path}, line {block.origins[row]}: {cause}", "bad_data")
 
 
 def _compress_weights(weights: NDArray[np.float32] | None) -> NDArray[np.float32] | None:

@@ -18,6 +18,7 @@ import pyarrow.parquet
 from numpy.typing import NDArray
 
 import shardwell as sw
+from shardwell_jobs.training.file_errors import bad_data
 
 _SCORE_COLUMN = "score"
 _ROWS_PER_WRITE = 1 << 18
@@ -158,4 +159,4 @@ def _reporting_failures(path: Path) -> Iterator[None]:
     except sw.ShardwellError:
         raise
     except OSError as error:
-        raise sw.InvalidInputError(f"{path}: {error.strerror or error}", "bad_data") from None
+        raise bad_data(path, error.strerror or str(error)) from None

@@ -15,6 +15,7 @@ from shardwell_jobs.training.features import (
     require_widths,
     value_counts,
 )
+from shardwell_jobs.training.file_errors import bad_data
 from shardwell_jobs.training.model_config import FeatureConfig
 from shardwell_jobs.training.synthetic import SyntheticLog
 
@@ -40,8 +41,7 @@ class FileStats:
         """Read every row, so that a bad one is reported before training. Yield after each block."""
         if (label := reader.label) is None:
             names = ", ".join(slot.name for slot in reader.slots[:30])
-            cause = f"name the label with --label (slots: {names})"
-            raise sw.InvalidInputError(f"{reader.files[0]}: {cause}", "bad_data")
+            raise bad_data(reader.files[0], f"name the label with --label (slots: {names})")
         inputs = [(column, slot) for column, slot in enumerate(reader.slots) if slot.name != label]
         numeric_columns = {slot.name: column for column, slot in inputs if slot.type == "float"}
         id_columns = [column for column, slot in inputs if slot.type != "float"]
@@ -147,5 +147,4 @@ class DataSplit:
                 remaining -= len(block)
                 yield featurize(self.features, block, read_labels(path, block, str(reader.label)))
             if remaining:
-                cause = "it has fewer rows than when the run began"
-                raise sw.InvalidInputError(f"{path}: {cause}", "bad_data")
+                raise bad_data(path, "it has fewer rows than when the run began")

@@ -234,7 +234,7 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
             state = numbered(inner.state(groups) if inner else {}, groups)
         else:  # the first release's form, in which that of `dense` may be anything
             state = {"groups": _settings(self._own_groups), "dense": inner.optimizer.state_dict()}
-        self._row_states.add_to(state)
+        self._row_states.add_to(state, _groups_in(state))
         return self._apply_hooks(self._optimizer_state_dict_post_hooks, state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -242,7 +242,7 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
         self._link_groups()
         state_dict = self._apply_hooks(self._optimizer_load_state_dict_pre_hooks, dict(state_dict))
         inner, own_groups, is_usual = self._inner, self._own_groups, "groups" not in state_dict
-        groups = state_dict["param_groups" if is_usual else "groups"]
+        groups = _groups_in(state_dict)
         if is_usual:
             is_alike = _group_shapes(groups) == _group_shapes(self.param_groups)
         else:
@@ -253,7 +253,7 @@ class TableOptimizer(torch.optim.Optimizer, JoinableAveraging):
             raise InvalidInputError(
                 f"the saved optimizer had the tables {tables}, or another `dense`"
             )
-        self._row_states.load_from(state_dict)
+        self._row_states.load_from(state_dict, groups)
         if inner is not None and is_usual:
             dense_state = {"state": state_dict["state"], "param_groups": groups[len(own_groups) :]}
             inner.load(dense_state, set(parameters_in(groups[: len(own_groups)])))
@@ -345,6 +345,10 @@ def _without_other_rows(group: dict[str, Any]) -> Mapping[str, Any]:
     if "table" not in group:
         return group
     return group | {"params": [p for p in group["params"] if isinstance(p, TableParameter)]}
+
+
+def _groups_in(state_dict: Mapping[str, Any]) -> Any:
+    return state_dict["groups" if "groups" in state_dict else "param_groups"]
 
 
 def _settings(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -29,17 +29,17 @@ class RowStates:
         self._weights = weights
         self._last_saves: dict[TableWeight, tuple[str, int, int]] = {}
 
-    def add_to(self, state_dict: dict[str, Any]) -> None:
+    def add_to(self, state_dict: dict[str, Any], groups: Sequence[dict[str, Any]]) -> None:
         """Add the states under "rows", and a hash of each to its table's parameter group."""
-        for weight, group in zip(self._weights, _groups_in(state_dict), strict=False):
+        for weight, group in zip(self._weights, groups, strict=False):
             if (entry := _entry_of(weight)) is not None:
                 state_dict.setdefault("rows", {})[weight.name] = entry
                 group[HASH_KEY] = _hash_of(entry)
                 self._last_saves[weight] = _moment(weight, group[HASH_KEY])
 
-    def load_from(self, state_dict: Mapping[str, Any]) -> None:
+    def load_from(self, state_dict: Mapping[str, Any], groups: Sequence[dict[str, Any]]) -> None:
         """Restore the states. If a tool has dropped them, raise unless they are unchanged."""
-        for weight, group in zip(self._weights, _groups_in(state_dict), strict=False):
+        for weight, group in zip(self._weights, groups, strict=False):
             entry = state_dict.get("rows", {}).get(weight.name)
             saved_hash = group.get(HASH_KEY) if entry is None else _hash_of(entry)
             # Accelerate loads what it has just saved, which must not undo other trainers' steps.
@@ -58,10 +58,6 @@ class RowStates:
 def _moment(weight: TableWeight, state_hash: str) -> tuple[str, int, int]:
     """Return what identifies a saved state, and this process's steps and writes so far."""
     return state_hash, weight.queue.steps, weight.queue.version
-
-
-def _groups_in(state_dict: Mapping[str, Any]) -> Any:
-    return state_dict["groups" if "groups" in state_dict else "param_groups"]
 
 
 def _hash_of(entry: Mapping[str, Any]) -> str:
