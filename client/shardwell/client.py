@@ -328,6 +328,10 @@ class Client:
             logging.getLogger("shardwell").warning("%s", cause)
         return reply.checkpoints
 
+    async def checkpoint(self, name: str) -> Checkpoint:
+        """Describe one checkpoint. A missing or unreadable one raises."""
+        return await self._connection.cluster.peers[0].call(requests.GetCheckpoint(name))
+
     async def verify_checkpoint(self, name: str) -> Checkpoint:
         """Verify the checksum of every file that the checkpoint needs."""
         return await self._connection.cluster.peers[0].call(requests.VerifyCheckpoint(name))

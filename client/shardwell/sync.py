@@ -290,6 +290,7 @@ class SyncClient(_Blocking[Client]):
     import_table = _blocking(Client.import_table)
     export_table = _blocking(Client.export_table)
     checkpoints = _blocking(Client.checkpoints)
+    checkpoint = _blocking(Client.checkpoint)
     verify_checkpoint = _blocking(Client.verify_checkpoint)
     delete_checkpoint = _blocking(Client.delete_checkpoint)
     attachment = _blocking(Client.attachment)

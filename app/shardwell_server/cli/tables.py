@@ -126,11 +126,11 @@ def load(
     for destination, selected in plan.tables.items():
         try:
             with connect(url, namespace=destination) as ps:
-                # Listed first, so that a failure here is not reported for a load that has happened.
-                attachments = {saved.name: saved.attachments for saved in ps.checkpoints()}
+                # Read first, so that a failure here is not reported for a load that has happened.
+                attachments = ps.checkpoint(name).attachments
                 loaded[destination] = ps.load(name, tables=selected, merge=merge, resize=resize)
                 shards = ps.num_shards
-                if TORCH_ATTACHMENT in attachments.get(name, ()):
+                if TORCH_ATTACHMENT in attachments:
                     stderr_console.print(
                         f"{name} also has dense weights, which only shardwell.torch.load restores"
                     )
@@ -188,10 +188,9 @@ def _confirm_load(
 ) -> None:
     """Ask before the load overwrites unsaved changes, unless it will fail on a wrong name."""
     from shardwell_server.cli.data_loss import confirm_unsaved
-    from shardwell_server.cli.inventory import list_checkpoints, stored_name
 
-    contents = {saved.name: saved.tables for saved in list_checkpoints(url).checkpoints}
-    saved_tables = contents.get(stored_name(name, namespace), {})
+    with connect(url, namespace=namespace) as ps:
+        saved_tables = ps.checkpoint(name).tables
     if set(tables or ()) <= saved_tables.keys():
         question = f"Merge {name!r} over them?" if merge else f"Discard them and load {name!r}?"
         confirm_unsaved(url, namespace, tables or saved_tables, question, yes=False)

@@ -57,6 +57,7 @@ def sections(place: ShardPlace) -> dict[str, list[Example]]:
         "checkpoints": [
             Example(requests.Save, [save | {"tables": [_NAME]} for save in saves]),
             Example(requests.ListCheckpoints),
+            Example(requests.GetCheckpoint, name=_FIRST),
             Example(requests.VerifyCheckpoint, [{}], _FIRST),
             Example(requests.Load, [{"name": _FIRST}]),
         ],

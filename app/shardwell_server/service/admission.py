@@ -40,6 +40,7 @@ _LONG_READS = (
     retrieval.SearchPart,
     retrieval.SamplePart,
     requests.Changes,
+    requests.GetCheckpoint,
     requests.ListCheckpoints,
     admin_requests.ListChannels,
     *_FILE_READS,
@@ -127,7 +128,9 @@ class AdmissionControl:
             return requests.keys_in(request) * 4 * plan_table(spec, None).width
         if isinstance(request, _FILE_READS):
             return min(CHUNK_BYTES, context.encoding.bytes_max)
-        if isinstance(request, requests.Changes | requests.ListCheckpoints):
+        if isinstance(
+            request, requests.Changes | requests.GetCheckpoint | requests.ListCheckpoints
+        ):
             return _LISTING_BYTES // context.encoding.memory_per_byte
         return 0
 

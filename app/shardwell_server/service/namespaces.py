@@ -33,7 +33,12 @@ P = TypeVar("P", replies.TablePart, replies.TableStats)
 _AT = ord("@")
 _NAME_FIELDS = ("table", "into", "group", "base", "channel", "pattern")
 # The field `name` of these requests is a checkpoint's.
-_READ_CHECKPOINT = (requests.Load, requests.VerifyCheckpoint, requests.ReadAttachment)
+_READ_CHECKPOINT = (
+    requests.Load,
+    requests.GetCheckpoint,
+    requests.VerifyCheckpoint,
+    requests.ReadAttachment,
+)
 _WRITE_CHECKPOINT = (requests.Save, requests.DeleteCheckpoint, requests.Attach, requests.Publish)
 _READ_FILE = (admin_requests.ReadManifest, admin_requests.ReadSavedFile)
 _BETWEEN_SHARDS = (

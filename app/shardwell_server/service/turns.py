@@ -31,6 +31,7 @@ _TURNS: dict[type, _Turns] = {
     requests.DescribeRows: _Turns(2),
     shard_requests.DigestPart: _Turns(1),
     requests.VerifyCheckpoint: _Turns(1),
+    requests.GetCheckpoint: _Turns(2),
     requests.ListCheckpoints: _Turns(2),
     requests.ListReleases: _Turns(2),
     requests.ReadAttachment: _Turns(4),

@@ -358,6 +358,12 @@ class ListCheckpoints(Model, Request[replies.Checkpoints]):
     """List the checkpoints in the store."""
 
 
+class GetCheckpoint(Model, Request[replies.Checkpoint]):
+    """Describe one checkpoint, from its manifest alone."""
+
+    name: Name
+
+
 class ClusterWrite(Model, Write[R]):
     """A change to the entire cluster. The coordinator, shard 0, runs these one at a time."""
 

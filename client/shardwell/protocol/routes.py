@@ -158,6 +158,7 @@ ROUTES: dict[type[requests.Request[Any]], Route] = {
     requests.Save: Route("POST", "/v1/save", replies.Checkpoint, WRITE),
     requests.Load: Route("POST", "/v1/load", replies.LoadReply, ADMIN),
     requests.ListCheckpoints: Route("GET", "/v1/checkpoints", replies.Checkpoints, READ),
+    requests.GetCheckpoint: Route("GET", "/v1/checkpoints/{name}", replies.Checkpoint, READ),
     requests.DeleteCheckpoint: Route("DELETE", "/v1/checkpoints/{name}", replies.Done, ADMIN),
     requests.VerifyCheckpoint: Route(
         "POST", "/v1/checkpoints/{name}/verify", replies.Checkpoint, READ

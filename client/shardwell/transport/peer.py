@@ -26,6 +26,7 @@ from shardwell.protocol.model import Model
 from shardwell.protocol.requests import (
     ClusterWrite,
     DataWrite,
+    GetCheckpoint,
     ListCheckpoints,
     OpenSession,
     R,
@@ -47,6 +48,7 @@ _FAILOVER_TIMEOUT_S = 3.0
 _FAILOVER_BACKOFF_MAX_S = 0.1
 # After an error with one of these codes, a write may or may not have been applied.
 _UNCERTAIN_OUTCOME_CODES = ("still_running", "not_primary", "not_safe")
+_ABOUT_CLUSTER = ClusterWrite, GetCheckpoint, ListCheckpoints, VerifyCheckpoint
 # These codes blame the shard that was called, even if the request was about the whole cluster.
 _SHARD_FAULT_CODES = {
     *UnavailableError.statuses,
@@ -175,8 +177,7 @@ class RetryingCall(Generic[R]):
                 return await self._write(first_error, elapsed_s, may_reopen=True)
             return await self._retry(first_error, elapsed_s)
         except ShardwellError as error:
-            about_cluster = isinstance(request, ClusterWrite | ListCheckpoints | VerifyCheckpoint)
-            about_cluster = about_cluster or isinstance(error, GroupError)
+            about_cluster = isinstance(request, _ABOUT_CLUSTER) or isinstance(error, GroupError)
             if error.shard is None and (not about_cluster or error.code in _SHARD_FAULT_CODES):
                 error.shard, error.url = peer.shard, peer.link.url
             raise

@@ -294,3 +294,19 @@ def test_a_newer_checkpoint_is_not_overwritten(connect, store, name, caplog):
         ps.save(name)
     assert name not in [each.name for each in ps.checkpoints()]
     assert f"'{name}' has format version 4" in caplog.text
+    with raises_code("checkpoint_too_new", sw.CheckpointError):
+        ps.checkpoint(name)
+    ps.delete_checkpoint(name)
+
+
+def test_one_checkpoint_is_described_from_its_manifest_alone(ps, connect, store, name):
+    ps.create_table(sw.SparseSpec("t", 2)).set([1, 2, 3], np.ones((3, 2)))
+    ps.save(name, metadata={"step": 7}, attachments={"notes": b"text"})
+    for piece in (store / name).glob("*/*.rows"):
+        piece.unlink()
+    for described in ps.checkpoint(name), connect(2, namespace="other").checkpoint(f"{name}@"):
+        assert (described.name, described.tables) == (name, {"t": 3})
+        assert (described.metadata, described.attachments) == ({"step": 7}, ["notes"])
+    with pytest.raises(sw.NotFoundError, match=f"^there is no checkpoint '{name}x'.*{name}"):
+        ps.checkpoint(f"{name}x")
+    ps.delete_checkpoint(name)

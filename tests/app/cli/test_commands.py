@@ -25,6 +25,19 @@ def test_status_save_and_load(clusters, connect, name):
     assert (failed.returncode, failed.stderr) == (1, "error: there is no checkpoint 'never'\n")
 
 
+@pytest.mark.parametrize("suffix", ["", "@"])
+def test_load_speaks_only_of_its_own_checkpoint(clusters, connect, store, name, suffix):
+    ps = connect(2)
+    ps.create_table(sw.SparseSpec("emb", 2))
+    ps.save(name, attachments={"torch": b"dense weights"})
+    ps.save(f"{name}-damaged")
+    (store / f"{name}-damaged" / "manifest.json").write_text("{")
+    loaded = run("load", name + suffix, "--url", clusters[2].url)
+    ps.delete_checkpoint(f"{name}-damaged")
+    (notice,) = loaded.stderr.splitlines()
+    assert notice.startswith(f"{name}{suffix} also has dense weights")
+
+
 @pytest.mark.slow
 def test_bench_measures_every_workload_and_cleans_up(clusters, connect):
     ps = connect(2)

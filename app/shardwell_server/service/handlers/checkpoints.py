@@ -5,7 +5,7 @@ from collections.abc import Callable
 from shardwell.protocol import replies, requests
 from shardwell.protocol.model import EVERY_NAMESPACE, split_name
 from shardwell.runtime.threads import in_thread
-from shardwell_server.checkpoints import attachments, channels
+from shardwell_server.checkpoints import attachments, channels, repository
 from shardwell_server.checkpoints.manifest_cache import CheckpointLister
 from shardwell_server.checkpoints.reader import CheckpointReader
 from shardwell_server.service.context import RequestContext
@@ -22,6 +22,7 @@ class CheckpointHandlers:
 
     def register(self, handlers: HandlerTable) -> None:
         handlers.add(self._list_checkpoints, requests.ListCheckpoints, runs_on_backup=True)
+        handlers.add(self._get_checkpoint, requests.GetCheckpoint, runs_on_backup=True)
         handlers.add(self._list_releases, requests.ListReleases, runs_on_backup=True)
         handlers.add(self._read_attachment, requests.ReadAttachment, runs_on_backup=True)
         handlers.add(self._attach, requests.Attach)
@@ -32,6 +33,12 @@ class CheckpointHandlers:
             return context.namespace in (EVERY_NAMESPACE, split_name(name).namespace)
 
         return await in_thread(self._lister.list, self._get_store(), is_visible)
+
+    async def _get_checkpoint(
+        self, request: requests.GetCheckpoint, _: RequestContext
+    ) -> replies.Checkpoint:
+        manifest = await in_thread(repository.read, self._get_store(), request.name)
+        return manifest.summary(request.name)
 
     async def _list_releases(
         self, request: requests.ListReleases, _: RequestContext

@@ -40,8 +40,7 @@ def load(
             f"the cluster serves checkpoint {standing.version!r}, so the weights of {name!r} "
             "would not match its rows. To follow it, use shardwell.torch.Served"
         )
-    checkpoint = next((entry for entry in ps.checkpoints() if entry.name == name), None)
-    checkpoint = checkpoint or ps.verify_checkpoint(name)  # of another namespace, or it raises
+    checkpoint = ps.checkpoint(name)
     # A served version's id names its save, whose checkpoint may since have been replaced.
     save_id = standing.holds[0].split("/")[1] if is_served else None
     saved = _read_state(ps, name, save_id, checkpoint, coordinator)
