@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import subprocess
+import time
 from string import Template
 
 import pytest
@@ -115,7 +116,7 @@ def test_every_overlay_s_pods_are_admitted(plane, folder):
         assert "serving" in each["metadata"]["name"] or selector["matchLabels"].items() <= labels
 
 
-def test_deleting_a_deployment_leaves_the_scale_guard_of_another(plane, tmp_path):
+def test_deleting_a_deployment_with_its_data_leaves_the_guard_of_another(plane, tmp_path):
     shutil.copytree(K8S, tmp_path / "k8s")
     (other := tmp_path / "other").mkdir()
     (other / "kustomization.yaml").write_text("namespace: other\nresources: [../k8s/base]\n")
@@ -128,14 +129,17 @@ def test_deleting_a_deployment_leaves_the_scale_guard_of_another(plane, tmp_path
         return "would remove pods that may hold rows" in done.stderr
 
     wait_for(lambda: is_guarded("other"), pause_s=0.3)
-    plane.kubectl("delete", "--wait=false", "-k", other)
+    plane.kubectl("delete", "-k", other, check=False)
+    for command in documented("kubernetes.md", "Delete the data too"):
+        shell(plane, re.sub(r"shardwell(?!/)", "other", command))
+    assert "NotFound" in plane.kubectl("get", "namespace/other", check=False).stderr
     guards = plane.objects("validatingadmissionpolicies,validatingadmissionpolicybindings")
     assert [each["metadata"]["name"] for each in guards] == ["shardwell", "shardwell"]
     assert is_guarded("shardwell")
 
 
-@pytest.mark.parametrize("overlay", ["trial", "replicas"])
-def test_removing_a_cluster_keeps_its_checkpoints_volumes_and_tokens(plane, overlay):
+@pytest.mark.parametrize(("overlay", "is_plain"), [("trial", True), ("replicas", False)])
+def test_removing_a_cluster_keeps_its_checkpoints_volumes_and_tokens(plane, overlay, is_plain):
     def identities():
         namespace = json.loads(plane.kubectl("get", "namespace/shardwell", "-o=json").stdout)
         metadata = [each["metadata"] for each in [namespace, *plane.objects("pvc,secrets")]]
@@ -147,10 +151,18 @@ def test_removing_a_cluster_keeps_its_checkpoints_volumes_and_tokens(plane, over
     kept = identities()
     assert {"shardwell", "shardwell-checkpoints", "data-shardwell-1"} <= kept.keys()
 
-    for command in documented("kubernetes.md", "Remove a cluster"):
+    if is_plain:
+        rehearsal = ["delete", "namespace/shardwell", "--dry-run=server"]
+        wait_for(lambda: plane.kubectl(*rehearsal, check=False).returncode, pause_s=0.3)
+        for pause_s in (0, 2):  # the API server reloads its policies each second
+            time.sleep(pause_s)
+            refused = plane.kubectl("delete", "-k", ROOT / folder, check=False, timeout=60)
+            assert refused.stderr.count("it is kept, because it holds") == 2
+    else:
+        (command,) = documented("kubernetes.md", "Remove a cluster")
         shell(plane, command, OVERLAY=folder)
     plane.pods(0)
-    assert plane.objects("statefulsets,services,pdb,validatingadmissionpolicies") == []
+    assert plane.objects("statefulsets,services,pdb") == []
     assert identities() == kept
 
     plane.kubectl("apply", "--warnings-as-errors", "-k", ROOT / folder)

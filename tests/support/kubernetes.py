@@ -55,6 +55,7 @@ class ControlPlane:
 
     def clear(self):
         kinds = "all,pvc,configmap,secret,networkpolicy,pdb,lease,role,rolebinding"
+        self.kubectl("-n", "shardwell", "label", "pvc", "--all", "shardwell/keep-")
         self.kubectl("-n", "shardwell", "delete", kinds, "--all")
         self.pods(0)
 
