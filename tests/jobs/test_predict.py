@@ -399,7 +399,7 @@ def test_a_header_is_not_scored_by_a_model_that_had_none(tmp_path):
 def test_a_column_that_was_ignored_can_become_the_label(tmp_path, content, flags):
     path = tmp_path / "log"
     path.write_text(content) if isinstance(content, str) else pq.write_table(content, path)
-    first = ReaderFlags(ignore=["buy"], **flags).infer(find_files(path))
+    (first := ReaderFlags(ignore=["buy"], **flags).open(find_files(path))).infer()
     later = ReaderFlags(label="buy").open(find_files(path), first.schema)
     for rows in (records(later.read(path, later.slots)), read(path, content, later.schema)[1]):
         assert [row["buy"] for row in rows] == [[0], [1]]

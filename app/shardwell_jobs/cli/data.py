@@ -83,14 +83,6 @@ class ReaderFlags:
             infer=False,
         )
 
-    def infer(self, files: dict[Path, Path]) -> "Reader":
-        """Return a reader with the files' own schema. Its warnings are left to the caller."""
-        reader = self.open(files)
-        for _ in reader.scan(range(len(files))):
-            pass
-        reader.infer_schema()
-        return reader
-
 
 def expand_paths(*path_lists: Sequence[Path] | None) -> dict[Path, Path]:
     """Return the files that the given files, folders and globs stand for."""
@@ -117,7 +109,8 @@ def slots(
     from shardwell_jobs.training import schema_report
 
     flags = ReaderFlags(format, slots, label, numeric, categorical, ignore, lists)
-    reader = flags.infer(expand_paths(data, more_data))
+    reader = flags.open(expand_paths(data, more_data))
+    reader.infer()
     if as_json:
         print_json(schema_report.as_json(reader.schema))
     else:

@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import shardwell as sw
-from shardwell.data import Batch, Ragged, Slot
+from shardwell.data import Batch, Ragged, Slot, bad_data
 from shardwell_jobs.hashing import splitmix64
-from shardwell_jobs.training.file_errors import bad_data
 from shardwell_jobs.training.model_config import FeatureConfig
 
 LABEL, KEYS, NUMBERS = Slot("label", "float"), Slot("keys"), Slot("numbers", "float")
@@ -38,11 +37,11 @@ def read_labels(
     counts = np.diff(block[label].offsets)
     if (bad_rows := np.flatnonzero((counts < int(required)) | (counts > 1))).size:
         cause = f"the label {label!r} has {counts[bad_rows[0]]} values, but must have one"
-        raise bad_data(path, cause, int(block.origins[bad_rows[0]]))
+        raise bad_data(path, int(block.origins[bad_rows[0]]), cause)
     labels = block.dense(label, 1)[:, 0]
     if (bad_rows := np.flatnonzero(~np.isin(labels, (-1, 0, 1)))).size:
         cause = f"{label} is '{labels[bad_rows[0]]:g}', not 0 or 1"
-        raise bad_data(path, cause, int(block.origins[bad_rows[0]]))
+        raise bad_data(path, int(block.origins[bad_rows[0]]), cause)
     return np.where(counts > 0, np.maximum(labels, 0), np.nan).astype(np.float32)
 
 
@@ -60,7 +59,7 @@ def require_widths(path: Path, block: Batch, widths: dict[str, int]) -> None:
                 f"it has {counts[row, column]} values of {name}, and the model takes {width}. "
                 f"Shorten the row, or leave the column out with --ignore {name}"
             )
-            raise bad_data(path, cause, int(block.origins[row]))
+            raise bad_data(path, int(block.origins[row]), cause)
 
 
 def featurize(features: FeatureConfig, block: Batch, labels: NDArray[np.float32]) -> Batch:

@@ -5,8 +5,7 @@ import re
 import secrets
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,7 +17,7 @@ import pyarrow.parquet
 from numpy.typing import NDArray
 
 import shardwell as sw
-from shardwell_jobs.training.file_errors import bad_data
+from shardwell.data import file_errors
 
 _SCORE_COLUMN = "score"
 _ROWS_PER_WRITE = 1 << 18
@@ -59,7 +58,7 @@ class ScoresFile:
         self._schema = pa.schema(fields)
 
     def __enter__(self) -> Self:
-        with _reporting_failures(self._path), ExitStack() as stack:
+        with file_errors(self._path), ExitStack() as stack:
             _make_private_folder(self._path.parent)
             scratch = tempfile.TemporaryDirectory(prefix=".scores-", dir=self._path.parent)
             self._draft = Path(stack.enter_context(scratch), "draft")
@@ -71,7 +70,7 @@ class ScoresFile:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        with _reporting_failures(self._path), self._cleanup:
+        with file_errors(self._path), self._cleanup:
             if error_type is None:
                 self._flush()
                 self._writer.close()
@@ -88,7 +87,7 @@ class ScoresFile:
         self._pending.append(pa.record_batch(columns, self._schema))
         self._pending_rows += scores.size
         if self._pending_rows >= _ROWS_PER_WRITE:
-            with _reporting_failures(self._path):
+            with file_errors(self._path):
                 self._flush()
 
     def notes(self) -> list[str]:
@@ -149,14 +148,3 @@ def _is_formula(texts: pa.Array) -> pa.Array:
         pc.match_substring_regex(texts, _FORMULA),
         pc.match_substring_regex(texts, _NEGATIVE_INTEGER),
     )
-
-
-@contextmanager
-def _reporting_failures(path: Path) -> Iterator[None]:
-    """Report a failure to write, such as a full disk, with the output's name and no traceback."""
-    try:
-        yield
-    except sw.ShardwellError:
-        raise
-    except OSError as error:
-        raise bad_data(path, error.strerror or str(error)) from None

@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 import shardwell as sw
-from shardwell.data import Batch, Reader, between
+from shardwell.data import Batch, Reader, bad_data, between
 from shardwell_jobs.training.features import (
     NUMBERS_PER_SLOT_MAX,
     featurize,
@@ -15,7 +15,6 @@ from shardwell_jobs.training.features import (
     require_widths,
     value_counts,
 )
-from shardwell_jobs.training.file_errors import bad_data
 from shardwell_jobs.training.model_config import FeatureConfig
 from shardwell_jobs.training.synthetic import SyntheticLog
 
@@ -41,7 +40,7 @@ class FileStats:
         """Read every row, so that a bad one is reported before training. Yield after each block."""
         if (label := reader.label) is None:
             names = ", ".join(slot.name for slot in reader.slots[:30])
-            raise bad_data(reader.files[0], f"name the label with --label (slots: {names})")
+            raise bad_data(reader.files[0], None, f"name the label with --label (slots: {names})")
         inputs = [(column, slot) for column, slot in enumerate(reader.slots) if slot.name != label]
         numeric_columns = {slot.name: column for column, slot in inputs if slot.type == "float"}
         id_columns = [column for column, slot in inputs if slot.type != "float"]
@@ -147,4 +146,4 @@ class DataSplit:
                 remaining -= len(block)
                 yield featurize(self.features, block, read_labels(path, block, str(reader.label)))
             if remaining:
-                raise bad_data(path, "it has fewer rows than when the run began")
+                raise bad_data(path, None, "it has fewer rows than when the run began")

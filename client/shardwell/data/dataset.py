@@ -13,7 +13,7 @@ from pydantic import Field
 from shardwell.data import streams
 from shardwell.data.batch import LINE_BITS, Batch, Slot, empty_batch, known_names
 from shardwell.data.discovery import Paths
-from shardwell.data.files import reading
+from shardwell.data.files import file_errors
 from shardwell.data.patching import MergeOptions, MergeReport, merge
 from shardwell.data.reader import Reader
 from shardwell.protocol.errors import InvalidInputError
@@ -181,7 +181,7 @@ def _fingerprint(*facts: object) -> int:
 
 
 def _start_of(path: Path) -> int:
-    with reading(path), path.open("rb") as file:
+    with file_errors(path), path.open("rb") as file:
         return xxhash.xxh32_intdigest(file.read(4096))
 
 

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from shardwell.data.files import bad_data, reading
+from shardwell.data.files import bad_data, file_errors
 from shardwell.protocol.errors import InvalidInputError
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -72,7 +72,7 @@ def partitions(folder: Path) -> dict[str, str | None]:
     import pyarrow.dataset as ds  # slow to import
 
     hive = ds.HivePartitioning(pa.schema(dict.fromkeys(levels, pa.string())))
-    with reading(folder, pa.ArrowException):
+    with file_errors(folder, pa.ArrowException):
         values = ds.get_partition_keys(hive.parse("/".join([*levels.values(), ""])))
     return {name: values.get(name) for name in levels}
 
@@ -87,7 +87,7 @@ def _files_under(path: Path) -> list[Path]:
     import pyarrow.dataset as ds  # slow to import
 
     folder = path.resolve()
-    with reading(path, pa.ArrowException):
+    with file_errors(path, pa.ArrowException):
         # With a schema, pyarrow opens no file, so they may have any format.
         listed = ds.dataset(folder, pa.schema([]), ignore_prefixes=[".", "_temporary"]).files
         # It skips a broken link, which would lose that file's rows in silence.
@@ -125,7 +125,7 @@ def _refuse_uncommitted(files: list[Path]) -> None:
         streamed = [*folder.glob("_spark_metadata/[0-9]*")]
         if not (logs := [*streamed, *folder.glob("_started_*"), *folder.glob("_committed_*")]):
             continue
-        with reading(folder):
+        with file_errors(folder):
             text = "".join(log.read_text("utf-8", "replace") for log in logs)
         listed = set(re.findall(_PART, text))
         removed = set(re.findall(_PART, "".join(re.findall(r'"removed": ?\[[^]]*', text))))

@@ -15,12 +15,13 @@ PARQUET_MAGIC = b"PAR1"
 
 
 def bad_data(path: Path, line: int | None, cause: str) -> InvalidInputError:
+    """Return the error for a fault in a file, worded as a reader's are."""
     return InvalidInputError(f"{path}{f', line {line}' if line else ''}: {cause}", "bad_data")
 
 
 @contextmanager
-def reading(path: Path, *others: type[BaseException]) -> Iterator[None]:
-    """Report a failure to read or write `path`, or an error of the `others`, as ours."""
+def file_errors(path: Path, *others: type[BaseException]) -> Iterator[None]:
+    """Raise `bad_data` for a failure to read or write `path`, or for an error of the `others`."""
     faults: tuple[type[BaseException], ...] = (OSError, EOFError, *others)
     try:
         yield
@@ -34,7 +35,7 @@ def reading(path: Path, *others: type[BaseException]) -> Iterator[None]:
 @contextmanager
 def decompressed(path: Path) -> Iterator[tuple[Any, BinaryIO]]:
     """Yield a stream of the file's content, and the file as it is stored."""
-    with reading(path):
+    with file_errors(path):
         if path.exists() and not path.is_file():
             raise bad_data(path, None, "it is not a regular file, and is read more than once")
         with path.open("rb") as file:
@@ -56,5 +57,5 @@ def is_parquet(path: Path) -> bool:
 
 
 def size_of(path: Path) -> int:
-    with reading(path):
+    with file_errors(path):
         return path.stat().st_size

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardwell.data.files import bad_data, decompressed, is_parquet, reading
+from shardwell.data.files import bad_data, decompressed, file_errors, is_parquet
 
 FAULTS = (pa.ArrowException, ValueError)
 UNNAMED_INDEX = "__index_level_0__"  # as pandas calls one that it stores as a column
@@ -69,7 +69,7 @@ class ParquetPart:
 def open_parquet(path: Path, partitions: Mapping[str, str | None]) -> Iterator[ParquetPart]:
     if not is_parquet(path):
         raise bad_data(path, None, "it is not Parquet. To skip it, give a glob such as *.parquet")
-    with reading(path, *FAULTS), decompressed(path) as (file, stored), ExitStack() as stack:
+    with file_errors(path, *FAULTS), decompressed(path) as (file, stored), ExitStack() as stack:
         if file is not stored:  # Parquet is read out of order
             shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
         opened = pq.ParquetFile(

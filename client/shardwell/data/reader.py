@@ -30,8 +30,8 @@ class Reader:
     column that has several values in a cell. `left_out` has the other columns, with the reasons.
 
     Given another reader's `schema`, the files are read as that one's were. For `scoring` they need
-    no label, and a column `id` gives the line ids. With `infer=False`, call `scan` and
-    `infer_schema` yourself, as trainers do to divide that work.
+    no label, and a column `id` gives the line ids. With `infer=False`, call `infer` yourself,
+    or `scan` and `infer_schema`, as trainers do to divide that work.
     """
 
     def __init__(
@@ -66,9 +66,7 @@ class Reader:
         if schema is not None:
             self._take_schema()
         elif infer:
-            for _ in self.scan(range(len(files))):
-                pass
-            self.infer_schema()
+            self.infer()
             unasked = [(name, why) for name, why in self.left_out.items() if why != ASKED]
             for note in (*(f"{n!r} is left out: {why}" for n, why in unasked), *self.schema.doubts):
                 logging.getLogger("shardwell").warning("%s", note)
@@ -82,6 +80,12 @@ class Reader:
         wanted = {slot.name for slot in slots}
         columns = [column for column in self.schema.columns if column.slot.name in wanted]
         return (batch.with_slots(slots) for batch in self._format.read(path, columns))
+
+    def infer(self) -> None:
+        """Scan all its `files`, and set `schema` and `slots`. It logs no warning."""
+        for _ in self.scan(range(len(self.files))):
+            pass
+        self.infer_schema()
 
     def scan(self, file_numbers: Iterable[int]) -> Iterator[None]:
         """Add some of its `files` to `stats`, a block at each step."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwell.data.files import reading
+from shardwell.data.files import file_errors
 from shardwell.exchange import array_files, destination
 from shardwell.exchange.options import ExportOptions, Transfer
 from shardwell.paddle.parts import PartWriter
@@ -44,7 +44,7 @@ async def export_table(
     if form != "paddle" and (options.get("config") or options.get("rows", "all") != "all"):
         raise InvalidInputError("config and rows are for Paddle's format")
     export = _Export(table, options, (await table.stats()).rows)
-    with reading(path, *array_files.FAULTS):
+    with file_errors(path, *array_files.FAULTS):
         destination.require_usable(path, is_folder=form == "paddle")
         make_private_folder(path.parent)
         # Only its owner can enter a temporary directory.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shardwell.cluster.connection import ClusterConnection
 from shardwell.data.discovery import find_files
-from shardwell.data.files import bad_data, is_parquet, reading
+from shardwell.data.files import bad_data, file_errors, is_parquet
 from shardwell.data.text import first_lines, foreign_format
 from shardwell.exchange import array_files, numpy_files, paddle_sources, text_layout, text_vectors
 from shardwell.exchange.options import ImportOptions, Transfer
@@ -86,7 +86,7 @@ async def import_table(
 def _open(request: ImportJob) -> ImportSource:
     path, config = request.path, request.options.get("config")
     settings = None if config is None else read_settings(config)
-    with reading(path, *_FAULTS):
+    with file_errors(path, *_FAULTS):
         if settings is not None and path.is_dir():
             return paddle_sources.from_parts(request, settings)
         if path.is_dir() and paddle_sources.holds_parameters(path):
@@ -176,7 +176,7 @@ async def _send(
     shape = getattr(source.spec, "shape", None) if is_resized else None
 
     def chunks() -> Iterator[Chunk]:
-        with reading(request.path, *_FAULTS):
+        with file_errors(request.path, *_FAULTS):
             for chunk in source.chunks:
                 if not source.has_state:
                     weights = (

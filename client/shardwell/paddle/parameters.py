@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwell.data.files import bad_data, reading
+from shardwell.data.files import bad_data, file_errors
 from shardwell.paddle.lod_tensor import parameter_names, read_tensors
 from shardwell.paddle.pdparams import read_pdparams
 
@@ -26,7 +26,7 @@ def read_dense(
     """
     path = Path(path)
     names = [names] if isinstance(names, str) else names
-    with reading(path, ValueError):
+    with file_errors(path, ValueError):
         if path.is_dir():
             files = {file.name: file for file in sorted(path.iterdir()) if _is_tensor_file(file)}
             if not files:
@@ -52,7 +52,7 @@ def _chosen(path: Path, available: list[str], names: Sequence[str] | None) -> Se
 
 
 def _tensors(path: Path) -> list[NDArray[Any]]:
-    with reading(path, ValueError):
+    with file_errors(path, ValueError):
         return list(read_tensors(np.memmap(path, np.uint8, "r").data))
 
 
@@ -72,7 +72,7 @@ def _read_combined(path: Path, names: Sequence[str] | None) -> dict[str, NDArray
     elif len(names or ()) != len(tensors) and (
         program := next(filter(Path.is_file, programs), None)
     ):
-        with reading(program, ValueError):
+        with file_errors(program, ValueError):
             all_names = parameter_names(memoryview(program.read_bytes()))
     if all_names is None or len(set(all_names)) != len(tensors):
         cause = f"it holds {len(tensors)} tensors and no names: give all {len(tensors)} names"

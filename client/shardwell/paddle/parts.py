@@ -13,7 +13,7 @@ import pyarrow.csv
 from numpy.typing import NDArray
 
 from shardwell.data.discovery import is_hidden
-from shardwell.data.files import bad_data, reading
+from shardwell.data.files import bad_data, file_errors
 from shardwell.data.text import text_blocks
 from shardwell.data.tokens import INTEGER, OTHER, Scanner, Tokens
 from shardwell.runtime.private_files import private_opener
@@ -48,7 +48,7 @@ def find_parts(path: Path, count: int | None) -> list[Path]:
     """
     if not path.is_dir():
         return [path]
-    with reading(path):
+    with file_errors(path):
         entries = sorted(entry for entry in path.iterdir() if not is_hidden(entry.name))
     matches = {entry: match for entry in entries if (match := _PART.fullmatch(entry.name))}
     if not matches:
@@ -87,7 +87,7 @@ def read_parts(
     `widths` are the numbers of values that a line may have, after its key if it is `keyed`.
     A part that ends in mid-line is an error, unless there is a list of `notes` to add that to.
     """
-    with reading(parts[0]):
+    with file_errors(parts[0]):
         sizes = [part.stat().st_size for part in parts]
     scanner, before, total = Scanner("plain", []), 0, max(1, sum(sizes))
     for part, size in zip(parts, sizes, strict=True):

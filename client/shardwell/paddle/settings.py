@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 import orjson
 from pydantic import Field, model_validator
 
-from shardwell.data.files import reading
+from shardwell.data.files import file_errors
 from shardwell.protocol import optimizers
 from shardwell.protocol.counts import Admission, AdmitByCount, AdmitByProbability, Counts
 from shardwell.protocol.errors import InvalidInputError
@@ -214,7 +214,7 @@ def read_settings(config: Config) -> SparseSettings | DenseSettings:
     """Read sparse or dense settings from a mapping or a JSON file."""
     if isinstance(config, str | os.PathLike):
         path = Path(config)
-        with reading(path, ValueError), path.open(encoding="utf-8-sig") as file:
+        with file_errors(path, ValueError), path.open(encoding="utf-8-sig") as file:
             config = orjson.loads(file.read(_CONFIG_BYTES_MAX))
     if not isinstance(config, Mapping):
         raise InvalidInputError("Paddle's settings must be a mapping, or a JSON file with one")
