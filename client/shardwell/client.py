@@ -262,18 +262,19 @@ class Client:
         tables: Sequence[str] | Mapping[str, str] | None = None,
         merge: bool = False,
         resize: bool = False,
+        save_id: str | None = None,
     ) -> dict[str, Any]:
         """Replace or create the checkpoint's tables, and return its metadata.
 
         With `merge`, live rows that the checkpoint lacks stay. With `resize`, a live dense table
         keeps its shape, and takes the saved weights that fit. `tables` may map new names to saved
-        ones.
+        ones. With a `Checkpoint.save_id`, it raises if another save has replaced that one.
         """
         targets = None
         if isinstance(tables, Mapping):
             targets, tables = list(tables), list(tables.values())
         return await self._load(
-            name=name, tables=tables, targets=targets, merge=merge, resize=resize
+            name=name, tables=tables, targets=targets, merge=merge, resize=resize, save_id=save_id
         )
 
     async def load_table(

@@ -5,7 +5,7 @@ They are uploaded in parts, each of which goes straight to the store.
 
 import numpy as np
 
-from shardwell.protocol.errors import CheckpointError, NotFoundError
+from shardwell.protocol.errors import NotFoundError
 from shardwell.protocol.replies import AttachmentPart, Piece
 from shardwell.protocol.requests import Attach, ReadAttachment
 from shardwell_server.checkpoints.manifest import checksum
@@ -23,8 +23,6 @@ def put(store: CheckpointStore, request: Attach) -> Piece:
 
 def read(reader: CheckpointReader, request: ReadAttachment) -> AttachmentPart:
     manifest, name = reader.manifest, reader.name
-    if request.save_id not in (None, manifest.save_id):
-        raise CheckpointError(f"checkpoint {name!r} was replaced meanwhile", "store_failed")
     pieces = manifest.attachments.get(request.attachment, [])
     if request.part >= len(pieces):
         raise NotFoundError(f"checkpoint {name!r} has no attachment {request.attachment!r}")

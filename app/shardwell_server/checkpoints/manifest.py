@@ -157,6 +157,7 @@ class Manifest(Model):
             origins={table: self.origin_of(table) for table in self.tables},
             attachments=list(self.attachments),
             stamps={table: saved.stamp for table, saved in self.tables.items() if saved.stamp},
+            save_id=self.save_id,
         )
 
 

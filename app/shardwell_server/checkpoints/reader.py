@@ -12,7 +12,7 @@ import orjson
 
 from shardwell.protocol import frames
 from shardwell.protocol.chunks import Chunk
-from shardwell.protocol.errors import CheckpointError, InvalidInputError
+from shardwell.protocol.errors import CheckpointError, InvalidInputError, checkpoint_replaced
 from shardwell.protocol.replies import Piece
 from shardwell_server.checkpoints import repository
 from shardwell_server.checkpoints.manifest import (
@@ -51,8 +51,12 @@ class CheckpointReader:
     manifest: Manifest
 
     @classmethod
-    def of(cls, store: CheckpointStore, name: str) -> Self:
-        return cls(store, name, repository.read(store, name))
+    def of(cls, store: CheckpointStore, name: str, save_id: str | None = None) -> Self:
+        """Open a checkpoint. With `save_id`, raise if another save has replaced that one."""
+        manifest = repository.read(store, name)
+        if save_id not in (None, manifest.save_id):
+            raise checkpoint_replaced(name)
+        return cls(store, name, manifest)
 
     @classmethod
     def checked(cls, store: CheckpointStore, name: str, check: Callable[[Self], None]) -> Self:

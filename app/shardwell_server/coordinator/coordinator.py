@@ -238,7 +238,9 @@ class Coordinator:
             _require_unblocked(request, [request.subject], stuck)
             transaction, extra_fields = None, {}
             if isinstance(request, requests.Load):
-                reader = await in_thread(CheckpointReader.of, self._store(), request.name)
+                reader = await in_thread(
+                    CheckpointReader.of, self._store(), request.name, request.save_id
+                )
                 extra_fields = {"metadata": reader.manifest.metadata}
                 transaction = await loads.load_transaction(
                     request, change_id, cluster_state, reader, self.origins

@@ -268,3 +268,8 @@ def describe_errors(error: ValidationError) -> str:
         f"{location}: {message[:300]}" if location else message[:300]
         for location, message in causes
     )
+
+
+def checkpoint_replaced(name: str) -> CheckpointError:
+    detail = f"another save replaced checkpoint {name!r} while it was read: try again"
+    return CheckpointError(detail, "store_failed")

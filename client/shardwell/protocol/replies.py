@@ -315,7 +315,7 @@ class Checkpoint(Reply):
     `bytes` is what the save added to the store. `root` is the full checkpoint that starts the chain
     of bases. A table's id in `origins` survives training, saving and loading, and its fingerprint
     in `stamps` changes with its rows. If a save kept the earlier checkpoint of this name, `kept_as`
-    is its new name, and `warning` says why.
+    is its new name, and `warning` says why. `save_id` tells apart the saves of one name.
     """
 
     name: str
@@ -330,6 +330,7 @@ class Checkpoint(Reply):
     warning: str | None = None
     kept_as: str | None = None
     stamps: dict[str, str] = Field(default_factory=dict)
+    save_id: str = ""
 
     def __repr__(self) -> str:
         rows = f"{sum(self.tables.values()):,} rows in {len(self.tables)} tables"

@@ -496,7 +496,8 @@ class Load(ClusterWrite[replies.LoadReply]):
     """Load tables, by default all, on every shard. `into` and `optimizer` need a single table.
 
     `targets` has a new name for each of `tables`. The live tables in `keep_specs` keep their specs,
-    and the saved rows are converted.
+    and the saved rows are converted. With `save_id`, the request fails if another save has replaced
+    the checkpoint.
     """
 
     name: Name
@@ -508,6 +509,7 @@ class Load(ClusterWrite[replies.LoadReply]):
     weights_only: bool = False
     merge: bool = False
     resize: bool = False
+    save_id: Name | None = None
     namespace: Namespace = ""  # set by the shard
 
 

@@ -82,6 +82,31 @@ def test_a_strict_load_refuses_a_changed_model_and_changes_nothing(connect, name
     assert_same(model, before, 0)
 
 
+@pytest.mark.parametrize("moment", ["its description is read", "the last check has passed"])
+def test_a_load_never_joins_one_save_s_dense_weights_to_another_s_rows(
+    connect, name, monkeypatch, moment
+):
+    trainer, ps = connect("local"), connect(2)
+    trained, model = (offloaded(each, Features("ab", 0), "old.") for each in (trainer, ps))
+    train(*trained.values(), batches(1))
+    swt.save(trainer, name, trained)
+    before, describe, calls = weights_of(model["model"]), sw.SyncClient.checkpoint, []
+
+    def describe_and_replace(client, checkpoint):
+        calls.append(describe(client, checkpoint))
+        if len(calls) == (1 if moment == "its description is read" else 2):
+            train(*trained.values(), batches(1))
+            swt.save(trainer, name, trained)
+        return calls[-1]
+
+    monkeypatch.setattr(sw.SyncClient, "checkpoint", describe_and_replace)
+    with pytest.raises(sw.CheckpointError, match="another save replaced"):
+        swt.load(ps, name, model)
+    assert_same(model["model"], before, 0)
+    swt.load(ps, name, model)
+    assert_same(model["model"], weights_of(trained["model"]), 0)
+
+
 def test_a_load_that_would_restore_nothing_is_refused(connect, name):
     trained_and_saved(ps := connect("local"), name)
     wrapped = nn.Sequential(offloaded(ps, Features("ab", 1), "new.")["model"])

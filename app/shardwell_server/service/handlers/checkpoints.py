@@ -49,7 +49,9 @@ class CheckpointHandlers:
     async def _read_attachment(
         self, request: requests.ReadAttachment, _: RequestContext
     ) -> replies.AttachmentPart:
-        reader = await in_thread(CheckpointReader.of, self._get_store(), request.name)
+        reader = await in_thread(
+            CheckpointReader.of, self._get_store(), request.name, request.save_id
+        )
         return await in_thread(attachments.read, reader, request)
 
     async def _attach(self, request: requests.Attach, _: RequestContext) -> replies.Piece:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from shardwell.protocol.errors import InvalidInputError, NotFoundError
+from shardwell.protocol.errors import InvalidInputError, NotFoundError, checkpoint_replaced
 from shardwell.protocol.model import STATE_PREFIX, TORCH_ATTACHMENT
 from shardwell.protocol.replies import Checkpoint, implied_lineage
 from shardwell.sync import SyncClient
@@ -42,7 +42,7 @@ def load(
         )
     checkpoint = ps.checkpoint(name)
     # A served version's id names its save, whose checkpoint may since have been replaced.
-    save_id = standing.holds[0].split("/")[1] if is_served else None
+    save_id = standing.holds[0].split("/")[1] if is_served else checkpoint.save_id
     saved = _read_state(ps, name, save_id, checkpoint, coordinator)
     if missing_keys := objects.keys() - saved.states.keys():
         raise InvalidInputError(f"checkpoint {name!r} has no {min(missing_keys)!r}")
@@ -62,7 +62,9 @@ def load(
     with restored_on_error(objects):
         unmatched_names = _load_states(objects, states, strict)
         if sources and not is_served:
-            coordinator.once(lambda: ps.load(name, tables=sources))
+            # Another job may be saving under this name, and the ranks read it at different times.
+            coordinator.check_on_all(lambda: _require_not_replaced(ps, name, save_id))
+            coordinator.once(lambda: ps.load(name, tables=sources, save_id=save_id))
     if is_served:
         queue = PinnedQueue(ps, standing.holds[0])
         for weight in weights_in(*objects.values()):
@@ -91,6 +93,11 @@ def restored_on_error(objects: Mapping[str, Any]) -> Iterator[None]:
             for key, target in objects.items():
                 target.load_state_dict(old_states[key])
             raise
+
+
+def _require_not_replaced(ps: SyncClient, name: str, save_id: str) -> None:
+    if ps.checkpoint(name).save_id != save_id:
+        raise checkpoint_replaced(name)
 
 
 def _require_no_rows_without_model(
@@ -168,7 +175,7 @@ def _match_optimizers(
 def _read_state(
     ps: SyncClient,
     name: str,
-    save_id: str | None,
+    save_id: str,
     checkpoint: Checkpoint,
     coordinator: RankCoordinator,
 ) -> state.SavedState:
@@ -182,7 +189,7 @@ def _read_state(
     def load_table() -> None:
         with suppress(NotFoundError):
             ps.drop_table(table)
-        ps.load(name, tables=[table])
+        ps.load(name, tables=[table], save_id=save_id)
 
     coordinator.once(load_table)
     floats = ps.pull({ps.table(table).name: None})[table]

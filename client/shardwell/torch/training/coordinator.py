@@ -81,6 +81,13 @@ class RankCoordinator:
                     pass
                 future.result()
 
+    def check_on_all(self, check: Callable[[], None]) -> None:
+        """Wait for the other ranks, and run the check on each. All raise if it fails on any."""
+        self.barrier()
+        detail = "it failed on another rank: see its error"
+        with AllOrFail(self._failed_ranks, lambda _: CheckpointError(detail, "store_failed")):
+            check()
+
     def broadcast(self, values: list[bool]) -> list[bool]:
         """Return the values that the lowest rank gives."""
         return values if self._ranks is None else list(map(bool, self._ranks.gather(values)[0]))

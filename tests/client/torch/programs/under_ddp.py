@@ -176,6 +176,26 @@ def check_that_a_long_save_is_waited_for_in_rounds():
     assert ps.verify_checkpoint("in-rounds").tables
 
 
+def check_that_ranks_load_the_same_save():
+    """Rank 1 reads a checkpoint, which is replaced before rank 0 reads it."""
+    model, _ = twins(ps)
+    swt.save(ps, "replaced", {"model": model})
+
+    if dist.get_rank() == 0:
+        dist.barrier()
+        ps.save("replaced", attachments={"torch": ps.attachment("replaced", "torch")})
+    else:
+
+        def release_rank_0(*_):
+            hook.remove()
+            dist.barrier()
+
+        hook = model.register_load_state_dict_post_hook(release_rank_0)
+    with pytest.raises(sw.CheckpointError, match=r"another save replaced|on another rank"):
+        swt.load(ps, "replaced", {"model": model})
+    swt.load(ps, "replaced", {"model": model})
+
+
 def check_an_optimizer_for_each_part_with_uneven_data():
     pair = twins(ps)
     for model in pair:
@@ -244,6 +264,7 @@ if __name__ == "__main__":
         compare(partial(joined, skips=(1, 4, 6)))
         compare(partial(joined, skips=(1, 4, 6), by_hand=True))
         check_that_a_long_save_is_waited_for_in_rounds()
+        check_that_ranks_load_the_same_save()
         check_an_optimizer_for_each_part_with_uneven_data()
         check_that_another_way_to_reduce_is_refused()
         check_that_a_rank_says_what_it_waits_for()
