@@ -37,6 +37,7 @@ _NOT_INHERITED = {
         "FOLLOW",
         "CHANNEL",
         "PUBLISH",
+        "QUANTIZE",
         "HOST",
         "TLS_CERT",
         "TLS_KEY",

@@ -14,10 +14,11 @@ import psutil
 import pytest
 
 import shardwell as sw
+from shardwell.runtime import checksummed_json
 from support import needs
 from support.hosts import hosts
 from support.launched_job import KEYS, push_once
-from support.shards import ROOT, http, wait_for
+from support.shards import ROOT, http, run, wait_for
 
 PROGRAM = str(ROOT / "tests/support/launched_job.py")
 WAIT_S = 180
@@ -182,9 +183,65 @@ def test_without_its_folders_a_job_loads_its_last_save_or_raises(options, tmp_pa
     unsaved = elsewhere | {"checkpoints": tmp_path / "no-saves"}
     with pytest.raises(sw.ClusterError, match="no scheduled save"), sw.launch(**unsaved):
         pass
+    (unreadable := store / f"{saves_in(options)[-1].parent.name}@exp").mkdir()
+    (unreadable / "manifest.json").write_text("{")
+    with pytest.raises(sw.ClusterError, match="@exp' is damaged"), sw.launch(**elsewhere):
+        pass
+    unreadable.rename(store / f"{unreadable.name[:-23]}29990101-000000-000")
     with sw.launch(**elsewhere) as ps:
-        assert "without any later write" in caplog.text
+        assert "without any later write; checkpoint 'ctr-" in caplog.text
         assert ps.table("pushes").pull(KEYS).ravel().tolist() == [1] * 8
+
+
+def run_once(options, **changes):
+    """Run the job `ctr` to its end, and return how many pushes it has made in all."""
+    with sw.launch(name="ctr", **options | changes) as ps:
+        return push_once(ps).pull([0]).item()
+
+
+def saves_in(options):
+    return sorted(Path(options["checkpoints"]).glob("ctr-*/manifest.json"))
+
+
+@pytest.mark.slow
+def test_a_job_resumes_although_its_final_save_is_gone(options, tmp_path, capfd, monkeypatch):
+    monkeypatch.setenv("SHARDWELL_QUANTIZE", "int8")  # of a serving shard in the same container
+    (other := Path(options["checkpoints"], "other")).mkdir(parents=True)
+    (other / "manifest.json").write_text("{")
+    assert run_once(options) == 1
+    saves_in(options)[-1].unlink()
+    assert run_once(options, shards_per_node=2) == 2  # from its data folders
+
+    # The schedule may save again, and prune the final save, before the shards have stopped.
+    final = saves_in(options)[-1].parent
+    run("checkpoints", "copy", final.name, final.parent, "--checkpoints", final.parent,
+        "--name", final.name[:-19] + "29990101-000000-000")  # fmt: skip
+    shutil.rmtree(final)
+    assert run_once(options, data_dir=tmp_path / "second-disk") == 3
+    assert "other" not in capfd.readouterr().err
+
+    for manifest in saves_in(options):
+        manifest.write_text("{")
+    with pytest.raises(sw.ClusterError, match=r"its last save is lost: .* is damaged"):
+        run_once(options, data_dir=tmp_path / "third-disk")
+
+
+@pytest.mark.slow
+def test_a_job_never_takes_an_old_save_with_a_later_date_for_its_final_one(options, tmp_path):
+    def postdate_last_save():
+        fields = checksummed_json.decode((manifest := saves_in(options)[-1]).read_bytes())
+        manifest.write_bytes(checksummed_json.encode(fields | {"created": "2999-01-01T00:00:00Z"}))
+
+    run_once(options)
+    postdate_last_save()
+    run_once(options)
+    postdate_last_save()
+    with (
+        pytest.raises(sw.CheckpointError, match="Correct the nodes' clocks"),
+        sw.launch(name="ctr", **options | {"data_dir": tmp_path / "other-disk"}) as ps,
+    ):
+        pushes = push_once(ps).pull([0]).item()
+    assert pushes == 3
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ from shardwell.protocol.errors import (
 )
 from shardwell.protocol.job import Access, AgentMessage, AgentStart
 from shardwell.protocol.limits import SHARDS_MAX
+from shardwell.protocol.model import split_name
 from shardwell_server.cli.job import channel, saves
 from shardwell_server.cli.job.placement import follow_folders, spread_evenly
 from shardwell_server.cli.job.record import (
@@ -90,7 +91,7 @@ class _Job:
         if placement is not None and sorted(placement) == self._placement:
             with self._cluster(record, placement) as cluster:
                 self._train(cluster, record, "resumes from its data folders")
-        elif placement is not None and record.saved is None:
+        elif placement is not None and not self._has_final_saves(record):
             with self._cluster(record, placement) as cluster:  # only to save the latest rows
                 record = self._save(cluster, record)
             self._train_on_new_folders(record)
@@ -150,6 +151,13 @@ class _Job:
         ]
         return follow_folders(record.shards, channel.all_gather(visible))
 
+    def _has_final_saves(self, record: JobRecord) -> bool:
+        """Return whether the last run ended with saves that the store still has."""
+        names = None
+        if self._is_first and record.saved is not None:
+            names = self._list_saves(record).standing_for(record.saved)
+        return channel.all_gather(names)[0] is not None
+
     def _train_on_new_folders(self, record: JobRecord) -> None:
         names, state = self._choose_saves(record) if self._is_first else ([], "")
         folders = channel.all_gather(secrets.token_hex(4))[0]
@@ -161,9 +169,17 @@ class _Job:
 
     def _choose_saves(self, record: JobRecord) -> tuple[list[str], str]:
         """Return the checkpoints to load, and what to tell the user. Raise if rows have none."""
-        if record.saved is not None:
-            state = f"resumes from {', '.join(record.saved)}" if record.saved else "starts empty"
-            return record.saved, state
+        if record.saved is None:
+            return self._choose_scheduled_saves(record)
+        stored = self._list_saves(record)
+        if (names := stored.standing_for(record.saved)) is None:
+            lost = [name for name in record.saved if name not in stored.readable]
+            causes = [stored.unreadable.get(name, f"the store has no {name}") for name in lost]
+            raise self._lost(record, f"its last save is lost: {'; '.join(causes)}")
+        return names, f"resumes from {', '.join(names)}" if names else "starts empty"
+
+    def _choose_scheduled_saves(self, record: JobRecord) -> tuple[list[str], str]:
+        """Like `_choose_saves`, for a run that did not reach its final save."""
         time.sleep(_SILENCE_S)
         if read_record(self._store, self._name) != record:
             raise ConflictError(
@@ -171,12 +187,27 @@ class _Job:
                 "another name=",
                 "job_conflict",
             )
-        problem = f"was interrupted, and these nodes lack a data folder in {self._folders(record)}"
-        if names := saves.latest_saves(self._settings.checkpoints, record.save_name):
-            return names, f"{problem}. It resumes from {', '.join(names)}, without any later write"
-        raise ClusterError(
-            f"job {self._name!r} {problem}. It has no scheduled save yet. Run it on the nodes that "
-            "have its folders, or give launch another name= and load a checkpoint of yours",
+        stored = self._list_saves(record)
+        latest = stored.latest()
+        for name, cause in stored.unreadable.items():
+            if split_name(name).namespace not in latest:  # it would start empty
+                raise self._lost(record, f"it was interrupted, and {cause}")
+        if not latest:
+            raise self._lost(record, "it was interrupted with no scheduled save yet")
+        state = (
+            f"was interrupted, and these nodes lack a data folder in {self._folders(record)}. It "
+            f"resumes from {', '.join(latest.values())}, without any later write"
+        )
+        return list(latest.values()), "; ".join([state, *stored.unreadable.values()])
+
+    def _list_saves(self, record: JobRecord) -> saves.StoredSaves:
+        return saves.list_saves(self._settings.checkpoints, record.save_name)
+
+    def _lost(self, record: JobRecord, cause: str) -> ClusterError:
+        return ClusterError(
+            f"these nodes lack a data folder of job {self._name!r} in {self._folders(record)}, and "
+            f"{cause}. Run it on the nodes that have its folders, or give launch another name= and "
+            "load a checkpoint of yours",
             "job_lost",
         )
 
