@@ -17,6 +17,7 @@ from shardwell_server.cli.common import (
     connect,
     print_json,
     require_distinct,
+    stderr_console,
     stdout_console,
 )
 from shardwell_server.cli.data_folders import describe_store
@@ -35,27 +36,31 @@ def list_all(
 ) -> None:
     """List the checkpoints, oldest first."""
     from shardwell.protocol.admin_requests import ListChannels
+    from shardwell.protocol.requests import ListCheckpoints
     from shardwell_server.cli.columns import format_rows
     from shardwell_server.cli.inventory import call, require_namespace
     from shardwell_server.monitoring.views import channels_by_checkpoint, checkpoint_rows
 
     with connect(url, store) as ps:
-        checkpoints, channels = ps.checkpoints(), call(ps, ListChannels())
-    if not checkpoints:
+        listing, channels = call(ps, ListCheckpoints()), call(ps, ListChannels())
+    checkpoints = listing.checkpoints
+    if not (checkpoints or listing.unreadable):
         require_namespace(url, store, namespace)
+    for cause in listing.unreadable.values():
+        stderr_console.print(cause)
     if as_json:
         published = channels_by_checkpoint(channels)
         summaries = [
             saved.model_dump(mode="json") | {"published": published[saved.name]}
             for saved in checkpoints
         ]
-        print_json({"checkpoints": summaries})
+        print_json({"checkpoints": summaries, "unreadable": listing.unreadable})
         return
     source = describe_store(store) if store else f"the store of {url}"
     where = f"namespace {namespace!r}" if namespace else "the default namespace"
     stdout_console.print(
         format_rows(checkpoint_rows(checkpoints, channels))
-        or f"{where} has no checkpoints in {source}"
+        or f"{where} has no {'readable ' * bool(listing.unreadable)}checkpoints in {source}"
     )
 
 

@@ -239,7 +239,9 @@ def _store(exam: Examination) -> Results:
             "give every shard the same --checkpoints: a bucket, or a shared file system",
         )
     for cause in [*listing.checkpoints.unreadable.values(), *listing.channels.unreadable.values()]:
-        yield Result("risk", cause, "restore it from a copy, or delete it")
+        yield Result(
+            "risk", cause, "if it is newer, upgrade. If it is damaged, restore or delete it"
+        )
     yield from _store_space(exam, usable)
     verb = "read" if exam.survey.is_read_only else "write to"
     count = format_count(len(listing.checkpoints.checkpoints), "checkpoint")
