@@ -43,6 +43,9 @@ class Delimited(Format):
                 "place of slots, and a column's name as ids"
             )
         self._layouts: dict[Path, Layout | None] = {}
+        self._as_ratings = False
+        if self._has_ratings():
+            self._as_ratings, self._layouts = True, {}
         if (first := next(filter(None, map(self._find_layout, self.files)), None)) is None:
             raise bad_data(self.files[0], None, "it is empty")
         self._key = schema.rating_name if first.kind == RATINGS else self._key
@@ -52,7 +55,8 @@ class Delimited(Format):
             self.id_name = self.id_name or "id"
         # The columns that need no inference. The user's word goes before the layout's.
         roles = self._roles
-        types = dict.fromkeys(schema.criteo_counts(first.columns), "float") | dict(first.types)
+        types = dict.fromkeys(schema.criteo_counts(first.columns), "float")
+        types |= {self._key(name): kind for name, kind in first.types.items()}
         self._lists = {n: " " for n, kind in types.items() if "_seq" in kind} | dict(roles.lists)
         self._is_numeric = dict.fromkeys(self._lists, False)
         self._is_numeric |= {name: "float" in kind for name, kind in types.items() if kind}
@@ -129,10 +133,22 @@ class Delimited(Format):
             yield batch
         self.notes.footers += filter(None, [footer])
 
+    def _has_ratings(self) -> bool:
+        """Judge by the first lines of all files. Likes, such as 0 and 1, are an ordinary label."""
+        seen = set[float]()
+        for layout in filter(None, map(self._find_layout, self.files)):
+            if layout.ratings is None:
+                return layout.kind == RATINGS
+            if not (seen := seen | layout.ratings) <= {-1, 0, 1}:
+                return True
+        return seen <= {1}
+
     def _find_layout(self, path: Path) -> Layout | None:
         if path not in self._layouts:
             model, partitions = self.schema if self._has_model else None, self._partitions(path)
-            self._layouts[path] = find_layout(path, self._folded_roles, partitions, model)
+            self._layouts[path] = find_layout(
+                path, self._folded_roles, partitions, model, as_ratings=self._as_ratings
+            )
         return self._layouts[path]
 
     def _layout(self, path: Path) -> Layout | None:
@@ -169,11 +185,11 @@ class Delimited(Format):
 
     def _holds_amounts(self, name: str, stats: ColumnStats) -> bool:
         amount, word = stats.first(name, "amount"), stats.first(name, "word")
-        if word is not None and amount is not None:
-            raise self._mixed(name, amount, word)
         if word is not None and _FORMATTED_NUMBER.fullmatch(word.value):
             cause = f"{name} is {word.value!r}: write amounts plainly, or give --categorical {name}"
             raise bad_data(self.files[word.file], word.line, cause)
+        if word is not None and amount is not None:
+            raise self._mixed(name, amount, word)
         return amount is not None
 
     def _warnings(self, name: str, stats: ColumnStats) -> Iterator[str]:

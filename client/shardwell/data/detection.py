@@ -18,7 +18,7 @@ _is_number = re.compile(NUMBER).fullmatch
 _PAIR = r"[^\s:,;|]+:[^\s:,;|]+"
 _LINE_PATTERNS: dict[FormatName, str] = {
     "libffm": rf"{NUMBER}( qid:\S+)?( [^\s:]+:[^\s:]+:[^\s:]+)+",
-    "libsvm": rf"{NUMBER}( [^\s:]+:[^\s:]+)+",
+    "libsvm": rf"{NUMBER}(,\d+)*( [^\s:]+:[^\s:]+)+",  # several labels get their own error
     "slot:value": rf"{_PAIR}( {_PAIR})*",
 }
 _VOWPAL_WABBIT = re.compile(
@@ -68,13 +68,16 @@ def _count_slots(line: list[str]) -> int:
 def _text_format(path: Path, root: Path, lines: Sample, roles: Roles) -> FormatName:
     """Take a header for proof of a table. Otherwise the first line that fits a format decides."""
     try:
-        layout = find_layout(path, roles.renamed(folded), partitions(path.parent.relative_to(root)))
+        columns = partitions(path.parent.relative_to(root))
+        layout = find_layout(path, roles.renamed(folded), columns, None, as_ratings=False)
     except InvalidInputError:
         layout = None
     if (layout and layout.header) or any(line[1:] and is_typed_header(line) for line in lines[:5]):
         return "table"
     texts = [" ".join(line) for line in lines]
-    if ".vw" in path.suffixes or _is_vowpal_wabbit(texts):
+    # Between tabs, a bar inside a word separates a list's items, as in Action|Comedy.
+    has_lists = layout and layout.separator == "\t" and not any(" |" in text for text in texts)
+    if ".vw" in path.suffixes or (not has_lists and _is_vowpal_wabbit(texts)):
         cause = "it looks like Vowpal Wabbit's text, which cannot be read: convert it to slot:value"
         raise bad_data(path, None, f"{cause}. If it is a table with bars, give --format table")
     # Where no table fits, a bad first line must not hide the format: it is reported later.

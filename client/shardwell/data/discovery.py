@@ -11,16 +11,20 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from shardwell.data.files import bad_data, file_errors
+from shardwell.data.files import CODECS, bad_data, file_errors
 from shardwell.protocol.errors import InvalidInputError
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Files = dict[Path, Path]  # each with the folder below which its partitions are named
 _HIDDEN = re.compile(r"\..*|_[^=]*|.*\.(crc|_COPYING_)")
-_MARKER = re.compile(r"_SUCCESS|_(common_)?metadata|_(started|committed)_\w+|.*(\.crc|\$folder\$)")
+_MARKER = re.compile(
+    r"_SUCCESS|_(common_)?metadata|_(started|committed)_\w+|.*(\.crc|\._COPYING_|\$folder\$)"
+)
+_SCRATCH = re.compile(r"_temporary|_spark_metadata|\.ipynb_checkpoints|\.(hive|spark)-staging.*")
+_COPY_SUFFIXES = *CODECS, "~", ".bak", ".old", ".orig", ".tmp"
 _SIDE_FILE = re.compile(
     r"(?i)(readme|license|_file_list)(\.txt|\.rst)?|thumbs\.db|.*manifest"
-    r"|.*\.(pbtxt|json|ya?ml|md|ini|md5|sha\d+|metadata)"
+    r"|.*\.(pbtxt|ya?ml|md|ini|md5|sha\d+|metadata)|(?!part[-_.]\d|data_\d).*\.json"
 )
 _PART = r'part-[^/"]+'
 _TABLE_LOGS = {
@@ -30,33 +34,43 @@ _TABLE_LOGS = {
     "Hive ACID": f"delta_{'[0-9]' * 7}*_[0-9]*",
     "Paimon": "snapshot/snapshot-[0-9]*",
 }
+_DUCKLAKE_FILE = re.compile(r"ducklake-[-0-9a-f]{36}.*")  # its log is in a database
+_HAS_DELETED_ROWS = (
+    "it is a table in the {0} format, whose files also hold deleted rows. "
+    "Read it with a library for {0}, and save its rows as Parquet elsewhere"
+)
 
 
 def find_files(paths: Paths) -> Files:
     """Expand files, folders and globs into data files, each once. A folder's are sorted by name."""
     found: dict[Path, tuple[Path, Path]] = {}
-    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = Path(given).expanduser()
+    for path in _without_scratch([paths] if isinstance(paths, str | os.PathLike) else paths):
         matches, root = [path], path if path.is_dir() else path.parent
         if not path.exists():
+            if re.match(r"\w{2,}:/", str(path)):
+                raise bad_data(path, None, "only local files are read: copy or mount it first")
             matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
             matches = [m for m in matches if not any(map(is_hidden, {*m.parts} - {*path.parts}))]
             root = next(folder for folder in path.parents if not glob.has_magic(str(folder)))
-        elif path.name in ("_temporary", "_spark_metadata") and given is not paths:
-            continue  # a shell's `*` lists them
         _refuse_table_formats(filter(Path.is_dir, matches))
         if not (files := [file for match in matches for file in _files_under(match)]):
             raise bad_data(path, None, "it holds no files" if matches else "there is no such file")
         for file in files:
-            found.setdefault(file.resolve(), (file, root))
+            first, _ = found.setdefault(real := file.resolve(), (file, root))
+            if str(file).count("=") > str(first).count("="):  # a link such as `latest` came first
+                del found[real]
+                found[real] = file, root
     if not found:
-        raise InvalidInputError("no file was given")
+        raise InvalidInputError("no file was given, or only a job's unfinished output")
     # A partition, a glob or a list of files may lead into a table from below its log.
     parts = [file for file, _ in found.values() if file.suffix in (".parquet", ".orc", ".avro", "")]
     folders = {form.parent for part in parts for form in (part.absolute(), part.resolve())}
     _refuse_table_formats({above for f in folders for above in (f, *f.resolve().parents)})
+    if part := next((file for file in found if _DUCKLAKE_FILE.fullmatch(file.name)), None):
+        raise bad_data(part.parent, None, _HAS_DELETED_ROWS.format("DuckLake"))
     data = _without_side_files(dict(found.values()))
     _refuse_uncommitted([file for file in found if found[file][0] in data])
+    _refuse_copies(data)
     return data
 
 
@@ -78,7 +92,14 @@ def partitions(folder: Path) -> dict[str, str | None]:
 
 
 def is_integer(partition_value: str) -> bool:
-    return re.fullmatch(r"-?\d{1,18}", partition_value) is not None
+    is_number = re.fullmatch(r"-?[0-9]{1,20}", partition_value) is not None
+    return is_number and -(2**63) <= int(partition_value) < 2**64
+
+
+def _without_scratch(given: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """Drop the unfinished output that a shell's `*` or `Path.rglob` lists among other paths."""
+    paths = [Path(path).expanduser() for path in given if not _SCRATCH.fullmatch(Path(path).name)]
+    return [path for path in paths if not any(map(_SCRATCH.fullmatch, path.parts))] or paths
 
 
 def _files_under(path: Path) -> list[Path]:
@@ -109,11 +130,16 @@ def _refuse_table_formats(folders: Iterable[Path]) -> None:
     for folder in sorted(folders):
         for name, log in _TABLE_LOGS.items():
             if glob.glob(log, root_dir=folder):  # noqa: PTH207
-                cause = (
-                    f"it is a table in the {name} format, whose files also hold deleted rows. "
-                    f"Read it with a library for {name}, and save its rows as Parquet elsewhere"
-                )
-                raise bad_data(folder, None, cause)
+                raise bad_data(folder, None, _HAS_DELETED_ROWS.format(name))
+
+
+def _refuse_copies(files: Files) -> None:
+    """Raise for a backup or a compressed copy beside its original, whose rows would come twice."""
+    names = set(map(str, files))
+    for name in sorted(name for name in names if name.endswith(_COPY_SUFFIXES)):
+        if (original := name[:-1] if name[-1] == "~" else name.rpartition(".")[0]) in names:
+            cause = f"it looks like a copy of {original}: remove one, or give a glob that skips it"
+            raise bad_data(Path(name), None, cause)
 
 
 def _refuse_uncommitted(files: list[Path]) -> None:

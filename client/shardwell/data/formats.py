@@ -16,6 +16,7 @@ from shardwell.data.schema import ASKED, Column, FormatName, Roles, Schema, fold
 from shardwell.protocol.errors import InvalidInputError
 
 _CONFLICT = "the model reads {} in another way, which only a new model can change"
+_IN_GIVEN_PATHS = "it is a partition in the given paths, not below them (--categorical keeps it)"
 
 
 @dataclass
@@ -63,9 +64,28 @@ class Format(ABC):
         """Stream these columns of one file. Each instance's origin is its line."""
 
     def _partitions(self, path: Path) -> dict[str, str | None]:
-        """Return a file's partition columns. A model's may be above the folder that was given."""
-        below = path.parent.relative_to(self._roots[path])
-        return partitions(path.absolute().parent if self._has_model else below)
+        """Return a file's partition columns. Known ones may be above the path that was given."""
+        columns = partitions(path.absolute().parent).items()
+        return {n: v for n, v in columns if self._has_model or folded(n) in self._known_partitions}
+
+    @cached_property
+    def _known_partitions(self) -> set[str]:
+        """The names that are below any of the given paths, or that the user gave a role."""
+        folders = {path.parent.relative_to(root) for path, root in self._roots.items()}
+        names = {folded(name) for folder in folders for name in partitions(folder)}
+        roles = self._folded_roles
+        return {*names, *roles.typed, *roles.ignore, *filter(None, [roles.label])}
+
+    def report_unused_partitions(self) -> None:
+        """List as left out the partitions in which the given paths differ, as a shell's `*` do."""
+        if self._roles.slots:
+            return
+        used = [*(column.slot.name for column in self.schema.columns), *self.schema.left_out]
+        keys = set(map(self._key, used))
+        values = {pair for root in {*self._roots.values()} for pair in partitions(root).items()}
+        counts = Counter(name for name, _ in values if self._key(name) not in keys)
+        unused = {name: _IN_GIVEN_PATHS for name in sorted(counts) if counts[name] > 1}
+        self.schema = self.schema.with_changes({"left_out": {**self.schema.left_out, **unused}})
 
     @cached_property
     def _partition_counts(self) -> Counter[str]:

@@ -42,6 +42,7 @@ class Layout(NamedTuple):
     separator: str = ""
     header: Sequence[str] = ()  # as it is written
     blanks: int = 0
+    ratings: frozenset[float] | None = None  # in the first lines, if a header names ratings
 
     def may_match(self, other: "Layout") -> bool:
         """Return whether two tables with no header can be parts of one."""
@@ -51,9 +52,12 @@ class Layout(NamedTuple):
 
 
 def find_layout(
-    path: Path, roles: Roles, partitions: Partitions, model: Schema | None = None
+    path: Path, roles: Roles, partitions: Partitions, model: Schema | None, *, as_ratings: bool
 ) -> Layout | None:
-    """Return None for an empty file. With a `model`, the file must have that one's columns."""
+    """Return None for an empty file. With a `model`, the file must have that one's columns.
+
+    `as_ratings` gives the columns of a header with ratings MovieLens's names.
+    """
     lines = first_lines(path, _SAMPLE_LINES)
     if not any(map(str.strip, lines)):
         if len(lines) < _SAMPLE_LINES:
@@ -79,6 +83,8 @@ def find_layout(
             is_label_elsewhere = roles.label or partitions.keys() & LABELS
             found = None if is_label_elsewhere else _headerless(rows, separator)
         if found:
+            if as_ratings and found.ratings is not None:
+                found = found._replace(kind=RATINGS, columns=list(map(rating_name, found.columns)))
             if repeated := [name for name, n in Counter(found.columns).items() if name and n > 1]:
                 cause = f"two columns are named {repeated[0]!r}"
                 raise bad_data(path, found.lines_before_rows, cause)
@@ -89,6 +95,9 @@ def find_layout(
     if model is not None:
         names = ", ".join(column.slot.name for column in model.columns[:30])
         raise bad_data(path, None, f"it needs a header with the model's columns, {names} ({start})")
+    if not any(separator in line for separator in _SEPARATORS for line in lines):
+        cause = f"it is not slot text, and no tabs or commas separate its fields ({start})"
+        raise bad_data(path, None, cause)
     wanted = repr(roles.label) if roles.label else "'label' or 'click'"
     cause = (
         f"no header has a column {wanted}, and its rows are not Criteo's, MovieLens's or ones with "
@@ -104,7 +113,7 @@ def is_typed_header(names: Iterable[str]) -> bool:
 def _split(lines: list[str], separator: str) -> Table:
     """Split each line by itself, and leniently, since it may be a title."""
     if len(separator) > 1:
-        lines, separator = [line.replace(separator, "\t") for line in lines], "\t"
+        lines, separator = [line.replace(separator, "\x01") for line in lines], "\x01"
     escape = "\\" if escapes_in("\n".join(lines), separator) else None
     readers = (
         csv.reader([line], delimiter=separator, escapechar=escape, skipinitialspace=True)
@@ -145,16 +154,15 @@ def _header(path: Path, rows: Table, label: str | None, partitions: Partitions) 
         labels = [name for name in ([label] if label else LABELS) if name in known]
         if len(labels) > 1:
             raise bad_data(path, number + 1, "it has both label and click: choose with --label")
-        kind = _HEADED
+        ratings = None
         if schema.is_ratings(known, label):
             labels, cells = ["rating"], [partitions.get("rating") or ""]
             if "rating" in names:
                 cells = [r[at] for r in rows[number + 1 :] if r[(at := names.index("rating")) :]]
-            ratings = set(map(_number, cells)) - {None}
-            if not (ratings <= {-1, 0, 1} and ratings - {1}):  # likes are an ordinary label
-                kind, names = RATINGS, list(map(rating_name, names))
+            ratings = frozenset(stars for stars in map(_number, cells) if stars is not None)
         if labels:
-            return Layout(kind, number + 1, names, labels[0], dict(zip(names, types, strict=False)))
+            typed = dict(zip(names, types, strict=False))
+            return Layout(_HEADED, number + 1, names, labels[0], typed, ratings=ratings)
     return None
 
 

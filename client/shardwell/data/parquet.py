@@ -17,7 +17,7 @@ from shardwell.data.files import bad_data
 from shardwell.data.formats import Format
 from shardwell.data.parquet_files import ParquetPart, is_list, is_text, open_parquet
 from shardwell.data.parquet_values import as_doubles, as_text, flattened, values_of
-from shardwell.data.schema import LABELS, Column, Reading, Roles, Schema
+from shardwell.data.schema import LABELS, Column, Reading, Roles, Schema, folded
 from shardwell.protocol.errors import InvalidInputError
 
 types = pa.types
@@ -70,6 +70,8 @@ class Parquet(Format):
             if [name] == labels and name not in roles.numeric:
                 graded: Reading = "rating" if rating else reading
                 reading = graded if stats.first(name, "graded") else "label"
+                if reading == "text" and not roles.slot(name):  # numbers, as text or decimals
+                    slot, reading = Slot(name, "float", True), "amounts"
             if reading in ("ids", "text") and (seen := stats.first(name, "rounded")):
                 doubts.append(self._rounded(name, seen))
             example, is_optional = stats.example(name), stats.times(name, COLUMN) < len(self.files)
@@ -97,9 +99,9 @@ class Parquet(Format):
         roles = self._folded_roles
         decided = {*roles.numeric, *roles.ignore, *schema.criteo_counts(map(str.lower, part.types))}
         for name, kind in part.types.items():
-            is_label = name.lower() in ([roles.label] if roles.label else [*LABELS, "rating"])
+            is_label = folded(name) in ([roles.label] if roles.label else [*LABELS, "rating"])
             facts_needed = _USABLE if is_label else ("float",)
-            if name.lower() in decided or _fact_of(kind) not in facts_needed:
+            if folded(name) in decided or _fact_of(kind) not in facts_needed:
                 continue
             for start, frame in part.frames([name]):
                 if stats.first(name, "fraction") and not is_label:
@@ -165,8 +167,8 @@ class Parquet(Format):
 
 def _rating(names: list[str], stats: ColumnStats, roles: Roles) -> str | None:
     """Return the column of ratings, if those are the label."""
-    lowered = {name.lower(): name for name in names}
-    if not schema.is_ratings(lowered, roles.label and roles.label.lower()):
+    lowered = {folded(name): name for name in names}
+    if not schema.is_ratings(lowered, roles.label and folded(roles.label)):
         return None
     is_unwanted = roles.slot(name := lowered["rating"]) or roles.is_ignored(name)
     return None if is_unwanted or (stats.first(name, "off_scale") and not roles.label) else name

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardwell.data.files import bad_data, decompressed, file_errors, is_parquet
+from shardwell.data.files import bad_data, decompressed, file_errors, is_parquet, size_of
 
 FAULTS = (pa.ArrowException, ValueError)
 UNNAMED_INDEX = "__index_level_0__"  # as pandas calls one that it stores as a column
@@ -30,7 +30,7 @@ class ParquetPart:
     def __init__(self, file: Any, partitions: Mapping[str, str | None]) -> None:
         schema, self._file, self.rows = file.schema_arrow, file, int(file.metadata.num_rows)
         self.metadata = file.metadata.metadata or {}  # which has more than the schema's
-        self.types: dict[str, pa.DataType] = dict(zip(schema.names, schema.types, strict=True))
+        self.types: dict[str, pa.DataType] = {field.name: _plain_type(field) for field in schema}
         self._stored, self._indexes = schema.names, dict[str, range]()
         for index in (schema.pandas_metadata or {}).get("index_columns", ()):
             if isinstance(index, dict) and index["name"] not in self.types:
@@ -59,7 +59,8 @@ class ParquetPart:
 
     def _column(self, batch: pa.RecordBatch, name: str, start: int) -> pa.Array:
         if name in self._stored:
-            return batch[name]
+            column = batch[name]
+            return column.storage if isinstance(column, pa.FixedShapeTensorArray) else column
         if (index := self._indexes.get(name)) and name not in self.lost_indexes:
             return pa.array(index.start + index.step * np.arange(start, start + len(batch)))
         return pa.repeat(pa.scalar(self.partitions.get(name), pa.string()), len(batch))
@@ -68,7 +69,8 @@ class ParquetPart:
 @contextmanager
 def open_parquet(path: Path, partitions: Mapping[str, str | None]) -> Iterator[ParquetPart]:
     if not is_parquet(path):
-        raise bad_data(path, None, "it is not Parquet. To skip it, give a glob such as *.parquet")
+        cause = "it is not Parquet. To skip it, give a glob such as *.parquet"
+        raise bad_data(path, None, cause if size_of(path) else "it is empty: remove it")
     with file_errors(path, *FAULTS), decompressed(path) as (file, stored), ExitStack() as stack:
         if file is not stored:  # Parquet is read out of order
             shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
@@ -78,6 +80,12 @@ def open_parquet(path: Path, partitions: Mapping[str, str | None]) -> Iterator[P
         if repeated := [name for name, n in Counter(opened.schema_arrow.names).items() if n > 1]:
             raise bad_data(path, None, f"two columns are named {repeated[0]!r}")
         yield ParquetPart(opened, partitions)
+
+
+def _plain_type(field: pa.Field) -> pa.DataType:
+    """Return a column's type, or for a tensor that of the list which stores it."""
+    is_tensor = isinstance(field.type, pa.FixedShapeTensorType)
+    return field.type.storage_type if is_tensor else field.type
 
 
 def is_list(kind: pa.DataType) -> bool:

@@ -96,6 +96,7 @@ class Reader:
         for stats in other_stats:
             self.stats.merge(stats)
         self._format.infer_schema(self.stats)
+        self._format.report_unused_partitions()
         self._take_schema()
 
     @property

@@ -22,6 +22,7 @@ _SIGNATURES = {
     "an ORC file": rb"ORC.*\x00",
     "an Avro file": rb"Obj\x01",
     "an Arrow or Feather file": rb"ARROW1\0|\xff{4}",
+    "a pickle from torch.save": rb"PK\x03\x04.{26}[^/]*/data\.pkl",
     "a zip archive or an Excel workbook": rb"PK\x03\x04|\xd0\xcf\x11\xe0",
     "a tar archive": rb".{257}ustar *\0",
     "compressed with xz, LZO or Snappy": rb"\xfd7zXZ|\x89LZO|\xff\x06\0\0sNaPpY",

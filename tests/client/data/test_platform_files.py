@@ -449,15 +449,102 @@ def test_hive_s_default_separator_is_read(tmp_path):
         ({"0.csv": CSV, "1.csv": "0,3\n1,4\n"}, "only one has a header"),
         ({"0.csv.snappy": b"\0\0\0\x0c\0\0\0\x0e\x0c\x2clabel,u\n1,2\n"}, "Snappy"),
         ({"0.csv.lz4": b"\0\0\0\x0c\0\0\0\x0d\xc0label,u\n1,2\n"}, "Hadoop's blocks"),
+        ({"0.txt": "click user\n1 7\n"}, "no tabs or commas separate its fields"),
+        ({"0.svm": "0,1 1:1.5\n1,2 0:2 2:3\n"}, "line 1: .*'label' is '0,1'"),
+        ({"0.csv": 'label,n\n1,"1,337.3"\n0,"2,100.5"\n1,2.5\n'}, "line 2: .* amounts plainly"),
+        ({"0.parquet": TABLE, "1.parquet": ""}, "1.parquet: it is empty"),
+        ({"0.csv": CSV, "part-1.json": '{"label":1,"user":7}'}, "part-1.json: it is JSON"),
+        ({"t/ducklake-019d3c25-7e58-7cfd-a1ea-d83222a57b7a.parquet": TABLE}, "t: .* DuckLake"),
         ({"v.bin": b"1 2\ncat " + struct.pack("<2f", 0.5, 0.1)}, "word2vec's binary format"),
     ],
 )
 def test_the_cause_of_a_refusal_is_named(tmp_path, files, cause):
     with pytest.raises(sw.InvalidInputError, match=cause):
-        Reader([write(tmp_path / name, content) for name, content in files.items()])
+        list(Reader([write(tmp_path / name, content) for name, content in files.items()]))
 
 
 @pytest.mark.parametrize("odd", ["", "8", "80", "-8.0", ".0", "8/8.0", "8.8.0", "x.0"])
 def test_whole_doubles_are_integer_ids_beside_any_other_cell(tmp_path, odd):
     reader = Reader(write(tmp_path / "t.csv", f"label,user\n1,7.0\n0,{odd}\n1,90.0\n"))
     assert column(reader, "user") == keys("user", ["7", odd.replace("-8.0", "-8"), "90"])
+
+
+def test_a_url_is_not_called_a_missing_file():
+    with pytest.raises(sw.InvalidInputError, match="only local files"):
+        Reader("s3://bucket/clicks")
+
+
+@pytest.mark.parametrize("suffix", ["~", ".bak", ".tmp", ".gz"])
+def test_a_copy_beside_its_original_is_not_read_twice(tmp_path, suffix):
+    original = write(tmp_path / "log.csv", CSV)
+    write(tmp_path / "log.csv.1", CSV)  # as logs are rotated
+    write(tmp_path / f"log.csv{suffix}", gzip.compress(CSV.encode()) if suffix == ".gz" else CSV)
+    with pytest.raises(sw.InvalidInputError, match=f"csv{suffix}: it looks like a copy of"):
+        Reader(tmp_path)
+    original.unlink()
+    assert len(records(Reader(tmp_path))) == 4
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["_temporary/0/a.csv", ".ipynb_checkpoints/a.csv", ".spark-staging-7/a.csv", "a.csv._COPYING_"],
+)
+def test_a_recursive_listing_gives_the_folder_s_files(tmp_path, name):
+    part, _ = write(tmp_path / "a.csv", CSV), write(tmp_path / name, CSV)
+    assert Reader(sorted(tmp_path.rglob("*.csv*"))).files == [part]
+
+
+def test_a_job_that_wrote_nothing_but_unfinished_output_is_refused(tmp_path):
+    write(tmp_path / "_temporary/0/part-0.csv", CSV)
+    with pytest.raises(sw.InvalidInputError, match="unfinished output"):
+        Reader(list(tmp_path.iterdir()))
+
+
+def test_a_link_to_a_partition_does_not_hide_its_value(tmp_path):
+    for day in (1, 2):
+        write(tmp_path / f"day={day}/part", TABLE)
+    (tmp_path / "current").symlink_to("day=2")
+    assert column(Reader(tmp_path), "day") == [[1], [1], [2], [2]]
+
+
+@pytest.mark.parametrize("content", [CSV, TABLE, "label:1 user:7\nlabel:0 user:8\n"])
+def test_partitions_in_the_given_paths_are_reported_and_can_be_kept(tmp_path, content):
+    days = [write(tmp_path / f"year=1/day={day}/part", content).parent for day in (3, 4, 5)]
+    expected = [3, 3, 4, 4, 5, 5]
+    expected = keys("day", expected) if content is CSV else [[day] for day in expected]
+    assert list(Reader(days).left_out) == ["day"] and not Reader(days[0]).left_out
+    assert column(Reader(days, categorical=["day"]), "day") == expected
+    assert "as asked" in Reader(days, ignore=["day"]).left_out["day"]
+    # As with --data and --test, one path shows the column, and the other is one of its folders.
+    assert column(Reader([f"{tmp_path}/year=1/day=[34]", days[2]]), "day") == expected
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet"])
+@pytest.mark.parametrize(("ratings", "labels"), [([0, 1, 1], [0, 1, 1]), ([0, 1, 5], [0, 0, 1])])
+def test_all_parts_tell_likes_from_stars(tmp_path, form, ratings, labels):
+    table = pa.table({"userId": [1, 2, 3], "movieId": [4, 5, 6], "rating": ratings})
+    options = {"format": form, "partitioning_flavor": "hive"}
+    ds.write_dataset(table, tmp_path / "folders", partitioning=["rating"], **options)
+    ds.write_dataset(table, tmp_path / "rows", max_rows_per_file=1, max_rows_per_group=1, **options)
+    ds.write_dataset(table, tmp_path / "one", **options)
+    expected = records(Reader(tmp_path / "one"))
+    assert [row["rating"] for row in expected] == [[label] for label in labels]
+    assert records(Reader(tmp_path / "folders")) == records(Reader(tmp_path / "rows")) == expected
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.decimal128(38)])
+def test_a_label_s_other_numbers_are_never_hashed(tmp_path, kind):
+    table = pa.table({"label": pa.array([0, 1, 2]).cast(kind), "user": [7, 8, 9]})
+    assert column(Reader(write(tmp_path / "log", table)), "label") == [[0], [1], [2]]
+
+
+def test_a_rating_s_name_may_have_spaces_around_it(tmp_path):
+    table = pa.table({"user": [1, 2], " item": [3, 4], " rating": [1, 5]})
+    assert column(Reader(write(tmp_path / "log", table)), " rating") == [[0], [1]]
+
+
+@pytest.mark.parametrize("cell", ["2001:db8::1", "Action|Comedy"])
+@pytest.mark.parametrize("header", ["", "label\t1\t2\n"])
+def test_a_cell_between_tabs_may_hold_another_separator(tmp_path, cell, header):
+    reader = Reader(write(tmp_path / "log", f"{header}1\t{cell}\t7\n0\t{cell}\t8\n"))
+    assert column(reader, "1") == keys("1", [cell] * 2) and len(reader.slots) == 3
