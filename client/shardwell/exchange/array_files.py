@@ -6,7 +6,7 @@ checksum on each page, and a safetensors file has one of all its contents in its
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -167,6 +167,8 @@ def from_parquet(request: ImportJob, files: Files) -> ImportSource:
             count,
             getattr(columns[weights], "list_size", 0) if first is None else len(first),
         )
+        if count and not shapes[weights][1]:
+            raise bad_data(request.path, None, f"in row 0, {weights} is missing or empty")
 
     def read(names: list[str]) -> Iterator[list[NDArray[Any]]]:
         if names == [weights] and len(files) > 1:
@@ -181,8 +183,8 @@ def from_parquet(request: ImportJob, files: Files) -> ImportSource:
                     raise bad_data(path, None, cause)
                 for start, frame in part.frames(names):
                     for name in names if request.options.get("slot") is None else ():
-                        if is_integer(part.partitions.get(name) or ""):
-                            frame[name] = frame[name].cast(pa.int64())
+                        if is_integer(value := part.partitions.get(name) or ""):
+                            frame[name] = frame[name].cast(_integer_type(int(value)))
                     yield [
                         _to_numpy(path, name, frame[name], start, shapes[name]) for name in names
                     ]
@@ -204,7 +206,24 @@ def _to_numpy(
         cause = "is missing" + (f", or does not have {shape[1]} values" if shape[1:] else "")
         raise bad_data(path, None, f"in row {start + is_bad.argmax()}, {name} {cause}")
     flat = parquet.plain(column.flatten() if shape[1:] else column)
+    if pa.types.is_decimal(flat.type):  # as warehouses write all numbers
+        flat = _from_decimals(flat, are_weights=bool(shape[1:]))
+    elif shape[1:] and not pa.types.is_primitive(flat.type):
+        raise bad_data(path, None, f"{name} is {column.type}, not real numbers in a list")
     return np.asarray(flat).reshape(len(column), *shape[1:])
+
+
+def _from_decimals(decimals: pa.Array, *, are_weights: bool) -> pa.Array:
+    """Convert to floats or integers. Ids beyond 64 bits stay as they are, to be hashed."""
+    if not are_weights and not decimals.type.scale:
+        with suppress(pa.ArrowInvalid):
+            return decimals.cast(_integer_type(pc.min(decimals).as_py() or 0))
+        return decimals
+    return decimals.cast(pa.float64())
+
+
+def _integer_type(lowest: int) -> pa.DataType:
+    return pa.int64() if lowest < 0 else pa.uint64()
 
 
 def _metadata(spec: Spec) -> dict[str, str]:
@@ -254,7 +273,7 @@ def _source(
             raise bad_data(request.path, None, f"{listed} are not a row for each key")
 
         def chunk(arrays: Sequence[NDArray[Any]]) -> Chunk:
-            chunk_keys, chunk_weights = _exact_integers(arrays[0].reshape(-1)), arrays[1]
+            chunk_keys = _exact_integers(request.path, keys[0], arrays[0].reshape(-1))
             counts = [column.reshape(-1) for column in arrays[2:]]
             if (slot := request.options.get("slot")) is not None:
                 chunk_keys = hash_ids(slot, chunk_keys)
@@ -263,7 +282,7 @@ def _source(
             if any(column.dtype.kind not in "iuf" for column in counts):
                 raise bad_data(request.path, None, "shows and clicks must be numbers")
             stacked = np.stack(counts, axis=1, dtype=np.float64) if counts else None
-            return Chunk.of(as_keys(chunk_keys), as_weights(request, chunk_weights), counts=stacked)
+            return Chunk.of(as_keys(chunk_keys), as_weights(request, arrays[1]), counts=stacked)
 
         source = ImportSource.of_rows(request, shape, map(chunk, read(names)))
         source.has_counts = _COUNTS[0] in names
@@ -272,12 +291,15 @@ def _source(
     return source
 
 
-def _exact_integers(keys: NDArray[Any]) -> NDArray[Any]:
-    """Convert floats to integers if all are integral and too small to have been rounded."""
+def _exact_integers(path: Path, name: str, keys: NDArray[Any]) -> NDArray[Any]:
+    """Convert floats to integers. Raise unless all are whole and too small to have been rounded."""
     if keys.dtype.kind != "f":
         return keys
     is_exact = (keys == np.floor(keys)) & (np.abs(keys) < 2.0 ** (np.finfo(keys.dtype).nmant + 1))
-    return keys.astype(np.int64) if is_exact.all() else keys
+    if not is_exact.all():
+        cause = f"{name} has {keys[is_exact.argmin()]}, which is no exact id"
+        raise bad_data(path, None, f"{cause}: save ids as integers or text, not as {keys.dtype}")
+    return keys.astype(np.int64)
 
 
 def _stored_spec(request: ImportJob, metadata: Mapping[str, str]) -> Spec | None:

@@ -104,6 +104,9 @@ def _open(request: ImportJob) -> ImportSource:
                 return paddle_sources.from_parts(request, settings)
             if paddle_sources.holds_parameters(first):
                 return paddle_sources.from_parameters(request)
+        if arrays := [file for file in files if file.suffix in (".npy", ".npz", ".safetensors")]:
+            cause = f"only Parquet and text may have parts: give one file, such as {arrays[0]}"
+            raise bad_data(path, None, cause)
         if settings is not None or (any(map(is_part, files)) and not foreign_format(first)):
             cause = (
                 "Paddle's parts do not describe themselves: give one table's folder, and --config"

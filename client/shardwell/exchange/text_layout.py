@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from shardwell.data.cells import MISSING_MARKS, NUMBER
 from shardwell.data.files import bad_data
+from shardwell.data.layout import most
 from shardwell.data.text import first_lines
 
 QUOTED_ID = r'"((?:[^"\n]|"")+)"(?=[ \t])'
@@ -23,6 +24,9 @@ _COUNTS = re.compile(r"([0-9]{1,18})\s+([1-9][0-9]{0,8})")
 _ID_COLUMN = re.compile(r"(?i)(.*[_ ])?(ids?|keys?|word|token|item|user|entity|name|index)|\w+id")
 _SECOND_ID_COLUMN = re.compile(r"(?i:(.*_)?(id|key)|(user|item|movie)id)")
 _VALUE_IN_ID = re.compile(rf"(?:^|[\s:,;=|\[(])({NUMBER})(?=[\s:,;|]|$)")
+_ENDS_IN_SEPARATOR = re.compile(r".+([:,;|]| [-=>]+)")
+_NUMBER_AND_ID = re.compile(r"([0-9]+) .+")  # a row's number, as pandas writes its index
+_ID_AND_VALUE = re.compile(r"(.+)[:,;|]-?[0-9]+")
 _NO_IDS = "A matrix with no ids can be imported from a NumPy file, as numpy.save writes it"
 _IF_IDS = "If the ids are right, start the file with a line of two numbers: its rows and its width"
 
@@ -32,7 +36,10 @@ class TextLayout(NamedTuple):
     lines_before_rows: int
     declared_rows: int | None = None
     header: str | None = None
-    has_quoted_ids: bool = False
+    quoted_for: tuple[
+        bytes, ...
+    ] = ()  # quotes around an id are the writer's if it has one of these
+    has_whole_ids: bool = False
 
 
 class _Line(NamedTuple):
@@ -51,7 +58,7 @@ def find_layout(path: Path) -> TextLayout | None:
     if counts := _COUNTS.fullmatch(lines[0].text.strip()):
         count, width = map(int, counts.groups())
         if width == 1 or not rows[1:] or len(rows[1].values) > 1:
-            return TextLayout(width, lines[0].number, count)
+            return TextLayout(width, lines[0].number, count, None, *_id_spelling(rows[1:], None))
     others = [row for row in rows if row is not lines[0]]
     header = lines[0] if others and _is_header(path, lines[0], others) else None
     rows = others if header else rows
@@ -59,13 +66,22 @@ def find_layout(path: Path) -> TextLayout | None:
     _require_only_values(path, header, rows)
     if not (header and _ID_COLUMN.fullmatch(header.text.split()[0].strip('"'))):
         _require_id_column(path, rows)
-    quoted = [row.id for row in rows if re.fullmatch(QUOTED_ID + " ", row.id + " ")]
-    # GloVe's words may have quotes. A writer of tables quotes all ids, or those that need it.
-    has_quoted_ids = bool(header) or len(quoted) == len(rows) or any(" " in id for id in quoted)
     width = mode(len(row.values) for row in rows)
     if header is None:
-        return TextLayout(width, 0, has_quoted_ids=has_quoted_ids)
-    return TextLayout(width, header.number, None, header.text, has_quoted_ids)
+        return TextLayout(width, 0, None, None, *_id_spelling(rows, None))
+    return TextLayout(width, header.number, None, header.text, *_id_spelling(rows, header))
+
+
+def _id_spelling(rows: list[_Line], header: _Line | None) -> tuple[tuple[bytes, ...], bool]:
+    """Return a layout's `quoted_for` and `has_whole_ids`.
+
+    A writer of tables quotes all ids, or those with a space or a quote, which may first come on any
+    line. GloVe's words may have quotes of their own.
+    """
+    bare = [row.id for row in rows if not re.match(QUOTED_ID, row.text.lstrip(_SPACES))]
+    needed = (b" ",) if any('"' in name for name in bare) else (b" ", b'""')
+    are_whole = all(_VALUE.fullmatch(row.id) and float(row.id).is_integer() for row in rows)
+    return (b"",) if header or not bare else needed, are_whole
 
 
 def _split(number: int, text: str) -> _Line:
@@ -96,7 +112,7 @@ def _is_header(path: Path, first: _Line, rows: list[_Line]) -> bool:
     if has_no_id or _ID_COLUMN.fullmatch(first.id.strip('"')) or first.id == '""':
         return True
     is_name = first.id == "0" or not _INTEGER.fullmatch(first.id)
-    if is_name and not any(_INTEGER.fullmatch(value) for row in rows for value in row.values):
+    if is_name and not most([bool(_INTEGER.fullmatch(v)) for row in rows for v in row.values]):
         cause = "it looks like a header: remove it. If it is a row, write its values as decimals"
         raise bad_data(path, first.number, cause)
     return False
@@ -118,24 +134,36 @@ def _require_clear_ids(path: Path, rows: list[_Line]) -> None:
             raise bad_data(path, odd[0].number, f"{cause}. {_NO_IDS}. {_IF_IDS}")
     elif (
         (all(inside) and not all(_INTEGER.fullmatch(n) for numbers in inside for n in numbers))
-        or all(name[1:].endswith((":", ",", ";")) for name in ids)
+        or all(map(_ENDS_IN_SEPARATOR.fullmatch, ids))
         or (not has_decimals and all(re.fullmatch(r"\d+:-?\d+", name) for name in ids))
     ):
+        row = next(row for row in rows if not _VALUE.fullmatch(row.id))
         cause = (
-            f"its id would be {ids[0][:40]!r}. Put a tab after each id, and only spaces or tabs "
+            f"its id would be {row.id[:40]!r}. Put a tab after each id, and only spaces or tabs "
             f"between the values. {_IF_IDS}"
         )
-        raise bad_data(path, rows[0].number, cause)
-    elif rows[1:] and all("\t" not in row.text.strip() and row.values[1:] for row in rows):
+        raise bad_data(path, row.number, cause)
+    elif rows[1:] and all("\t" not in row.text.strip() for row in rows):
+        _require_one_id_column(path, rows)
         firsts = [row.values[0] for row in rows]
         is_whole = [bool(_INTEGER.fullmatch(value)) for row in rows for value in row.values[1:]]
         is_unlike_others = len(is_whole) > 2 and not any(is_whole)
         is_like_an_id = len(set(ids)) < len(ids) or max(map(len, firsts)) > 1
-        if all(map(str.isdecimal, firsts)) and has_decimals and (is_unlike_others or is_like_an_id):
+        are_whole = all(row.values[1:] for row in rows) and all(map(str.isdecimal, firsts))
+        if are_whole and has_decimals and (is_unlike_others or is_like_an_id):
             cause = (
                 f"{firsts[0]!r} may be the end of the id {ids[0][:40]!r}, or its first value. "
                 "Put a tab after each id"
             )
+            raise bad_data(path, rows[0].number, cause)
+
+
+def _require_one_id_column(path: Path, rows: list[_Line]) -> None:
+    """Raise if each id has two parts, and the first alone tells the rows apart."""
+    for pattern in (_NUMBER_AND_ID, _ID_AND_VALUE):
+        firsts = {match[1] for row in rows if (match := pattern.fullmatch(row.id))}
+        if len(firsts) == len(rows):
+            cause = f"its id would be {rows[0].id[:40]!r}. Keep only the id, and put a tab after it"
             raise bad_data(path, rows[0].number, cause)
 
 
@@ -151,14 +179,18 @@ def _require_only_values(path: Path, header: _Line | None, rows: list[_Line]) ->
             if _SECOND_ID_COLUMN.fullmatch(name):
                 cause = f"{name!r} would be one of the values. Save one id, and then the values"
                 raise bad_data(path, header.number, cause)
-    firsts = {row.values[0] for row in rows}
-    others = [bool(_INTEGER.fullmatch(value)) for row in rows for value in row.values[1:]]
-    if len(firsts) > 1 and all(map(str.isdecimal, firsts)) and len(others) > 2 and not any(others):
-        cause = (
-            f"{rows[0].values[0]!r} may be a second id or a count, since no other value is an "
-            f"integer. Keep one id, and the values. {_IF_IDS}"
-        )
-        raise bad_data(path, rows[0].number, cause)
+    integers = sum(bool(_INTEGER.fullmatch(value)) for row in rows for value in row.values)
+    if integers != len(rows) or sum(len(row.values) for row in rows) - integers <= 2:
+        return
+    for place in (0, -1) if len(rows) >= _ROWS_TO_JUDGE else (0,):
+        column = {row.values[place] for row in rows}
+        is_width = place == 0 and column == {str(len(rows[0].values) - 1)}
+        if (len(column) > 1 or is_width) and all(map(str.isdecimal, column)):
+            cause = (
+                f"{rows[0].values[place]!r} may be a second id or a count, since no other value is "
+                f"an integer. Keep one id, and the values. {_IF_IDS}"
+            )
+            raise bad_data(path, rows[0].number, cause)
 
 
 def _require_id_column(path: Path, rows: list[_Line]) -> None:

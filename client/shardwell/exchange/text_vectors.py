@@ -7,16 +7,17 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwell.data.cells import ID_BYTES_MAX
 from shardwell.data.files import bad_data, size_of
 from shardwell.data.text import TextBlock, text_blocks
 from shardwell.data.tokens import FRACTION, OTHER, WHOLE, Scanner, Tokens
 from shardwell.exchange.source import NEEDS_SLOT, NOT_FINITE, ImportJob, ImportSource, as_weights
 from shardwell.exchange.text_layout import QUOTED_ID, TextLayout
 from shardwell.protocol.chunks import Chunk
-from shardwell.tables.hashing import hash_spans
+from shardwell.tables.hashing import hash_ids, hash_spans
 
 _BLOCK_CHARACTERS = 2 << 20
-_QUOTED_ID = re.compile(f"(?m)^{QUOTED_ID}".encode())
+_QUOTED_ID = re.compile(f"\n{QUOTED_ID}".encode())  # far quicker to find than with ^
 
 
 def from_text(request: ImportJob, layouts: Mapping[Path, TextLayout]) -> ImportSource:
@@ -39,7 +40,7 @@ def from_text(request: ImportJob, layouts: Mapping[Path, TextLayout]) -> ImportS
                 request.set_share((bytes_before + block.bytes_read) / size)
                 if (tokens := scanner.scan(path, _plain_rows(path, block, layout))).ends.size:
                     rows += tokens.ends.size
-                    yield _chunk(request, tokens, width)
+                    yield _chunk(request, tokens, layout)
             if (declared := layout.declared_rows) not in (None, rows):
                 raise bad_data(
                     path, None, f"it has {rows:,} rows, and its first line says {declared:,}"
@@ -55,13 +56,18 @@ def _plain_rows(path: Path, block: TextBlock, layout: TextLayout) -> TextBlock:
     if layout.header and (at := (b"\n" + content).find(f"\n{layout.header}\n".encode())) >= 0:
         line = block.first_line + content.count(b"\n", 0, at)
         raise bad_data(path, line, "it repeats the header: remove it")
-    if layout.has_quoted_ids and b'"' in content:
-        content = _QUOTED_ID.sub(lambda match: match[1].replace(b'""', b'"') + b"\t", content)
-    return block._replace(content=content)
+
+    def unquoted(match: re.Match[bytes]) -> bytes:
+        is_quoted = any(mark in match[1] for mark in layout.quoted_for)
+        return b"\n" + match[1].replace(b'""', b'"') + b"\t" if is_quoted else match[0]
+
+    if b'"' not in content:
+        return block
+    return block._replace(content=_QUOTED_ID.sub(unquoted, b"\n" + content)[1:])
 
 
-def _chunk(request: ImportJob, tokens: Tokens, width: int) -> Chunk:
-    starts = np.append(0, tokens.ends[:-1])
+def _chunk(request: ImportJob, tokens: Tokens, layout: TextLayout) -> Chunk:
+    starts, width = np.append(0, tokens.ends[:-1]), layout.width
     lasts = _last_words_of_ids(tokens, starts, width)
     if (bad_rows := np.flatnonzero(tokens.ends - lasts - 1 != width)).size:
         row = bad_rows[0]
@@ -77,9 +83,17 @@ def _chunk(request: ImportJob, tokens: Tokens, width: int) -> Chunk:
     if (slot := request.options.get("slot")) is not None:
         spans = (tokens.spans[edge].astype(np.int64) for edge in (2 * starts, 2 * lasts + 1))
         keys = hash_spans(slot, np.frombuffer(tokens.text, np.uint8), *spans)
+        if layout.has_whole_ids:  # as a matrix of doubles has them, 7.0 is the id 7
+            doubles = _doubles_among(tokens, starts[lasts == starts])
+            _refuse_rounded_ids(tokens, doubles)
+            whole = doubles[tokens.kinds[doubles] == WHOLE]
+            keys[starts.searchsorted(whole)] = hash_ids(slot, tokens.integers[whole].view(np.int64))
     elif (bad_ids := starts[(tokens.kinds[starts] > WHOLE) | (lasts > starts)]).size:
-        advice = "" if tokens.kinds[bad_ids[0]] == FRACTION else f": {NEEDS_SLOT}"
-        raise tokens.error(bad_ids[0], "its id", f"a 64-bit integer{advice}")
+        first, last = bad_ids[0], lasts[starts.searchsorted(bad_ids[0])]
+        name = " ".join(map(tokens.value, range(first, last + 1)))[:40]
+        advice = "" if tokens.kinds[last] == FRACTION else f": {NEEDS_SLOT}"
+        cause = f"its id is {name!r}, not a 64-bit integer{advice}"
+        raise bad_data(tokens.path, tokens.line(first), cause)
     else:
         _refuse_rounded_ids(tokens, starts[tokens.kinds[starts] == WHOLE])
         keys = tokens.integers[starts]
@@ -87,22 +101,35 @@ def _chunk(request: ImportJob, tokens: Tokens, width: int) -> Chunk:
 
 
 def _refuse_rounded_ids(tokens: Tokens, ids: NDArray[np.int64]) -> None:
-    """Raise for an id such as 1.23457e+06, which `%g` and spreadsheets cut to six digits."""
+    """Raise for an id such as 1.23457e+06, which `%g` and spreadsheets cut to six digits.
+
+    A double of 2**53 or more may have lost digits too.
+    """
     starts, stops = (tokens.spans[2 * ids + edge].astype(np.int64) for edge in (0, 1))
     has_exponent = np.frombuffer(tokens.text, np.uint8)[np.maximum(stops - 3, starts)] == ord("+")
     digits = np.minimum(stops - starts - len(".e+06"), 20)
     is_rounded = has_exponent & (digits >= 6) & (np.abs(tokens.reals[ids]) >= 10.0**digits)
+    is_rounded |= np.abs(tokens.reals[ids]) >= 2**53
     if is_rounded.any():
         raise tokens.error(ids[is_rounded][0], "its id", "exact: write ids with all their digits")
+
+
+def _doubles_among(tokens: Tokens, ids: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return the ids that are written as 7.0 or 7e+00. One such as 7e12 may be hexadecimal."""
+    numbers = ids[np.isin(tokens.kinds[ids], (WHOLE, FRACTION))]
+    texts = tokens.texts(numbers, ID_BYTES_MAX)
+    return numbers[(np.strings.find(texts, b".") >= 0) | (np.strings.find(texts, b"+") > 0)]
 
 
 def _last_words_of_ids(tokens: Tokens, starts: NDArray[np.int64], width: int) -> NDArray[np.int64]:
     """Return the last token of each line's id.
 
-    A tab ends an id. Without one, an id may have spaces, as in GloVe, unless it ends in a number.
+    A tab ends an id. Without one, an id may have spaces, as in GloVe, unless it ends in a number,
+    or holds a vector, as when two lines ran together.
     """
     lasts = np.maximum(tokens.ends - width - 1, starts)
-    lasts = np.where(tokens.kinds[lasts] == OTHER, lasts, starts)
+    has_vector = (lasts - starts >= width) & (tokens.kinds[lasts - 1] == FRACTION)
+    lasts = np.where((tokens.kinds[lasts] == OTHER) & ~has_vector, lasts, starts)
     if b"\t" not in tokens.text:
         return lasts
     tabs = np.flatnonzero(np.frombuffer(tokens.text + b"\t", np.uint8) == ord("\t"))

@@ -2,9 +2,12 @@
 
 import csv
 import gzip
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -167,6 +170,20 @@ def test_text_vectors_are_read_rightly_or_refused_with_a_line(ps, tmp_path, ids,
         ("x y item_id\n0 0.5 1.5 5\n1 2.5 3.5 9\n", "line 1: 'item_id' would be one of the"),
         ("0\t5\t0.5\t1.5\n1\t9\t2.5\t3.5\n", "line 1: '5' may be a second id or a count"),
         ("7 70 0.5 1.5\n8 80 2.5 3.5\n", "line 1: '70' may be a second id or a count"),
+        ("0 fig 0.5 1.5\n1 plum 2.5 3.5\n", "line 1: its id would be '0 fig'"),
+        (" word 0 1\n0 fig 0.5 1.5\n1 plum 2.5 3.5\n", "line 2: its id would be '0 fig'"),
+        ("7 | 0.5 1.5\n8 | 2.5 3.5\n", "line 1: its id would be"),
+        ("fig -> 0.5 1.5\nplum -> 2.5 3.5\n", "line 1: its id would be"),
+        ("7,6 -6 32\n8,-5 27 18\n", "line 1: its id would be '7,6'"),
+        ("fig:6 -6 32\nplum:-5 27 18\n", "line 1: its id would be 'fig:6'"),
+        ("7:1 0.5 1.5\n8:0 2.5 3.5\n", "line 1: its id would be '7:1'"),
+        ("fig\t2\t0.5 1.5\nplum\t2\t2.5 3.5\n", "line 1: '2' may be a second id or a count"),
+        ("".join(f"{n} 0.5 1.5 {n}1\n" for n in range(1, 5)), "line 1: '11' may be a second id"),
+        ("movie\t0\t1\nfig\t0\t1.5\nplum\t2.5\t3.5\n", "line 1: it looks like a header"),
+        ("1 0.5 1.5\n2 2.5 3.5\n3 0.5 1.5fig 2.5 3.5\n", "line 3: its id would be '3 0.5"),
+        ("a 0.5 1.5\nb 2.5 3.5\nc 0.5 1.5fig 2.5 3.5\n", "line 3: it has 4 values"),
+        ("7.0 0.5 1.5\n9007199254740992.0 2.5 3.5\n", "line 2: its id is '9007199254740992.0'"),
+        ("7 0.5 1.5\n1.23457e+06 2.5 3.5\n", "line 2: its id is .* not exact"),
         ("7 0.5 NA\n8 2.5 3.5\n9 2.5 3.5\n", "line 1: "),
         (b"3 1\n7 0.5\ncaf\xe9 1.5\n9 2.5\n", "line 3: it is not UTF-8"),
     ],
@@ -234,3 +251,63 @@ def test_a_partition_s_ids_are_hashed_as_they_are_written(ps, tmp_path):
     vectors(ids := ["007", "7", "-0", "x"]).to_parquet(tmp_path / "v", partition_cols=["id"])
     ps.import_table("t", tmp_path / "v", slot="w")
     assert_array_equal(ps.table("t").pull(sw.hash_ids("w", ids)), ROWS)
+
+
+@pytest.mark.parametrize("separator", ["\t", " "])
+@pytest.mark.parametrize("first_line", ["", "303 3\n"])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC])
+def test_quotes_may_first_be_needed_on_any_line(ps, tmp_path, separator, first_line, quoting):
+    ids, rows = [*(f"w{n}" for n in range(300)), "red pear", '12"', '"'], np.resize(ROWS, (303, 3))
+    text = pd.DataFrame(rows, ids).to_csv(sep=separator, quoting=quoting, header=False)
+    (tmp_path / "v").write_text(first_line + text)
+    ps.import_table("t", tmp_path / "v", slot="w")
+    assert_array_equal(ps.table("t").pull(sw.hash_ids("w", ids)), rows)
+
+
+def test_words_keep_their_quotes_where_the_writer_adds_none(ps, tmp_path):
+    ids = ["the", '"', '""""', '"a""b"']
+    lines = [f"{n} {' '.join(map(str, row))}\n" for n, row in zip(ids, ROWS, strict=True)]
+    (tmp_path / "v").write_text("".join(lines))
+    ps.import_table("t", tmp_path / "v", slot="w")
+    assert_array_equal(ps.table("t").pull(sw.hash_ids("w", ids)), ROWS)
+
+
+@pytest.mark.parametrize("form", ["%.18e", "%.1f", "%g"])
+def test_ids_that_were_doubles_are_hashed_as_integers(ps, tmp_path, form):
+    np.savetxt(tmp_path / "v", np.column_stack([[-3, 0, 70, 1000000], ROWS]), form)
+    ps.import_table("t", tmp_path / "v", slot="w")
+    assert_array_equal(ps.table("t").pull(sw.hash_ids("w", ["-3", "0", "70", "1000000"])), ROWS)
+
+
+@pytest.mark.parametrize("ids", [["7", "007", "7e12", "12e300"], ["the", "7", "7.0", "7e+00"]])
+def test_other_ids_are_hashed_as_they_are_written(ps, tmp_path, ids):
+    pd.DataFrame(ROWS, ids).to_csv(tmp_path / "v", sep="\t", header=False)
+    ps.import_table("t", tmp_path / "v", slot="w")
+    assert_array_equal(ps.table("t").pull(sw.hash_ids("w", ids)), ROWS)
+
+
+@pytest.mark.parametrize("ids", [[7, 8, 2**62 + 1, 2**64 - 1], [-7, 8, 9, 2**63 - 1]])
+def test_large_ids_may_be_decimals_or_partitions(ps, tmp_path, ids):
+    decimals = pa.array(map(Decimal, ids), pa.decimal128(38))
+    weights = pa.array(list(ROWS)).cast(pa.list_(pa.decimal128(9, 4)))
+    pq.write_table(pa.table({"id": decimals, "v": weights}), tmp_path / "v.parquet")
+    vectors(ids).to_parquet(tmp_path / "parts", partition_cols=["id"])
+    for path in tmp_path.iterdir():
+        ps.import_table("t", path)
+        assert_array_equal(ps.table("t").pull(np.array([n % 2**64 for n in ids], np.uint64)), ROWS)
+        ps.import_table("t", path, slot="w")
+        assert_array_equal(ps.table("t").pull(sw.hash_ids("w", list(map(str, ids)))), ROWS)
+
+
+def test_arrow_s_tensors_are_vectors(ps, tmp_path):
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(ROWS)
+    pq.write_table(pa.table({"id": [7, 3, 10, 5], "v": tensors}), tmp_path / "v")
+    ps.import_table("t", tmp_path / "v")
+    assert_array_equal(ps.table("t").pull([7, 3, 10, 5]), ROWS)
+
+
+@pytest.mark.parametrize("first", [None, []])
+def test_a_missing_first_vector_is_named(ps, tmp_path, first):
+    pq.write_table(pa.table({"id": [7, 8], "v": [first, [0.5]]}), tmp_path / "v")
+    with pytest.raises(sw.InvalidInputError, match="in row 0, v is missing or empty"):
+        ps.import_table("t", tmp_path / "v")

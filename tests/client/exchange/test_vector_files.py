@@ -59,10 +59,11 @@ def test_keys_may_be_doubles_or_a_column(ps, tmp_path, ids, name, options):
 @pytest.mark.parametrize(
     "ids", [[1, 2, 2.5], [1, 2, np.nan], [1, 2, 2.0**53], np.float32([2**24] * 3)]
 )
-def test_floats_that_may_not_be_the_keys_are_refused(ps, tmp_path, ids):
+@pytest.mark.parametrize("slot", [None, "w"])
+def test_floats_that_may_not_be_the_keys_are_refused(ps, tmp_path, ids, slot):
     np.savez(tmp_path / "v.npz", vectors=VECTORS, ids=ids)
-    with pytest.raises(sw.InvalidInputError, match="ids are not integers"):
-        ps.import_table("t", tmp_path / "v.npz", variable="vectors")
+    with pytest.raises(sw.InvalidInputError, match=r"ids has .* no exact id: save ids as integers"):
+        ps.import_table("t", tmp_path / "v.npz", variable="vectors", slot=slot)
 
 
 @pytest.mark.parametrize("header", ["", "3 3\n"])
@@ -136,8 +137,8 @@ def test_bad_arrays_change_nothing(ps, tmp_path):
         ("whole.npy", "s", "no ids for --slot"),
         ("cut.npy", None, "cut off"),
         ("cut.npz", None, "not a zip file"),
-        ("model.pt", None, "none of the formats"),
-        ("", None, "none of the formats"),
+        ("model.pt", None, "torch.save, and in none of the formats"),
+        ("", None, "only Parquet and text may have parts"),
     ]:
         with pytest.raises(sw.InvalidInputError, match=cause):
             ps.import_table("t", tmp_path / file, slot=slot)
