@@ -52,6 +52,20 @@ async def act_first(ps, *args, **options):
 overwrite.{step} = act_first
 main()
 """
+# Saves the checkpoint `fm` anew, after the command has read its description and before it loads it.
+REPLACED_BEFORE_LOAD = """
+import shardwell as sw
+from shardwell_server.cli.main import main
+load = sw.Client.load
+async def save_first(ps, *args, **options):
+    async with sw.connect({url!r}) as other:
+        old = await other.checkpoint("fm")
+        attachments = {{name: await other.attachment("fm", name) for name in old.attachments}}
+        await other.save("fm", metadata=old.metadata, attachments=attachments)
+    return await load(ps, *args, **options)
+sw.Client.load = save_first
+main()
+"""
 
 
 @pytest.fixture
@@ -266,6 +280,20 @@ def test_scores_are_private_and_overwrite_only_scores(cluster, suffix):
     notes = run(*predict).stderr
     (kept,) = set(output.parent.iterdir()) - {output}
     assert kept.read_bytes() == unrelated != output.read_bytes() and kept.name in notes
+
+
+def test_a_job_never_loads_another_save_than_the_one_that_it_examined(cluster):
+    url, ps = cluster
+    run("train", "odd.csv", url, "--name=fm", "--epochs=1")
+    live, code = digests(ps), REPLACED_BEFORE_LOAD.format(url=url.removeprefix("--url="))
+    for command in (
+        ["predict", "--checkpoints=store", "--name=fm"],
+        ["train", url, "--from=fm", "--name=next"],
+        ["train", url, "--name=fm", "--resume", "--epochs=2"],
+    ):
+        done = run(*command, "odd.csv", code=code, check=False)
+        assert done.returncode and "replaced" in done.stderr and "Traceback" not in done.stderr
+        assert digests(ps) == live
 
 
 def before_promotion(step, statement):

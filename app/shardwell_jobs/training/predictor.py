@@ -98,7 +98,7 @@ async def load_from_store(ps: sw.Client, name: str | None, console: Console) -> 
     is_partial = is_run(checkpoint) and not is_finished(checkpoint)
     remark = " of an unfinished run" if is_partial else ""
     console.print(f"loading checkpoint {checkpoint.name}{remark}")
-    await ps.load(checkpoint.name, tables=table_names(model))
+    await ps.load(checkpoint.name, tables=table_names(model), save_id=checkpoint.save_id)
     return Predictor(ps, model, config, console)
 
 

@@ -90,7 +90,7 @@ async def load_start(ps: sw.Client, start: StartPoint, options: RunOptions) -> N
     if start.resumed is not None:
         if not (start.is_staged and options.replace):
             await overwrite.require_saved(ps, start.working_name, start.resumed)
-        await ps.load(start.resumed.name, tables=working_tables)
+        await ps.load(start.resumed.name, tables=working_tables, save_id=start.resumed.save_id)
         return
     if start.is_staged:
         await overwrite.discard_staging(ps, name)
@@ -98,5 +98,5 @@ async def load_start(ps: sw.Client, start: StartPoint, options: RunOptions) -> N
         # Another run may have taken the name while this one was reading its files.
         await overwrite.require_free_name(ps, name)
     if start.source is not None:
-        for table, into in zip(table_names(start.source_model), working_tables, strict=True):
-            await ps.load_table(table, start.source.name, into=into)
+        tables = dict(zip(working_tables, table_names(start.source_model), strict=True))
+        await ps.load(start.source.name, tables=tables, save_id=start.source.save_id)
