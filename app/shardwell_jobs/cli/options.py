@@ -40,6 +40,8 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on std
 
 def _require_store(location: str | None) -> str | None:
     """Refuse a folder that does not exist, which would otherwise look like an empty store."""
+    if location == "":  # as an unset shell variable gives: the command would act on a cluster
+        raise typer.BadParameter("it is empty. Give a folder or s3://bucket/prefix")
     if location and "://" not in location and not Path(location).expanduser().is_dir():
         from shardwell import NotFoundError
 

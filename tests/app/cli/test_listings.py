@@ -78,6 +78,11 @@ def test_a_mistyped_name_gets_candidates_and_changes_nothing(teams, arguments, m
     assert len(teams.values()) == 2 and len(teams[""].releases()) == 2
 
 
+def test_an_empty_store_flag_does_not_mean_the_cluster(teams):
+    done = teams.run("namespaces", "drop", "exp", "--force", "--checkpoints", "", check=False)
+    assert done.returncode == 2 and "emb@exp" in teams.values()
+
+
 def test_publishing_to_a_mistyped_channel_is_pointed_out(teams):
     assert "Did you mean 'prod'" in teams.run("releases", "--channel=prdo").stdout
     assert on_terminal(teams.url, "publish", "monday", "--channel=prdo") == (True, 1)
