@@ -227,6 +227,16 @@ def test_a_job_resumes_although_its_final_save_is_gone(options, tmp_path, capfd,
 
 
 @pytest.mark.slow
+def test_a_job_on_a_copy_of_its_store_leaves_the_original_s_rows_alone(options, tmp_path):
+    assert run_once(options) == 1
+    assert (
+        run_once(options, checkpoints=shutil.copytree(options["checkpoints"], tmp_path / "copy"))
+        == 2
+    )
+    assert run_once(options) == 2
+
+
+@pytest.mark.slow
 def test_a_job_never_takes_an_old_save_with_a_later_date_for_its_final_one(options, tmp_path):
     def postdate_last_save():
         fields = checksummed_json.decode((manifest := saves_in(options)[-1]).read_bytes())

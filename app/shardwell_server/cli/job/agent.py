@@ -76,6 +76,7 @@ class _Job:
         self._run = secrets.token_hex(8)
         self._record_lock = threading.Lock()
         self._store = open_store(self._settings.checkpoints)
+        self._home_prefix = f"{self._name}-{store_id(self._settings.checkpoints)[:8]}-"
         if start.nodes * self._settings.shards_per_node > SHARDS_MAX:
             raise InvalidInputError(f"a cluster is limited to {SHARDS_MAX} shards")
         self._placement = spread_evenly(start.nodes, self._settings.shards_per_node)
@@ -88,7 +89,9 @@ class _Job:
             return
         record = self._find_record()
         placement = self._locate_folders(record)
-        if placement is not None and sorted(placement) == self._placement:
+        # If the store has moved, it may be a copy, whose original still needs those folders.
+        owns_folders = record.home.startswith(self._home_prefix)
+        if placement is not None and owns_folders and sorted(placement) == self._placement:
             with self._cluster(record, placement) as cluster:
                 self._train(cluster, record, "resumes from its data folders")
         elif placement is not None and not self._has_final_saves(record):
@@ -118,9 +121,8 @@ class _Job:
 
     def _find_record(self) -> JobRecord:
         """Return the job's record, or a new one. Raise if the name may mean another job."""
-        name, settings = self._name, self._settings
+        name, settings, prefix = self._name, self._settings, self._home_prefix
         stored = read_record(self._store, name) if self._is_first else None
-        prefix = f"{name}-{store_id(settings.checkpoints)[:8]}-"
         proposal = stored or new_record(name, prefix, settings.command)
         fields, is_new = channel.all_gather([proposal.model_dump(), stored is None])[0]
         record = JobRecord(**fields)
@@ -161,7 +163,10 @@ class _Job:
     def _train_on_new_folders(self, record: JobRecord) -> None:
         names, state = self._choose_saves(record) if self._is_first else ([], "")
         folders = channel.all_gather(secrets.token_hex(4))[0]
-        record = record.with_changes({"folders": folders, "shards": len(self._placement)})
+        home = self._home_prefix + record.job_id
+        record = record.with_changes(
+            {"home": home, "folders": folders, "shards": len(self._placement)}
+        )
         with self._cluster(record, self._placement) as cluster:
             if self._is_first:
                 saves.load_all(cluster, names)
@@ -262,7 +267,7 @@ class _Job:
         """Write `record`, unless another run with this name has started since `previous`."""
         with self._record_lock:
             stored = read_record(self._store, self._name) if self._is_first else None
-            if stored is not None and (stored.home, stored.run) != (previous.home, previous.run):
+            if stored is not None and stored.run_id != previous.run_id:
                 rows = f"This run's rows are in {record.saved}. " if record.saved else ""
                 raise ConflictError(
                     f"another run has taken the name {self._name!r}. {rows}Give each its own name=",

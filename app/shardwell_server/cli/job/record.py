@@ -16,6 +16,7 @@ class JobRecord(Model):
 
     Shard `N`'s data folder is `<data_dir>/<home>/<folders>/shard-N`. `folders` changes whenever
     the job starts on empty ones, so an outdated folder is never mistaken for a current one.
+    `home` depends on the store's location, so a copy of the store gets folders of its own.
     """
 
     home: Name
@@ -28,6 +29,15 @@ class JobRecord(Model):
     saved: list[Name] | None = None
     run: str = ""  # a random id of the latest start
     heartbeat: int = 0  # grows while the job runs
+
+    @property
+    def job_id(self) -> str:
+        return self.save_name.rpartition("-")[2]
+
+    @property
+    def run_id(self) -> tuple[str, str]:
+        """What tells two starts apart, also before either has chosen its `run`."""
+        return self.job_id, self.run
 
 
 def new_record(name: str, home_prefix: str, command: str | None) -> JobRecord:
