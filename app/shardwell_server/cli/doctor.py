@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from shardwell.protocol.admin_requests import StoreHealth
     from shardwell.transport.cluster import Cluster
     from shardwell_server.monitoring.checks import Result
+    from shardwell_server.monitoring.survey import Survey
 
 _STORE_DEADLINE_S = 20
 _STYLES = {"ok": "green", "note": "yellow", "ignored": "yellow", "risk": "bold red"}
@@ -99,7 +100,7 @@ async def _examine(url: str, max_age_s: float | None) -> "dict[str, list[Result]
     try:
         async with reach_cluster(url, EVERY_NAMESPACE) as cluster:
             survey = await current_survey(cluster, Surveyor(cluster, _STORE_DEADLINE_S))
-            stores = await _check_stores(cluster, list(survey.shards))
+            stores = await _check_stores(cluster, survey)
     except InvalidInputError:
         raise
     except ShardwellError as error:
@@ -108,14 +109,21 @@ async def _examine(url: str, max_age_s: float | None) -> "dict[str, list[Result]
     return run_checks(Examination(survey, stores, version("shardwell"), max_age_s))
 
 
-async def _check_stores(cluster: "Cluster", shards: list[int]) -> "dict[int, StoreHealth]":
-    """Have these shards check their store. Repeat that if a save may have come between them."""
+async def _check_stores(cluster: "Cluster", survey: "Survey") -> "dict[int, StoreHealth]":
+    """Have each shard check its store. Repeat that if a save may have come between them."""
     from shardwell.protocol.admin_requests import CheckStore, StoreHealth
     from shardwell.transport.fan_out import gather_outcomes
     from shardwell_server.monitoring.survey import ask
+    from shardwell_server.monitoring.unsaved import newest_checkpoints
 
+    # Shard 0 also looks for the files that a restore or a serving shard's restart would read.
+    needed = {checkpoint.name for checkpoint in newest_checkpoints(survey).values()}
+    channels = survey.store.channels.channels.values()
+    needed |= {release.name for channel in channels for release in channel.releases[-1:]}
+    needed -= survey.store.checkpoints.unreadable.keys()  # which are reported anyway
+    requests = {n: CheckStore([] if n else sorted(needed)) for n in survey.shards}
     for _ in range(3):
-        calls = {n: ask(cluster.peers[n], CheckStore(), _STORE_DEADLINE_S) for n in shards}
+        calls = {n: ask(cluster.peers[n], requests[n], _STORE_DEADLINE_S) for n in requests}
         stores, failures = await gather_outcomes(calls)
         if len({store.marker for store in stores.values() if not store.problem}) <= 1:
             break

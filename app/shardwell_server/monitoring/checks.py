@@ -242,10 +242,30 @@ def _store(exam: Examination) -> Results:
         yield Result(
             "risk", cause, "if it is newer, upgrade. If it is damaged, restore or delete it"
         )
+    yield from _lost_checkpoints(exam)
     yield from _store_space(exam, usable)
     verb = "read" if exam.survey.is_read_only else "write to"
     count = format_count(len(listing.checkpoints.checkpoints), "checkpoint")
     yield Result("ok", f"every shard that is up can {verb} it, and it has {count}")
+
+
+def _lost_checkpoints(exam: Examination) -> Results:
+    for cause in (cause for store in exam.stores.values() for cause in store.incomplete):
+        yield Result(
+            "risk", cause, "restore it from a copy, or save, and publish, a full checkpoint"
+        )
+    listing = exam.survey.store
+    stored = {checkpoint.name for checkpoint in listing.checkpoints.checkpoints}
+    stored |= listing.checkpoints.unreadable.keys()
+    for name, channel in listing.channels.channels.items():
+        for release in channel.releases[-1:]:
+            # One that was saved and published during the survey may not be listed yet.
+            if release.name not in stored and release.published.timestamp() < exam.survey.time:
+                yield Result(
+                    "risk",
+                    f"channel {name!r} has {release.name!r}, which is no longer in the store",
+                    "run `shardwell publish`, before a serving shard restarts",
+                )
 
 
 def _store_space(exam: Examination, stores: Mapping[int, StoreHealth]) -> Results:

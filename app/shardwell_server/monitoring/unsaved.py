@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from shardwell.cluster.state import ClusterState
-from shardwell.protocol.model import is_temporary, split_name
+from shardwell.protocol.model import is_temporary, qualified, split_name
 from shardwell.protocol.replies import Checkpoint
 from shardwell_server.monitoring.survey import Survey
 
@@ -47,15 +47,19 @@ def last_checkpoints(survey: Survey) -> dict[str, Checkpoint | None] | None:
         return None
     if survey.is_read_only:
         return {}
-    checkpoints, origins = survey.store.checkpoints.checkpoints, survey.health[0].origins
-    newest = {  # the listing is oldest first
-        (split_name(checkpoint.name).namespace, table, origin): checkpoint
-        for checkpoint in checkpoints
-        for table, origin in checkpoint.origins.items()
-    }
+    checkpoints, newest = survey.store.checkpoints.checkpoints, newest_checkpoints(survey)
     return {
-        table: newest.get(
-            (split_name(table).namespace, split_name(table).bare, origins.get(table, ""))
-        )
+        table: newest.get(table)
         for table in unsaved_tables(survey.state, survey.state.tables, checkpoints)
+    }
+
+
+def newest_checkpoints(survey: Survey) -> dict[str, Checkpoint]:
+    """Map each live table that has any to the newest checkpoint of its model."""
+    origins = survey.health[0].origins if 0 in survey.health else {}
+    return {  # the listing is oldest first
+        name: checkpoint
+        for checkpoint in survey.store.checkpoints.checkpoints
+        for table, origin in checkpoint.origins.items()
+        if origins.get(name := qualified(table, split_name(checkpoint.name).namespace)) == origin
     }

@@ -34,12 +34,14 @@ class StoreHealth(replies.Reply):
 
     `marker` changes with every save and delete, so shards that share a store see the same one.
     Only a folder has `free_bytes`. `is_beside_data` says that it is on the data folder's disk.
+    `incomplete` has a cause for each of the requested checkpoints that was found to lack a file.
     """
 
     problem: str | None = None
     marker: str | None = None
     free_bytes: int | None = None
     is_beside_data: bool = False
+    incomplete: list[str] = Field(default_factory=list)
 
 
 class Channels(replies.Reply):
@@ -63,7 +65,12 @@ class GetHealth(Model, Request[ShardHealth]):
 
 
 class CheckStore(Model, Request[StoreHealth]):
-    """Have this shard read from its store and, unless it is read-only, write and delete a probe."""
+    """Have this shard read from its store and, unless it is read-only, write and delete a probe.
+
+    It also looks for the files of `checkpoints`, for as long as a quick answer allows.
+    """
+
+    checkpoints: list[Name] = Field(default_factory=list)
 
 
 class ListChannels(Model, Request[Channels]):

@@ -117,6 +117,27 @@ def test_a_damaged_or_unusable_store_is_found(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_last_checkpoint_or_a_release_that_lacks_files_is_found(tmp_path):
+    with lone_shard(tmp_path) as (shards, ps):
+        (table := ps.create_table(SPEC)).push(np.arange(100), np.ones((100, 1)))
+        ps.save("monday")
+        table.push([1], [[1]])
+        ps.save("tuesday", base="monday")
+        assert risks(shards.url) == {}
+        shutil.rmtree(shards.store / "monday")
+        assert "'tuesday' is damaged: monday/save-" in risks(shards.url)["store"]
+
+        ps.save("wednesday")
+        ps.publish("wednesday")
+        ps.save("thursday")
+        assert risks(shards.url) == {}  # nothing depends on tuesday now
+        next(shards.store.glob("wednesday/*/*.rows")).write_bytes(b"")
+        assert ".rows is missing or truncated" in risks(shards.url)["store"]
+        shutil.rmtree(shards.store / "wednesday")
+        assert "'wednesday', which is no longer in the store" in risks(shards.url)["store"]
+
+
+@pytest.mark.slow
 def test_shards_with_different_stores_or_releases_are_found(tmp_path):
     ports = free_ports(2)
     urls = [f"http://127.0.0.1:{port}" for port in ports]

@@ -56,13 +56,19 @@ class HealthHandlers:
             origins=self._origins(context.namespace),
         )
 
-    async def _check_store(self, *_: object) -> StoreHealth:
+    async def _check_store(self, request: CheckStore, _: RequestContext) -> StoreHealth:
         """Answer within seconds. A store may hang for minutes, so callers share one check."""
         if self._store is None:
             return StoreHealth(problem="it was started without --checkpoints")
         if self._store_check is None or self._store_check.done():
             is_read_only = self._status.follower is not None
-            check = partial(check_store, self._store, self._settings, is_read_only=is_read_only)
+            check = partial(
+                check_store,
+                self._store,
+                self._settings,
+                request.checkpoints,
+                is_read_only=is_read_only,
+            )
             self._store_check = asyncio.ensure_future(in_thread(check))
         finished, _pending = await asyncio.wait([self._store_check], timeout=_STORE_WAIT_S)
         if not finished:
