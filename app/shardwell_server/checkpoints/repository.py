@@ -77,7 +77,7 @@ def read(store: CheckpointStore, name: str) -> Manifest:
         return manifest
     detail = f"there is no checkpoint {name!r}"
     if _save_id_matches(store, name):
-        detail += ": a save of that name began, but has no manifest and so never finished"
+        detail += ": it has files but no manifest, so it was deleted or its save never finished"
     else:
         detail += did_you_mean(_similar_checkpoints(store, name))
     raise NotFoundError(detail, "checkpoint_not_found")

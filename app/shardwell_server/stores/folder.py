@@ -70,12 +70,12 @@ class FolderStore:
 
     def folders(self, folder: str) -> list[str]:
         with _as_checkpoint_error("list", folder):
-            # Skip folders that this process cannot enter, such as lost+found.
+            # Skip folders that this process cannot enter, such as lost+found, and broken links.
             entries = self._entries(folder)
             return [
                 entry.name
                 for entry in entries
-                if entry.is_dir() and os.access(entry, os.R_OK | os.X_OK)
+                if os.access(entry, os.R_OK | os.X_OK) and entry.is_dir()
             ]
 
     def delete(self, key: str) -> None:

@@ -42,6 +42,7 @@ def test_lists_say_what_is_published(teams):
 def test_only_the_list_speaks_of_an_unreadable_checkpoint(cluster, tmp_path):
     (cluster.shards.store / "broken").mkdir()
     (cluster.shards.store / "broken/manifest.json").write_text("{")
+    (cluster.shards.store / "loop").symlink_to("loop")
     listed = cluster.run("checkpoints", "list")
     assert "no readable checkpoints" in listed.stdout and "'broken' is damaged" in listed.stderr
     assert [*json.loads(cluster.run("checkpoints", "list", "--json").stdout)["unreadable"]] == [
@@ -50,6 +51,7 @@ def test_only_the_list_speaks_of_an_unreadable_checkpoint(cluster, tmp_path):
     cluster.write(1)
     for command in "save a", "checkpoints show a", f"checkpoints copy a {tmp_path}", "publish a":
         assert cluster.run(*command.split()).stderr == ""
+    (cluster.shards.store / "loop").unlink()
 
 
 @pytest.mark.parametrize(
