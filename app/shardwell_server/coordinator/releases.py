@@ -112,7 +112,10 @@ def _matching(
         may_be_pruned = pattern.startswith(kept.PREFIX) or not kept.is_kept(name)
         return namespace in matching and fnmatchcase(bare, pattern) and may_be_pruned
 
-    for checkpoint in lister.list(store, matches).checkpoints:
+    checkpoints = lister.list(store, matches).checkpoints
+    if request.is_scheduled:  # unlike their dates, their names are in order whatever the clock did
+        checkpoints = sorted(checkpoints, key=lambda checkpoint: checkpoint.name)
+    for checkpoint in checkpoints:
         matching[split_name(checkpoint.name).namespace].append(checkpoint)
     return matching
 

@@ -47,7 +47,7 @@ class SaveSchedule:
     channel: str | None = None
 
     def __post_init__(self) -> None:
-        for name in filter(None, (self._next_name(), self.channel)):
+        for name in filter(None, (self._next_name([]), self.channel)):
             if not is_name(name) or "@" in name:
                 raise InvalidInputError(f"{name!r} is not a name: use up to 128 of A-Z a-z 0-9 _.-")
 
@@ -101,9 +101,10 @@ class SaveSchedule:
         earlier = await self._earlier_saves(coordinator) if tables else {}
         saved, unsaved = list[str](), {}
         for namespace in sorted(tables):
-            name = qualified(self._next_name(), namespace)
+            own_saves = earlier.get(namespace, [])
+            name = qualified(self._next_name(own_saves), namespace)
             try:
-                base = self._choose_base(earlier.get(namespace, []))
+                base = self._choose_base(own_saves)
                 await coordinator.call(requests.Save(name, tables[namespace], base=base))
                 saved.append(namespace)
                 if self.channel is not None:
@@ -141,7 +142,8 @@ class SaveSchedule:
     async def _earlier_saves(self, coordinator: Peer) -> dict[str, list[Checkpoint]]:
         """Return this schedule's saves in the store, oldest first, by namespace."""
         saves: dict[str, list[Checkpoint]] = {}
-        for checkpoint in (await coordinator.call(requests.ListCheckpoints())).checkpoints:
+        listing = await coordinator.call(requests.ListCheckpoints())
+        for checkpoint in sorted(listing.checkpoints, key=lambda checkpoint: checkpoint.name):
             bare, namespace = split_name(checkpoint.name)
             if is_scheduled(bare, self.name):
                 saves.setdefault(namespace, []).append(checkpoint)
@@ -160,8 +162,17 @@ class SaveSchedule:
         candidates = earlier if self.keep == 1 else other_chains
         return candidates[-1].name if candidates else None
 
-    def _next_name(self) -> str:
-        return f"{self.name}-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"[:-3]
+    def _next_name(self, earlier: list[Checkpoint]) -> str:
+        """Return a name with the time, which sorts after `earlier` even if the clock went back.
+
+        Pruning, serving and resuming all take the order of scheduled saves from their names.
+        """
+        timestamp = int(f"{datetime.now(UTC):%Y%m%d%H%M%S%f}"[:-3])
+        if earlier:
+            suffix = split_name(earlier[-1].name).bare.removeprefix(self.name)
+            timestamp = max(timestamp, int(suffix.replace("-", "")) + 1)
+        digits = str(timestamp)
+        return f"{self.name}-{digits[:8]}-{digits[8:14]}-{digits[14:]}"
 
 
 async def _tables_beside_damage(

@@ -5,12 +5,13 @@ import shutil
 import subprocess
 import sys
 import time
+from datetime import datetime, timedelta
 
 import numpy as np
 import pytest
 
 import shardwell as sw
-from shardwell_server.coordinator import releases, saves
+from shardwell_server.coordinator import manifest_assembly, releases, saves, schedule
 from shardwell_server.coordinator.schedule import SaveSchedule
 from shardwell_server.stores.folder import FolderStore
 from support import needs
@@ -42,7 +43,6 @@ def cut(path):
 
 async def scheduled(node, times=1, keep=3):
     for _ in range(times):
-        time.sleep(0.002)  # names have milliseconds
         assert await SaveSchedule(1, "auto", keep).save_all(node.cluster) == []
 
 
@@ -56,6 +56,32 @@ async def loadable(ps):
         except sw.CheckpointError as error:
             assert error.code == "checkpoint_damaged"
     return digests
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("keep", [1, 2, 3])
+async def test_the_schedule_keeps_its_latest_saves_whatever_the_clock_does(
+    tmp_path, monkeypatch, rng, keep
+):
+    class WrongClock(datetime):
+        @classmethod
+        def now(cls, zone):
+            return datetime.now(zone) + timedelta(days=days_ahead)
+
+    for module in (manifest_assembly, schedule):
+        monkeypatch.setattr(module, "datetime", WrongClock)
+    async with in_process(tmp_path / "data", tmp_path / "store") as (ps, node):
+        table = await ps.create_table(SPEC)
+        for pushes, days in enumerate([400, 400, 400, 0, *rng.integers(-500, 500, 6)], 1):
+            days_ahead = int(days)
+            await table.push([0], ONES[:1])
+            await scheduled(node, keep=keep)
+            saved_pushes = []
+            for name in sorted(each.name for each in await ps.checkpoints()):
+                copy = await ps.load_table("t", name, into="copy")
+                saved_pushes.append((await copy.pull([0]))[0, 0])
+                await ps.drop_table("copy")
+            assert saved_pushes == list(range(1, pushes + 1))[-keep:]
 
 
 @pytest.mark.anyio

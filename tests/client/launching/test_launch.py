@@ -246,12 +246,8 @@ def test_a_job_never_takes_an_old_save_with_a_later_date_for_its_final_one(optio
     postdate_last_save()
     run_once(options)
     postdate_last_save()
-    with (
-        pytest.raises(sw.CheckpointError, match="Correct the nodes' clocks"),
-        sw.launch(name="ctr", **options | {"data_dir": tmp_path / "other-disk"}) as ps,
-    ):
-        pushes = push_once(ps).pull([0]).item()
-    assert pushes == 3
+    assert run_once(options, data_dir=tmp_path / "second-disk") == 3
+    assert run_once(options, data_dir=tmp_path / "third-disk") == 4
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from shardwell.protocol.errors import CheckpointError
 from shardwell.protocol.model import EVERY_NAMESPACE, is_temporary, split_name
 from shardwell.protocol.requests import ListCheckpoints
 from shardwell.sync import SyncClient, connect_sync
@@ -46,20 +45,12 @@ def list_saves(store: str, save_name: str) -> StoredSaves:
 def save_all(cluster: RunningCluster, save_name: str) -> list[str]:
     """Save every namespace that has tables, and return the checkpoints' names."""
     with connect_sync(cluster.url, token=cluster.token, namespace=EVERY_NAMESPACE) as ps:
-        shards, earlier = ps.wrapped.planner.connection.cluster, _list_saves(ps, save_name)
+        shards = ps.wrapped.planner.connection.cluster
         for error in ps.thread.run(SaveSchedule(1, save_name, SAVES_KEPT).save_all(shards)):
             raise error
         in_use = {split_name(table).namespace for table in ps.tables() if not is_temporary(table)}
-        stored = _list_saves(ps, save_name).readable
-    # Another node's clock may have dated an earlier run's saves after these.
-    added = StoredSaves([name for name in stored if name not in earlier.readable], {}).latest()
-    if in_use - added.keys():
-        raise CheckpointError(
-            f"the job's final save was pruned, because the saves {save_name}-* of an earlier run "
-            "are dated after it. Correct the nodes' clocks, and run the job on these nodes again",
-            "store_failed",
-        )
-    return [added[namespace] for namespace in sorted(in_use)]
+        latest = _list_saves(ps, save_name).latest()
+    return [latest[namespace] for namespace in sorted(in_use & latest.keys())]
 
 
 def load_all(cluster: RunningCluster, names: list[str]) -> None:
@@ -74,6 +65,6 @@ def _list_saves(ps: SyncClient, save_name: str) -> StoredSaves:
 
     listing = call(ps, ListCheckpoints())
     return StoredSaves(
-        [checkpoint.name for checkpoint in listing.checkpoints if is_own(checkpoint.name)],
+        sorted(checkpoint.name for checkpoint in listing.checkpoints if is_own(checkpoint.name)),
         {name: cause for name, cause in listing.unreadable.items() if is_own(name)},
     )
