@@ -36,9 +36,8 @@ class TextLayout(NamedTuple):
     lines_before_rows: int
     declared_rows: int | None = None
     header: str | None = None
-    quoted_for: tuple[
-        bytes, ...
-    ] = ()  # quotes around an id are the writer's if it has one of these
+    # Quotes around an id are the writer's if the id has one of these.
+    quoted_for: tuple[bytes, ...] = ()
     has_whole_ids: bool = False
 
 
