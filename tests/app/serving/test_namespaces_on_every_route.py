@@ -17,7 +17,7 @@ from support.wire import FRAME, INTERNAL
 SPEC = sw.SparseSpec("secret", 1, sw.Sum(), sw.Zeros(), counts=sw.Counts())
 VALUE, KEYS, ONE = 4242.0, np.uint64([0]), np.ones((1, 1), "f4")
 # These may name another namespace's checkpoint, to read it.
-READS = (requests.Load, requests.VerifyCheckpoint, requests.ReadAttachment)
+READS = (requests.Load, requests.GetCheckpoint, requests.VerifyCheckpoint, requests.ReadAttachment)
 PLACEMENT = {"epoch": 9, "peers": ["http://127.0.0.1:1"], "counts": [1]}
 
 
