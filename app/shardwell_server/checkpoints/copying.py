@@ -86,8 +86,7 @@ class CheckpointCopy:
     def _require_unchanged(self, earlier_manifest: bytes | None) -> None:
         """Raise if, during a long copy, the destination has lost a file or been saved to."""
         target = self.target
-        saves = [(save.folder, save.pieces) for save in target.saves(target.manifest.tables)]
-        for folder, pieces in [*saves, (target.folder, target.manifest.attachment_pieces)]:
+        for folder, pieces in target.needed_pieces():
             if missing := target.first_missing_piece(folder, pieces):
                 raise CheckpointError(f"the destination has lost {missing}", "store_failed")
         if repository.manifest_bytes(target.store, target.name) != earlier_manifest:

@@ -79,6 +79,12 @@ class CheckpointReader:
         for number in range(len(self.manifest.layers) + 1):
             yield self.save_at(number, tables)
 
+    def needed_pieces(self) -> Iterator[tuple[str, list[Piece]]]:
+        """Yield the attachments' pieces and then each layer's, with their save's folder."""
+        yield self.folder, self.manifest.attachment_pieces
+        for save in self.saves(self.manifest.tables):
+            yield save.folder, save.pieces
+
     def save_at(self, number: int, tables: Collection[str]) -> SaveLayer:
         """Return layer `number`, without the pieces that a shard's later full save supersedes."""
         saved, layers = self.manifest.tables, self.manifest.layers

@@ -4,7 +4,6 @@ import secrets
 import shutil
 import time
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 
 from shardwell.protocol.admin_requests import StoreHealth
@@ -48,9 +47,7 @@ def _find_incomplete(store: CheckpointStore, names: list[str]) -> list[str]:
     deadline, causes = time.monotonic() + _SEARCH_S, []
 
     def require_files(reader: CheckpointReader) -> None:
-        manifest = reader.manifest
-        layers = ((save.folder, save.pieces) for save in reader.saves(manifest.tables))
-        for folder, pieces in chain([(reader.folder, manifest.attachment_pieces)], layers):
+        for folder, pieces in reader.needed_pieces():
             if time.monotonic() > deadline:
                 return
             if missing := reader.first_missing_piece(folder, pieces):
