@@ -69,16 +69,12 @@ def same_shape(first: sw.SparseSpec | sw.DenseSpec, second: sw.SparseSpec | sw.D
     return first.model_dump(include=shape_fields) == second.model_dump(include=shape_fields)
 
 
-async def download_config(ps: sw.Client, checkpoint: str) -> bytes:
-    return await ps.attachment(checkpoint, _ATTACHMENT)
-
-
 async def read_config(ps: sw.Client, checkpoint: sw.Checkpoint) -> ModelConfig | None:
     """Return the checkpoint's configuration, or None if it has none, as in Shardwell 0.1."""
     if _ATTACHMENT not in checkpoint.attachments:
         return None
     try:
-        return ModelConfig.model_validate_json(await download_config(ps, checkpoint.name))
+        return ModelConfig.model_validate_json(await ps.attachment(checkpoint.name, _ATTACHMENT))
     except ValidationError as error:
         problem = error.errors()[0]
         field = ".".join(map(str, problem["loc"]))[:200] or "its configuration"

@@ -17,7 +17,6 @@ from typing import Any
 import shardwell as sw
 from shardwell_jobs.training.model_config import (
     ModelConfig,
-    download_config,
     same_shape,
     table_names,
 )
@@ -224,7 +223,7 @@ async def _drop_tables(ps: sw.Client, name: str) -> None:
 async def _is_unreadable(ps: sw.Client, name: str) -> bool:
     """Return whether a checkpoint that the listing left out exists, but is damaged or too new."""
     try:
-        await download_config(ps, name)
+        await ps.checkpoint(name)
     except sw.NotFoundError:
         return False
     except sw.CheckpointError as error:
