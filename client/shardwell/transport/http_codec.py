@@ -35,7 +35,7 @@ from shardwell.protocol.routes import (
 )
 from shardwell.protocol.version import PROTOCOL_HEADER, PROTOCOL_VALUE, protocol_mismatch
 from shardwell.transport.connection_pool import HttpResponse
-from shardwell.transport.link import NoReplyError, NotSentError
+from shardwell.transport.link import NoReplyError, NotSentError, TimedOutError
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -134,7 +134,7 @@ def translate_error(error: Exception) -> Exception:
     """Convert a transport's error into a `ShardwellError`. Return any other error unchanged."""
     translated: ShardwellError
     if isinstance(error, TimeoutError):
-        translated = NoReplyError("no reply in time")
+        translated = TimedOutError("no reply in time")
     elif not isinstance(error, httpx.HTTPError):
         return error
     elif not isinstance(error, httpx.ConnectError):

@@ -18,6 +18,10 @@ class NoReplyError(UnavailableError):
     sent = True
 
 
+class TimedOutError(NoReplyError):
+    """An attempt got no reply within its timeout."""
+
+
 class NotSentError(NoReplyError):
     """An attempt failed before the request was sent, so the shard cannot have executed it."""
 

@@ -35,7 +35,7 @@ from shardwell.protocol.requests import (
     Write,
     WriteId,
 )
-from shardwell.transport.link import Link, NetworkLink, NoReplyError, replica_urls
+from shardwell.transport.link import Link, NetworkLink, NoReplyError, TimedOutError, replica_urls
 from shardwell.transport.submission import Cancel, OnDone
 
 _BACKOFF_FIRST_S = 0.01
@@ -227,6 +227,7 @@ class RetryingCall(Generic[R]):
         )
         started, backoff_s = clock() - elapsed_s, _BACKOFF_FIRST_S
         deadline, failover_end = started + retry_policy.deadline_s, started + peer.failover_window_s
+        previous_error: UnavailableError | None = None
         while True:
             may_fail_over = (now := clock()) < failover_end
             try:
@@ -243,22 +244,33 @@ class RetryingCall(Generic[R]):
                     raise
                 was_sent = isinstance(error, NoReplyError) and error.sent
                 self._may_be_applied |= was_sent or error.code in _UNCERTAIN_OUTCOME_CODES
-                if error.code == "still_running":
-                    deadline, backoff_s = clock() + retry_policy.deadline_s, _BACKOFF_FIRST_S
-                elif error.code == "not_ready" and retry_policy.waits_for_start:
-                    deadline, backoff_s = clock() + retry_policy.deadline_s, _STARTUP_POLL_S
+                is_running = error.code == "still_running"
+                is_starting = error.code == "not_ready" and retry_policy.waits_for_start
+                if is_running or is_starting:
+                    deadline = clock() + retry_policy.deadline_s
+                    backoff_s = _BACKOFF_FIRST_S if is_running else _STARTUP_POLL_S
                 if isinstance(error, NoReplyError) and peer.relink is not None:
                     peer.link = await peer.relink(peer)
                 pause_s = (error.retry_after_s + backoff_s) * random.uniform(1, 1.5)
                 if clock() + pause_s >= deadline:
-                    raise self._deadline_error(error) from error
+                    raise self._deadline_error(previous_error or error, error) from error
+                previous_error = None if is_running or is_starting else error
             await asyncio.sleep(pause_s)
             backoff_max_s = _FAILOVER_BACKOFF_MAX_S if may_fail_over else _BACKOFF_MAX_S
             backoff_s = min(2 * backoff_s, backoff_max_s)
 
-    def _deadline_error(self, last_error: UnavailableError) -> UnavailableError:
-        detail = f"gave up within {self._peer.retry_policy.deadline_s:g} s: {last_error.detail}"
+    def _deadline_error(
+        self, previous: UnavailableError, last: UnavailableError
+    ) -> UnavailableError:
+        """Name the causes of the last two attempts, which may have gone to different replicas.
+
+        The deadline may have left the last attempt almost no time, so its timeout sets no code.
+        """
+        causes = "; then ".join(dict.fromkeys([previous.detail, last.detail]))
+        detail = f"gave up within {self._peer.retry_policy.deadline_s:g} s: {causes}"
         if isinstance(self._request, Write):
             verdict = "may or may not have been" if self._may_be_applied else "was not"
             detail += f"; the write {verdict} applied there"
-        return UnavailableError(detail, last_error.code)
+        return UnavailableError(
+            detail, (previous if isinstance(last, TimedOutError) else last).code
+        )

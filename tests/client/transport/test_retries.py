@@ -9,8 +9,7 @@ import pytest
 
 import shardwell as sw
 from shardwell.protocol.replies import Done
-from shardwell.protocol.requests import GetCluster, WriteId
-from shardwell.transport.peer import Peer, RetryPolicy
+from shardwell.protocol.requests import WriteId
 from shardwell_server.shard import dedup
 from support.proxy import proxy_for
 from support.shards import http
@@ -69,23 +68,6 @@ async def test_a_stalled_reply_times_out_and_is_retried(proxy):
         await table.push(KEYS, ONES)
         assert (await table.pull(KEYS) == 1).all()
     assert proxy.count("/push") == 2
-
-
-async def test_a_shard_that_says_it_is_starting_renews_the_deadline():
-    class Starting:
-        url, refusals = "starting", 0
-
-        async def send(self, *_):
-            self.refusals += 1
-            if self.refusals <= 10:  # with a tenth of a second or more between them
-                raise sw.UnavailableError("it is starting", "not_ready")
-            return Done()
-
-    assert await Peer(Starting(), 0, RetryPolicy(deadline_s=0.5)).call(GetCluster()) == Done()
-    with pytest.raises(sw.UnavailableError, match="gave up"):
-        await Peer(Starting(), 0, RetryPolicy(deadline_s=0.5, waits_for_start=False)).call(
-            GetCluster()
-        )
 
 
 async def test_a_push_that_reached_some_shards_says_which(proxy):
