@@ -1,5 +1,6 @@
 """Real `shardwell serve` processes on loopback, which a test can kill and restart."""
 
+import fcntl
 import multiprocessing
 import os
 import random
@@ -18,6 +19,9 @@ ROOT = Path(__file__).parents[2]
 SHARDWELL = str(Path(sys.executable).with_name("shardwell"))
 http = httpx.Client(trust_env=False, timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
 _handed_out = set()
+_port_locks = os.open(
+    Path(tempfile.gettempdir(), f"shardwell-test-ports-{os.getuid()}"), os.O_WRONLY | os.O_CREAT
+)
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["support.warm_start"])
 # The server of forks does not get this process's path.
@@ -31,9 +35,18 @@ def free_ports(count):
     while True:
         first = random.SystemRandom().randrange(15_000, 30_000)
         ports = range(first, first + count)
-        if _handed_out.isdisjoint(ports) and all(map(_is_free, ports)):
+        if _handed_out.isdisjoint(ports) and _reserve(ports) and all(map(_is_free, ports)):
             _handed_out.update(ports)
             return list(ports)
+
+
+def _reserve(ports):
+    """Lock a byte for each port. It looks free to other workers whenever its shard is down."""
+    try:
+        fcntl.lockf(_port_locks, fcntl.LOCK_EX | fcntl.LOCK_NB, len(ports), ports.start)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _is_free(port):
