@@ -159,8 +159,7 @@ class Batch:
         return replace(self.gather(cells), slots=slots)
 
     def columns(self, names: Iterable[str]) -> list[int]:
-        names = known_names(names, self._columns)
-        return [self._columns[name] for name in names]
+        return [self._columns[name] for name in known_names(names, self._columns)]
 
     def gather(self, cells: NDArray[np.int64]) -> Self:
         # With these cells in place of its own. Origins and ids stay as they are.

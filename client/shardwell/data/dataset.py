@@ -79,9 +79,7 @@ class Dataset:
     def merge(self, **policy: Unpack[MergeOptions]) -> MergeReport:
         """Join the slots of instances that share a line id. A group merges across trainers."""
         if self.size > 1:
-            raise InvalidInputError(
-                "partners may be with other trainers: use the group's merge_lines"
-            )
+            raise InvalidInputError("other trainers may hold partners: use the group's merge_lines")
         report = self.merge_without_logging(policy)
         report.log()
         return report

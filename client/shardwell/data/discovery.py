@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from shardwell.data.files import CODECS, bad_data, file_errors
 from shardwell.protocol.errors import InvalidInputError
+from shardwell.runtime.paths import expand_home
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Files = dict[Path, Path]  # each with the folder below which its partitions are named
@@ -34,7 +35,11 @@ _TABLE_LOGS = {
     "Hive ACID": f"delta_{'[0-9]' * 7}*_[0-9]*",
     "Paimon": "snapshot/snapshot-[0-9]*",
 }
-_DUCKLAKE_FILE = re.compile(r"ducklake-[-0-9a-f]{36}.*")  # its log is in a database
+_TABLE_FILES = {  # for a table whose log is elsewhere, or was left out of a copy
+    "DuckLake": re.compile(r"ducklake-[-0-9a-f]{36}"),
+    "Iceberg": re.compile(r"\d{5}-\d+-[-0-9a-f]{36}.*\.parquet"),
+    "Hudi": re.compile(r"[-0-9a-f]{36}.*_\d+-\d+-\d+_\d{14,17}\.parquet"),
+}
 _HAS_DELETED_ROWS = (
     "it is a table in the {0} format, whose files also hold deleted rows. "
     "Read it with a library for {0}, and save its rows as Parquet elsewhere"
@@ -66,8 +71,9 @@ def find_files(paths: Paths) -> Files:
     parts = [file for file, _ in found.values() if file.suffix in (".parquet", ".orc", ".avro", "")]
     folders = {form.parent for part in parts for form in (part.absolute(), part.resolve())}
     _refuse_table_formats({above for f in folders for above in (f, *f.resolve().parents)})
-    if part := next((file for file in found if _DUCKLAKE_FILE.fullmatch(file.name)), None):
-        raise bad_data(part.parent, None, _HAS_DELETED_ROWS.format("DuckLake"))
+    for name, pattern in _TABLE_FILES.items():
+        if part := next((file for file in found if pattern.match(file.name)), None):
+            raise bad_data(part.parent, None, _HAS_DELETED_ROWS.format(name))
     data = _without_side_files(dict(found.values()))
     _refuse_uncommitted([file for file in found if found[file][0] in data])
     _refuse_copies(data)
@@ -98,7 +104,7 @@ def is_integer(partition_value: str) -> bool:
 
 def _without_scratch(given: Iterable[str | os.PathLike[str]]) -> list[Path]:
     """Drop the unfinished output that a shell's `*` or `Path.rglob` lists among other paths."""
-    paths = [Path(path).expanduser() for path in given if not _SCRATCH.fullmatch(Path(path).name)]
+    paths = [expand_home(path) for path in given if not _SCRATCH.fullmatch(Path(path).name)]
     return [path for path in paths if not any(map(_SCRATCH.fullmatch, path.parts))] or paths
 
 

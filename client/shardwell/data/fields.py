@@ -28,11 +28,12 @@ _TILE_ROWS = 64  # whose text stays in cache while column after column is copied
 _SPARK_PART = re.compile(r"part-\d+-.+[-.]c\d{3}\.")
 _TAB, _NEWLINE, _SPACE, _QUOTE, _BACKSLASH = b'\t\n "\\'
 # `_split` returns one of these, or the number of fields in a row that has too many.
-_DONE, _UNCLOSED, _BROKEN, _TAKES_ROWS = 0, -1, -2, -3
+_DONE, _UNCLOSED, _BROKEN, _TAKES_ROWS, _ESCAPED = 0, -1, -2, -3, -4
 _CAUSES = {
     _UNCLOSED: "its quoting is broken: a quote is never closed",
     _BROKEN: "its quoting is broken: double each quote in a field, or escape all with a backslash",
     _TAKES_ROWS: "a quote that opens here takes in the rows below: double it, or remove it",
+    _ESCAPED: "a backslash seems to escape a separator: put that field in quotes instead",
 }
 
 
@@ -117,7 +118,8 @@ def _split(
     """
     at, line, width, offsets[:, 0] = state[0], state[1], offsets.shape[0], 0
     while at < text.size and state[2] < lines.size:
-        row, fields, start, end, is_too_wide = np.uint64(state[2]), 0, at, delimiter, False
+        row, fields, start, end = np.uint64(state[2]), 0, at, delimiter
+        is_too_wide = has_backslash = False
         while end != _NEWLINE:
             while byte_at(text, at) == _SPACE:
                 at += 1
@@ -141,6 +143,7 @@ def _split(
             else:
                 while byte_at(text, at) != delimiter and byte_at(text, at) != _NEWLINE:
                     stop = at = at + 1
+                has_backslash |= stop > start and byte_at(text, at - 1) == _BACKSLASH
             end, at = byte_at(text, at), at + 1
             if end not in (delimiter, _NEWLINE):
                 return _BROKEN
@@ -150,8 +153,8 @@ def _split(
             for place in range(start, start if fields < width else stop):
                 is_too_wide |= text[place] > _SPACE
             fields += 1
-        if is_too_wide:
-            return fields
+        if is_too_wide or (has_backslash and fields > width):
+            return _ESCAPED if has_backslash else fields
         for column in range(fields, width):
             offsets[column, row + np.uint64(1)] = offsets[column, row]
         lines[row], line = state[1], line + 1

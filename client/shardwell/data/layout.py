@@ -189,7 +189,9 @@ def _data_rows(rows: Table) -> tuple[int, Table, int]:
     A line with only one field is taken for a title, unless that is a label.
     """
     wide = {number: row for number, row in enumerate(rows) if sum(map(bool, row)) > 1}
-    widths = [max(place for place, field in enumerate(row, 1) if field) for row in wide.values()]
+    # A separator after a backslash may be escaped, so it must not add a column.
+    joined = ([cell for cell in row[:-1] if cell[-1:] != "\\"] + row[-1:] for row in wide.values())
+    widths = [place for row in joined for place, field in enumerate(row, 1) if field]
     starts = (n for n, row in enumerate(rows) if n in wide or (row and _is_label(row[0])))
     return next(starts, 0), list(wide.values()), max(widths, default=0)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from pyarrow import types
 
 from shardwell.data import schema
 from shardwell.data.batch import Batch, Slot
@@ -20,7 +21,6 @@ from shardwell.data.parquet_values import as_doubles, as_text, flattened, values
 from shardwell.data.schema import LABELS, Column, Reading, Roles, Schema, folded
 from shardwell.protocol.errors import InvalidInputError
 
-types = pa.types
 _EXAMPLE_ROWS = 256
 _USABLE = "integer", "float", "text"  # facts about a column's type
 
@@ -135,11 +135,8 @@ class Parquet(Format):
 
     def _unusable(self, name: str, roles: Roles, stats: ColumnStats) -> str | None:
         """Return why a column gives no values, if so. Raise if the user has asked for it."""
-        if (
-            roles.slot(name)
-            or roles.labels([name])
-            or any(stats.first(name, fact) for fact in _USABLE)
-        ):
+        has_values = any(stats.first(name, fact) for fact in _USABLE)
+        if has_values or roles.slot(name) or roles.labels([name]):
             return None
         why = "it has no values"
         if other := stats.first(name, "other"):

@@ -8,14 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+from pyarrow import types
 
 from shardwell.data.batch import Ragged, offsets_of, without_missing
 from shardwell.data.cells import BOOLEANS, NUMBER_MAX, Cells, trimmed
 from shardwell.data.parquet_files import is_list, is_text, plain
 from shardwell.data.schema import Column
 from shardwell.tables.hashing import hash_column, hash_ids
-
-types = pa.types
 
 
 def flattened(array: pa.Array, *, keeps_nulls: bool = False) -> tuple[pa.Array, NDArray[np.int64]]:

@@ -6,6 +6,8 @@ import numpy as np
 
 from shardwell.data.batch import Batch
 
+_TAKEN = 8192  # rows of a shuffle at a time, so that a large window is not held twice
+
 
 def between(stream: Iterable[Batch], start: int, stop: int | None = None) -> Iterator[Batch]:
     """Yield the instances whose position in the stream is in this range."""
@@ -47,6 +49,3 @@ def shuffled(stream: Iterable[Batch], window: int, rng: np.random.Generator) -> 
         order = rng.permutation(len(block))
         for start in range(0, order.size, _TAKEN):
             yield block.take(order[start : start + _TAKEN])
-
-
-_TAKEN = 8192  # at a time, so that a large window is not held twice

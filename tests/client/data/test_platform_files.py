@@ -24,6 +24,7 @@ import shardwell as sw
 from shardwell.data import Network, Reader, fields
 from support.slots import records
 
+UUID = "019d3c25-7e58-7cfd-a1ea-d83222a57b7a"
 CSV = "label,user\n1,7\n0,8\n"
 TABLE = pa.table({"label": [1, 0], "user": [7, 8]})
 
@@ -254,6 +255,28 @@ def test_spark_s_quoting_without_a_header(tmp_path):
     assert len(reader.slots) == 3 and column(reader, "1") == keys("1", ['12", black', "C:\\new"])
 
 
+@pytest.mark.parametrize("separator", ",\t|")
+@pytest.mark.parametrize("header", [[], [("label", "title", "tag")]])
+@pytest.mark.parametrize(("rows_before", "tag"), [(1, "x"), (1, ""), (300, "x"), (300, "")])
+def test_an_escaped_separator_shifts_no_column(tmp_path, separator, header, rows_before, tag):
+    """MySQL and Hive write separators so, and so does pandas when it may not quote."""
+    rows, text = (
+        [*header, *[(0, "a", "y")] * rows_before, (1, f"b{separator}c", tag)],
+        io.StringIO(),
+    )
+    csv.writer(text, delimiter=separator, quoting=csv.QUOTE_NONE, escapechar="\\").writerows(rows)
+    with pytest.raises(sw.InvalidInputError, match=f"line {len(rows)}: a backslash"):
+        list(Reader(write(tmp_path / "log", text.getvalue())))
+
+
+@pytest.mark.parametrize("header", ["", "label,1,2\n"])
+@pytest.mark.parametrize("other", ["D:\\", "e"])
+def test_a_field_may_end_in_a_backslash(tmp_path, header, other):
+    reader = Reader(write(tmp_path / "log", f"{header}1,C:\\,7\n0,{other},8\n"))
+    assert column(reader, "1") == keys("1", ["C:\\", other])
+    assert column(reader, "2") == keys("2", [7, 8])
+
+
 @pytest.mark.parametrize(
     ("name", "other", "title"),
     [
@@ -454,7 +477,10 @@ def test_hive_s_default_separator_is_read(tmp_path):
         ({"0.csv": 'label,n\n1,"1,337.3"\n0,"2,100.5"\n1,2.5\n'}, "line 2: .* amounts plainly"),
         ({"0.parquet": TABLE, "1.parquet": ""}, "1.parquet: it is empty"),
         ({"0.csv": CSV, "part-1.json": '{"label":1,"user":7}'}, "part-1.json: it is JSON"),
-        ({"t/ducklake-019d3c25-7e58-7cfd-a1ea-d83222a57b7a.parquet": TABLE}, "t: .* DuckLake"),
+        ({f"t/ducklake-{UUID}.parquet": TABLE}, "t: .* DuckLake"),
+        ({f"t/00000-0-{UUID}.parquet": TABLE}, "t: .* Iceberg"),
+        ({f"t/00003-17-{UUID}-0-00001.parquet": TABLE}, "t: .* Iceberg"),
+        ({f"t/{UUID}-0_0-25-31_20240131120000123.parquet": TABLE}, "t: .* Hudi"),
         ({"v.bin": b"1 2\ncat " + struct.pack("<2f", 0.5, 0.1)}, "word2vec's binary format"),
     ],
 )
