@@ -6,7 +6,6 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack, overload
 
 import numpy as np
@@ -35,6 +34,7 @@ from shardwell.protocol.requests import Missing
 from shardwell.protocol.resize_requests import CancelResize, Resize
 from shardwell.protocol.spec_changes import require_same_table
 from shardwell.protocol.specs import DenseSpec, SparseSpec, Spec
+from shardwell.runtime.paths import expand_home
 from shardwell.runtime.threads import in_thread
 from shardwell.tables import inputs
 from shardwell.tables.handles import DenseTable, SparseTable
@@ -310,7 +310,7 @@ class Client:
         """Replace or create one table from local files, atomically: see docs/import-export.md."""
         require_known(options, ImportOptions)
         importing = await in_thread(import_module, "shardwell.exchange.importing")  # slow to import
-        source = Path(path).expanduser()
+        source = expand_home(path)
         return await importing.import_table(self._connection, table, source, options)  # type: ignore[no-any-return]
 
     async def export_table(
@@ -319,7 +319,7 @@ class Client:
         """Write one table to local files."""
         require_known(options, ExportOptions)
         exporting = await in_thread(import_module, "shardwell.exchange.exporting")
-        target = Path(path).expanduser()
+        target = expand_home(path)
         return await exporting.export_table(await self.table(table), target, options)  # type: ignore[no-any-return]
 
     async def checkpoints(self) -> list[Checkpoint]:

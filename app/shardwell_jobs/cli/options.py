@@ -38,11 +38,16 @@ OptionalUrl = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 
 
+def is_folder(location: str) -> bool:
+    # `Path.expanduser` would raise for a user who does not exist.
+    return Path(os.path.expanduser(location)).is_dir()  # noqa: PTH111
+
+
 def _require_store(location: str | None) -> str | None:
     """Refuse a folder that does not exist, which would otherwise look like an empty store."""
     if location == "":  # as an unset shell variable gives: the command would act on a cluster
         raise typer.BadParameter("it is empty. Give a folder or s3://bucket/prefix")
-    if location and "://" not in location and not Path(location).expanduser().is_dir():
+    if location and "://" not in location and not is_folder(location):
         from shardwell import NotFoundError
 
         raise NotFoundError(f"there is no checkpoint store at {location}: it is not a folder")

@@ -21,6 +21,7 @@ from shardwell_jobs.cli.options import (
     Namespace,
     Store,
     default_store,
+    is_folder,
     parse_target,
     print_json,
     stderr_console,
@@ -113,7 +114,7 @@ async def _fallback_store(name: str | None) -> str | None:
     from shardwell_jobs.training.predictor import find_live_model
 
     store, address = default_store(), urlsplit(DEFAULT_URL)
-    if "://" not in store and not Path(store).expanduser().is_dir():
+    if "://" not in store and not is_folder(store):
         return None
     try:
         # The client would retry a refused connection until its deadline.

@@ -83,10 +83,11 @@ def import_table(
     as_json: Json = False,
 ) -> None:
     """Replace or create one table from files on this machine."""
+    from shardwell.runtime.paths import expand_home
     from shardwell_server.cli.data_loss import confirm_unsaved
 
     # Without files the import fails, and nothing is lost.
-    if path.expanduser().exists() or glob.has_magic(str(path)):
+    if expand_home(path).exists() or glob.has_magic(str(path)):
         question = f"Merge {path} over them?" if merge else f"Discard them and import {path}?"
         confirm_unsaved(url, namespace, [table], question, yes=yes)
     with connect(url) as ps, _progress("importing") as progress:
@@ -130,8 +131,9 @@ def export_table(
     """Write one table to a file or folder on this machine."""
     if can_ask(yes=yes):
         from shardwell.exchange.array_files import is_export
+        from shardwell.runtime.paths import expand_home
 
-        if is_export(path.expanduser()):  # any other file is renamed, so nothing is lost
+        if is_export(expand_home(path)):  # any other file is renamed, so nothing is lost
             confirm_loss(f"{path} holds an earlier export. Replace it?", yes=yes)
     with connect(url) as ps, _progress("exporting") as progress:
         transfer = ps.export_table(

@@ -118,6 +118,7 @@ def main() -> None:
     except Exception as error:
         from shardwell import ShardwellError
 
-        if not isinstance(error, ShardwellError):
+        is_system_error = isinstance(error, OSError) and error.errno  # such as a full disk
+        if not (is_system_error or isinstance(error, ShardwellError)):
             raise
         sys.exit(f"error: {error}")

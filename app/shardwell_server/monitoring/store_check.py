@@ -4,10 +4,10 @@ import secrets
 import shutil
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from shardwell.protocol.admin_requests import StoreHealth
 from shardwell.protocol.errors import CheckpointError, NotFoundError
+from shardwell.runtime.paths import expand_home
 from shardwell_server.checkpoints import change_log
 from shardwell_server.checkpoints.manifest import checksum, damaged
 from shardwell_server.checkpoints.reader import CheckpointReader
@@ -35,7 +35,7 @@ def check_store(
     location, data_dir = settings.store_location, settings.data_dir
     if location and "://" not in location:
         with suppress(FileNotFoundError):  # a read-only shard may start before the first save
-            folder = Path(location).expanduser()
+            folder = expand_home(location)
             is_beside_data = data_dir is not None and data_dir.stat().st_dev == folder.stat().st_dev
             free_bytes = shutil.disk_usage(folder).free
             return health.with_changes({"free_bytes": free_bytes, "is_beside_data": is_beside_data})

@@ -2,7 +2,8 @@
 
 import configparser
 import os
-from pathlib import Path
+
+from shardwell.runtime.paths import expand_home
 
 # Settings that make the AWS tools fetch temporary keys. To ignore them would sign the requests as
 # somebody else, such as the machine's role.
@@ -56,7 +57,7 @@ def _read_profile(name: str) -> dict[str, str]:
 def _read_section(path: str, section: str) -> dict[str, str] | None:
     parser = configparser.RawConfigParser()
     try:
-        parser.read(Path(path).expanduser())
+        parser.read(expand_home(path))
     except (configparser.Error, UnicodeError):  # its message could quote a secret key
         raise ValueError(f"{path}, which AWS_PROFILE needs, is not an INI file") from None
     return dict(parser[section]) if parser.has_section(section) else None

@@ -12,6 +12,7 @@ import numpy as np
 
 from shardwell.protocol.errors import CheckpointError
 from shardwell.runtime import buffers
+from shardwell.runtime.paths import expand_home
 from shardwell.runtime.private_files import make_private_folder, private_opener
 from shardwell_server.stores.store import FileInfo
 
@@ -20,7 +21,7 @@ class FolderStore:
     watch_interval_s = 0.01
 
     def __init__(self, root: Path) -> None:
-        self._root = root.expanduser().absolute()
+        self._root = expand_home(root).absolute()
 
     def put(self, key: str, parts: Sequence[memoryview]) -> None:
         path = self._root / key

@@ -7,6 +7,7 @@ from pathlib import Path
 import xxhash
 
 from shardwell.protocol.errors import CheckpointError, InvalidInputError
+from shardwell.runtime.paths import expand_home
 from shardwell_server.stores.folder import FolderStore
 from shardwell_server.stores.store import CheckpointStore
 
@@ -32,7 +33,7 @@ def open_store(location: str | os.PathLike[str], deadline_s: float = DEADLINE_S)
 def store_id(location: str) -> str:
     """Hash a store's location, so that shards can compare stores without revealing the path."""
     normalized = (
-        location.rstrip("/") if "://" in location else str(Path(location).expanduser().absolute())
+        location.rstrip("/") if "://" in location else str(expand_home(location).absolute())
     )
     return xxhash.xxh3_64_hexdigest(os.fsencode(normalized))
 

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 from shardwell.launching.agent import Agent
 from shardwell.launching.environment import default_identity, ray_run_name
@@ -12,6 +11,7 @@ from shardwell.launching.nodes import find_nodes
 from shardwell.launching.rendezvous import Rendezvous, join_job
 from shardwell.protocol.errors import InvalidInputError, from_problem
 from shardwell.protocol.job import AgentMessage, AgentStart, JobSettings
+from shardwell.runtime.paths import expand_home
 from shardwell.runtime.sizes import parse_size
 from shardwell.sync import SyncClient, connect_sync
 
@@ -54,9 +54,7 @@ def launch(
     )
     if in_memory and spill:
         raise InvalidInputError("spill needs a data folder, so it excludes in_memory")
-    if ray_run_name() and not (
-        in_memory or "://" in store or Path(store).expanduser().is_absolute()
-    ):
+    if ray_run_name() and not (in_memory or "://" in store or expand_home(store).is_absolute()):
         raise InvalidInputError(
             "Ray Train gives each run a temporary working directory: give checkpoints= an "
             "absolute path or s3://"
@@ -133,7 +131,7 @@ def _start_agent(
 
 
 def _absolute(path: str | os.PathLike[str]) -> str:
-    return str(Path(path).expanduser().absolute())
+    return str(expand_home(path).absolute())
 
 
 def _size_bytes(size: int | str | None) -> int | None:

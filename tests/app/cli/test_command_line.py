@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 from importlib.metadata import version
+from pathlib import Path
 
 import psutil
 import pytest
@@ -93,6 +94,8 @@ def test_down_asks_before_it_loses_rows(tmp_path):
         ("up --max-memory=lots", "must be a size"),
         ("up --publish=prod", "needs --save-every"),
         ("up --tokens=missing", "has no token"),
+        ("up --checkpoints=~no-such-user/store", "no such home directory"),
+        ("serve --checkpoints=~no-such-user/store", "no such home directory"),
     ],
 )
 def test_a_refused_start_leaves_no_data_folder(tmp_path, command, message):
@@ -100,6 +103,31 @@ def test_a_refused_start_leaves_no_data_folder(tmp_path, command, message):
     refused = run(*command.split(), *flags, cwd=tmp_path, check=False, timeout=120)
     assert refused.returncode and message in refused.stderr
     assert not (tmp_path / "shardwell-data").exists()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "slots {}",
+        "import {} --table=t --url={url}",
+        "export {} --table=t --url={url}",
+        "checkpoints list --checkpoints={}",
+        "checkpoints copy name {} --url={url}",
+        "train --checkpoints={}",
+    ],
+)
+def test_a_home_directory_that_does_not_exist_is_named(clusters, tmp_path, command):
+    arguments = command.format("~no-such-user/x", url=clusters[1].url).split()
+    refused = run(*arguments, cwd=tmp_path, check=False, timeout=120)
+    assert refused.returncode and "~no-such-user/x" in refused.stderr
+    assert "Traceback" not in refused.stderr and not list(tmp_path.iterdir())
+
+
+def test_output_to_a_full_disk_is_an_error_without_a_traceback(clusters):
+    command = [SHARDWELL, "status", "--json", f"--url={clusters[1].url}"]
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode and "No space left" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_a_refused_start_keeps_a_data_folder_that_was_there(tmp_path):
