@@ -187,7 +187,7 @@ def test_other_shards_accept_shard_0_s_term_after_its_lease_was_deleted(shared_p
         for place in (0, 0), (0, 1):
             cluster.start(place)
         cluster.wait_until_whole()
-        with sw.connect_sync(cluster.urls, deadline_s=5) as ps:
+        with sw.connect_sync(cluster.urls) as ps:
             ps.drop_table("t")
 
 

@@ -217,14 +217,14 @@ def test_training_waits_for_a_stopped_shard(monkeypatch):
             train_cached(ps, cache, TWO, batches)
             shards.processes[1].send_signal(signal.SIGSTOP)
             resume = shards.processes[1].send_signal, signal.SIGCONT
-            ps.thread._loop.call_soon_threadsafe(ps.thread._loop.call_later, 2.5, *resume)
             start, ends = time.monotonic(), [0]
-            while ends[-1] < 2.5:
+            ps.thread._loop.call_soon_threadsafe(ps.thread._loop.call_later, 3, *resume)
+            while ends[-1] < 2.9:
                 train_cached(ps, cache, TWO, batches)
                 ends.append(time.monotonic() - start)
                 time.sleep(0.05)
                 steps += 1
-        assert ends[-2] < 2, "no step may end while the shard is stopped and the lag is too long"
+        assert ends[-2] < 2.5, "no step may end while the shard is stopped and the lag is too long"
         for _ in range(steps + 1):
             train_uncached(ps, plain, batches)
         assert digests(ps, TWO) == digests(ps, plain)

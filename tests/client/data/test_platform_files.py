@@ -260,10 +260,8 @@ def test_spark_s_quoting_without_a_header(tmp_path):
 @pytest.mark.parametrize(("rows_before", "tag"), [(1, "x"), (1, ""), (300, "x"), (300, "")])
 def test_an_escaped_separator_shifts_no_column(tmp_path, separator, header, rows_before, tag):
     """MySQL and Hive write separators so, and so does pandas when it may not quote."""
-    rows, text = (
-        [*header, *[(0, "a", "y")] * rows_before, (1, f"b{separator}c", tag)],
-        io.StringIO(),
-    )
+    rows = [*header, *[(0, "a", "y")] * rows_before, (1, f"b{separator}c", tag)]
+    text = io.StringIO()
     csv.writer(text, delimiter=separator, quoting=csv.QUOTE_NONE, escapechar="\\").writerows(rows)
     with pytest.raises(sw.InvalidInputError, match=f"line {len(rows)}: a backslash"):
         list(Reader(write(tmp_path / "log", text.getvalue())))

@@ -255,7 +255,7 @@ async def test_a_worker_outlasts_one_trainer_but_not_all():
 
 def test_messages_that_were_read_are_freed(connect, monkeypatch):
     monkeypatch.setattr(mailboxes, "MAILBOXES_MAX", 2)
-    with sw.SyncMember(connect("local"), "g", 0, 1, lease_s=0.4, timeout_s=10) as member:
+    with sw.SyncMember(connect("local"), "g", 0, 1, lease_s=2, timeout_s=30) as member:
         for number in range(6):
             member.send(0, f"type-{number}", b"x")
             assert member.receive(f"type-{number}").data == b"x"

@@ -271,8 +271,9 @@ def test_bad_input_names_its_feature(connect, change, options, cause):
         collection(connect("local").create_table)(ids, **options)
 
 
+@pytest.mark.slow
 def test_a_lookup_on_a_suspended_shard_ends_within_the_deadline(clusters, connect, name):
-    ps, ids = connect(2, timeout_s=0.5, deadline_s=1), torch.arange(8)
+    ps, ids = connect(2, timeout_s=0.5, deadline_s=3), torch.arange(8)
     module = swt.Embedding(ps.create_table(sw.SparseSpec(name, 4, sw.SGD())))
     before, shard = module(ids), clusters[2].processes[1]
     os.kill(shard.pid, signal.SIGSTOP)

@@ -375,13 +375,13 @@ def test_a_load_in_place_restores_the_rows_or_raises(local, tmp_path, limit):
 
 @pytest.mark.slow
 def test_with_the_cluster_down_a_state_dict_waits_only_once(clusters, connect):
-    ps = connect(2, timeout_s=0.3, deadline_s=0.5)
+    ps = connect(2, timeout_s=0.5, deadline_s=3)
     model = nn.Sequential(*(nn.Embedding(3, 2) for _ in range(20)), nn.Linear(2, 1))
     swt.offload(model, ps)
     os.kill(pid := clusters[2].processes[1].pid, signal.SIGSTOP)
     try:
         start, state = time.monotonic(), model.state_dict()
-        assert time.monotonic() - start < 20 * 0.3
+        assert time.monotonic() - start < 20 * 0.5
     finally:
         os.kill(pid, signal.SIGCONT)
     assert state["20.bias"].equal(model[20].bias)

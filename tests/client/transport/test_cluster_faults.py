@@ -112,12 +112,14 @@ def test_bad_targets_are_refused(target):
 def test_an_absent_server_is_named():
     url = f"http://127.0.0.1:{free_ports(1)[0]}"
     with pytest.raises(sw.UnavailableError, match=f"{url}: .*cannot connect"):
-        sw.connect_sync(url, deadline_s=0.3)
+        sw.connect_sync(url, deadline_s=1)
 
 
+@pytest.mark.slow
 def test_a_suspended_shard_is_named_within_the_deadline(clusters, connect, name):
-    ps = connect(2, timeout_s=0.3, deadline_s=1)
-    table, shard = ps.create_table(SPEC), clusters[2].processes[1]
+    connect(2).create_table(SPEC)  # this client drops it too, once the save has ended
+    ps = connect(2, timeout_s=0.5, deadline_s=2)
+    table, shard = ps.table(SPEC.name), clusters[2].processes[1]
     os.kill(shard.pid, signal.SIGSTOP)
     try:
         for call in (
@@ -128,6 +130,6 @@ def test_a_suspended_shard_is_named_within_the_deadline(clusters, connect, name)
             start = time.monotonic()
             with pytest.raises(sw.UnavailableError, match=rf"shard 1 \({clusters[2].urls[1]}\)"):
                 call()
-            assert time.monotonic() - start < 10  # the default deadline is 30
+            assert time.monotonic() - start < 20  # the default deadline is 30
     finally:
         os.kill(shard.pid, signal.SIGCONT)

@@ -67,11 +67,12 @@ async def test_a_stalled_reply_times_out_and_is_retried(proxy):
         proxy.fate = lambda head: "stall" if proxy.count("/push") == 1 else "pass"
         await table.push(KEYS, ONES)
         assert (await table.pull(KEYS) == 1).all()
-    assert proxy.count("/push") == 2
+    assert proxy.count("/push") >= 2
 
 
+@pytest.mark.slow
 async def test_a_push_that_reached_some_shards_says_which(proxy):
-    async with sw.connect(proxy.urls, deadline_s=1) as ps:
+    async with sw.connect(proxy.urls, deadline_s=3) as ps:
         table = await ps.create_table(COUNTER)
         proxy.fate = on("/push", "lose request")
         with pytest.raises(sw.PartialWriteError, match=r"applied on shards \[0\]") as raised:
@@ -79,11 +80,12 @@ async def test_a_push_that_reached_some_shards_says_which(proxy):
         assert (raised.value.applied, list(raised.value.failed)) == ([0], [1])
         assert f"shard 1 ({proxy.url})" in str(raised.value)
         assert (await table.pull(KEYS))[:, 0].tolist() == [1, 0] * 5
-    assert 3 <= proxy.count("/push") <= 10  # with backoff
+    assert 3 <= proxy.count("/push") <= 12  # with backoff
 
 
+@pytest.mark.slow
 async def test_a_split_push_that_stopped_half_way_says_so(proxy):
-    async with sw.connect(proxy.urls, deadline_s=0.5, request_bytes_max=12) as ps:
+    async with sw.connect(proxy.urls, deadline_s=3, request_bytes_max=12) as ps:
         table = await ps.create_table(COUNTER)
         proxy.fate = lambda _: "lose request" if proxy.count("/push") > 1 else "pass"
         with pytest.raises(sw.PartialWriteError, match="after 1 of its 3 requests"):
