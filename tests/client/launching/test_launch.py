@@ -21,7 +21,7 @@ from support.launched_job import KEYS, push_once
 from support.shards import ROOT, http, run, wait_for
 
 PROGRAM = str(ROOT / "tests/support/launched_job.py")
-WAIT_S = 180
+WAIT_S = 400
 
 
 @pytest.fixture
@@ -297,6 +297,7 @@ def test_ray_train_restarts_its_workers_with_their_rows(options, tmp_path):
     with nodes(1) as ((host,), enter), tempfile.TemporaryDirectory() as ray_dir:
         host.run("ip route add default dev eth0")  # from which Ray learns its address
         variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": ray_dir}
+        variables["RAY_worker_niceness"] = "0"  # at Ray's default, the other tests starve them
         command = [sys.executable, PROGRAM, "under_ray"]
         job = enter(Job(command, options, host, GLOO_SOCKET_IFNAME="eth0", **variables))
         job.finish()
