@@ -29,12 +29,12 @@ from shardwell.protocol.errors import (
 from shardwell.protocol.limits import METADATA_DEPTH_MAX
 from shardwell.protocol.model import checkpoint_in
 from shardwell.protocol.optimizers import Optimizer
+from shardwell.protocol.paths import expand_home
 from shardwell.protocol.replies import Checkpoint, Release, ShardInfo, TableStats
 from shardwell.protocol.requests import Missing
 from shardwell.protocol.resize_requests import CancelResize, Resize
 from shardwell.protocol.spec_changes import require_same_table
 from shardwell.protocol.specs import DenseSpec, SparseSpec, Spec
-from shardwell.runtime.paths import expand_home
 from shardwell.runtime.threads import in_thread
 from shardwell.tables import inputs
 from shardwell.tables.handles import DenseTable, SparseTable

@@ -45,6 +45,6 @@ def describe_storage(data_dir: Path | None, store: str | None) -> str:
 
 def describe_store(store: str) -> str:
     """Return a store's URL, or its absolute path."""
-    from shardwell.runtime.paths import expand_home
+    from shardwell.protocol.paths import expand_home
 
     return store if "://" in store else str(expand_home(store).absolute())

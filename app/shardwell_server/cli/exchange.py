@@ -83,7 +83,7 @@ def import_table(
     as_json: Json = False,
 ) -> None:
     """Replace or create one table from files on this machine."""
-    from shardwell.runtime.paths import expand_home
+    from shardwell.protocol.paths import expand_home
     from shardwell_server.cli.data_loss import confirm_unsaved
 
     # Without files the import fails, and nothing is lost.
@@ -131,7 +131,7 @@ def export_table(
     """Write one table to a file or folder on this machine."""
     if can_ask(yes=yes):
         from shardwell.exchange.array_files import is_export
-        from shardwell.runtime.paths import expand_home
+        from shardwell.protocol.paths import expand_home
 
         if is_export(expand_home(path)):  # any other file is renamed, so nothing is lost
             confirm_loss(f"{path} holds an earlier export. Replace it?", yes=yes)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from shardwell.protocol.admin_requests import StoreHealth
 from shardwell.protocol.errors import CheckpointError, NotFoundError
-from shardwell.runtime.paths import expand_home
+from shardwell.protocol.paths import expand_home
 from shardwell_server.checkpoints import change_log
 from shardwell_server.checkpoints.manifest import checksum, damaged
 from shardwell_server.checkpoints.reader import CheckpointReader

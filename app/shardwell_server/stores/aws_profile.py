@@ -3,7 +3,7 @@
 import configparser
 import os
 
-from shardwell.runtime.paths import expand_home
+from shardwell.protocol.paths import expand_home
 
 # Settings that make the AWS tools fetch temporary keys. To ignore them would sign the requests as
 # somebody else, such as the machine's role.

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from shardwell.protocol.errors import CheckpointError
+from shardwell.protocol.paths import expand_home
 from shardwell.runtime import buffers
-from shardwell.runtime.paths import expand_home
 from shardwell.runtime.private_files import make_private_folder, private_opener
 from shardwell_server.stores.store import FileInfo
 

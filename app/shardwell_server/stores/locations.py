@@ -7,7 +7,7 @@ from pathlib import Path
 import xxhash
 
 from shardwell.protocol.errors import CheckpointError, InvalidInputError
-from shardwell.runtime.paths import expand_home
+from shardwell.protocol.paths import expand_home
 from shardwell_server.stores.folder import FolderStore
 from shardwell_server.stores.store import CheckpointStore
 

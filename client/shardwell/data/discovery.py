@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from shardwell.data.files import CODECS, bad_data, file_errors
 from shardwell.protocol.errors import InvalidInputError
-from shardwell.runtime.paths import expand_home
+from shardwell.protocol.paths import expand_home
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Files = dict[Path, Path]  # each with the folder below which its partitions are named

@@ -11,7 +11,7 @@ from shardwell.launching.nodes import find_nodes
 from shardwell.launching.rendezvous import Rendezvous, join_job
 from shardwell.protocol.errors import InvalidInputError, from_problem
 from shardwell.protocol.job import AgentMessage, AgentStart, JobSettings
-from shardwell.runtime.paths import expand_home
+from shardwell.protocol.paths import expand_home
 from shardwell.runtime.sizes import parse_size
 from shardwell.sync import SyncClient, connect_sync
 
