@@ -12,12 +12,13 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import shardwell as sw
+from shardwell.protocol.model import split_name
 from support import needs
 from support.devices import require_device
 from support.image import image_in
 from support.kubernetes import control_plane
 from support.s3 import S3Server
-from support.shards import ROOT, Shards
+from support.shards import ROOT, Shards, http
 
 # The workers fill the cores already, and idle threads that spin would only slow them.
 for _library in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"):
@@ -57,10 +58,23 @@ def store(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def clusters(store):
-    """Clusters of 1, 2 and 3 shards over one store. Tests share them, and leave them running."""
+def shared_clusters(store):
     with Shards(1, store) as one, Shards(2, store) as two, Shards(3, store) as three:
         yield {1: one, 2: two, 3: three}
+
+
+@pytest.fixture
+def clusters(shared_clusters):
+    """Clusters of 1, 2 and 3 shards over one store. Tests share them, and leave them running.
+
+    Each test finds them with no table in any namespace. The store keeps other tests' checkpoints.
+    """
+    yield shared_clusters
+    for cluster in shared_clusters.values():
+        listing = http.get(f"{cluster.url}/v1/tables", headers={"shardwell-namespace": "*"})
+        for table, namespace in map(split_name, listing.raise_for_status().json()["tables"]):
+            with sw.connect_sync(cluster.url, namespace=namespace) as ps:
+                ps.drop_table(table)
 
 
 @pytest.fixture(scope="module", params=["own", "stock"])
