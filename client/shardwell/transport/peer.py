@@ -271,6 +271,5 @@ class RetryingCall(Generic[R]):
         if isinstance(self._request, Write):
             verdict = "may or may not have been" if self._may_be_applied else "was not"
             detail += f"; the write {verdict} applied there"
-        return UnavailableError(
-            detail, (previous if isinstance(last, TimedOutError) else last).code
-        )
+        code = previous.code if isinstance(last, TimedOutError) else last.code
+        return UnavailableError(detail, code)
