@@ -7,10 +7,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwell.data import schema
 from shardwell.data.batch import LINE_BITS, Batch, Slot
 from shardwell.data.cells import Cells
 from shardwell.data.column_stats import EXAMPLE, ColumnStats, Occurrence
@@ -18,7 +16,7 @@ from shardwell.data.fields import Rows, read_rows
 from shardwell.data.files import bad_data
 from shardwell.data.formats import Format
 from shardwell.data.layout import Layout, find_layout
-from shardwell.data.schema import RATINGS, Column, Reading, Schema
+from shardwell.data.schema import RATINGS, Column, Reading, Schema, criteo_counts, rating_name
 from shardwell.protocol.errors import InvalidInputError
 
 _CURRENCY = r"[$€£¥%]"
@@ -48,14 +46,14 @@ class Delimited(Format):
             self._as_ratings, self._layouts = True, {}
         if (first := next(filter(None, map(self._find_layout, self.files)), None)) is None:
             raise bad_data(self.files[0], None, "it is empty")
-        self._key = schema.rating_name if first.kind == RATINGS else self._key
+        self._key = rating_name if first.kind == RATINGS else self._key
         self._first, self._roles = first, self._roles.renamed(self._key)
         self.id_name = self._folded_roles.line_id
         if self._is_scoring and "id" in first.columns:
             self.id_name = self.id_name or "id"
         # The columns that need no inference. The user's word goes before the layout's.
         roles = self._roles
-        types = dict.fromkeys(schema.criteo_counts(first.columns), "float")
+        types = dict.fromkeys(criteo_counts(first.columns), "float")
         types |= {self._key(name): kind for name, kind in first.types.items()}
         self._lists = {n: " " for n, kind in types.items() if "_seq" in kind} | dict(roles.lists)
         self._is_numeric = dict.fromkeys(self._lists, False)
@@ -201,11 +199,10 @@ class Delimited(Format):
 
 
 def _refuse_repeated_header(layout: Layout, rows: Rows) -> None:
-    """Files that were joined repeat it, perhaps after a byte order mark."""
+    """Raise at a second header, which joined files have."""
     is_header = np.ones(rows.lines.size, np.bool_)
     for column, name in zip(rows.columns, layout.header, strict=False):
-        forms = pa.array([name, f"\ufeff{name}", f'\ufeff"{name}"'])
-        if not (is_header := is_header & np.asarray(pc.is_in(column, forms))).any():
+        if not (is_header := is_header & np.asarray(pc.equal(column, name))).any():
             return
     raise bad_data(layout.path, rows.lines[is_header.argmax()], "it repeats the header: remove it")
 

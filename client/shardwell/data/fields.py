@@ -51,7 +51,7 @@ def read_rows(path: Path, separator: str, width: int, skip_lines: int) -> Iterat
     for content, first_line, _ in text_blocks(path, _BLOCK_CHARACTERS, skip_lines):
         line = line if unclosed else first_line
         content = content.replace(separator.encode(), b"\t") if separator != delimiter else content
-        content = unclosed + content + b"\n" * (content[-1] != _NEWLINE)
+        content = unclosed + content + b"\n" * (not content.endswith(b"\n"))
         count = min(count_lines(content), _CELLS_MAX // width + 1)
         has_escapes = _BACKSLASH in content and _QUOTE in content and file_has_escapes()
         text = np.pad(np.frombuffer(content, np.uint8), (0, 8))[:-8]  # for `_copy_fields`

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from shardwell.data import schema
 from shardwell.data.batch import Batch
 from shardwell.data.column_stats import ColumnStats, Occurrence
 from shardwell.data.discovery import Files, partitions
 from shardwell.data.files import bad_data
-from shardwell.data.schema import ASKED, Column, FormatName, Roles, Schema, folded
+from shardwell.data.schema import ASKED, Column, FormatName, Roles, Schema, folded, rating_name
 from shardwell.protocol.errors import InvalidInputError
 
 _CONFLICT = "the model reads {} in another way, which only a new model can change"
@@ -44,7 +43,7 @@ class Format(ABC):
         self._roots, self._roles, self._folded_roles = files, roles, roles.renamed(folded)
         self._has_model, self._is_scoring = model is not None, is_scoring
         # Gives the form in which the names of a file's columns are matched with the schema's.
-        self._key = schema.rating_name if model is not None and model.has_ratings else folded
+        self._key = rating_name if model is not None and model.has_ratings else folded
         self._open()
 
     @abstractmethod

@@ -59,7 +59,10 @@ def first_lines(path: Path, count: int) -> list[str]:
     return content.decode().split("\n", count)[:count]
 
 
-def text_blocks(path: Path, characters: int = 0, skip_lines: int = 0) -> Iterator[TextBlock]:
+def text_blocks(
+    path: Path, characters: int = 0, skip_lines: int = 0, *, keep_marks: bool = False
+) -> Iterator[TextBlock]:
+    """Yield the lines, by default without the byte order marks that joined files leave."""
     if kind := foreign_format(path):
         cause = f"it is {kind}, and cannot be read: give only Parquet files, or only text files"
         raise bad_data(path, None, f"{cause} such as CSV")
@@ -72,8 +75,10 @@ def text_blocks(path: Path, characters: int = 0, skip_lines: int = 0) -> Iterato
             if len(rest := file.readline(LINE_CHARACTERS_MAX)) == LINE_CHARACTERS_MAX:
                 cause = f"it is longer than {LINE_CHARACTERS_MAX} characters"
                 raise bad_data(path, line + block.count("\n"), cause)
+            if "\ufeff" in (block := block + rest) and not keep_marks:
+                block = re.sub("(?m)^\ufeff+", "", block)
             try:
-                content = (block + rest).encode()
+                content = block.encode()
             except UnicodeEncodeError as error:
                 line += error.object.count("\n", 0, error.start)
                 raise bad_data(path, line, "it is not UTF-8 text: save the file as UTF-8") from None

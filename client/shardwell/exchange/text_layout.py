@@ -15,6 +15,7 @@ from shardwell.data.layout import most
 from shardwell.data.text import first_lines
 
 QUOTED_ID = r'"((?:[^"\n]|"")+)"(?=[ \t])'
+IF_IDS = "If the ids are right, start the file with a line of two numbers: its rows and its width"
 _SAMPLE_LINES = 200
 _ROWS_TO_JUDGE = 4  # fewer say too little about whether a column holds ids
 _SPACES = " \t\v\f"  # others, such as a no-break space, may be part of a word
@@ -28,7 +29,6 @@ _ENDS_IN_SEPARATOR = re.compile(r".+([:,;|]| [-=>]+)")
 _NUMBER_AND_ID = re.compile(r"([0-9]+) .+")  # a row's number, as pandas writes its index
 _ID_AND_VALUE = re.compile(r"(.+)[:,;|]-?[0-9]+")
 _NO_IDS = "A matrix with no ids can be imported from a NumPy file, as numpy.save writes it"
-_IF_IDS = "If the ids are right, start the file with a line of two numbers: its rows and its width"
 
 
 class TextLayout(NamedTuple):
@@ -130,7 +130,7 @@ def _require_clear_ids(path: Path, rows: list[_Line]) -> None:
     if all(map(_VALUE.fullmatch, ids)):
         if odd := [row for row in rows if not float(row.id).is_integer()]:
             cause = f"it starts with {odd[0].id!r}, which is a value and no id"
-            raise bad_data(path, odd[0].number, f"{cause}. {_NO_IDS}. {_IF_IDS}")
+            raise bad_data(path, odd[0].number, f"{cause}. {_NO_IDS}. {IF_IDS}")
     elif (
         (all(inside) and not all(_INTEGER.fullmatch(n) for numbers in inside for n in numbers))
         or all(map(_ENDS_IN_SEPARATOR.fullmatch, ids))
@@ -139,7 +139,7 @@ def _require_clear_ids(path: Path, rows: list[_Line]) -> None:
         row = next(row for row in rows if not _VALUE.fullmatch(row.id))
         cause = (
             f"its id would be {row.id[:40]!r}. Put a tab after each id, and only spaces or tabs "
-            f"between the values. {_IF_IDS}"
+            f"between the values. {IF_IDS}"
         )
         raise bad_data(path, row.number, cause)
     elif rows[1:] and all("\t" not in row.text.strip() for row in rows):
@@ -187,7 +187,7 @@ def _require_only_values(path: Path, header: _Line | None, rows: list[_Line]) ->
         if (len(column) > 1 or is_width) and all(map(str.isdecimal, column)):
             cause = (
                 f"{rows[0].values[place]!r} may be a second id or a count, since no other value is "
-                f"an integer. Keep one id, and the values. {_IF_IDS}"
+                f"an integer. Keep one id, and the values. {IF_IDS}"
             )
             raise bad_data(path, rows[0].number, cause)
 
@@ -213,5 +213,5 @@ def _require_id_column(path: Path, rows: list[_Line]) -> None:
         evidence = "has whole numbers like those in the other columns"
     else:
         return
-    cause = f"its first column {evidence}, so it may not hold ids. {_NO_IDS}. {_IF_IDS}"
+    cause = f"its first column {evidence}, so it may not hold ids. {_NO_IDS}. {IF_IDS}"
     raise bad_data(path, rows[0].number, cause)

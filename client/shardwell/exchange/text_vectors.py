@@ -12,7 +12,7 @@ from shardwell.data.files import bad_data, size_of
 from shardwell.data.text import TextBlock, text_blocks
 from shardwell.data.tokens import FRACTION, OTHER, WHOLE, Scanner, Tokens
 from shardwell.exchange.source import NEEDS_SLOT, NOT_FINITE, ImportJob, ImportSource, as_weights
-from shardwell.exchange.text_layout import QUOTED_ID, TextLayout
+from shardwell.exchange.text_layout import IF_IDS, QUOTED_ID, TextLayout
 from shardwell.protocol.chunks import Chunk
 from shardwell.tables.hashing import hash_ids, hash_spans
 
@@ -36,9 +36,11 @@ def from_text(request: ImportJob, layouts: Mapping[Path, TextLayout]) -> ImportS
         scanner, bytes_before, size = Scanner("plain", []), 0, sum(map(size_of, layouts))
         for path, layout in layouts.items():
             rows = 0
-            for block in text_blocks(path, _BLOCK_CHARACTERS, layout.lines_before_rows):
+            skipped = layout.lines_before_rows
+            for block in text_blocks(path, _BLOCK_CHARACTERS, skipped, keep_marks=True):
+                _refuse_joined_files(path, block, layout)
                 request.set_share((bytes_before + block.bytes_read) / size)
-                if (tokens := scanner.scan(path, _plain_rows(path, block, layout))).ends.size:
+                if (tokens := scanner.scan(path, _plain_rows(block, layout))).ends.size:
                     rows += tokens.ends.size
                     yield _chunk(request, tokens, layout)
             if (declared := layout.declared_rows) not in (None, rows):
@@ -50,20 +52,32 @@ def from_text(request: ImportJob, layouts: Mapping[Path, TextLayout]) -> ImportS
     return ImportSource.of_rows(request, (0, width), chunks())
 
 
-def _plain_rows(path: Path, block: TextBlock, layout: TextLayout) -> TextBlock:
-    """Remove the quotes around ids. Raise at a second header, which joined files have."""
-    content = block.content
-    if layout.header and (at := (b"\n" + content).find(f"\n{layout.header}\n".encode())) >= 0:
-        line = block.first_line + content.count(b"\n", 0, at)
-        raise bad_data(path, line, "it repeats the header: remove it")
+def _refuse_joined_files(path: Path, block: TextBlock, layout: TextLayout) -> None:
+    """Raise at a second header or byte order mark.
+
+    The mark is not simply removed, since a vocabulary from the web may have a word both with and
+    without one. A file that counts its rows is not joined, so there it is a part of the id.
+    """
+    causes = {}
+    if layout.header:
+        causes[f"\n{layout.header}\n"] = "it repeats the header: remove it"
+    if layout.declared_rows is None and not block.content.isascii():
+        causes["\n\ufeff"] = f"it starts with a byte order mark: remove that. {IF_IDS}"
+    for start, cause in causes.items():
+        if (at := (b"\n" + block.content).find(start.encode())) >= 0:
+            raise bad_data(path, block.first_line + block.content.count(b"\n", 0, at), cause)
+
+
+def _plain_rows(block: TextBlock, layout: TextLayout) -> TextBlock:
+    """Remove the quotes around ids."""
 
     def unquoted(match: re.Match[bytes]) -> bytes:
         is_quoted = any(mark in match[1] for mark in layout.quoted_for)
         return b"\n" + match[1].replace(b'""', b'"') + b"\t" if is_quoted else match[0]
 
-    if b'"' not in content:
+    if b'"' not in block.content:
         return block
-    return block._replace(content=_QUOTED_ID.sub(unquoted, b"\n" + content)[1:])
+    return block._replace(content=_QUOTED_ID.sub(unquoted, b"\n" + block.content)[1:])
 
 
 def _chunk(request: ImportJob, tokens: Tokens, layout: TextLayout) -> Chunk:

@@ -84,6 +84,18 @@ def test_a_header_among_rows_without_labels_is_named(reader, mark):
         list(log)
 
 
+@pytest.mark.parametrize("block_characters", [1, 1000])
+@pytest.mark.parametrize(
+    "part", ["1::10::5::978300760\n2::11::3::978300761\n", "1,a,b\n0,c,d\n", "click:1 a:7\n"]
+)
+def test_joined_files_lose_their_byte_order_marks(reader, monkeypatch, part, block_characters):
+    monkeypatch.setattr(fields, "_BLOCK_CHARACTERS", block_characters)
+    monkeypatch.setattr(text, "_SCANNED_CHARACTERS", block_characters)
+    clean = records(reader(part * 3))
+    assert len(clean) == 3 * part.count("\n")
+    assert records(reader("".join(f"\ufeff{each}" for each in [part, part, "", part, ""]))) == clean
+
+
 @pytest.mark.parametrize("cell", ["2.500000e+00", "25e-1", "+2.5", ".25E1", "0.0025e3", "2.50"])
 def test_one_fraction_in_any_file_makes_amounts(reader, monkeypatch, cell):
     monkeypatch.setattr(fields, "_BLOCK_CHARACTERS", 500)

@@ -154,6 +154,7 @@ def test_real_files(file, form, rows, positives):
         lambda s: s.replace("\n", " \r\n"),
         lambda s: s.replace("\n", "\r"),
         lambda s: "\ufeff" + s.rstrip("\n"),
+        lambda s: "\ufeff" + s.replace("\n", "\n\ufeff"),
         lambda s: "\n" + s.replace("\n", "\n\n  \n"),
         lambda s: s.replace(" ", "\t"),
         lambda s: s.replace(" ", "   "),

@@ -93,6 +93,18 @@ def test_a_slot_hashes_the_ids(ps, tmp_path, form, ids):
     assert_array_equal(ps.table("t").pull(sw.hash_ids("word", ids)), VECTORS)
 
 
+def test_a_byte_order_mark_starts_an_id_only_if_the_rows_are_counted(ps, tmp_path):
+    ids = ["the", "\ufeffthe", "\ufeff"]
+    (path := tmp_path / "v.txt").write_text(lines(ids))
+    with pytest.raises(sw.InvalidInputError, match="line 2: it starts with a byte order mark"):
+        ps.import_table("t", path, slot="word")
+    assert ps.tables() == {}
+
+    path.write_text("3 3\n" + lines(ids))
+    ps.import_table("t", path, slot="word")
+    assert_array_equal(ps.table("t").pull(sw.hash_ids("word", ids)), VECTORS)
+
+
 def test_repeated_ids_and_bad_rows_are_counted(ps, tmp_path):
     (tmp_path / "v").write_text("1 0.5\n2 nan\n1 2\n1 3\n")
     done = ps.import_table("t", tmp_path / "v", skip_nonfinite=True)
