@@ -28,18 +28,77 @@ from shardwell.torch.rows.pinned import PinnedQueue
 
 _POLL_INTERVAL_S = 0.5
 _PAUSE_S = 0.05
-_Answer = Callable[[Callable[[], Any]], Any]
 _log = logging.getLogger("shardwell")
 
 
-class Served:
+class _Proxy:
+    """Stands for a served model, or for a method or submodule of it.
+
+    Calls, and changes of attributes, go through the follower, so they take turns.
+    """
+
+    _target: Any
+    _follower: "_Follower"
+    _served: "Served"
+
+    def __init__(self, target: Any, follower: "_Follower", served: "Served") -> None:
+        vars(self).update(_target=target, _follower=follower, _served=served)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        answer = self._run(self._target, *args, **kwargs)
+        # Methods such as `eval` and `to` return the module, whose direct calls would not follow.
+        return self._proxy_of(answer) if isinstance(answer, torch.nn.Module) else answer
+
+    def __getattr__(self, name: str) -> Any:
+        target = object.__getattribute__(self, "_target")  # which `copy`'s empty object lacks
+        return self._proxy_of(getattr(target, name))
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._proxy_of(self._target[key])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(type(self), name):
+            super().__setattr__(name, value)
+        else:
+            self._run(setattr, self._target, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._run(delattr, self._target, name)
+
+    def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self._follower.answer(partial(function, *args, **kwargs))
+
+    def _proxy_of(self, value: Any) -> Any:
+        if value is self._served.model:
+            return self._served
+        return _Proxy(value, self._follower, self._served) if callable(value) else value
+
+
+class Served(_Proxy):
     """A model that follows a read-only cluster, and loads the dense weights of each new version.
 
-    They are those that `save` was given under `key`. The model's methods and submodules are called
-    in the same way, as in `served.user_tower(ids)`. Calls from several threads take turns.
+    They are those that `save` was given under `key`. The model's attributes, methods and submodules
+    are used in the same way, as in `served.user_tower(ids)`. Calls from several threads take turns.
     """
 
     def __init__(self, ps: SyncClient, model: torch.nn.Module, key: str = "model") -> None:
+        super().__init__(model, _Follower(ps, model, key), self)
+
+    @property
+    def model(self) -> torch.nn.Module:
+        """The model itself, whose direct calls do not follow the cluster."""
+        return self._follower.model
+
+    @property
+    def version(self) -> str | None:
+        """The checkpoint that this thread's last call was answered from."""
+        return self._follower.version
+
+
+class _Follower:
+    """Keeps a model's dense weights at the version that its rows are read from."""
+
+    def __init__(self, ps: SyncClient, model: torch.nn.Module, key: str) -> None:
         self.model = model
         self._ps = ps
         self._key = key
@@ -59,19 +118,7 @@ class Served:
 
     @property
     def version(self) -> str | None:
-        """The checkpoint that this thread's last call was answered from."""
         return checkpoint_in(self._calls.version)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._answer(partial(self.model, *args, **kwargs))
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "model" or name.startswith("__"):  # as `copy` asks of an empty object
-            raise AttributeError(name)
-        return _wrapped(getattr(self.model, name), self._answer)
-
-    def __getitem__(self, key: Any) -> Any:
-        return _wrapped(self.model[key], self._answer)  # type: ignore[index]
 
     @property
     def _loaded_version(self) -> str | None:
@@ -80,7 +127,7 @@ class Served:
         is_pinned = all([weight.queue is queue for weight in self._weights])  # noqa: C419
         return queue.version_id if queue and is_pinned else None
 
-    def _answer(self, call: Callable[[], Any]) -> Any:
+    def answer(self, call: Callable[[], Any]) -> Any:
         if self._calls.is_running:  # a hook of the model has called back
             return call()
         with self._lock, torch.no_grad():
@@ -174,24 +221,3 @@ class _ThreadCalls(threading.local):
 
     is_running = False
     version: str | None = None  # of the last answer
-
-
-class _Part:
-    """A method or a submodule of a served model, whose calls are answered as the model's are."""
-
-    def __init__(self, part: Any, answer: _Answer) -> None:
-        self._part = part
-        self._answer = answer
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._answer(partial(self._part, *args, **kwargs))
-
-    def __getattr__(self, name: str) -> Any:
-        return _wrapped(getattr(object.__getattribute__(self, "_part"), name), self._answer)
-
-    def __getitem__(self, key: Any) -> Any:
-        return _wrapped(self._part[key], self._answer)
-
-
-def _wrapped(attribute: Any, answer: _Answer) -> Any:
-    return _Part(attribute, answer) if callable(attribute) else attribute

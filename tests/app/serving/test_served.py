@@ -1,5 +1,6 @@
 """A PyTorch model on a read-only cluster, whose dense weights and rows must move together."""
 
+import copy
 import itertools
 import logging
 import os
@@ -296,6 +297,31 @@ def test_any_method_or_submodule_answers_from_one_version(release_towers, reader
             assert value_of(scores) == int(served.version[1:]) ** 2
             assert not scores.requires_grad
     assert served.training is False
+
+
+def test_attributes_are_set_on_the_model(release_towers, reader):
+    number = release_towers()
+    served = swt.Served(reader, model := Towers(reader))
+    served.mode, served._lock, served.towers["user"].training = "user", "its own", False
+    assert (model.mode, model._lock, model.towers["user"].training) == ("user", "its own", False)
+    served.towers.user = torch.nn.Identity()
+    assert torch.equal(served.encode(IDS), IDS)
+    del served.mode
+    assert not hasattr(model, "mode") and not hasattr(served, "mode")
+    for name in ("model", "version"):
+        with pytest.raises(AttributeError, match=name):
+            setattr(served, name, None)
+    assert copy.copy(served).version == f"v{number}"
+
+
+@pytest.mark.slow
+def test_a_module_that_a_method_returns_follows_too(release_towers, reader):
+    release_towers()
+    served = swt.Served(reader, Towers(reader))
+    assert served.eval().to("cpu") is served
+    for tower in (served.towers["user"].eval(), served.get_submodule("towers.item")):
+        number = release_towers()
+        wait_for(lambda tower=tower, number=number: value_of(tower(IDS)) == number**2)
 
 
 @pytest.mark.slow

@@ -640,6 +640,8 @@ def test_a_prefetcher_shows_its_loader_s_sampler_but_not_its_position():
     loader.state_dict = dict  # which would be a batch ahead
     ahead = swt.Prefetcher(loader, dict)
     assert (ahead.sampler, len(ahead)) == (loader.sampler, 4) and not hasattr(ahead, "state_dict")
+    with pytest.raises(ValueError, match="should not be set after DataLoader is initialized"):
+        ahead.batch_size = 2
 
 
 @pytest.mark.parametrize("end", ["use", "write", "time", "setting"])

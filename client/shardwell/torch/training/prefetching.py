@@ -62,6 +62,12 @@ class Prefetcher(Generic[B]):
             raise AttributeError(f"a Prefetcher has no attribute {name!r}")
         return getattr(self._batches, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _LOADER_ATTRIBUTES:
+            setattr(self._batches, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def __iter__(self) -> Iterator[B]:
         refuse_if_hidden(self._batches)
         batches, window = ReadAhead(iter(self._batches)), deque[_Batch[B]]()
