@@ -93,7 +93,12 @@ def _shards(exam: Examination) -> Results:
     for message in problems.disagreements(survey):
         yield Result("risk", message, "compare the shards' flags")
     for message in problems.stuck_releases(survey):
-        yield Result("risk", message, "mend the store or add memory, or run `shardwell rollback`")
+        yield Result(
+            "risk",
+            message,
+            "if files are missing, restore or remount the store. If the checkpoint is damaged or "
+            "too large, run `shardwell rollback`, or add memory",
+        )
     if survey.is_read_only and not any(info.standing.holds for info in survey.shards.values()):
         yield Result(
             "risk", "the cluster serves nothing", "check its --channel, and run `shardwell publish`"
@@ -174,7 +179,8 @@ def _unsaved(exam: Examination) -> Results:
             "run `shardwell save NAME`",
         )
     if unsaved:
-        yield Result("ok", f"changed since the last checkpoint: {format_names(unsaved)}")
+        changed = format_names(unsaved)
+        yield Result("ok", f"every table with rows has a checkpoint, and {changed} changed since")
     else:
         yield Result("ok", "every row is in a checkpoint")
 
@@ -266,6 +272,15 @@ def _lost_checkpoints(exam: Examination) -> Results:
                     f"channel {name!r} has {release.name!r}, which is no longer in the store",
                     "run `shardwell publish`, before a serving shard restarts",
                 )
+    for shard, info in {} if listing.error else exam.survey.shards.items():
+        # A healthy shard may have switched to a checkpoint that was saved after the listing.
+        held = {version.partition("/")[0] for version in info.standing.holds}
+        if info.standing.problem and held and held.isdisjoint(stored):
+            yield Result(
+                "risk",
+                f"shard {shard} serves {info.standing.version!r}, which is no longer in the store",
+                "restore or remount the store, or publish again, before the shard restarts",
+            )
 
 
 def _store_space(exam: Examination, stores: Mapping[int, StoreHealth]) -> Results:

@@ -209,3 +209,19 @@ def test_a_serving_cluster_needs_no_log_but_a_release(tmp_path):
             ps.create_table(SPEC).push([1], [[1]])
             ps.publish(ps.save("monday").name)
         wait_for(lambda: risks(shards.url) == {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["--channel=prod", "--follow=monday"])
+def test_a_serving_cluster_whose_store_is_gone_is_found(tmp_path, source):
+    store = tmp_path / "store"
+    with sw.connect_sync("local", checkpoints=store, namespace="shop") as ps:
+        ps.create_table(SPEC).push([1], [[1]])
+        ps.publish(ps.save("monday").name)
+    with Shards(1, store, ["--read-only", "--namespace=shop", source]) as shards:
+        wait_for(lambda: risks(shards.url) == {})
+        store.rename(tmp_path / "elsewhere")
+        lost = "shard 0 serves 'monday', which is no longer in the store"
+        wait_for(lambda: risks(shards.url).get("store") == lost)
+        (tmp_path / "elsewhere").rename(store)
+        wait_for(lambda: risks(shards.url) == {})
