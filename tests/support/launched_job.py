@@ -61,11 +61,11 @@ def as_one_process(options):
     with sw.launch(**options) as ps:
         table = push_once(ps)
         if os.environ.get("HANG") and os.fork() == 0:  # a loader's worker, which has all our pipes
-            time.sleep(100)
+            time.sleep(400)
             os._exit(0)
         report(ps, table)
         if os.environ.get("HANG"):
-            time.sleep(100)
+            time.sleep(400)
         sys.exit(0)
 
 

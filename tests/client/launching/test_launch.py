@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -156,6 +157,9 @@ def test_a_killed_job_leaves_no_shard_and_has_every_write_on_another_count(optio
     with alone(options, HANG="1") as job:
         job.wait_for_report()
         assert len(job.processes("--shard=")) == 1
+        with alone(options) as second:
+            assert second.finish(1) == []
+            assert f"as process {job.process.pid} on {socket.gethostname()}." in second.output()
         job.process.send_signal(signal.SIGKILL)
         wait_for(lambda: not job.processes("--shard=") and not job.processes("job-agent"), 30)
         assert job.processes("as_one_process")  # the forked worker did not keep them alive

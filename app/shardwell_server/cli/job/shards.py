@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,7 +47,9 @@ def running_cluster(
             shard: stack.enter_context(launcher.listen(start.host, 0)) for shard in local_shards
         }
         locks = {
-            shard: [stack.enter_context(_folder_lock(folders, shard))] if folders else []
+            shard: [stack.enter_context(_folder_lock(folders, shard, start.parent))]
+            if folders
+            else []
             for shard in local_shards
         }
         local_urls = [[shard, launcher.url_of(listener)] for shard, listener in listeners.items()]
@@ -143,8 +145,11 @@ def _token_files(tokens: dict[str, str]) -> Iterator[Path]:
 
 
 @contextmanager
-def _folder_lock(folders: Path, shard: int) -> Iterator[int]:
-    """Hold a lock, which the shard inherits, that keeps other runs of the job off its folder."""
+def _folder_lock(folders: Path, shard: int, rank_pid: int) -> Iterator[int]:
+    """Hold a lock, which the shard inherits, that keeps other runs of the job off its folder.
+
+    The file names the rank that the shard stops with, for the error that another run raises.
+    """
     path, deadline = folders / f"shard-{shard}.lock", time.monotonic() + _LOCK_WAIT_S
     try:
         make_private_folder(folders)
@@ -154,11 +159,16 @@ def _folder_lock(folders: Path, shard: int) -> Iterator[int]:
     try:
         while not _try_lock(descriptor):
             if time.monotonic() > deadline:
+                holder = path.read_text() or "another process"
                 raise ConflictError(
-                    f"this job is still running on {folders}. Stop it, or give another name=",
+                    f"this job is still running on {folders}, as {holder}. Stop that and the "
+                    "job's other ranks. For a separate job, give another name=",
                     "job_conflict",
                 )
             time.sleep(_POLL_EVERY_S)
+        with suppress(OSError):  # a job must still start on a full disk, to save its rows
+            os.ftruncate(descriptor, 0)
+            os.write(descriptor, f"process {rank_pid} on {socket.gethostname()}".encode())
         yield descriptor
     finally:
         os.close(descriptor)

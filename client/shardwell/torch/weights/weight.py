@@ -143,7 +143,7 @@ class TableWeight:
             raise ConflictError(
                 f"table {self.name!r} had rows before offload, which may be another model's. To "
                 "train them, give offload resume=True or load a checkpoint. To start afresh, "
-                "drop the table or give offload another prefix"
+                "drop the table, give offload another prefix, or give launch another name"
             )
 
     @unguarded
